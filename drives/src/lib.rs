@@ -1,0 +1,1 @@
+//! File I/O that the drive plugins share.

@@ -1,0 +1,3 @@
+//! The Tutti storage runtime.
+
+pub use tutti_sdk::{Capability, Code, Direction, Error, Result};

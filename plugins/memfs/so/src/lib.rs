@@ -1,0 +1,3 @@
+//! `libtutti_plugin_memfs.so`.
+
+tutti_sdk::export_plugin!(tutti_memfs::plugin);

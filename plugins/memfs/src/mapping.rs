@@ -1,0 +1,77 @@
+//! Anonymous memory that many threads copy in and out of at once.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use memmap2::{Advice, MmapMut, MmapRaw, RemapOptions, UncheckedAdvice};
+use tutti_sdk::{Destination, Source};
+
+/// A multiple of every page size that Linux uses.
+const GRANULE_BYTES: usize = 64 << 10;
+
+/// Zero-initialised bytes. No reference to them is ever made. Methods panic on a range that does
+/// not fit.
+pub(crate) struct Mapping {
+    /// Never empty, and all zeros past `length`.
+    pages: MmapRaw,
+    length: usize,
+}
+
+impl Mapping {
+    pub(crate) fn new(length: usize) -> io::Result<Self> {
+        let pages = MmapRaw::from(MmapMut::map_anon(length.max(1))?);
+        // Both only help speed: fewer page faults, and no copy-on-write after a fork.
+        let _ = pages.advise(Advice::HugePage);
+        let _ = pages.advise(Advice::DontFork);
+        Ok(Self { pages, length })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.length
+    }
+
+    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset <= self.length && length <= self.length - offset);
+        self.pages.as_mut_ptr().wrapping_add(offset)
+    }
+
+    pub(crate) fn read(&self, offset: usize, mut into: Destination<'_>) {
+        // SAFETY: `at` checks the range, and `&self` keeps it mapped.
+        unsafe { into.copy_from_raw(0, self.at(offset, into.len()), into.len()) }
+    }
+
+    pub(crate) fn write(&self, offset: usize, from: &Source<'_>) {
+        // SAFETY: `at` checks the range, `&self` keeps it mapped, and nothing refers to it.
+        unsafe { from.copy_to_raw(0, self.at(offset, from.len()), from.len()) }
+    }
+
+    /// Zeroes a range, giving its whole pages back to the kernel.
+    pub(crate) fn zero(&mut self, offset: usize, length: usize) {
+        let end = offset + length;
+        let inner_start = offset.next_multiple_of(GRANULE_BYTES).min(end);
+        let inner_length = (end - inner_start) / GRANULE_BYTES * GRANULE_BYTES;
+        self.at(offset, length);
+        // SAFETY: `at` checked the range, `&mut self` excludes every other use, and private
+        // anonymous pages read as zeros after this advice.
+        let freed = unsafe {
+            self.pages.unchecked_advise_range(UncheckedAdvice::DontNeed, inner_start, inner_length)
+        };
+        let inner_end = inner_start + if freed.is_ok() { inner_length } else { 0 };
+        for (start, end) in [(offset, inner_start), (inner_end, end)] {
+            // SAFETY: `at` checks the range, and `&mut self` excludes every other use.
+            unsafe { self.at(start, end - start).write_bytes(0, end - start) };
+        }
+    }
+
+    pub(crate) fn resize(&mut self, length: usize) -> io::Result<()> {
+        // SAFETY: the mapping is anonymous, and `&mut self` means that no pointer into it is live.
+        unsafe { self.pages.remap(length.max(1), RemapOptions::new().may_move(true)) }?;
+        // Shrinking keeps the rest of the last page, which growing would show again.
+        let page = rustix::param::page_size();
+        let kept = self.length.min(length.max(1).next_multiple_of(page)).saturating_sub(length);
+        // SAFETY: the kernel maps whole pages, so these bytes are mapped; no other use exists.
+        unsafe { self.pages.as_mut_ptr().add(length).write_bytes(0, kept) };
+        self.length = length;
+        Ok(())
+    }
+}

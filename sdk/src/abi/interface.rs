@@ -1,0 +1,202 @@
+//! Every type that crosses the boundary. Changing or reordering anything here breaks the ABI.
+#![allow(missing_docs, non_local_definitions, unsafe_code, clippy::undocumented_unsafe_blocks)]
+
+use abi_stable::library::RootModule;
+use abi_stable::sabi_types::VersionStrings;
+use abi_stable::std_types::{RBox, ROption, RResult, RSlice, RStr, RString, RVec};
+use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
+
+use super::PrivateValue;
+use crate::{Code, Error, ParcelType, Result};
+
+pub type RawResult<T> = RResult<T, RawError>;
+pub type PluginBox = RawPlugin_TO<'static, RBox<()>>;
+pub type ResourceBox = RawResource_TO<'static, RBox<()>>;
+pub type ResolverBox = RawResolver_TO<'static, RBox<()>>;
+pub type DataPathBox = RawDataPath_TO<'static, RBox<()>>;
+pub type TargetBox = RawTarget_TO<'static, RBox<()>>;
+pub type QueueBox = RawQueue_TO<'static, RBox<()>>;
+
+/// What a plugin file exports.
+#[repr(C)]
+#[derive(StableAbi)]
+#[sabi(kind(Prefix(prefix_ref = RootRef)))]
+#[sabi(missing_field(option))]
+pub struct Root {
+    #[sabi(last_prefix_field)]
+    pub plugin: extern "C" fn(Logger) -> RawResult<PluginBox>,
+}
+
+impl RootModule for RootRef {
+    declare_root_module_statics! {RootRef}
+    const BASE_NAME: &'static str = "tutti_plugin";
+    const NAME: &'static str = "tutti_plugin";
+    const VERSION_STRINGS: VersionStrings = package_version_strings!();
+}
+
+/// The host's log sink. Levels run from 1 (error) to 5 (trace).
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy)]
+pub struct Logger {
+    pub enabled: extern "C" fn(level: u8) -> bool,
+    pub log: extern "C" fn(level: u8, target: RStr<'_>, message: RStr<'_>),
+}
+
+#[sabi_trait]
+pub trait RawPlugin: Send + Sync {
+    /// A [`Manifest`](super::message::Manifest).
+    fn manifest(&self) -> RawResult<RString>;
+    /// Takes a [`Component`](super::message::Component); gives [`Checked`](super::message::Checked).
+    fn check(&self, component: RStr<'_>) -> RawResult<RString>;
+    /// Each `create_` takes an [`Order`](super::message::Order).
+    fn create_resource(&self, order: RStr<'_>) -> RawResult<ResourceBox>;
+    fn create_resolver(&self, order: RStr<'_>, view: RawParcel) -> RawResult<ResolverBox>;
+    #[sabi(last_prefix_field)]
+    fn create_datapath(&self, order: RStr<'_>, view: RawParcel) -> RawResult<DataPathBox>;
+}
+
+#[sabi_trait]
+pub trait RawResource: Send + Sync {
+    fn resolver_view(&self) -> RawResult<RawParcel>;
+    fn datapath_view(&self) -> RawResult<RawParcel>;
+    #[sabi(last_prefix_field)]
+    fn shutdown(&mut self) -> RawResult<()>;
+}
+
+#[sabi_trait]
+pub trait RawResolver: Send + Sync {
+    /// A [`Description`](super::message::Description).
+    fn describe(&self) -> RawResult<RString>;
+    fn resolve(&self, name: RStr<'_>) -> RawResult<RawResolved>;
+    fn create(&self, name: RStr<'_>, size: u64) -> RawResult<RawResolved>;
+    fn remove(&self, name: RStr<'_>) -> RawResult<()>;
+    fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()>;
+    /// A list of [`Entry`](crate::Entry).
+    #[sabi(last_prefix_field)]
+    fn list(&self, prefix: RStr<'_>) -> RawResult<RString>;
+}
+
+#[sabi_trait]
+pub trait RawDataPath: Send + Sync {
+    /// A [`Description`](super::message::Description).
+    fn describe(&self) -> RawResult<RString>;
+    fn open(&self, payload: RawParcel) -> RawResult<TargetBox>;
+    fn queue(&self) -> RawResult<QueueBox>;
+    fn forget_region(&self, id: u64) -> RawResult<()>;
+    /// A [`Diagnostics`](crate::Diagnostics).
+    #[sabi(last_prefix_field)]
+    fn diagnostics(&self) -> RawResult<RString>;
+}
+
+#[sabi_trait]
+pub trait RawTarget: Send + Sync {
+    /// The value for [`RawRequest::target`], valid until this object is dropped.
+    fn token(&self) -> usize;
+    fn size(&self) -> RawResult<u64>;
+    fn resize(&self, size: u64) -> RawResult<()>;
+    fn discard(&self, offset: u64, length: u64) -> RawResult<()>;
+    #[sabi(last_prefix_field)]
+    fn flush(&self) -> RawResult<()>;
+}
+
+#[sabi_trait]
+pub trait RawQueue: Send {
+    /// Hands over `requests`, waits up to `wait_ns` (`u64::MAX`: no limit) for a completion, and
+    /// appends completions to `done`.
+    ///
+    /// An error breaks the queue for good: requests that `done` has not answered by then count as
+    /// abandoned.
+    ///
+    /// # Safety
+    ///
+    /// Each target must come from this queue's datapath. Targets and memory must stay valid until
+    /// their completion, and for ever if the request is abandoned.
+    #[sabi(last_prefix_field)]
+    unsafe fn progress(
+        &mut self,
+        requests: RSlice<'_, RawRequest>,
+        wait_ns: u64,
+        done: &mut RVec<RawCompletion>,
+    ) -> RawResult<()>;
+}
+
+#[repr(C)]
+#[derive(StableAbi, Clone, Copy, Debug)]
+pub struct RawRequest {
+    /// The host's name for the request, which its completion repeats.
+    pub tag: u64,
+    pub target: usize,
+    pub offset: u64,
+    pub address: usize,
+    pub length: usize,
+    pub region_id: u64,
+    pub region_address: usize,
+    pub region_length: usize,
+    /// Bits other than `WRITE` are hints, which a plugin may ignore.
+    pub flags: u64,
+}
+
+impl RawRequest {
+    pub const WRITE: u64 = 1;
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct RawCompletion {
+    pub tag: u64,
+    pub error: ROption<RBox<RawError>>,
+    /// The plugin may still touch the memory and the target, so both must be leaked.
+    pub abandoned: bool,
+}
+
+impl RawCompletion {
+    pub(crate) fn new(tag: u64, result: Result<()>, abandoned: bool) -> Self {
+        Self { tag, error: result.err().map(|error| RBox::new(error.into())).into(), abandoned }
+    }
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct RawError {
+    code: u32,
+    message: RString,
+}
+
+impl From<Error> for RawError {
+    fn from(error: Error) -> Self {
+        Self { code: error.code() as u32, message: error.message().into() }
+    }
+}
+
+impl From<RawError> for Error {
+    fn from(raw: RawError) -> Self {
+        Code::from_number(raw.code).unwrap_or(Code::Internal).error(raw.message.as_str())
+    }
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct RawParcel {
+    pub(crate) type_id: RStr<'static>,
+    pub(crate) version: u32,
+    pub(crate) json: RString,
+    pub(crate) private: ROption<PrivateValue>,
+}
+
+impl RawParcel {
+    pub(crate) fn new<T: ParcelType>(json: String, private: Option<PrivateValue>) -> Self {
+        Self {
+            type_id: T::TYPE_ID.into(),
+            version: T::VERSION,
+            json: json.into(),
+            private: private.into(),
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(StableAbi)]
+pub struct RawResolved {
+    pub payload: RawParcel,
+    pub long_name: ROption<RString>,
+}

@@ -1,0 +1,148 @@
+//! The caller's memory, as a plugin sees it.
+//!
+//! Requests may overlap in memory, so no Rust reference to these bytes is ever made. They are only
+//! copied, by a routine that the compiler cannot see into; a race then gives unspecified bytes, as
+//! it does between two devices, and nothing worse.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::hint::black_box;
+use std::marker::PhantomData;
+
+unsafe extern "C" {
+    fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void;
+    fn memset(to: *mut c_void, byte: i32, length: usize) -> *mut c_void;
+}
+
+/// Copies bytes that other threads or devices may be changing.
+///
+/// # Safety
+///
+/// Both ranges must be mapped for `length` bytes, and no Rust reference to `to` may be in use.
+pub unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
+    let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(memmove);
+    // SAFETY: the caller vouches for both ranges, and `memmove` allows them to overlap.
+    unsafe { opaque(to.cast(), from.cast(), length) };
+}
+
+/// One registration of host memory, of which a request uses a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// Never reused in this process. The region stays mapped until
+    /// [`DataPath::forget_region`](crate::DataPath::forget_region) is called with it.
+    pub id: u64,
+    /// The address of the first byte.
+    pub address: usize,
+    /// The length in bytes.
+    pub length: usize,
+}
+
+/// The memory of a [`Request`](crate::Request), borrowed from it.
+pub enum Buffer<'a> {
+    /// A read fills this.
+    Read(Destination<'a>),
+    /// A write stores this.
+    Write(Source<'a>),
+}
+
+/// A range that is mapped for `'a`.
+struct Span<'a> {
+    start: *mut u8,
+    length: usize,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl Span<'_> {
+    fn at(&self, at: usize, length: usize) -> *mut u8 {
+        assert!(
+            at <= self.length && length <= self.length - at,
+            "{length} bytes at {at} do not fit a buffer of {} bytes",
+            self.length
+        );
+        self.start.wrapping_add(at)
+    }
+}
+
+impl Buffer<'_> {
+    /// # Safety
+    ///
+    /// The range must stay mapped, with no Rust reference that conflicts with the transfer, for the
+    /// buffer's lifetime. It must be writable unless `write` is set.
+    pub(crate) unsafe fn new(start: *mut u8, length: usize, write: bool) -> Self {
+        let span = Span { start, length, lifetime: PhantomData };
+        if write { Self::Write(Source(span)) } else { Self::Read(Destination(span)) }
+    }
+}
+
+/// Memory that a read must fill. It stays on the thread that borrowed it.
+///
+/// Its methods panic if a range does not fit, like slice indexing.
+pub struct Destination<'a>(Span<'a>);
+
+#[allow(clippy::len_without_is_empty, reason = "requests are never empty")]
+impl Destination<'_> {
+    /// The length in bytes, which is never 0.
+    pub fn len(&self) -> usize {
+        self.0.length
+    }
+
+    /// Copies `bytes` to position `at`.
+    pub fn copy_from(&mut self, at: usize, bytes: &[u8]) {
+        // SAFETY: a slice is readable for its length.
+        unsafe { self.copy_from_raw(at, bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies `length` bytes, which other threads may be changing, to position `at`.
+    ///
+    /// # Safety
+    ///
+    /// `from` must be mapped for `length` bytes.
+    pub unsafe fn copy_from_raw(&mut self, at: usize, from: *const u8, length: usize) {
+        // SAFETY: `at` checks our side, which is lent for writing; the caller vouches for `from`.
+        unsafe { copy_shared(from, self.0.at(at, length), length) }
+    }
+
+    /// Sets `length` bytes from position `at` to zero.
+    pub fn zero(&mut self, at: usize, length: usize) {
+        let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(memset);
+        // SAFETY: `at` checks the range, which is lent for writing.
+        unsafe { opaque(self.0.at(at, length).cast(), 0, length) };
+    }
+}
+
+/// Memory that a write must store. It stays on the thread that borrowed it.
+///
+/// Its methods panic if a range does not fit, like slice indexing.
+pub struct Source<'a>(Span<'a>);
+
+#[allow(clippy::len_without_is_empty, reason = "requests are never empty")]
+impl Source<'_> {
+    /// The length in bytes, which is never 0.
+    pub fn len(&self) -> usize {
+        self.0.length
+    }
+
+    /// Fills `bytes` from position `at`.
+    pub fn copy_to(&self, at: usize, bytes: &mut [u8]) {
+        // SAFETY: the slice is exclusively ours and writable for its length.
+        unsafe { self.copy_to_raw(at, bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Copies `length` bytes from position `at` to memory that other threads may be using.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be writable for `length` bytes, with no Rust reference to them in use.
+    pub unsafe fn copy_to_raw(&self, at: usize, to: *mut u8, length: usize) {
+        // SAFETY: `at` checks our side, which is lent for reading; the caller vouches for `to`.
+        unsafe { copy_shared(self.0.at(at, length), to, length) }
+    }
+
+    /// A copy of all the bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        self.copy_to(0, &mut bytes);
+        bytes
+    }
+}

@@ -1,0 +1,72 @@
+//! What a factory's `check` hook is given.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::abi::message::{Checked, Component};
+use crate::{Code, Error, Result};
+
+/// The place of a config in its spec. A `key` is a path inside the config, such as
+/// `provider.paths[2]`, or empty for the config itself.
+#[derive(Debug)]
+pub struct Check {
+    path: String,
+    base_dir: Option<PathBuf>,
+    notes: Vec<String>,
+    slices: u32,
+}
+
+impl Check {
+    pub(crate) fn new(component: &Component) -> Self {
+        Self {
+            path: component.path.clone(),
+            base_dir: component.base_dir.clone(),
+            notes: Vec::new(),
+            slices: component.slices.max(1),
+        }
+    }
+
+    pub(crate) fn finish(self, effective: Value) -> Checked {
+        Checked { effective, notes: self.notes, slices: self.slices }
+    }
+
+    /// An [`InvalidArgument`](Code::InvalidArgument) error that starts with the YAML path of `key`.
+    pub fn invalid(&self, key: &str, cause_and_remedy: impl Display) -> Error {
+        Code::InvalidArgument.error(self.at(key, cause_and_remedy))
+    }
+
+    /// Tells the user something about a valid `key`, such as that it has no effect.
+    pub fn note(&mut self, key: &str, remark: impl Display) {
+        self.notes.push(self.at(key, remark));
+    }
+
+    /// Whether the spec was read from YAML, and not built in code.
+    pub fn is_from_yaml(&self) -> bool {
+        self.base_dir.is_some()
+    }
+
+    /// Makes the path at `key` absolute: from the config file's directory or, for a spec built in
+    /// code, from the working directory.
+    pub fn absolute(&self, key: &str, path: &Path) -> Result<PathBuf> {
+        let joined = self.base_dir.as_deref().unwrap_or(Path::new("")).join(path);
+        std::path::absolute(joined)
+            .map_err(|error| self.invalid(key, format!("{error}; write an absolute path")))
+    }
+
+    /// For a contract, how many slices its resource has.
+    pub fn slices(&self) -> u32 {
+        self.slices
+    }
+
+    /// For a resource, declares how many slices it will grant, if not 1.
+    pub fn set_slices(&mut self, slices: u32) {
+        self.slices = slices;
+    }
+
+    fn at(&self, key: &str, text: impl Display) -> String {
+        let dot = if key.is_empty() { "" } else { "." };
+        format!("{}{dot}{key}: {text}", self.path)
+    }
+}

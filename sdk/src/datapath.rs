@@ -1,0 +1,152 @@
+//! DataPaths: from objects to bytes.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::capability::unimplemented;
+use crate::config::Check;
+use crate::queue::BlockingQueue;
+use crate::{BackendContext, Capability, Destination, Parcel, Queue, Result, Source};
+
+/// Moves bytes between objects and host memory. The host stages GPU memory for it.
+///
+/// The simplest datapath implements [`open`](Self::open) and a [`Target`] with blocking reads and
+/// writes. One that keeps many transfers in flight also implements [`queue`](Self::queue).
+///
+/// Every hook is called from any thread, several at once.
+pub trait DataPath: Send + Sync + 'static {
+    /// An open object.
+    type Target: Target;
+
+    /// Which of [`Capability::READ`], [`Capability::WRITE`], [`Capability::RESIZE`],
+    /// [`Capability::DISCARD`] and [`Capability::DURABLE`] hold. Asked once.
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::READ, Capability::WRITE]
+    }
+
+    /// How the host should spread work. Asked once.
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    /// Opens the object that a resolver's `payload` describes, taking it over. May block.
+    fn open(&self, payload: Parcel) -> Result<Self::Target>;
+
+    /// Makes a queue. At most [`Limits::queues`] exist at once. May block.
+    ///
+    /// The default queue calls [`Target::read`] and [`Target::write`], one request at a time.
+    fn queue(&self) -> Result<Box<dyn Queue<Self::Target>>> {
+        Ok(Box::new(BlockingQueue))
+    }
+
+    /// The [`Region`](crate::Region) with this id is about to be freed, and no request uses it:
+    /// drop whatever was pinned or mapped for it. The id may be one that was never seen.
+    fn forget_region(&self, id: u64) {
+        let _ = id;
+    }
+
+    /// A snapshot for the runtime's statistics. Must not wait for I/O.
+    fn diagnostics(&self) -> Diagnostics {
+        Diagnostics::default()
+    }
+}
+
+/// An open object, owned by the host, which drops it after its last request.
+///
+/// Every hook is called from any thread, several at once, and may block. The host has checked
+/// ranges against the last [`size`](Self::size) that it saw. Where another handle can shrink the
+/// object, check again and answer [`Code::OutOfRange`](crate::Code::OutOfRange).
+pub trait Target: Send + Sync + 'static {
+    /// The size in bytes now.
+    fn size(&self) -> Result<u64>;
+
+    /// Fills all of `into` from `offset`, or fails. Bytes never written read as zeros.
+    ///
+    /// Only the default queue calls this.
+    fn read(&self, offset: u64, into: Destination<'_>) -> Result<()> {
+        let _ = (offset, into);
+        unimplemented("read")
+    }
+
+    /// Stores all of `from` at `offset`, or fails. Concurrent writes to other bytes must survive.
+    ///
+    /// Only the default queue calls this.
+    fn write(&self, offset: u64, from: Source<'_>) -> Result<()> {
+        let _ = (offset, from);
+        unimplemented("write")
+    }
+
+    /// Changes the size. Added bytes read as zeros. No request is in flight on this target.
+    fn resize(&self, size: u64) -> Result<()> {
+        let _ = size;
+        unimplemented("resize")
+    }
+
+    /// Makes a range read as zeros, and frees its space where possible. `length` is not 0.
+    fn discard(&self, offset: u64, length: u64) -> Result<()> {
+        let _ = (offset, length);
+        unimplemented("discard")
+    }
+
+    /// Makes the object's creation and every change completed so far durable.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Makes a [`DataPath`] from an entry of `storage.datapaths`.
+pub trait DataPathFactory: DataPath + Sized {
+    /// The entry's `type`.
+    const TYPE: &'static str;
+
+    /// The entry's `config`. See [`config`](crate::config).
+    type Config: Serialize + DeserializeOwned;
+
+    /// Validates the config and fills in derived values. Must touch no hardware.
+    ///
+    /// Called on any thread, any number of times, and always before [`build`](Self::build).
+    fn check(config: &mut Self::Config, check: &mut Check) -> Result<()> {
+        let _ = (config, check);
+        Ok(())
+    }
+
+    /// Builds the datapath, ready for use, over its resource's `view`, which it now owns.
+    ///
+    /// Called on the thread that builds the runtime. May block.
+    fn build(config: Self::Config, view: Parcel, backend: &BackendContext) -> Result<Self>;
+}
+
+/// How the host spreads work over a datapath. Start from the default. 0 counts as 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most queues that exist at once, and so the most I/O threads.
+    pub queues: u32,
+    /// The most queues that one batch spreads over.
+    pub queues_per_batch: u32,
+    /// The most batches served at once. Past it, `submit` queues and `try_submit` refuses.
+    pub batches_in_flight: u64,
+    /// The most requests that one `try_submit` accepts.
+    pub batch_requests: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { queues: 16, queues_per_batch: 16, batches_in_flight: 16, batch_requests: 256 }
+    }
+}
+
+/// What a datapath reports about itself. Start from the default.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Diagnostics {
+    /// How bytes move, such as `io_uring`.
+    pub engine: String,
+    /// Each slower route that had to be taken, with its cause and remedy.
+    pub fallbacks: Vec<String>,
+    /// Counts since the start, with units in their names.
+    pub counters: BTreeMap<String, u64>,
+}
