@@ -51,12 +51,15 @@ impl Mapping {
         let inner_start = offset.next_multiple_of(GRANULE_BYTES).min(end);
         let inner_length = (end - inner_start) / GRANULE_BYTES * GRANULE_BYTES;
         self.at(offset, length);
-        // SAFETY: `at` checked the range, `&mut self` excludes every other use, and private
-        // anonymous pages read as zeros after this advice.
-        let freed = unsafe {
-            self.pages.unchecked_advise_range(UncheckedAdvice::DontNeed, inner_start, inner_length)
-        };
-        let inner_end = inner_start + if freed.is_ok() { inner_length } else { 0 };
+        // An empty range is skipped, since the call would widen it to a whole page.
+        // SAFETY: `at` checked the range, it is whole pages, `&mut self` excludes every other use,
+        // and private anonymous pages read as zeros after this advice.
+        let freed = inner_length > 0
+            && unsafe {
+                self.pages.unchecked_advise_range(UncheckedAdvice::DontNeed, inner_start, inner_length)
+            }
+            .is_ok();
+        let inner_end = inner_start + if freed { inner_length } else { 0 };
         for (start, end) in [(offset, inner_start), (inner_end, end)] {
             // SAFETY: `at` checks the range, and `&mut self` excludes every other use.
             unsafe { self.at(start, end - start).write_bytes(0, end - start) };

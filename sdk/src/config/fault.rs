@@ -10,17 +10,21 @@ use crate::{Code, Error};
 /// otherwise the list of them.
 pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
+    match nearest(name, &known) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None if known.is_empty() => "remove it, as none is taken here".into(),
+        None => format!("use one of `{}`", known.join("`, `")),
+    }
+}
+
+/// The one of `known` that `name` is likely a misspelling of.
+#[doc(hidden)]
+pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     // Names are short, and the distance costs the product of both lengths.
     let name = name.chars().take(80).collect::<String>().to_lowercase();
     let distance = |other: &str| strsim::osa_distance(&name, &other.to_lowercase());
-    let nearest = known.iter().min_by_key(|other| distance(other));
-    match nearest {
-        None => "remove it, as none is taken here".into(),
-        Some(near) if distance(near) <= near.len().max(name.len()).div_ceil(3) => {
-            format!("did you mean `{near}`?")
-        }
-        Some(_) => format!("use one of `{}`", known.join("`, `")),
-    }
+    let nearest = known.iter().copied().min_by_key(|other| distance(other));
+    nearest.filter(|near| distance(near) <= near.len().max(name.len()).div_ceil(3))
 }
 
 #[derive(Debug)]

@@ -16,7 +16,7 @@ mod node;
 mod size;
 
 pub use check::Check;
-pub use fault::suggest;
+pub use fault::{nearest, suggest};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use size::ByteSize;
 

@@ -1,0 +1,3 @@
+//! The `tutti` command.
+
+fn main() {}

@@ -1,0 +1,158 @@
+//! Building the components of a spec, all or none, and taking them down in order.
+
+use serde::Serialize;
+use tutti_sdk::Limits;
+use tutti_sdk::abi::message::{Description, Order, decode};
+use tutti_sdk::abi::{DataPathBox, RawResult, ResolverBox, ResourceBox};
+
+use crate::Result;
+use crate::plugins::lift;
+use crate::spec::{BackendPlan, EffectiveSpec, Plan};
+
+/// A resource that a runtime holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ResourceInfo {
+    /// The entry's `id`.
+    pub id: String,
+    /// The entry's `type`.
+    pub type_name: String,
+}
+
+/// One backend's components.
+pub(crate) struct Parts {
+    pub(crate) id: String,
+    pub(crate) contract: String,
+    pub(crate) scheme: String,
+    pub(crate) resolver: ResolverBox,
+    pub(crate) datapath: DataPathBox,
+    /// Those of the resolver and of the datapath, sorted.
+    pub(crate) capabilities: Vec<String>,
+    /// Each is at least 1.
+    pub(crate) limits: Limits,
+}
+
+struct Grant {
+    plan: Plan,
+    resource: ResourceBox,
+}
+
+/// Every component of a runtime. Its owner drops all queues and targets before it.
+pub(crate) struct Assembly {
+    /// In the spec's order.
+    pub(crate) backends: Vec<Parts>,
+    grants: Vec<Grant>,
+}
+
+impl Assembly {
+    /// Builds the resources, then each backend's resolver and datapath. On a failure, dropping the
+    /// unfinished assembly is the rollback.
+    pub(crate) fn build(spec: &EffectiveSpec) -> Result<Self> {
+        tracing::debug!("effective spec:\n{spec}");
+        let mut assembly = Self { backends: Vec::new(), grants: Vec::new() };
+        for (index, plan) in spec.resources.iter().enumerate() {
+            let backend = spec.backends.iter().find(|backend| backend.resource == index);
+            let backend = backend.expect("validation gives each resource a backend");
+            let created = plan.plugin.create_resource(&order(spec, backend, plan));
+            let resource = created.map_err(|error| plan.locate(error))?;
+            assembly.grants.push(Grant { plan: plan.clone(), resource });
+        }
+        for backend in &spec.backends {
+            assembly.add_backend(spec, backend)?;
+        }
+        Ok(assembly)
+    }
+
+    fn add_backend(&mut self, spec: &EffectiveSpec, backend: &BackendPlan) -> Result<()> {
+        let grant = &self.grants[backend.resource];
+        let view = |view| lift(view).map_err(|error| grant.plan.locate(error));
+        let BackendPlan { resolver: names, datapath: io, .. } = backend;
+        let resolver = (names.plugin)
+            .create_resolver(&order(spec, backend, names), view(grant.resource.resolver_view())?)
+            .map_err(|error| names.locate(error))?;
+        // If this fails, the resolver above is dropped first, as the newest one must be.
+        let datapath = (io.plugin)
+            .create_datapath(&order(spec, backend, io), view(grant.resource.datapath_view())?)
+            .map_err(|error| io.locate(error))?;
+        // Stored before they are asked anything, so that a rollback takes them in their turn.
+        let parts = self.backends.push_mut(Parts {
+            id: backend.contract.id.clone(),
+            contract: backend.contract.component.name.clone(),
+            scheme: backend.scheme.clone(),
+            resolver,
+            datapath,
+            capabilities: Vec::new(),
+            limits: Limits::default(),
+        });
+        let of_resolver = description(names, parts.resolver.describe())?;
+        let of_datapath = description(io, parts.datapath.describe())?;
+        parts.capabilities = [of_resolver.capabilities, of_datapath.capabilities].concat();
+        parts.capabilities.sort();
+        parts.capabilities.dedup();
+        parts.limits = at_least_one(of_datapath.limits);
+        Ok(())
+    }
+
+    /// The resources, in the spec's order.
+    pub(crate) fn resources(&self) -> Vec<ResourceInfo> {
+        let info = |Grant { plan, .. }: &Grant| ResourceInfo {
+            id: plan.id.clone(),
+            type_name: plan.component.name.clone(),
+        };
+        self.grants.iter().map(info).collect()
+    }
+
+    /// Drops the resolvers, then the datapaths, then shuts down and drops the resources, each
+    /// newest first. Every step runs; the first error is returned and later ones are logged.
+    pub(crate) fn shutdown(mut self) -> Result<()> {
+        self.take_down()
+    }
+
+    fn take_down(&mut self) -> Result<()> {
+        let mut datapaths = Vec::new();
+        for Parts { resolver, datapath, .. } in self.backends.drain(..).rev() {
+            drop(resolver);
+            datapaths.push(datapath);
+        }
+        datapaths.into_iter().for_each(drop);
+        let mut outcome = Ok(());
+        for Grant { plan, mut resource } in self.grants.drain(..).rev() {
+            match lift(resource.shutdown()).map_err(|error| plan.locate(error)) {
+                Err(error) if outcome.is_err() => tracing::error!("while shutting down: {error}"),
+                result => outcome = outcome.and(result),
+            }
+        }
+        outcome
+    }
+}
+
+impl Drop for Assembly {
+    fn drop(&mut self) {
+        if let Err(error) = self.take_down() {
+            tracing::error!("while shutting down: {error}");
+        }
+    }
+}
+
+/// The request to build `plan`, which is a component of `backend`.
+fn order(spec: &EffectiveSpec, backend: &BackendPlan, plan: &Plan) -> Order {
+    Order {
+        component: plan.component.clone(),
+        accel_id: spec.accel_id(),
+        allow_missing: backend.tolerates_missing,
+        contract: backend.contract.component.name.clone(),
+        backend_config: backend.contract.checked.effective.clone(),
+    }
+}
+
+fn description(plan: &Plan, answer: RawResult<impl AsRef<str>>) -> Result<Description> {
+    lift(answer).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
+}
+
+fn at_least_one(mut limits: Limits) -> Limits {
+    limits.queues = limits.queues.max(1);
+    limits.queues_per_batch = limits.queues_per_batch.max(1);
+    limits.batches_in_flight = limits.batches_in_flight.max(1);
+    limits.batch_requests = limits.batch_requests.max(1);
+    limits
+}

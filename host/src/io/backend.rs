@@ -1,0 +1,115 @@
+//! One running backend.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tutti_sdk::Limits;
+
+use super::scheduler::Scheduler;
+use crate::assembly::Parts;
+use crate::runtime::shared::{Live, Shared};
+use crate::{BackendInfo, Capability, Code, Result};
+
+pub(crate) struct Backend {
+    /// Its place in the spec.
+    pub(crate) index: usize,
+    pub(crate) info: BackendInfo,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) totals: Totals,
+    pub(super) limits: Limits,
+    pub(super) scheduler: Scheduler,
+    /// The number of [`Booking`]s.
+    batches: AtomicU64,
+}
+
+#[derive(Default)]
+pub(crate) struct Totals {
+    pub(crate) requests: AtomicU64,
+    pub(crate) failed_requests: AtomicU64,
+    pub(crate) bytes_read: AtomicU64,
+    pub(crate) bytes_written: AtomicU64,
+    pub(crate) stream_batches: AtomicU64,
+}
+
+impl Backend {
+    pub(crate) fn start(shared: &Arc<Shared>, index: usize) -> Result<Arc<Self>> {
+        let backend = shared.with_live(|live| {
+            let Parts { id, contract, scheme, capabilities, limits, .. } =
+                &live.assembly.backends[index];
+            let info = BackendInfo {
+                id: id.clone(),
+                contract: contract.clone(),
+                scheme: scheme.clone(),
+                capabilities: capabilities.clone(),
+                queues: limits.queues,
+                batches_in_flight: limits.batches_in_flight,
+                batch_requests: limits.batch_requests,
+            };
+            Ok(Arc::new(Self {
+                index,
+                info,
+                shared: shared.clone(),
+                totals: Totals::default(),
+                limits: *limits,
+                scheduler: Scheduler::new(limits.queues as usize),
+                batches: AtomicU64::new(0),
+            }))
+        })?;
+        backend.warm_up().inspect_err(|_| backend.stop())?;
+        Ok(backend)
+    }
+
+    pub(crate) fn parts<'a>(&self, live: &'a Live) -> &'a Parts {
+        &live.assembly.backends[self.index]
+    }
+
+    pub(crate) fn uri(&self, name: &str) -> String {
+        format!("{}://{name}", self.info.scheme)
+    }
+
+    pub(crate) fn require(&self, capability: Capability) -> Result<()> {
+        if self.info.supports(capability) {
+            return Ok(());
+        }
+        Err(Code::Unsupported.error(format!(
+            "the backend `{}` lacks the capability `{capability}`; use one that has it",
+            self.info.id
+        )))
+    }
+
+    /// Whether a partial commit that has `accepted` requests for this backend may add one.
+    pub(crate) fn check_room(&self, accepted: u64) -> Result<()> {
+        let Limits { batches_in_flight, batch_requests, .. } = self.limits;
+        let full = if accepted == 0 && self.batches.load(Relaxed) >= batches_in_flight {
+            format!("has its {batches_in_flight} batches in flight")
+        } else if accepted >= batch_requests {
+            format!("takes {batch_requests} requests at a time")
+        } else {
+            return Ok(());
+        };
+        Err(Code::ResourceExhausted.error(format!(
+            "the backend `{}` {full}; submit this again later, or use `submit`, which queues",
+            self.info.id
+        )))
+    }
+}
+
+/// Counts a batch as in flight on a backend.
+pub(super) struct Booking(Arc<Backend>);
+
+impl Booking {
+    pub(super) fn new(backend: &Arc<Backend>) -> Self {
+        backend.batches.fetch_add(1, Relaxed);
+        Self(backend.clone())
+    }
+
+    pub(super) fn backend(&self) -> &Backend {
+        &self.0
+    }
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        self.0.batches.fetch_sub(1, Relaxed);
+    }
+}

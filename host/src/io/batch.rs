@@ -1,0 +1,139 @@
+//! A batch in flight, and the ways to learn that it has ended.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::{EventFd, Outcome, Report};
+use crate::fork::Local;
+use crate::gpu::Board;
+use crate::{Code, Result, threads};
+
+#[derive(Default)]
+pub(crate) struct BatchState {
+    outcome: OnceLock<Outcome>,
+    listeners: Mutex<Listeners>,
+    ended: Condvar,
+}
+
+#[derive(Default)]
+struct Listeners {
+    task: Option<Waker>,
+    event_fds: Vec<EventFd>,
+}
+
+impl BatchState {
+    pub(crate) fn finish(&self, outcome: Outcome) {
+        let mut listeners = self.listeners.lock();
+        assert!(self.outcome.set(outcome).is_ok(), "a batch ends once");
+        let Listeners { task, event_fds } = std::mem::take(&mut *listeners);
+        drop(listeners);
+        self.ended.notify_all();
+        event_fds.iter().for_each(EventFd::signal);
+        if let Some(task) = task {
+            threads::contain(|| task.wake());
+        }
+    }
+
+    pub(crate) fn wait(&self, timeout: Duration) -> Option<Outcome> {
+        if self.outcome.get().is_none() && !timeout.is_zero() {
+            let running = |_: &mut Listeners| self.outcome.get().is_none();
+            self.ended.wait_while_for(&mut self.listeners.lock(), running, timeout);
+        }
+        self.outcome.get().cloned()
+    }
+}
+
+/// Submitted requests. Block on it, poll it, `.await` it on any executor, or have it signal an
+/// [`EventFd`].
+///
+/// Dropping it cancels nothing: the requests run on, and keep their targets and memory alive. Once
+/// it has ended, it no longer touches them. In a forked child, every request counts as failed.
+#[must_use = "requests may fail; wait for the outcome"]
+pub struct Batch {
+    requests: usize,
+    inner: Local<(Arc<BatchState>, Option<Arc<Board>>)>,
+}
+
+impl Batch {
+    pub(crate) fn new(requests: usize, state: Arc<BatchState>, board: Option<Arc<Board>>) -> Self {
+        Self { requests, inner: Local::new((state, board)) }
+    }
+
+    /// Blocks until every request has ended.
+    pub fn wait(&self) -> Outcome {
+        loop {
+            if let Some(outcome) = self.outcome_within(Duration::MAX) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Blocks for at most `timeout`. [`Code::Timeout`] cancels nothing, and waiting again is fine.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Outcome> {
+        self.outcome_within(timeout).ok_or_else(|| {
+            Code::Timeout.error(format!("the batch is still running after {timeout:?}; wait again"))
+        })
+    }
+
+    /// The outcome if the batch has ended. Never blocks.
+    pub fn try_wait(&self) -> Option<Outcome> {
+        self.outcome_within(Duration::ZERO)
+    }
+
+    /// Adds 1 to `event_fd` when the batch ends, or now if it has.
+    pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
+        let state = &self.inner.get()?.0;
+        let mut listeners = state.listeners.lock();
+        match state.outcome.get() {
+            Some(_) => event_fd.signal(),
+            None => listeners.event_fds.push(event_fd.clone()),
+        }
+        Ok(())
+    }
+
+    /// For a batch on a stream, the device address of its statuses, which kernels later on that
+    /// stream can read: one `u32` for the batch, then one for each request. 0 is success, and
+    /// anything else a [`Code`].
+    ///
+    /// The address is valid until this value is dropped.
+    pub fn device_status(&self) -> Option<*const u32> {
+        self.inner.get().ok()?.1.as_ref().map(|board| board.device_status() as *const u32)
+    }
+
+    fn outcome_within(&self, timeout: Duration) -> Option<Outcome> {
+        match self.inner.get() {
+            Ok((state, _)) => state.wait(timeout),
+            Err(error) => {
+                let failures = (0..self.requests).map(|index| (index, error.clone())).collect();
+                Some(Outcome::new(self.requests, Report { failures, ..Report::default() }))
+            }
+        }
+    }
+}
+
+/// The waker is called on an I/O thread, so it must not block or call CUDA.
+impl Future for Batch {
+    type Output = Outcome;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
+        if let Ok((state, _)) = self.inner.get() {
+            let mut listeners = state.listeners.lock();
+            if state.outcome.get().is_none() {
+                listeners.task = Some(context.waker().clone());
+            }
+        }
+        self.try_wait().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ended = self.try_wait().is_some();
+        f.debug_struct("Batch").field("requests", &self.requests).field("ended", &ended).finish()
+    }
+}

@@ -1,0 +1,65 @@
+//! Ops for one backend, cut into shares that different workers serve.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::driver::Answer;
+use super::{Op, Report};
+use crate::threads;
+
+/// The least work, by [`Op::weight`], that is worth waking another thread for.
+pub(super) const SHARE_WEIGHT_MIN: usize = 4 << 20;
+
+pub(crate) type OnDone = Box<dyn FnOnce(Report) + Send>;
+
+/// Each share and each op in flight owns its job. Whoever drops it last reports the result, so a
+/// worker must answer every op of a share that it took.
+pub(super) struct Job {
+    pub(super) ops: Vec<Op>,
+    pending: Mutex<(Report, Option<OnDone>)>,
+}
+
+/// The ops of a job that one worker has yet to start.
+pub(super) struct Share {
+    pub(super) job: Arc<Job>,
+    pub(super) ops: Range<usize>,
+}
+
+impl Job {
+    /// Cuts `ops` into at most `ways` runs of about equal weight. Runs keep neighbours together, so
+    /// that a queue can merge them.
+    pub(super) fn shares(ops: Vec<Op>, ways: usize, on_done: OnDone) -> impl Iterator<Item = Share> {
+        let total = weight(&ops);
+        let goal = total.div_ceil((total / SHARE_WEIGHT_MIN).clamp(1, ways));
+        let job = Arc::new(Self { ops, pending: Mutex::new((Report::default(), Some(on_done))) });
+        let mut next = 0;
+        std::iter::from_fn(move || {
+            let (start, mut taken) = (next, 0_usize);
+            while next < job.ops.len() && taken < goal {
+                taken = taken.saturating_add(job.ops[next].weight());
+                next += 1;
+            }
+            (next > start).then(|| Share { job: job.clone(), ops: start..next })
+        })
+    }
+
+    pub(super) fn record(&self, op: &Op, answer: Answer) {
+        if !answer.is_plain_success() {
+            self.pending.lock().0.record(op, answer);
+        }
+    }
+}
+
+pub(super) fn weight(ops: &[Op]) -> usize {
+    ops.iter().map(Op::weight).fold(0, usize::saturating_add)
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if let (report, Some(on_done)) = std::mem::take(self.pending.get_mut()) {
+            threads::contain(|| on_done(report));
+        }
+    }
+}

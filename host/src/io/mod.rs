@@ -1,0 +1,30 @@
+//! The path of a request on host memory.
+//!
+//! `admission` checks [`Request`]s and turns them into `Op`s, with the `Holds` that keep their
+//! targets and memory alive. A backend's `scheduler` cuts them into shares for its `worker`s, or
+//! lends a plugin queue to the caller. Either way a `driver` feeds that queue and reaps it, and the
+//! holds are released only when every op has been answered.
+
+mod admission;
+mod backend;
+mod batch;
+mod driver;
+mod event_fd;
+mod job;
+mod op;
+mod outcome;
+mod queue;
+mod request;
+mod scheduler;
+mod worker;
+
+pub(crate) use admission::{Admission, Holds, Route};
+pub(crate) use backend::Backend;
+pub use batch::Batch;
+pub(crate) use batch::BatchState;
+pub use event_fd::EventFd;
+pub(crate) use op::{Op, combine_checksums};
+pub use outcome::Outcome;
+pub(crate) use outcome::Report;
+pub use queue::{Completion, Queue};
+pub use request::Request;

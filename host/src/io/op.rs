@@ -1,0 +1,67 @@
+//! A checked request, in the form that plugins take.
+#![allow(unsafe_code)]
+
+use crc_fast::{CrcAlgorithm::Crc32Iscsi as Crc32c, Digest};
+use tutti_sdk::abi::{RawRequest, copy_shared};
+
+use crate::Direction;
+use crate::memory::Region;
+
+/// What a request costs besides its bytes, in bytes that take as long.
+const REQUEST_WEIGHT_BYTES: usize = 16 << 10;
+
+/// An op names its target and memory by address. Whoever makes one keeps both alive, and lent for
+/// its direction, until it has been answered, and for ever if it was abandoned.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Op {
+    /// Its `tag` is the op's number in its batch.
+    pub(crate) raw: RawRequest,
+    pub(crate) backend: u32,
+    pub(crate) checksum: bool,
+    /// The memory is the GPU's, so the op must be staged before a plugin sees it.
+    pub(crate) on_device: bool,
+}
+
+impl Op {
+    pub(crate) fn index(&self) -> usize {
+        self.raw.tag as usize
+    }
+
+    pub(crate) fn direction(&self) -> Direction {
+        if self.raw.flags & RawRequest::WRITE == 0 { Direction::Read } else { Direction::Write }
+    }
+
+    /// A measure of the work, for spreading it evenly.
+    pub(crate) fn weight(&self) -> usize {
+        self.raw.length.saturating_add(REQUEST_WEIGHT_BYTES)
+    }
+
+    pub(crate) fn set_memory(&mut self, region: &Region, address: usize) {
+        self.raw.address = address;
+        self.raw.region_id = region.id;
+        self.raw.region_address = region.address;
+        self.raw.region_length = region.length;
+        self.on_device = region.kind.needs_stream();
+    }
+
+    /// The CRC32C of the op's host memory, which must still be held.
+    pub(crate) fn crc32c(&self) -> u32 {
+        assert!(!self.on_device);
+        // Overlapping requests may be changing these bytes, so they are copied and never borrowed.
+        // The copy stays in the first-level cache.
+        let mut window = [0; 16 << 10];
+        let mut digest = Digest::new(Crc32c);
+        for at in (0..self.raw.length).step_by(window.len()) {
+            let length = window.len().min(self.raw.length - at);
+            // SAFETY: the op's memory is held, and `length` fits both sides.
+            unsafe { copy_shared((self.raw.address + at) as *const u8, window.as_mut_ptr(), length) };
+            digest.update(&window[..length]);
+        }
+        digest.finalize() as u32
+    }
+}
+
+/// The CRC32C of two pieces together, from that of each.
+pub(crate) fn combine_checksums(first: u32, second: u32, second_length: usize) -> u32 {
+    crc_fast::checksum_combine(Crc32c, first.into(), second.into(), second_length as u64) as u32
+}

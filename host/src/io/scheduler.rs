@@ -1,0 +1,230 @@
+//! Shares out a backend's queues between its workers and callers, and its work between workers.
+//!
+//! A queue belongs to no thread. It is leased while there is work and given back empty, because
+//! io_uring completes a command on the thread that issued it. Queues and threads are made on
+//! demand, up to the backend's limit, and idle threads sleep.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tutti_sdk::abi::QueueBox;
+
+use super::job::{Job, OnDone, SHARE_WEIGHT_MIN, Share, weight};
+use super::{Backend, Op, worker};
+use crate::runtime::shared::answer;
+use crate::{Code, Result, threads};
+
+pub(super) struct Scheduler {
+    state: Mutex<State>,
+    wake: Condvar,
+    /// Whether shares wait that no worker has been called for. Busy workers read it without the lock.
+    backlog: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    shares: VecDeque<Share>,
+    /// Idle queues. The last one used goes out first, since its registrations are warm.
+    spare: Vec<QueueBox>,
+    /// The most leases at once. It drops if the machine cannot make that many queues.
+    ceiling: usize,
+    leases: usize,
+    /// How many of the leases are a caller's for as long as it likes.
+    kept: usize,
+    threads: Vec<JoinHandle<()>>,
+    sleeping: usize,
+    /// Wake-ups that no sleeper has taken yet.
+    tickets: usize,
+    /// Workers that were woken or started and have not yet looked for work.
+    called: usize,
+    stopping: bool,
+}
+
+/// The right to use one queue, on the thread that holds it.
+pub(crate) struct Lease {
+    pub(super) backend: Arc<Backend>,
+    /// `None` until first used, and after the queue broke.
+    pub(super) queue: Option<QueueBox>,
+    kept: bool,
+}
+
+impl Scheduler {
+    pub(super) fn new(queues: usize) -> Self {
+        let state = Mutex::new(State { ceiling: queues, ..State::default() });
+        Self { state, wake: Condvar::new(), backlog: AtomicBool::new(false) }
+    }
+}
+
+impl Backend {
+    /// Makes the first queue and thread, so that a backend that can have neither fails at once.
+    pub(super) fn warm_up(self: &Arc<Self>) -> Result<()> {
+        let mut lease = self.lease(&mut self.scheduler.state.lock(), false);
+        lease.queue()?;
+        self.add_thread(&mut self.scheduler.state.lock())
+    }
+
+    /// Serves `ops` on the backend's threads, then calls `on_done` on one of them.
+    pub(crate) fn run(self: &Arc<Self>, ops: Vec<Op>, on_done: OnDone) {
+        let ways = self.limits.queues_per_batch.min(self.limits.queues) as usize;
+        let shares: Vec<_> = Job::shares(ops, ways, on_done).collect();
+        let mut state = self.scheduler.state.lock();
+        state.shares.extend(shares);
+        self.call_workers(&mut state);
+    }
+
+    /// A queue for the caller to run `ops` on, if one is free and they are not worth spreading.
+    pub(crate) fn lease_for(self: &Arc<Self>, ops: &[Op]) -> Option<Lease> {
+        if ops.len() > 1 && weight(ops) >= 2 * SHARE_WEIGHT_MIN {
+            return None;
+        }
+        let mut state = self.scheduler.state.lock();
+        let free = state.shares.is_empty() && state.leases < state.ceiling;
+        let mut lease = free.then(|| self.lease(&mut state, false))?;
+        drop(state);
+        lease.queue().is_ok().then_some(lease)
+    }
+
+    /// A queue for the caller to keep.
+    pub(super) fn lease_to_keep(self: &Arc<Self>) -> Result<Lease> {
+        let mut state = self.scheduler.state.lock();
+        let (id, queues) = (&self.info.id, state.ceiling);
+        if state.kept + 1 >= queues {
+            return Err(Code::ResourceExhausted.error(format!(
+                "the backend `{id}` has {queues} queues, and the runtime keeps the last; drop a \
+                 queue or grant the backend more"
+            )));
+        }
+        if state.leases >= queues {
+            return Err(Code::Busy.error(format!(
+                "all {queues} queues of the backend `{id}` are serving batches; retry when they end"
+            )));
+        }
+        let mut lease = self.lease(&mut state, true);
+        drop(state);
+        lease.queue()?;
+        Ok(lease)
+    }
+
+    /// For a busy worker: a share that would otherwise have to wait.
+    pub(super) fn take_backlog(&self) -> Option<Share> {
+        if !self.scheduler.backlog.load(Relaxed) {
+            return None;
+        }
+        let mut state = self.scheduler.state.lock();
+        let share = (state.shares.len() > state.called).then(|| state.shares.pop_front())?;
+        self.note_backlog(&state);
+        share
+    }
+
+    /// Ends the threads and drops the queues. No work may remain.
+    pub(crate) fn stop(&self) {
+        let mut state = self.scheduler.state.lock();
+        state.stopping = true;
+        let threads = std::mem::take(&mut state.threads);
+        drop(state);
+        self.scheduler.wake.notify_all();
+        threads.into_iter().for_each(threads::join);
+        let spare = std::mem::take(&mut self.scheduler.state.lock().spare);
+        drop(spare);
+    }
+
+    fn lease(self: &Arc<Self>, state: &mut State, kept: bool) -> Lease {
+        state.leases += 1;
+        state.kept += usize::from(kept);
+        Lease { backend: self.clone(), queue: state.spare.pop(), kept }
+    }
+
+    /// Calls a worker for each waiting share that a queue is free for.
+    fn call_workers(self: &Arc<Self>, state: &mut State) {
+        while state.called < state.shares.len().min(state.ceiling.saturating_sub(state.leases)) {
+            if state.sleeping > 0 {
+                state.sleeping -= 1;
+                state.tickets += 1;
+                state.called += 1;
+                self.scheduler.wake.notify_one();
+            } else if state.threads.len() >= state.ceiling || self.add_thread(state).is_err() {
+                // Every thread is awake, and will come to these shares.
+                break;
+            }
+        }
+        self.note_backlog(state);
+    }
+
+    fn note_backlog(&self, state: &State) {
+        self.scheduler.backlog.store(state.shares.len() > state.called, Relaxed);
+    }
+
+    fn add_thread(self: &Arc<Self>, state: &mut State) -> Result<()> {
+        let backend = self.clone();
+        state.threads.push(threads::spawn_io("tutti-io", move || backend.work())?);
+        state.called += 1;
+        Ok(())
+    }
+
+    fn work(self: &Arc<Self>) {
+        let mut worker = worker::Worker::default();
+        let mut state = self.scheduler.state.lock();
+        loop {
+            state.called -= 1;
+            while state.leases < state.ceiling
+                && let Some(share) = state.shares.pop_front()
+            {
+                let mut lease = self.lease(&mut state, false);
+                self.note_backlog(&state);
+                MutexGuard::unlocked(&mut state, || {
+                    if let Some(share) = self.keep_or_return(share, &mut lease) {
+                        worker.serve(&mut lease, share);
+                    }
+                    drop(lease);
+                });
+            }
+            self.note_backlog(&state);
+            state.sleeping += 1;
+            self.scheduler.wake.wait_while(&mut state, |state| state.tickets == 0 && !state.stopping);
+            if state.stopping {
+                return;
+            }
+            state.tickets -= 1;
+        }
+    }
+
+    /// If `lease` cannot get a queue (for lack of descriptors, say) while other workers have one,
+    /// leaves `share` to them. With none, the share is served anyway, and fails with the reason.
+    fn keep_or_return(&self, share: Share, lease: &mut Lease) -> Option<Share> {
+        let Err(error) = lease.queue() else { return Some(share) };
+        let mut state = self.scheduler.state.lock();
+        let others = state.leases - 1 + state.spare.len();
+        if others <= state.kept {
+            return Some(share);
+        }
+        state.ceiling = state.ceiling.min(others);
+        state.shares.push_front(share);
+        drop(state);
+        tracing::warn!("backend {} stays at {others} queues: {error}", self.info.id);
+        None
+    }
+}
+
+impl Lease {
+    pub(super) fn queue(&mut self) -> Result<&mut QueueBox> {
+        let backend = &self.backend;
+        let queue = match self.queue.take() {
+            Some(queue) => queue,
+            None => backend.shared.with_live(|live| answer(backend.parts(live).datapath.queue()))?,
+        };
+        Ok(self.queue.insert(queue))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = self.backend.scheduler.state.lock();
+        state.leases -= 1;
+        state.kept -= usize::from(self.kept);
+        state.spare.extend(self.queue.take());
+        self.backend.call_workers(&mut state);
+    }
+}

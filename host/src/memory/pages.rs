@@ -1,0 +1,41 @@
+//! Host memory straight from the kernel.
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE_BITS: u8 = 21;
+const HUGE_PAGE_BYTES: usize = 1 << HUGE_PAGE_BITS;
+
+/// Zeroed, page-aligned memory.
+///
+/// Huge pages matter here beyond the TLB: the kernel pins and describes a transfer once per
+/// contiguous piece. Reserved ones are used if there are enough, otherwise transparent ones.
+pub(crate) struct Pages {
+    mapping: MmapRaw,
+    alignment: usize,
+}
+
+impl Pages {
+    pub(crate) fn new(length: usize) -> Result<Self> {
+        let map = |options: &mut MmapOptions| options.map_anon().map(MmapRaw::from);
+        let huge = length.next_multiple_of(HUGE_PAGE_BYTES);
+        let (mapping, alignment) = if length < HUGE_PAGE_BYTES {
+            (map(MmapOptions::new().len(length)), 1)
+        } else {
+            let reserved = map(MmapOptions::new().len(huge).huge(Some(HUGE_PAGE_BITS)));
+            let padded = huge.saturating_add(HUGE_PAGE_BYTES);
+            (reserved.or_else(|_| map(MmapOptions::new().len(padded))), HUGE_PAGE_BYTES)
+        };
+        let mapping = mapping
+            .map_err(|error| Error::io(format_args!("cannot allocate {length} bytes"), &error))?;
+        // Both only help speed. Without the second, a fork would copy every pinned page.
+        let _ = mapping.advise(Advice::HugePage);
+        let _ = mapping.advise(Advice::DontFork);
+        Ok(Self { mapping, alignment })
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        (self.mapping.as_mut_ptr() as usize).next_multiple_of(self.alignment)
+    }
+}

@@ -1,0 +1,42 @@
+//! The sink that brings the events of `.so` files into the host's `tracing`.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use abi_stable::std_types::RStr;
+use tracing::Level;
+use tutti_sdk::abi::Logger;
+
+pub(super) const LOGGER: Logger = Logger { enabled, log };
+
+/// `tracing` fixes targets at compile time, so the plugin's own goes into the field `source`.
+const TARGET: &str = "tutti::plugin";
+
+/// Calls a `tracing` macro, which needs its level as a constant.
+macro_rules! at_level {
+    ($level:expr, $call:ident $(, $($field:tt)+)?) => {
+        match $level {
+            0 | 1 => tracing::$call!(target: TARGET, Level::ERROR $(, $($field)+)?),
+            2 => tracing::$call!(target: TARGET, Level::WARN $(, $($field)+)?),
+            3 => tracing::$call!(target: TARGET, Level::INFO $(, $($field)+)?),
+            4 => tracing::$call!(target: TARGET, Level::DEBUG $(, $($field)+)?),
+            _ => tracing::$call!(target: TARGET, Level::TRACE $(, $($field)+)?),
+        }
+    };
+}
+
+extern "C" fn enabled(level: u8) -> bool {
+    contained(|| at_level!(level, event_enabled))
+}
+
+extern "C" fn log(level: u8, target: RStr<'_>, message: RStr<'_>) {
+    contained(|| at_level!(level, event, source = target.as_str(), "{message}"));
+}
+
+/// A subscriber's panic costs one event. Unwinding into the plugin would end the process.
+fn contained<T: Default>(call: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
+        // Dropping the payload could panic again.
+        std::mem::forget(payload);
+        T::default()
+    })
+}

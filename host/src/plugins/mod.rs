@@ -1,0 +1,163 @@
+//! Finding and loading plugins, and looking up which one offers a type.
+
+mod file;
+mod handshake;
+mod library;
+mod log;
+mod plugin;
+mod report;
+mod search;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub(crate) use plugin::{Plugin, lift};
+pub use report::{PluginInfo, PluginReport, RefusedPlugin};
+use tutti_sdk::abi::Builtin;
+use tutti_sdk::abi::message::{ContractRow, Kind};
+use tutti_sdk::config::suggest;
+
+use crate::{Code, Error, Result};
+
+const BUILT_IN: &str = "built-in";
+
+/// The outcome of one search for plugins.
+#[derive(Default)]
+pub(crate) struct Registry {
+    /// In search order.
+    plugins: Vec<Arc<Plugin>>,
+    refused: Vec<RefusedPlugin>,
+    /// The names that are settled. A refused file keeps its name, so that an operator who installs
+    /// a broken plugin never runs some other build of it unawares.
+    taken: HashSet<String>,
+}
+
+impl Registry {
+    /// Searches `dirs`, then the standard places, then the built-ins if `builtin` is set.
+    pub(crate) fn discover(dirs: &[PathBuf], builtin: bool) -> Self {
+        let mut registry = Self::default();
+        for dir in search::directories(dirs) {
+            match search::plugin_files(&dir) {
+                Ok(files) => files.into_iter().for_each(|file| registry.add_file(file)),
+                Err(error) => registry.refuse(&dir.display().to_string(), &error),
+            }
+        }
+        if builtin {
+            registry.add_builtins();
+        }
+        registry
+    }
+
+    fn add_file(&mut self, search::PluginFile { path, name }: search::PluginFile) {
+        // Loading runs a file's code, so one that cannot win stays unopened.
+        if self.taken.contains(&name) {
+            return;
+        }
+        let origin = path.display().to_string();
+        match library::load(&path).and_then(|raw| Plugin::new(raw, &origin)) {
+            Ok(plugin) => self.add(plugin),
+            Err(error) => {
+                self.refuse(&origin, &error);
+                self.taken.insert(name);
+            }
+        }
+    }
+
+    fn add_builtins(&mut self) {
+        let mut plugins = Vec::new();
+        for raw in Builtin::all() {
+            match lift(raw).and_then(|raw| Plugin::new(raw, BUILT_IN)) {
+                Ok(plugin) => plugins.push(plugin),
+                Err(error) => self.refuse(BUILT_IN, &error),
+            }
+        }
+        // The linker's order varies from build to build.
+        plugins.sort_by(|a, b| a.name().cmp(b.name()));
+        plugins.into_iter().for_each(|plugin| self.add(plugin));
+    }
+
+    fn add(&mut self, plugin: Plugin) {
+        if self.taken.insert(search::canonical_name(plugin.name())) {
+            self.plugins.push(Arc::new(plugin));
+        }
+    }
+
+    fn refuse(&mut self, path: &str, error: &Error) {
+        let refused = RefusedPlugin { path: path.into(), reason: error.message().into() };
+        if !self.refused.contains(&refused) {
+            self.refused.push(refused);
+        }
+    }
+
+    pub(crate) fn refused(&self) -> &[RefusedPlugin] {
+        &self.refused
+    }
+
+    /// The one plugin that offers the type or contract `name`.
+    pub(crate) fn find(&self, kind: Kind, name: &str) -> Result<&Arc<Plugin>> {
+        let mut offers = self.plugins.iter().filter(|plugin| plugin.names(kind).contains(&name));
+        match (offers.next(), offers.next()) {
+            (Some(plugin), None) => Ok(plugin),
+            (Some(first), Some(second)) => Err(Code::InvalidArgument.error(format!(
+                "the {} `{name}` is offered by both {first} and {second}; remove one of them",
+                noun(kind)
+            ))),
+            (None, _) => Err(self.unknown(kind, name)),
+        }
+    }
+
+    /// The contract `name` and its plugin.
+    pub(crate) fn contract(&self, name: &str) -> Result<(&Arc<Plugin>, &ContractRow)> {
+        let plugin = self.find(Kind::Contract, name)?;
+        Ok((plugin, plugin.contract(name).ok_or_else(|| self.unknown(Kind::Contract, name))?))
+    }
+
+    fn unknown(&self, kind: Kind, name: &str) -> Error {
+        let known = self.names(kind);
+        let remedy = if known.is_empty() {
+            format!("put its plugin in `plugins.dirs` or {}", search::PATH_VARIABLE)
+        } else {
+            suggest(name, known)
+        };
+        let refused: String = self.refused.iter().map(|file| format!("\n  {file}")).collect();
+        let noun = noun(kind);
+        Code::InvalidArgument.error(if refused.is_empty() {
+            format!("unknown {noun} `{name}`; {remedy}")
+        } else {
+            format!("unknown {noun} `{name}`; if its plugin is not below, {remedy}{refused}")
+        })
+    }
+
+    /// Every type or contract of a kind, sorted.
+    fn names(&self, kind: Kind) -> Vec<&str> {
+        let mut names: Vec<_> = self.plugins.iter().flat_map(|plugin| plugin.names(kind)).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    pub(crate) fn report(&self) -> PluginReport {
+        let mut conflicts = Vec::new();
+        for kind in [Kind::Resource, Kind::Resolver, Kind::DataPath, Kind::Contract] {
+            let errors = self.names(kind).into_iter().filter_map(|name| self.find(kind, name).err());
+            conflicts.extend(errors.map(|error| error.message().to_owned()));
+        }
+        let loaded = self.plugins.iter().map(|plugin| plugin.info()).collect();
+        PluginReport { loaded, refused: self.refused.clone(), conflicts }
+    }
+}
+
+fn noun(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Resource => "resource type",
+        Kind::Resolver => "resolver type",
+        Kind::DataPath => "datapath type",
+        Kind::Contract => "contract",
+    }
+}
+
+/// Why a file is not a usable plugin.
+fn refusal(cause_and_remedy: impl Into<String>) -> Error {
+    Code::InvalidArgument.error(cause_and_remedy)
+}

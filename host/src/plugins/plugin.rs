@@ -1,0 +1,79 @@
+//! One loaded plugin, with its calls in the host's own types.
+
+use std::fmt;
+
+use tutti_sdk::abi::message::{
+    Checked, Component, ContractRow, Kind, Manifest, Order, decode, encode,
+};
+use tutti_sdk::abi::{DataPathBox, PluginBox, RawParcel, RawResult, ResolverBox, ResourceBox};
+
+use super::PluginInfo;
+use crate::Result;
+
+/// A result that has crossed the boundary, as an ordinary one.
+pub(crate) fn lift<T>(raw: RawResult<T>) -> Result<T> {
+    raw.into_result().map_err(Into::into)
+}
+
+pub(crate) struct Plugin {
+    raw: PluginBox,
+    manifest: Manifest,
+    origin: String,
+}
+
+impl Plugin {
+    pub(super) fn new(raw: PluginBox, origin: &str) -> Result<Self> {
+        Ok(Self { manifest: decode(&lift(raw.manifest())?)?, raw, origin: origin.into() })
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.manifest.name
+    }
+
+    /// The types or contracts of a kind that it offers.
+    pub(super) fn names(&self, kind: Kind) -> Vec<&str> {
+        let types = match kind {
+            Kind::Resource => &self.manifest.resources,
+            Kind::Resolver => &self.manifest.resolvers,
+            Kind::DataPath => &self.manifest.datapaths,
+            Kind::Contract => return self.manifest.contracts.iter().map(|row| &*row.name).collect(),
+        };
+        types.iter().map(String::as_str).collect()
+    }
+
+    pub(super) fn contract(&self, name: &str) -> Option<&ContractRow> {
+        self.manifest.contracts.iter().find(|row| row.name == name)
+    }
+
+    pub(crate) fn info(&self) -> PluginInfo {
+        PluginInfo {
+            name: self.manifest.name.clone(),
+            version: self.manifest.version.clone(),
+            sdk_version: self.manifest.sdk_version.clone(),
+            origin: self.origin.clone(),
+            contracts: self.names(Kind::Contract).into_iter().map(Into::into).collect(),
+        }
+    }
+
+    pub(crate) fn check(&self, component: &Component) -> Result<Checked> {
+        decode(&lift(self.raw.check(encode(component)?.as_rstr()))?)
+    }
+
+    pub(crate) fn create_resource(&self, order: &Order) -> Result<ResourceBox> {
+        lift(self.raw.create_resource(encode(order)?.as_rstr()))
+    }
+
+    pub(crate) fn create_resolver(&self, order: &Order, view: RawParcel) -> Result<ResolverBox> {
+        lift(self.raw.create_resolver(encode(order)?.as_rstr(), view))
+    }
+
+    pub(crate) fn create_datapath(&self, order: &Order, view: RawParcel) -> Result<DataPathBox> {
+        lift(self.raw.create_datapath(encode(order)?.as_rstr(), view))
+    }
+}
+
+impl fmt::Display for Plugin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` ({})", self.name(), self.origin)
+    }
+}

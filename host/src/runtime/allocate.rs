@@ -1,0 +1,131 @@
+//! Making memory and streams.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::{Core, StorageRuntime};
+use crate::gpu::{Device, DeviceAllocation, PinnedPages};
+use crate::memory::{Pages, Region};
+use crate::{Code, Memory, MemoryKind, Result, Stream};
+
+impl StorageRuntime {
+    /// Allocates `length` zero bytes. Host memory is page-aligned, and on huge pages where the
+    /// machine has them.
+    ///
+    /// [`MemoryKind::Device`] and [`MemoryKind::Managed`] need the CUDA profile.
+    pub fn allocate(&self, length: usize, kind: MemoryKind) -> Result<Memory> {
+        let core = self.core()?;
+        core.check_new_memory(length)?;
+        let (address, owner): (usize, Box<dyn Send>) = match (kind, &core.gpu) {
+            (MemoryKind::Host, _) | (MemoryKind::Pinned, None) => {
+                let pages = Pages::new(length)?;
+                (pages.address(), Box::new(pages))
+            }
+            (MemoryKind::Pinned, Some(gpu)) => {
+                let pages = PinnedPages::new(&gpu.device, length)?;
+                (pages.address(), Box::new(pages))
+            }
+            (MemoryKind::Device | MemoryKind::Managed, _) => {
+                let allocation = DeviceAllocation::new(core.device()?, length, kind)?;
+                (allocation.address(), Box::new(allocation))
+            }
+        };
+        // SAFETY: `owner` keeps this new allocation alive, and nothing else knows its address.
+        Ok(unsafe { core.memory(address, length, kind, owner) })
+    }
+
+    /// Takes over a vector's bytes as host memory, without copying them.
+    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Memory> {
+        let (address, length) = (bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: the vector is the owner, and moving it leaves its bytes where they are.
+        unsafe { self.register_raw(address, length, MemoryKind::Host, bytes) }
+    }
+
+    /// Registers memory that the caller allocated. `owner` is dropped once every [`Memory`] made
+    /// from it and every request on it is gone, possibly on a thread of the runtime.
+    ///
+    /// With the CUDA profile, the driver is asked whether the memory is of that `kind` and on this
+    /// runtime's GPU.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, the range must stay mapped to the same pages, initialised, and
+    /// writable if it is ever read into or changed. Other uses of those bytes must not conflict
+    /// with a request in flight or with a view that [`Memory`] gave.
+    pub unsafe fn register_raw(
+        &self,
+        address: *mut u8,
+        length: usize,
+        kind: MemoryKind,
+        owner: impl Send + 'static,
+    ) -> Result<Memory> {
+        let core = self.core()?;
+        core.check_new_memory(length)?;
+        let address = address as usize;
+        if address == 0 || address.checked_add(length).is_none() {
+            return Err(Code::InvalidArgument.error(format!(
+                "{length} bytes at {address:#x} cannot be memory; pass an allocation's address"
+            )));
+        }
+        if kind.needs_stream() || core.gpu.is_some() {
+            core.device()?.check_pointer(address, length, kind)?;
+        }
+        // SAFETY: the caller makes the same promise.
+        Ok(unsafe { core.memory(address, length, kind, Box::new(owner)) })
+    }
+
+    /// Makes a CUDA stream on this runtime's GPU. It does not synchronize with the default stream.
+    pub fn create_stream(&self) -> Result<Stream> {
+        Stream::create(self.core()?.device()?)
+    }
+
+    /// Wraps the caller's `CUstream` or `cudaStream_t`, which must be in the primary context of
+    /// this runtime's GPU. For the default stream pass `CU_STREAM_LEGACY` (1): null is refused.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be null or a stream that outlives the returned value.
+    pub unsafe fn stream_from_raw(&self, raw: *mut c_void) -> Result<Stream> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { Stream::borrow(self.core()?.device()?, raw) }
+    }
+}
+
+impl Core {
+    fn check_new_memory(&self, length: usize) -> Result<()> {
+        self.shared.gate.check_open()?;
+        if length == 0 || length > isize::MAX as usize {
+            return Err(Code::InvalidArgument
+                .error(format!("memory cannot be {length} bytes long; ask for 1 to 2^63-1")));
+        }
+        Ok(())
+    }
+
+    fn device(&self) -> Result<&Arc<Device>> {
+        self.gpu().map(|gpu| &gpu.device)
+    }
+
+    pub(super) fn gpu(&self) -> Result<&crate::gpu::Gpu> {
+        self.gpu.as_ref().ok_or_else(|| {
+            Code::Unsupported
+                .error("this runtime has no GPU; set `accelerator: {profile: CUDA}` in its config")
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`StorageRuntime::register_raw`].
+    unsafe fn memory(
+        &self,
+        address: usize,
+        length: usize,
+        kind: MemoryKind,
+        owner: Box<dyn Send>,
+    ) -> Memory {
+        let device = self.device().ok().filter(|_| kind == MemoryKind::Device).cloned();
+        let region = Region::new(&self.shared, address, length, kind, owner);
+        // SAFETY: the caller vouches for the region.
+        unsafe { Memory::new(region, device) }
+    }
+}

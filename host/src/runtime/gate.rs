@@ -1,0 +1,60 @@
+//! Counts the work under way, so that shutdown can refuse more and wait for the rest.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Code, Result};
+
+const CLOSED: u64 = 1 << 63;
+
+#[derive(Default)]
+pub(crate) struct Gate {
+    /// The number of passes, and the `CLOSED` bit.
+    state: AtomicU64,
+    lock: Mutex<()>,
+    emptied: Condvar,
+}
+
+/// While one exists, no plugin component is dropped.
+pub(crate) struct Pass(Arc<Gate>);
+
+impl Gate {
+    pub(crate) fn enter(self: &Arc<Self>) -> Result<Pass> {
+        self.state.fetch_add(1, Ordering::AcqRel);
+        let pass = Pass(self.clone());
+        self.check_open().map(|()| pass)
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.state.load(Ordering::Acquire) & CLOSED == 0 {
+            return Ok(());
+        }
+        Err(Code::NotReady.error("the runtime has been told to shut down; create a new one"))
+    }
+
+    /// Refuses new passes, and waits for the others. On a timeout, gives how many remain.
+    pub(crate) fn drain(&self, timeout: Duration) -> Result<(), u64> {
+        self.state.fetch_or(CLOSED, Ordering::AcqRel);
+        let passes = || self.state.load(Ordering::Acquire) & !CLOSED;
+        let mut lock = self.lock.lock();
+        let mut remaining = 0;
+        let busy = |_: &mut ()| {
+            remaining = passes();
+            remaining > 0
+        };
+        self.emptied.wait_while_for(&mut lock, busy, timeout);
+        if remaining == 0 { Ok(()) } else { Err(remaining) }
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if self.0.state.fetch_sub(1, Ordering::AcqRel) == CLOSED + 1 {
+            let _lock = self.0.lock.lock();
+            self.0.emptied.notify_all();
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! [`StorageRuntime`]: its life cycle here, and its operations by subject in the modules below.
+
+mod allocate;
+pub(crate) mod gate;
+mod names;
+pub(crate) mod shared;
+mod statistics;
+mod submit;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use names::ObjectInfo;
+use parking_lot::Mutex;
+use shared::Shared;
+pub use statistics::{BackendInfo, Statistics};
+pub use submit::Submission;
+
+use crate::assembly::Assembly;
+use crate::fork::Local;
+use crate::gpu::{Device, Gpu};
+use crate::io::Backend;
+use crate::{Code, EffectiveSpec, Profile, ResourceInfo, Result, Spec, threads};
+
+/// How long dropping a runtime waits for I/O before leaving the rest to a background thread.
+const DROP_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Running backends: opens [`Target`](crate::Target)s, lends [`Memory`](crate::Memory), and moves
+/// batches of [`Request`](crate::Request)s between the two.
+///
+/// Every method may be called from any thread. In a forked child they fail, and the drop does
+/// nothing. Dropping shuts it down; call [`shutdown`](Self::shutdown) to see errors.
+pub struct StorageRuntime(Local<Arc<Core>>);
+
+/// Where a runtime is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It takes new work.
+    Running,
+    /// A shutdown has begun, and waits for work under way.
+    Draining,
+    /// Every component is gone and every resource released.
+    Stopped,
+}
+
+struct Core {
+    spec: EffectiveSpec,
+    shared: Arc<Shared>,
+    backends: Vec<Arc<Backend>>,
+    gpu: Option<Gpu>,
+    /// Makes a second shutdown wait until the first has finished.
+    stopping: Mutex<()>,
+}
+
+impl StorageRuntime {
+    /// Reads a YAML config and starts its backends.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::new(&Spec::from_file(path)?)
+    }
+
+    /// Validates `spec` and starts its backends. On failure, nothing stays acquired.
+    pub fn new(spec: &Spec) -> Result<Self> {
+        let spec = spec.validate()?;
+        let device = open_device(&spec)?;
+        let shared = Arc::new(Shared::new(Assembly::build(&spec)?)?);
+        let mut core =
+            Core { spec, shared, backends: Vec::new(), gpu: None, stopping: Mutex::new(()) };
+        if let Err(error) = core.bring_up(device) {
+            core.stop_quietly(Duration::MAX);
+            return Err(error);
+        }
+        Ok(Self(Local::new(Arc::new(core))))
+    }
+
+    /// The spec that it runs, with defaults filled in.
+    pub fn spec(&self) -> &EffectiveSpec {
+        &self.0.peek().spec
+    }
+
+    /// The resources that it holds: none once it has stopped.
+    pub fn resources(&self) -> Vec<ResourceInfo> {
+        let list = |core: &Arc<Core>| core.shared.with_live(|live| Ok(live.assembly.resources()));
+        self.0.get().and_then(list).unwrap_or_default()
+    }
+
+    /// Where it is in its life. To a forked child it is stopped.
+    pub fn state(&self) -> State {
+        match self.0.get() {
+            Ok(core) if core.shared.gate.check_open().is_ok() => State::Running,
+            Ok(core) if !core.shared.is_stopped() => State::Draining,
+            _ => State::Stopped,
+        }
+    }
+
+    /// Refuses new work, waits for the rest, closes every target and releases the resources.
+    ///
+    /// [`Code::Timeout`] means that I/O is still in flight or a [`Queue`](crate::Queue) still
+    /// exists: nothing has been freed, and the call can be repeated. After any other answer the
+    /// runtime has stopped. Memory stays valid until its own handle is dropped.
+    pub fn shutdown(&self, timeout: Duration) -> Result<()> {
+        self.0.get()?.stop(timeout)
+    }
+
+    fn core(&self) -> Result<&Core> {
+        self.0.get().map(|core| &**core)
+    }
+}
+
+fn open_device(spec: &EffectiveSpec) -> Result<Option<Arc<Device>>> {
+    match spec.profile() {
+        Profile::Host => Ok(None),
+        Profile::Cuda => {
+            Device::open(spec.accel_id()).map(Some).map_err(|e| e.context("runtime.accel_id"))
+        }
+        other => Err(Code::Unsupported.error(format!(
+            "accelerator.profile: this build cannot drive {other} devices; use HOST or CUDA"
+        ))),
+    }
+}
+
+impl Core {
+    fn bring_up(&mut self, device: Option<Arc<Device>>) -> Result<()> {
+        for index in 0..self.shared.with_live(|live| Ok(live.assembly.backends.len()))? {
+            let backend = Backend::start(&self.shared, index);
+            self.backends.push(backend.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
+        }
+        if let Some(device) = device {
+            self.gpu = Some(Gpu::start(device, &self.shared, self.backends.clone())?);
+        }
+        Ok(())
+    }
+
+    fn stop(&self, timeout: Duration) -> Result<()> {
+        let _stopping = self.stopping.lock();
+        if self.shared.is_stopped() {
+            return Ok(());
+        }
+        self.shared.gate.drain(timeout).map_err(|remaining| {
+            Code::Timeout.error(format!(
+                "{remaining} batches, queues or calls are still active; wait for them, drop the \
+                 queues, and shut down again"
+            ))
+        })?;
+        self.gpu.iter().for_each(Gpu::stop);
+        self.backends.iter().rev().for_each(|backend| backend.stop());
+        self.shared.janitor.stop();
+        self.shared.stop()
+    }
+
+    /// Whether the runtime has stopped.
+    fn stop_quietly(&self, timeout: Duration) -> bool {
+        if let Err(error) = self.stop(timeout) {
+            tracing::warn!("while shutting down: {error}");
+        }
+        self.shared.is_stopped()
+    }
+}
+
+impl Drop for StorageRuntime {
+    fn drop(&mut self) {
+        let Ok(core) = self.0.get() else { return };
+        // A waker can drop a runtime on an I/O thread, which must not wait for its own work.
+        if !threads::is_io_thread() && core.stop_quietly(DROP_PATIENCE) {
+            return;
+        }
+        let later = core.clone();
+        if threads::spawn("tutti-shutdown", move || _ = later.stop_quietly(Duration::MAX)).is_err() {
+            // Devices may still use what the runtime owns.
+            std::mem::forget(core.clone());
+        }
+    }
+}
+
+impl fmt::Debug for StorageRuntime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StorageRuntime").field("state", &self.state()).finish_non_exhaustive()
+    }
+}

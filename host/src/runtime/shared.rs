@@ -1,0 +1,71 @@
+//! What a runtime's handles and threads share. It may outlive the runtime's components.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+use slab::Slab;
+use tutti_sdk::abi::{RawResult, TargetBox};
+
+use super::gate::Gate;
+use crate::assembly::Assembly;
+use crate::threads::Janitor;
+use crate::{Code, Result};
+
+pub(crate) struct Shared {
+    pub(crate) gate: Arc<Gate>,
+    pub(crate) janitor: Janitor,
+    /// Set once a plugin has abandoned a request, and so may use its target for ever.
+    tainted: AtomicBool,
+    /// `None` once stopped.
+    live: RwLock<Option<Live>>,
+}
+
+/// Every plugin object that a handle can reach. Handles hold keys to them and not the objects, so
+/// shutdown drops them in order however many handles remain.
+pub(crate) struct Live {
+    pub(crate) targets: Mutex<Slab<Arc<TargetBox>>>,
+    pub(crate) assembly: Assembly,
+}
+
+/// The answer of a plugin.
+pub(crate) fn answer<T>(raw: RawResult<T>) -> Result<T> {
+    raw.into_result().map_err(Into::into)
+}
+
+impl Shared {
+    pub(crate) fn new(assembly: Assembly) -> Result<Self> {
+        Ok(Self {
+            gate: Arc::default(),
+            janitor: Janitor::start()?,
+            tainted: AtomicBool::new(false),
+            live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),
+        })
+    }
+
+    pub(crate) fn with_live<T>(&self, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
+        match &*self.live.read_recursive() {
+            Some(live) => call(live),
+            None => Err(Code::NotFound.error("this handle's runtime has stopped; create a new one")),
+        }
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.live.read_recursive().is_none()
+    }
+
+    pub(crate) fn taint(&self) {
+        self.tainted.store(true, Ordering::Release);
+    }
+
+    /// Closes the targets and takes the components apart. The gate must have been drained.
+    pub(crate) fn stop(&self) -> Result<()> {
+        let Some(Live { targets, assembly }) = self.live.write().take() else { return Ok(()) };
+        if self.tainted.load(Ordering::Acquire) {
+            std::mem::forget(targets);
+        } else {
+            drop(targets);
+        }
+        assembly.shutdown()
+    }
+}

@@ -1,0 +1,95 @@
+//! What a runtime reports about its backends.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::Serialize;
+use tutti_sdk::Diagnostics;
+use tutti_sdk::abi::message::decode;
+
+use super::StorageRuntime;
+use super::shared::answer;
+use crate::{Capability, Result};
+
+/// One backend of a runtime.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BackendInfo {
+    /// Its `id` in the spec.
+    pub id: String,
+    /// The name of its contract.
+    pub contract: String,
+    /// The scheme of its URIs.
+    pub scheme: String,
+    /// The names of the capabilities that it declares.
+    pub capabilities: Vec<String>,
+    /// The most queues that it has at once, the caller's and the I/O threads' together.
+    pub queues: u32,
+    /// The most batches in flight before [`StorageRuntime::try_submit`] refuses more.
+    pub batches_in_flight: u64,
+    /// The most requests that one [`StorageRuntime::try_submit`] accepts for it.
+    pub batch_requests: u64,
+}
+
+impl BackendInfo {
+    /// Whether it declares `capability`.
+    pub fn supports(&self, capability: Capability) -> bool {
+        self.capabilities.iter().any(|name| name == capability.name())
+    }
+}
+
+/// One backend's counts since its runtime started. A device request counts once per staging slot
+/// that it passes through.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The backend's `id`.
+    pub backend: String,
+    /// How it moves bytes, such as `io_uring`.
+    pub engine: String,
+    /// Each slower route that it had to take, with cause and remedy.
+    pub fallbacks: Vec<String>,
+    /// Requests that have ended, well or not.
+    pub requests: u64,
+    /// Requests that failed.
+    pub failed_requests: u64,
+    /// Bytes of the reads that succeeded.
+    pub bytes_read: u64,
+    /// Bytes of the writes that succeeded.
+    pub bytes_written: u64,
+    /// Batches ordered on a GPU stream that used it. Each was one kernel launch.
+    pub stream_batches: u64,
+    /// The plugin's own counts.
+    pub counters: BTreeMap<String, u64>,
+}
+
+impl StorageRuntime {
+    /// The backends, in the order of the spec.
+    pub fn backends(&self) -> impl ExactSizeIterator<Item = &BackendInfo> {
+        self.0.peek().backends.iter().map(|backend| &backend.info)
+    }
+
+    /// Counts for each backend, in the order of the spec. A batch is included once it has ended.
+    pub fn statistics(&self) -> Result<Vec<Statistics>> {
+        let core = self.core()?;
+        core.shared.with_live(|live| {
+            let backends = core.backends.iter().map(|backend| {
+                let plugin: Diagnostics =
+                    decode(&answer(backend.parts(live).datapath.diagnostics())?)?;
+                let totals = &backend.totals;
+                Ok(Statistics {
+                    backend: backend.info.id.clone(),
+                    engine: plugin.engine,
+                    fallbacks: plugin.fallbacks,
+                    requests: totals.requests.load(Relaxed),
+                    failed_requests: totals.failed_requests.load(Relaxed),
+                    bytes_read: totals.bytes_read.load(Relaxed),
+                    bytes_written: totals.bytes_written.load(Relaxed),
+                    stream_batches: totals.stream_batches.load(Relaxed),
+                    counters: plugin.counters,
+                })
+            });
+            backends.collect()
+        })
+    }
+}

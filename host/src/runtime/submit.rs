@@ -1,0 +1,116 @@
+//! The ways to start I/O.
+
+use std::sync::Arc;
+
+use super::{Core, StorageRuntime};
+use crate::io::{Admission, BatchState, Route};
+use crate::{Batch, Code, Outcome, Queue, Request, Result, Stream};
+
+/// What [`StorageRuntime::try_submit`] did with each request.
+#[derive(Debug)]
+#[must_use]
+#[non_exhaustive]
+pub struct Submission {
+    /// The accepted requests, if there are any. Its outcome numbers all requests as they were
+    /// passed, and counts the rejected ones as failed.
+    pub batch: Option<Batch>,
+    /// For each request, in order, `Ok` if it was accepted. Those rejected with
+    /// [`Code::ResourceExhausted`] can be submitted again later.
+    pub states: Vec<Result<()>>,
+}
+
+impl StorageRuntime {
+    /// Starts a batch of any size on host memory, or refuses it whole and names the first bad
+    /// request. The batch advances on the runtime's threads, whether or not anyone waits.
+    ///
+    /// Requests run in no particular order, within a batch and between batches.
+    pub fn submit(&self, requests: &[Request<'_>]) -> Result<Batch> {
+        let core = self.core()?;
+        core.start(core.admit(requests, Route::Host)?, None)
+    }
+
+    /// Like [`submit`](Self::submit), for any kind of memory, and ordered on a GPU stream.
+    ///
+    /// I/O begins when the stream reaches this point, and later work on the stream waits until the
+    /// batch has ended. That does not mean that it succeeded: see [`Batch::device_status`].
+    pub fn submit_on(&self, stream: &Stream, requests: &[Request<'_>]) -> Result<Batch> {
+        let core = self.core()?;
+        core.start(core.admit(requests, Route::Stream)?, Some(stream))
+    }
+
+    /// Starts the requests that are valid and that their backend has room for, and rejects the
+    /// others. See [`BackendInfo`](crate::BackendInfo) for the limits.
+    pub fn try_submit(&self, requests: &[Request<'_>]) -> Result<Submission> {
+        self.core()?.start_some(requests, None)
+    }
+
+    /// Like [`try_submit`](Self::try_submit), ordered as by [`submit_on`](Self::submit_on).
+    pub fn try_submit_on(&self, stream: &Stream, requests: &[Request<'_>]) -> Result<Submission> {
+        self.core()?.start_some(requests, Some(stream))
+    }
+
+    /// [`submit`](Self::submit) and wait. A small batch runs on the calling thread if a queue is
+    /// free, which saves two thread hand-offs.
+    pub fn run(&self, requests: &[Request<'_>]) -> Result<Outcome> {
+        let core = self.core()?;
+        let admission = core.admit(requests, Route::Host)?;
+        let backend = admission.sole_backend().map(|index| &core.backends[index]);
+        match backend.and_then(|backend| backend.lease_for(&admission.ops)) {
+            Some(lease) => Ok(admission.run_on(lease)),
+            None => Ok(core.start(admission, None)?.wait()),
+        }
+    }
+
+    /// Takes one of a backend's queues for the calling thread to drive, which is the cheapest way
+    /// to do many small transfers. One queue always stays with the runtime's own threads.
+    pub fn queue(&self, scheme: &str) -> Result<Queue<'_>> {
+        let core = self.core()?;
+        Queue::new(core.shared.gate.enter()?, core.backend(scheme)?)
+    }
+}
+
+impl Core {
+    fn admit(&self, requests: &[Request<'_>], route: Route) -> Result<Admission> {
+        let mut admission = Admission::new(&self.shared, requests.len(), route)?;
+        for (index, request) in requests.iter().enumerate() {
+            let added = admission.add(&self.shared, index, request, |_| Ok(()));
+            added.map_err(|error| error.context(format_args!("request {index}")))?;
+        }
+        Ok(admission)
+    }
+
+    fn start_some(&self, requests: &[Request<'_>], stream: Option<&Stream>) -> Result<Submission> {
+        let route = if stream.is_some() { Route::Stream } else { Route::Host };
+        let mut admission = Admission::new(&self.shared, requests.len(), route)?;
+        let mut accepted = vec![0; self.backends.len()];
+        let mut states = Vec::with_capacity(requests.len());
+        for (index, request) in requests.iter().enumerate() {
+            let state = admission.add(&self.shared, index, request, |backend| {
+                backend.check_room(accepted[backend.index])?;
+                accepted[backend.index] += 1;
+                Ok(())
+            });
+            if let Err(error) = &state {
+                admission.rejected.push((index, error.clone()));
+            }
+            states.push(state);
+        }
+        let any = !admission.ops.is_empty();
+        Ok(Submission { batch: any.then(|| self.start(admission, stream)).transpose()?, states })
+    }
+
+    fn start(&self, admission: Admission, stream: Option<&Stream>) -> Result<Batch> {
+        let (requests, state) = (admission.requests, Arc::new(BatchState::default()));
+        let Some(stream) = stream else {
+            admission.dispatch(&self.backends, &state);
+            return Ok(Batch::new(requests, state, None));
+        };
+        let gpu = self.gpu()?;
+        if stream.accel_id()? != gpu.device.ordinal() {
+            return Err(Code::InvalidArgument
+                .error("the stream is on another GPU; use one made or wrapped by this runtime"));
+        }
+        let board = gpu.submit(stream, admission, state.clone())?;
+        Ok(Batch::new(requests, state, Some(board)))
+    }
+}

@@ -1,0 +1,111 @@
+//! A spec that has passed every rule, with each entry bound to its plugin.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value};
+use tutti_sdk::abi::message::{Checked, Component};
+
+use super::{Profile, dump};
+use crate::plugins::{Plugin, PluginInfo};
+use crate::{Error, Result};
+
+/// A valid [`Spec`](crate::Spec) with its defaults filled in, from which runtimes are built.
+///
+/// It displays as one `path = value` line per field, and serializes as a map of the same paths and
+/// values in the same order.
+#[derive(Clone)]
+pub struct EffectiveSpec {
+    pub(super) profile: Profile,
+    pub(super) accel_id: i32,
+    pub(crate) resources: Vec<Plan>,
+    pub(crate) backends: Vec<BackendPlan>,
+    pub(super) fields: Map<String, Value>,
+    pub(super) notes: Vec<String>,
+    pub(super) plugins: Vec<PluginInfo>,
+}
+
+impl EffectiveSpec {
+    /// The index of the accelerator, or -1 for none.
+    pub fn accel_id(&self) -> i32 {
+        self.accel_id
+    }
+
+    pub(crate) fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    /// Remarks for the user, each starting with a YAML path: keys that have no effect, and plugin
+    /// files that were refused but not needed.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The plugins that the spec uses, by name.
+    pub fn plugins(&self) -> &[PluginInfo] {
+        &self.plugins
+    }
+}
+
+impl fmt::Display for EffectiveSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fields.iter().try_for_each(|(path, value)| writeln!(f, "{path} = {}", dump::text(value)))
+    }
+}
+
+impl fmt::Debug for EffectiveSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("EffectiveSpec").field(&self.fields).finish()
+    }
+}
+
+impl Serialize for EffectiveSpec {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.fields.serialize(serializer)
+    }
+}
+
+/// An entry that its plugin has accepted.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    /// The entry's YAML path.
+    pub(crate) path: String,
+    pub(crate) id: String,
+    pub(crate) plugin: Arc<Plugin>,
+    pub(crate) component: Component,
+    pub(crate) checked: Checked,
+}
+
+impl Plan {
+    pub(super) fn check(
+        plugin: &Arc<Plugin>,
+        path: &str,
+        id: &str,
+        component: Component,
+    ) -> Result<Self> {
+        let checked = plugin.check(&component).map_err(|error| locate(path, error))?;
+        Ok(Self { path: path.into(), id: id.into(), plugin: plugin.clone(), component, checked })
+    }
+
+    /// Makes an error of this entry's plugin start with the entry's YAML path.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        locate(&self.path, error)
+    }
+}
+
+fn locate(path: &str, error: Error) -> Error {
+    if error.message().starts_with(path) { error } else { error.context(path) }
+}
+
+#[derive(Clone)]
+pub(crate) struct BackendPlan {
+    /// The backend's own entry.
+    pub(crate) contract: Plan,
+    pub(crate) tolerates_missing: bool,
+    pub(crate) scheme: String,
+    /// An index into [`EffectiveSpec::resources`].
+    pub(crate) resource: usize,
+    pub(crate) resolver: Plan,
+    pub(crate) datapath: Plan,
+}

@@ -1,0 +1,192 @@
+//! From a file's bytes to a tree, within fixed limits. No other module uses serde_yaml.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Number, Value};
+
+use crate::{Code, Result};
+
+pub(super) const FILE_BYTES_MAX: usize = 256 << 10;
+const NODES_MAX: usize = 100_000;
+const EXPANDED_BYTES_MAX: usize = 4 << 20;
+/// The scanner's time per token grows with the depth of brackets, and it scans the whole file
+/// before any other limit applies. Their count bounds their depth however they are quoted.
+const BRACKETS_MAX: usize = 4096;
+const MERGE_KEY: &str = "<<";
+
+/// The one document in `bytes`, with aliases and merge keys expanded. An empty file gives null.
+pub(super) fn read(bytes: &[u8]) -> Result<Value> {
+    let text = decode(bytes)?;
+    let mut reader = Reader::default();
+    let mut found = Value::Null;
+    for document in serde_yaml::Deserializer::from_str(&text) {
+        let value = reader.deserialize(document).map_err(|error| {
+            let remedy = reader.remedy.unwrap_or("fix the YAML there, and indent with spaces");
+            Code::InvalidArgument.error(format!("{error}; {remedy}"))
+        })?;
+        // A stray `---` makes an empty document, which hides nothing.
+        if found.is_null() {
+            found = value;
+        } else if !value.is_null() {
+            return refuse("it holds several YAML documents; keep one, and remove the `---` line");
+        }
+    }
+    Ok(found)
+}
+
+fn decode(bytes: &[u8]) -> Result<String> {
+    if bytes.len() > FILE_BYTES_MAX {
+        let kib = FILE_BYTES_MAX >> 10;
+        return refuse(format!("it is larger than {kib} KiB; check that it is the right file"));
+    }
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed || text.contains('\0') {
+        let line = text.split(['\0', '\u{fffd}']).next().unwrap_or("").split('\n').count();
+        return refuse(format!("line {line} is not {} text; save it as UTF-8", encoding.name()));
+    }
+    if text.matches(['[', '{']).count() > BRACKETS_MAX {
+        return refuse(format!("it opens over {BRACKETS_MAX} brackets; nest by indentation"));
+    }
+    Ok(text.into_owned())
+}
+
+fn refuse<T>(message: impl Into<String>) -> Result<T> {
+    Err(Code::InvalidArgument.error(message))
+}
+
+/// Builds the tree and counts it as it grows, so that an alias bomb stops at the limit.
+#[derive(Default)]
+struct Reader {
+    nodes: usize,
+    text_bytes: usize,
+    /// Kept apart from the cause, as serde_yaml appends the line and column to that.
+    remedy: Option<&'static str>,
+}
+
+impl Reader {
+    fn fail<T, E: de::Error>(&mut self, cause: String, remedy: &'static str) -> Result<T, E> {
+        self.remedy = Some(remedy);
+        Err(E::custom(cause))
+    }
+
+    fn count<E: de::Error>(&mut self, nodes: usize, text_bytes: usize) -> Result<(), E> {
+        self.nodes += nodes;
+        self.text_bytes += text_bytes;
+        let limit = if self.nodes > NODES_MAX {
+            format!("{NODES_MAX} nodes")
+        } else if self.text_bytes > EXPANDED_BYTES_MAX {
+            format!("{} MiB of text", EXPANDED_BYTES_MAX >> 20)
+        } else {
+            return Ok(());
+        };
+        self.fail(format!("the document expands to over {limit}"), "use fewer aliases and values")
+    }
+
+    /// Replaces `<<` by the keys of the mappings that it names. Own keys win, then earlier ones.
+    fn merge<E: de::Error>(&mut self, map: &mut Map<String, Value>) -> Result<(), E> {
+        let sources = match map.shift_remove(MERGE_KEY) {
+            None => return Ok(()),
+            Some(Value::Array(sources)) => sources,
+            Some(source) => vec![source],
+        };
+        for source in sources {
+            let Value::Object(source) = source else {
+                return self.fail("`<<` merges only mappings".into(), "write `<<: *anchor`");
+            };
+            for (key, value) in source {
+                map.entry(key).or_insert(value);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut Reader {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, node: D) -> Result<Value, D::Error> {
+        self.count(1, 0)?;
+        node.deserialize_any(self)
+    }
+}
+
+macro_rules! scalars {
+    ($($visit:ident($($value:ident: $type:ty)?) => $node:expr,)*) => {$(
+        fn $visit<E: de::Error>(self $(, $value: $type)?) -> Result<Value, E> {
+            Ok($node)
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for &mut Reader {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    // A number that the tree cannot hold becomes text, which its key then refuses with its range.
+    scalars! {
+        visit_none() => Value::Null,
+        visit_unit() => Value::Null,
+        visit_bool(value: bool) => value.into(),
+        visit_i64(value: i64) => value.into(),
+        visit_u64(value: u64) => value.into(),
+        visit_i128(value: i128) => value.to_string().into(),
+        visit_u128(value: u128) => value.to_string().into(),
+        visit_f64(value: f64) => Number::from_f64(value).map_or(value.to_string().into(), Value::Number),
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
+        self.count(0, text.len())?;
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| items.next_element_seed(&mut *self).transpose()).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut map = Map::new();
+        while let Some(key) = entries.next_key_seed(Key { reader: self, taken: &map })? {
+            map.insert(key, entries.next_value_seed(&mut *self)?);
+        }
+        self.merge(&mut map)?;
+        Ok(Value::Object(map))
+    }
+
+    fn visit_enum<A: EnumAccess<'de>>(self, _: A) -> Result<Value, A::Error> {
+        self.fail("a `!tag` has no meaning here".into(), "remove it, or put the value in quotes")
+    }
+}
+
+/// Reads a key. A duplicate is refused from in here, so that the error has the key's own line.
+struct Key<'a> {
+    reader: &'a mut Reader,
+    taken: &'a Map<String, Value>,
+}
+
+impl<'de> DeserializeSeed<'de> for Key<'_> {
+    type Value = String;
+
+    fn deserialize<D: Deserializer<'de>>(self, node: D) -> Result<String, D::Error> {
+        node.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for Key<'_> {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a plain key")
+    }
+
+    fn visit_str<E: de::Error>(self, key: &str) -> Result<String, E> {
+        self.reader.count(1, key.len())?;
+        if self.taken.contains_key(key) {
+            return self.reader.fail(format!("the key `{key}` is repeated"), "keep only one");
+        }
+        Ok(key.into())
+    }
+}

@@ -1,0 +1,1 @@
+//! CUDA work that stands in for an application.

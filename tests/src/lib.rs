@@ -1,0 +1,1 @@
+//! Fixtures for the suites that span crates.
