@@ -7,11 +7,15 @@
 
 use std::ffi::c_void;
 use std::hint::black_box;
+use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd};
 
 unsafe extern "C" {
     fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void;
     fn memset(to: *mut c_void, byte: i32, length: usize) -> *mut c_void;
+    fn pread(file: i32, to: *mut c_void, length: usize, offset: i64) -> isize;
+    fn pwrite(file: i32, from: *const c_void, length: usize, offset: i64) -> isize;
 }
 
 /// Copies bytes that other threads or devices may be changing.
@@ -62,6 +66,30 @@ impl Span<'_> {
         );
         self.start.wrapping_add(at)
     }
+
+    /// Repeats a positioned system call on what is left of the span until nothing is.
+    fn transfer(
+        &self,
+        offset: u64,
+        stalled: ErrorKind,
+        call: impl Fn(*mut c_void, usize, i64) -> isize,
+    ) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.length {
+            let position = offset.saturating_add(done as u64);
+            let position = position.try_into().map_err(|_| ErrorKind::InvalidInput)?;
+            let left = self.length - done;
+            match usize::try_from(call(self.at(done, left).cast(), left, position)) {
+                Ok(0) => return Err(stalled.into()),
+                Ok(moved) => done += moved,
+                Err(_) => match io::Error::last_os_error() {
+                    error if error.kind() == ErrorKind::Interrupted => {}
+                    error => return Err(error),
+                },
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Buffer<'_> {
@@ -103,6 +131,16 @@ impl Destination<'_> {
         unsafe { copy_shared(from, self.0.at(at, length), length) }
     }
 
+    /// Fills it all from `offset` of `file`, with no copy in between. A file that ends too soon is
+    /// [`ErrorKind::UnexpectedEof`].
+    pub fn read_from(&mut self, file: impl AsFd, offset: u64) -> io::Result<()> {
+        let file = file.as_fd().as_raw_fd();
+        self.0.transfer(offset, ErrorKind::UnexpectedEof, |to, length, offset| {
+            // SAFETY: `transfer` passes a part of the span, which is lent for writing.
+            unsafe { pread(file, to, length, offset) }
+        })
+    }
+
     /// Sets `length` bytes from position `at` to zero.
     pub fn zero(&mut self, at: usize, length: usize) {
         let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(memset);
@@ -139,10 +177,39 @@ impl Source<'_> {
         unsafe { copy_shared(self.0.at(at, length), to, length) }
     }
 
+    /// Writes it all at `offset` of `file`, with no copy in between.
+    pub fn write_to(&self, file: impl AsFd, offset: u64) -> io::Result<()> {
+        let file = file.as_fd().as_raw_fd();
+        self.0.transfer(offset, ErrorKind::WriteZero, |from, length, offset| {
+            // SAFETY: `transfer` passes a part of the span, which is lent for reading.
+            unsafe { pwrite(file, from, length, offset) }
+        })
+    }
+
     /// A copy of all the bytes.
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len()];
         self.copy_to(0, &mut bytes);
         bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn span(bytes: &mut [u8]) -> Span<'_> {
+        Span { start: bytes.as_mut_ptr(), length: bytes.len(), lifetime: PhantomData }
+    }
+
+    #[test]
+    fn file_transfers_are_whole_or_fail() {
+        let (file, mut bytes) = (tempfile::tempfile().unwrap(), *b"abcd");
+        Source(span(&mut bytes)).write_to(&file, 2).unwrap();
+        Destination(span(&mut bytes)).read_from(&file, 1).unwrap();
+        assert_eq!(&bytes, b"\0abc");
+        let mut read = |offset| Destination(span(&mut bytes)).read_from(&file, offset);
+        assert_eq!(read(3).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        assert_eq!(read(u64::MAX).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 }

@@ -82,10 +82,12 @@ pub trait RawDataPath: Send + Sync {
     fn describe(&self) -> RawResult<RString>;
     fn open(&self, payload: RawParcel) -> RawResult<TargetBox>;
     fn queue(&self) -> RawResult<QueueBox>;
-    fn forget_region(&self, id: u64) -> RawResult<()>;
-    /// A [`Diagnostics`](crate::Diagnostics).
     #[sabi(last_prefix_field)]
-    fn diagnostics(&self) -> RawResult<RString>;
+    fn forget_region(&self, id: u64) -> RawResult<()>;
+    /// A [`Diagnostics`](crate::Diagnostics). The host runs this body for a plugin without it.
+    fn diagnostics(&self) -> RawResult<RString> {
+        RResult::ROk("{}".into())
+    }
 }
 
 #[sabi_trait]

@@ -49,7 +49,10 @@ impl Check {
 
     /// Makes the path at `key` absolute: from the config file's directory or, for a spec built in
     /// code, from the working directory.
+    ///
+    /// An empty path is refused, and so is one that only a shell would expand (`~/a`, `$HOME/a`).
     pub fn absolute(&self, key: &str, path: &Path) -> Result<PathBuf> {
+        literal_path(path).map_err(|fault| self.invalid(key, fault))?;
         let joined = self.base_dir.as_deref().unwrap_or(Path::new("")).join(path);
         std::path::absolute(joined)
             .map_err(|error| self.invalid(key, format!("{error}; write an absolute path")))
@@ -68,5 +71,18 @@ impl Check {
     fn at(&self, key: &str, text: impl Display) -> String {
         let dot = if key.is_empty() { "" } else { "." };
         format!("{}{dot}{key}: {text}", self.path)
+    }
+}
+
+/// Refuses a path that, taken as written, would name a place that its author did not mean.
+#[doc(hidden)]
+pub fn literal_path(path: &Path) -> Result<(), String> {
+    match path.as_os_str().as_encoded_bytes().first() {
+        None => Err("the path is empty; write one, or `.` for the config's directory".into()),
+        Some(&first @ (b'~' | b'$')) => Err(format!(
+            "`{}` is not expanded; write the path in full, or start it with `./`",
+            char::from(first)
+        )),
+        Some(_) => Ok(()),
     }
 }

@@ -15,7 +15,7 @@ mod fault;
 mod node;
 mod size;
 
-pub use check::Check;
+pub use check::{Check, literal_path};
 pub use fault::{nearest, suggest};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use size::ByteSize;

@@ -71,6 +71,19 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
         deserialize_u32 visit_u32 u32, deserialize_u64 visit_u64 u64,
     }
 
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
+        let number = match self.0 {
+            Value::String(text) => text.trim().parse().ok(),
+            other => other.as_f64(),
+        };
+        let finite = number.filter(|number| number.is_finite());
+        visitor.visit_f64(finite.ok_or_else(|| self.mismatch("a number, such as `1.5`"))?)
+    }
+
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
+        self.deserialize_f64(visitor)
+    }
+
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
         let value = match self.0 {
             Value::Bool(value) => Some(*value),
@@ -112,6 +125,23 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
             return Err(self.mismatch("a list, such as `[a, b]`"));
         }
         self.deserialize_any(visitor)
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(self, length: usize, visitor: V) -> Parsed<V::Value> {
+        // The visitor would ignore extra items.
+        if self.0.as_array().is_none_or(|items| items.len() != length) {
+            return Err(self.mismatch(&format!("a list of exactly {length} items")));
+        }
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        length: usize,
+        visitor: V,
+    ) -> Parsed<V::Value> {
+        self.deserialize_tuple(length, visitor)
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
@@ -156,8 +186,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
     }
 
     serde::forward_to_deserialize_any! {
-        i128 u128 f32 f64 char bytes byte_buf unit unit_struct tuple tuple_struct identifier
-        ignored_any
+        i128 u128 char bytes byte_buf unit unit_struct identifier ignored_any
     }
 }
 

@@ -54,6 +54,16 @@ fn faults_name_place_cause_and_remedy() {
 }
 
 #[test]
+fn fractions_may_be_quoted_and_fixed_lists_lose_no_item() {
+    assert_eq!(parse("a", &json!(["0.5", 2])), Ok([0.5, 2.0]));
+    assert_eq!(
+        parse::<[f32; 2]>("a", &json!([1, 2, 3])).unwrap_err().message(),
+        "a: found a list; write a list of exactly 2 items"
+    );
+    assert!(parse::<f64>("a", &json!("NaN")).is_err());
+}
+
+#[test]
 fn sizes_are_exact() {
     for (text, bytes) in [
         ("4096", 4096),
