@@ -86,7 +86,9 @@ impl Target {
         self.object()?.call(Some(Capability::RESIZE), |object, raw| {
             let users = &object.users;
             if users.compare_exchange(0, RESIZING, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                return Err(Code::Busy.error("cannot resize during I/O; wait for its batches first"));
+                return Err(
+                    Code::Busy.error("cannot resize during I/O; wait for its batches first")
+                );
             }
             let resized = answer(raw.resize(size));
             let refreshed = object.refresh_size(raw);

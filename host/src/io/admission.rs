@@ -38,8 +38,9 @@ pub(super) fn check(shared: &Arc<Shared>, request: &Request<'_>, route: Route) -
     let address = claim.locate(start, length)?;
     object.check_range(offset, length as u64)?;
     if claim.region.kind.needs_stream() && route == Route::Host {
-        return Err(Code::Unsupported
-            .error("GPU memory needs a stream to order its I/O; use `submit_on`"));
+        return Err(
+            Code::Unsupported.error("GPU memory needs a stream to order its I/O; use `submit_on`")
+        );
     }
     let (needs, flags) = match direction {
         Direction::Read => (Capability::READ, 0),
@@ -71,11 +72,6 @@ pub(crate) struct Holds {
 }
 
 impl Holds {
-    /// Gives the memory back, while transfers that no longer touch it may go on.
-    pub(crate) fn release_memory(&mut self) {
-        self.loans.clear();
-    }
-
     /// Lets go of everything, except what a plugin that abandoned a request may still use.
     pub(crate) fn release(self, abandoned: bool) {
         if abandoned {

@@ -81,7 +81,8 @@ impl<T> Driver<T> {
             Ok(queue) => {
                 // SAFETY: an `Op`'s target and memory stay valid until it is answered, and are
                 // leaked if it is abandoned. Ops are routed to their own backend's lease.
-                let raw = unsafe { queue.progress(self.unsent[..].into(), wait_ns, &mut self.done) };
+                let raw =
+                    unsafe { queue.progress(self.unsent[..].into(), wait_ns, &mut self.done) };
                 answer(raw).map_err(|error| (error, true))
             }
             // With no queue, the plugin has seen none of the ops.

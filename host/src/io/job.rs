@@ -30,7 +30,11 @@ pub(super) struct Share {
 impl Job {
     /// Cuts `ops` into at most `ways` runs of about equal weight. Runs keep neighbours together, so
     /// that a queue can merge them.
-    pub(super) fn shares(ops: Vec<Op>, ways: usize, on_done: OnDone) -> impl Iterator<Item = Share> {
+    pub(super) fn shares(
+        ops: Vec<Op>,
+        ways: usize,
+        on_done: OnDone,
+    ) -> impl Iterator<Item = Share> {
         let total = weight(&ops);
         let goal = total.div_ceil((total / SHARE_WEIGHT_MIN).clamp(1, ways));
         let job = Arc::new(Self { ops, pending: Mutex::new((Report::default(), Some(on_done))) });

@@ -18,11 +18,12 @@ mod request;
 mod scheduler;
 mod worker;
 
-pub(crate) use admission::{Admission, Holds, Route};
+pub(crate) use admission::{Admission, Route};
 pub(crate) use backend::Backend;
 pub use batch::Batch;
 pub(crate) use batch::BatchState;
 pub use event_fd::EventFd;
+pub(crate) use job::OnDone;
 pub(crate) use op::{Op, combine_checksums};
 pub use outcome::Outcome;
 pub(crate) use outcome::Report;

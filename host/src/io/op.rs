@@ -54,7 +54,9 @@ impl Op {
         for at in (0..self.raw.length).step_by(window.len()) {
             let length = window.len().min(self.raw.length - at);
             // SAFETY: the op's memory is held, and `length` fits both sides.
-            unsafe { copy_shared((self.raw.address + at) as *const u8, window.as_mut_ptr(), length) };
+            unsafe {
+                copy_shared((self.raw.address + at) as *const u8, window.as_mut_ptr(), length)
+            };
             digest.update(&window[..length]);
         }
         digest.finalize() as u32

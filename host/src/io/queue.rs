@@ -48,7 +48,8 @@ pub struct Completion {
 
 impl Queue<'_> {
     pub(crate) fn new(pass: Pass, backend: &Arc<Backend>) -> Result<Self> {
-        let inner = Inner { driver: Driver::default(), lease: backend.lease_to_keep()?, _pass: pass };
+        let inner =
+            Inner { driver: Driver::default(), lease: backend.lease_to_keep()?, _pass: pass };
         Ok(Self { inner: Local::new(inner), runtime: PhantomData })
     }
 

@@ -183,7 +183,9 @@ impl Backend {
             }
             self.note_backlog(&state);
             state.sleeping += 1;
-            self.scheduler.wake.wait_while(&mut state, |state| state.tickets == 0 && !state.stopping);
+            self.scheduler
+                .wake
+                .wait_while(&mut state, |state| state.tickets == 0 && !state.stopping);
             if state.stopping {
                 return;
             }
@@ -213,7 +215,9 @@ impl Lease {
         let backend = &self.backend;
         let queue = match self.queue.take() {
             Some(queue) => queue,
-            None => backend.shared.with_live(|live| answer(backend.parts(live).datapath.queue()))?,
+            None => {
+                backend.shared.with_live(|live| answer(backend.parts(live).datapath.queue()))?
+            }
         };
         Ok(self.queue.insert(queue))
     }

@@ -51,7 +51,7 @@ impl Claim {
     }
 
     pub(crate) fn is_lent(&self) -> bool {
-        self.fills_and_views.load(Ordering::Acquire) % VIEW != 0
+        self.fills_and_views.load(Ordering::Acquire) & (VIEW - 1) != 0
             || self.drains.load(Ordering::Acquire) != 0
     }
 
@@ -79,7 +79,10 @@ impl Loan {
         };
         match counter.fetch_update(Ordering::AcqRel, Ordering::Acquire, take) {
             Ok(_) => Ok(Self { claim: claim.clone(), purpose }),
-            Err(_) => Err(Code::Busy.error(format!("{remedy}, or use `split_off` to keep the parts apart"))),
+            Err(_) => {
+                Err(Code::Busy
+                    .error(format!("{remedy}, or use `split_off` to keep the parts apart")))
+            }
         }
     }
 

@@ -91,7 +91,10 @@ mod tests {
     #[test]
     fn another_layout_is_refused_briefly_with_both_versions() {
         let reason = refusal_of!("1.99.0");
-        assert!(reason.contains(&format!("SDK 1.99.0 and this host with SDK {VERSION}")), "{reason}");
+        assert!(
+            reason.contains(&format!("SDK 1.99.0 and this host with SDK {VERSION}")),
+            "{reason}"
+        );
         assert!(reason.contains("their interfaces differ (") && !reason.contains("()"), "{reason}");
         assert!(reason.len() < 400, "{reason}");
     }

@@ -27,7 +27,9 @@ pub(super) fn load(path: &Path) -> Result<PluginBox> {
     // SAFETY: `export_plugin!` gives this name to a static that starts with an `AbiHeader`. An
     // `AbiHeaderRef` is the address of one, valid for ever as the library stays loaded.
     let entry = unsafe { library.get::<AbiHeaderRef>(ENTRY_SYMBOL) }.map_err(|_| {
-        refusal(format!("it has no entry point `{ENTRY_SYMBOL}`; use `export_plugin!` in its crate"))
+        refusal(format!(
+            "it has no entry point `{ENTRY_SYMBOL}`; use `export_plugin!` in its crate"
+        ))
     })?;
     let header = entry.upgrade().map_err(|_| {
         refusal(format!(

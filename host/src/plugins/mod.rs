@@ -140,7 +140,8 @@ impl Registry {
     pub(crate) fn report(&self) -> PluginReport {
         let mut conflicts = Vec::new();
         for kind in [Kind::Resource, Kind::Resolver, Kind::DataPath, Kind::Contract] {
-            let errors = self.names(kind).into_iter().filter_map(|name| self.find(kind, name).err());
+            let errors =
+                self.names(kind).into_iter().filter_map(|name| self.find(kind, name).err());
             conflicts.extend(errors.map(|error| error.message().to_owned()));
         }
         let loaded = self.plugins.iter().map(|plugin| plugin.info()).collect();

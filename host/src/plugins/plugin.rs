@@ -36,7 +36,9 @@ impl Plugin {
             Kind::Resource => &self.manifest.resources,
             Kind::Resolver => &self.manifest.resolvers,
             Kind::DataPath => &self.manifest.datapaths,
-            Kind::Contract => return self.manifest.contracts.iter().map(|row| &*row.name).collect(),
+            Kind::Contract => {
+                return self.manifest.contracts.iter().map(|row| &*row.name).collect();
+            }
         };
         types.iter().map(String::as_str).collect()
     }

@@ -125,7 +125,8 @@ impl Core {
     fn bring_up(&mut self, device: Option<Arc<Device>>) -> Result<()> {
         for index in 0..self.shared.with_live(|live| Ok(live.assembly.backends.len()))? {
             let backend = Backend::start(&self.shared, index);
-            self.backends.push(backend.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
+            self.backends
+                .push(backend.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
         }
         if let Some(device) = device {
             self.gpu = Some(Gpu::start(device, &self.shared, self.backends.clone())?);
@@ -167,7 +168,8 @@ impl Drop for StorageRuntime {
             return;
         }
         let later = core.clone();
-        if threads::spawn("tutti-shutdown", move || _ = later.stop_quietly(Duration::MAX)).is_err() {
+        if threads::spawn("tutti-shutdown", move || _ = later.stop_quietly(Duration::MAX)).is_err()
+        {
             // Devices may still use what the runtime owns.
             std::mem::forget(core.clone());
         }

@@ -52,7 +52,8 @@ impl StorageRuntime {
                 .collect();
             let mut opened = work();
             for helper in helpers {
-                opened.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+                opened
+                    .extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             }
             opened
         });
@@ -103,7 +104,8 @@ impl StorageRuntime {
             let listing = answer(backend.parts(live).resolver.list(name.into()))?;
             let mut entries: Vec<Entry> = decode(&listing)?;
             entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-            let info = |entry: Entry| ObjectInfo { uri: backend.uri(&entry.name), size: entry.size };
+            let info =
+                |entry: Entry| ObjectInfo { uri: backend.uri(&entry.name), size: entry.size };
             Ok(entries.into_iter().map(info).collect())
         })
     }
@@ -138,8 +140,9 @@ impl Core {
     fn route<'a>(&self, uri: &'a str) -> Result<(&Arc<Backend>, &'a str)> {
         if uri.len() > URI_BYTES_MAX {
             let length = uri.len();
-            return Err(Code::InvalidArgument
-                .error(format!("a URI of {length} bytes is too long; use at most {URI_BYTES_MAX}")));
+            return Err(Code::InvalidArgument.error(format!(
+                "a URI of {length} bytes is too long; use at most {URI_BYTES_MAX}"
+            )));
         }
         let Some((scheme, name)) = uri.split_once("://").filter(|(scheme, _)| !scheme.is_empty())
         else {

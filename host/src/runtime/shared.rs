@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RecursiveRwLock};
 use slab::Slab;
 use tutti_sdk::abi::{RawResult, TargetBox};
 
@@ -18,7 +18,7 @@ pub(crate) struct Shared {
     /// Set once a plugin has abandoned a request, and so may use its target for ever.
     tainted: AtomicBool,
     /// `None` once stopped.
-    live: RwLock<Option<Live>>,
+    live: RecursiveRwLock<Option<Live>>,
 }
 
 /// Every plugin object that a handle can reach. Handles hold keys to them and not the objects, so
@@ -39,19 +39,21 @@ impl Shared {
             gate: Arc::default(),
             janitor: Janitor::start()?,
             tainted: AtomicBool::new(false),
-            live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),
+            live: RecursiveRwLock::new(Some(Live { targets: Mutex::default(), assembly })),
         })
     }
 
     pub(crate) fn with_live<T>(&self, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
-        match &*self.live.read_recursive() {
+        match &*self.live.read() {
             Some(live) => call(live),
-            None => Err(Code::NotFound.error("this handle's runtime has stopped; create a new one")),
+            None => {
+                Err(Code::NotFound.error("this handle's runtime has stopped; create a new one"))
+            }
         }
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
-        self.live.read_recursive().is_none()
+        self.live.read().is_none()
     }
 
     pub(crate) fn taint(&self) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Core, StorageRuntime};
 use crate::io::{Admission, BatchState, Route};
-use crate::{Batch, Code, Outcome, Queue, Request, Result, Stream};
+use crate::{Batch, Outcome, Queue, Request, Result, Stream};
 
 /// What [`StorageRuntime::try_submit`] did with each request.
 #[derive(Debug)]
@@ -15,7 +15,7 @@ pub struct Submission {
     /// passed, and counts the rejected ones as failed.
     pub batch: Option<Batch>,
     /// For each request, in order, `Ok` if it was accepted. Those rejected with
-    /// [`Code::ResourceExhausted`] can be submitted again later.
+    /// [`Code::ResourceExhausted`](crate::Code) can be submitted again later.
     pub states: Vec<Result<()>>,
 }
 
@@ -105,12 +105,7 @@ impl Core {
             admission.dispatch(&self.backends, &state);
             return Ok(Batch::new(requests, state, None));
         };
-        let gpu = self.gpu()?;
-        if stream.accel_id()? != gpu.device.ordinal() {
-            return Err(Code::InvalidArgument
-                .error("the stream is on another GPU; use one made or wrapped by this runtime"));
-        }
-        let board = gpu.submit(stream, admission, state.clone())?;
+        let board = self.gpu()?.submit(stream, admission, state.clone())?;
         Ok(Batch::new(requests, state, Some(board)))
     }
 }

@@ -61,7 +61,9 @@ fn flatten(path: String, value: &Value, fields: &mut Map<String, Value>) {
 pub(super) fn text(value: &Value) -> String {
     match value {
         Value::String(text) => format!("\"{}\"", text.chars().map(escape).collect::<String>()),
-        Value::Array(items) => format!("[{}]", items.iter().map(text).collect::<Vec<_>>().join(", ")),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(text).collect::<Vec<_>>().join(", "))
+        }
         other => other.to_string(),
     }
 }

@@ -50,7 +50,9 @@ impl EffectiveSpec {
 
 impl fmt::Display for EffectiveSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.fields.iter().try_for_each(|(path, value)| writeln!(f, "{path} = {}", dump::text(value)))
+        self.fields
+            .iter()
+            .try_for_each(|(path, value)| writeln!(f, "{path} = {}", dump::text(value)))
     }
 }
 

@@ -34,7 +34,12 @@ impl SpecEntry {
     }
 
     /// Appends the node that YAML would have given to `list`, which is `storage.<group>`.
-    pub(super) fn append_to(self, list: &mut Vec<Value>, group: &str, type_key: &str) -> Result<()> {
+    pub(super) fn append_to(
+        self,
+        list: &mut Vec<Value>,
+        group: &str,
+        type_key: &str,
+    ) -> Result<()> {
         if let Some((key, cause)) = self.fault {
             let path = format!("storage.{group}[{}].{key}", list.len());
             return Err(invalid(path, format!("{cause}; pass a value that YAML can hold")));

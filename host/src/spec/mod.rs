@@ -13,8 +13,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-pub(crate) use effective::{BackendPlan, Plan};
 pub use effective::EffectiveSpec;
+pub(crate) use effective::{BackendPlan, Plan};
 pub use entry::SpecEntry;
 pub use profile::Profile;
 use schema::{Entries, Root, Storage};
@@ -73,7 +73,10 @@ impl Spec {
         let file = File::open(path).map_err(unreadable)?;
         let mut bytes = Vec::new();
         // One byte more than the limit shows that it is passed.
-        (&file).take(yaml::FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+        (&file)
+            .take(yaml::FILE_BYTES_MAX as u64 + 1)
+            .read_to_end(&mut bytes)
+            .map_err(unreadable)?;
         let document = yaml::read(&bytes).map_err(|error| error.context(&place))?;
         let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
         Self::from_document(&document, path.parent().filter(|_| !is_stream))
@@ -82,7 +85,10 @@ impl Spec {
     /// As [`from_file`](Self::from_file), for text. Relative paths start at the working directory.
     pub fn from_yaml(text: &str) -> Result<Self> {
         let document = yaml::read(text.as_bytes());
-        Self::from_document(&document.map_err(|error| error.context("cannot read the config"))?, None)
+        Self::from_document(
+            &document.map_err(|error| error.context("cannot read the config"))?,
+            None,
+        )
     }
 
     fn from_document(document: &serde_json::Value, dir: Option<&Path>) -> Result<Self> {

@@ -168,7 +168,8 @@ pub(super) fn nothing_is_shared(entries: &Entries, links: &[Links]) -> Result<()
 
 pub(super) fn everything_is_used(entries: &Entries, links: &[Links]) -> Result<()> {
     for Group { key, ids, index } in groups(entries) {
-        if let Some(idle) = (0..ids.len()).find(|&at| links.iter().all(|links| index(links) != at)) {
+        if let Some(idle) = (0..ids.len()).find(|&at| links.iter().all(|links| index(links) != at))
+        {
             return Err(invalid(
                 format!("storage.{key}s[{idle}]"),
                 format!("no backend uses `{}`; remove it, or name it in a backend", ids[idle]),

@@ -127,7 +127,11 @@ impl Entries {
     }
 }
 
-fn group<T>(name: &str, nodes: &[Value], read: fn(&str, &Value) -> Result<T>) -> Result<Vec<At<T>>> {
+fn group<T>(
+    name: &str,
+    nodes: &[Value],
+    read: fn(&str, &Value) -> Result<T>,
+) -> Result<Vec<At<T>>> {
     let at = |(index, node)| {
         let path = format!("storage.{name}[{index}]");
         Ok(At { entry: read(&path, node)?, path })

@@ -29,7 +29,8 @@ pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
 
     let Components { resources, resolvers, datapaths } = &components;
     let contracts = backends.iter().map(|backend| &backend.contract);
-    let plans: Vec<_> = resources.iter().chain(resolvers).chain(datapaths).chain(contracts).collect();
+    let plans: Vec<_> =
+        resources.iter().chain(resolvers).chain(datapaths).chain(contracts).collect();
     let mut plugins: Vec<_> = plans.iter().map(|plan| plan.plugin.info()).collect();
     plugins.sort_by(|a, b| a.name.cmp(&b.name));
     plugins.dedup();
@@ -98,8 +99,7 @@ impl Checker<'_> {
     ) -> Result<BackendPlan> {
         let At { path, entry } = backend;
         let found = self.registry.contract(&entry.contract.0);
-        let (plugin, row) =
-            found.map_err(|error| error.context(format!("{path}.contract")))?;
+        let (plugin, row) = found.map_err(|error| error.context(format!("{path}.contract")))?;
         let slices = components.resources[links.resource].checked.slices;
         relations::contract_holds(path, row, entries, links, slices)?;
         let component = self.describe(Kind::Contract, path, &entry.contract, entry.config.as_ref());

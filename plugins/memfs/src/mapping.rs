@@ -56,7 +56,11 @@ impl Mapping {
         // and private anonymous pages read as zeros after this advice.
         let freed = inner_length > 0
             && unsafe {
-                self.pages.unchecked_advise_range(UncheckedAdvice::DontNeed, inner_start, inner_length)
+                self.pages.unchecked_advise_range(
+                    UncheckedAdvice::DontNeed,
+                    inner_start,
+                    inner_length,
+                )
             }
             .is_ok();
         let inner_end = inner_start + if freed { inner_length } else { 0 };

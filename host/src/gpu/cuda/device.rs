@@ -1,0 +1,130 @@
+//! A GPU's primary context, which the runtime shares with the application.
+#![allow(unsafe_code)]
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult, CUstream};
+
+use super::driver::{self, check, output};
+use crate::Result;
+
+pub(crate) struct Device {
+    ordinal: i32,
+    device: CUdevice,
+    pub(super) context: CUcontext,
+    /// For the runtime's own copies, so that they wait for none of the application's work.
+    stream: CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and by several at once.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub(crate) fn open(accel_id: i32) -> Result<Arc<Self>> {
+        let device = driver::device(accel_id)?;
+        // SAFETY: `device` is valid, and the call fills its output.
+        let context = unsafe {
+            output("cannot open the GPU", |out| sys::cuDevicePrimaryCtxRetain(out, device))
+        }?;
+        let mut opened = Self { ordinal: accel_id, device, context, stream: null_mut() };
+        opened.stream = opened.new_stream()?;
+        Ok(Arc::new(opened))
+    }
+
+    pub(crate) fn ordinal(&self) -> i32 {
+        self.ordinal
+    }
+
+    /// Runs `call` with this context current, then puts the caller's back.
+    pub(super) fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained while `self` lives.
+        check("cannot use the GPU", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
+        let result = call();
+        // SAFETY: this pops what was pushed above, into a valid place.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        result
+    }
+
+    /// Runs a call that frees something. Its failure means that the context is gone, and the thing
+    /// with it.
+    pub(super) fn release(&self, call: impl FnOnce() -> CUresult) {
+        if let Err(error) = self.enter(|| check("cannot release a CUDA object", call())) {
+            tracing::debug!("{error}");
+        }
+    }
+
+    pub(super) fn new_stream(&self) -> Result<CUstream> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call fills its output.
+        self.enter(|| unsafe {
+            output("cannot make a stream", |out| sys::cuStreamCreate(out, flags))
+        })
+    }
+
+    /// Has `enqueue` put work on the runtime's own stream, and waits for it.
+    pub(super) fn run(
+        &self,
+        action: &str,
+        enqueue: impl FnOnce(CUstream) -> CUresult,
+    ) -> Result<()> {
+        self.enter(|| {
+            check(action, enqueue(self.stream))?;
+            // SAFETY: the stream lives as long as `self`.
+            check(action, unsafe { sys::cuStreamSynchronize(self.stream) })
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `address` must be device memory for the length of `bytes`, which nothing else is using.
+    pub(crate) unsafe fn upload(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination, and `run` waits while `bytes` is borrowed.
+        self.run("cannot copy to the GPU", |stream| unsafe {
+            sys::cuMemcpyHtoDAsync_v2(address as _, bytes.as_ptr().cast(), bytes.len(), stream)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `address` must be device memory for the length of `bytes`.
+    pub(crate) unsafe fn download(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and `run` waits while `bytes` is borrowed.
+        self.run("cannot copy from the GPU", |stream| unsafe {
+            sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address as _, bytes.len(), stream)
+        })
+    }
+
+    /// Fails if a fault has ended every kernel of the context. Only for the runtime's own threads,
+    /// as it changes the thread's capture mode.
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        self.enter(|| {
+            // In the default mode, a query would spoil a graph that any other thread is capturing.
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: `mode` is a valid place, and the stream lives as long as `self`.
+            let state = unsafe {
+                sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+                sys::cuStreamQuery(self.stream)
+            };
+            match state {
+                CUresult::CUDA_ERROR_NOT_READY
+                | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(()),
+                state => check("the GPU's context has failed", state),
+            }
+        })
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if !self.stream.is_null() {
+            // SAFETY: the stream is ours, and idle since every use waits.
+            self.release(|| unsafe { sys::cuStreamDestroy_v2(self.stream) });
+        }
+        // SAFETY: this undoes the retain in `open`, and whatever was made in the context held `self`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}

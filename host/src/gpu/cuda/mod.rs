@@ -1,0 +1,13 @@
+//! Every call that the runtime makes to the CUDA driver, which is loaded on first use.
+
+mod device;
+mod driver;
+mod kernel;
+mod memory;
+mod stream;
+
+pub(crate) use device::Device;
+pub use driver::{Accelerator, accelerators};
+pub(super) use kernel::Kernel;
+pub(crate) use memory::{DeviceAllocation, PinnedPages};
+pub use stream::Stream;

@@ -1,0 +1,99 @@
+//! CUDA streams.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+
+use super::Device;
+use super::driver::{check, output};
+use crate::fork::Local;
+use crate::{Code, Result};
+
+/// A CUDA stream that batches can be ordered on. Any thread may use it.
+///
+/// Dropping it does not wait: work on it runs to its end.
+pub struct Stream(Local<Inner>);
+
+struct Inner {
+    device: Arc<Device>,
+    raw: usize,
+    owned: bool,
+}
+
+impl Stream {
+    pub(crate) fn create(device: &Arc<Device>) -> Result<Self> {
+        let raw = device.new_stream()? as usize;
+        Ok(Self(Local::new(Inner { device: device.clone(), raw, owned: true })))
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must be null or a stream that outlives the returned value.
+    pub(crate) unsafe fn borrow(device: &Arc<Device>, raw: *mut c_void) -> Result<Self> {
+        if raw.is_null() {
+            return Err(Code::InvalidArgument
+                .error("the stream is null; for the default stream pass CU_STREAM_LEGACY (1)"));
+        }
+        // SAFETY: the caller vouches for the stream, and the call fills its output.
+        let context = device.enter(|| unsafe {
+            output("cannot look up the stream", |out| sys::cuStreamGetCtx(raw.cast(), out))
+        })?;
+        if context != device.context {
+            return Err(Code::InvalidArgument.error(format!(
+                "the stream is not in the primary context of GPU {}; make one there",
+                device.ordinal()
+            )));
+        }
+        Ok(Self(Local::new(Inner { device: device.clone(), raw: raw as usize, owned: false })))
+    }
+
+    /// The `CUstream` or `cudaStream_t`, for launching the application's own kernels.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.peek().raw as _
+    }
+
+    /// Blocks until everything on the stream has ended. It says nothing of a batch's success.
+    pub fn synchronize(&self) -> Result<()> {
+        let Inner { device, raw, .. } = self.0.get()?;
+        // SAFETY: the stream lives as long as `self`.
+        device.enter(|| check("the stream failed", unsafe { sys::cuStreamSynchronize(*raw as _) }))
+    }
+
+    /// The stream, if a batch for `device` can be launched on it now.
+    pub(crate) fn for_launch(&self, device: &Device) -> Result<CUstream> {
+        let inner = self.0.get()?;
+        if inner.device.ordinal() != device.ordinal() {
+            return Err(Code::InvalidArgument
+                .error("the stream is on another GPU; use one made or wrapped by this runtime"));
+        }
+        let raw = inner.raw as CUstream;
+        // SAFETY: the stream lives as long as `self`, and the call fills its output.
+        let capture = device.enter(|| unsafe {
+            output("cannot use the stream", |out| sys::cuStreamIsCapturing(raw, out))
+        })?;
+        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            return Err(Code::Unsupported.error(
+                "a batch runs once and cannot join a CUDA graph; submit outside the capture",
+            ));
+        }
+        Ok(raw)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours, and the driver keeps it until its work has ended.
+            self.device.release(|| unsafe { sys::cuStreamDestroy_v2(self.raw as _) });
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.as_raw()).finish()
+    }
+}
