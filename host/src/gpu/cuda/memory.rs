@@ -30,8 +30,8 @@ impl DeviceAllocation {
         })?;
         let allocation = Self { device: device.clone(), address };
         // SAFETY: this is the range that was just allocated.
-        device
-            .run(&action, |stream| unsafe { sys::cuMemsetD8Async(address, 0, length, stream) })?;
+        let zero = |stream| unsafe { sys::cuMemsetD8Async(address, 0, length, stream) };
+        device.run(&action, zero)?;
         Ok(allocation)
     }
 

@@ -1,1 +1,173 @@
-//! x
+//! The protocol with threads in the kernel's role, and plain memory as the GPU's and the drive's.
+
+mod rig;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rig::{Drive, Rig, Shared};
+
+use super::plan::{BLOCK_BYTES, CHUNK_PIECES_MAX, VECTOR_BYTES};
+use super::*;
+use crate::Code;
+use crate::Direction::{Read, Write};
+use crate::io::Op;
+
+const PATIENT: Duration = Duration::from_secs(600);
+
+/// Disjoint transfers between the two, at odd places and in a shuffled order.
+fn random_ops(rng: &mut fastrand::Rng, object: &Shared, memory: &Shared) -> Vec<Op> {
+    let (mut ops, mut offset, mut at) = (Vec::new(), 0, 0);
+    let most = [40, 5000, 3 * SLOT_BYTES][rng.usize(..3)];
+    while ops.len() < 700 {
+        let unit = [1, 16, 4096][rng.usize(..3)];
+        offset = (offset + rng.usize(..64)).next_multiple_of(unit);
+        at = (at + rng.usize(..64)).next_multiple_of(unit);
+        let length = rng.usize(1..most).next_multiple_of(unit);
+        if offset.max(at) + length > object.len() {
+            break;
+        }
+        let mut op = rig::op([Read, Write][rng.usize(..2)], object, offset, memory, at, length);
+        (op.on_device, op.checksum, op.backend) = (rng.u8(..8) > 0, rng.bool(), rng.u32(..2));
+        ops.push(op);
+        (offset, at) = (offset + length, at + length);
+    }
+    rng.shuffle(&mut ops);
+    rig::numbered(ops)
+}
+
+#[test]
+fn pieces_fit_their_slots_and_suit_kernel_and_drive() {
+    let (object, memory) = (Shared::random(1, 8 << 20), Shared::random(2, 8 << 20));
+    for seed in 0..200 {
+        let ops = random_ops(&mut fastrand::Rng::with_seed(seed), &object, &memory);
+        let plan = Plan::new(ops.clone()).unwrap();
+        for chunk in &plan.chunks {
+            assert!((1..=CHUNK_PIECES_MAX).contains(&chunk.pieces.len()), "seed {seed}");
+            let mut free = 0;
+            for piece in plan.pieces[chunk.pieces.clone()].iter().filter(|_| chunk.staged) {
+                let (raw, whole) = (piece.op.raw, ops[piece.request].raw);
+                assert!(raw.address >= free, "seed {seed}");
+                free = raw.address + raw.length;
+                assert_eq!(raw.address % VECTOR_BYTES, piece.device_address % VECTOR_BYTES);
+                let aligned = [whole.offset as usize, whole.address, whole.length];
+                if aligned.iter().all(|value| value % BLOCK_BYTES == 0) {
+                    let parts = [raw.offset as usize, raw.address, raw.length];
+                    assert_eq!(parts.map(|value| value % BLOCK_BYTES), [0; 3], "seed {seed}");
+                }
+            }
+            assert!(free <= SLOT_BYTES, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn concurrent_random_batches_match_a_model() {
+    let rig = Rig::new(PATIENT);
+    let check = |seed: u64| {
+        let (object, memory) = (Shared::random(seed, 6 << 20), Shared::random(!seed, 6 << 20));
+        let ops = random_ops(&mut fastrand::Rng::with_seed(seed), &object, &memory);
+        let (mut stored, mut loaded) = (object.to_vec(), memory.to_vec());
+        let batch = rig.submit(ops.clone(), Vec::new());
+        assert_eq!(batch.run_kernel(&rig), vec![0; 1 + ops.len()], "seed {seed}");
+        let outcome = batch.outcome();
+        for (index, op) in ops.iter().enumerate() {
+            let stored = &mut stored[op.raw.offset as usize..][..op.raw.length];
+            let loaded = &mut loaded[op.raw.address - memory.address()..][..op.raw.length];
+            match op.direction() {
+                Read => loaded.copy_from_slice(stored),
+                Write => stored.copy_from_slice(loaded),
+            }
+            let expected = op.checksum.then(|| crc_fast::crc32_iscsi(stored));
+            assert_eq!(outcome.checksum(index), expected, "seed {seed}");
+        }
+        assert!(object.to_vec() == stored && memory.to_vec() == loaded, "seed {seed}");
+    };
+    std::thread::scope(|scope| {
+        for thread in 0..3 {
+            scope.spawn(move || (0..5).for_each(|round| check(thread * 100 + round)));
+        }
+    });
+}
+
+#[test]
+fn a_batch_that_has_not_started_does_no_io_and_starves_nobody() {
+    let rig = Rig::new(PATIENT);
+    let length = STAGING_BYTES + SLOT_BYTES;
+    let (object, memory) = (Shared::random(1, length), Shared::random(2, length));
+    let (untouched, later) = (Shared::random(3, length), Shared::random(3, length));
+    let queued = rig.submit(vec![rig::op(Read, &object, 0, &later, 0, length)], Vec::new());
+    let running = rig.submit(vec![rig::op(Read, &object, 0, &memory, 0, length)], Vec::new());
+    assert_eq!(running.run_kernel(&rig), [0, 0]);
+    assert!(memory.to_vec() == object.to_vec() && later.to_vec() == untouched.to_vec());
+    assert_eq!(rig.drive.transfers.load(Relaxed), SLOTS + 1);
+    assert_eq!(queued.run_kernel(&rig), [0, 0]);
+    assert!(later.to_vec() == object.to_vec());
+}
+
+#[test]
+fn a_failed_read_is_in_the_statuses_and_copies_nothing() {
+    let rig = Rig::new(PATIENT);
+    let (object, memory) = (Shared::random(1, 8192), Shared::random(2, 8192));
+    let expected = [&object.to_vec()[..4096], &memory.to_vec()[4096..]].concat();
+    let ops = vec![
+        rig::op(Read, &object, 0, &memory, 0, 4096),
+        rig::op(Read, &object, Drive::BAD_OFFSET, &memory, 4096, 4096),
+    ];
+    let batch = rig.submit(rig::numbered(ops), vec![(2, Code::Busy.error("rejected"))]);
+    let (lost, busy) = (Code::DataLoss as u32, Code::Busy as u32);
+    assert_eq!(batch.run_kernel(&rig), [lost, 0, lost, busy]);
+    let outcome = batch.outcome();
+    assert_eq!(outcome.failures().map(|failure| failure.0).collect::<Vec<_>>(), [1, 2]);
+    assert!(memory.to_vec() == expected);
+}
+
+#[test]
+fn an_empty_batch_ends() {
+    let rig = Rig::new(PATIENT);
+    let batch = rig.submit(Vec::new(), Vec::new());
+    assert_eq!(batch.run_kernel(&rig), [0]);
+    assert_eq!(batch.outcome().status(), Ok(()));
+}
+
+#[test]
+fn a_hung_drive_releases_the_stream_but_keeps_its_slot() {
+    let rig = Rig::new(Duration::from_millis(500));
+    let (object, memory) = (Shared::random(1, 4096), Shared::random(2, 4096));
+    let before = memory.to_vec();
+    rig.drive.hangs.store(true, Relaxed);
+    let hung = rig.submit(vec![rig::op(Read, &object, 0, &memory, 0, 4096)], Vec::new());
+    assert_eq!(hung.run_kernel(&rig), [Code::Timeout as u32; 2]);
+    assert!(!hung.has_ended());
+
+    rig.drive.hangs.store(false, Relaxed);
+    let (other, copy) = (Shared::random(3, STAGING_BYTES), Shared::random(4, STAGING_BYTES));
+    let next = rig.submit(vec![rig::op(Read, &other, 0, &copy, 0, STAGING_BYTES)], Vec::new());
+    next.run_kernel(&rig);
+    let slots = rig.drive.slots.lock().clone();
+    assert!(slots.len() > 1 && !slots[1..].contains(&slots[0]), "{slots:?}");
+
+    rig.drive.recover();
+    assert_eq!(hung.outcome().status().unwrap_err().code(), Code::Timeout);
+    assert!(memory.to_vec() == before);
+}
+
+#[test]
+fn a_lost_context_fails_batches_that_never_started() {
+    let rig = Rig::new(PATIENT);
+    let (object, memory) = (Shared::random(1, 4096), Shared::random(2, 4096));
+    let batch = rig.submit(vec![rig::op(Write, &object, 0, &memory, 0, 4096)], Vec::new());
+    rig.worries.recv().unwrap();
+    rig.send(Event::KernelLost { flight: None, error: Code::DeviceError.error("fault") });
+    assert_eq!(batch.outcome().status().unwrap_err().code(), Code::DeviceError);
+    assert_eq!(rig.drive.transfers.load(Relaxed), 0);
+}
+
+#[test]
+fn a_kernel_that_gives_up_fails_its_batch() {
+    let rig = Rig::new(PATIENT);
+    let (object, memory) = (Shared::random(1, 4096), Shared::random(2, 4096));
+    let batch = rig.submit(vec![rig::op(Read, &object, 0, &memory, 0, 4096)], Vec::new());
+    assert_eq!(batch.give_up(&rig), [Code::Timeout as u32; 2]);
+    assert_eq!(batch.outcome().status().unwrap_err().code(), Code::Timeout);
+}
