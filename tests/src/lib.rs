@@ -1,1 +1,5 @@
-//! Fixtures for the suites that span crates.
+//! What the test programs in `tests/` share.
+
+mod stores;
+
+pub use stores::{Store, local, memfs, spec, striped};

@@ -1,0 +1,45 @@
+//! A declared capability works, and an undeclared one is refused.
+
+use tutti::{Capability, Code, MemoryKind, Request};
+
+use crate::case::cases;
+use crate::fault::{Checked, Fault, refused};
+use crate::fixture::{BLOCK, Fixture};
+
+cases!(&[]; those_on_names_are_true, those_on_objects_are_true[CREATE]);
+
+#[track_caller]
+fn as_declared<T>(f: &Fixture, capability: Capability, result: tutti::Result<T>) -> Checked {
+    match result {
+        _ if !f.supports(capability) => {
+            refused(&format!("the undeclared `{capability}`"), result, Code::Unsupported)
+        }
+        Ok(_) => Ok(()),
+        Err(error) => Err(Fault::failed(format!("`{capability}` is declared, but gave: {error}"))),
+    }
+}
+
+fn those_on_names_are_true(f: &Fixture) -> Checked {
+    let (first, second) = (f.uri("first"), f.uri("second"));
+    as_declared(f, Capability::CREATE, f.runtime.create(&first, 1))?;
+    as_declared(f, Capability::LIST, f.runtime.list(&first))?;
+    let renamed = f.runtime.rename(&first, &second);
+    let last = if renamed.is_ok() { &second } else { &first };
+    if f.supports(Capability::RENAME) && !f.supports(Capability::CREATE) {
+        refused("renaming a missing object", renamed, Code::NotFound)?;
+    } else {
+        as_declared(f, Capability::RENAME, renamed)?;
+    }
+    as_declared(f, Capability::CREATE, f.runtime.remove(last))
+}
+
+fn those_on_objects_are_true(f: &Fixture) -> Checked {
+    let target = f.create("object", BLOCK)?;
+    let memory = f.runtime.allocate(BLOCK, MemoryKind::Host)?;
+    let run = |request| f.runtime.run(&[request]).and_then(|outcome| outcome.status());
+    as_declared(f, Capability::WRITE, run(Request::write(&target, 0, &memory, ..)))?;
+    as_declared(f, Capability::READ, run(Request::read(&target, 0, &memory, ..)))?;
+    as_declared(f, Capability::DISCARD, target.discard(0, 1))?;
+    as_declared(f, Capability::RESIZE, target.resize(1))?;
+    Ok(target.flush()?)
+}

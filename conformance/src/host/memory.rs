@@ -1,0 +1,79 @@
+//! Host memory of every origin.
+
+use tutti::{Code, MemoryKind, Request};
+
+use crate::case::{IO, cases};
+use crate::fault::{Checked, refused, same_bytes};
+use crate::fixture::{BLOCK, Fixture, KIB};
+use crate::model::{Model, Move};
+
+cases!(IO;
+    registered_pinned_and_split_memory_work,
+    new_memory_is_never_taken_for_freed_memory,
+    bad_memory_is_refused,
+    dropped_handles_cancel_nothing,
+);
+
+fn registered_pinned_and_split_memory_work(f: &Fixture) -> Checked {
+    const LENGTH: usize = 16 * BLOCK;
+    let mut model = Model::new(f, &[LENGTH], &[(MemoryKind::Pinned, LENGTH)])?;
+    let mut head = f.runtime.allocate(2 * LENGTH + 1, MemoryKind::Host)?;
+    let tail = head.split_off(LENGTH + 1)?;
+    for memory in [f.runtime.register(vec![0; LENGTH])?, head, tail] {
+        model.images.push(vec![0; memory.len()]);
+        model.memories.push(memory);
+    }
+    model.scramble()?;
+    for memory in 0..model.memories.len() {
+        let moves = [Move::write(0, BLOCK, 4 * BLOCK), Move::read(8 * BLOCK, 9 * BLOCK, 7 * BLOCK)];
+        model.perform(None, &moves.map(|step| step.memory(memory)))?;
+    }
+    Ok(())
+}
+
+/// The kernel gives a new allocation the address of the last one. A backend that remembers pinned
+/// pages by address would then move bytes through the old pages.
+fn new_memory_is_never_taken_for_freed_memory(f: &Fixture) -> Checked {
+    const LENGTH: usize = 128 * KIB;
+    let target = f.create("object", LENGTH)?;
+    for _ in 0..24 {
+        let bytes = f.noise(LENGTH);
+        let mut memory = f.runtime.allocate(LENGTH, MemoryKind::Host)?;
+        memory.copy_from(0, &bytes)?;
+        f.runtime.run(&[Request::write(&target, 0, &memory, ..)])?.status()?;
+        // The second use may find it registered.
+        for _ in 0..2 {
+            memory.bytes_mut()?.fill(0);
+            f.runtime.run(&[Request::read(&target, 0, &memory, ..)])?.status()?;
+            same_bytes("the memory", &memory.bytes()?, &bytes)?;
+        }
+    }
+    Ok(())
+}
+
+fn bad_memory_is_refused(f: &Fixture) -> Checked {
+    refused("allocating 0 bytes", f.runtime.allocate(0, MemoryKind::Host), Code::InvalidArgument)?;
+    refused("registering 0 bytes", f.runtime.register(Vec::new()), Code::InvalidArgument)?;
+    if f.runtime.spec().accel_id() < 0 {
+        for kind in [MemoryKind::Device, MemoryKind::Managed] {
+            refused("GPU memory with no GPU", f.runtime.allocate(1, kind), Code::Unsupported)?;
+        }
+        refused("a stream with no GPU", f.runtime.create_stream(), Code::Unsupported)?;
+    }
+    let model = Model::pair(f, MemoryKind::Host, BLOCK)?;
+    let view = model.memories[0].bytes()?;
+    let read = f.runtime.submit(&model.requests(&[Move::read(0, 0, BLOCK)]));
+    refused("reading into memory that is being viewed", read, Code::Busy)?;
+    drop(view);
+    model.verify()
+}
+
+fn dropped_handles_cancel_nothing(f: &Fixture) -> Checked {
+    let bytes = f.noise(512 * KIB + 1);
+    let target = f.create("object", bytes.len())?;
+    let memory = f.runtime.register(bytes.clone())?;
+    let batch = f.runtime.submit(&[Request::write(&target, 0, &memory, ..)])?;
+    drop((target, memory));
+    batch.wait().status()?;
+    f.expect(&f.runtime.open(&f.uri("object"))?, &bytes)
+}

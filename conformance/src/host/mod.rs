@@ -1,0 +1,29 @@
+//! The checks that need no GPU. Each module is a group, and each function a check.
+
+mod batches;
+mod bytes;
+mod capabilities;
+mod lifecycle;
+mod memory;
+mod names;
+mod queue;
+mod random;
+mod sizes;
+mod threads;
+mod waiting;
+
+use crate::case::Case;
+
+pub(crate) const GROUPS: &[&[Case]] = &[
+    capabilities::CASES,
+    names::CASES,
+    bytes::CASES,
+    sizes::CASES,
+    batches::CASES,
+    memory::CASES,
+    waiting::CASES,
+    queue::CASES,
+    threads::CASES,
+    lifecycle::CASES,
+    random::CASES,
+];

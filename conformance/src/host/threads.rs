@@ -1,0 +1,119 @@
+//! Many threads on one runtime.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tutti::{Code, MemoryKind::Host, Request};
+
+use crate::case::{IO, cases};
+use crate::fault::{Checked, ensure, equal, same_bytes};
+use crate::fixture::{BLOCK, Fixture, KIB, in_parallel};
+use crate::model::{Model, Move};
+use crate::random;
+
+cases!(IO;
+    each_keeps_its_own_objects_right,
+    writes_to_disjoint_bytes_of_one_block_all_survive,
+    one_batch_fills_one_block_from_many_requests,
+    a_read_is_right_while_its_neighbours_are_written,
+    one_creator_of_a_name_wins,
+    a_replaced_name_always_opens_a_whole_object[RENAME],
+);
+
+const THREADS: usize = 4;
+
+fn each_keeps_its_own_objects_right(f: &Fixture) -> Checked {
+    // Made here, so that what each thread draws does not depend on how they interleave.
+    let model = |_| Ok(std::sync::Mutex::new((Model::pair(f, Host, 200 * KIB)?, f.rng())));
+    let models = (0..THREADS).map(model).collect::<Checked<Vec<_>>>()?;
+    in_parallel(THREADS, |thread| {
+        let (model, rng) = &mut *models[thread].lock().expect("only this thread locks it");
+        random::compare(model, rng, None, 6, |_, _| Ok(()))
+    })?;
+    Ok(())
+}
+
+/// Each thread has a target of its own, and no byte is written twice, so a lost write stays lost.
+fn writes_to_disjoint_bytes_of_one_block_all_survive(f: &Fixture) -> Checked {
+    const PIECE: usize = 37;
+    const PIECES: usize = 2 * BLOCK / PIECE;
+    let bytes = f.noise(PIECES * PIECE);
+    let target = f.create("shared", bytes.len())?;
+    let memory = f.runtime.register(bytes.clone())?;
+    in_parallel(THREADS, |thread| {
+        let mine = f.runtime.open(target.uri())?;
+        for at in (thread..PIECES).step_by(THREADS).map(|piece| piece * PIECE) {
+            let write = [Request::write(&mine, at as u64, &memory, at..at + PIECE)];
+            let outcome =
+                if thread == 0 { f.runtime.submit(&write)?.wait() } else { f.runtime.run(&write)? };
+            outcome.status()?;
+        }
+        Ok(())
+    })?;
+    f.expect(&target, &bytes)
+}
+
+fn one_batch_fills_one_block_from_many_requests(f: &Fixture) -> Checked {
+    let mut model = Model::pair(f, Host, 2 * BLOCK)?;
+    // The gaps keep the writes from being merged into one.
+    let mut writes: Vec<_> = (0..128).map(|n| Move::write(n * 41, n * 40, 39)).collect();
+    f.rng().shuffle(&mut writes);
+    model.perform(None, &writes)
+}
+
+fn a_read_is_right_while_its_neighbours_are_written(f: &Fixture) -> Checked {
+    let bytes = f.noise(BLOCK);
+    let target = f.object_with("shared", &bytes)?;
+    in_parallel(2, |thread| {
+        let memory = f.runtime.allocate(1000, Host)?;
+        for round in 0..60 {
+            if thread == 0 {
+                f.write(&target, round % 2 * 2000, &f.noise(1000))?;
+            } else {
+                f.runtime.run(&[Request::read(&target, 1000, &memory, ..)])?.status()?;
+                same_bytes("a range that nothing writes", &memory.bytes()?, &bytes[1000..2000])?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn one_creator_of_a_name_wins(f: &Fixture) -> Checked {
+    for round in 0..4 {
+        let uri = f.uri(&format!("contested-{round}"));
+        let won = in_parallel(THREADS, |thread| match f.runtime.create(&uri, thread as u64 + 1) {
+            Err(error) if error.code() == Code::AlreadyExists => Ok(None),
+            created => Ok(Some(created?.size()?)),
+        })?;
+        let sizes: Vec<_> = won.into_iter().flatten().collect();
+        equal("the sizes that were created", sizes, vec![f.runtime.open(&uri)?.size()?])?;
+    }
+    Ok(())
+}
+
+/// Version `n` of the object is `n` pages of the byte `n`.
+fn a_replaced_name_always_opens_a_whole_object(f: &Fixture) -> Checked {
+    let version = |number: usize| vec![number as u8; number * BLOCK];
+    let (current, done) = (f.uri("current"), AtomicBool::new(false));
+    drop(f.object_with("current", &version(1))?);
+    let replace = |number| -> Checked {
+        Ok(f.runtime.rename(f.object_with("next", &version(number))?.uri(), &current)?)
+    };
+    in_parallel(2, |thread| {
+        if thread == 0 {
+            let replaced = (2..12).try_for_each(replace);
+            done.store(true, Relaxed);
+            return replaced;
+        }
+        let mut last = 0;
+        while !done.load(Relaxed) {
+            let target = f.runtime.open(&current)?;
+            let number = target.size()? as usize / BLOCK;
+            ensure!((last..12).contains(&number), "version {number} came after version {last}");
+            f.expect(&target, &version(number))?;
+            last = number;
+        }
+        Ok(())
+    })?;
+    f.expect(&f.runtime.open(&current)?, &version(11))
+}
