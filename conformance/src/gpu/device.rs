@@ -1,0 +1,103 @@
+//! The application's side of a check: kernels that work on a [`Model`]'s memories.
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use tutti::{Batch, Memory, MemoryKind, Stream};
+use tutti_kernels::{Kernels, pattern};
+
+use crate::fault::{Checked, Fault, skip};
+use crate::fixture::Fixture;
+use crate::model::{Model, Move};
+
+/// Far longer than a submission takes, and than the I/O of a batch that wrongly starts early.
+const STALL: Duration = Duration::from_millis(400);
+
+/// A stream, and the kernels that run on it. Dropping it waits for them.
+pub(super) struct Lane<'a> {
+    pub(super) kernels: &'a Kernels,
+    pub(super) stream: Stream,
+}
+
+/// A slow kernel that has been launched.
+pub(super) struct Stall {
+    start: Instant,
+    /// The launch returned only when the kernel had ended, as with `CUDA_LAUNCH_BLOCKING=1`.
+    blocked: bool,
+}
+
+impl<'a> Lane<'a> {
+    pub(super) fn new(f: &'a Fixture) -> Checked<Self> {
+        let Some(kernels) = &f.setup.kernels else { return skip(crate::suite::NO_GPU) };
+        Ok(Self { kernels, stream: f.runtime.create_stream()? })
+    }
+
+    pub(super) fn stall(&self) -> Checked<Stall> {
+        let start = Instant::now();
+        self.kernels.spin(&self.stream, STALL)?;
+        Ok(Stall { start, blocked: start.elapsed() > STALL / 2 })
+    }
+
+    pub(super) fn submit(&self, model: &Model<'_>, moves: &[Move]) -> Checked<Batch> {
+        Ok(model.fixture.runtime.submit_on(&self.stream, &model.requests(moves))?)
+    }
+
+    /// Launches a kernel that overwrites a memory, and gives what that will then hold.
+    pub(super) fn fill(&self, memory: &Memory, seed: u64) -> Checked<Vec<u8>> {
+        // SAFETY: the range is one whole device allocation, which no Rust reference can reach, and
+        // freeing it waits for kernels.
+        unsafe { self.kernels.fill(&self.stream, address(memory), memory.len(), seed) }?;
+        Ok(pattern(seed, memory.len()))
+    }
+
+    /// Launches a kernel that copies one memory to another of the same length.
+    pub(super) fn copy(&self, from: &Memory, to: &Memory) -> Checked {
+        assert_eq!(from.len(), to.len());
+        // SAFETY: as in `fill`, for both ranges.
+        Ok(unsafe { self.kernels.copy(&self.stream, address(from), address(to), to.len()) }?)
+    }
+
+    /// The statuses of `batch`, which has `requests` requests, as a kernel launched now reads them.
+    /// The host waits only for the stream. `scratch` must have room for them.
+    pub(super) fn statuses(
+        &self,
+        batch: &Batch,
+        requests: usize,
+        scratch: &Memory,
+    ) -> Checked<Vec<u32>> {
+        let mut bytes = vec![0; 4 * (1 + requests)];
+        assert!(bytes.len() <= scratch.len());
+        let from = batch.device_status();
+        let from = from.ok_or_else(|| Fault::failed("a batch on a stream has no device status"))?;
+        // SAFETY: `scratch` is as in `fill`. The batch has a word for itself and for each request,
+        // and it is borrowed until the stream has been synchronized.
+        unsafe { self.kernels.copy(&self.stream, from.cast(), address(scratch), bytes.len()) }?;
+        self.stream.synchronize()?;
+        scratch.copy_to(0, &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect())
+    }
+}
+
+fn address(memory: &Memory) -> *mut u8 {
+    assert_eq!(memory.kind(), MemoryKind::Device);
+    memory.as_ptr()
+}
+
+impl Drop for Lane<'_> {
+    fn drop(&mut self) {
+        // A check that has got this far either saw the error or has failed for another reason.
+        let _ = self.stream.synchronize();
+    }
+}
+
+impl Stall {
+    /// Makes the assertions that need work to be pending, unless launches block and none can be.
+    pub(super) fn meanwhile(&self, assertions: impl FnOnce() -> Checked) -> Checked {
+        if self.blocked {
+            return Ok(());
+        }
+        assertions().map_err(|fault| {
+            fault.during(format_args!("{:.0?} into a kernel of {STALL:?}", self.start.elapsed()))
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! The checks that need a GPU. They hold with `CUDA_LAUNCH_BLOCKING=1` too.
+
+mod bytes;
+mod device;
+mod order;
+mod pending;
+mod refusals;
+mod threads;
+
+use crate::case::Case;
+
+pub(crate) const GROUPS: &[&[Case]] =
+    &[bytes::CASES, order::CASES, pending::CASES, threads::CASES, refusals::CASES];
