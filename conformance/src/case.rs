@@ -4,7 +4,7 @@ use tutti::{BackendInfo, Capability};
 
 use crate::fault::Checked;
 use crate::fixture::Fixture;
-use crate::host;
+use crate::{gpu, host};
 
 /// What it takes to make an object, fill it and read it back.
 pub(crate) const IO: &[Capability] = &[Capability::CREATE, Capability::READ, Capability::WRITE];
@@ -31,7 +31,7 @@ pub(crate) use cases;
 
 impl Case {
     pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
-        host::GROUPS.iter().copied().flatten()
+        host::GROUPS.iter().chain(gpu::GROUPS).copied().flatten()
     }
 
     pub(crate) fn name(&self) -> String {

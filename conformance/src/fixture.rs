@@ -10,6 +10,7 @@ use tutti::{
     BackendInfo, Capability, Code, MemoryKind, Queue, Request, Spec, State, Statistics,
     StorageRuntime, Target,
 };
+use tutti_kernels::Kernels;
 
 use crate::fault::{Checked, Fault, equal, same_bytes, skip};
 
@@ -25,6 +26,8 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(24 * 3600);
 pub(crate) struct Setup {
     pub(crate) spec: Spec,
     pub(crate) seed: u64,
+    /// With the CUDA profile. It also keeps the GPU's context alive from one runtime to the next.
+    pub(crate) kernels: Option<Kernels>,
 }
 
 pub(crate) struct Fixture {
@@ -96,9 +99,13 @@ impl Fixture {
         Rng::with_seed(Rng::with_seed(self.setup.seed).u64(..) ^ Rng::with_seed(!number).u64(..))
     }
 
+    /// New random bytes. They repeat, which is fast, with a prime period that no layout shares.
     pub(crate) fn noise(&self, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        self.rng().fill(&mut bytes);
+        const PERIOD: usize = 20_011;
+        let mut period = vec![0; length.min(PERIOD)];
+        self.rng().fill(&mut period);
+        let mut bytes = period.repeat(length.div_ceil(PERIOD));
+        bytes.truncate(length);
         bytes
     }
 
@@ -171,6 +178,8 @@ pub(crate) fn in_parallel<T: Send>(
         };
         let threads: Vec<_> = (0..count).map(spawn).collect();
         let joined = threads.into_iter().map(|thread| thread.join());
-        joined.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        joined
+            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }

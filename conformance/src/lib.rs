@@ -16,6 +16,7 @@
 mod case;
 mod fault;
 mod fixture;
+mod gpu;
 mod host;
 mod model;
 mod random;

@@ -6,11 +6,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tutti::{BackendInfo, Result, Spec, StorageRuntime};
+use tutti_kernels::Kernels;
 
 use crate::case::Case;
 use crate::fault::{Checked, Fault};
 use crate::fixture::{Fixture, Setup};
 use crate::{Check, Report, Verdict};
+
+pub(crate) const NO_GPU: &str = "it needs a GPU, and the profile is not CUDA";
 
 /// The checks for every backend of one spec.
 ///
@@ -32,7 +35,9 @@ impl Suite {
         let timeout = Duration::from_secs(60);
         let runtime = StorageRuntime::new(spec)?;
         let backends: Vec<_> = runtime.backends().cloned().collect();
-        let setup = Setup { spec: spec.clone(), seed: 1 };
+        let accel_id = runtime.spec().accel_id();
+        let kernels = (accel_id >= 0).then(|| Kernels::new(accel_id)).transpose()?;
+        let setup = Setup { spec: spec.clone(), seed: 1, kernels };
         runtime.shutdown(timeout)?;
         let checks = backends.iter().flat_map(|backend| {
             Case::all().map(|case| Check {
@@ -88,6 +93,9 @@ impl Suite {
         let (Some(backend), Some(case)) = (backend, case) else {
             return Err(Fault::Failed("this suite has no such check; pass one of its own".into()));
         };
+        if case.needs_gpu() && self.setup.kernels.is_none() {
+            return Err(Fault::Skipped(NO_GPU.into()));
+        }
         if let Some(capability) = case.lacking(backend) {
             return Err(Fault::Skipped(format!("the backend does not declare `{capability}`")));
         }

@@ -50,7 +50,8 @@ pub fn local(spec: Spec, directory: &Path, engine: &str) -> Spec {
 pub fn striped(spec: Spec, drives: &[impl AsRef<Path>], stripe_unit: u64) -> Spec {
     let id = "striped";
     let entry = || SpecEntry::new(id, "striped-local-nvme");
-    let entries = [directories(id, drives), entry(), entry().set("config.stripe_unit", stripe_unit)];
+    let entries =
+        [directories(id, drives), entry(), entry().set("config.stripe_unit", stripe_unit)];
     backend(spec, id, ["striped-file", "striped"], entries)
 }
 

@@ -1,7 +1,7 @@
 //! A request on a stream moves its own bytes and no others, for every kind of memory.
 
-use tutti::MemoryKind::{self, Device, Host, Managed, Pinned};
 use tutti::Direction;
+use tutti::MemoryKind::{self, Device, Host, Managed, Pinned};
 
 use super::device::Lane;
 use crate::case::{IO, cases};

@@ -73,9 +73,15 @@ fn a_kernel_after_a_write_cannot_change_what_is_stored(f: &Fixture) -> Checked {
 
 /// Each batch passes on what the last one moved, through every kind of memory.
 fn batches_on_one_stream_run_in_order(f: &Fixture) -> Checked {
-    let mut model = Model::new(f, &[MIB; 4], &[(Device, MIB), (Pinned, MIB), (Host, MIB), (Device, MIB)])?;
+    let mut model =
+        Model::new(f, &[MIB; 4], &[(Device, MIB), (Pinned, MIB), (Host, MIB), (Device, MIB)])?;
     let lane = Lane::new(f)?;
-    let hop = |n| [Move::write(0, 0, MIB).object(n).memory(n), Move::read(0, 0, MIB).object(n).memory((n + 1) % 4)];
+    let hop = |n| {
+        [
+            Move::write(0, 0, MIB).object(n).memory(n),
+            Move::read(0, 0, MIB).object(n).memory((n + 1) % 4),
+        ]
+    };
     let moves: Vec<_> = (0..4).flat_map(hop).collect();
     lane.stall()?;
     let batches = moves.iter().map(|&step| lane.submit(&model, &[step]));
@@ -116,7 +122,8 @@ fn kernels_see_the_status_of_a_good_batch(f: &Fixture) -> Checked {
 fn agree(seen: &[u32], outcome: &Outcome, failed: &[usize]) -> Checked {
     let failures: Vec<_> = outcome.failures().map(|failure| failure.0).collect();
     equal("the requests that failed", &failures[..], failed)?;
-    let number = |result: Result<(), &tutti::Error>| result.map_or_else(|e| e.code() as u32, |()| 0);
+    let number =
+        |result: Result<(), &tutti::Error>| result.map_or_else(|e| e.code() as u32, |()| 0);
     let codes: Vec<_> = outcome.results().map(number).collect();
     equal("the statuses of the requests", &seen[1..], &codes)?;
     ensure!(Code::from_number(seen[0]).is_some(), "a failed batch has the status {}", seen[0]);

@@ -92,7 +92,8 @@ fn try_submit_refuses_past_the_batch_limit(f: &Fixture) -> Checked {
     let limit = f.backend.batches_in_flight as usize;
     let mut model = Model::pair(f, Device, (limit + 1) * BLOCK)?;
     let (lane, read) = (Lane::new(f)?, |n| [Move::read(n * BLOCK, n * BLOCK, BLOCK)]);
-    let attempt = |model: &Model<'_>, n| f.runtime.try_submit_on(&lane.stream, &model.requests(&read(n)));
+    let attempt =
+        |model: &Model<'_>, n| f.runtime.try_submit_on(&lane.stream, &model.requests(&read(n)));
     let stall = lane.stall()?;
     let mut batches = Vec::new();
     for n in 0..limit {

@@ -35,7 +35,9 @@ fn reads_and_writes_on_several_objects_mix(f: &Fixture) -> Checked {
     let step = |cell: usize| {
         let direction = if cell % 4 < 2 { Direction::Read } else { Direction::Write };
         let length = [BLOCK, 2 * BLOCK, CELL, 777, BLOCK + 1][cell % 5];
-        Move::new(direction, cell * CELL, (11 - cell) * CELL, length).object(cell % 3).memory(cell % 2)
+        Move::new(direction, cell * CELL, (11 - cell) * CELL, length)
+            .object(cell % 3)
+            .memory(cell % 2)
     };
     model.perform(None, &(0..12).map(step).collect::<Vec<_>>())
 }
@@ -70,7 +72,7 @@ fn neighbours_in_the_object_scatter_in_memory(f: &Fixture) -> Checked {
 
 fn many_reads_of_one_range_all_get_it(f: &Fixture) -> Checked {
     let mut model = Model::new(f, &[4 * BLOCK], &[(Host, 64 * BLOCK)])?;
-    let read = |n| Move::read([0, BLOCK, 1][n % 3], n * 2 * BLOCK, 2 * BLOCK);
+    let read = |n: usize| Move::read([0, BLOCK, 1][n % 3], n * 2 * BLOCK, 2 * BLOCK);
     model.perform(None, &(0..32).map(read).collect::<Vec<_>>())
 }
 
@@ -78,7 +80,8 @@ fn submit_takes_more_than_the_limits(f: &Fixture) -> Checked {
     let requests = f.backend.batch_requests.min(9000) as usize + 1;
     let batches = f.backend.batches_in_flight.min(200) as usize * 2 + 1;
     let mut model = Model::new(f, &[64 * BLOCK], &[(Host, (requests + batches) * 64)])?;
-    let reads: Vec<_> = (0..requests + batches).map(|n| Move::read(n % 64 * BLOCK, n * 64, 60)).collect();
+    let reads: Vec<_> =
+        (0..requests + batches).map(|n| Move::read(n % 64 * BLOCK, n * 64, 60)).collect();
     let (large, small) = reads.split_at(requests);
     let mut running = Vec::new();
     for moves in [large].into_iter().chain(small.chunks(1)) {

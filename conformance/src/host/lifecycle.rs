@@ -33,7 +33,9 @@ fn a_stopped_runtime_refuses_work(f: &Fixture) -> Checked {
 
 fn shutdown_waits_for_batches(f: &Fixture) -> Checked {
     let model = Model::pair(f, Host, 2 * MIB)?;
-    let read = |n| f.runtime.submit(&model.requests(&[Move::read(n * 64 * KIB, n * 64 * KIB, 64 * KIB)]));
+    let read = |n: usize| {
+        f.runtime.submit(&model.requests(&[Move::read(n * 64 * KIB, n * 64 * KIB, 64 * KIB)]))
+    };
     let batches = (0..32).map(read).collect::<tutti::Result<Vec<_>>>()?;
     f.runtime.shutdown(FOREVER)?;
     for batch in batches {

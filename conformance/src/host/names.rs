@@ -68,7 +68,8 @@ fn open_batch_answers_each_uri_in_order(f: &Fixture) -> Checked {
         f.create(&format!("size-{size}"), size)?;
     }
     // Enough that the opens are spread over threads.
-    let uri = |index| if index % 10 == 9 { "bad".into() } else { f.uri(&format!("size-{}", index % 10)) };
+    let uri =
+        |index| if index % 10 == 9 { "bad".into() } else { f.uri(&format!("size-{}", index % 10)) };
     let uris: Vec<String> = (0..130).map(uri).collect();
     let opened = f.runtime.open_batch(&uris);
     equal("the number of results", opened.len(), uris.len())?;

@@ -23,7 +23,8 @@ fn requests_past_the_end_are_refused(f: &Fixture) -> Checked {
     let (target, memory) = (&model.targets[0], &model.memories[0]);
     for direction in [Direction::Read, Direction::Write] {
         for (offset, length) in [(size, 1), (size - 1, 2), (0, 2 * BLOCK), (u64::MAX, 2)] {
-            let batch = f.runtime.submit(&[Request::new(direction, target, offset, memory, ..length)]);
+            let batch =
+                f.runtime.submit(&[Request::new(direction, target, offset, memory, ..length)]);
             refused(&format!("{length} bytes at {offset} of {size}"), batch, Code::OutOfRange)?;
         }
     }
