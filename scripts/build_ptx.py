@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compiles each CUDA source to the PTX beside it, so that building Tutti needs no CUDA toolkit.
 
-Needs the packages in scripts/requirements.txt, and no GPU. With --check it changes nothing, and
+Needs the packages in .ci/requirements.txt, and no GPU. With --check it changes nothing, and
 fails if any PTX is out of date.
 """
 
