@@ -1,3 +1,73 @@
-//! The `tutti` command.
+//! The `tutti` command. `docs/command-line.md` is its manual.
 
-fn main() {}
+mod bench;
+mod failure;
+mod get;
+mod gpu;
+mod inspect;
+mod interrupt;
+mod objects;
+mod output;
+mod put;
+mod temporary;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use failure::Outcome;
+
+// `cargo install` copies no `.so`, so the standard backends are also linked in as a last resort.
+tutti_sdk::link_plugin!(tutti_memfs::plugin);
+tutti_sdk::link_plugin!(tutti_local_nvme::plugin);
+
+/// Moves batches of KV-cache blocks between drives and host or GPU memory.
+#[derive(Parser)]
+#[command(name = "tutti", version)]
+#[command(after_help = "Exit status: 0 success, 1 failure, 2 usage, 77 missing hardware.")]
+enum Command {
+    /// List the plugins that are found, and where each comes from
+    Plugins(inspect::Plugins),
+    /// Validate a config and print it with its defaults filled in
+    Check(inspect::Check),
+    /// Store a file durably, replacing the object only once it is whole
+    Put(put::Put),
+    /// Fetch an object, replacing the file only once it is whole
+    Get(get::Get),
+    /// List objects
+    Ls(objects::Ls),
+    /// Show an object's size and where it is stored
+    Stat(objects::Stat),
+    /// Remove objects
+    Rm(objects::Rm),
+    /// Measure a backend, and verify what it moved
+    #[command(subcommand)]
+    Bench(bench::Workload),
+}
+
+impl Command {
+    fn run(self) -> Outcome {
+        match self {
+            Self::Plugins(command) => command.run(),
+            Self::Check(command) => command.run(),
+            Self::Put(command) => command.run(),
+            Self::Get(command) => command.run(),
+            Self::Ls(command) => command.run(),
+            Self::Stat(command) => command.run(),
+            Self::Rm(command) => command.run(),
+            Self::Bench(workload) => workload.run(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    output::show_warnings();
+    match command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            interrupt::die_if_caught();
+            failure.report()
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A benchmark's figures, with all that is needed to judge them, as text or JSON.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use tutti::{ByteSize, Result};
+
+use super::measure::Measurement;
+use super::rig::Rig;
+use super::system::System;
+use crate::output::{Format, table};
+
+const QUANTILES: [(&str, &str, f64); 3] =
+    [("p50", "median", 0.5), ("p99", "p99", 0.99), ("p999", "p99.9", 0.999)];
+
+pub(super) struct Report<'a, P> {
+    pub(super) workload: &'static str,
+    /// The workload in words, a line each.
+    pub(super) description: Vec<String>,
+    /// The workload's flags, with defaults filled in.
+    pub(super) parameters: &'a P,
+    /// What `iops` counts, in the plural.
+    pub(super) operations: &'static str,
+    /// What a latency is the time of.
+    pub(super) latency_of: &'static str,
+    /// What was compared with the expected bytes, unless nothing was.
+    pub(super) verified: Option<&'static str>,
+    pub(super) rounds: &'a [Measurement],
+}
+
+impl<P: Serialize> Report<'_, P> {
+    pub(super) fn print(&self, rig: &Rig, format: Format) -> Result<()> {
+        let system = System::describe(&rig.runtime, &rig.backend.id, &rig.drives)?;
+        let total = Measurement::total(self.rounds);
+        let json = json!({
+            "system": system,
+            "config": {
+                "workload": self.workload,
+                "parameters": self.parameters,
+                "backend": rig.backend,
+                "spec": rig.runtime.spec(),
+            },
+            "rounds": self.rounds.iter().map(|round| self.json(round)).collect::<Vec<_>>(),
+            "summary": self.json(&total),
+        });
+        format.print(&json, || {
+            let verdict = match self.verified {
+                Some(what) => format!("Verified: {what}.\n"),
+                None => "Not verified: the bytes were not compared.\n".into(),
+            };
+            [self.setting(rig, &system), self.figures(&total), verdict].join("\n")
+        })
+    }
+
+    fn json(&self, measured: &Measurement) -> Value {
+        let latency =
+            QUANTILES.map(|(key, _, at)| (key.into(), measured.latencies.micros(at).into()));
+        let drives = measured.drive_bytes.iter();
+        let drives = drives.map(|(name, &bytes)| (name.clone(), measured.per_second(bytes).into()));
+        let mut figures = json!({
+            "seconds": measured.elapsed.as_secs_f64(),
+            "bytes": measured.bytes,
+            "operations": measured.operations,
+            "bytes_per_second": measured.per_second(measured.bytes),
+            "iops": measured.per_second(measured.operations),
+            "cpu_seconds_per_gb": measured.cpu_seconds_per_gb(),
+            "latency_us": Map::from_iter(latency),
+            "device_bytes_per_second": Map::from_iter(drives),
+            "verified": self.verified.is_some(),
+        });
+        measured.extras.iter().for_each(|extra| figures[extra.key] = extra.value.into());
+        figures
+    }
+
+    fn setting(&self, rig: &Rig, system: &System) -> String {
+        let mut rows = Vec::new();
+        let mut row = |label: &str, text: String| rows.push(vec![label.to_owned(), text]);
+        let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "unknown".into());
+        for (index, line) in self.description.iter().enumerate() {
+            row(if index == 0 { "Workload" } else { "" }, line.clone());
+        }
+        let System { engine, topology, cores, .. } = system;
+        row("Backend", format!("{}, engine {engine}, {topology}", rig.backend.contract));
+        system.fallbacks.iter().for_each(|fallback| row("Fallback", fallback.clone()));
+        if system.fallbacks.is_empty() {
+            row("Fallbacks", "none".into());
+        }
+        for plugin in &system.plugins {
+            row("Plugin", format!("{} {}, {}", plugin.name, plugin.version, plugin.origin));
+        }
+        for drive in &system.drives {
+            let model = drive.model.as_ref().map_or(String::new(), |model| format!(" ({model})"));
+            let (filesystem, device) = (known(&drive.filesystem), known(&drive.device));
+            row("Drive", format!("{}, {filesystem} on {device}{model}", drive.directory));
+        }
+        row("CPU", format!("{}, {cores} cores", known(&system.cpu)));
+        row("Memory", known(&system.memory_bytes.map(|bytes| ByteSize(bytes).to_string())));
+        let gpu = system.gpu.as_ref();
+        let gpu =
+            gpu.map(|gpu| format!("{}: {}, {}", gpu.id, gpu.name, ByteSize(gpu.memory_bytes)));
+        row("GPU", gpu.unwrap_or_else(|| "not used".into()));
+        row("Kernel", system.kernel.clone());
+        row("Build", format!("tutti {}, {}", system.version, system.build));
+        if cfg!(debug_assertions) {
+            row("", "a debug build: use --release for figures that mean something".into());
+        }
+        table(&rows, &[])
+    }
+
+    fn figures(&self, total: &Measurement) -> String {
+        let names = (1..=self.rounds.len()).map(|number| format!("Round {number}"));
+        let mut rows = vec![[String::new()].into_iter().chain(names).collect::<Vec<_>>()];
+        rows[0].push("Overall".into());
+        let mut row = |label: String, figure: &dyn Fn(&Measurement) -> f64| {
+            let cells = self.rounds.iter().chain([total]).map(|each| rounded(figure(each)));
+            rows.push([label].into_iter().chain(cells).collect());
+        };
+        if total.bytes > 0 {
+            row("Throughput, GB/s".into(), &|m| m.per_second(m.bytes) / 1e9);
+        }
+        for device in total.drive_bytes.keys().filter(|_| total.bytes > 0) {
+            let bytes = |m: &Measurement| m.drive_bytes.get(device).copied().unwrap_or(0);
+            row(format!("  seen at {device}, GB/s"), &|m| m.per_second(bytes(m)) / 1e9);
+        }
+        row(format!("{} per second", self.operations), &|m| m.per_second(m.operations));
+        if total.bytes > 0 {
+            row("CPU seconds per GB".into(), &|m| m.cpu_seconds_per_gb().unwrap_or(0.0));
+        }
+        for (_, name, at) in QUANTILES {
+            row(format!("{} {name}, us", self.latency_of), &|m| m.latencies.micros(at));
+        }
+        for (index, extra) in total.extras.iter().enumerate() {
+            row(extra.label.into(), &|m| m.extras[index].value / extra.unit);
+        }
+        table(&rows, &Vec::from_iter(1..rows[0].len()))
+    }
+}
+
+/// At least three significant digits, down to a thousandth.
+fn rounded(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
+    format!("{value:.decimals$}")
+}
