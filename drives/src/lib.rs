@@ -1,1 +1,28 @@
-//! File I/O that the drive plugins share.
+//! File I/O that Tutti's drive plugins share. It is not part of the plugin ABI.
+//!
+//! | A plugin's | Is built from |
+//! |---|---|
+//! | Resolver | A [`Directory`] per drive, which turns names into [`Place`]s, and one [`Files`] |
+//! | Target | A [`Layout`] over [`File`]s |
+//! | DataPath | An [`Io`], made from a [`DataPathConfig`], whose queues serve any layout |
+
+mod config;
+mod directory;
+mod engine;
+mod file;
+mod io;
+mod layout;
+mod monitor;
+mod queue;
+mod sys;
+mod view;
+
+pub use config::DataPathConfig;
+pub use directory::{Directory, Place};
+pub use file::{File, Files, OpeningSize};
+pub use io::Io;
+pub use layout::{Extent, Layout};
+pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
+
+/// The most drives that one resource may have.
+pub const DRIVES_MAX: u32 = 256;

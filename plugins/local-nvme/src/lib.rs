@@ -1,6 +1,32 @@
-//! One file per object, on one drive.
+//! One file per object, on one drive. This plugin also has the `nvme` resource, which grants drives
+//! to every backend that stores on them.
+//!
+//! `file://a/b.bin` is relative to the drive's directory, and `file:///mnt/d0/a/b.bin` is an
+//! absolute path inside it.
+
+mod datapath;
+mod resolver;
+mod resource;
+
+use tutti_sdk::config::Empty;
+use tutti_sdk::{Contract, Plugin};
+
+struct Ext4LocalNvme;
+
+impl Contract for Ext4LocalNvme {
+    const NAME: &'static str = "ext4-local-nvme";
+    const RESOURCE: &'static str = "nvme";
+    const RESOLVER: &'static str = "local-file";
+    const SCHEME: &'static str = "file";
+    const DATAPATH: &'static str = "local-nvme";
+    type Config = Empty;
+}
 
 /// The plugin's factories and contract.
-pub fn plugin() -> tutti_sdk::Plugin {
-    tutti_sdk::Plugin::new("local-nvme", env!("CARGO_PKG_VERSION"))
+pub fn plugin() -> Plugin {
+    Plugin::new("local-nvme", env!("CARGO_PKG_VERSION"))
+        .resource::<resource::Nvme>()
+        .resolver::<resolver::LocalFiles>()
+        .datapath::<datapath::LocalNvme>()
+        .contract::<Ext4LocalNvme>()
 }

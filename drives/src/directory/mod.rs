@@ -1,0 +1,121 @@
+//! A granted directory, and the names inside it.
+//!
+//! Every path is resolved beneath an open descriptor of the directory, so that neither `..` nor a
+//! symlink leads out of it, even if the tree changes meanwhile.
+
+mod list;
+mod place;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use cap_std::fs::Dir;
+pub use place::Place;
+use tutti_sdk::{Code, Error, Result};
+
+use crate::{ResolverSlice, SliceKind};
+
+struct Root {
+    dir: Dir,
+    path: PathBuf,
+    /// The device and inode numbers.
+    identity: (u64, u64),
+}
+
+impl Root {
+    fn open(path: &Path) -> Result<Arc<Self>> {
+        let open = || {
+            let dir = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
+            let stat = rustix::fs::fstat(&dir)?;
+            Ok(Arc::new(Self { dir, path: path.into(), identity: (stat.st_dev, stat.st_ino) }))
+        };
+        open().map_err(|error| Error::io(format!("cannot open {}", path.display()), &error))
+    }
+
+    /// The rest of the absolute `path` after this directory, however that is spelt.
+    fn strip<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        if let Ok(rest) = path.strip_prefix(&self.path) {
+            return Some(rest);
+        }
+        let (mut rest, mut start) = (path.components(), PathBuf::new());
+        loop {
+            start.push(rest.next()?);
+            let found = start.metadata().ok()?;
+            if (found.dev(), found.ino()) == self.identity {
+                return Some(rest.as_path());
+            }
+        }
+    }
+}
+
+/// One drive's names. A short name starts at its view; a long one is an absolute path inside its
+/// view or its backing mount.
+pub struct Directory {
+    view: Arc<Root>,
+    mount: Arc<Root>,
+}
+
+impl Directory {
+    /// Opens the directories of a granted drive.
+    pub fn open(slice: &ResolverSlice) -> Result<Self> {
+        if slice.kind == SliceKind::Block {
+            return Err(Code::Unsupported.error(format!(
+                "{} has no filesystem to keep files in; grant a directory",
+                slice.view_path.display()
+            )));
+        }
+        let view = Root::open(&slice.view_path)?;
+        let is_whole = slice.backing_mount_path == slice.view_path;
+        let mount = if is_whole { view.clone() } else { Root::open(&slice.backing_mount_path)? };
+        Ok(Self { view, mount })
+    }
+
+    /// Where short names start.
+    pub fn path(&self) -> &Path {
+        &self.view.path
+    }
+
+    /// The place of the file with a short or long name. It need not exist.
+    pub fn place(&self, name: &str) -> Result<Place> {
+        let place = self.folder(name)?;
+        if place.is_root() || name.ends_with('/') || name.ends_with("/.") {
+            return Err(Code::InvalidArgument
+                .error("the name is empty or a directory's; end it with a file name"));
+        }
+        Ok(place)
+    }
+
+    /// The place of the directory with a short or long name. The empty name is the drive's own.
+    pub fn folder(&self, name: &str) -> Result<Place> {
+        if name.contains('\0') {
+            return Err(Code::InvalidArgument.error("the name has a NUL character; remove it"));
+        }
+        let path = Path::new(name);
+        let (root, rest) = if path.is_absolute() {
+            let mut roots = [&self.view, &self.mount].into_iter();
+            roots.find_map(|root| Some((root, root.strip(path)?))).ok_or_else(|| {
+                Code::InvalidArgument.error(format!(
+                    "{name} is outside the granted directory {}; use a path inside it",
+                    self.mount.path.display()
+                ))
+            })?
+        } else {
+            (&self.view, path)
+        };
+        let mut inside = PathBuf::with_capacity(name.len());
+        for component in rest.components() {
+            match component {
+                Component::Normal(step) => inside.push(step),
+                Component::CurDir => {}
+                _ => {
+                    return Err(Code::InvalidArgument.error(format!(
+                        "`..` could lead outside the granted directory {}; write the name without it",
+                        root.path.display()
+                    )));
+                }
+            }
+        }
+        Ok(Place { root: root.clone(), path: inside })
+    }
+}

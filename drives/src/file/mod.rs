@@ -1,0 +1,227 @@
+//! Open files, which outlive their descriptors.
+
+mod handle;
+mod open;
+mod space;
+mod table;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use arc_swap::ArcSwapOption;
+pub(crate) use handle::{EdgeLock, Handle};
+pub(crate) use open::{Alignment, BLOCK_BYTES_MAX};
+use open::{Key, Opened};
+use parking_lot::Mutex;
+pub use table::Files;
+use tutti_sdk::{Code, Error, Result};
+
+use crate::{Place, sys};
+
+/// A regular file that is open in this runtime. Its methods may block.
+pub struct File {
+    table: Arc<Files>,
+    key: Key,
+    birth: (i64, u32),
+    pub(crate) alignment: Alignment,
+    known_size: AtomicU64,
+    /// `None` while evicted. It is read without a lock, and changed under `name`.
+    handle: ArcSwapOption<Handle>,
+    used_lately: AtomicBool,
+    name: Mutex<Name>,
+    durability: Mutex<space::Durability>,
+}
+
+struct Name {
+    place: Place,
+    /// `place` no longer leads to the file, so its descriptor must stay open.
+    lost: bool,
+    /// Noted at eviction, when the inode number stops being ours alone.
+    generation: Option<libc::c_long>,
+}
+
+impl File {
+    fn new(table: &Arc<Files>, opened: Opened, place: Place) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            table: table.clone(),
+            key: opened.key,
+            birth: opened.birth,
+            alignment: opened.alignment,
+            known_size: AtomicU64::new(opened.size),
+            handle: Some(Handle::new(opened.fd, table, this.clone())).into(),
+            used_lately: AtomicBool::new(true),
+            name: Mutex::new(Name { place, lost: false, generation: None }),
+            durability: Mutex::default(),
+        })
+    }
+
+    /// Where this runtime last saw the file.
+    pub fn place(&self) -> Place {
+        self.name.lock().place.clone()
+    }
+
+    /// The size as this runtime last saw or set it.
+    pub fn known_size(&self) -> u64 {
+        self.known_size.load(Relaxed)
+    }
+
+    pub(crate) fn table(&self) -> &Arc<Files> {
+        &self.table
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.alignment != Alignment::NONE
+    }
+
+    /// Fails if the file is open for reading only.
+    pub fn expect_writable(&self) -> Result<()> {
+        if self.key.writable {
+            return Ok(());
+        }
+        Err(Code::InvalidArgument.error(format!(
+            "{} is read-only; change its permissions or its mount, and open it again",
+            self.place()
+        )))
+    }
+
+    pub(crate) fn error(&self, verb: &str, error: impl Into<io::Error>) -> Error {
+        self.place().error(verb, &error.into())
+    }
+
+    /// The descriptor, if it is open. This takes no lock.
+    pub(crate) fn cached_handle(&self) -> Option<Arc<Handle>> {
+        if !self.used_lately.load(Relaxed) {
+            self.used_lately.store(true, Relaxed);
+        }
+        self.handle.load_full()
+    }
+
+    /// Makes room in the cache for the descriptor, and says whether there is any.
+    pub(crate) fn make_room(&self) -> bool {
+        self.table.make_room(1)
+    }
+
+    /// The descriptor, even if every other is in use and the cache has to overflow.
+    pub(crate) fn handle(self: &Arc<Self>) -> Result<Arc<Handle>> {
+        if let Some(handle) = self.cached_handle() {
+            return Ok(handle);
+        }
+        self.make_room();
+        loop {
+            let place = self.place();
+            let reopened = self.reopen(&place, |open| self.table.with_descriptor(open));
+            // A rename, and another eviction, may have come in between.
+            if reopened.is_ok() || place == self.place() {
+                return reopened;
+            }
+        }
+    }
+
+    /// Finds the file at `place`, unless it has a descriptor by now. `run` calls the open.
+    fn reopen(
+        self: &Arc<Self>,
+        place: &Place,
+        run: impl Fn(&dyn Fn() -> io::Result<Opened>) -> io::Result<Opened>,
+    ) -> Result<Arc<Handle>> {
+        if let Some(handle) = self.cached_handle() {
+            return Ok(handle);
+        }
+        let opened = run(&|| Opened::with_access(place, self.key.writable));
+        let mut name = self.name.lock();
+        if let Some(handle) = self.cached_handle() {
+            return Ok(handle);
+        }
+        match opened {
+            Ok(opened) if self.is(&opened, &name) => {
+                self.table.misses.fetch_add(1, Relaxed);
+                Ok(self.install(opened, &mut name, place))
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(place.error("reopen", &error))
+            }
+            _ => Err(Code::NotFound.error(format!(
+                "{place} was removed or replaced from outside while its descriptor was closed; \
+                 open it again, or raise `handle_cache_capacity` and `ulimit -n`"
+            ))),
+        }
+    }
+
+    /// Whether `opened` is this evicted file, and not a later one with its inode number.
+    fn is(&self, opened: &Opened, name: &Name) -> bool {
+        (opened.key, opened.birth, opened.alignment) == (self.key, self.birth, self.alignment)
+            && sys::generation(&opened.fd) == name.generation
+    }
+
+    fn install(self: &Arc<Self>, opened: Opened, name: &mut Name, place: &Place) -> Arc<Handle> {
+        let handle = Handle::new(opened.fd, &self.table, Arc::downgrade(self));
+        self.handle.store(Some(handle.clone()));
+        name.place = place.clone();
+        handle
+    }
+
+    /// Takes in another open of this inode number, or gives it back if it is of another file.
+    fn join(self: &Arc<Self>, opened: Opened, place: &Place) -> Result<(), Opened> {
+        let mut name = self.name.lock();
+        let size = opened.size;
+        if self.cached_handle().is_some() {
+            name.place = place.clone();
+        } else if self.is(&opened, &name) {
+            self.install(opened, &mut name, place);
+        } else {
+            return Err(opened);
+        }
+        name.lost = false;
+        self.known_size.store(size, Relaxed);
+        Ok(())
+    }
+
+    fn moved_to(&self, place: &Place) {
+        let mut name = self.name.lock();
+        (name.place, name.lost) = (place.clone(), false);
+    }
+
+    /// Whether the file has gone unused since this was last asked.
+    fn is_cold(&self) -> bool {
+        !self.used_lately.swap(false, Relaxed)
+    }
+
+    /// Closes the descriptor if nothing uses it and the name can bring it back.
+    fn evict(&self) -> bool {
+        let mut name = self.name.lock();
+        let Some(handle) = self.handle.load_full() else { return false };
+        if name.lost || Arc::strong_count(&handle) > 2 {
+            return false;
+        }
+        name.lost = name.place.identity() != Some(self.key.inode);
+        if !name.lost {
+            name.generation = sys::generation(&handle);
+            self.handle.store(None);
+        }
+        !name.lost
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        self.table.forget(self);
+    }
+}
+
+/// The size that an open has just seen. The host asks for it at once, so keeping it for that one
+/// answer saves every open a system call.
+pub struct OpeningSize(AtomicU64);
+
+impl OpeningSize {
+    const TAKEN: u64 = u64::MAX;
+
+    /// Keeps `size` for one [`take`](Self::take).
+    pub fn new(size: u64) -> Self {
+        Self(AtomicU64::new(size))
+    }
+
+    /// The size, the first time.
+    pub fn take(&self) -> Option<u64> {
+        Some(self.0.swap(Self::TAKEN, Relaxed)).filter(|&size| size != Self::TAKEN)
+    }
+}

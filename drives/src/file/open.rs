@@ -1,0 +1,117 @@
+//! Opening a regular file for direct I/O, and learning its rules, in two system calls.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, AtFlags, FileType, OFlags, StatxFlags};
+use rustix::io::Errno;
+
+use crate::Place;
+
+/// What direct I/O needs where the filesystem does not say.
+const ALIGNMENT_DEFAULT: u32 = 4096;
+/// Drives may take less, but the kernel cannot always split such a command at a block's edge.
+const MEMORY_ALIGNMENT_MIN: u32 = 512;
+pub(crate) const BLOCK_BYTES_MAX: u32 = 64 << 10;
+
+/// What a file's transfers must be multiples of, in bytes. All are powers of two, and 1 for a file
+/// that is read and written through the page cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Alignment {
+    /// Of offsets and lengths.
+    pub(crate) block: u32,
+    /// Of addresses.
+    pub(crate) memory: u32,
+    /// Of what the page cache writes back.
+    pub(crate) page: u32,
+}
+
+impl Alignment {
+    pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1 };
+}
+
+/// Files with one key share a descriptor.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    /// The device and inode numbers.
+    pub(super) inode: (u64, u64),
+    pub(super) writable: bool,
+}
+
+pub(super) struct Opened {
+    pub(super) fd: OwnedFd,
+    pub(super) key: Key,
+    pub(super) is_regular: bool,
+    /// When the inode was made, if the filesystem knows.
+    pub(super) birth: (i64, u32),
+    pub(super) size: u64,
+    pub(super) alignment: Alignment,
+}
+
+impl Opened {
+    /// Opens for reading, and for writing too if that is allowed.
+    pub(super) fn existing(place: &Place) -> io::Result<Self> {
+        use Errno as E;
+        Self::with_access(place, true).or_else(|error| match Errno::from_io_error(&error) {
+            Some(E::ACCESS | E::PERM | E::ROFS | E::TXTBSY) => Self::with_access(place, false),
+            _ => Err(error),
+        })
+    }
+
+    pub(super) fn with_access(place: &Place, writable: bool) -> io::Result<Self> {
+        // Opening a FIFO waits for its other end, unless it is for both reading and writing.
+        let flags = if writable { OFlags::RDWR } else { OFlags::NONBLOCK };
+        let (fd, direct) = match place.open(flags | OFlags::DIRECT) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                (place.open(flags)?, false)
+            }
+            opened => (opened?, true),
+        };
+        let opened = Self::inspect(fd, writable, direct)?;
+        let keeps_direct = opened.alignment != Alignment::NONE;
+        // With O_NONBLOCK, io_uring would fail commands that have to wait.
+        if opened.is_regular && (!writable || direct != keeps_direct) {
+            let flags = if keeps_direct { OFlags::DIRECT } else { OFlags::empty() };
+            fs::fcntl_setfl(&opened.fd, flags)?;
+        }
+        Ok(opened)
+    }
+
+    /// Takes a file that was just made. O_DIRECT comes second, because an open that it fails
+    /// would still leave the file behind.
+    pub(super) fn created(fd: OwnedFd) -> io::Result<Self> {
+        let direct = fs::fcntl_setfl(&fd, OFlags::DIRECT).is_ok();
+        let opened = Self::inspect(fd, true, direct)?;
+        if direct && opened.alignment == Alignment::NONE {
+            fs::fcntl_setfl(&opened.fd, OFlags::empty())?;
+        }
+        Ok(opened)
+    }
+
+    fn inspect(fd: OwnedFd, writable: bool, direct: bool) -> io::Result<Self> {
+        // Asking for no change time spares the next write from updating it finely.
+        let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;
+        let wanted = wanted | StatxFlags::BTIME | StatxFlags::DIOALIGN;
+        let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH, wanted)?;
+        let (block, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
+            0 => (ALIGNMENT_DEFAULT, ALIGNMENT_DEFAULT),
+            _ => (stat.stx_dio_offset_align, stat.stx_dio_mem_align.max(MEMORY_ALIGNMENT_MIN)),
+        };
+        // A block of 0 means that the filesystem took the flag but ignores it.
+        let usable = block.is_power_of_two() && block.max(memory) <= BLOCK_BYTES_MAX;
+        let page = stat.stx_blksize.min(BLOCK_BYTES_MAX).next_power_of_two();
+        let page = page.max(block).max(rustix::param::page_size() as u32);
+        let inode = (fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
+        Ok(Self {
+            fd,
+            key: Key { inode, writable },
+            is_regular: FileType::from_raw_mode(stat.stx_mode.into()).is_file(),
+            birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
+            size: stat.stx_size,
+            alignment: match direct && usable {
+                true => Alignment { block, memory, page },
+                false => Alignment::NONE,
+            },
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! A file's size, space and durability.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use rustix::fs::{self, FallocateFlags};
+use rustix::io::{Errno, retry_on_intr};
+use tutti_sdk::{Error, Result};
+
+use super::{EdgeLock, File, Handle};
+
+#[derive(Default)]
+pub(super) struct Durability {
+    name_synced: bool,
+    /// The kernel reports a failed write-back once and forgets the data, so a later sync that
+    /// succeeds proves nothing.
+    failure: Option<Error>,
+}
+
+/// Lengthens a file, reserving the space so that writes cannot run out of it.
+pub(super) fn grow(fd: impl AsFd, from: u64, to: u64) -> io::Result<()> {
+    /// Past this, ask first: an attempt that cannot succeed would fill the drive for a while.
+    const BYTES_UNASKED_MAX: u64 = 16 << 20;
+    let more = to - from;
+    if more == 0 {
+        return Ok(());
+    }
+    if to > i64::MAX as u64 {
+        return Err(Errno::FBIG.into());
+    }
+    if more > BYTES_UNASKED_MAX {
+        let drive = fs::fstatvfs(&fd)?;
+        if drive.f_blocks != 0 && more > drive.f_bfree.saturating_mul(drive.f_frsize) {
+            return Err(Errno::NOSPC.into());
+        }
+    }
+    match retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), from, more)) {
+        Err(Errno::OPNOTSUPP) => Ok(fs::ftruncate(&fd, to)?),
+        // It may have got part of the way.
+        result => Ok(result.inspect_err(|_| _ = fs::ftruncate(&fd, from))?),
+    }
+}
+
+impl File {
+    /// The size in bytes now.
+    pub fn size(self: &Arc<Self>) -> Result<u64> {
+        let stat = fs::fstat(self.handle()?).map_err(|error| self.error("stat", error))?;
+        let size = stat.st_size as u64;
+        // Queues on other cores read this, so leave its cache line alone if possible.
+        if size != self.known_size() {
+            self.known_size.store(size, Relaxed);
+        }
+        Ok(size)
+    }
+
+    /// Changes the size. Added bytes read as zeros and have their space reserved.
+    pub fn resize(self: &Arc<Self>, size: u64) -> Result<()> {
+        self.expect_writable()?;
+        let handle = self.handle()?;
+        let resized = match self.size()? {
+            old if old <= size => grow(&handle, old, size),
+            _ => retry_on_intr(|| fs::ftruncate(&handle, size)).map_err(Into::into),
+        };
+        resized.map_err(|error| self.error("resize", error))?;
+        self.known_size.store(size, Relaxed);
+        Ok(())
+    }
+
+    /// Makes `bytes`, which are inside the file, read as zeros, and frees their whole blocks.
+    pub fn discard(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
+        self.expect_writable()?;
+        let handle = self.handle()?;
+        let page = u64::from(self.alignment.page);
+        let head_end = bytes.start.next_multiple_of(page).min(bytes.end);
+        let tail_start = (bytes.end / page * page).max(head_end);
+        for part in [bytes.start..head_end, head_end..tail_start, tail_start..bytes.end] {
+            if part.is_empty() {
+                continue;
+            }
+            // A write to other bytes of a partial block could put the old ones back.
+            let start = part.start / page * page;
+            let is_partial = part.end - part.start < page;
+            let _lock = is_partial.then(|| self.lock(&handle, start..start + page)).transpose()?;
+            zero(&handle, part).map_err(|error| self.error("discard part of", error))?;
+        }
+        Ok(())
+    }
+
+    fn lock(&self, handle: &Arc<Handle>, bytes: Range<u64>) -> Result<EdgeLock> {
+        let start = Instant::now();
+        while start.elapsed() < EdgeLock::PATIENCE {
+            match handle.try_lock(bytes.clone()).map_err(|error| self.error("lock", error))? {
+                Some(lock) => return Ok(lock),
+                None => std::thread::sleep(EdgeLock::RETRY),
+            }
+        }
+        Err(EdgeLock::timed_out(self))
+    }
+
+    /// Makes the file's name, size and completed writes durable. After a failure, it fails for as
+    /// long as the file is open.
+    pub fn flush(self: &Arc<Self>) -> Result<()> {
+        let handle = self.handle()?;
+        let mut durability = self.durability.lock();
+        if durability.failure.is_none()
+            && let Err(error) = retry_on_intr(|| fs::fdatasync(&handle))
+        {
+            durability.failure = Some(self.error("flush", error));
+        }
+        durability.failure.clone().map_or(Ok(()), Err)?;
+        if !durability.name_synced {
+            self.table.make_room(0);
+            self.place().sync_name().inspect_err(|error| {
+                if error.code() == tutti_sdk::Code::DeviceError {
+                    durability.failure = Some(error.clone());
+                }
+            })?;
+            durability.name_synced = true;
+        }
+        Ok(())
+    }
+}
+
+fn zero(handle: &Handle, bytes: Range<u64>) -> io::Result<()> {
+    static ZEROS: [u8; 1 << 16] = [0; _];
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    match retry_on_intr(|| fs::fallocate(handle, punch, bytes.start, bytes.end - bytes.start)) {
+        Err(Errno::OPNOTSUPP) => {}
+        result => return Ok(result?),
+    }
+    let mut at = bytes.start;
+    while at < bytes.end {
+        let zeros = &ZEROS[..ZEROS.len().min((bytes.end - at) as usize)];
+        let buffered = handle.side()?;
+        match retry_on_intr(|| rustix::io::pwrite(buffered, zeros, at))? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => at += written as u64,
+        }
+    }
+    Ok(())
+}

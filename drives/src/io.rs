@@ -1,0 +1,100 @@
+//! The part of a datapath that every file backend shares.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tutti_sdk::{Capability, Diagnostics, Limits, Parcel, Queue, Result};
+
+use crate::engine::Engines;
+use crate::monitor::{Fallback, Monitor};
+use crate::queue::FileQueue;
+use crate::{DataPathConfig, Files, Layout};
+
+/// Makes queues and keeps their statistics. Each method is the body of the
+/// [`DataPath`](tutti_sdk::DataPath) hook of that name.
+pub struct Io {
+    limits: Limits,
+    descriptors_max: u32,
+    engines: Engines,
+    monitor: Arc<Monitor>,
+    /// One for each resolver that has sent an object here.
+    tables: RwLock<Vec<Arc<Files>>>,
+}
+
+impl Io {
+    /// What an object in files can do.
+    pub const CAPABILITIES: &[Capability] = &[
+        Capability::READ,
+        Capability::WRITE,
+        Capability::RESIZE,
+        Capability::DISCARD,
+        Capability::DURABLE,
+    ];
+
+    /// Chooses the engine. `view` holds a [`DataPathView`](crate::DataPathView).
+    pub fn new(config: &DataPathConfig, view: &Parcel) -> Result<Self> {
+        let monitor = Arc::default();
+        Ok(Self {
+            limits: config.limits(&view.decode()?)?,
+            descriptors_max: config.handle_cache_capacity,
+            engines: Engines::new(config.io_engine, &monitor)?,
+            monitor,
+            tables: RwLock::default(),
+        })
+    }
+
+    /// How the host should spread work.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Takes over an object that a resolver has opened.
+    pub fn open<L: Layout>(&self, object: L) -> L {
+        for file in object.files() {
+            self.adopt(file.table());
+            if !file.is_direct() {
+                self.monitor.fall_back(Fallback::Direct, || {
+                    format!(
+                        "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; \
+                         use ext4 or XFS on a local drive",
+                        file.place()
+                    )
+                });
+            }
+        }
+        object
+    }
+
+    fn adopt(&self, table: &Arc<Files>) {
+        let is_among = |known: &[Arc<Files>]| known.iter().any(|known| Arc::ptr_eq(known, table));
+        if is_among(&self.tables.read()) {
+            return;
+        }
+        if self.descriptors_max != 0 {
+            table.set_capacity(self.descriptors_max as usize);
+        }
+        let mut tables = self.tables.write();
+        if !is_among(&tables) {
+            tables.push(table.clone());
+        }
+    }
+
+    /// Makes a queue.
+    pub fn queue<L: Layout>(&self) -> Result<Box<dyn Queue<L>>> {
+        Ok(Box::new(FileQueue::new(self.engines.make()?, self.monitor.clone())?))
+    }
+
+    /// Unpins a region's pages in every queue.
+    pub fn forget_region(&self, id: u64) {
+        self.engines.forget_region(id);
+    }
+
+    /// The engine, the fallbacks and the counters.
+    pub fn diagnostics(&self) -> Diagnostics {
+        let mut diagnostics = Diagnostics::default();
+        self.monitor.report(&mut diagnostics);
+        self.engines.report(&mut diagnostics);
+        Files::report(&self.tables.read(), &mut diagnostics);
+        diagnostics
+    }
+}

@@ -1,0 +1,31 @@
+//! How an object's bytes are spread over files.
+
+use std::sync::Arc;
+
+use tutti_sdk::Target;
+
+use crate::File;
+
+/// A run of an object's bytes that is contiguous in one file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The index into [`Layout::files`].
+    pub drive: usize,
+    /// Where the run starts in that file.
+    pub offset: u64,
+    /// The length in bytes, which is not 0. It may pass the object's end.
+    pub length: u64,
+}
+
+/// A target that keeps each byte at one place in one file, so that [`Io::queue`](crate::Io::queue)
+/// can serve it. These hooks are on the hot path: they must not block or allocate.
+pub trait Layout: Target {
+    /// The object's files, one per drive, in the order of the drives.
+    fn files(&self) -> &[Arc<File>];
+
+    /// The run that starts at the object's byte `offset`.
+    fn locate(&self, offset: u64) -> Extent;
+
+    /// The size as this runtime last saw or set it.
+    fn known_size(&self) -> u64;
+}

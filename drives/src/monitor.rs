@@ -1,0 +1,83 @@
+//! What a datapath counts, and the slower routes that it has had to take.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tutti_sdk::Diagnostics;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Counter {
+    Commands,
+    MergedRequests,
+    RetriedCommands,
+    BouncedBytes,
+    BufferedBytes,
+    EdgeWrites,
+    EdgeLockWaits,
+    RegisteredBufferCommands,
+    DescriptorCacheHits,
+}
+
+const NAMES: [&str; 9] = [
+    "commands",
+    "merged_requests",
+    "retried_commands",
+    "bounced_bytes",
+    "buffered_bytes",
+    "read_modify_write_blocks",
+    "edge_lock_waits",
+    "registered_buffer_commands",
+    "descriptor_cache_hits",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fallback {
+    Uring,
+    Direct,
+    Memlock,
+}
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    counters: [AtomicU64; NAMES.len()],
+    fallbacks: Mutex<BTreeMap<Fallback, String>>,
+}
+
+/// One queue's counts since it last published them, so that counting touches no shared memory.
+#[derive(Default)]
+pub(crate) struct Tally([u64; NAMES.len()]);
+
+impl Tally {
+    pub(crate) fn add(&mut self, counter: Counter, amount: usize) {
+        self.0[counter as usize] += amount as u64;
+    }
+}
+
+impl Monitor {
+    pub(crate) fn publish(&self, tally: &mut Tally) {
+        for (total, amount) in self.counters.iter().zip(&mut tally.0) {
+            if *amount != 0 {
+                total.fetch_add(std::mem::take(amount), Relaxed);
+            }
+        }
+    }
+
+    /// Records and logs the first fallback of each kind.
+    pub(crate) fn fall_back(&self, kind: Fallback, cause_and_remedy: impl FnOnce() -> String) {
+        let mut fallbacks = self.fallbacks.lock();
+        if fallbacks.contains_key(&kind) {
+            return;
+        }
+        let message = cause_and_remedy();
+        fallbacks.insert(kind, message.clone());
+        drop(fallbacks);
+        tracing::warn!("{message}");
+    }
+
+    pub(crate) fn report(&self, into: &mut Diagnostics) {
+        into.fallbacks.extend(self.fallbacks.lock().values().cloned());
+        let totals = self.counters.iter().map(|total| total.load(Relaxed));
+        into.counters.extend(NAMES.into_iter().map(String::from).zip(totals));
+    }
+}

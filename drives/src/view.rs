@@ -1,0 +1,84 @@
+//! What the `nvme` resource shows to resolvers and datapaths, in any plugin.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tutti_sdk::ParcelType;
+
+/// How a drive was granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SliceKind {
+    /// A directory on any filesystem.
+    Directory,
+    /// An NVMe namespace with a mounted filesystem.
+    Pci,
+    /// A block device with no filesystem.
+    Block,
+}
+
+/// A resolver's view of the grant: where names live.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResolverView {
+    /// One per drive, in shard order.
+    pub slices: Vec<ResolverSlice>,
+}
+
+/// One drive, as a resolver sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ResolverSlice {
+    /// How it was granted.
+    pub kind: SliceKind,
+    /// The drive is absent, which only a contract that tolerates it ever sees.
+    pub missing: bool,
+    /// The directory that long names may reach.
+    pub backing_mount_path: PathBuf,
+    /// The directory where short names start.
+    pub view_path: PathBuf,
+}
+
+impl ResolverSlice {
+    /// A drive that is the directory `path`.
+    pub fn directory(path: PathBuf, missing: bool) -> Self {
+        let backing_mount_path = path.clone();
+        Self { kind: SliceKind::Directory, missing, backing_mount_path, view_path: path }
+    }
+}
+
+/// A datapath's view of the grant: how hard each drive may be driven.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DataPathView {
+    /// One per drive, in shard order.
+    pub slices: Vec<DataPathSlice>,
+}
+
+/// One drive, as a datapath sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DataPathSlice {
+    /// How it was granted.
+    pub kind: SliceKind,
+    /// The drive is absent, which only a contract that tolerates it ever sees.
+    pub missing: bool,
+    /// The most queues that may use it at once.
+    pub granted_queues: u32,
+}
+
+impl DataPathSlice {
+    /// A drive that is a directory.
+    pub fn directory(granted_queues: u32, missing: bool) -> Self {
+        Self { kind: SliceKind::Directory, missing, granted_queues }
+    }
+}
+
+impl ParcelType for ResolverView {
+    const TYPE_ID: &'static str = "nvme-resolver-view";
+    const VERSION: u32 = 1;
+}
+
+impl ParcelType for DataPathView {
+    const TYPE_ID: &'static str = "nvme-datapath-view";
+    const VERSION: u32 = 1;
+}

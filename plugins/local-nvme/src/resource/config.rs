@@ -1,0 +1,159 @@
+//! The settings of the `nvme` resource. The fields are in the order of the effective spec.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tutti_drives::DRIVES_MAX;
+use tutti_sdk::Result;
+use tutti_sdk::config::{Check, Empty};
+
+const QUEUES_DEFAULT: i32 = 16;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Config {
+    pub(super) provider: Provider,
+    allocation: Option<Allocation>,
+    config: Option<Empty>,
+}
+
+/// The keys of all providers. A tagged enum would lose the YAML paths in errors.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Provider {
+    #[serde(rename = "type")]
+    pub(super) kind: ProviderType,
+    endpoint: Option<String>,
+    pub(super) paths: Option<Vec<PathBuf>>,
+    pub(super) create: Option<bool>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum ProviderType {
+    Directory,
+    NvmeService,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Allocation {
+    selection: Option<Selection>,
+    device_ids: Option<Vec<i32>>,
+    queues_per_controller: Option<i32>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Selection {
+    Allowed,
+    Explicit,
+    Striped,
+}
+
+fn required<T>(value: Option<T>, check: &Check, parent: &str, key: &str) -> Result<T> {
+    value.ok_or_else(|| check.invalid(parent, format!("missing key `{key}`; add it")))
+}
+
+fn forbid(present: bool, check: &Check, key: &str, owner: &str) -> Result<()> {
+    if !present {
+        return Ok(());
+    }
+    let fault = format!("unknown key `{key}`; remove it, or set `type` to `{owner}`");
+    Err(check.invalid("provider", fault))
+}
+
+fn check_count(drives: usize, check: &Check, key: &str) -> Result<()> {
+    if drives <= DRIVES_MAX as usize {
+        return Ok(());
+    }
+    Err(check.invalid(key, format!("has {drives} drives; list at most {DRIVES_MAX}")))
+}
+
+impl Config {
+    pub(super) fn check(&mut self, check: &mut Check) -> Result<()> {
+        let drives = match self.provider.kind {
+            ProviderType::Directory => self.check_directory(check)?,
+            ProviderType::NvmeService => self.check_service(check)?,
+        };
+        check.set_slices(drives as u32);
+        if self.queues() < 1 {
+            let fault = format!("is {}; write a number from 1 to {}", self.queues(), i32::MAX);
+            return Err(check.invalid("allocation.queues_per_controller", fault));
+        }
+        Ok(())
+    }
+
+    pub(super) fn queues(&self) -> i32 {
+        let asked = self.allocation.as_ref().and_then(|asked| asked.queues_per_controller);
+        asked.unwrap_or(QUEUES_DEFAULT)
+    }
+
+    fn check_directory(&mut self, check: &mut Check) -> Result<usize> {
+        let Provider { endpoint, paths, create, .. } = &mut self.provider;
+        forbid(endpoint.is_some(), check, "endpoint", "nvme-service")?;
+        create.get_or_insert(false);
+        let paths = required(paths.as_mut(), check, "provider", "paths")?;
+        if paths.is_empty() {
+            return Err(check.invalid("provider.paths", "is empty; list a directory per drive"));
+        }
+        check_count(paths.len(), check, "provider.paths")?;
+        let mut seen = HashMap::new();
+        for (index, path) in paths.iter_mut().enumerate() {
+            let key = format!("provider.paths[{index}]");
+            if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
+                return Err(check.invalid(&key, "is empty or has a NUL; write a directory's path"));
+            }
+            *path = check.absolute(&key, path)?.components().collect();
+            if let Some(first) = seen.insert(path.clone(), index) {
+                let fault = format!("repeats `paths[{first}]`; give each drive its own directory");
+                return Err(check.invalid(&key, fault));
+            }
+        }
+        let allocation = self.allocation.get_or_insert_default();
+        allocation.queues_per_controller.get_or_insert(QUEUES_DEFAULT);
+        for (key, present) in [
+            ("allocation.selection", allocation.selection.is_some()),
+            ("allocation.device_ids", allocation.device_ids.is_some()),
+        ] {
+            if present {
+                check.note(key, "has no effect, as `provider.paths` lists the drives");
+            }
+        }
+        Ok(paths.len())
+    }
+
+    fn check_service(&mut self, check: &Check) -> Result<usize> {
+        let Provider { endpoint, paths, create, .. } = &self.provider;
+        forbid(paths.is_some(), check, "paths", "directory")?;
+        forbid(create.is_some(), check, "create", "directory")?;
+        if required(endpoint.as_ref(), check, "provider", "endpoint")?.is_empty() {
+            let fault = "is empty; write an address such as `127.0.0.1:50051`";
+            return Err(check.invalid("provider.endpoint", fault));
+        }
+        let allocation = required(self.allocation.as_mut(), check, "", "allocation")?;
+        if !check.is_from_yaml() {
+            allocation.selection.get_or_insert(Selection::Allowed);
+        }
+        let selection = required(allocation.selection, check, "allocation", "selection")?;
+        required(allocation.queues_per_controller, check, "allocation", "queues_per_controller")?;
+        let ids = allocation.device_ids.get_or_insert_default();
+        check_count(ids.len(), check, "allocation.device_ids")?;
+        let mut seen = HashSet::new();
+        for (index, &id) in ids.iter().enumerate() {
+            let fault = match id {
+                ..0 => format!("is {id}; write a device id of 0 or more"),
+                _ if !seen.insert(id) => format!("repeats device {id}; list each device once"),
+                _ => continue,
+            };
+            return Err(check.invalid(&format!("allocation.device_ids[{index}]"), fault));
+        }
+        let rule = match (selection, ids.len()) {
+            (Selection::Allowed, 0) | (Selection::Explicit, 1) => return Ok(1),
+            (Selection::Striped, drives @ 2..) => return Ok(drives),
+            (Selection::Allowed, _) => "`allowed` takes none",
+            (Selection::Explicit, _) => "`explicit` takes exactly one",
+            (Selection::Striped, _) => "`striped` takes two or more",
+        };
+        let fault = format!("has {} ids, but {rule}; change the list or `selection`", ids.len());
+        Err(check.invalid("allocation.device_ids", fault))
+    }
+}

@@ -1,0 +1,45 @@
+//! The `nvme` resource: drives, from one of several providers.
+
+mod config;
+mod directory;
+
+use config::{Config, ProviderType};
+use tutti_drives::{DataPathView, ResolverView};
+use tutti_sdk::config::Check;
+use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFactory, Result};
+
+/// What a provider has granted.
+pub(crate) struct Nvme {
+    resolver: ResolverView,
+    datapath: DataPathView,
+}
+
+impl ResourceFactory for Nvme {
+    const TYPE: &'static str = "nvme";
+    type Config = Config;
+
+    fn check(config: &mut Config, check: &mut Check) -> Result<()> {
+        config.check(check)
+    }
+
+    fn build(config: Config, context: &ResourceContext) -> Result<Self> {
+        match config.provider.kind {
+            ProviderType::Directory => directory::grant(&config, context),
+            ProviderType::NvmeService => Err(Code::Unsupported.error(
+                "this build cannot lease drives from an `nvme-service`; name their mount points \
+                 with `provider: {type: directory, paths: [...]}`",
+            )),
+        }
+    }
+}
+
+impl Resource for Nvme {
+    fn view(&self, consumer: Consumer) -> Result<Parcel> {
+        match consumer {
+            Consumer::Resolver => Parcel::portable(&self.resolver),
+            Consumer::DataPath => Parcel::portable(&self.datapath),
+            _ => Err(Code::Unsupported
+                .error(format!("`nvme` has no view for {consumer:?}; use a newer plugin"))),
+        }
+    }
+}
