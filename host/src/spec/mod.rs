@@ -7,7 +7,6 @@ mod profile;
 mod relations;
 mod schema;
 mod validate;
-mod yaml;
 
 use std::fs::File;
 use std::io::Read;
@@ -19,6 +18,7 @@ pub use entry::SpecEntry;
 pub use profile::Profile;
 use schema::{Entries, Root, Storage};
 use tutti_sdk::config::parse;
+use tutti_yaml as yaml;
 
 use crate::plugins::{PluginReport, Registry};
 use crate::{Code, Error, Result};

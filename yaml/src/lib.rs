@@ -1,13 +1,13 @@
-//! From a file's bytes to a tree, within fixed limits. No other module uses serde_yaml.
+//! From a file's bytes to a tree, within fixed limits. No other crate uses serde_yaml.
 
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Number, Value};
+use tutti_sdk::{Code, Result};
 
-use crate::{Code, Result};
-
-pub(super) const FILE_BYTES_MAX: usize = 256 << 10;
+/// The largest file that [`read`] takes.
+pub const FILE_BYTES_MAX: usize = 256 << 10;
 const NODES_MAX: usize = 100_000;
 const EXPANDED_BYTES_MAX: usize = 4 << 20;
 /// The scanner's time per token grows with the depth of brackets, and it scans the whole file
@@ -16,7 +16,7 @@ const BRACKETS_MAX: usize = 4096;
 const MERGE_KEY: &str = "<<";
 
 /// The one document in `bytes`, with aliases and merge keys expanded. An empty file gives null.
-pub(super) fn read(bytes: &[u8]) -> Result<Value> {
+pub fn read(bytes: &[u8]) -> Result<Value> {
     let text = decode(bytes)?;
     let mut reader = Reader::default();
     let mut found = Value::Null;
