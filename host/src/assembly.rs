@@ -1,5 +1,8 @@
 //! Building the components of a spec, all or none, and taking them down in order.
 
+use std::sync::atomic::AtomicBool;
+
+use abi_stable::std_types::RArc;
 use serde::Serialize;
 use tutti_sdk::Limits;
 use tutti_sdk::abi::message::{Description, Order, decode};
@@ -30,6 +33,9 @@ pub(crate) struct Parts {
     pub(crate) capabilities: Vec<String>,
     /// Each is at least 1.
     pub(crate) limits: Limits,
+    /// Set once its resource is lost; [`Assembly::check_grant`] then says why.
+    pub(crate) revoked: RArc<AtomicBool>,
+    grant: usize,
 }
 
 struct Grant {
@@ -83,6 +89,8 @@ impl Assembly {
             datapath,
             capabilities: Vec::new(),
             limits: Limits::default(),
+            revoked: grant.resource.revoked(),
+            grant: backend.resource,
         });
         let of_resolver = description(names, parts.resolver.describe())?;
         let of_datapath = description(io, parts.datapath.describe())?;
@@ -91,6 +99,12 @@ impl Assembly {
         parts.capabilities.dedup();
         parts.limits = at_least_one(of_datapath.limits);
         Ok(())
+    }
+
+    /// Fails if the resource of backend number `index` has been revoked.
+    pub(crate) fn check_grant(&self, index: usize) -> Result<()> {
+        let Grant { plan, resource } = &self.grants[self.backends[index].grant];
+        lift(resource.check_grant()).map_err(|error| plan.locate(error))
     }
 
     /// The resources, in the spec's order.

@@ -39,6 +39,7 @@ mod queue;
 mod request;
 mod resolver;
 mod resource;
+mod revoker;
 
 pub use buffer::{Buffer, Destination, Region, Source};
 pub use capability::Capability;
@@ -51,6 +52,7 @@ pub use queue::{Queue, Wait};
 pub use request::{Direction, Request};
 pub use resolver::{Entry, Resolved, Resolver, ResolverFactory};
 pub use resource::{Consumer, Resource, ResourceContext, ResourceFactory};
+pub use revoker::Revoker;
 pub use tracing;
 
 /// The version of this SDK. A host loads plugins built with any SDK of the same major version.

@@ -3,7 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::config::Check;
-use crate::{Parcel, Result};
+use crate::{Parcel, Result, Revoker};
 
 /// Who asks a [`Resource`] for a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,4 +63,6 @@ pub struct ResourceContext {
     pub accel_id: i32,
     /// Whether the backend's contract can start with slices missing.
     pub allow_missing: bool,
+    /// Keep a clone if the grant can be lost while the runtime is running.
+    pub revoker: Revoker,
 }

@@ -47,6 +47,7 @@ pub(super) fn check(shared: &Arc<Shared>, request: &Request<'_>, route: Route) -
         Direction::Write => (Capability::WRITE, RawRequest::WRITE),
     };
     object.backend.require(needs)?;
+    object.backend.check_grant()?;
     let (region, target) = (&claim.region, object.token);
     let raw = RawRequest {
         tag: 0,

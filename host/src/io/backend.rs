@@ -1,8 +1,9 @@
 //! One running backend.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Acquire, Ordering::Relaxed};
 
+use abi_stable::std_types::RArc;
 use tutti_sdk::Limits;
 
 use super::scheduler::Scheduler;
@@ -20,6 +21,7 @@ pub(crate) struct Backend {
     pub(super) scheduler: Scheduler,
     /// The number of [`Booking`]s.
     batches: AtomicU64,
+    revoked: RArc<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ pub(crate) struct Totals {
 impl Backend {
     pub(crate) fn start(shared: &Arc<Shared>, index: usize) -> Result<Arc<Self>> {
         let backend = shared.with_live(|live| {
-            let Parts { id, contract, scheme, capabilities, limits, .. } =
+            let Parts { id, contract, scheme, capabilities, limits, revoked, .. } =
                 &live.assembly.backends[index];
             let info = BackendInfo {
                 id: id.clone(),
@@ -53,6 +55,7 @@ impl Backend {
                 limits: *limits,
                 scheduler: Scheduler::new(limits.queues as usize),
                 batches: AtomicU64::new(0),
+                revoked: revoked.clone(),
             }))
         })?;
         backend.warm_up().inspect_err(|_| backend.stop())?;
@@ -75,6 +78,14 @@ impl Backend {
             "the backend `{}` lacks the capability `{capability}`; use one that has it",
             self.info.id
         )))
+    }
+
+    /// Fails once the backend's resource has been revoked. Until then it costs one load.
+    pub(super) fn check_grant(&self) -> Result<()> {
+        if !self.revoked.load(Acquire) {
+            return Ok(());
+        }
+        self.shared.with_live(|live| live.assembly.check_grant(self.index))
     }
 
     /// Whether a partial commit that has `accepted` requests for this backend may add one.

@@ -1,7 +1,9 @@
 //! The raw interface in terms of the safe traits, with every call guarded.
 
+use std::sync::atomic::AtomicBool;
+
 use abi_stable::sabi_trait::TD_Opaque;
-use abi_stable::std_types::{RStr, RString};
+use abi_stable::std_types::{RArc, RStr, RString};
 
 use super::guard::{Contained, answer};
 use super::message::{Description, encode};
@@ -11,7 +13,8 @@ use super::{
     TargetBox,
 };
 use crate::{
-    Capability, Consumer, DataPath, Limits, Parcel, Resolved, Resolver, Resource, Result, Target,
+    Capability, Consumer, DataPath, Limits, Parcel, Resolved, Resolver, Resource, Result, Revoker,
+    Target,
 };
 
 pub(super) struct Adapter<T>(Contained<T>);
@@ -34,7 +37,15 @@ fn raw(resolved: Resolved) -> RawResolved {
     }
 }
 
-impl<T: Resource> RawResource for Adapter<T> {
+pub(super) struct ResourceAdapter<T>(Contained<T>, Revoker);
+
+impl<T> ResourceAdapter<T> {
+    pub(super) fn new(resource: T, revoker: Revoker) -> Self {
+        Self(Contained::new(resource), revoker)
+    }
+}
+
+impl<T: Resource> RawResource for ResourceAdapter<T> {
     fn resolver_view(&self) -> RawResult<RawParcel> {
         answer(|| Ok(self.0.view(Consumer::Resolver)?.0))
     }
@@ -45,6 +56,14 @@ impl<T: Resource> RawResource for Adapter<T> {
 
     fn shutdown(&mut self) -> RawResult<()> {
         answer(|| self.0.shutdown())
+    }
+
+    fn revoked(&self) -> RArc<AtomicBool> {
+        self.1.flag.clone()
+    }
+
+    fn check_grant(&self) -> RawResult<()> {
+        answer(|| self.1.check())
     }
 }
 

@@ -6,14 +6,14 @@ use abi_stable::sabi_trait::TD_Opaque;
 use abi_stable::std_types::{RStr, RString};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::adapter::Adapter;
+use super::adapter::{Adapter, ResourceAdapter};
 use super::guard::answer;
 use super::message::{Checked, Component, ContractRow, Kind, Manifest, Order, decode, encode};
 use super::{DataPathBox, RawParcel, RawPlugin, RawResult, ResolverBox, ResourceBox};
 use crate::config::{Check, parse};
 use crate::{
     BackendContext, Code, Contract, DataPathFactory, Parcel, ResolverFactory, ResourceContext,
-    ResourceFactory, Result,
+    ResourceFactory, Result, Revoker,
 };
 
 type Checker = fn(&Component) -> Result<Checked>;
@@ -45,9 +45,13 @@ impl Catalog {
         self.add_checker(Kind::Resource, F::TYPE, |component| report(component, F::check));
         self.resources.insert(F::TYPE, |order| {
             let (config, _) = load(&order.component, F::check)?;
-            let context =
-                ResourceContext { accel_id: order.accel_id, allow_missing: order.allow_missing };
-            Ok(ResourceBox::from_value(Adapter::new(F::build(config, &context)?), TD_Opaque))
+            let context = ResourceContext {
+                accel_id: order.accel_id,
+                allow_missing: order.allow_missing,
+                revoker: Revoker::default(),
+            };
+            let resource = ResourceAdapter::new(F::build(config, &context)?, context.revoker);
+            Ok(ResourceBox::from_value(resource, TD_Opaque))
         });
     }
 

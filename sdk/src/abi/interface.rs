@@ -1,9 +1,11 @@
 //! Every type that crosses the boundary. Changing or reordering anything here breaks the ABI.
 #![allow(missing_docs, non_local_definitions, unsafe_code, clippy::undocumented_unsafe_blocks)]
 
+use std::sync::atomic::AtomicBool;
+
 use abi_stable::library::RootModule;
 use abi_stable::sabi_types::VersionStrings;
-use abi_stable::std_types::{RBox, ROption, RResult, RSlice, RStr, RString, RVec};
+use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RStr, RString, RVec};
 use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
 
 use super::PrivateValue;
@@ -61,6 +63,14 @@ pub trait RawResource: Send + Sync {
     fn datapath_view(&self) -> RawResult<RawParcel>;
     #[sabi(last_prefix_field)]
     fn shutdown(&mut self) -> RawResult<()>;
+    /// Set, for good, once the grant is lost.
+    fn revoked(&self) -> RArc<AtomicBool> {
+        RArc::default()
+    }
+    /// Fails with the cause once `revoked` is set.
+    fn check_grant(&self) -> RawResult<()> {
+        RResult::ROk(())
+    }
 }
 
 #[sabi_trait]
