@@ -55,6 +55,7 @@ impl Assembly {
     /// unfinished assembly is the rollback.
     pub(crate) fn build(spec: &EffectiveSpec) -> Result<Self> {
         tracing::debug!("effective spec:\n{spec}");
+        spec.refused.iter().for_each(|file| tracing::warn!("{file}"));
         let mut assembly = Self { backends: Vec::new(), grants: Vec::new() };
         for (index, plan) in spec.resources.iter().enumerate() {
             let backend = spec.backends.iter().find(|backend| backend.resource == index);

@@ -13,7 +13,10 @@ const EXPANDED_BYTES_MAX: usize = 4 << 20;
 /// The scanner's time per token grows with the depth of brackets, and it scans the whole file
 /// before any other limit applies. Their count bounds their depth however they are quoted.
 const BRACKETS_MAX: usize = 4096;
+/// Well below the depth at which a plugin could not decode its settings.
+const LEVELS_MAX: usize = 32;
 const MERGE_KEY: &str = "<<";
+const EXPAND_LESS: &str = "use fewer aliases and values";
 
 /// The one document in `bytes`, with aliases and merge keys expanded. An empty file gives null.
 pub fn read(bytes: &[u8]) -> Result<Value> {
@@ -22,7 +25,11 @@ pub fn read(bytes: &[u8]) -> Result<Value> {
     let mut found = Value::Null;
     for document in serde_yaml::Deserializer::from_str(&text) {
         let value = reader.deserialize(document).map_err(|error| {
-            let remedy = reader.remedy.unwrap_or("fix the YAML there, and indent with spaces");
+            // The one error with no place is serde_yaml's own bound on following aliases.
+            let remedy = reader.remedy.unwrap_or(match error.location() {
+                Some(_) => "fix the YAML there, and indent with spaces",
+                None => EXPAND_LESS,
+            });
             Code::InvalidArgument.error(format!("{error}; {remedy}"))
         })?;
         // A stray `---` makes an empty document, which hides nothing.
@@ -60,6 +67,8 @@ fn refuse<T>(message: impl Into<String>) -> Result<T> {
 struct Reader {
     nodes: usize,
     text_bytes: usize,
+    /// The lists and mappings that are open.
+    levels: usize,
     /// Kept apart from the cause, as serde_yaml appends the line and column to that.
     remedy: Option<&'static str>,
 }
@@ -80,7 +89,20 @@ impl Reader {
         } else {
             return Ok(());
         };
-        self.fail(format!("the document expands to over {limit}"), "use fewer aliases and values")
+        self.fail(format!("the document expands to over {limit}"), EXPAND_LESS)
+    }
+
+    /// Reads the inside of a list or a mapping.
+    fn nested<E: de::Error>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<Value, E>,
+    ) -> Result<Value, E> {
+        if self.levels == LEVELS_MAX {
+            let remedy = "nest less, and use no alias inside its own anchor";
+            return self.fail(format!("values nest over {LEVELS_MAX} levels deep"), remedy);
+        }
+        self.levels += 1;
+        read(self).inspect(|_| self.levels -= 1)
     }
 
     /// Replaces `<<` by the keys of the mappings that it names. Own keys win, then earlier ones.
@@ -144,16 +166,20 @@ impl<'de> Visitor<'de> for &mut Reader {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| items.next_element_seed(&mut *self).transpose()).collect()
+        self.nested(|reader| {
+            std::iter::from_fn(|| items.next_element_seed(&mut *reader).transpose()).collect()
+        })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
-        let mut map = Map::new();
-        while let Some(key) = entries.next_key_seed(Key { reader: self, taken: &map })? {
-            map.insert(key, entries.next_value_seed(&mut *self)?);
-        }
-        self.merge(&mut map)?;
-        Ok(Value::Object(map))
+        self.nested(|reader| {
+            let mut map = Map::new();
+            while let Some(key) = entries.next_key_seed(Key { reader, taken: &map })? {
+                map.insert(key, entries.next_value_seed(&mut *reader)?);
+            }
+            reader.merge(&mut map)?;
+            Ok(Value::Object(map))
+        })
     }
 
     fn visit_enum<A: EnumAccess<'de>>(self, _: A) -> Result<Value, A::Error> {

@@ -16,7 +16,7 @@ pub(crate) use plugin::{Plugin, lift};
 pub use report::{PluginInfo, PluginReport, RefusedPlugin};
 use tutti_sdk::abi::Builtin;
 use tutti_sdk::abi::message::{ContractRow, Kind};
-use tutti_sdk::config::suggest;
+use tutti_sdk::config::{nearest, suggest};
 
 use crate::{Code, Error, Result};
 
@@ -115,18 +115,18 @@ impl Registry {
 
     fn unknown(&self, kind: Kind, name: &str) -> Error {
         let known = self.names(kind);
-        let remedy = if known.is_empty() {
-            format!("put its plugin in `plugins.dirs` or {}", search::PATH_VARIABLE)
-        } else {
-            suggest(name, known)
+        let install = format!("put its plugin in `plugins.dirs` or {}", search::PATH_VARIABLE);
+        let remedy = match nearest(name, &known) {
+            Some(_) => suggest(name, known),
+            None if known.is_empty() => install,
+            None => format!("{}, or {install}", suggest(name, known)),
         };
-        let refused: String = self.refused.iter().map(|file| format!("\n  {file}")).collect();
-        let noun = noun(kind);
-        Code::InvalidArgument.error(if refused.is_empty() {
-            format!("unknown {noun} `{name}`; {remedy}")
-        } else {
-            format!("unknown {noun} `{name}`; if its plugin is not below, {remedy}{refused}")
-        })
+        let mut message = format!("unknown {} `{name}`; {remedy}", noun(kind));
+        if !self.refused.is_empty() {
+            message.push_str("\nIf its plugin is among these, fix that instead:");
+            message.extend(self.refused.iter().map(|file| format!("\n  {file}")));
+        }
+        Code::InvalidArgument.error(message)
     }
 
     /// Every type or contract of a kind, sorted.

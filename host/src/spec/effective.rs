@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tutti_sdk::abi::message::{Checked, Component};
 
 use super::{Profile, dump};
-use crate::plugins::{Plugin, PluginInfo};
+use crate::plugins::{Plugin, PluginInfo, RefusedPlugin};
 use crate::{Error, Result};
 
 /// A valid [`Spec`](crate::Spec) with its defaults filled in, from which runtimes are built.
@@ -24,6 +24,7 @@ pub struct EffectiveSpec {
     pub(super) fields: Map<String, Value>,
     pub(super) notes: Vec<String>,
     pub(super) plugins: Vec<PluginInfo>,
+    pub(crate) refused: Vec<RefusedPlugin>,
 }
 
 impl EffectiveSpec {

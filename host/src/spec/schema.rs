@@ -1,8 +1,10 @@
 //! The keys that the host owns. Plugins own what is left of each entry.
 
+use std::path::PathBuf;
+
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tutti_sdk::config::{nearest, parse};
+use tutti_sdk::config::{literal_path, nearest, parse};
 
 use crate::Result;
 
@@ -28,8 +30,20 @@ pub(super) struct Runtime {
 
 #[derive(Default, Deserialize)]
 pub(super) struct Plugins {
-    pub(super) dirs: Option<Vec<Text>>,
+    pub(super) dirs: Option<Vec<Directory>>,
     pub(super) builtin: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub(super) struct Directory(pub(super) PathBuf);
+
+impl TryFrom<PathBuf> for Directory {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        literal_path(&path).map(|()| Self(path))
+    }
 }
 
 /// The entries as they were written, so that those built in code pass the same parser.

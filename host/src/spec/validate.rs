@@ -44,6 +44,7 @@ pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
         backends,
         plugins,
         notes,
+        refused: checker.registry.refused().into(),
     })
 }
 
