@@ -1,0 +1,149 @@
+//! Plugins of other SDK versions, each derived from the frozen 1.0 interface by a few patches.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tutti::{Code, MemoryKind, Request, Spec, SpecEntry, StorageRuntime};
+use tutti_sdk::VERSION;
+
+use crate::cargo::{self, Patch};
+
+const INTERFACE: &str = "src/interface.rs";
+
+fn variant(name: &str, sdk_version: &str, patches: &[Patch<'_>]) -> PathBuf {
+    let (library, version) = (format!("tutti_plugin_{name}"), format!("\"{sdk_version}\""));
+    let identity =
+        [("Cargo.toml", "tutti_plugin_frozen", &*library), ("Cargo.toml", "\"1.0.0\"", &*version)];
+    cargo::build("tests/fixtures/abi-1.0", name, &[&identity, patches].concat())
+}
+
+fn frozen() -> PathBuf {
+    variant("frozen", "1.0.0", &[])
+}
+
+fn one_method_fewer() -> PathBuf {
+    let declared = "fn diagnostics(&self) -> RawResult<RString> {
+        RResult::ROk(\"{}\".into())
+    }";
+    // Moves the plugin's own body out of the trait.
+    let written = "fn diagnostics(&self)";
+    let moved = "} impl Part { #[allow(dead_code)] fn diagnostics(&self)";
+    variant("fewer", "1.0.0", &[(INTERFACE, declared, ""), ("src/lib.rs", written, moved)])
+}
+
+/// The extra method ends the queue's table, where the frozen and the current interface agree.
+fn one_method_more() -> PathBuf {
+    let end = "done: &mut RVec<RawCompletion>,\n    ) -> RawResult<()>;";
+    let more = format!("{end} fn cancel(&mut self, tag: u64) -> bool {{\n tag == 0\n}}");
+    variant("more", "1.99.0", &[(INTERFACE, end, &more)])
+}
+
+fn with_backend(spec: Spec, name: &str, resource: SpecEntry) -> Spec {
+    let backend = SpecEntry::new(name, name).set("resource", name);
+    spec.resource(resource)
+        .resolver(SpecEntry::new(name, name).set("scheme", name))
+        .datapath(SpecEntry::new(name, name))
+        .backend(backend.set("resolver", name).set("datapath", name))
+}
+
+fn with_variant(spec: Spec, name: &str, dir: PathBuf) -> Spec {
+    with_backend(spec.plugin_dir(dir), name, SpecEntry::new(name, name))
+}
+
+fn current() -> Spec {
+    let ram = SpecEntry::new("memfs", "memory").set("config.capacity_bytes", "1MiB");
+    with_backend(Spec::new(), "memfs", ram)
+}
+
+#[test]
+fn older_and_newer_plugins_work_beside_a_current_one() {
+    let variants =
+        [("frozen", frozen()), ("fewer", one_method_fewer()), ("more", one_method_more())];
+    let spec =
+        variants.into_iter().fold(current(), |spec, (name, dir)| with_variant(spec, name, dir));
+    let runtime = StorageRuntime::new(&spec).unwrap();
+    let plugins = runtime.spec().plugins().iter().map(|one| (&*one.name, &*one.sdk_version));
+    assert_eq!(
+        plugins.collect::<Vec<_>>(),
+        [("fewer", "1.0.0"), ("frozen", "1.0.0"), ("memfs", VERSION), ("more", "1.99.0")]
+    );
+
+    // One batch spans all four, each with a quarter of the memory.
+    let schemes = ["memfs", "frozen", "fewer", "more"];
+    let targets = schemes.map(|scheme| runtime.create(&format!("{scheme}://a"), 6).unwrap());
+    let written = runtime.register(b"0123456789abcdef".into()).unwrap();
+    let read = runtime.allocate(16, MemoryKind::Host).unwrap();
+    let quarters = || targets.iter().zip([0..4, 4..8, 8..12, 12..16]);
+    let writes = quarters().map(|(target, range)| Request::write(target, 1, &written, range));
+    runtime.submit(&writes.collect::<Vec<_>>()).unwrap().wait().status().unwrap();
+    targets.iter().for_each(|target| target.discard(3, 1).unwrap());
+    let reads = quarters().map(|(target, range)| Request::read(target, 0, &read, range));
+    runtime.submit(&reads.collect::<Vec<_>>()).unwrap().wait().status().unwrap();
+    assert_eq!(&*read.bytes().unwrap(), b"\x0001\0\x0045\0\x0089\0\0cd\0");
+
+    for (scheme, target) in schemes.into_iter().zip(&targets) {
+        let [a, b] = ["a", "b"].map(|name| format!("{scheme}://{name}"));
+        target.resize(9).and_then(|()| target.flush()).unwrap();
+        runtime.rename(&a, &b).unwrap();
+        let listed = runtime.list(&b).unwrap().into_iter().map(|object| (object.uri, object.size));
+        assert_eq!(listed.collect::<Vec<_>>(), [(b.clone(), 9)]);
+        runtime.remove(&b).unwrap();
+        assert_eq!(runtime.open(&b).unwrap_err().code(), Code::NotFound);
+    }
+
+    // The method that `fewer` lacks gives its default.
+    let statistics = runtime.statistics().unwrap();
+    let engines: Vec<_> = statistics.iter().map(|backend| &*backend.engine).collect();
+    assert_eq!(engines, ["memcpy", "frozen", "", "more"]);
+
+    // Each field of a 1.0 message still arrives.
+    assert_eq!(statistics[1].fallbacks, ["slow"]);
+    assert_eq!(statistics[1].counters["turns"], 1);
+    assert_eq!(targets[1].long_uri(), "frozen:///a");
+    assert_eq!(runtime.spec().notes()[0], r#"["storage.backends[1].config",false]"#);
+    let backend = runtime.backends().nth(1).unwrap();
+    assert_eq!((backend.queues, backend.batches_in_flight, backend.batch_requests), (3, 5, 7));
+    assert!(backend.supports(tutti::Capability::DURABLE));
+    runtime.shutdown(Duration::MAX).unwrap();
+}
+
+#[track_caller]
+fn assert_refused(name: &str, sdk_version: &str, patches: &[Patch<'_>], cause: &str) {
+    let dir = variant(name, sdk_version, patches);
+    let spec = current().plugin_dir(&dir).plugin_dir(frozen());
+    let report = spec.plugins();
+    let [refused] = &report.refused[..] else { panic!("{report:?}") };
+    assert!(refused.path.ends_with(&format!("libtutti_plugin_{name}.so")), "{refused}");
+    let versions =
+        format!("built with SDK {sdk_version} and this host with SDK {VERSION}, {cause}");
+    assert!(refused.reason.contains(&versions) && refused.reason.len() < 400, "{refused}");
+    assert_eq!(report.loaded[0].name, "frozen");
+    spec.validate().unwrap();
+    let error = with_variant(spec, name, dir).validate().unwrap_err();
+    assert!(error.message().contains(&refused.to_string()), "{error}");
+}
+
+#[test]
+fn another_major_is_refused() {
+    assert_refused("major", "2.0.0", &[], "which is another major version");
+}
+
+#[test]
+fn a_changed_signature_is_refused() {
+    let patches =
+        [(INTERFACE, "id: u64) ->", "id: u32) ->"), ("src/lib.rs", "_: u64) ->", "_: u32) ->")];
+    assert_refused("changed", "1.7.0", &patches, "and their interfaces differ");
+}
+
+#[test]
+fn a_changed_optional_method_is_refused() {
+    let (old, new) = ("fn diagnostics(&self)", "fn diagnostics(&self, _verbose: bool)");
+    let patches = [(INTERFACE, old, new), ("src/lib.rs", old, new)];
+    assert_refused("optional", "1.7.0", &patches, "and their interfaces differ");
+}
+
+#[test]
+fn a_grown_request_is_refused() {
+    let patch = (INTERFACE, "pub flags: u64,", "pub flags: u64, pub priority: u64,");
+    assert_refused("grown", "1.7.0", &[patch], "and their interfaces differ");
+}
