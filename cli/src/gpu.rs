@@ -8,13 +8,10 @@ use crate::failure::{Failure, Outcome};
 pub(crate) fn require(spec: Spec, asked: Option<u16>) -> Outcome<Spec> {
     let own = spec.validate()?.accel_id();
     let id = asked.map_or(own.max(0), i32::from);
-    let missing = |cause: &str| Failure::Skipped(format!("this needs GPU {id}: {cause}"));
-    let present = tutti::accelerators()?.len();
-    match present {
-        0 => Err(missing("none was found; run it on a machine with an NVIDIA GPU and driver")),
-        _ if id as usize >= present => {
-            Err(missing(&format!("there are only {present}; pass a lower --gpu")))
-        }
-        _ => Ok(spec.profile(Profile::Cuda).accel_id(id)),
-    }
+    let cause = match tutti::accelerators()?.len() {
+        0 => "none was found; run it on a machine with an NVIDIA GPU and driver".into(),
+        present if id as usize >= present => format!("{present} were found; pass a lower --gpu"),
+        _ => return Ok(spec.profile(Profile::Cuda).accel_id(id)),
+    };
+    Err(Failure::Skipped(format!("this needs GPU {id}: {cause}")))
 }

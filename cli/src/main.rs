@@ -1,6 +1,7 @@
 //! The `tutti` command. `docs/command-line.md` is its manual.
 
 mod bench;
+mod conformance;
 mod failure;
 mod get;
 mod gpu;
@@ -43,6 +44,8 @@ enum Command {
     /// Measure a backend, and verify what it moved
     #[command(subcommand)]
     Bench(bench::Workload),
+    /// Check that a backend behaves as every backend must
+    Conformance(conformance::Conformance),
 }
 
 impl Command {
@@ -56,6 +59,7 @@ impl Command {
             Self::Stat(command) => command.run(),
             Self::Rm(command) => command.run(),
             Self::Bench(workload) => workload.run(),
+            Self::Conformance(command) => command.run(),
         }
     }
 }

@@ -1,0 +1,189 @@
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::sandbox::{Running, Sandbox, exited, wait_until};
+
+const KV: &str = "bench kv --layers 3 --ctx-tokens 1024 --hit-pct 50 --tensor-kb 8";
+const IO: &str = "bench io --size 256KiB --seconds 0.03";
+
+/// Checks what every benchmark's JSON has, and gives the summary.
+#[track_caller]
+fn summary(report: &Value) -> &Value {
+    let keys: Vec<_> = report.as_object().unwrap().keys().collect();
+    assert_eq!(keys, ["system", "config", "rounds", "summary"]);
+    let (system, summary) = (&report["system"], &report["summary"]);
+    assert!(system["kernel"].as_str().unwrap().starts_with("Linux"));
+    assert!(system["plugins"][0]["origin"].as_str().unwrap().ends_with(".so"));
+    assert!(!system["engine"].as_str().unwrap().is_empty() && system["fallbacks"].is_array());
+    assert_eq!(report["rounds"].as_array().unwrap().len(), 2);
+    assert!(summary["iops"].as_f64().unwrap() > 0.0);
+    let latency = ["p50", "p99", "p999"].map(|key| summary["latency_us"][key].as_f64().unwrap());
+    assert!(latency.is_sorted() && latency[0] > 0.0, "{latency:?}");
+    assert_eq!(summary["verified"], true);
+    summary
+}
+
+#[test]
+fn kv_runs_in_a_scratch_directory_and_removes_it() {
+    let sandbox = Sandbox::new();
+    let before = sandbox.names(".");
+    let report = sandbox.json(KV);
+    // Two rounds of two requests, each of four chunks with a K and a V in three layers.
+    assert_eq!(summary(&report)["bytes"], 2 * 2 * 4 * 2 * 3 * 8192);
+    assert!(report["summary"]["bytes_per_second"].as_f64().unwrap() > 0.0);
+    assert!(report["summary"]["cpu_seconds_per_gb"].as_f64().unwrap() > 0.0);
+    assert_eq!(report["config"]["backend"]["contract"], "ext4-local-nvme");
+    assert!(report["system"]["drives"][0]["filesystem"].is_string());
+    let text = sandbox.succeeds(KV);
+    for part in ["libtutti_plugin_local_nvme.so", "Throughput", "Verified: every byte"] {
+        assert!(text.contains(part), "{text}");
+    }
+    assert_eq!(sandbox.names("."), before);
+}
+
+#[test]
+fn kv_runs_on_memfs_at_any_hit_rate() {
+    let sandbox = Sandbox::new();
+    let kv = "bench kv -c memfs.yaml --full --layers 1 --chunk-tokens 65536 --tensor-kb 1";
+    for hits in [0, 90, 100] {
+        let report = sandbox.json(&format!("{kv} --hit-pct {hits} --compute-us 7"));
+        assert_eq!(summary(&report)["operations"], 2 * 2 * 2 * 2);
+        assert_eq!(report["config"]["parameters"]["compute_us"], 7);
+    }
+    assert_eq!(sandbox.json(&format!("{kv} --no-verify"))["summary"]["verified"], false);
+}
+
+#[test]
+fn io_verifies_every_access_pattern_and_spares_the_users_objects() {
+    let sandbox = Sandbox::new();
+    sandbox.write("drive/io", "mine");
+    for access in ["read", "write", "randread", "randwrite"] {
+        for mode in ["--threads 2 --depth 5", "--batch --block-size 1536"] {
+            let report = sandbox.json(&format!("{IO} -c local.yaml --rw {access} {mode}"));
+            summary(&report);
+            let directory = report["system"]["drives"][0]["directory"].as_str().unwrap();
+            assert_eq!(Path::new(directory), sandbox.path("drive"));
+        }
+    }
+    assert_eq!(sandbox.names("drive"), ["io"]);
+    assert_eq!(sandbox.read("drive/io"), b"mine");
+}
+
+#[test]
+fn io_fails_below_its_floor() {
+    let sandbox = Sandbox::new();
+    sandbox.succeeds(&format!("{IO} -c memfs.yaml --min-iops 1"));
+    let slow = sandbox.command(&format!("{IO} -c memfs.yaml --min-iops 99999999999")).output();
+    exited(slow.unwrap(), 1, "below --min-iops");
+}
+
+#[test]
+fn open_is_compared_with_system_calls_where_objects_are_files() {
+    let sandbox = Sandbox::new();
+    let local = sandbox.json("bench open --objects 5");
+    assert!(summary(&local)["bare_ratio"].as_f64().unwrap() > 0.0);
+    let memfs = sandbox.json("bench open --objects 70 -c memfs.yaml");
+    assert!(summary(&memfs)["speedup"].as_f64().unwrap() > 0.0);
+    assert!(memfs["summary"].get("bare_ratio").is_none());
+}
+
+/// Overwrites the first bytes of each file whose name ends with `label`, as a bad drive might.
+fn corrupt(directory: &Path, label: &str) {
+    for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.to_str().unwrap().ends_with(label) {
+            // The benchmark may have removed it by now.
+            let file = OpenOptions::new().write(true).open(path);
+            let _ = file.and_then(|file| file.write_all_at(b"corrupt!", 0));
+        }
+    }
+}
+
+#[test]
+fn corrupt_data_fails_the_benchmark_and_gives_no_figure() {
+    let sandbox = Sandbox::new();
+    let kv = format!("{KV} --requests 100000");
+    let io = "bench io --size 64KiB --seconds 0.5";
+    for (arguments, label, place) in [
+        (&kv[..], ".kvlw_1", "K of layer 0 of chunk 1"),
+        (&kv, ".kvlw_3", "block 0"),
+        (io, ".io", "block 0"),
+        (&format!("{io} --batch"), ".io", "block 0"),
+    ] {
+        let mut bench = sandbox.start(&format!("{arguments} -c local.yaml"));
+        wait_until(|| {
+            corrupt(&sandbox.path("drive"), label);
+            bench.has_ended()
+        });
+        let output = exited(exited(bench.finish(), 1, "verification failed"), 1, place);
+        assert!(output.stdout.is_empty() && sandbox.names("drive").is_empty());
+    }
+}
+
+/// A long benchmark that has made an object in its scratch directory in `out`.
+fn under_way(sandbox: &Sandbox, arguments: &str) -> Running {
+    let bench = sandbox.start(&format!("{arguments} --directory out"));
+    let has_objects = |name: &String| !sandbox.names(&format!("out/{name}")).is_empty();
+    wait_until(|| sandbox.names("out").iter().any(has_objects));
+    bench
+}
+
+#[test]
+fn an_interrupted_benchmark_removes_its_scratch_directory() {
+    let sandbox = Sandbox::new();
+    let (io, kv) = ("bench io --size 64KiB --seconds 9999", format!("{KV} --requests 1000000"));
+    for (arguments, signal) in
+        [(io, Signal::INT), (&format!("{io} --batch"), Signal::TERM), (&kv, Signal::INT)]
+    {
+        let mut bench = under_way(&sandbox, arguments);
+        bench.signal(signal);
+        wait_until(|| bench.has_ended());
+        assert_eq!(bench.finish().status.signal(), Some(signal.as_raw()));
+        assert!(sandbox.names("out").is_empty());
+    }
+}
+
+#[test]
+fn the_next_benchmark_removes_what_a_killed_one_left() {
+    let sandbox = Sandbox::new();
+    drop(under_way(&sandbox, "bench io --size 64KiB --seconds 9999"));
+    assert_eq!(sandbox.names("out").len(), 1);
+    sandbox.succeeds(&format!("{IO} --directory out"));
+    assert!(sandbox.names("out").is_empty());
+}
+
+#[test]
+fn bad_input_is_refused_and_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let before = sandbox.names(".");
+    for (arguments, status, message) in [
+        ("io --size 15EiB", 1, "is free"),
+        ("io --size 15EiB --batch --block-size 512", 1, "is free"),
+        ("io --size 1PiB -c local.yaml", 1, "is free"),
+        ("io --size 1PiB -c memfs.yaml", 1, "of memory"),
+        ("io --directory absent", 1, "absent"),
+        ("io -c memfs.yaml --scheme file", 1, "`memfs`"),
+        ("io -c memfs.yaml --directory out", 2, "--directory"),
+        ("io --size 1KiB", 2, "less than one block"),
+        ("io --block-size 100", 2, "multiple of 512"),
+        ("io --seconds NaN", 2, "--seconds"),
+        ("io --depth 0", 2, "--depth"),
+        ("io --batch --depth 4", 2, "--depth"),
+        ("io --gpu 0", 2, "--memory device"),
+        ("io --memory device --gpu 999", 77, "GPU 999"),
+        ("kv --memory device --gpu 999", 77, "GPU 999"),
+        ("kv --hit-pct 101", 2, "--hit-pct"),
+        ("kv --ctx-tokens 255", 2, "one chunk"),
+        ("kv --ctx-tokens 1073741824 --chunk-tokens 1", 2, "fewer layers"),
+        ("kv --striped", 2, "at least two"),
+        ("kv --single --directory out --directory drive", 2, "once"),
+        ("open --objects 0", 2, "--objects"),
+    ] {
+        sandbox.fails(&format!("bench {arguments}"), status, message);
+    }
+    assert_eq!(sandbox.names("."), before);
+}

@@ -1,0 +1,71 @@
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::sandbox::{MEMFS, Sandbox, TUTTI, exited};
+
+fn named<'a>(plugins: &'a Value, name: &str) -> &'a Value {
+    plugins.as_array().unwrap().iter().find(|plugin| plugin["name"] == name).expect(name)
+}
+
+#[test]
+fn plugins_come_from_shared_objects() {
+    let sandbox = Sandbox::new();
+    let (plugins, text) = (sandbox.json("plugins"), sandbox.succeeds("plugins"));
+    for (name, contract) in [("memfs", "memfs"), ("local-nvme", "ext4-local-nvme")] {
+        let plugin = named(&plugins, name);
+        let keys: Vec<_> = plugin.as_object().unwrap().keys().collect();
+        assert_eq!(keys, ["name", "version", "sdk_version", "origin", "contracts"]);
+        assert_eq!(plugin["contracts"], json!([contract]));
+        let origin = plugin["origin"].as_str().unwrap();
+        assert!(origin.ends_with(".so") && Path::new(origin).is_file(), "{origin}");
+        assert!(text.contains(origin), "{text}");
+    }
+}
+
+#[test]
+fn a_binary_on_its_own_has_the_same_plugins_built_in() {
+    let sandbox = Sandbox::new();
+    fs::hard_link(TUTTI, sandbox.path("out/tutti")).unwrap();
+    let mut alone = sandbox.program(sandbox.path("out/tutti"));
+    let output = exited(alone.args(["plugins", "--json"]).output().unwrap(), 0, "");
+    let built_in: Value = serde_json::from_slice(&output.stdout).unwrap();
+    for plugin in sandbox.json("plugins").as_array().unwrap() {
+        // Other crates' tests may have left their own plugins beside the binary.
+        if plugin["name"].as_str().is_some_and(|name| name == "memfs" || name.ends_with("-nvme")) {
+            assert_eq!(named(&built_in, plugin["name"].as_str().unwrap())["origin"], "built-in");
+        }
+    }
+    assert!(built_in.as_array().unwrap().len() >= 2);
+}
+
+#[test]
+fn a_refused_plugin_file_is_reported_and_stops_no_other() {
+    let sandbox = Sandbox::new();
+    sandbox.write("out/libtutti_plugin_junk.so", "not a library");
+    sandbox.write("junk.yaml", format!("plugins: {{dirs: [out]}}{MEMFS}"));
+    let output = sandbox.command("plugins -c junk.yaml --json").output().unwrap();
+    let output = exited(output, 0, "libtutti_plugin_junk.so");
+    named(&serde_json::from_slice(&output.stdout).unwrap(), "memfs");
+}
+
+#[test]
+fn check_prints_the_effective_spec() {
+    let sandbox = Sandbox::new();
+    let text = sandbox.succeeds("check memfs.yaml");
+    assert!(text.starts_with("accelerator.profile = \"HOST\"\nruntime.accel_id = -1\n"), "{text}");
+    assert_eq!(sandbox.succeeds("check -c memfs.yaml"), text);
+    let json = sandbox.json("check memfs.yaml");
+    assert_eq!(json["storage.resources[0].config.capacity_bytes"], 1 << 30);
+}
+
+#[test]
+fn check_names_the_fault() {
+    let sandbox = Sandbox::new();
+    sandbox.write("bad.yaml", MEMFS.replace("type: memory", "type: memroy"));
+    sandbox.fails("check bad.yaml", 1, "storage.resources[0]");
+    sandbox.fails("check absent.yaml", 1, "absent.yaml");
+    sandbox.fails("check", 2, "CONFIG");
+    sandbox.fails("chekc", 2, "check");
+}

@@ -1,0 +1,9 @@
+//! Runs the real binary, as a user would.
+
+mod bench;
+mod conformance;
+mod get;
+mod inspect;
+mod objects;
+mod put;
+mod sandbox;
