@@ -5,10 +5,11 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use tutti_sdk::{Capability, Diagnostics, Limits, Parcel, Queue, Result};
 
+use crate::config::EngineChoice;
 use crate::engine::Engines;
 use crate::monitor::{Fallback, Monitor};
 use crate::queue::FileQueue;
-use crate::{DataPathConfig, Files, Layout};
+use crate::{Batcher, DataPathConfig, File, Files, Layout};
 
 /// Makes queues and keeps their statistics. Each method is the body of the
 /// [`DataPath`](tutti_sdk::DataPath) hook of that name.
@@ -43,6 +44,14 @@ impl Io {
         })
     }
 
+    /// For a resolver's own I/O, which is granted no rings.
+    pub fn on_threads() -> Result<Self> {
+        let monitor = Arc::default();
+        let engines = Engines::new(EngineChoice::Threads, &monitor)?;
+        let (limits, descriptors_max, tables) = Default::default();
+        Ok(Self { limits, descriptors_max, engines, monitor, tables })
+    }
+
     /// How the host should spread work.
     pub fn limits(&self) -> Limits {
         self.limits
@@ -50,19 +59,22 @@ impl Io {
 
     /// Takes over an object that a resolver has opened.
     pub fn open<L: Layout>(&self, object: L) -> L {
-        for file in object.files() {
-            self.adopt(file.table());
-            if !file.is_direct() {
-                self.monitor.fall_back(Fallback::Direct, || {
-                    format!(
-                        "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; \
-                         use ext4 or XFS on a local drive",
-                        file.place()
-                    )
-                });
-            }
-        }
+        object.files().iter().for_each(|file| self.watch(file));
         object
+    }
+
+    /// Applies the config to a file that a resolver has opened, and counts it in the statistics.
+    pub fn watch(&self, file: &File) {
+        self.adopt(file.table());
+        if !file.is_direct() {
+            self.monitor.fall_back(Fallback::Direct, || {
+                format!(
+                    "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; use \
+                     ext4 or XFS on a local drive",
+                    file.place()
+                )
+            });
+        }
     }
 
     fn adopt(&self, table: &Arc<Files>) {
@@ -82,6 +94,11 @@ impl Io {
     /// Makes a queue.
     pub fn queue<L: Layout>(&self) -> Result<Box<dyn Queue<L>>> {
         Ok(Box::new(FileQueue::new(self.engines.make()?, self.monitor.clone())?))
+    }
+
+    /// Makes a queue for blocking batches.
+    pub fn batcher(&self) -> Result<Batcher> {
+        Ok(Batcher::new(self.engines.make()?, self.monitor.clone()))
     }
 
     /// Unpins a region's pages in every queue.

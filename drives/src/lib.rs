@@ -6,22 +6,26 @@
 //! | Target | A [`Layout`] over [`File`]s |
 //! | DataPath | An [`Io`], made from a [`DataPathConfig`], whose queues serve any layout |
 
+mod batcher;
 mod config;
 mod directory;
 mod engine;
 mod file;
 mod io;
 mod layout;
+mod lock_table;
 mod monitor;
 mod queue;
 mod sys;
 mod view;
 
+pub use batcher::{Batcher, Block};
 pub use config::DataPathConfig;
 pub use directory::{Directory, Place};
 pub use file::{File, Files, OpeningSize};
 pub use io::Io;
 pub use layout::{Extent, Layout};
+pub use lock_table::{Hold, LockTable};
 pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
 
 /// The most drives that one resource may have.

@@ -40,4 +40,7 @@ pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Su
 pub use spec::{EffectiveSpec, Profile, Spec, SpecEntry};
 pub use target::Target;
 pub use tutti_sdk::config::ByteSize;
-pub use tutti_sdk::{Capability, Code, Direction, Error, Result};
+pub use tutti_sdk::{
+    Capability, Code, Direction, DriveHealth, Error, Findings, Health, Maintenance, Progress,
+    Result,
+};

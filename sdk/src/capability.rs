@@ -27,6 +27,12 @@ impl Capability {
     pub const RENAME: Self = Self("rename");
     /// [`Resolver::list`](crate::Resolver::list).
     pub const LIST: Self = Self("list");
+    /// [`Resolver::health`](crate::Resolver::health).
+    pub const HEALTH: Self = Self("health");
+    /// [`Resolver::maintain`](crate::Resolver::maintain), for scrubbing.
+    pub const SCRUB: Self = Self("scrub");
+    /// [`Resolver::maintain`](crate::Resolver::maintain), for rebuilding and replacing drives.
+    pub const REBUILD: Self = Self("rebuild");
 
     /// The name that reports show.
     pub fn name(self) -> &'static str {

@@ -4,15 +4,15 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::capability::unimplemented;
 use crate::config::Check;
-use crate::{BackendContext, Capability, Parcel, Result};
+use crate::{BackendContext, Capability, Health, Maintenance, Parcel, Progress, Result};
 
 /// Keeps a backend's names. A *name* is the text after `://`, exactly as the user wrote it.
 ///
 /// Every hook is called from the user's threads, several at once, and may block. The host puts the
 /// URI in front of error messages. Names are untrusted: none may reach outside the resource.
 pub trait Resolver: Send + Sync + 'static {
-    /// Which of [`Capability::CREATE`], [`Capability::RENAME`] and [`Capability::LIST`] work.
-    /// Asked once.
+    /// Which of [`Capability::CREATE`], [`Capability::RENAME`], [`Capability::LIST`],
+    /// [`Capability::HEALTH`], [`Capability::SCRUB`] and [`Capability::REBUILD`] work. Asked once.
     fn capabilities(&self) -> &[Capability] {
         &[]
     }
@@ -43,6 +43,20 @@ pub trait Resolver: Send + Sync + 'static {
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         let _ = prefix;
         unimplemented("list")
+    }
+
+    /// Examines the drives and objects, and changes nothing.
+    fn health(&self) -> Result<Health> {
+        unimplemented("health")
+    }
+
+    /// Does the next second or so of `task`, and brings `progress` up to date.
+    ///
+    /// The host calls this until `progress.finished` is set, but may stop after any call, and other
+    /// I/O goes on meanwhile. Store enough for a later run not to start from the beginning.
+    fn maintain(&self, task: &Maintenance, progress: &mut Progress) -> Result<()> {
+        let _ = (task, progress);
+        unimplemented("maintain")
     }
 }
 

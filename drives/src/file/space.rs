@@ -101,6 +101,13 @@ impl File {
         Err(EdgeLock::timed_out(self))
     }
 
+    /// Makes the size and completed writes durable. The caller must remember a failure, as a later
+    /// call may succeed although the data is gone.
+    pub fn sync_data(self: &Arc<Self>) -> Result<()> {
+        let handle = self.handle()?;
+        retry_on_intr(|| fs::fdatasync(&handle)).map_err(|error| self.error("flush", error))
+    }
+
     /// Makes the file's name, size and completed writes durable. After a failure, it fails for as
     /// long as the file is open.
     pub fn flush(self: &Arc<Self>) -> Result<()> {

@@ -22,7 +22,16 @@ pub(crate) fn generation(file: impl AsFd) -> Option<libc::c_long> {
 impl LockFd {
     /// Takes a write lock on `bytes` without waiting, and says whether it got it.
     pub(crate) fn try_lock(&self, bytes: &Range<u64>) -> io::Result<bool> {
-        match self.set_lock(libc::F_WRLCK, bytes) {
+        self.try_set(libc::F_WRLCK, bytes)
+    }
+
+    /// The same for a read lock.
+    pub(crate) fn try_share(&self, bytes: &Range<u64>) -> io::Result<bool> {
+        self.try_set(libc::F_RDLCK, bytes)
+    }
+
+    fn try_set(&self, kind: libc::c_int, bytes: &Range<u64>) -> io::Result<bool> {
+        match self.set_lock(kind, bytes) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                 Ok(false)
             }

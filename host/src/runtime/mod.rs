@@ -2,6 +2,7 @@
 
 mod allocate;
 pub(crate) mod gate;
+mod maintain;
 mod names;
 pub(crate) mod shared;
 mod statistics;

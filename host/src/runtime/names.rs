@@ -123,7 +123,7 @@ fn open_threads(opens: usize) -> usize {
 
 impl Core {
     /// Runs `call` on the backend and name that `uri` gives, with the URI in any error.
-    fn at<T>(
+    pub(super) fn at<T>(
         &self,
         uri: &str,
         needs: Option<Capability>,

@@ -6,7 +6,7 @@ use abi_stable::sabi_trait::TD_Opaque;
 use abi_stable::std_types::{RArc, RStr, RString};
 
 use super::guard::{Contained, answer};
-use super::message::{Description, encode};
+use super::message::{Description, decode, encode};
 use super::queue::QueueAdapter;
 use super::{
     QueueBox, RawDataPath, RawParcel, RawResolved, RawResolver, RawResource, RawResult, RawTarget,
@@ -90,6 +90,18 @@ impl<T: Resolver> RawResolver for Adapter<T> {
 
     fn list(&self, prefix: RStr<'_>) -> RawResult<RString> {
         answer(|| encode(&self.0.list(&prefix)?))
+    }
+
+    fn health(&self) -> RawResult<RString> {
+        answer(|| encode(&self.0.health()?))
+    }
+
+    fn maintain(&self, task: RStr<'_>, progress: RStr<'_>) -> RawResult<RString> {
+        answer(|| {
+            let mut progress = decode(&progress)?;
+            self.0.maintain(&decode(&task)?, &mut progress)?;
+            encode(&progress)
+        })
     }
 }
 

@@ -84,6 +84,14 @@ pub trait RawResolver: Send + Sync {
     /// A list of [`Entry`](crate::Entry).
     #[sabi(last_prefix_field)]
     fn list(&self, prefix: RStr<'_>) -> RawResult<RString>;
+    /// A [`Health`](crate::Health).
+    fn health(&self) -> RawResult<RString> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `health`").into())
+    }
+    /// Takes a [`Maintenance`](crate::Maintenance); takes and gives a [`Progress`](crate::Progress).
+    fn maintain(&self, _task: RStr<'_>, _progress: RStr<'_>) -> RawResult<RString> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `maintain`").into())
+    }
 }
 
 #[sabi_trait]
