@@ -27,6 +27,9 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SKIPPED = 77
 # `tutti bench` measures two rounds, so its peer does too.
 ROUNDS = 2
+# tutti's buffers are on transparent huge pages, which can double the rate of large transfers. fio
+# has no flag for those, but with this glibc 2.35 and later ask for them in `malloc`.
+HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def fio_round(setup: Setup, case: Case) -> float:
         timed += [f"--ramp_time={round(setup.seconds * 1000 / 3)}ms"]
         with contextlib.chdir(directories[0]):
             run(shared + fill + jobs)
-            output = run(shared + timed + jobs)
+            output = run(HUGE_PAGES + shared + timed + jobs)
     # Notes may come before the JSON.
     job = json.loads(output[output.index("{") :])["jobs"][0]
     return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])

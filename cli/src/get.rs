@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, PROC_SUPER_MAGIC, access, statfs};
@@ -120,15 +120,15 @@ fn parent(path: &Path) -> &Path {
 /// A file beside `path` that removes itself, with the owner and mode of the one that it replaces.
 fn partial_file(path: &Path, old: Option<&Metadata>) -> io::Result<tempfile::NamedTempFile> {
     temporary::sweep_directory(parent(path));
-    let mode = Permissions::from_mode(old.map_or(0o666, |old| old.mode() & 0o777));
+    let mode = old.map_or(0o666, |old| old.mode() & 0o777);
+    let create = |path: &Path| OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
     let partial = tempfile::Builder::new()
         .prefix(&format!("{}.", temporary::name()))
-        .permissions(mode.clone())
-        .tempfile_in(parent(path))?;
+        .make_in(parent(path), create)?;
     if let Some(old) = old {
         // Only root may give a file away, and some filesystems have neither owners nor modes.
         let _ = fchown(partial.as_file(), Some(old.uid()), Some(old.gid()));
-        let _ = partial.as_file().set_permissions(mode);
+        let _ = partial.as_file().set_permissions(Permissions::from_mode(mode));
     }
     Ok(partial)
 }

@@ -6,7 +6,7 @@ use indicatif::ProgressBar;
 use serde_json::Value;
 use tempfile::TempDir;
 use tutti::{
-    BackendInfo, Capability, Code, Error, MemoryKind, Request, Result, Spec, SpecEntry,
+    BackendInfo, Capability, Error, MemoryKind, Request, Result, Spec, SpecEntry,
     StorageRuntime, Target,
 };
 
@@ -186,17 +186,13 @@ impl Rig {
 fn scratch_in(parent: &Path) -> Result<TempDir> {
     temporary::sweep_directory(parent);
     let prefix = format!("{}.", temporary::name());
-    let made = std::path::absolute(parent)
-        .and_then(|parent| tempfile::Builder::new().prefix(&prefix).tempdir_in(parent));
+    let made = parent.canonicalize();
+    let made = made.and_then(|parent| tempfile::Builder::new().prefix(&prefix).tempdir_in(parent));
     made.map_err(|error| {
-        let code = Error::io("", &error).code();
-        let (parent, cause) = (parent.display(), error.kind());
-        Code::error(
-            code,
-            format!(
-                "cannot make a scratch directory in {parent}: {cause}; pass another --directory"
-            ),
-        )
+        Error::io("", &error).code().error(format!(
+            "cannot make a scratch directory in {}: {error}; pass another --directory",
+            parent.display()
+        ))
     })
 }
 
