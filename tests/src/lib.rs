@@ -1,5 +1,6 @@
 //! What the test programs in `tests/` share.
 
+pub mod scripted;
 mod stores;
 
-pub use stores::{Store, local, memfs, spec, striped};
+pub use stores::{Standard, Store, local, memfs, spec, striped};

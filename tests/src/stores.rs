@@ -66,7 +66,18 @@ pub struct Store {
     _root: Option<TempDir>,
 }
 
+/// A name for test names, and a way to make the store.
+pub type Standard = (&'static str, fn() -> Store);
+
 impl Store {
+    /// Every standard backend, on every route that it can take.
+    pub const STANDARD: &[Standard] = &[
+        ("memfs", Self::memfs),
+        ("local_io_uring", || Self::local("io_uring")),
+        ("local_threads", || Self::local("threads")),
+        ("local_tmpfs", || Self::local_in(Path::new("/dev/shm"), "auto")),
+    ];
+
     /// memfs, with room for 64 MiB.
     pub fn memfs() -> Self {
         Self { spec: memfs(spec(), 64 << 20), scheme: "memfs", drives: Vec::new(), _root: None }

@@ -2,7 +2,6 @@
 //!
 //! `TUTTI_TEST_SEED` sets the seed, and `TUTTI_TEST_GPU` the GPU (default 0).
 
-use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -14,18 +13,10 @@ use tutti_tests::Store;
 /// Freeing GPU memory waits for every kernel, which would upset another check's slow one.
 static GPU_TURN: Mutex<()> = Mutex::new(());
 
-fn stores() -> Vec<(&'static str, Store)> {
-    vec![
-        ("memfs", Store::memfs()),
-        ("local_io_uring", Store::local("io_uring")),
-        ("local_threads", Store::local("threads")),
-        ("local_tmpfs", Store::local_in(Path::new("/dev/shm"), "auto")),
-    ]
-}
-
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let (stores, gpu) = (stores(), gpu());
+    let stores: Vec<_> = Store::STANDARD.iter().map(|&(name, make)| (name, make())).collect();
+    let gpu = gpu();
     let trials = stores.iter().flat_map(|(name, store)| trials(name, &store.spec, &gpu));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

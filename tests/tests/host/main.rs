@@ -1,0 +1,13 @@
+//! What the runtime does when a backend is slow, full or broken.
+
+mod backends;
+mod lifetimes;
+mod limits;
+mod loans;
+mod panics;
+mod queues;
+mod shutdown;
+mod suite;
+mod support;
+
+tutti_sdk::link_plugin!(tutti_tests::scripted::plugin);

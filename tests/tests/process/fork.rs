@@ -1,0 +1,149 @@
+//! In a forked child, a parent's handles fail and dropping them does nothing.
+
+use std::time::Duration;
+
+use tutti::{Code, EventFd, MemoryKind, Request, Result, State, StorageRuntime};
+use tutti_tests::Store;
+use tutti_tests::scripted::{Hook, PATIENCE, Script};
+
+use crate::child::fork;
+
+const BLOCK: usize = 4096;
+const BLOCKS: usize = 256;
+
+fn numbered() -> Vec<u8> {
+    (0..BLOCKS).flat_map(|block| [block as u8 ^ 0x55; BLOCK]).collect()
+}
+
+#[track_caller]
+fn refused<T>(result: Result<T>) {
+    let error = result.map(drop).unwrap_err();
+    assert_eq!(error.code(), Code::InvalidArgument);
+    assert!(error.message().contains("forked"), "{error}");
+}
+
+pub(crate) fn a_child_cannot_use_or_harm_its_parents_handles(store: &Store) {
+    let (runtime, uri, bytes) = (store.start(), store.uri("object"), numbered());
+    let target = runtime.create(&uri, bytes.len() as u64).unwrap();
+    let source = runtime.register(bytes.clone()).unwrap();
+    let write = Request::write(&target, 0, &source, ..);
+    runtime.run(&[write]).unwrap().status().unwrap();
+
+    let memories = [(); 2].map(|()| runtime.allocate(bytes.len(), MemoryKind::Host).unwrap());
+    let (mut queue, mut done) = (runtime.queue(store.scheme).unwrap(), Vec::new());
+    for block in 0..BLOCKS {
+        let at = block * BLOCK;
+        queue.push(Request::read(&target, at as u64, &memories[0], at..at + BLOCK), 0).unwrap();
+        // Half are with the kernel when the process forks, and half have yet to start.
+        if block == BLOCKS / 2 {
+            queue.poll(Some(Duration::ZERO), &mut done).unwrap();
+        }
+    }
+    let batch = runtime.submit(&[Request::read(&target, 0, &memories[1], ..)]).unwrap();
+    let event_fd = EventFd::new().unwrap();
+    batch.notify(&event_fd).unwrap();
+
+    let handles = (queue, batch, memories, event_fd);
+    let (child, handles) = fork(handles, |(mut queue, batch, [mut memory, _], event_fd)| {
+        refused(runtime.open(&uri));
+        refused(runtime.open_batch(&[&uri]).remove(0));
+        refused(runtime.create(&store.uri("new"), 1));
+        refused(runtime.rename(&uri, &store.uri("new")));
+        refused(runtime.remove(&uri));
+        refused(runtime.list(&uri));
+        refused(runtime.allocate(1, MemoryKind::Host));
+        refused(runtime.submit(&[write]));
+        refused(runtime.try_submit(&[write]));
+        refused(runtime.run(&[write]));
+        refused(runtime.queue(store.scheme));
+        refused(runtime.statistics());
+        refused(runtime.shutdown(Duration::ZERO));
+        assert_eq!(runtime.state(), State::Stopped);
+        refused(target.size());
+        refused(target.resize(0));
+        refused(target.discard(0, 1));
+        refused(target.flush());
+        refused(memory.bytes());
+        refused(memory.bytes_mut());
+        refused(memory.copy_to(0, &mut [0]));
+        refused(queue.push(write, 0));
+        refused(queue.poll(None, &mut Vec::new()));
+        refused(batch.wait().status());
+        refused(batch.notify(&event_fd));
+        refused(event_fd.take());
+    });
+    child.succeeds();
+
+    let (mut queue, batch, memories, event_fd) = handles;
+    while queue.in_flight() > 0 {
+        queue.poll(None, &mut done).unwrap();
+    }
+    assert_eq!(done.iter().filter(|end| end.result.is_ok()).count(), BLOCKS);
+    drop(queue);
+    batch.wait_timeout(PATIENCE).unwrap().status().unwrap();
+    assert!(memories.iter().all(|memory| *memory.bytes().unwrap() == bytes));
+
+    let (child, (runtime, ..)) = fork((runtime, target, source, memories), drop);
+    child.succeeds();
+    round_trip(&runtime, &store.uri("after"));
+    runtime.shutdown(PATIENCE).unwrap();
+    assert_eq!(event_fd.take(), Ok(1));
+}
+
+pub(crate) fn a_child_never_calls_its_parents_plugin() {
+    let (script, parent) = (Script::new(), std::process::id());
+    use Hook::*;
+    for hook in [Poll, ForgetRegion, DropQueue, DropTarget, DropResolver, DropDataPath, Shutdown] {
+        script.on(
+            hook,
+            move || if std::process::id() == parent { Ok(()) } else { std::process::abort() },
+        );
+    }
+    script.put("object", b"bytes");
+    script.hold();
+    let runtime = script.start();
+    let [used, idle] = [(); 2].map(|()| {
+        (runtime.open(&script.uri("object")).unwrap(), runtime.register(vec![0; 5]).unwrap())
+    });
+    let batch = runtime.submit(&[Request::read(&used.0, 0, &used.1, ..)]).unwrap();
+    let held = script.take(1);
+
+    let (child, (batch, used, _idle, _runtime)) = fork((batch, used, idle, runtime), drop);
+    child.succeeds();
+    assert!(batch.try_wait().is_none());
+    held.into_iter().for_each(tutti_tests::scripted::serve);
+    batch.wait_timeout(PATIENCE).unwrap().status().unwrap();
+    assert_eq!(&*used.1.bytes().unwrap(), b"bytes");
+}
+
+/// Uses several of the runtime's threads, which then go to sleep.
+fn round_trip(runtime: &StorageRuntime, uri: &str) {
+    let bytes = &numbered()[..16 * BLOCK];
+    let target = runtime.create(uri, bytes.len() as u64).unwrap();
+    let mut memory = runtime.register(bytes.into()).unwrap();
+    for direction in [tutti::Direction::Write, tutti::Direction::Read] {
+        let request =
+            |at: usize| Request::new(direction, &target, at as u64, &memory, at..at + BLOCK);
+        let submit = |at| runtime.submit(&[request(at)]).unwrap();
+        let batches: Vec<_> = (0..bytes.len()).step_by(BLOCK).map(submit).collect();
+        batches.iter().for_each(|batch| batch.wait().status().unwrap());
+        assert!(*memory.bytes().unwrap() == *bytes);
+        memory.bytes_mut().unwrap().fill(0);
+    }
+    runtime.remove(uri).unwrap();
+}
+
+/// The child's threads get the stacks of the parent's, which were asleep on locks when it forked.
+pub(crate) fn a_child_can_start_a_runtime_of_its_own(store: &Store) {
+    let runtimes = [(); 8].map(|()| store.start());
+    runtimes.iter().for_each(|runtime| round_trip(runtime, &store.uri("parent")));
+    let (child, ()) = fork((), |()| {
+        for _ in 0..4 {
+            let own = [(); 8].map(|()| store.start());
+            own.iter().for_each(|runtime| round_trip(runtime, &store.uri("child")));
+            own.iter().for_each(|runtime| runtime.shutdown(PATIENCE).unwrap());
+        }
+    });
+    child.succeeds();
+    round_trip(&runtimes[0], &store.uri("parent"));
+}

@@ -1,0 +1,53 @@
+//! A runtime gives back everything that it took.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use tutti::{EventFd, MemoryKind, Request};
+use tutti_tests::Store;
+use tutti_tests::scripted::PATIENCE;
+
+/// Threads, descriptors, and mappings of io_uring rings or of memory that a fork leaves out.
+fn held() -> [usize; 3] {
+    let entries = |path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    // The kernel's own io_uring workers belong to the thread that submitted, and go when idle.
+    let ours = |name: &String| !name.starts_with("iou-");
+    let names = entries("/proc/self/task").flat_map(|task| fs::read_to_string(task.join("comm")));
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let mappings = maps.lines().filter(|line| {
+        line.contains("[io_uring]") || line.starts_with("VmFlags:") && line.contains(" dc")
+    });
+    [names.filter(ours).count(), entries("/proc/self/fd").count(), mappings.count()]
+}
+
+pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
+    let before = held();
+    for round in 0..12 {
+        let runtime = store.start();
+        let target = runtime.create(&store.uri(&format!("round-{round}")), 1 << 20).unwrap();
+        let memory = runtime.allocate(1 << 20, MemoryKind::Host).unwrap();
+        let write = |at: usize| Request::write(&target, at as u64, &memory, at..at + 5000);
+        let event_fd = EventFd::new().unwrap();
+        for at in (0..16).map(|n| n << 16) {
+            runtime.submit(&[write(at)]).unwrap().notify(&event_fd).unwrap();
+        }
+        if let Ok(mut queue) = runtime.queue(store.scheme) {
+            queue.push(write(8192), 0).unwrap();
+        }
+        assert!(held().iter().zip(before).all(|(&now, before)| now > before), "{:?}", held());
+        // With and without a shutdown, and with the handles dropped before and after the runtime.
+        if round % 2 == 0 {
+            runtime.shutdown(PATIENCE).unwrap();
+        }
+        if round % 4 < 2 {
+            drop(runtime);
+        }
+    }
+    // A thread that has been joined stays in `/proc` a moment longer.
+    let (start, leaked) =
+        (Instant::now(), || held().iter().zip(before).any(|(&now, then)| now > then));
+    while leaked() && start.elapsed() < PATIENCE / 10 {
+        thread::sleep(Duration::from_millis(1));
+    }
+    assert!(!leaked(), "threads, descriptors and mappings went from {before:?} to {:?}", held());
+}
