@@ -11,52 +11,72 @@ pub(crate) fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+fn scratch(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugin-builds").join(name)
+}
+
 /// Builds a patched copy of the crate at `source`, whose library is `tutti_plugin_<name>`, and
 /// returns a directory that holds that plugin alone.
 pub(crate) fn build(source: &str, name: &str, patches: &[Patch<'_>]) -> PathBuf {
-    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugin-builds");
-    let (source, copy) = (repository().join(source), scratch.join(name));
-    fs::create_dir_all(copy.join("src")).unwrap();
+    let root = scratch(name);
+    fs::create_dir_all(root.join("plugins")).unwrap();
     // Tests that build the same crate take turns, even as separate processes.
-    let turn = File::create(copy.join("lock")).unwrap();
+    let turn = File::create(root.join("lock")).unwrap();
     turn.lock().unwrap();
-
-    let sources = fs::read_dir(source.join("src")).unwrap();
-    let sources = sources.map(|entry| format!("src/{}", entry.unwrap().file_name().display()));
-    for file in sources.chain(["Cargo.toml".into()]) {
-        let mut text = fs::read_to_string(source.join(&file)).unwrap();
-        for (_, old, new) in patches.iter().filter(|patch| patch.0 == file) {
-            assert_eq!(text.matches(old).count(), 1, "`{old}` in {file}");
-            text = text.replace(old, new);
-        }
-        if file == "Cargo.toml" {
-            text = text.replace("path = \"", &format!("path = \"{}/", source.display()));
-            text.push_str("\n[workspace]\n");
-        }
-        // An unchanged file keeps its time, so that Cargo rebuilds nothing.
-        if !fs::read_to_string(copy.join(&file)).is_ok_and(|old| old == text) {
-            fs::write(copy.join(&file), text).unwrap();
-        }
-    }
+    copy(source, name, patches);
     // Cargo keeps the versions that it finds here, all of which are already downloaded.
-    fs::copy(repository().join("Cargo.lock"), copy.join("Cargo.lock")).unwrap();
+    fs::copy(repository().join("Cargo.lock"), root.join("Cargo.lock")).unwrap();
 
     let output = Command::new(env!("CARGO"))
         .args(["build", "--offline", "--target-dir"])
-        .arg(scratch.join("target"))
+        .arg(scratch("target"))
         .envs([("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_INCREMENTAL", "0")])
-        .current_dir(&copy)
+        .current_dir(&root)
         .output()
         .unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !log.contains("warning"), "{log}");
+    assert!(output.status.success() && !log.contains("generated"), "errors or warnings:\n{log}");
 
     // A link, because rewriting a file that another test has loaded would crash that test.
-    let (dir, file) = (copy.join("plugins"), format!("libtutti_plugin_{name}.so"));
-    if !dir.join(&file).is_symlink() {
-        fs::create_dir_all(&dir).unwrap();
-        let built = Path::new("../../target/debug").join(&file);
-        std::os::unix::fs::symlink(built, dir.join(&file)).unwrap();
+    let file = format!("libtutti_plugin_{name}.so");
+    let link = root.join("plugins").join(&file);
+    if !link.is_symlink() {
+        std::os::unix::fs::symlink(Path::new("../../target/debug").join(file), link).unwrap();
     }
-    dir
+    root.join("plugins")
+}
+
+/// Makes a patched copy of the crate at `source`, as a workspace of its own, and returns its path.
+pub(crate) fn copy(source: &str, name: &str, patches: &[Patch<'_>]) -> PathBuf {
+    let (source, root) = (repository().join(source), scratch(name));
+    let mut pending = vec![PathBuf::from("Cargo.toml"), PathBuf::from("src")];
+    while let Some(file) = pending.pop() {
+        if let Ok(entries) = fs::read_dir(source.join(&file)) {
+            pending.extend(entries.map(|entry| file.join(entry.unwrap().file_name())));
+            continue;
+        }
+        let mut text = fs::read_to_string(source.join(&file)).unwrap();
+        for (_, old, new) in patches.iter().filter(|patch| file == *patch.0) {
+            assert_eq!(text.matches(old).count(), 1, "`{old}` in {file:?}");
+            text = text.replace(old, new);
+        }
+        if file == *"Cargo.toml" {
+            text = text.replace("path = \"..", &format!("path = \"{}/..", source.display()));
+            text.push_str(&inheritance());
+        }
+        // An unchanged file keeps its time, so that Cargo rebuilds nothing.
+        let file = root.join(file);
+        if !fs::read_to_string(&file).is_ok_and(|old| old == text) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        }
+    }
+    root
+}
+
+/// The tables of the workspace's manifest that its members inherit from.
+fn inheritance() -> String {
+    let manifest = fs::read_to_string(repository().join("Cargo.toml")).unwrap();
+    let tables = manifest.split("\n[").filter(|table| table.starts_with("workspace."));
+    tables.map(|table| format!("\n[{table}")).collect()
 }

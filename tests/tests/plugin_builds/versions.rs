@@ -1,4 +1,4 @@
-//! Plugins of other SDK versions, each derived from the frozen 1.0 interface by a few patches.
+//! Plugins of other SDK versions, each a few patches away from the frozen 1.0 or the current one.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,11 +31,17 @@ fn one_method_fewer() -> PathBuf {
     variant("fewer", "1.0.0", &[(INTERFACE, declared, ""), ("src/lib.rs", written, moved)])
 }
 
-/// The extra method ends the queue's table, where the frozen and the current interface agree.
+/// The example on the next SDK. That is today's plus a method, as a newer SDK never lacks one.
 fn one_method_more() -> PathBuf {
-    let end = "done: &mut RVec<RawCompletion>,\n    ) -> RawResult<()>;";
-    let more = format!("{end} fn cancel(&mut self, tag: u64) -> bool {{\n tag == 0\n}}");
-    variant("more", "1.99.0", &[(INTERFACE, end, &more)])
+    let end_of_queue =
+        "}\n\n#[repr(C)]\n#[derive(StableAbi, Clone, Copy, Debug)]\npub struct RawReq";
+    let more = format!("fn cancel(&mut self, tag: u64) -> bool {{\n tag == 0\n}}\n{end_of_queue}");
+    let version = ("Cargo.toml", &*format!("\"{VERSION}\""), "\"1.99.0\"");
+    let sdk =
+        cargo::copy("sdk", "next-sdk", &[version, ("src/abi/interface.rs", end_of_queue, &more)]);
+    let patches =
+        [("Cargo.toml", "../../sdk", sdk.to_str().unwrap()), ("Cargo.toml", "-mirror", "-more")];
+    cargo::build("examples/mirror", "more", &patches)
 }
 
 fn with_backend(spec: Spec, name: &str, resource: SpecEntry) -> Spec {
@@ -57,36 +63,43 @@ fn current() -> Spec {
 
 #[test]
 fn older_and_newer_plugins_work_beside_a_current_one() {
-    let variants =
-        [("frozen", frozen()), ("fewer", one_method_fewer()), ("more", one_method_more())];
-    let spec =
-        variants.into_iter().fold(current(), |spec, (name, dir)| with_variant(spec, name, dir));
-    let runtime = StorageRuntime::new(&spec).unwrap();
+    let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let paths = dirs.each_ref().map(|dir| dir.path());
+    let spec = with_variant(current(), "frozen", frozen());
+    let spec = with_variant(spec, "fewer", one_method_fewer()).plugin_dir(one_method_more());
+    let resource = SpecEntry::new("mirror", "mirror-dirs").set("dirs", paths);
+    let runtime = StorageRuntime::new(&with_backend(spec, "mirror", resource)).unwrap();
     let plugins = runtime.spec().plugins().iter().map(|one| (&*one.name, &*one.sdk_version));
     assert_eq!(
         plugins.collect::<Vec<_>>(),
-        [("fewer", "1.0.0"), ("frozen", "1.0.0"), ("memfs", VERSION), ("more", "1.99.0")]
+        [("fewer", "1.0.0"), ("frozen", "1.0.0"), ("memfs", VERSION), ("mirror", "1.99.0")]
     );
 
     // One batch spans all four, each with a quarter of the memory.
-    let schemes = ["memfs", "frozen", "fewer", "more"];
+    let schemes = ["memfs", "frozen", "fewer", "mirror"];
     let targets = schemes.map(|scheme| runtime.create(&format!("{scheme}://a"), 6).unwrap());
     let written = runtime.register(b"0123456789abcdef".into()).unwrap();
     let read = runtime.allocate(16, MemoryKind::Host).unwrap();
     let quarters = || targets.iter().zip([0..4, 4..8, 8..12, 12..16]);
     let writes = quarters().map(|(target, range)| Request::write(target, 1, &written, range));
     runtime.submit(&writes.collect::<Vec<_>>()).unwrap().wait().status().unwrap();
-    targets.iter().for_each(|target| target.discard(3, 1).unwrap());
+    // The example neither discards nor resizes.
+    for target in &targets[..3] {
+        target.discard(3, 1).and_then(|()| target.resize(9)).unwrap();
+    }
     let reads = quarters().map(|(target, range)| Request::read(target, 0, &read, range));
     runtime.submit(&reads.collect::<Vec<_>>()).unwrap().wait().status().unwrap();
-    assert_eq!(&*read.bytes().unwrap(), b"\x0001\0\x0045\0\x0089\0\0cd\0");
+    assert_eq!(&*read.bytes().unwrap(), b"\x0001\0\x0045\0\x0089\0\0cde");
 
     for (scheme, target) in schemes.into_iter().zip(&targets) {
         let [a, b] = ["a", "b"].map(|name| format!("{scheme}://{name}"));
-        target.resize(9).and_then(|()| target.flush()).unwrap();
+        target.flush().unwrap();
         runtime.rename(&a, &b).unwrap();
         let listed = runtime.list(&b).unwrap().into_iter().map(|object| (object.uri, object.size));
-        assert_eq!(listed.collect::<Vec<_>>(), [(b.clone(), 9)]);
+        assert_eq!(
+            listed.collect::<Vec<_>>(),
+            [(b.clone(), if scheme == "mirror" { 6 } else { 9 })]
+        );
         runtime.remove(&b).unwrap();
         assert_eq!(runtime.open(&b).unwrap_err().code(), Code::NotFound);
     }
@@ -94,7 +107,7 @@ fn older_and_newer_plugins_work_beside_a_current_one() {
     // The method that `fewer` lacks gives its default.
     let statistics = runtime.statistics().unwrap();
     let engines: Vec<_> = statistics.iter().map(|backend| &*backend.engine).collect();
-    assert_eq!(engines, ["memcpy", "frozen", "", "more"]);
+    assert_eq!(engines, ["memcpy", "frozen", "", ""]);
 
     // Each field of a 1.0 message still arrives.
     assert_eq!(statistics[1].fallbacks, ["slow"]);
