@@ -21,8 +21,8 @@ mod view;
 
 pub use batcher::{Batcher, Block};
 pub use config::DataPathConfig;
-pub use directory::{Directory, Place};
-pub use file::{File, Files, OpeningSize};
+pub use directory::{Directory, LockFile, Place};
+pub use file::{Caching, EdgeLock, File, Files, OpeningSize};
 pub use io::Io;
 pub use layout::{Extent, Layout};
 pub use lock_table::{Hold, LockTable};

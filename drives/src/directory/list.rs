@@ -44,7 +44,8 @@ fn scan(
     entries: &mut Vec<Entry>,
 ) -> io::Result<()> {
     let dir = folder.dir();
-    for child in if folder.is_root() { dir.entries()? } else { dir.read_dir(&folder.path)? } {
+    let open = || if folder.is_root() { dir.entries() } else { dir.read_dir(&folder.path) };
+    for child in folder.patiently(open)? {
         let child = child?;
         let name = child.file_name();
         let Some(name) = name.to_str().filter(|name| name.starts_with(start)) else { continue };
@@ -54,7 +55,7 @@ fn scan(
                 folders.push((place(), format!("{spelt}{name}/")));
                 continue;
             }
-            Ok(found) if found.is_symlink() => dir.metadata(place().path).ok(),
+            Ok(found) if found.is_symlink() => folder.patiently(|| dir.metadata(place().path)).ok(),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             found => Some(found?),
         };

@@ -4,6 +4,7 @@
 //! symlink leads out of it, even if the tree changes meanwhile.
 
 mod list;
+mod lock;
 mod place;
 
 use std::os::unix::fs::MetadataExt;
@@ -11,24 +12,28 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use cap_std::fs::Dir;
+pub use lock::LockFile;
 pub use place::Place;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::{ResolverSlice, SliceKind};
+use crate::{Files, ResolverSlice, SliceKind};
 
 struct Root {
     dir: Dir,
     path: PathBuf,
     /// The device and inode numbers.
     identity: (u64, u64),
+    /// Whose idle descriptors make way when the process has none to spare.
+    files: Arc<Files>,
 }
 
 impl Root {
-    fn open(path: &Path) -> Result<Arc<Self>> {
+    fn open(path: &Path, files: &Arc<Files>) -> Result<Arc<Self>> {
         let open = || {
             let dir = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
             let stat = rustix::fs::fstat(&dir)?;
-            Ok(Arc::new(Self { dir, path: path.into(), identity: (stat.st_dev, stat.st_ino) }))
+            let identity = (stat.st_dev, stat.st_ino);
+            Ok(Arc::new(Self { dir, path: path.into(), identity, files: files.clone() }))
         };
         open().map_err(|error| Error::io(format!("cannot open {}", path.display()), &error))
     }
@@ -59,15 +64,22 @@ pub struct Directory {
 impl Directory {
     /// Opens the directories of a granted drive.
     pub fn open(slice: &ResolverSlice) -> Result<Self> {
+        Self::open_for(slice, &Files::new())
+    }
+
+    /// The same for a drive whose files are opened through `files`, which then closes idle
+    /// descriptors when a listing or a sync finds none to spare.
+    pub fn open_for(slice: &ResolverSlice, files: &Arc<Files>) -> Result<Self> {
         if slice.kind == SliceKind::Block {
             return Err(Code::Unsupported.error(format!(
                 "{} has no filesystem to keep files in; grant a directory",
                 slice.view_path.display()
             )));
         }
-        let view = Root::open(&slice.view_path)?;
+        let view = Root::open(&slice.view_path, files)?;
         let is_whole = slice.backing_mount_path == slice.view_path;
-        let mount = if is_whole { view.clone() } else { Root::open(&slice.backing_mount_path)? };
+        let mount =
+            if is_whole { view.clone() } else { Root::open(&slice.backing_mount_path, files)? };
         Ok(Self { view, mount })
     }
 

@@ -1,7 +1,7 @@
 //! A path inside a granted directory.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -26,6 +26,22 @@ impl Place {
 
     pub(super) fn dir(&self) -> &Dir {
         &self.root.dir
+    }
+
+    /// Runs a call that needs descriptors of its own.
+    pub(super) fn patiently<T>(&self, call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.root.files.with_descriptor(call)
+    }
+
+    /// The place at the relative `path` below this one.
+    ///
+    /// # Panics
+    ///
+    /// If `path` has anything but plain names.
+    #[must_use]
+    pub fn join(&self, path: &str) -> Self {
+        assert!(Path::new(path).components().all(|step| matches!(step, Component::Normal(_))));
+        Self { root: self.root.clone(), path: self.path.join(path) }
     }
 
     /// Describes a failure to `verb` this place.
@@ -61,8 +77,17 @@ impl Place {
 
     /// Fails unless a regular file is here.
     pub(crate) fn expect_file(&self, verb: &str) -> Result<()> {
-        let found = self.dir().metadata(&self.path).map_err(|error| self.error(verb, &error))?;
+        let found = self.patiently(|| self.dir().metadata(&self.path));
+        let found = found.map_err(|error| self.error(verb, &error))?;
         if found.is_file() { Ok(()) } else { Err(self.not_regular()) }
+    }
+
+    /// Whether a regular file is here. Anything else that is in its way is an error.
+    pub fn exists(&self) -> Result<bool> {
+        match self.expect_file("use") {
+            Err(error) if error.code() == Code::NotFound => Ok(false),
+            found => found.map(|()| true),
+        }
     }
 
     pub(crate) fn unlink(&self) -> io::Result<()> {
@@ -114,7 +139,7 @@ impl Place {
         for parent in self.parents().chain([Path::new(".")]) {
             let mut options = OpenOptions::new();
             options.read(true).custom_flags(libc::O_DIRECTORY);
-            match self.dir().open_with(parent, &options).and_then(|parent| parent.sync_all()) {
+            match self.patiently(|| self.dir().open_with(parent, &options)?.sync_all()) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
                     return Err(self.error("sync the directories of", &error));
                 }

@@ -98,8 +98,8 @@ impl Drop for Handle {
     }
 }
 
-/// The right to rewrite a block of which only some bytes change.
-pub(crate) struct EdgeLock {
+/// The sole right, among all processes, to read and then rewrite some bytes of a file.
+pub struct EdgeLock {
     handle: Arc<Handle>,
     bytes: Range<u64>,
 }
@@ -112,8 +112,7 @@ impl EdgeLock {
 
     pub(crate) fn timed_out(file: &File) -> Error {
         Code::Busy.error(format!(
-            "cannot write part of a block of {}: it has been locked for {:?}; find the holder with \
-             `lslocks`",
+            "cannot change {}: it has been locked for {:?}; find the holder with `lslocks`",
             file.place(),
             Self::PATIENCE
         ))

@@ -2,6 +2,7 @@
 
 mod handle;
 mod open;
+mod record;
 mod space;
 mod table;
 
@@ -10,7 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
-pub(crate) use handle::{EdgeLock, Handle};
+pub use handle::EdgeLock;
+pub(crate) use handle::Handle;
+pub use open::Caching;
 pub(crate) use open::{Alignment, BLOCK_BYTES_MAX};
 use open::{Key, Opened};
 use parking_lot::Mutex;
@@ -110,40 +113,38 @@ impl File {
         self.make_room();
         loop {
             let place = self.place();
-            let reopened = self.reopen(&place, |open| self.table.with_descriptor(open));
-            // A rename, and another eviction, may have come in between.
-            if reopened.is_ok() || place == self.place() {
-                return reopened;
+            match self.table.with_descriptor(|| self.reopen(&place)) {
+                Ok(Some(handle)) => return Ok(handle),
+                // A rename, and another eviction, came in between.
+                _ if place != self.place() => {}
+                Ok(None) => {
+                    return Err(Code::NotFound.error(format!(
+                        "{place} was removed or replaced from outside while its descriptor was \
+                         closed; open it again, or raise `handle_cache_capacity` and `ulimit -n`"
+                    )));
+                }
+                Err(error) => return Err(place.error("reopen", &error)),
             }
         }
     }
 
-    /// Finds the file at `place`, unless it has a descriptor by now. `run` calls the open.
-    fn reopen(
-        self: &Arc<Self>,
-        place: &Place,
-        run: impl Fn(&dyn Fn() -> io::Result<Opened>) -> io::Result<Opened>,
-    ) -> Result<Arc<Handle>> {
+    /// The descriptor, from `place` if it was evicted, or `None` if the file is not there.
+    fn reopen(self: &Arc<Self>, place: &Place) -> io::Result<Option<Arc<Handle>>> {
         if let Some(handle) = self.cached_handle() {
-            return Ok(handle);
+            return Ok(Some(handle));
         }
-        let opened = run(&|| Opened::with_access(place, self.key.writable));
+        let opened = Opened::with_access(place, self.key.writable, self.key.caching);
         let mut name = self.name.lock();
         if let Some(handle) = self.cached_handle() {
-            return Ok(handle);
+            return Ok(Some(handle));
         }
         match opened {
             Ok(opened) if self.is(&opened, &name) => {
                 self.table.misses.fetch_add(1, Relaxed);
-                Ok(self.install(opened, &mut name, place))
+                Ok(Some(self.install(opened, &mut name, place)))
             }
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(place.error("reopen", &error))
-            }
-            _ => Err(Code::NotFound.error(format!(
-                "{place} was removed or replaced from outside while its descriptor was closed; \
-                 open it again, or raise `handle_cache_capacity` and `ulimit -n`"
-            ))),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(None),
         }
     }
 

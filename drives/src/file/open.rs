@@ -30,12 +30,22 @@ impl Alignment {
     pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1 };
 }
 
+/// Whether a file's bytes pass through the page cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Caching {
+    /// They do not, if the filesystem allows: for data, which queues move.
+    Direct,
+    /// They do: for small records, which [`File::read_record`](crate::File::read_record) reads.
+    Buffered,
+}
+
 /// Files with one key share a descriptor.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     /// The device and inode numbers.
     pub(super) inode: (u64, u64),
     pub(super) writable: bool,
+    pub(super) caching: Caching,
 }
 
 pub(super) struct Opened {
@@ -50,24 +60,29 @@ pub(super) struct Opened {
 
 impl Opened {
     /// Opens for reading, and for writing too if that is allowed.
-    pub(super) fn existing(place: &Place) -> io::Result<Self> {
+    pub(super) fn existing(place: &Place, caching: Caching) -> io::Result<Self> {
         use Errno as E;
-        Self::with_access(place, true).or_else(|error| match Errno::from_io_error(&error) {
-            Some(E::ACCESS | E::PERM | E::ROFS | E::TXTBSY) => Self::with_access(place, false),
-            _ => Err(error),
+        Self::with_access(place, true, caching).or_else(|error| {
+            match Errno::from_io_error(&error) {
+                Some(E::ACCESS | E::PERM | E::ROFS | E::TXTBSY) => {
+                    Self::with_access(place, false, caching)
+                }
+                _ => Err(error),
+            }
         })
     }
 
-    pub(super) fn with_access(place: &Place, writable: bool) -> io::Result<Self> {
+    pub(super) fn with_access(place: &Place, writable: bool, caching: Caching) -> io::Result<Self> {
         // Opening a FIFO waits for its other end, unless it is for both reading and writing.
         let flags = if writable { OFlags::RDWR } else { OFlags::NONBLOCK };
-        let (fd, direct) = match place.open(flags | OFlags::DIRECT) {
+        let wanted = caching == Caching::Direct;
+        let (fd, direct) = match place.open(if wanted { flags | OFlags::DIRECT } else { flags }) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                 (place.open(flags)?, false)
             }
-            opened => (opened?, true),
+            opened => (opened?, wanted),
         };
-        let opened = Self::inspect(fd, writable, direct)?;
+        let opened = Self::inspect(fd, writable, caching, direct)?;
         let keeps_direct = opened.alignment != Alignment::NONE;
         // With O_NONBLOCK, io_uring would fail commands that have to wait.
         if opened.is_regular && (!writable || direct != keeps_direct) {
@@ -79,16 +94,16 @@ impl Opened {
 
     /// Takes a file that was just made. O_DIRECT comes second, because an open that it fails
     /// would still leave the file behind.
-    pub(super) fn created(fd: OwnedFd) -> io::Result<Self> {
-        let direct = fs::fcntl_setfl(&fd, OFlags::DIRECT).is_ok();
-        let opened = Self::inspect(fd, true, direct)?;
+    pub(super) fn created(fd: OwnedFd, caching: Caching) -> io::Result<Self> {
+        let direct = caching == Caching::Direct && fs::fcntl_setfl(&fd, OFlags::DIRECT).is_ok();
+        let opened = Self::inspect(fd, true, caching, direct)?;
         if direct && opened.alignment == Alignment::NONE {
             fs::fcntl_setfl(&opened.fd, OFlags::empty())?;
         }
         Ok(opened)
     }
 
-    fn inspect(fd: OwnedFd, writable: bool, direct: bool) -> io::Result<Self> {
+    fn inspect(fd: OwnedFd, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {
         // Asking for no change time spares the next write from updating it finely.
         let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;
         let wanted = wanted | StatxFlags::BTIME | StatxFlags::DIOALIGN;
@@ -104,7 +119,7 @@ impl Opened {
         let inode = (fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
         Ok(Self {
             fd,
-            key: Key { inode, writable },
+            key: Key { inode, writable, caching },
             is_regular: FileType::from_raw_mode(stat.stx_mode.into()).is_file(),
             birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             size: stat.stx_size,

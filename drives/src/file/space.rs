@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use rustix::fs::{self, FallocateFlags};
 use rustix::io::{Errno, retry_on_intr};
-use tutti_sdk::{Error, Result};
+use tutti_sdk::{Code, Error, Result};
 
 use super::{EdgeLock, File, Handle};
 
@@ -23,26 +23,32 @@ pub(super) struct Durability {
 
 /// Lengthens a file, reserving the space so that writes cannot run out of it.
 pub(super) fn grow(fd: impl AsFd, from: u64, to: u64) -> io::Result<()> {
-    /// Past this, ask first: an attempt that cannot succeed would fill the drive for a while.
-    const BYTES_UNASKED_MAX: u64 = 16 << 20;
-    let more = to - from;
-    if more == 0 {
-        return Ok(());
-    }
-    if to > i64::MAX as u64 {
-        return Err(Errno::FBIG.into());
-    }
-    if more > BYTES_UNASKED_MAX {
-        let drive = fs::fstatvfs(&fd)?;
-        if drive.f_blocks != 0 && more > drive.f_bfree.saturating_mul(drive.f_frsize) {
-            return Err(Errno::NOSPC.into());
-        }
-    }
-    match retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), from, more)) {
+    match reserve(&fd, from..to) {
         Err(Errno::OPNOTSUPP) => Ok(fs::ftruncate(&fd, to)?),
         // It may have got part of the way.
         result => Ok(result.inspect_err(|_| _ = fs::ftruncate(&fd, from))?),
     }
+}
+
+fn reserve(fd: impl AsFd, bytes: Range<u64>) -> Result<(), Errno> {
+    /// Past this, ask first: an attempt that cannot succeed would fill the drive for a while.
+    const BYTES_UNASKED_MAX: u64 = 16 << 20;
+    let length = bytes.end - bytes.start;
+    if length == 0 {
+        return Ok(());
+    }
+    check_size(bytes.end)?;
+    if length > BYTES_UNASKED_MAX {
+        let drive = fs::fstatvfs(&fd)?;
+        if drive.f_blocks != 0 && length > drive.f_bfree.saturating_mul(drive.f_frsize) {
+            return Err(Errno::NOSPC);
+        }
+    }
+    retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), bytes.start, length))
+}
+
+fn check_size(size: u64) -> Result<(), Errno> {
+    i64::try_from(size).map(drop).map_err(|_| Errno::FBIG)
 }
 
 impl File {
@@ -60,14 +66,32 @@ impl File {
     /// Changes the size. Added bytes read as zeros and have their space reserved.
     pub fn resize(self: &Arc<Self>, size: u64) -> Result<()> {
         self.expect_writable()?;
+        let old = self.size()?;
+        if size < old {
+            return self.set_length(size);
+        }
+        grow(self.handle()?, old, size).map_err(|error| self.error("resize", error))?;
+        self.known_size.store(size, Relaxed);
+        Ok(())
+    }
+
+    /// Changes the size, reserving no space for added bytes.
+    pub fn set_length(self: &Arc<Self>, size: u64) -> Result<()> {
+        self.expect_writable()?;
         let handle = self.handle()?;
-        let resized = match self.size()? {
-            old if old <= size => grow(&handle, old, size),
-            _ => retry_on_intr(|| fs::ftruncate(&handle, size)).map_err(Into::into),
-        };
+        let resized =
+            check_size(size).and_then(|()| retry_on_intr(|| fs::ftruncate(&handle, size)));
         resized.map_err(|error| self.error("resize", error))?;
         self.known_size.store(size, Relaxed);
         Ok(())
+    }
+
+    /// Reserves space for `bytes`, which are inside the file, if the filesystem can.
+    pub fn reserve(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
+        match reserve(self.handle()?, bytes) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            result => result.map_err(|error| self.error("reserve space in", error)),
+        }
     }
 
     /// Makes `bytes`, which are inside the file, read as zeros, and frees their whole blocks.
@@ -84,14 +108,16 @@ impl File {
             // A write to other bytes of a partial block could put the old ones back.
             let start = part.start / page * page;
             let is_partial = part.end - part.start < page;
-            let _lock = is_partial.then(|| self.lock(&handle, start..start + page)).transpose()?;
+            let _lock = is_partial.then(|| self.lock(start..start + page)).transpose()?;
             zero(&handle, part).map_err(|error| self.error("discard part of", error))?;
         }
         Ok(())
     }
 
-    fn lock(&self, handle: &Arc<Handle>, bytes: Range<u64>) -> Result<EdgeLock> {
-        let start = Instant::now();
+    /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
+    pub fn lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<EdgeLock> {
+        self.expect_writable()?;
+        let (handle, start) = (self.handle()?, Instant::now());
         while start.elapsed() < EdgeLock::PATIENCE {
             match handle.try_lock(bytes.clone()).map_err(|error| self.error("lock", error))? {
                 Some(lock) => return Ok(lock),
@@ -120,9 +146,8 @@ impl File {
         }
         durability.failure.clone().map_or(Ok(()), Err)?;
         if !durability.name_synced {
-            self.table.make_room(0);
             self.place().sync_name().inspect_err(|error| {
-                if error.code() == tutti_sdk::Code::DeviceError {
+                if error.code() == Code::DeviceError {
                     durability.failure = Some(error.clone());
                 }
             })?;

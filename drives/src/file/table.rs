@@ -10,9 +10,9 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
-use tutti_sdk::{Code, Diagnostics, Result};
+use tutti_sdk::{Diagnostics, Result};
 
-use super::open::{Key, Opened};
+use super::open::{Caching, Key, Opened};
 use super::{File, space};
 use crate::Place;
 
@@ -53,10 +53,15 @@ impl Files {
         })
     }
 
-    /// Opens a regular file: for reading only, if it may not be written.
+    /// Opens a regular file for direct I/O: for reading only, if it may not be written.
     pub fn open(self: &Arc<Self>, place: Place) -> Result<Arc<File>> {
+        self.open_as(place, Caching::Direct)
+    }
+
+    /// The same with a choice of caching.
+    pub fn open_as(self: &Arc<Self>, place: Place, caching: Caching) -> Result<Arc<File>> {
         self.make_room(1);
-        match self.with_descriptor(|| Opened::existing(&place)) {
+        match self.with_descriptor(|| Opened::existing(&place, caching)) {
             Ok(opened) if opened.is_regular => Ok(self.share(opened, place)),
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EISDIR | libc::ENXIO)) => {
                 Err(place.error("open", &error))
@@ -68,13 +73,24 @@ impl Files {
     /// Makes a file of `size` zero bytes with its space reserved, and any parent directories. A
     /// failure leaves nothing behind.
     pub fn create(self: &Arc<Self>, place: Place, size: u64) -> Result<Arc<File>> {
+        self.create_as(place, size, Caching::Direct)
+    }
+
+    /// The same with a choice of caching.
+    pub fn create_as(
+        self: &Arc<Self>,
+        place: Place,
+        size: u64,
+        caching: Caching,
+    ) -> Result<Arc<File>> {
         self.make_room(1);
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
-        let made = place.with_parents(|| {
-            let fd = self.with_descriptor(|| place.open(flags))?;
-            let opened = space::grow(&fd, 0, size).and_then(|()| Opened::created(fd));
+        let create = || {
+            let fd = place.open(flags)?;
+            let opened = space::grow(&fd, 0, size).and_then(|()| Opened::created(fd, caching));
             opened.inspect_err(|_| drop(place.unlink()))
-        });
+        };
+        let made = self.with_descriptor(|| place.with_parents(create));
         let opened = made.map_err(|error| place.error("create", &error))?;
         Ok(self.share(opened, place))
     }
@@ -83,26 +99,29 @@ impl Files {
     pub fn remove(&self, place: &Place) -> Result<()> {
         place.expect_file("remove")?;
         self.make_room(0);
-        let _changing = self.naming.read();
-        self.keep_open(place)?;
-        place.unlink().map_err(|error| place.error("remove", &error))
+        let removed = self.with_descriptor(|| {
+            let _changing = self.naming.read();
+            self.keep_open(place)?;
+            place.unlink()
+        });
+        removed.map_err(|error| place.error("remove", &error))
     }
 
     /// Moves a regular file, atomically replacing any at `to`. [`Files::sync_rename`] makes that
     /// durable.
     pub fn rename(&self, from: &Place, to: &Place) -> Result<()> {
         from.expect_file("rename")?;
-        match to.expect_file("replace") {
-            Err(error) if error.code() != Code::NotFound => return Err(error),
-            _ => {}
-        }
+        to.exists()?;
         self.make_room(0);
-        let _changing = self.naming.read();
-        let moved = self.keep_open(from)?;
-        self.keep_open(to)?;
-        to.with_parents(|| from.rename(to)).map_err(|error| from.error("rename", &error))?;
-        moved.iter().for_each(|file| file.moved_to(to));
-        Ok(())
+        let renamed = self.with_descriptor(|| {
+            let _changing = self.naming.read();
+            let moved = self.keep_open(from)?;
+            self.keep_open(to)?;
+            to.with_parents(|| from.rename(to))?;
+            moved.iter().for_each(|file| file.moved_to(to));
+            Ok(())
+        });
+        renamed.map_err(|error| from.error("rename", &error))
     }
 
     /// Makes a rename durable.
@@ -112,15 +131,15 @@ impl Files {
     }
 
     /// Gives a descriptor to each open file at `place`, whose name is about to change.
-    fn keep_open(&self, place: &Place) -> Result<Vec<Arc<File>>> {
+    fn keep_open(&self, place: &Place) -> io::Result<Vec<Arc<File>>> {
         let Some(inode) = place.identity() else { return Ok(Vec::new()) };
-        let keys = [true, false].map(|writable| Key { inode, writable });
-        let files: Vec<_> = keys.iter().filter_map(|key| self.find(key)).collect();
-        for file in &files {
-            // One that is not found had this inode number before, and is gone already.
-            match file.reopen(place, |open| open()) {
-                Err(error) if error.code() != Code::NotFound => return Err(error),
-                _ => {}
+        let keys = [Caching::Direct, Caching::Buffered]
+            .map(|caching| [true, false].map(|writable| Key { inode, writable, caching }));
+        let mut files = Vec::new();
+        for file in keys.as_flattened().iter().filter_map(|key| self.find(key)) {
+            // One that is not there had this inode number before, and is gone already.
+            if file.reopen(place)?.is_some() {
+                files.push(file);
             }
         }
         Ok(files)

@@ -165,3 +165,6 @@ impl Planned {
             }
     }
 }
+
+#[cfg(test)]
+mod tests;

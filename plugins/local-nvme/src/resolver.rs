@@ -21,7 +21,10 @@ impl ResolverFactory for LocalFiles {
 
     fn build(_: Empty, view: Parcel, _: &BackendContext) -> Result<Self> {
         match &view.decode::<ResolverView>()?.slices[..] {
-            [slice] => Ok(Self { directory: Directory::open(slice)?, files: Files::new() }),
+            [slice] => {
+                let files = Files::new();
+                Ok(Self { directory: Directory::open_for(slice, &files)?, files })
+            }
             slices => Err(Code::InvalidArgument.error(format!(
                 "`local-file` serves one drive, not {}; use `striped-file` for more",
                 slices.len()

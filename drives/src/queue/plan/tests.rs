@@ -1,0 +1,133 @@
+use fastrand::Rng;
+
+use super::*;
+
+const SECTORS: Alignment = Alignment { block: 512, memory: 512, page: 4096 };
+const PAGES: Alignment = Alignment { block: 4096, memory: 4096, page: 4096 };
+
+fn piece(direction: Direction, offset: u64, address: usize, length: usize) -> Piece {
+    let (request, drive, file, failures) = (0, 0, 0, 0);
+    Piece { request, drive, file, alignment: PAGES, direction, offset, address, length, failures }
+}
+
+fn commands(pieces: &mut [Piece], file_size: u64) -> Vec<(Route, Range<u64>)> {
+    let mut planner = Planner::default();
+    planner.plan(pieces, |_| Some(file_size));
+    planner.commands.into_iter().map(|command| (command.route, command.span)).collect()
+}
+
+#[test]
+fn shuffled_neighbours_merge_up_to_the_command_limit() {
+    let block = |n: usize| piece(Direction::Read, n as u64 * 32768, n * 65536, 32768);
+    let mut pieces: Vec<_> = (0..40).map(block).collect();
+    Rng::with_seed(1).shuffle(&mut pieces);
+    let expected = [(Route::Direct, 0..1 << 20), (Route::Direct, 1 << 20..40 * 32768)];
+    assert_eq!(commands(&mut pieces, 0), expected);
+}
+
+#[test]
+fn only_the_edges_of_a_write_leave_the_direct_route() {
+    let mut pieces = [piece(Direction::Write, 4000, 4000, 8400)];
+    let head = [(Route::Edge, 0..4096), (Route::Direct, 4096..12288)];
+    assert_eq!(commands(&mut pieces, 16384), [&head[..], &[(Route::Edge, 12288..16384)]].concat());
+    assert_eq!(commands(&mut pieces, 12400), [&head[..], &[(Route::Tail, 12288..12400)]].concat());
+}
+
+#[test]
+fn drives_take_turns() {
+    let on = |n: usize| Piece { drive: n / 3, ..piece(Direction::Read, n as u64 * 8192, 0, 4096) };
+    let mut planner = Planner::default();
+    planner.plan(&mut (0..8).map(on).collect::<Vec<_>>(), |_| Some(0));
+    let drives = planner.commands.iter().map(|command| planner.parts[command.parts.start].drive);
+    assert_eq!(drives.collect::<Vec<_>>(), [0, 1, 2, 0, 1, 2, 0, 1]);
+}
+
+/// Pieces that are often neighbours, and the size of each file.
+fn random_pieces(rng: &mut Rng) -> (Vec<Piece>, [u64; 6]) {
+    let sizes = [(); 6].map(|()| (3 << 20) + rng.u64(..3) * rng.u64(..5000));
+    let mut pieces: Vec<Piece> = Vec::new();
+    for request in 0..rng.usize(1..400) {
+        let grain = [1, 512, 4096, 4096][rng.usize(..4)];
+        let direction = if rng.bool() { Direction::Read } else { Direction::Write };
+        let (file, offset, direction) = match pieces.last() {
+            Some(last) if rng.u8(..4) > 0 => (last.file, last.end(), last.direction),
+            _ => (rng.usize(..6), rng.u64(..3 << 20) / grain * grain, direction),
+        };
+        let alignment = [PAGES, SECTORS, Alignment::NONE][file % 3];
+        let longest = COMMAND_BYTES_MAX as u64 - offset % u64::from(alignment.block);
+        let length = rng.u64(1..=1 << rng.clone().u8(..21)).next_multiple_of(grain);
+        let length = length.min(longest).min(sizes[file] - offset) as usize;
+        let address = (request << 21) + if rng.bool() { offset as usize % 4096 } else { 7 };
+        let (drive, failures) = (file / 2, u8::from(rng.u8(..30) == 0));
+        let fields = piece(direction, offset, address, length);
+        pieces.extend((length > 0).then_some(Piece {
+            request,
+            drive,
+            file,
+            alignment,
+            failures,
+            ..fields
+        }));
+    }
+    (pieces, sizes)
+}
+
+fn check_command(command: &Planned, parts: &[Piece], file_size: u64) {
+    let (Planned { route, span, .. }, first) = (command, parts[0]);
+    let (block, length) = (u64::from(first.alignment.block), (span.end - span.start) as usize);
+    let writes = first.direction == Direction::Write;
+    assert!(length <= COMMAND_BYTES_MAX && parts.len() <= PIECES_PER_COMMAND_MAX);
+    for part in parts {
+        assert_eq!((part.file, part.direction), (first.file, first.direction));
+        assert!(span.start <= part.offset && part.end() <= span.end);
+        assert!(part.failures == 0 || parts.len() == 1);
+    }
+    let page = u64::from(first.alignment.page);
+    let tail = if file_size.is_multiple_of(block) { file_size } else { file_size / page * page };
+    if *route == Route::Tail {
+        assert!(writes && span.start >= tail);
+    } else {
+        assert_eq!((span.start % block, span.end % block), (0, 0));
+        assert!(!writes || span.end <= tail);
+    }
+    let tiles = (first.offset, parts[parts.len() - 1].end()) == (span.start, span.end)
+        && parts.windows(2).all(|pair| pair[0].end() == pair[1].offset);
+    let is_aligned = |part: &Piece| {
+        part.address.is_multiple_of(first.alignment.memory as usize)
+            && part.length.is_multiple_of(block as usize)
+    };
+    match route {
+        Route::Direct => assert!(tiles && parts.iter().all(is_aligned)),
+        Route::Bounce => assert!(length <= BOUNCE_BYTES_MAX && (tiles || !writes)),
+        Route::Edge => assert!(writes && length as u64 == block),
+        Route::Tail => assert!(tiles),
+    }
+}
+
+#[test]
+fn random_plans_move_each_byte_once_by_a_legal_command() {
+    let mut planner = Planner::default();
+    for seed in 0..300 {
+        println!("seed {seed}");
+        let (mut pieces, sizes) = random_pieces(&mut Rng::with_seed(seed));
+        planner.plan(&mut pieces, |piece| Some(sizes[piece.file]));
+        let mut planned = Vec::new();
+        for command in &planner.commands {
+            let parts = &planner.parts[command.parts.clone()];
+            check_command(command, parts, sizes[parts[0].file]);
+            planned.extend_from_slice(parts);
+        }
+        planned.sort_by_key(|part| (part.request, part.offset));
+        pieces.sort_by_key(|piece| piece.request);
+        let mut planned = planned.into_iter();
+        for mut rest in pieces {
+            while rest.length > 0 {
+                let part = planned.next().expect("every byte is planned");
+                let start = |of: Piece| (of.request, of.file, of.direction, of.offset, of.address);
+                assert_eq!(start(part), start(rest));
+                rest = rest.skip(part.length);
+            }
+        }
+        assert!(planned.next().is_none());
+    }
+}

@@ -1,0 +1,8 @@
+//! What is particular to the local-nvme backend. The conformance suite covers the rest.
+
+mod cache;
+mod config;
+mod io;
+mod names;
+#[path = "../local_support/mod.rs"]
+mod support;

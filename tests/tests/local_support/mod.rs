@@ -1,0 +1,101 @@
+//! What the tests of the drive backends share.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::fmt::Debug;
+use std::path::Path;
+
+use tutti::{Code, Memory, MemoryKind, Request, Result, Spec, StorageRuntime, Target};
+
+pub(crate) const ENGINES: [&str; 2] = ["auto", "threads"];
+
+pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub(crate) fn memory(runtime: &StorageRuntime, bytes: &[u8]) -> Memory {
+    let mut memory = runtime.allocate(bytes.len(), MemoryKind::Host).unwrap();
+    memory.copy_from(0, bytes).unwrap();
+    memory
+}
+
+pub(crate) fn write(
+    runtime: &StorageRuntime,
+    target: &Target,
+    offset: u64,
+    bytes: &[u8],
+) -> Result<()> {
+    runtime.run(&[Request::write(target, offset, &memory(runtime, bytes), ..)])?.status()
+}
+
+pub(crate) fn read(
+    runtime: &StorageRuntime,
+    target: &Target,
+    offset: u64,
+    length: usize,
+) -> Result<Vec<u8>> {
+    let memory = memory(runtime, &vec![0xEE; length]);
+    runtime.run(&[Request::read(target, offset, &memory, ..)])?.status()?;
+    Ok(memory.bytes()?.to_vec())
+}
+
+pub(crate) fn put(runtime: &StorageRuntime, uri: &str, bytes: &[u8]) -> Target {
+    let target = runtime.create(uri, bytes.len() as u64).unwrap();
+    write(runtime, &target, 0, bytes).unwrap();
+    target
+}
+
+pub(crate) fn get(runtime: &StorageRuntime, uri: &str) -> Result<Vec<u8>> {
+    let target = runtime.open(uri)?;
+    read(runtime, &target, 0, target.size()? as usize)
+}
+
+pub(crate) fn counter(runtime: &StorageRuntime, name: &str) -> u64 {
+    runtime.statistics().unwrap()[0].counters[name]
+}
+
+/// Checks that `result` failed with `code` and a message that holds `text`.
+#[track_caller]
+pub(crate) fn refused<T>(result: Result<T>, code: Code, text: &str) {
+    let Err(error) = result else { panic!("expected {code} with `{text}`") };
+    assert!(error.code() == code && error.message().contains(text), "{error}");
+}
+
+/// Compares without printing megabytes.
+#[track_caller]
+pub(crate) fn same<T: PartialEq + Debug>(found: &[T], expected: &[T]) {
+    let first = found.iter().zip(expected).position(|(found, expected)| found != expected);
+    assert_eq!((first, found.len()), (None, expected.len()), "first difference, and length");
+}
+
+/// A local backend with the resource's keys and the datapath's config in flow-style YAML.
+pub(crate) fn local_yaml(resource: &str, config: &str) -> Spec {
+    let yaml = format!(
+        "storage:
+           resources: [{{id: r, type: nvme, {resource}}}]
+           resolvers: [{{id: n, type: local-file, scheme: file}}]
+           datapaths: [{{id: d, type: local-nvme, config: {{{config}}}}}]
+           backends: [{{id: b, contract: ext4-local-nvme, resource: r, resolver: n, datapath: d}}]"
+    );
+    Spec::from_yaml(&yaml).unwrap().builtin_plugins(false)
+}
+
+pub(crate) fn provider(directory: &Path) -> String {
+    format!("provider: {{type: directory, paths: [{directory:?}]}}")
+}
+
+/// The relative paths of all that is under `directory`, except directories, sorted.
+pub(crate) fn tree(directory: &Path) -> Vec<String> {
+    let mut paths = Vec::new();
+    for entry in directory.read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.file_type().unwrap().is_dir() {
+            paths.extend(tree(&entry.path()).iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            paths.push(name);
+        }
+    }
+    paths.sort();
+    paths
+}
