@@ -1,0 +1,78 @@
+//! The daemon's config, validated. Reading it touches no hardware.
+
+mod schema;
+mod validate;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tutti_daemon_protocol::Endpoint;
+use tutti_sdk::{Code, Error, Result};
+
+pub(crate) const DRIVES_MAX: usize = 256;
+
+/// A valid config. `docs/daemon.md` describes every key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) allow_remote: bool,
+    /// By accelerator id.
+    pub(crate) view_roots: BTreeMap<i32, PathBuf>,
+    /// By device id.
+    pub(crate) drives: BTreeMap<i32, DriveConfig>,
+    pub(crate) queues_default: u32,
+    pub(crate) queues_max: u32,
+    pub(crate) heartbeat_interval_sec: u32,
+    pub(crate) timeout_sec: u32,
+    pub(crate) state_file: PathBuf,
+    pub(crate) unmount_interval: Duration,
+    pub(crate) unmount_attempts: u32,
+    /// Remarks on valid keys.
+    pub(crate) notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct DriveConfig {
+    pub(crate) source: Source,
+    pub(crate) backing: PathBuf,
+    /// Sorted, and never empty.
+    pub(crate) allowed: Vec<i32>,
+    pub(crate) queue_capacity: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// `address` is spelt as in sysfs.
+    Pci {
+        address: String,
+        namespace_id: u32,
+        auto_mount: bool,
+    },
+    Directory {
+        create: bool,
+    },
+}
+
+impl Config {
+    /// Reads a YAML file. Its relative paths start at the file's directory or, for a pipe, at the
+    /// working directory. Every failure is [`Code::InvalidArgument`].
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let place = format!("cannot read the config {}", path.display());
+        let unreadable = |error| Code::InvalidArgument.error(Error::io(&place, &error).message());
+        let file = File::open(path).map_err(unreadable)?;
+        let mut bytes = Vec::new();
+        let mut limited = (&file).take(tutti_yaml::FILE_BYTES_MAX as u64 + 1);
+        limited.read_to_end(&mut bytes).map_err(unreadable)?;
+        let document = tutti_yaml::read(&bytes).map_err(|error| error.context(&place))?;
+        let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
+        let dir = path.parent().filter(|_| !is_stream).unwrap_or(Path::new(""));
+        validate::config(tutti_sdk::config::parse("", &document)?, dir)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;
