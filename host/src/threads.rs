@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::Sender;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::{Error, Result};
 

@@ -15,9 +15,9 @@ use crossbeam_channel::Sender;
 use cuda::Kernel;
 pub use cuda::{Accelerator, Stream, accelerators};
 pub(crate) use cuda::{Device, DeviceAllocation, PinnedPages};
-use parking_lot::Mutex;
 pub(crate) use ring::Board;
 use ring::{Arena, Boards, Event, Flight, Plan, Poller, STAGING_BYTES};
+use rustix_futex_sync::Mutex;
 
 use crate::io::{Admission, Backend, BatchState, Op};
 use crate::memory::Region;
@@ -107,10 +107,10 @@ impl Gpu {
         }
         let (ended, staging) = (state.clone(), self.staging.clone());
         let flight = Flight::new(plan, board.clone(), rejected, move |report| {
-            if report.abandoned {
+            if !report.abandoned.is_empty() {
                 std::mem::forget(staging);
             }
-            holds.release(report.abandoned);
+            holds.release(&report);
             ended.finish(Outcome::new(requests, report));
         });
         let id = self.next_flight.fetch_add(1, Relaxed);

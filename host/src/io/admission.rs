@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::RawRequest;
 
 use super::backend::Booking;
@@ -66,17 +66,19 @@ pub(super) fn check(shared: &Arc<Shared>, request: &Request<'_>, route: Route) -
 
 /// Everything that a batch keeps alive. Fields drop in order, the runtime's pass last.
 pub(crate) struct Holds {
-    loans: Vec<Loan>,
-    targets: Vec<Use>,
+    /// Each with the index of the backend that it is for.
+    loans: Vec<(usize, Loan)>,
+    targets: Vec<(usize, Use)>,
     bookings: Vec<Booking>,
     _pass: Pass,
 }
 
 impl Holds {
     /// Lets go of everything, except what a plugin that abandoned a request may still use.
-    pub(crate) fn release(self, abandoned: bool) {
-        if abandoned {
-            std::mem::forget((self.loans, self.targets));
+    pub(crate) fn release(mut self, report: &Report) {
+        for backend in &report.abandoned {
+            self.loans.extract_if(.., |(user, _)| user == backend).for_each(std::mem::forget);
+            self.targets.extract_if(.., |(user, _)| user == backend).for_each(std::mem::forget);
         }
     }
 
@@ -102,29 +104,34 @@ impl Admission {
         Ok(Self { ops: Vec::with_capacity(requests), holds, requests, rejected: Vec::new(), route })
     }
 
-    /// Adds request number `index`, if it is valid and `room` agrees.
+    /// Adds request number `index`, if it is valid. A partial commit passes how many requests each
+    /// backend has `accepted`, and is held to the backends' limits.
     pub(crate) fn add(
         &mut self,
         shared: &Arc<Shared>,
         index: usize,
         request: &Request<'_>,
-        room: impl FnOnce(&Backend) -> Result<()>,
+        accepted: Option<&mut [u64]>,
     ) -> Result<()> {
         let mut op = check(shared, request, self.route)?;
         let (object, claim) = (request.target.object()?, request.memory.claim()?);
         let purpose = Purpose::Transfer(request.direction);
         // Neighbours usually share a target and a memory, and then share the holds too.
         let Holds { loans, targets, bookings, .. } = &mut self.holds;
-        let lent = loans.last().is_some_and(|loan| loan.covers(claim, purpose));
+        let user = object.backend.index;
+        let lent = loans.last().is_some_and(|last| last.0 == user && last.1.covers(claim, purpose));
         let loan = (!lent).then(|| Loan::new(claim, purpose)).transpose()?;
-        let used = targets.last().is_some_and(|using| using.covers(object));
+        let used = targets.last().is_some_and(|(_, using)| using.covers(object));
         let using = (!used).then(|| Use::new(object)).transpose()?;
-        room(&object.backend)?;
-        loans.extend(loan);
-        targets.extend(using);
-        if !bookings.iter().any(|booking| booking.backend().index == object.backend.index) {
-            bookings.push(Booking::new(&object.backend));
+        if !bookings.iter().any(|booking| booking.backend().index == user) {
+            bookings.push(Booking::new(&object.backend, accepted.is_some())?);
         }
+        if let Some(accepted) = accepted {
+            object.backend.check_room(accepted[user])?;
+            accepted[user] += 1;
+        }
+        loans.extend(loan.map(|loan| (user, loan)));
+        targets.extend(using.map(|using| (user, using)));
         op.raw.tag = index as u64;
         self.ops.push(op);
         Ok(())
@@ -146,7 +153,7 @@ impl Admission {
             driver.progress(&mut lease, None, |(), op, answer| report.record(op, answer));
         }
         drop(lease);
-        self.holds.release(report.abandoned);
+        self.holds.release(&report);
         Outcome::new(self.requests, report)
     }
 
@@ -183,7 +190,7 @@ impl Drop for Join {
     fn drop(&mut self) {
         let (report, holds) = std::mem::take(self.gathered.get_mut());
         // Holds go first, so that whoever sees the outcome finds its memory free.
-        holds.into_iter().for_each(|holds| holds.release(report.abandoned));
+        holds.into_iter().for_each(|holds| holds.release(&report));
         self.state.finish(Outcome::new(self.requests, report));
     }
 }

@@ -9,7 +9,7 @@ use tutti_sdk::Limits;
 use super::scheduler::Scheduler;
 use crate::assembly::Parts;
 use crate::runtime::shared::{Live, Shared};
-use crate::{BackendInfo, Capability, Code, Result};
+use crate::{BackendInfo, Capability, Code, Error, Result};
 
 pub(crate) struct Backend {
     /// Its place in the spec.
@@ -89,19 +89,18 @@ impl Backend {
     }
 
     /// Whether a partial commit that has `accepted` requests for this backend may add one.
-    pub(crate) fn check_room(&self, accepted: u64) -> Result<()> {
-        let Limits { batches_in_flight, batch_requests, .. } = self.limits;
-        let full = if accepted == 0 && self.batches.load(Relaxed) >= batches_in_flight {
-            format!("has its {batches_in_flight} batches in flight")
-        } else if accepted >= batch_requests {
-            format!("takes {batch_requests} requests at a time")
-        } else {
-            return Ok(());
-        };
-        Err(Code::ResourceExhausted.error(format!(
-            "the backend `{}` {full}; submit this again later, or use `submit`, which queues",
+    pub(super) fn check_room(&self, accepted: u64) -> Result<()> {
+        match self.limits.batch_requests {
+            limit if accepted < limit => Ok(()),
+            limit => Err(self.full(format!("takes {limit} requests at a time"))),
+        }
+    }
+
+    fn full(&self, cause: String) -> Error {
+        Code::ResourceExhausted.error(format!(
+            "the backend `{}` {cause}; submit this again later, or use `submit`, which queues",
             self.info.id
-        )))
+        ))
     }
 }
 
@@ -109,9 +108,14 @@ impl Backend {
 pub(super) struct Booking(Arc<Backend>);
 
 impl Booking {
-    pub(super) fn new(backend: &Arc<Backend>) -> Self {
-        backend.batches.fetch_add(1, Relaxed);
-        Self(backend.clone())
+    /// If `bounded`, fails while the backend has as many batches as it takes.
+    pub(super) fn new(backend: &Arc<Backend>, bounded: bool) -> Result<Self> {
+        let limit = if bounded { backend.limits.batches_in_flight } else { u64::MAX };
+        let book = |batches| (batches < limit).then(|| batches + 1);
+        match backend.batches.fetch_update(Relaxed, Relaxed, book) {
+            Ok(_) => Ok(Self(backend.clone())),
+            Err(_) => Err(backend.full(format!("has its {limit} batches in flight"))),
+        }
     }
 
     pub(super) fn backend(&self) -> &Backend {

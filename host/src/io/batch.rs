@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use super::{EventFd, Outcome, Report};
 use crate::fork::Local;
@@ -24,15 +24,19 @@ pub(crate) struct BatchState {
 struct Listeners {
     task: Option<Waker>,
     event_fds: Vec<EventFd>,
+    /// Whether a thread has waited. If not, the batch ends without a system call.
+    blocked: bool,
 }
 
 impl BatchState {
     pub(crate) fn finish(&self, outcome: Outcome) {
         let mut listeners = self.listeners.lock();
         assert!(self.outcome.set(outcome).is_ok(), "a batch ends once");
-        let Listeners { task, event_fds } = std::mem::take(&mut *listeners);
+        let Listeners { task, event_fds, blocked } = std::mem::take(&mut *listeners);
         drop(listeners);
-        self.ended.notify_all();
+        if blocked {
+            self.ended.notify_all();
+        }
         event_fds.iter().for_each(EventFd::signal);
         if let Some(task) = task {
             threads::contain(|| task.wake());
@@ -42,7 +46,9 @@ impl BatchState {
     pub(crate) fn wait(&self, timeout: Duration) -> Option<Outcome> {
         if self.outcome.get().is_none() && !timeout.is_zero() {
             let running = |_: &mut Listeners| self.outcome.get().is_none();
-            self.ended.wait_while_for(&mut self.listeners.lock(), running, timeout);
+            let mut listeners = self.listeners.lock();
+            listeners.blocked = true;
+            drop(self.ended.wait_timeout_while(listeners, timeout, running));
         }
         self.outcome.get().cloned()
     }

@@ -1,5 +1,6 @@
 //! The results of a batch. Only failures and checksums take space.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Op;
@@ -11,13 +12,13 @@ use crate::{Error, Result};
 pub(crate) struct Report {
     pub(crate) failures: Vec<(usize, Error)>,
     pub(crate) checksums: Vec<(usize, u32)>,
-    /// Whether a plugin abandoned any op.
-    pub(crate) abandoned: bool,
+    /// The indices of the backends that abandoned an op.
+    pub(crate) abandoned: BTreeSet<usize>,
 }
 
 impl Report {
     pub(super) fn record(&mut self, op: &Op, answer: Answer) {
-        self.abandoned |= answer.abandoned;
+        self.abandoned.extend(answer.abandoned.then_some(op.backend as usize));
         match answer.result {
             Ok(checksum) => self.checksums.extend(checksum.map(|sum| (op.index(), sum))),
             Err(error) => self.failures.push((op.index(), error)),
@@ -27,7 +28,7 @@ impl Report {
     pub(super) fn merge(&mut self, other: Self) {
         self.failures.extend(other.failures);
         self.checksums.extend(other.checksums);
-        self.abandoned |= other.abandoned;
+        self.abandoned.extend(other.abandoned);
     }
 }
 

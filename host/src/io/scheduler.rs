@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use tutti_sdk::abi::QueueBox;
 
 use super::job::{Job, OnDone, SHARE_WEIGHT_MIN, Share, weight};
@@ -183,9 +183,8 @@ impl Backend {
             }
             self.note_backlog(&state);
             state.sleeping += 1;
-            self.scheduler
-                .wake
-                .wait_while(&mut state, |state| state.tickets == 0 && !state.stopping);
+            let idle = |state: &mut State| state.tickets == 0 && !state.stopping;
+            state = self.scheduler.wake.wait_while(state, idle);
             if state.stopping {
                 return;
             }

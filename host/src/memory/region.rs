@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::MemoryKind;
 use crate::runtime::shared::{Shared, answer};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use crate::{Code, Result};
 
@@ -39,13 +39,12 @@ impl Gate {
     pub(crate) fn drain(&self, timeout: Duration) -> Result<(), u64> {
         self.state.fetch_or(CLOSED, Ordering::AcqRel);
         let passes = || self.state.load(Ordering::Acquire) & !CLOSED;
-        let mut lock = self.lock.lock();
         let mut remaining = 0;
         let busy = |_: &mut ()| {
             remaining = passes();
             remaining > 0
         };
-        self.emptied.wait_while_for(&mut lock, busy, timeout);
+        drop(self.emptied.wait_timeout_while(self.lock.lock(), timeout, busy));
         if remaining == 0 { Ok(()) } else { Err(remaining) }
     }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use names::ObjectInfo;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use shared::Shared;
 pub use statistics::{BackendInfo, Statistics};
 pub use submit::Submission;
@@ -136,16 +136,19 @@ impl Core {
     }
 
     fn stop(&self, timeout: Duration) -> Result<()> {
+        // Outside the lock, so that each caller waits for no longer than its own timeout.
+        if let Err(remaining) = self.shared.gate.drain(timeout)
+            && !self.shared.is_stopped()
+        {
+            return Err(Code::Timeout.error(format!(
+                "{remaining} batches, queues or calls are still active; wait for them, drop the \
+                 queues, and shut down again"
+            )));
+        }
         let _stopping = self.stopping.lock();
         if self.shared.is_stopped() {
             return Ok(());
         }
-        self.shared.gate.drain(timeout).map_err(|remaining| {
-            Code::Timeout.error(format!(
-                "{remaining} batches, queues or calls are still active; wait for them, drop the \
-                 queues, and shut down again"
-            ))
-        })?;
         self.gpu.iter().for_each(Gpu::stop);
         self.backends.iter().rev().for_each(|backend| backend.stop());
         self.shared.janitor.stop();

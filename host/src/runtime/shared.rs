@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Mutex, RecursiveRwLock};
+use rustix_futex_sync::{Mutex, RwLock};
 use slab::Slab;
 use tutti_sdk::abi::{RawResult, TargetBox};
 
@@ -17,8 +17,8 @@ pub(crate) struct Shared {
     pub(crate) janitor: Janitor,
     /// Set once a plugin has abandoned a request, and so may use its target for ever.
     tainted: AtomicBool,
-    /// `None` once stopped.
-    live: RecursiveRwLock<Option<Live>>,
+    /// `None` once stopped. Readers nest, so they must never wait behind the one writer, `stop`.
+    live: RwLock<Option<Live>>,
 }
 
 /// Every plugin object that a handle can reach. Handles hold keys to them and not the objects, so
@@ -39,21 +39,19 @@ impl Shared {
             gate: Arc::default(),
             janitor: Janitor::start()?,
             tainted: AtomicBool::new(false),
-            live: RecursiveRwLock::new(Some(Live { targets: Mutex::default(), assembly })),
+            live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),
         })
     }
 
     pub(crate) fn with_live<T>(&self, call: impl FnOnce(&Live) -> Result<T>) -> Result<T> {
-        match &*self.live.read() {
-            Some(live) => call(live),
-            None => {
-                Err(Code::NotFound.error("this handle's runtime has stopped; create a new one"))
-            }
+        match self.live.try_read().as_deref() {
+            Some(Some(live)) => call(live),
+            _ => Err(Code::NotFound.error("this handle's runtime has stopped; create a new one")),
         }
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
-        self.live.read().is_none()
+        self.live.try_read().is_none_or(|live| live.is_none())
     }
 
     pub(crate) fn taint(&self) {

@@ -73,7 +73,7 @@ impl Core {
     fn admit(&self, requests: &[Request<'_>], route: Route) -> Result<Admission> {
         let mut admission = Admission::new(&self.shared, requests.len(), route)?;
         for (index, request) in requests.iter().enumerate() {
-            let added = admission.add(&self.shared, index, request, |_| Ok(()));
+            let added = admission.add(&self.shared, index, request, None);
             added.map_err(|error| error.context(format_args!("request {index}")))?;
         }
         Ok(admission)
@@ -85,11 +85,7 @@ impl Core {
         let mut accepted = vec![0; self.backends.len()];
         let mut states = Vec::with_capacity(requests.len());
         for (index, request) in requests.iter().enumerate() {
-            let state = admission.add(&self.shared, index, request, |backend| {
-                backend.check_room(accepted[backend.index])?;
-                accepted[backend.index] += 1;
-                Ok(())
-            });
+            let state = admission.add(&self.shared, index, request, Some(&mut accepted));
             if let Err(error) = &state {
                 admission.rejected.push((index, error.clone()));
             }

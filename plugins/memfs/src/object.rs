@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use rustix_futex_sync::RwLock;
 use tutti_sdk::{Code, Destination, Error, ParcelType, Result, Source, Target};
 
 use crate::mapping::Mapping;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Error, Parcel, Resolved, Resolver, ResolverFactory,

@@ -125,9 +125,9 @@ impl Flight {
     ) {
         self.transfers -= 1;
         self.progressed = Some(Instant::now());
-        self.report.abandoned |= report.abandoned;
+        self.report.abandoned.extend(&report.abandoned);
         // A plugin that abandoned a request may use its slot for ever.
-        let slot = slot.filter(|_| !report.abandoned);
+        let slot = slot.filter(|_| report.abandoned.is_empty());
         if self.concluded {
             slot.into_iter().for_each(|slot| ground.free(slot));
             return;

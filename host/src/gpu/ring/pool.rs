@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::Result;
 

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::{RawRequest, copy_shared};
 
 use crate::gpu::ring::board::*;
