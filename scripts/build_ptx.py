@@ -12,7 +12,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = ["host/src/gpu/ring/kernel.cu", "kernels/src/kernels.cu"]
+SOURCES = [
+    "host/src/gpu/ring/kernel.cu",
+    "kernels/src/kernels.cu",
+    "plugins/erasure/codec/src/cuda/kernel.cu",
+]
 OPTIONS = [b"--gpu-architecture=compute_75", b"--std=c++17"]
 
 

@@ -2,7 +2,7 @@
 //! blocks, and any N of the N+K give back the rest. The parity is byte for byte Intel ISA-L's.
 //!
 //! Blocks are numbered from 0, data first. Those of one call have the same length, which may be
-//! any, at any address. Once a loss pattern has been seen, no call allocates. A call that is
+//! any, at any address. Once a loss pattern has been seen, no call on host memory allocates. A call that is
 //! refused has written nothing.
 //!
 //! ```
@@ -22,6 +22,8 @@
 mod blocks;
 mod codec;
 mod crc;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod engine;
 mod error;
 mod field;

@@ -57,9 +57,13 @@ impl Multiplier {
         sources: &[impl AsRef<[u8]>],
         products: &mut [impl AsMut<[u8]>],
     ) -> Result<()> {
-        check_count("source", sources.len(), self.columns)?;
-        check_count("product", products.len(), self.rows())?;
+        self.check_lists(sources.len(), products.len())?;
         self.run_in_order(sources, products, Mode::Set)
+    }
+
+    pub(crate) fn check_lists(&self, sources: usize, products: usize) -> Result<()> {
+        check_count("source", sources, self.columns)?;
+        check_count("product", products, self.rows())
     }
 
     /// The caller has checked the lengths of both lists.

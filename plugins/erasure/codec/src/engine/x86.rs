@@ -44,7 +44,7 @@ pub(super) unsafe fn run_avx512(job: &mut Job, mode: Mode) {
 /// As for [`run_avx2`].
 #[target_feature(enable = "avx512f,avx512bw,sse4.2,gfni,vpclmulqdq")]
 pub(super) unsafe fn run_avx512_gfni(job: &mut Job, mode: Mode) {
-    kernel::run::<Gfni<Native>>(job, mode);
+    kernel::run::<Gfni>(job, mode);
 }
 
 /// The scalar CRC instruction runs beside the vector ones, and the blocks' chains overlap.
@@ -176,26 +176,6 @@ impl Vectors for Avx512 {
     }
 }
 
-/// The two instructions that [`Gfni`] needs beyond AVX-512, so that a test can stand in for them.
-trait Extensions {
-    unsafe fn affine(bytes: __m512i, matrix: __m512i) -> __m512i;
-    unsafe fn carryless_mul<const HALVES: i32>(a: __m512i, b: __m512i) -> __m512i;
-}
-
-struct Native;
-
-impl Extensions for Native {
-    #[inline(always)]
-    unsafe fn affine(bytes: __m512i, matrix: __m512i) -> __m512i {
-        _mm512_gf2p8affine_epi64_epi8::<0>(bytes, matrix)
-    }
-
-    #[inline(always)]
-    unsafe fn carryless_mul<const HALVES: i32>(a: __m512i, b: __m512i) -> __m512i {
-        _mm512_clmulepi64_epi128::<HALVES>(a, b)
-    }
-}
-
 /// CRC32C's polynomial without its x^32, with x^0 in the top bit.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 
@@ -220,9 +200,9 @@ const PREAMBLE: u32 = {
     register
 };
 
-struct Gfni<E>(E);
+struct Gfni;
 
-impl<E: Extensions> Vectors for Gfni<E> {
+impl Vectors for Gfni {
     type Chunk = [__m512i; 2];
     type Operand = [__m512i; 2];
     type Factor = BitMatrix;
@@ -251,7 +231,13 @@ impl<E: Extensions> Vectors for Gfni<E> {
     #[inline(always)]
     unsafe fn add_product(sum: Self::Chunk, [a, b]: Self::Operand, by: &BitMatrix) -> Self::Chunk {
         let matrix = _mm512_set1_epi64(by.0 as i64);
-        Self::xor(sum, [E::affine(a, matrix), E::affine(b, matrix)])
+        Self::xor(
+            sum,
+            [
+                _mm512_gf2p8affine_epi64_epi8::<0>(a, matrix),
+                _mm512_gf2p8affine_epi64_epi8::<0>(b, matrix),
+            ],
+        )
     }
 
     #[inline(always)]
@@ -266,7 +252,8 @@ impl<E: Extensions> Vectors for Gfni<E> {
         let (low, high) = const { (x_to_the(512 + 64 - 33), x_to_the(512 - 33)) };
         let by = _mm512_broadcast_i32x4(_mm_set_epi64x(high, low));
         for bytes in chunk.read_unaligned() {
-            let (low, high) = (E::carryless_mul::<0>(crc, by), E::carryless_mul::<0x11>(crc, by));
+            let (low, high) =
+                (_mm512_clmulepi64_epi128::<0>(crc, by), _mm512_clmulepi64_epi128::<0x11>(crc, by));
             crc = _mm512_ternarylogic_epi64::<XOR3>(low, high, bytes);
         }
         crc
