@@ -155,7 +155,7 @@ impl Broker {
         }
     }
 
-    pub(crate) fn take_down(&self, abandon: &dyn Fn() -> bool) {
+    pub(crate) fn take_down(&self, abandon: &mut dyn FnMut() -> bool) {
         let is_leased = |device, accel_id| {
             let state = self.state.lock();
             state.ledger.leases().any(|l| l.accel_id == accel_id && l.devices.contains(&device))

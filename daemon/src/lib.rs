@@ -5,7 +5,7 @@
 //! ```no_run
 //! use tutti_daemon::{Config, Daemon};
 //!
-//! let daemon = Daemon::start(Config::from_file("config/daemon.yaml")?)?;
+//! let daemon = Daemon::start(Config::from_file("config/daemon/directories.yaml")?)?;
 //! println!("{}", daemon.endpoint());
 //! daemon.stop(|| false);
 //! # Ok::<(), tutti_sdk::Error>(())
@@ -47,7 +47,7 @@ impl Daemon {
     /// Brings up the drives, takes over the leases of the previous run, and starts serving on a
     /// thread of its own. A drive that fails stays listed as unavailable.
     pub fn start(config: Config) -> Result<Self> {
-        config.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        config.notes().iter().for_each(|note| tracing::warn!("{note}"));
         // Both fail if another daemon is running, so they come before any mount or link changes.
         let listener = Listener::bind(&config)?;
         let (journal, saved) = Journal::open(&config.state_file, &process::boot_id()?)?;
@@ -55,7 +55,7 @@ impl Daemon {
         let broker = Arc::new(Broker::new(config, drives, journal, saved));
         let mut daemon = Self { endpoint: listener.endpoint.clone(), broker, server: None };
         let started = daemon.broker.save().and_then(|()| Server::start(listener, &daemon.broker));
-        daemon.server = Some(started.inspect_err(|_| daemon.broker.take_down(&|| true))?);
+        daemon.server = Some(started.inspect_err(|_| daemon.broker.take_down(&mut || true))?);
         Ok(daemon)
     }
 
@@ -72,11 +72,11 @@ impl Daemon {
     /// Stops serving, removes the views and unmounts what it mounted. Leases stay in the state file.
     ///
     /// A busy mount is retried as the config says, or until `abandon` gives true.
-    pub fn stop(mut self, abandon: impl Fn() -> bool) {
-        self.take_down(&abandon);
+    pub fn stop(mut self, mut abandon: impl FnMut() -> bool) {
+        self.take_down(&mut abandon);
     }
 
-    fn take_down(&mut self, abandon: &dyn Fn() -> bool) {
+    fn take_down(&mut self, abandon: &mut dyn FnMut() -> bool) {
         if let Some(server) = self.server.take() {
             server.stop();
             self.broker.take_down(abandon);
@@ -86,6 +86,6 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        self.take_down(&|| true);
+        self.take_down(&mut || true);
     }
 }

@@ -50,7 +50,8 @@ fn parse(text: &str) -> Option<Endpoint> {
         "" => PORT_IMPLIED,
         rest => rest.strip_prefix(':')?.parse().ok()?,
     };
-    (!host.is_empty()).then(|| Endpoint::Tcp(host.into(), port))
+    // A number alone is a port with its host forgotten, which a resolver would take for an address.
+    (!host.bytes().all(|byte| byte.is_ascii_digit())).then(|| Endpoint::Tcp(host.into(), port))
 }
 
 impl fmt::Display for Endpoint {
@@ -83,7 +84,9 @@ mod tests {
 
     #[test]
     fn other_text_is_refused() {
-        for text in ["", ":7", "a:", "a:65536", "a:b", "u@a:7", "/run/a", "unix:", "https://a:7"] {
+        for text in
+            ["", "7", ":7", "a:", "a:65536", "a:b", "u@a:7", "/run/a", "unix:", "https://a:7"]
+        {
             let error = text.parse::<Endpoint>().unwrap_err();
             assert!(error.message().contains("`HOST:PORT` or `unix:PATH`"), "{text}");
         }

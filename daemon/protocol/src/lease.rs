@@ -8,7 +8,10 @@ use tutti_sdk::{Code, Error, Result};
 
 use crate::client::Link;
 use crate::wire::admin_notice::Kind;
-use crate::wire::{AcquireNvmeSlicesRequest, HeartbeatMsg, NvmeSlice, ReleaseRequest};
+use crate::wire::{
+    AcquireNvmeSlicesRequest, ConnectRequest, DisconnectRequest, HeartbeatMsg, NvmeSlice,
+    ReleaseRequest,
+};
 use crate::{Client, grant};
 
 const INTERVAL_SEC_MAX: u32 = 10;
@@ -22,6 +25,8 @@ pub struct Lease {
     client: Client,
     id: String,
     slices: Vec<NvmeSlice>,
+    /// It came from `Connect`, and so ends with `Disconnect`.
+    is_legacy: bool,
     /// `None` once released.
     heartbeat: Option<AbortHandle>,
 }
@@ -41,9 +46,7 @@ impl Client {
             .map_err(|(code, text)| self.error(code, text))?;
         let sent = request.clone();
         let grant = self.call(|mut stub| async move { stub.acquire_nvme_slices(sent).await })?;
-        if !grant.error_message.is_empty() {
-            return Err(self.error(Code::NotReady, format!("refused: {}", grant.error_message)));
-        }
+        self.check_refusal(&grant.error_message)?;
         if let Err(fault) = grant::check(&request, &grant) {
             if !grant.allocation_id.is_empty() {
                 self.release(&grant.allocation_id).unwrap_or_else(|e| tracing::warn!("{e}"));
@@ -51,27 +54,67 @@ impl Client {
             let text = format!("made a bad grant: {fault}; check its version and its log");
             return Err(self.error(Code::InvalidArgument, text));
         }
-        let intervals = grant.slices.iter().map(|slice| slice.heartbeat_interval_sec);
+        Ok(self.keep(grant.allocation_id, grant.slices, on_revoked))
+    }
+
+    /// As [`lease`](Self::lease), through the legacy `Connect`. Its answer has too few fields for
+    /// the grant checks, and its slice has only the ids, the view, the queues and the intervals.
+    pub fn connect(
+        &self,
+        mut request: ConnectRequest,
+        on_revoked: impl FnOnce(Error) + Send + 'static,
+    ) -> Result<Lease> {
+        request.client_pid = std::process::id();
+        let grant = self.call(move |mut stub| async move { stub.connect(request).await })?;
+        self.check_refusal(&grant.error_message)?;
+        let slice = NvmeSlice {
+            device_id: request.device_id,
+            accel_id: request.cuda_device,
+            view_path: grant.mount_path,
+            granted_queues: grant.granted_queues.try_into().unwrap_or(0),
+            heartbeat_interval_sec: grant.heartbeat_interval_sec,
+            lease_timeout_sec: grant.lease_timeout_sec,
+            ..NvmeSlice::default()
+        };
+        let mut lease = self.keep(grant.allocation_id, vec![slice], on_revoked);
+        lease.is_legacy = true;
+        Ok(lease)
+    }
+
+    fn check_refusal(&self, message: &str) -> Result<()> {
+        match message {
+            "" => Ok(()),
+            _ => Err(self.error(Code::NotReady, format!("refused: {message}"))),
+        }
+    }
+
+    fn keep(
+        &self,
+        id: String,
+        slices: Vec<NvmeSlice>,
+        on_revoked: impl FnOnce(Error) + Send + 'static,
+    ) -> Lease {
+        let intervals = slices.iter().map(|slice| slice.heartbeat_interval_sec);
         let seconds = intervals.min().unwrap_or(1).clamp(1, INTERVAL_SEC_MAX);
-        let (link, id) = (self.link().clone(), grant.allocation_id.clone());
+        let (link, renewed) = (self.link().clone(), id.clone());
         let heartbeat = self.reactor().handle.spawn(async move {
-            on_revoked(renew(&link, &id, Duration::from_secs(seconds.into())).await);
+            on_revoked(renew(&link, &renewed, Duration::from_secs(seconds.into())).await);
         });
-        Ok(Lease {
-            client: self.clone(),
-            id: grant.allocation_id,
-            slices: grant.slices,
-            heartbeat: Some(heartbeat.abort_handle()),
-        })
+        let heartbeat = Some(heartbeat.abort_handle());
+        Lease { client: self.clone(), id, slices, is_legacy: false, heartbeat }
     }
 
     fn release(&self, id: &str) -> Result<()> {
         let request = ReleaseRequest { allocation_id: id.into() };
         let answer = self.call(|mut stub| async move { stub.release(request).await })?;
-        if answer.success {
-            return Ok(());
-        }
-        Err(self.error(Code::NotReady, format!("refused a release: {}", answer.error_message)))
+        self.check_refusal(&answer.error_message)
+    }
+
+    fn disconnect(&self, id: &str) -> Result<()> {
+        let request =
+            DisconnectRequest { allocation_id: id.into(), client_pid: std::process::id() };
+        let answer = self.call(|mut stub| async move { stub.disconnect(request).await })?;
+        self.check_refusal(&answer.error_message)
     }
 }
 
@@ -98,7 +141,11 @@ impl Lease {
             return Ok(());
         }
         heartbeat.abort();
-        self.client.release(&self.id)
+        if self.is_legacy {
+            self.client.disconnect(&self.id)
+        } else {
+            self.client.release(&self.id)
+        }
     }
 }
 

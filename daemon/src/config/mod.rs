@@ -1,5 +1,6 @@
 //! The daemon's config, validated. Reading it touches no hardware.
 
+mod dump;
 mod schema;
 mod validate;
 
@@ -14,7 +15,7 @@ use tutti_sdk::{Code, Error, Result};
 
 pub(crate) const DRIVES_MAX: usize = 256;
 
-/// A valid config. `docs/daemon.md` describes every key.
+/// A valid config. `docs/daemon.md` describes every key, and `Display` prints their values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub(crate) endpoint: Endpoint,
@@ -30,8 +31,7 @@ pub struct Config {
     pub(crate) state_file: PathBuf,
     pub(crate) unmount_interval: Duration,
     pub(crate) unmount_attempts: u32,
-    /// Remarks on valid keys.
-    pub(crate) notes: Vec<String>,
+    notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +70,14 @@ impl Config {
         let document = tutti_yaml::read(&bytes).map_err(|error| error.context(&place))?;
         let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
         let dir = path.parent().filter(|_| !is_stream).unwrap_or(Path::new(""));
-        validate::config(tutti_sdk::config::parse("", &document)?, dir)
+        // A restart knows each drive by its path, however the config's own path is spelt.
+        let dir = Path::new(".").join(dir).canonicalize().map_err(unreadable)?;
+        validate::config(tutti_sdk::config::parse("", &document)?, &dir)
+    }
+
+    /// Remarks on keys that are deprecated or have no effect.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 }
 

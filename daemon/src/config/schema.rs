@@ -1,6 +1,6 @@
 //! The keys of the YAML file, in both of its spellings. An empty value means the default.
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 #[derive(Deserialize)]
 pub(super) struct Root {
@@ -34,6 +34,7 @@ pub(super) struct Gpu {
 #[derive(Deserialize)]
 pub(super) struct Nvme {
     pub(super) device_id: Option<i32>,
+    #[serde(default, deserialize_with = "not_blank")]
     pub(super) pci_addr: Option<String>,
     pub(super) backing_mount_path: Option<String>,
     pub(super) mount_path: Option<String>,
@@ -44,6 +45,11 @@ pub(super) struct Nvme {
     pub(super) auto_mount: Option<bool>,
     pub(super) queue_capacity: Option<u32>,
     pub(super) create: Option<bool>,
+}
+
+/// An address that was left blank must not turn a drive into a directory on the root disk.
+fn not_blank<'de, D: Deserializer<'de>>(node: D) -> Result<Option<String>, D::Error> {
+    String::deserialize(node).map(Some)
 }
 
 #[derive(Default, Deserialize)]

@@ -12,6 +12,8 @@ use tutti_sdk::{Code, Result};
 use super::schema::{CANONICAL, LEGACY, Nvme, Root, Spelling};
 use super::{Config, DRIVES_MAX, DriveConfig, Source};
 
+/// In the first view root, unless the config names a place.
+const STATE_FILE: &str = ".tutti-leases";
 const ACCELERATORS_MAX: usize = 256;
 /// The most I/O queues that an NVMe controller can have.
 const QUEUE_CAPACITY_MAX: u32 = 65_535;
@@ -70,8 +72,15 @@ pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
     }
     let state_file = match lease.state_file {
         Some(path) => reader.path("lease.state_file", &path)?,
-        None => reader.view_roots[&accelerators[0].0].join(".tutti-leases"),
+        None => reader.view_roots[&accelerators[0].0].join(STATE_FILE),
     };
+    // It is read before anything is mounted, and written after everything is unmounted.
+    let mut mounts = drives.values().filter(|drive| matches!(drive.source, Source::Pci { .. }));
+    if mounts.any(|drive| state_file.starts_with(&drive.backing)) {
+        let fault =
+            format!("{} is on one of the drives; name a place off them", state_file.display());
+        return invalid("lease.state_file", fault);
+    }
     let (grpc, retry) = (root.grpc.unwrap_or_default(), root.unmount_retry.unwrap_or_default());
     let endpoint = grpc.endpoint.map(|text| text.parse::<Endpoint>()).transpose();
     let endpoint = match endpoint.map_err(|e| e.context("grpc.endpoint"))?.unwrap_or_default() {

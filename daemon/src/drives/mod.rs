@@ -162,7 +162,7 @@ impl Drives {
         &self,
         config: &Config,
         is_leased: &dyn Fn(i32, i32) -> bool,
-        abandon: &dyn Fn() -> bool,
+        abandon: &mut dyn FnMut() -> bool,
     ) {
         for (&(device, accel_id), view) in &self.views {
             view.iter().for_each(|view| view.withdraw(is_leased(device, accel_id)));
@@ -173,12 +173,8 @@ impl Drives {
         for attempt in 1..=config.unmount_attempts {
             let progress = format!("attempt {attempt} of {}", config.unmount_attempts);
             busy.retain(|path| self.stays_busy(path, &progress));
-            let due = Instant::now() + config.unmount_interval;
-            let is_over = || busy.is_empty() || attempt == config.unmount_attempts || abandon();
-            while !is_over() && Instant::now() < due {
-                thread::sleep(ABANDON_POLL.min(config.unmount_interval));
-            }
-            if is_over() {
+            let is_last = busy.is_empty() || attempt == config.unmount_attempts;
+            if is_last || is_abandoned_within(config.unmount_interval, abandon) {
                 break;
             }
         }
@@ -199,6 +195,17 @@ impl Drives {
         }
         false
     }
+}
+
+fn is_abandoned_within(wait: Duration, abandon: &mut dyn FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !abandon() {
+        match wait.checked_sub(start.elapsed()) {
+            Some(rest) => thread::sleep(rest.min(ABANDON_POLL)),
+            None => return false,
+        }
+    }
+    true
 }
 
 #[cfg(test)]

@@ -1,1 +1,88 @@
+use std::os::unix::fs::PermissionsExt;
 
+use tempfile::TempDir;
+
+use super::*;
+use crate::ledger::tests::lease;
+
+/// A state file in which leases 1 and 2 were granted, and then 1 was ended.
+fn written() -> (TempDir, PathBuf, Key) {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("state");
+    let (mut journal, _) = Journal::open(&path, "boot").unwrap();
+    journal.describe([(0, "/d0".into())].into(), vec!["/d0".into()]);
+    journal.rewrite([].iter()).unwrap();
+    let leases = [lease(1, 4, &[0]), lease(2, 8, &[1, 0])];
+    journal.record(Record::Grant(&leases[0]), leases[..1].iter()).unwrap();
+    journal.record(Record::Grant(&leases[1]), leases.iter()).unwrap();
+    journal.record(Record::End(leases[0].id), leases[1..].iter()).unwrap();
+    (dir, path, journal.key())
+}
+
+fn numbers(path: &Path) -> Vec<u64> {
+    Journal::open(path, "boot").unwrap().1.leases.keys().map(|id| id.0).collect()
+}
+
+#[test]
+fn a_restart_finds_the_live_leases_and_a_reboot_finds_none() {
+    let (_dir, path, key) = written();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let (journal, saved) = Journal::open(&path, "boot").unwrap();
+    assert_eq!(Vec::from_iter(saved.leases.into_values()), [lease(2, 8, &[1, 0])]);
+    assert_eq!((journal.key(), saved.mounts), (key, vec!["/d0".into()]));
+    drop(journal);
+    let (journal, saved) = Journal::open(&path, "another boot").unwrap();
+    assert_eq!((journal.key(), saved.leases.len(), saved.mounts.len()), (key, 0, 0));
+}
+
+#[test]
+fn a_kill_at_any_byte_keeps_every_whole_record() {
+    let (_dir, path, _) = written();
+    let bytes = fs::read(&path).unwrap();
+    for length in 0..=bytes.len() {
+        let lines = bytes[..length].iter().filter(|&&byte| byte == b'\n').count();
+        // The header is renamed into place whole.
+        let Some(records) = lines.checked_sub(1) else { continue };
+        fs::write(&path, &bytes[..length]).unwrap();
+        assert_eq!(numbers(&path), [&[][..], &[1], &[1, 2], &[2]][records], "{length}");
+    }
+}
+
+#[test]
+fn a_file_that_is_not_understood_is_refused_untouched() {
+    let (_dir, path, _) = written();
+    let good = fs::read_to_string(&path).unwrap();
+    for (text, code, cause) in [
+        (good.replace("leases\":1", "leases\":2"), Code::Unsupported, "version 2"),
+        (good.replace("\"end\"", "\"ended\""), Code::DataLoss, "line 4"),
+        (good.replace("\"queues\":8", "\"queues\":4294967295"), Code::DataLoss, "line 3"),
+        ("my notes\n".into(), Code::DataLoss, "line 1"),
+    ] {
+        fs::write(&path, &text).unwrap();
+        let error = Journal::open(&path, "boot").err().unwrap();
+        assert!(error.code() == code && error.message().contains(cause), "{error}");
+        assert_eq!(fs::read_to_string(&path).unwrap(), text);
+    }
+}
+
+#[test]
+fn two_daemons_cannot_share_a_file() {
+    let (_dir, path, _) = written();
+    let _first = Journal::open(&path, "boot").unwrap();
+    assert_eq!(Journal::open(&path, "boot").err().unwrap().code(), Code::Busy);
+}
+
+#[test]
+fn the_file_stays_small_however_many_leases_pass() {
+    let (_dir, path, _) = written();
+    let (mut journal, _) = Journal::open(&path, "boot").unwrap();
+    let (kept, devices) = (lease(2, 8, &[1, 0]), Vec::from_iter(1_000_000_000..1_000_000_256));
+    for number in 3..4_000 {
+        let passing = lease(number, 1, &devices);
+        journal.record(Record::Grant(&passing), [&kept, &passing].into_iter()).unwrap();
+        journal.record(Record::End(passing.id), [&kept].into_iter()).unwrap();
+        assert!(path.metadata().unwrap().len() < SLACK_BYTES as u64 + 10_000);
+    }
+    drop(journal);
+    assert_eq!(numbers(&path), [2]);
+}

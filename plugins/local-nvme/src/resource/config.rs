@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tutti_daemon_protocol::Endpoint;
+use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, NvmeSelectionMode};
 use tutti_drives::DRIVES_MAX;
 use tutti_sdk::Result;
 use tutti_sdk::config::{Check, Empty};
@@ -22,7 +24,7 @@ pub(crate) struct Config {
 pub(super) struct Provider {
     #[serde(rename = "type")]
     pub(super) kind: ProviderType,
-    endpoint: Option<String>,
+    pub(super) endpoint: Option<String>,
     pub(super) paths: Option<Vec<PathBuf>>,
     pub(super) create: Option<bool>,
 }
@@ -87,6 +89,22 @@ impl Config {
         asked.unwrap_or(QUEUES_DEFAULT)
     }
 
+    /// What to ask a daemon for.
+    pub(super) fn request(&self) -> AcquireNvmeSlicesRequest {
+        let asked = self.allocation.as_ref();
+        let selection = match asked.and_then(|asked| asked.selection) {
+            None | Some(Selection::Allowed) => NvmeSelectionMode::NvmeSelectionAllowed,
+            Some(Selection::Explicit) => NvmeSelectionMode::NvmeSelectionExplicit,
+            Some(Selection::Striped) => NvmeSelectionMode::NvmeSelectionStriped,
+        };
+        AcquireNvmeSlicesRequest {
+            selection: selection.into(),
+            device_ids: asked.and_then(|asked| asked.device_ids.clone()).unwrap_or_default(),
+            queues_per_controller: self.queues(),
+            ..AcquireNvmeSlicesRequest::default()
+        }
+    }
+
     fn check_directory(&mut self, check: &mut Check) -> Result<usize> {
         let Provider { endpoint, paths, create, .. } = &mut self.provider;
         forbid(endpoint.is_some(), check, "endpoint", "nvme-service")?;
@@ -122,12 +140,16 @@ impl Config {
     }
 
     fn check_service(&mut self, check: &Check) -> Result<usize> {
-        let Provider { endpoint, paths, create, .. } = &self.provider;
+        let Provider { endpoint, paths, create, .. } = &mut self.provider;
         forbid(paths.is_some(), check, "paths", "directory")?;
         forbid(create.is_some(), check, "create", "directory")?;
-        if required(endpoint.as_ref(), check, "provider", "endpoint")?.is_empty() {
-            let fault = "is empty; write an address such as `127.0.0.1:50051`";
-            return Err(check.invalid("provider.endpoint", fault));
+        let text = required(endpoint.as_mut(), check, "provider", "endpoint")?;
+        match text.parse::<Endpoint>() {
+            Err(error) => return Err(check.invalid("provider.endpoint", error.message())),
+            Ok(Endpoint::Unix(path)) if path.is_relative() => {
+                *text = Endpoint::Unix(check.absolute("provider.endpoint", &path)?).to_string();
+            }
+            Ok(_) => {}
         }
         let allocation = required(self.allocation.as_mut(), check, "", "allocation")?;
         if !check.is_from_yaml() {

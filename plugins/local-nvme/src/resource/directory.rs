@@ -56,7 +56,8 @@ fn grant_making<'a>(
         names.push(ResolverSlice::directory(path.clone(), missing));
         queues.push(DataPathSlice::directory(config.queues() as u32, missing));
     }
-    Ok(Nvme { resolver: ResolverView { slices: names }, datapath: DataPathView { slices: queues } })
+    let (resolver, datapath) = (ResolverView { slices: names }, DataPathView { slices: queues });
+    Ok(Nvme { resolver, datapath, _lease: None })
 }
 
 /// Makes `path` and its parents durably, since flushing an object syncs nothing above its drive.

@@ -2,8 +2,10 @@
 
 mod config;
 mod directory;
+mod service;
 
 use config::{Config, ProviderType};
+use tutti_daemon_protocol::Lease;
 use tutti_drives::{DataPathView, ResolverView};
 use tutti_sdk::config::Check;
 use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFactory, Result};
@@ -12,6 +14,8 @@ use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFacto
 pub(crate) struct Nvme {
     resolver: ResolverView,
     datapath: DataPathView,
+    /// Released by the drop. That cannot fail a shutdown: a daemon that is away reaps it later.
+    _lease: Option<Lease>,
 }
 
 impl ResourceFactory for Nvme {
@@ -25,10 +29,7 @@ impl ResourceFactory for Nvme {
     fn build(config: Config, context: &ResourceContext) -> Result<Self> {
         match config.provider.kind {
             ProviderType::Directory => directory::grant(&config, context),
-            ProviderType::NvmeService => Err(Code::Unsupported.error(
-                "this build cannot lease drives from an `nvme-service`; name their mount points \
-                 with `provider: {type: directory, paths: [...]}`",
-            )),
+            ProviderType::NvmeService => service::grant(&config, context),
         }
     }
 }

@@ -1,0 +1,40 @@
+//! The `nvme-service` provider: drives on lease from `tutti daemon`.
+
+use tutti_daemon_protocol::wire::{DriveKind, NvmeSlice};
+use tutti_daemon_protocol::{Client, Endpoint};
+use tutti_drives::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
+use tutti_sdk::{ResourceContext, Result};
+
+use super::{Config, Nvme};
+
+pub(super) fn grant(config: &Config, context: &ResourceContext) -> Result<Nvme> {
+    let endpoint: Endpoint = config.provider.endpoint.as_deref().unwrap_or_default().parse()?;
+    let mut request = config.request();
+    (request.accel_id, request.allow_missing) = (context.accel_id, context.allow_missing);
+    let revoker = context.revoker.clone();
+    let lease = Client::new(&endpoint)?.lease(request, move |cause| {
+        tracing::warn!("{}", cause.message());
+        revoker.revoke(cause);
+    })?;
+    let (names, queues) = lease.slices().iter().map(views).unzip();
+    Ok(Nvme {
+        resolver: ResolverView { slices: names },
+        datapath: DataPathView { slices: queues },
+        _lease: Some(lease),
+    })
+}
+
+/// A missing drive has an empty view path, so nothing can be written to its bare mount point.
+fn views(slice: &NvmeSlice) -> (ResolverSlice, DataPathSlice) {
+    let missing = !slice.missing_reason.is_empty();
+    if missing {
+        tracing::warn!("starting without device {}: {}", slice.device_id, slice.missing_reason);
+    }
+    let mut names = ResolverSlice::directory(slice.backing_mount_path.clone().into(), missing);
+    names.view_path = slice.view_path.clone().into();
+    let mut queues = DataPathSlice::directory(slice.granted_queues, missing);
+    if slice.kind() == DriveKind::Pci {
+        (names.kind, queues.kind) = (SliceKind::Pci, SliceKind::Pci);
+    }
+    (names, queues)
+}
