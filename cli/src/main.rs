@@ -2,6 +2,8 @@
 
 mod bench;
 mod conformance;
+mod daemon;
+mod devices;
 mod failure;
 mod get;
 mod gpu;
@@ -46,6 +48,10 @@ enum Command {
     Bench(bench::Workload),
     /// Check that a backend behaves as every backend must
     Conformance(conformance::Conformance),
+    /// Own drives, and lease queues on them to any number of processes
+    Daemon(daemon::Daemon),
+    /// List a daemon's drives, then lease some and test them with a scratch file
+    Devices(devices::Devices),
 }
 
 impl Command {
@@ -60,13 +66,18 @@ impl Command {
             Self::Rm(command) => command.run(),
             Self::Bench(workload) => workload.run(),
             Self::Conformance(command) => command.run(),
+            Self::Daemon(command) => command.run(),
+            Self::Devices(command) => command.run(),
         }
     }
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    output::show_warnings();
+    match command {
+        Command::Daemon(_) => daemon::show_log(),
+        _ => output::show_warnings(),
+    }
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
