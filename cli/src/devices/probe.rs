@@ -36,7 +36,7 @@ fn round_trip(runtime: &StorageRuntime) -> Result<()> {
     let (_name, file) = Temporary::create(runtime, "file", "probe", SCRATCH_BYTES as u64)?;
     let allocate = || runtime.allocate(SCRATCH_BYTES, MemoryKind::Host);
     let (mut written, read) = (allocate()?, allocate()?);
-    fastrand::fill(&mut written.bytes_mut()?);
+    fastrand::fill(&mut written.bytes_mut()?[..]);
     runtime.run(&[Request::write(&file, 0, &written, ..)])?.status()?;
     file.flush()?;
     runtime.run(&[Request::read(&file, 0, &read, ..)])?.status()?;

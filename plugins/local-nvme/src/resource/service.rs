@@ -38,3 +38,22 @@ fn views(slice: &NvmeSlice) -> (ResolverSlice, DataPathSlice) {
     }
     (names, queues)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_keeps_its_kind_and_a_missing_one_has_no_view() {
+        let drive = NvmeSlice { backing_mount_path: "/m".into(), ..NvmeSlice::default() };
+        let (names, queues) = views(&NvmeSlice { missing_reason: "gone".into(), ..drive.clone() });
+        assert!(names.missing && queues.missing && names.view_path.as_os_str().is_empty());
+        assert_eq!((names.kind, queues.kind), (SliceKind::Pci, SliceKind::Pci));
+
+        let kind = DriveKind::Directory.into();
+        let slice = NvmeSlice { kind, view_path: "/v".into(), granted_queues: 3, ..drive };
+        let (names, queues) = views(&slice);
+        assert_eq!((names.backing_mount_path, names.view_path), ("/m".into(), "/v".into()));
+        assert_eq!((queues.kind, queues.granted_queues), (SliceKind::Directory, 3));
+    }
+}
