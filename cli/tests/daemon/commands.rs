@@ -1,0 +1,155 @@
+//! `tutti daemon` and `tutti devices`, as an operator uses them.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::net::UnixDatagram;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::Skip;
+use crate::rig::{CONFIG, Rig, python};
+
+const DEVICES: &str = "devices --endpoint unix:sock";
+
+pub(crate) fn devices_lists_tests_and_releases() {
+    let rig = Rig::new(CONFIG);
+    let daemon = rig.daemon();
+    let listed = rig.run(&format!("{DEVICES} --list-only"), 0, "");
+    let (host, d1) = (rig.path("host"), rig.path("d1"));
+    let lines = Vec::from_iter(listed.lines());
+    assert_eq!((lines.len(), lines[0]), (5, &*format!("accel_id=-1 view_root={}", host.display())));
+    let expected = format!(
+        "device_id=1 kind=directory pci_bdf= chrdev= block= backing={} block_size=4096 \
+         page_size=0 queue_depth=0 bar0=0 allowed_accel_ids=[-1,0] capacity=16 reserved=0 \
+         available_queues=16 available=true diagnostic=",
+        d1.display()
+    );
+    assert_eq!(lines[3], expected);
+
+    for (flags, accel_id, devices, queues) in [
+        ("--accel -1", -1, &[0][..], 4),
+        ("--accel 0 --selection striped --device 2 --device 0 --count 7", 0, &[2, 0], 7),
+        ("--cuda 0 --device 1 --count 2 --hold 1", 0, &[1], 2),
+    ] {
+        let report = rig.run(&format!("{DEVICES} --json {flags}"), 0, "");
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let slices = devices.iter().map(|id| {
+            let view =
+                rig.path(&format!("{}/dir{id}", if accel_id == 0 { "gpu0" } else { "host" }));
+            assert_eq!(fs::read_dir(&view).unwrap().count(), 0, "a scratch file is left");
+            json!({"slice_device_id": id, "accel_id": accel_id, "view_path": view,
+                   "granted_queues": queues, "io": "verified"})
+        });
+        assert_eq!(report["slices"], Value::from_iter(slices));
+        assert_eq!(report["validated_available"], true);
+    }
+    let skipped = rig.run(&format!("{DEVICES} --skip-io"), 0, "");
+    assert!(
+        skipped.ends_with("io=skipped\nreleased=true\nvalidated_available=false\n"),
+        "{skipped}"
+    );
+    assert_eq!(daemon.ledger(), [0, 0, 0]);
+}
+
+pub(crate) fn devices_reports_refusals_and_bad_usage() {
+    let rig = Rig::new(CONFIG);
+    rig.run(DEVICES, 1, "cannot reach the daemon at unix:sock");
+    let daemon = rig.daemon();
+    for (flags, status, message) in [
+        ("--device 0 --count 17", 1, "17 are needed"),
+        ("--device 0 --device 0", 1, "named twice"),
+        ("--cuda 3", 1, "accelerator 3 is unknown"),
+        ("--cuda 0 --accel 0", 2, "cannot be used with"),
+        ("--selection striped --device 0", 2, "at least twice"),
+    ] {
+        rig.run(&format!("{DEVICES} {flags}"), status, message);
+    }
+    // With no room for the scratch file, the test fails and the lease is still released.
+    let script = format!("ulimit -f 1; exec \"$TUTTI\" {DEVICES} > /dev/null");
+    rig.spawn(rig.command("sh").args(["-c", &script])).exits(1, "device 0: ");
+    assert_eq!(daemon.ledger(), [0, 0, 0]);
+}
+
+pub(crate) fn a_daemon_that_cannot_start_says_why() {
+    let rig = Rig::new(CONFIG);
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let fails = |old, new: &str, message| {
+        rig.write("bad.yaml", &CONFIG.replace(old, new));
+        assert_eq!(rig.run("daemon -c bad.yaml", 1, message), "");
+    };
+    fails("create: true", "creat: true", "nvmes[0]: unknown key `creat`");
+    fails("unix:sock", "0.0.0.0:0", "set `grpc.allow_remote: true`");
+    fails("unix:sock", &taken.local_addr().unwrap().to_string(), "grpc.endpoint: cannot listen");
+    fails("unix:sock", "unix:daemon.yaml", "another kind of file is there");
+    assert!(!rig.path("d0").exists());
+
+    let first = rig.daemon();
+    fails("state_file: state", "state_file: other", "stop the program that has it");
+    fails("unix:sock", "unix:other", "another daemon has it");
+    first.lease(-1, &[0], 1).unwrap().release().unwrap();
+    assert_eq!(first.ledger(), [0, 0, 0]);
+}
+
+pub(crate) fn the_config_is_looked_for_in_the_usual_places() {
+    let rig = Rig::new(CONFIG);
+    rig.run("daemon --check", 1, "name the config with --config");
+    for (capacity, path, warning) in [
+        (7, "sys_config.yaml", "deprecated"),
+        (8, "config/sys_config.yaml", "deprecated"),
+        (9, "config/local_nvme_config.yaml", ""),
+    ] {
+        rig.write(path, &CONFIG.replace("16", &capacity.to_string()));
+        let dump = rig.run("daemon --check", 0, warning);
+        assert!(dump.contains(&format!("nvmes[0].queue_capacity = {capacity}\n")), "{dump}");
+    }
+}
+
+pub(crate) fn a_signal_stops_the_daemon_and_systemd_is_told() {
+    let rig = Rig::new(CONFIG);
+    let systemd = UnixDatagram::bind(rig.path("notify")).unwrap();
+    let mut command = rig.tutti("daemon -c daemon.yaml");
+    let daemon = rig.daemon_from(command.env("NOTIFY_SOCKET", rig.path("notify")));
+    let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.process.id())).unwrap();
+    assert!(!maps.contains("libcuda") && !maps.contains("libtutti_plugin"), "{maps}");
+    daemon.process.signal(Signal::INT);
+    let ready = format!("tutti_daemon listening on {} (port 0) block_size=4096\n", daemon.endpoint);
+    assert_eq!(daemon.process.exits(0, ""), ready);
+    systemd.set_nonblocking(true).unwrap();
+    for expected in ["READY=1\n", "STOPPING=1\n"] {
+        let mut message = [0; 64];
+        let length = systemd.recv(&mut message).unwrap();
+        assert_eq!(&message[..length], expected.as_bytes());
+    }
+    for name in ["sock", "host/dir0", "d0/ACCEL-1"] {
+        assert!(rig.path(name).symlink_metadata().is_err(), "{name} is left");
+    }
+}
+
+pub(crate) fn the_shipped_configs_work() {
+    let rig = Rig::new("");
+    let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/../config/daemon");
+    for name in ["directories.yaml", "nvme.yaml", "client-local.yaml", "client-striped.yaml"] {
+        fs::copy(format!("{shipped}/{name}"), rig.path(name)).unwrap();
+    }
+    rig.run("daemon --check -c nvme.yaml", 0, "");
+    let daemon = rig.daemon_from(&mut rig.tutti("daemon -c directories.yaml"));
+    for (config, uri) in [("client-local.yaml", "file://a"), ("client-local.yaml", "file://b")]
+    {
+        rig.run(&format!("put -c {config} nvme.yaml {uri}"), 0, "");
+        assert_eq!(rig.run(&format!("get -c {config} {uri} -"), 0, ""), rig.read("nvme.yaml"));
+    }
+    assert_eq!(daemon.ledger(), [0, 0]);
+}
+
+pub(crate) fn a_stock_python_client_drives_every_rpc() -> Skip {
+    for endpoint in ["127.0.0.1:0", "unix:sock"] {
+        let rig = Rig::new(&CONFIG.replace("unix:sock", endpoint));
+        let mut command = rig.command(&python()?);
+        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/every_rpc.py"));
+        let daemon = rig.daemon();
+        rig.spawn(command.arg(&daemon.endpoint)).exits(0, "");
+        assert_eq!(daemon.ledger(), [0, 0, 0]);
+    }
+    Ok(())
+}

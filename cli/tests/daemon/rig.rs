@@ -1,0 +1,259 @@
+//! A directory with a daemon's config in it, and ways to run the daemon and its clients there.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tutti::{Spec, StorageRuntime};
+use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, ReleaseRequest, ReleaseResponse};
+use tutti_daemon_protocol::{Client, Lease};
+
+use crate::Skip;
+
+pub(crate) const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
+
+/// Device 2 is not for HOST clients. Only a process's death ends a lease within a test's time.
+pub(crate) const CONFIG: &str = "
+grpc: {endpoint: 'unix:sock'}
+accelerators: [{accel_id: -1, view_root: host}, {accel_id: 0, view_root: gpu0}]
+lease: {heartbeat_interval_sec: 1, timeout_sec: 600, state_file: state}
+nvmes:
+  - {device_id: 0, backing_mount_path: d0, create: true, queue_capacity: 16}
+  - {device_id: 1, backing_mount_path: d1, create: true, queue_capacity: 16}
+  - {device_id: 2, backing_mount_path: d2, create: true, allowed_accel_ids: [0]}
+";
+
+pub(crate) struct Rig(TempDir);
+
+impl Rig {
+    pub(crate) fn new(config: &str) -> Self {
+        // Not under the target directory, whose path may be too long for a socket.
+        let rig = Self(tempfile::tempdir().unwrap());
+        rig.write("daemon.yaml", config);
+        rig
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.0).stdin(Stdio::null()).env("TUTTI", TUTTI);
+        command.env_remove("TUTTI_PLUGIN_PATH").env_remove("NOTIFY_SOCKET");
+        command
+    }
+
+    /// `tutti` with `arguments`, which only spaces separate.
+    pub(crate) fn tutti(&self, arguments: &str) -> Command {
+        let mut command = self.command(TUTTI);
+        command.args(arguments.split(' '));
+        command
+    }
+
+    pub(crate) fn spawn(&self, command: &mut Command) -> Process {
+        let output = tempfile::tempdir().unwrap();
+        let file = |name| File::create(output.path().join(name)).unwrap();
+        let child = command.stdout(file("out")).stderr(file("err")).spawn().unwrap();
+        Process { child, output }
+    }
+
+    /// Runs `tutti`, expects `status` and `message` on stderr, and gives its stdout.
+    #[track_caller]
+    pub(crate) fn run(&self, arguments: &str, status: i32, message: &str) -> String {
+        self.spawn(&mut self.tutti(arguments)).exits(status, message)
+    }
+
+    pub(crate) fn daemon(&self) -> Daemon {
+        self.daemon_from(&mut self.tutti("daemon --config daemon.yaml"))
+    }
+
+    pub(crate) fn daemon_from(&self, command: &mut Command) -> Daemon {
+        let mut process = self.spawn(command);
+        let ready = process.line("tutti_daemon listening on ");
+        let endpoint = ready.split(' ').next().unwrap().to_owned();
+        Daemon { process, client: Client::new(&endpoint.parse().unwrap()).unwrap(), endpoint }
+    }
+
+    /// A process that holds a lease, and the lease's id.
+    pub(crate) fn holder(&self, daemon: &Daemon, flags: &str) -> (Process, String) {
+        let endpoint = &daemon.endpoint;
+        let arguments = format!("devices --endpoint {endpoint} --hold 600 --skip-io {flags}");
+        let mut process = self.spawn(&mut self.tutti(&arguments));
+        process.line("hold_seconds=");
+        let id = process.line("allocation_id=");
+        (process, id)
+    }
+
+    /// Writes `client.yaml`: striped for several devices, and otherwise local.
+    pub(crate) fn client_config(&self, endpoint: &str, devices: &[i32], queues: u32) -> PathBuf {
+        let selection = ["allowed", "explicit", "striped"][devices.len().min(2)];
+        let [resolver, scheme, datapath, contract] = match devices.len() {
+            0 | 1 => ["local-file", "file", "local-nvme", "ext4-local-nvme"],
+            _ => ["striped-file", "striped", "striped-local-nvme", "striped-local-nvme"],
+        };
+        let config = format!(
+            "storage:
+              resources:
+                - id: r
+                  type: nvme
+                  provider: {{type: nvme-service, endpoint: '{endpoint}'}}
+                  allocation:
+                    {{selection: {selection}, device_ids: {devices:?}, queues_per_controller: {queues}}}
+              resolvers: [{{id: n, type: {resolver}, scheme: {scheme}}}]
+              datapaths: [{{id: d, type: {datapath}}}]
+              backends: [{{id: b, contract: {contract}, resource: r, resolver: n, datapath: d}}]"
+        );
+        self.write("client.yaml", &config);
+        self.path("client.yaml")
+    }
+
+    /// A runtime in this process, with its plugins from their `.so` files.
+    pub(crate) fn runtime(&self, devices: &[i32], queues: u32) -> tutti::Result<StorageRuntime> {
+        StorageRuntime::new(&Spec::from_file(self.client_config("unix:sock", devices, queues))?)
+    }
+}
+
+/// A program under way, which does not outlive its test.
+pub(crate) struct Process {
+    child: Child,
+    output: TempDir,
+}
+
+impl Process {
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub(crate) fn stderr(&self) -> String {
+        fs::read_to_string(self.output.path().join("err")).unwrap()
+    }
+
+    /// Waits for a line of stdout that begins with `start`, and gives the rest of it.
+    #[track_caller]
+    fn line(&mut self, start: &str) -> String {
+        let mut found = None;
+        wait_until(|| {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            let stdout = BufReader::new(File::open(self.output.path().join("out")).unwrap());
+            found = stdout.lines().find_map(|line| Some(line.ok()?.strip_prefix(start)?.into()));
+            assert!(found.is_some() || !has_ended, "{}", self.stderr());
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// Expects `status` and `message` on stderr, and gives stdout.
+    #[track_caller]
+    pub(crate) fn exits(mut self, status: i32, message: &str) -> String {
+        wait_until(|| self.child.try_wait().unwrap().is_some());
+        let stdout = fs::read_to_string(self.output.path().join("out")).unwrap();
+        let stderr = self.stderr();
+        assert_eq!(self.child.wait().unwrap().code(), Some(status), "{stdout}{stderr}");
+        assert!(stderr.contains(message), "`{message}` is not in: {stderr}");
+        stdout
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// Dropping it is SIGKILL.
+pub(crate) struct Daemon {
+    pub(crate) process: Process,
+    pub(crate) endpoint: String,
+    pub(crate) client: Client,
+}
+
+impl Daemon {
+    /// The reserved queues of each device.
+    pub(crate) fn ledger(&self) -> Vec<u32> {
+        let drives = self.client.resources().unwrap();
+        for drive in &drives {
+            let total = drive.reserved_queues + drive.available_queues;
+            assert_eq!(total, drive.controller_queue_capacity);
+        }
+        drives.iter().map(|drive| drive.reserved_queues).collect()
+    }
+
+    pub(crate) fn lease(&self, accel_id: i32, ids: &[i32], queues: i32) -> tutti::Result<Lease> {
+        self.client.lease(request(accel_id, ids, queues), drop)
+    }
+
+    pub(crate) fn release(&self, id: &str) -> ReleaseResponse {
+        let request = ReleaseRequest { allocation_id: id.into() };
+        self.client.call(|mut stub| async move { stub.release(request).await }).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn stop(self) {
+        self.process.signal(Signal::TERM);
+        self.process.exits(0, "");
+    }
+}
+
+pub(crate) fn request(accel_id: i32, ids: &[i32], queues: i32) -> AcquireNvmeSlicesRequest {
+    AcquireNvmeSlicesRequest {
+        accel_id,
+        selection: ids.len().min(2) as i32,
+        device_ids: ids.into(),
+        queues_per_controller: queues,
+        ..AcquireNvmeSlicesRequest::default()
+    }
+}
+
+#[track_caller]
+pub(crate) fn refused<T>(result: tutti::Result<T>, code: tutti::Code, cause: &str) {
+    let error = result.err().expect("it was not refused");
+    assert!(error.code() == code && error.message().contains(cause), "{error}");
+}
+
+#[track_caller]
+pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < Duration::from_secs(240), "it never happened");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Runs a system tool, and gives its stdout, or why the tests that need it are skipped.
+pub(crate) fn tool(command: &mut Command) -> Result<String, String> {
+    let name = command.get_program().display().to_string();
+    let output = command.output().map_err(|error| format!("cannot run {name}: {error}"))?;
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|s| String::from_utf8_lossy(s));
+    if !output.status.success() {
+        return Err(format!("{name} is not usable here: {}", stderr.trim()));
+    }
+    Ok(stdout.trim().into())
+}
+
+pub(crate) fn need_root() -> Skip {
+    rustix::process::geteuid().is_root().then_some(()).ok_or("needs root".into())
+}
+
+/// The interpreter with the packages of `tests/requirements.txt`.
+pub(crate) fn python() -> Result<String, String> {
+    std::env::var("TUTTI_TEST_PYTHON")
+        .map_err(|_| "TUTTI_TEST_PYTHON is not set; use tests/run".into())
+}
