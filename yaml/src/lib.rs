@@ -1,10 +1,13 @@
 //! From a file's bytes to a tree, within fixed limits. No other crate uses serde_yaml.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Number, Value};
-use tutti_sdk::{Code, Result};
+use tutti_sdk::{Code, Error, Result};
 
 /// The largest file that [`read`] takes.
 pub const FILE_BYTES_MAX: usize = 256 << 10;
@@ -17,6 +20,20 @@ const BRACKETS_MAX: usize = 4096;
 const LEVELS_MAX: usize = 32;
 const MERGE_KEY: &str = "<<";
 const EXPAND_LESS: &str = "use fewer aliases and values";
+
+/// As [`read`], for a config file. It also gives the directory where the config's relative paths
+/// start, which a pipe does not have. Every failure is [`Code::InvalidArgument`].
+pub fn read_file(path: &Path) -> Result<(Value, Option<&Path>)> {
+    let place = format!("cannot read the config {}", path.display());
+    let unreadable = |error| Code::InvalidArgument.error(Error::io(&place, &error).message());
+    let file = File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    // One byte more than the limit shows that it is passed.
+    (&file).take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    let document = read(&bytes).map_err(|error| error.context(&place))?;
+    let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
+    Ok((document, path.parent().filter(|_| !is_stream)))
+}
 
 /// The one document in `bytes`, with aliases and merge keys expanded. An empty file gives null.
 pub fn read(bytes: &[u8]) -> Result<Value> {

@@ -5,8 +5,6 @@ mod schema;
 mod validate;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -60,18 +58,12 @@ impl Config {
     /// Reads a YAML file. Its relative paths start at the file's directory or, for a pipe, at the
     /// working directory. Every failure is [`Code::InvalidArgument`].
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let place = format!("cannot read the config {}", path.display());
-        let unreadable = |error| Code::InvalidArgument.error(Error::io(&place, &error).message());
-        let file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        let mut limited = (&file).take(tutti_yaml::FILE_BYTES_MAX as u64 + 1);
-        limited.read_to_end(&mut bytes).map_err(unreadable)?;
-        let document = tutti_yaml::read(&bytes).map_err(|error| error.context(&place))?;
-        let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
-        let dir = path.parent().filter(|_| !is_stream).unwrap_or(Path::new(""));
+        let (document, dir) = tutti_yaml::read_file(path.as_ref())?;
         // A restart knows each drive by its path, however the config's own path is spelt.
-        let dir = Path::new(".").join(dir).canonicalize().map_err(unreadable)?;
+        let dir = Path::new(".").join(dir.unwrap_or(".".as_ref())).canonicalize().map_err(|e| {
+            Code::InvalidArgument
+                .error(Error::io("cannot find the config's directory", &e).message())
+        })?;
         validate::config(tutti_sdk::config::parse("", &document)?, &dir)
     }
 

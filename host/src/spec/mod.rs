@@ -8,8 +8,6 @@ mod relations;
 mod schema;
 mod validate;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub use effective::EffectiveSpec;
@@ -67,19 +65,8 @@ impl Spec {
     /// This checks the keys that the host owns; [`validate`](Self::validate) checks the rest.
     /// Every failure, a missing file too, is [`Code::InvalidArgument`].
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let place = format!("cannot read the config {}", path.display());
-        let unreadable = |error| Code::InvalidArgument.error(Error::io(&place, &error).message());
-        let file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        // One byte more than the limit shows that it is passed.
-        (&file)
-            .take(yaml::FILE_BYTES_MAX as u64 + 1)
-            .read_to_end(&mut bytes)
-            .map_err(unreadable)?;
-        let document = yaml::read(&bytes).map_err(|error| error.context(&place))?;
-        let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
-        Self::from_document(&document, path.parent().filter(|_| !is_stream))
+        let (document, dir) = yaml::read_file(path.as_ref())?;
+        Self::from_document(&document, dir)
     }
 
     /// As [`from_file`](Self::from_file), for text. Relative paths start at the working directory.
