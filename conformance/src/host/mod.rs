@@ -4,6 +4,7 @@ mod batches;
 mod bytes;
 mod capabilities;
 mod lifecycle;
+mod maintenance;
 mod memory;
 mod names;
 mod queue;
@@ -25,5 +26,6 @@ pub(crate) const GROUPS: &[&[Case]] = &[
     queue::CASES,
     threads::CASES,
     lifecycle::CASES,
+    maintenance::CASES,
     random::CASES,
 ];

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Consumer, Contract, DataPath, DataPathFactory, Diagnostics,
-    Entry, Error, Limits, Parcel, ParcelType, Plugin, Queue, Resolved, Resolver, ResolverFactory,
-    Resource, ResourceContext, ResourceFactory, Result, Wait,
+    DriveHealth, Entry, Error, Health, Limits, Maintenance, Parcel, ParcelType, Plugin, Progress,
+    Queue, Resolved, Resolver, ResolverFactory, Resource, ResourceContext, ResourceFactory, Result,
+    Wait,
 };
 
 use super::object::Payload;
@@ -121,6 +122,29 @@ impl Resolver for Names {
         self.0.enter(Hook::List)?;
         let objects = self.0.objects().into_iter().filter(|(name, _)| name.starts_with(prefix));
         Ok(objects.map(|(name, bytes)| Entry::new(name, bytes.len() as u64)).collect())
+    }
+
+    fn health(&self) -> Result<Health> {
+        self.0.enter(Hook::Health)?;
+        let mut health = Health::default();
+        health.drives.push(DriveHealth::new("memory", None));
+        health.objects = lock(&self.0.state).objects.len() as u64;
+        Ok(health)
+    }
+
+    /// Each step goes through one object.
+    fn maintain(&self, _: &Maintenance, progress: &mut Progress) -> Result<()> {
+        self.0.enter(Hook::Maintain)?;
+        let objects = self.list("")?;
+        progress.bytes_total = objects.iter().map(|object| object.size).sum();
+        match objects.into_iter().find(|object| object.name > progress.cursor) {
+            Some(next) => {
+                progress.bytes_done += next.size;
+                progress.cursor = next.name;
+            }
+            None => progress.finished = true,
+        }
+        Ok(())
     }
 }
 

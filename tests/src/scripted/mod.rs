@@ -30,6 +30,8 @@ pub enum Hook {
     Remove,
     Rename,
     List,
+    Health,
+    Maintain,
     Open,
     Queue,
     Poll,
@@ -80,7 +82,7 @@ impl Script {
         let capabilities =
             [C::READ, C::WRITE, C::RESIZE, C::DISCARD, C::DURABLE, C::CREATE, C::RENAME, C::LIST];
         let state = Mutex::new(State {
-            capabilities: capabilities.into(),
+            capabilities: [&capabilities[..], &[C::HEALTH, C::SCRUB, C::REBUILD]].concat(),
             limits: Limits::default(),
             objects: BTreeMap::new(),
             actions: HashMap::new(),

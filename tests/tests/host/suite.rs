@@ -39,22 +39,56 @@ fn a_correct_backend_passes_and_its_objects_are_untouched() {
     for report in suite(script).run_all() {
         match report.verdict {
             Verdict::Passed => assert!(!report.check.needs_gpu, "{report:?}"),
+            Verdict::Skipped(_) if report.check.name.starts_with("maintenance::") => {}
             Verdict::Skipped(_) => assert!(report.check.needs_gpu, "{report:?}"),
             Verdict::Failed(_) => panic!("{report:?}"),
         }
         assert_eq!(script.objects(), before);
+    }
+    assert_eq!(script.calls(Hook::Maintain), 0);
+}
+
+fn maintenance_verdicts(script: &Script) -> Vec<Verdict> {
+    let suite = suite(script);
+    let checks = suite.checks().iter().filter(|check| check.name.starts_with("maintenance::"));
+    checks.map(|check| suite.run(check).verdict).collect()
+}
+
+#[test]
+fn maintenance_runs_only_where_the_backend_is_known_to_be_empty() {
+    let script = Script::new();
+    assert_eq!(maintenance_verdicts(script)[1..], vec![Verdict::Passed; 6]);
+    let calls = script.calls(Hook::Maintain);
+    [Capability::HEALTH, Capability::LIST].into_iter().for_each(|gone| script.undeclare(gone));
+    let verdicts = maintenance_verdicts(script);
+    assert_eq!(verdicts[0], Verdict::Passed);
+    assert!(verdicts[1..].iter().all(|verdict| matches!(verdict, Verdict::Skipped(_))));
+    assert_eq!(script.calls(Hook::Maintain), calls);
+}
+
+#[test]
+fn claiming_maintenance_that_it_lacks_fails() {
+    for (hook, name) in [
+        (Hook::Health, "health_names_its_drives"),
+        (Hook::Maintain, "a_scrub_ends_and_changes_no_byte"),
+        (Hook::Maintain, "a_rebuild_ends_and_changes_no_byte"),
+    ] {
+        let script = Script::new();
+        script.on(hook, || Err(Code::Unsupported.error("not written")));
+        assert!(failure(script, &format!("maintenance::{name}")).contains("not written"));
     }
 }
 
 #[test]
 fn a_backend_that_cannot_create_is_skipped_honestly() {
     let script = Script::new();
-    [Capability::CREATE, Capability::WRITE].into_iter().for_each(|gone| script.undeclare(gone));
+    let absent = [Capability::CREATE, Capability::WRITE, Capability::SCRUB];
+    absent.into_iter().for_each(|gone| script.undeclare(gone));
     let mut passed = Vec::new();
     for report in suite(script).run_all() {
         match &report.verdict {
             Verdict::Passed => passed.push(report.check.name),
-            Verdict::Skipped(why) => assert!(report.check.needs_gpu || why.contains("`create`")),
+            Verdict::Skipped(why) => assert!(report.check.needs_gpu || why.contains("declare")),
             Verdict::Failed(_) => panic!("{report:?}"),
         }
     }
@@ -62,6 +96,8 @@ fn a_backend_that_cannot_create_is_skipped_honestly() {
         "capabilities::those_on_names_are_true",
         "names::bad_uris_are_refused",
         "lifecycle::a_stopped_runtime_refuses_work",
+        "maintenance::what_is_undeclared_is_refused",
+        "maintenance::health_names_its_drives",
     ];
     assert_eq!(passed, expected);
 }
