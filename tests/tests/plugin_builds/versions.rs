@@ -1,9 +1,10 @@
 //! Plugins of other SDK versions, each a few patches away from the frozen 1.0 or the current one.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tutti::{Code, MemoryKind, Request, Spec, SpecEntry, StorageRuntime};
+use tutti::{Code, DriveHealth, Maintenance, MemoryKind, Request, Spec, SpecEntry, StorageRuntime};
 use tutti_sdk::VERSION;
 
 use crate::cargo::{self, Patch};
@@ -117,7 +118,43 @@ fn older_and_newer_plugins_work_beside_a_current_one() {
     let backend = runtime.backends().nth(1).unwrap();
     assert_eq!((backend.queues, backend.batches_in_flight, backend.batch_requests), (3, 5, 7));
     assert!(backend.supports(tutti::Capability::DURABLE));
+    assert_maintenance_arrives(&runtime);
     runtime.shutdown(Duration::MAX).unwrap();
+}
+
+fn assert_maintenance_arrives(runtime: &StorageRuntime) {
+    let health = runtime.health("frozen").unwrap();
+    let drives = [DriveHealth::new("a", None), DriveHealth::new("b", Some("gone".into()))];
+    assert_eq!((&*health.drives, health.objects, health.degraded_objects), (&drives[..], 3, 2));
+    assert_eq!(health.failed_objects.count, 1);
+    assert_eq!(health.failed_objects.messages, ["lost"]);
+    for (task, message) in [
+        (Maintenance::Scrub, r#""scrub""#),
+        (Maintenance::Rebuild, r#""rebuild""#),
+        (Maintenance::Replace(vec!["/d".into()]), r#"{"replace":["/d"]}"#),
+    ] {
+        let end = runtime.maintain("frozen", &task, |_| ControlFlow::Continue(())).unwrap();
+        assert_eq!((end.bytes_total, end.bytes_done, end.bytes_repaired), (9, 8, 7));
+        assert_eq!((&*end.cursor, &end.failed_objects), (message, &health.failed_objects));
+    }
+}
+
+/// Otherwise a method could change, or ship, with no frozen copy to compare it with.
+#[test]
+fn the_frozen_copy_has_every_method_of_sdk_1_0() {
+    let methods = |file: &str| -> Vec<String> {
+        let text = std::fs::read_to_string(cargo::repository().join(file)).unwrap();
+        let traits = text.split("#[sabi_trait]").skip(1);
+        let bodies = traits.map(|rest| rest.split_once("\n}\n").unwrap().0);
+        let signatures = bodies.flat_map(|body| body.split(" fn ").skip(1));
+        signatures.map(|signature| signature.split_once('(').unwrap().0.into()).collect()
+    };
+    let mut current = methods("sdk/src/abi/interface.rs");
+    let frozen = methods("tests/fixtures/abi-1.0/src/interface.rs");
+    if !VERSION.starts_with("1.0.") {
+        current.retain(|method| frozen.contains(method));
+    }
+    assert_eq!(current, frozen, "a new method needs a new minor version of the SDK");
 }
 
 #[track_caller]
