@@ -37,7 +37,7 @@ pub use io::{Batch, Completion, EventFd, Outcome, Queue, Request};
 pub use memory::{Memory, MemoryKind, View};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};
 pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Submission};
-pub use spec::{EffectiveSpec, Profile, Spec, SpecEntry};
+pub use spec::{CpuList, EffectiveSpec, Profile, Spec, SpecEntry};
 pub use target::Target;
 pub use tutti_sdk::config::ByteSize;
 pub use tutti_sdk::{

@@ -4,13 +4,15 @@
 //! memory may need a lock such as Python's. So an I/O thread passes such values to a janitor.
 
 use std::cell::Cell;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::Sender;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix_futex_sync::Mutex;
 
-use crate::{Error, Result};
+use crate::{CpuList, Error, Result};
 
 thread_local! {
     static IS_IO_THREAD: Cell<bool> = const { Cell::new(false) };
@@ -21,11 +23,40 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     spawned.map_err(|error| Error::io("cannot start a thread", &error))
 }
 
-pub(crate) fn spawn_io(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+/// Starts an I/O thread, on `cpus` if there are any.
+pub(crate) fn spawn_io(
+    name: &str,
+    cpus: Option<&CpuList>,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let cpus = cpus.cloned();
     spawn(name, || {
         IS_IO_THREAD.set(true);
+        // The CPUs were there when the runtime started. If they have gone, I/O must still go on.
+        if let Some(cpus) = cpus
+            && let Err(error) = move_to(cpus.iter().map(|cpu| cpu as usize))
+        {
+            tracing::warn!("an I/O thread is not on CPUs {cpus}: {error}");
+        }
         body();
     })
+}
+
+fn move_to(cpus: impl Iterator<Item = usize>) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+    Ok(sched_setaffinity(None, &set)?)
+}
+
+/// The CPUs that a thread can be put on. These include isolated ones, which no thread inherits, so
+/// a spare thread asks for all CPUs and sees what it gets.
+pub(crate) fn usable_cpus() -> Result<CpuList> {
+    let all = || 0..CpuSet::MAX_CPU;
+    let probe = move || move_to(all()).and_then(|()| Ok(sched_getaffinity(None)?));
+    let probed = thread::Builder::new().spawn(probe);
+    let set = probed.and_then(|thread| thread.join().expect("the probe does not panic"));
+    let set = set.map_err(|error| Error::io("cannot choose a thread's CPUs", &error))?;
+    Ok(all().filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u32).collect())
 }
 
 pub(crate) fn is_io_thread() -> bool {

@@ -71,7 +71,8 @@ impl Gpu {
             backends[ops[0].backend as usize].run(ops, on_done);
         });
         let poller = Poller::new(issue, events, worry, STALL_LIMIT);
-        let thread = threads::spawn_io("tutti-gpu", move || poller.run(&inbox));
+        let cpus = shared.placement.gpu_thread.as_ref();
+        let thread = threads::spawn_io("tutti-gpu", cpus, move || poller.run(&inbox));
         gpu.threads.lock().push(thread.inspect_err(|_| gpu.stop())?);
         Ok(gpu)
     }

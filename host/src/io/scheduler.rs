@@ -159,7 +159,8 @@ impl Backend {
 
     fn add_thread(self: &Arc<Self>, state: &mut State) -> Result<()> {
         let backend = self.clone();
-        state.threads.push(threads::spawn_io("tutti-io", move || backend.work())?);
+        let cpus = self.shared.placement.io_thread(self.index, state.threads.len());
+        state.threads.push(threads::spawn_io("tutti-io", cpus, move || backend.work())?);
         state.called += 1;
         Ok(())
     }

@@ -65,8 +65,9 @@ impl StorageRuntime {
     /// Validates `spec` and starts its backends. On failure, nothing stays acquired.
     pub fn new(spec: &Spec) -> Result<Self> {
         let spec = spec.validate()?;
+        spec.placement.check_machine()?;
         let device = open_device(&spec)?;
-        let shared = Arc::new(Shared::new(Assembly::build(&spec)?)?);
+        let shared = Arc::new(Shared::new(Assembly::build(&spec)?, spec.placement.clone())?);
         let mut core =
             Core { spec, shared, backends: Vec::new(), gpu: None, stopping: Mutex::new(()) };
         if let Err(error) = core.bring_up(device) {

@@ -9,12 +9,14 @@ use tutti_sdk::abi::{RawResult, TargetBox};
 
 use super::gate::Gate;
 use crate::assembly::Assembly;
+use crate::spec::Placement;
 use crate::threads::Janitor;
 use crate::{Code, Result};
 
 pub(crate) struct Shared {
     pub(crate) gate: Arc<Gate>,
     pub(crate) janitor: Janitor,
+    pub(crate) placement: Placement,
     /// Set once a plugin has abandoned a request, and so may use its target for ever.
     tainted: AtomicBool,
     /// `None` once stopped. Readers nest, so they must never wait behind the one writer, `stop`.
@@ -34,10 +36,11 @@ pub(crate) fn answer<T>(raw: RawResult<T>) -> Result<T> {
 }
 
 impl Shared {
-    pub(crate) fn new(assembly: Assembly) -> Result<Self> {
+    pub(crate) fn new(assembly: Assembly, placement: Placement) -> Result<Self> {
         Ok(Self {
             gate: Arc::default(),
             janitor: Janitor::start()?,
+            placement,
             tainted: AtomicBool::new(false),
             live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),
         })

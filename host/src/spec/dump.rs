@@ -4,12 +4,13 @@ use serde_json::{Map, Value, json};
 
 use super::schema::Entries;
 use super::validate::Components;
-use super::{BackendPlan, Profile};
+use super::{BackendPlan, Placement, Profile};
 
 /// Every field, in the order of the dump.
 pub(super) fn fields(
     profile: Profile,
     accel_id: i32,
+    placement: &Placement,
     entries: &Entries,
     components: &Components,
     backends: &[BackendPlan],
@@ -18,6 +19,7 @@ pub(super) fn fields(
     let mut add = |path: &str, value: &Value| flatten(path.into(), value, &mut fields);
     add("accelerator.profile", &profile.to_string().into());
     add("runtime.accel_id", &accel_id.into());
+    add("placement", &json!(placement));
     for plan in &components.resources {
         add(&plan.path, &json!({"id": plan.id, "type": plan.component.name}));
         add(&plan.path, &plan.checked.effective);

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 use tutti_sdk::abi::message::{Checked, Component};
 
-use super::{Profile, dump};
+use super::{Placement, Profile, dump};
 use crate::plugins::{Plugin, PluginInfo, RefusedPlugin};
 use crate::{Error, Result};
 
@@ -19,6 +19,7 @@ use crate::{Error, Result};
 pub struct EffectiveSpec {
     pub(super) profile: Profile,
     pub(super) accel_id: i32,
+    pub(crate) placement: Placement,
     pub(crate) resources: Vec<Plan>,
     pub(crate) backends: Vec<BackendPlan>,
     pub(super) fields: Map<String, Value>,

@@ -1,8 +1,10 @@
 //! Specs: which backends a runtime has, as read from YAML or built in code.
 
+mod cpus;
 mod dump;
 mod effective;
 mod entry;
+mod placement;
 mod profile;
 mod relations;
 mod schema;
@@ -10,9 +12,11 @@ mod validate;
 
 use std::path::{Path, PathBuf};
 
+pub use cpus::CpuList;
 pub use effective::EffectiveSpec;
 pub(crate) use effective::{BackendPlan, Plan};
 pub use entry::SpecEntry;
+pub(crate) use placement::Placement;
 pub use profile::Profile;
 use schema::{Entries, Root, Storage};
 use tutti_sdk::config::parse;
@@ -46,6 +50,7 @@ pub struct Spec {
     base_dir: Option<PathBuf>,
     profile: Option<String>,
     accel_id: Option<i32>,
+    placement: Placement,
     plugin_dirs: Vec<PathBuf>,
     builtin_plugins: Option<bool>,
     storage: Storage,
@@ -87,6 +92,7 @@ impl Spec {
         Ok(Self {
             profile: root.accelerator.and_then(|section| section.profile),
             accel_id: root.runtime.and_then(|section| section.accel_id),
+            placement: root.placement.unwrap_or_default(),
             plugin_dirs: dirs.map(|dir| base_dir.join(&dir.0)).collect(),
             builtin_plugins: plugins.builtin,
             storage: root.storage,
@@ -104,6 +110,18 @@ impl Spec {
     /// Sets `runtime.accel_id`.
     pub fn accel_id(mut self, accel_id: i32) -> Self {
         self.accel_id = Some(accel_id);
+        self
+    }
+
+    /// Sets `placement.io_threads`: the CPUs of each I/O thread, in turn.
+    pub fn io_threads(mut self, cpus: impl IntoIterator<Item = CpuList>) -> Self {
+        self.placement.io_threads = Some(cpus.into_iter().collect());
+        self
+    }
+
+    /// Sets `placement.gpu_thread`: the CPUs of the thread that serves the GPU ring.
+    pub fn gpu_thread(mut self, cpus: CpuList) -> Self {
+        self.placement.gpu_thread = Some(cpus);
         self
     }
 

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tutti_sdk::config::{literal_path, nearest, parse};
 
+use super::Placement;
 use crate::Result;
 
 const ID_BYTES_MAX: usize = 255;
@@ -14,6 +15,7 @@ const ID_BYTES_MAX: usize = 255;
 pub(super) struct Root {
     pub(super) accelerator: Option<Accelerator>,
     pub(super) runtime: Option<Runtime>,
+    pub(super) placement: Option<Placement>,
     pub(super) plugins: Option<Plugins>,
     pub(super) storage: Storage,
 }

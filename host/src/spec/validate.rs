@@ -12,6 +12,7 @@ use crate::plugins::Registry;
 
 pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
     let (profile, accel_id) = profile::accelerator(spec.profile.as_deref(), spec.accel_id)?;
+    spec.placement.validate()?;
     let entries = Entries::parse(&spec.storage)?;
     let checker = Checker { spec, registry: spec.registry() };
     let components = checker.components(&entries)?;
@@ -37,10 +38,11 @@ pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
     let refused = checker.registry.refused().iter().map(|file| format!("plugins: {file}"));
     let notes = refused.chain(plans.iter().flat_map(|plan| plan.checked.notes.clone())).collect();
     Ok(EffectiveSpec {
-        fields: dump::fields(profile, accel_id, &entries, &components, &backends),
+        fields: dump::fields(profile, accel_id, &spec.placement, &entries, &components, &backends),
         resources: components.resources,
         profile,
         accel_id,
+        placement: spec.placement.clone(),
         backends,
         plugins,
         notes,

@@ -4,6 +4,7 @@ mod built_in_code;
 mod dump;
 mod limits;
 mod parser;
+mod placement;
 mod saved_files;
 mod toy;
 mod validator;

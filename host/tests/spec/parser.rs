@@ -91,7 +91,7 @@ fn required_text_is_not_empty() {
 #[test]
 fn an_unknown_key_gets_the_nearest_known_one() {
     refused("storage", "Storage", "root: unknown key `Storage`; did you mean `storage`?");
-    refused_with("zzz: 1", "root: unknown key `zzz`; use one of `accelerator`, `runtime`, `plug");
+    refused_with("zzz: 1", "root: unknown key `zzz`; use one of `accelerator`, `runtime`, `plac");
     refused_with("accelerator: {profil: a}", "accelerator: unknown key `profil`; did you mean `pr");
     refused_with("runtime: {accel-id: 0}", "runtime: unknown key `accel-id`; did you mean `accel_");
     refused_with("plugins: {dir: []}", "plugins: unknown key `dir`; did you mean `dirs`?");

@@ -5,6 +5,7 @@ mod lifetimes;
 mod limits;
 mod loans;
 mod panics;
+mod placement;
 mod queues;
 mod shutdown;
 mod suite;

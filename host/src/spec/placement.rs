@@ -1,0 +1,54 @@
+//! `placement`: the CPUs that the runtime's threads run on.
+
+use serde::{Deserialize, Serialize};
+
+use super::{CpuList, invalid};
+use crate::{Result, threads};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub(super) io_threads: Option<Vec<CpuList>>,
+    pub(crate) gpu_thread: Option<CpuList>,
+}
+
+impl Placement {
+    /// The CPUs of a backend's thread. Backends start at different entries, so that those with one
+    /// busy thread each do not share a core.
+    pub(crate) fn io_thread(&self, backend: usize, thread: usize) -> Option<&CpuList> {
+        let entries = self.io_threads.as_ref()?;
+        entries.get((backend + thread).checked_rem(entries.len())?)
+    }
+
+    /// Each set of CPUs, with its YAML path.
+    fn entries(&self) -> impl Iterator<Item = (String, &CpuList)> {
+        let io = self.io_threads.iter().flatten().enumerate();
+        io.map(|(index, cpus)| (format!("placement.io_threads[{index}]"), cpus))
+            .chain(self.gpu_thread.iter().map(|cpus| ("placement.gpu_thread".into(), cpus)))
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        match self.entries().find(|(_, cpus)| cpus.is_empty()) {
+            Some((path, _)) => Err(invalid(path, "it has no CPU; write a list such as \"0-3,8\"")),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails unless this process may run on every CPU. Threads start on demand, which would be too
+    /// late to say so.
+    pub(crate) fn check_machine(&self) -> Result<()> {
+        if self.entries().next().is_none() {
+            return Ok(());
+        }
+        let usable = threads::usable_cpus().map_err(|error| error.context("placement"))?;
+        for (path, cpus) in self.entries() {
+            if let Some(cpu) = cpus.iter().find(|&cpu| !usable.contains(cpu)) {
+                let fault = format!(
+                    "CPU {cpu} is absent, offline or outside this process's cpuset, which has \
+                     {usable}; run `tutti plan` here for a placement that fits"
+                );
+                return Err(invalid(path, fault));
+            }
+        }
+        Ok(())
+    }
+}
