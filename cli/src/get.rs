@@ -121,7 +121,8 @@ fn parent(path: &Path) -> &Path {
 fn partial_file(path: &Path, old: Option<&Metadata>) -> io::Result<tempfile::NamedTempFile> {
     temporary::sweep_directory(parent(path));
     let mode = old.map_or(0o666, |old| old.mode() & 0o777);
-    let create = |path: &Path| OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
+    let create =
+        |path: &Path| OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
     let partial = tempfile::Builder::new()
         .prefix(&format!("{}.", temporary::name()))
         .make_in(parent(path), create)?;

@@ -9,6 +9,7 @@ mod get;
 mod gpu;
 mod inspect;
 mod interrupt;
+mod machine;
 mod objects;
 mod output;
 mod put;
@@ -48,6 +49,12 @@ enum Command {
     Bench(bench::Workload),
     /// Check that a backend behaves as every backend must
     Conformance(conformance::Conformance),
+    /// Examine this machine, and give the remedy for each problem
+    Doctor(machine::Doctor),
+    /// Choose cores for the I/O threads, as YAML to append to a config
+    Plan(machine::Plan),
+    /// Reserve huge pages
+    Setup(machine::Setup),
     /// Own drives, and lease queues on them to any number of processes
     Daemon(daemon::Daemon),
     /// List a daemon's drives, then lease some and test them with a scratch file
@@ -66,6 +73,9 @@ impl Command {
             Self::Rm(command) => command.run(),
             Self::Bench(workload) => workload.run(),
             Self::Conformance(command) => command.run(),
+            Self::Doctor(command) => command.run(),
+            Self::Plan(command) => command.run(),
+            Self::Setup(command) => command.run(),
             Self::Daemon(command) => command.run(),
             Self::Devices(command) => command.run(),
         }

@@ -6,8 +6,8 @@ use indicatif::ProgressBar;
 use serde_json::Value;
 use tempfile::TempDir;
 use tutti::{
-    BackendInfo, Capability, Error, MemoryKind, Request, Result, Spec, SpecEntry,
-    StorageRuntime, Target,
+    BackendInfo, Capability, Error, MemoryKind, Request, Result, Spec, SpecEntry, StorageRuntime,
+    Target,
 };
 
 use super::data::{POISON, Pattern};

@@ -4,6 +4,7 @@ mod bench;
 mod conformance;
 mod get;
 mod inspect;
+mod machine;
 mod objects;
 mod put;
 mod sandbox;

@@ -134,8 +134,7 @@ pub(crate) fn the_shipped_configs_work() {
     }
     rig.run("daemon --check -c nvme.yaml", 0, "");
     let daemon = rig.daemon_from(&mut rig.tutti("daemon -c directories.yaml"));
-    for (config, uri) in [("client-local.yaml", "file://a"), ("client-local.yaml", "file://b")]
-    {
+    for (config, uri) in [("client-local.yaml", "file://a"), ("client-local.yaml", "file://b")] {
         rig.run(&format!("put -c {config} nvme.yaml {uri}"), 0, "");
         assert_eq!(rig.run(&format!("get -c {config} {uri} -"), 0, ""), rig.read("nvme.yaml"));
     }

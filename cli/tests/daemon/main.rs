@@ -1,6 +1,7 @@
 //! The real daemon, with real clients. Each test has its own daemon, on its own socket or port.
 
 mod commands;
+mod doctor;
 mod leases;
 mod mounts;
 mod rig;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         commands::the_config_is_looked_for_in_the_usual_places,
         commands::a_signal_stops_the_daemon_and_systemd_is_told,
         commands::the_shipped_configs_work,
+        doctor::it_asks_the_configs_daemon,
         leases::the_budget_is_shared_and_grants_are_whole,
         leases::a_killed_client_is_reaped,
         leases::a_stopped_client_is_reaped_and_told,

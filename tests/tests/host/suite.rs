@@ -211,6 +211,15 @@ fn a_hang_fails_by_timeout_and_still_cleans_up() {
 }
 
 #[test]
+fn the_manual_names_only_checks_that_exist() {
+    let suite = suite(Script::new());
+    let quoted = include_str!("../../../docs/conformance.md").split('`').skip(1).step_by(2);
+    for name in quoted.filter(|text| text.contains("::") && !text.contains(' ')) {
+        assert!(suite.checks().iter().any(|check| check.name.starts_with(name)), "{name}");
+    }
+}
+
+#[test]
 fn a_report_is_one_flat_map() {
     let suite = suite(Script::new());
     let (passed, skipped) = ("names::bad_uris_are_refused", "gpu::a_batch_is_one_launch");

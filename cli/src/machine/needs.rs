@@ -1,0 +1,71 @@
+//! What a config asks of the machine.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tutti::EffectiveSpec;
+
+use super::devices::{self, Pci};
+use super::tree::Tree;
+
+#[derive(Default)]
+pub(super) struct Needs {
+    pub(super) drives: Vec<Drive>,
+    /// The daemons' endpoints.
+    pub(super) daemons: Vec<String>,
+    /// The GPU's `accel_id`.
+    pub(super) gpu: Option<usize>,
+    /// Whether a datapath's engine must have io_uring.
+    pub(super) io_uring: bool,
+    /// Every CPU of `placement`.
+    pub(super) cpus: Vec<String>,
+}
+
+/// A directory or a block device.
+pub(super) struct Drive {
+    pub(super) path: PathBuf,
+    /// Whether the runtime makes it if it is missing.
+    pub(super) create: bool,
+}
+
+impl Needs {
+    pub(super) fn of(spec: &EffectiveSpec) -> Self {
+        let mut needs = Self { gpu: spec.accel_id().try_into().ok(), ..Self::default() };
+        let fields = json!(spec);
+        for (key, value) in fields.as_object().into_iter().flatten() {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            let mut texts = values.iter().filter_map(Value::as_str);
+            if let Some(resource) = key.strip_suffix(".provider.paths") {
+                let create = fields[format!("{resource}.provider.create")] == true;
+                needs.drives.extend(texts.map(|path| Drive { path: path.into(), create }));
+            } else if key.ends_with(".provider.endpoint") {
+                needs.daemons.extend(texts.map(String::from));
+            } else if key.ends_with(".config.io_engine") {
+                needs.io_uring |= texts.any(|name| matches!(name, "io_uring" | "passthrough"));
+            } else if key.starts_with("placement.") {
+                needs.cpus.extend(texts.map(String::from));
+            }
+        }
+        needs.daemons.sort();
+        needs.daemons.dedup();
+        needs
+    }
+
+    /// The PCI devices under the config's drives or, if it names none, every NVMe controller.
+    pub(super) fn drive_devices(&self, tree: &Tree) -> Vec<Pci> {
+        let mut found: Vec<_> = if self.drives.is_empty() {
+            devices::controllers(tree).iter().filter_map(|(_, path)| Pci::above(path)).collect()
+        } else {
+            self.drives.iter().flat_map(|drive| devices::under(tree, &drive.path)).collect()
+        };
+        found.sort();
+        found.dedup();
+        found
+    }
+
+    /// The config's GPU. Only CUDA knows which one an `accel_id` means.
+    pub(super) fn gpu_device(&self, tree: &Tree) -> Option<Pci> {
+        let id = self.gpu?;
+        Pci::at(tree, &tutti::accelerators().ok()?.get(id)?.pci_address)
+    }
+}

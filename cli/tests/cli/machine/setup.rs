@@ -1,0 +1,91 @@
+use std::fs;
+use std::process::Output;
+
+use rustix::fs::{CWD, Mode, mkfifoat};
+use serde_json::{Value, json};
+
+use super::{POOL, server, set};
+use crate::sandbox::{Sandbox, exited};
+
+fn pages(s: &Sandbox, pool: &str) -> String {
+    String::from_utf8(s.read(&format!("m/{pool}/nr_hugepages"))).unwrap().trim().into()
+}
+
+fn outcome(output: Output, status: i32, message: &str) -> Value {
+    let report: Value = serde_json::from_slice(&exited(output, status, message).stdout).unwrap();
+    json!([report["before"], report["granted"], report["after"], report["enough"]])
+}
+
+#[test]
+fn it_sets_the_pool_of_the_size_and_node_asked_for() {
+    let s = server();
+    let report = s.json("setup --root m --hugepages 36 --min-pages 30 --page-size 1GiB");
+    assert_eq!((&report["granted"], &report["page_bytes"]), (&json!(36), &json!(1 << 30)));
+    assert_eq!(report["boot_parameters"], "hugepagesz=1G hugepages=36");
+    assert_eq!(pages(&s, "sys/kernel/mm/hugepages/hugepages-1048576kB"), "36");
+
+    let report = s.json("setup --root m --hugepages 100 --node 1");
+    assert_eq!(report["nodes"], json!({"0": 4, "1": 100}));
+    assert_eq!(report["boot_parameters"], "hugepagesz=2M hugepages=1:100");
+    assert_eq!(pages(&s, POOL), "8");
+    assert!(s.succeeds("setup --root m --hugepages 0").contains("granted    0 (0 B)"));
+    assert_eq!(pages(&s, POOL), "0");
+}
+
+#[test]
+fn a_dry_run_and_bad_input_change_nothing() {
+    let s = server();
+    let text = s.succeeds("setup --root m --hugepages 512 --min-pages 256 --dry-run");
+    assert!(text.contains(&format!("would write 512 to m/{POOL}/nr_hugepages")), "{text}");
+    s.fails("setup --root m --hugepages 4 --min-pages 5", 2, "cannot exceed --hugepages 4");
+    s.fails("setup --root m --hugepages 4 --page-size 4MiB", 1, "pass --page-size 2MiB or 1GiB");
+    s.fails("setup --root m --hugepages 4 --node 2", 1, "no NUMA node 2");
+    s.fails("setup --root out --hugepages 4", 1, "CONFIG_HUGETLBFS");
+    assert_eq!(pages(&s, POOL), "8");
+}
+
+/// 44 GiB of 64 are available, of which 4 must stay so.
+#[test]
+fn it_leaves_the_machine_some_memory() {
+    let s = server();
+    let run = |flags: &str| {
+        let command = format!("setup --root m --json --page-size 1GiB --hugepages {flags}");
+        s.command(&command).output().unwrap()
+    };
+    let refused = json!([0, null, 0, false]);
+    assert_eq!(outcome(run("41"), 1, "allows 40 of 41 pages"), refused);
+    assert_eq!(outcome(run("41 --dry-run"), 0, "allows 40 of 41 pages"), refused);
+    let most = run("18446744073709551615 --min-pages 1");
+    assert_eq!(outcome(most, 0, "allows 40 of"), json!([0, 40, 40, true]));
+}
+
+/// A thread plays a kernel that finds at most 100 pages, through a pipe in place of the file.
+#[test]
+fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
+    for (minimum, writes, status, after) in [(100, 1, 0, 100), (101, 2, 1, 8)] {
+        let s = server();
+        let file = s.path(&format!("m/{POOL}/nr_hugepages"));
+        fs::remove_file(&file).unwrap();
+        mkfifoat(CWD, &file, Mode::RWXU).unwrap();
+        let kernel = std::thread::spawn(move || {
+            let mut pool = 8_u64;
+            for _ in 0..writes {
+                fs::write(&file, pool.to_string()).unwrap();
+                pool = fs::read_to_string(&file).unwrap().trim().parse::<u64>().unwrap().min(100);
+            }
+            fs::write(&file, pool.to_string()).unwrap();
+            pool
+        });
+        let command = format!("setup --root m --json --hugepages 512 --min-pages {minimum}");
+        let found = outcome(s.command(&command).output().unwrap(), status, "found 100 of 512");
+        assert_eq!(found, json!([8, 100, after, status == 0]));
+        assert_eq!(kernel.join().unwrap(), after);
+    }
+}
+
+#[test]
+fn surplus_pages_are_not_counted_as_kept() {
+    let s = server();
+    set(&s, &format!("{POOL}/surplus_hugepages"), 3);
+    assert_eq!(s.json("setup --root m --hugepages 8 --dry-run")["before"], 5);
+}
