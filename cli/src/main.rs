@@ -24,6 +24,7 @@ use failure::Outcome;
 // `cargo install` copies no `.so`, so the standard backends are also linked in as a last resort.
 tutti_sdk::link_plugin!(tutti_memfs::plugin);
 tutti_sdk::link_plugin!(tutti_local_nvme::plugin);
+tutti_sdk::link_plugin!(tutti_striped_nvme::plugin);
 
 /// Moves batches of KV-cache blocks between drives and host or GPU memory.
 #[derive(Parser)]

@@ -32,8 +32,9 @@ impl Put {
         interrupt::defer()?;
         temporary::sweep_backend(&runtime, scheme);
         let unchanged = |error: Error| error.context(format_args!("cannot store {}", self.uri));
+        let label = format!("put{}", placement(&self.uri));
         let (temporary, target) =
-            Temporary::create(&runtime, scheme, "put", source.size().unwrap_or(0))
+            Temporary::create(&runtime, scheme, &label, source.size().unwrap_or(0))
                 .map_err(unchanged)?;
         copy(&runtime, &mut source, &target).and_then(|()| target.flush()).map_err(unchanged)?;
         drop(target);
@@ -42,6 +43,12 @@ impl Put {
         runtime.rename(temporary.uri(), &self.uri).map_err(unchanged)?;
         Ok(runtime.open(&self.uri)?.flush()?)
     }
+}
+
+/// A URI's `?key=value&...`. It may say how the bytes are laid out, which no rename can change.
+fn placement(uri: &str) -> &str {
+    let query = uri.find('?').map_or("", |at| &uri[at..]);
+    if query.contains('=') && query.contains('&') { query } else { "" }
 }
 
 /// Refuses what would only fail after the copy, and gives the scheme.

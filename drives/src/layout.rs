@@ -20,6 +20,9 @@ pub struct Extent {
 /// A target that keeps each byte at one place in one file, so that [`Io::queue`](crate::Io::queue)
 /// can serve it. These hooks are on the hot path: they must not block or allocate.
 pub trait Layout: Target {
+    /// The `type` of the [`FileDataPath`](crate::FileDataPath) that serves it.
+    const DATAPATH: &'static str;
+
     /// The object's files, one per drive, in the order of the drives.
     fn files(&self) -> &[Arc<File>];
 

@@ -4,10 +4,11 @@
 //! |---|---|
 //! | Resolver | A [`Directory`] per drive, which turns names into [`Place`]s, and one [`Files`] |
 //! | Target | A [`Layout`] over [`File`]s |
-//! | DataPath | An [`Io`], made from a [`DataPathConfig`], whose queues serve any layout |
+//! | DataPath | A [`FileDataPath`] of its layout, or an [`Io`] made from a [`DataPathConfig`] |
 
 mod batcher;
 mod config;
+mod datapath;
 mod directory;
 mod engine;
 mod file;
@@ -21,6 +22,7 @@ mod view;
 
 pub use batcher::{Batcher, Block};
 pub use config::DataPathConfig;
+pub use datapath::FileDataPath;
 pub use directory::{Directory, LockFile, Place};
 pub use file::{Caching, EdgeLock, File, Files, OpeningSize};
 pub use io::Io;

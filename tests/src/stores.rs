@@ -76,6 +76,9 @@ impl Store {
         ("local_io_uring", || Self::local("io_uring")),
         ("local_threads", || Self::local("threads")),
         ("local_tmpfs", || Self::local_in(Path::new("/dev/shm"), "auto")),
+        ("striped_2", || Self::striped(2, 512 << 10)),
+        ("striped_3", || Self::striped(3, 4096)),
+        ("striped_4", || Self::striped(4, 12 << 12)),
     ];
 
     /// memfs, with room for 64 MiB.

@@ -114,6 +114,13 @@ impl File {
         Ok(())
     }
 
+    /// Writes zeros to the whole pages within `bytes`, which are inside the file.
+    pub fn write_zero_pages(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
+        let page = u64::from(self.alignment.page);
+        let pages = bytes.start.next_multiple_of(page)..bytes.end / page * page;
+        write_zeros(&*self.handle()?, pages).map_err(|error| self.error("write", error))
+    }
+
     /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
     pub fn lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<EdgeLock> {
         self.expect_writable()?;
@@ -158,12 +165,15 @@ impl File {
 }
 
 fn zero(handle: &Handle, bytes: Range<u64>) -> io::Result<()> {
-    static ZEROS: [u8; 1 << 16] = [0; _];
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     match retry_on_intr(|| fs::fallocate(handle, punch, bytes.start, bytes.end - bytes.start)) {
-        Err(Errno::OPNOTSUPP) => {}
-        result => return Ok(result?),
+        Err(Errno::OPNOTSUPP) => write_zeros(handle, bytes),
+        result => Ok(result?),
     }
+}
+
+fn write_zeros(handle: &Handle, bytes: Range<u64>) -> io::Result<()> {
+    static ZEROS: [u8; 1 << 16] = [0; _];
     let mut at = bytes.start;
     while at < bytes.end {
         let zeros = &ZEROS[..ZEROS.len().min((bytes.end - at) as usize)];

@@ -11,7 +11,7 @@ use tutti_sdk::{Buffer, Direction, Region};
 
 use super::bounce::BouncePool;
 use super::ledger::{Command, Ledger};
-use super::plan::{BOUNCE_BYTES_MAX, Piece, Route};
+use super::plan::{BOUNCE_BYTES_MAX, PIECES_PER_COMMAND_MAX, Piece, Route};
 use crate::Layout;
 use crate::engine::{Completion, DEPTH, Engine, Segment, Transfer};
 use crate::file::{EdgeLock, Handle};
@@ -27,13 +27,12 @@ struct Flight {
     handle: Arc<Handle>,
     lock: Option<EdgeLock>,
     bounce: Option<usize>,
+    segments: Vec<Segment>,
 }
 
 /// All that the kernel may be using.
 struct Lent {
     flights: Slab<Flight>,
-    /// By key in `flights`.
-    segments: Vec<Vec<Segment>>,
     bounce: BouncePool,
 }
 
@@ -44,16 +43,17 @@ pub(super) struct Flights {
     /// How many transfers the engine has yet to report.
     running: usize,
     ended: Vec<Completion>,
+    /// Unused lists with room for one segment, and for those of any merged command.
+    spare_lists: [Vec<Vec<Segment>>; 2],
     locks: usize,
     pub(super) tally: Tally,
 }
 
 impl Flights {
     pub(super) fn new(engine: Box<dyn Engine>) -> io::Result<Self> {
-        let segments = vec![Vec::new(); DEPTH];
-        let lent =
-            ManuallyDrop::new(Lent { flights: Slab::new(), segments, bounce: BouncePool::new()? });
-        Ok(Self { engine, lent, running: 0, ended: Vec::new(), locks: 0, tally: Tally::default() })
+        let lent = ManuallyDrop::new(Lent { flights: Slab::new(), bounce: BouncePool::new()? });
+        let (ended, spare_lists, tally) = (Vec::with_capacity(DEPTH), Default::default(), Tally::default());
+        Ok(Self { engine, lent, running: 0, ended, spare_lists, locks: 0, tally })
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -78,8 +78,11 @@ impl Flights {
         lock: Option<EdgeLock>,
     ) {
         assert!(self.has_room(command.route));
-        let Lent { flights, segments, bounce } = &mut *self.lent;
-        let segments = &mut segments[flights.vacant_key()];
+        let Lent { flights, bounce } = &mut *self.lent;
+        let merged = command.is_merged();
+        let mut segments = self.spare_lists[usize::from(merged)].pop().unwrap_or_else(|| {
+            Vec::with_capacity(if merged { PIECES_PER_COMMAND_MAX } else { 1 })
+        });
         segments.clear();
         let bounce = matches!(command.route, Route::Bounce | Route::Edge).then(|| bounce.take());
         let mut region = None;
@@ -88,17 +91,17 @@ impl Flights {
             assert!(length <= BOUNCE_BYTES_MAX);
             segments.push(Segment { address, length });
         } else {
-            region = gather(ledger, &command, segments);
+            region = gather(ledger, &command, &mut segments);
         }
         let is_edge = command.route == Route::Edge;
         let direction = if is_edge { Direction::Read } else { command.first.direction };
         self.locks += usize::from(lock.is_some());
-        let key = flights.insert(Flight { command, direction, handle, lock, bounce });
+        let key = flights.insert(Flight { command, direction, handle, lock, bounce, segments });
         self.transfer(ledger, key, region);
     }
 
     fn transfer<L: Layout>(&mut self, ledger: &Ledger<L>, key: usize, region: Option<Region>) {
-        let Flight { command, direction, handle, lock, bounce } = &self.lent.flights[key];
+        let Flight { command, direction, handle, lock, bounce, segments } = &self.lent.flights[key];
         if let (Some(buffer), Direction::Write) = (*bounce, direction) {
             for piece in ledger.pieces(command) {
                 copy(ledger, piece, piece.length, buffer, command.span.start);
@@ -111,7 +114,7 @@ impl Flights {
             self.tally
                 .add(Counter::BufferedBytes, (command.span.end - command.span.start) as usize);
         }
-        let (offset, segments) = (command.span.start, &self.lent.segments[key][..]);
+        let offset = command.span.start;
         let transfer =
             Transfer { direction: *direction, handle, through, offset, segments, region };
         self.tally.add(Counter::Commands, 1);
@@ -155,10 +158,11 @@ impl Flights {
                 Err(_) => {}
             }
         }
-        let Flight { command, lock, bounce, .. } = self.lent.flights.remove(key);
+        let Flight { command, lock, bounce, segments, .. } = self.lent.flights.remove(key);
         self.locks -= usize::from(lock.is_some());
         drop(lock);
         let (start, merged) = (command.span.start, command.is_merged());
+        self.spare_lists[usize::from(merged)].push(segments);
         let mut retried = false;
         ledger.close(command, |ledger, piece| {
             let reached = start + *result.as_ref().unwrap_or(&0) as u64;

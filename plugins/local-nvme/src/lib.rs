@@ -4,10 +4,11 @@
 //! `file://a/b.bin` is relative to the drive's directory, and `file:///mnt/d0/a/b.bin` is an
 //! absolute path inside it.
 
-mod datapath;
+mod object;
 mod resolver;
 mod resource;
 
+use tutti_drives::FileDataPath;
 use tutti_sdk::config::Empty;
 use tutti_sdk::{Contract, Plugin};
 
@@ -27,6 +28,6 @@ pub fn plugin() -> Plugin {
     Plugin::new("local-nvme", env!("CARGO_PKG_VERSION"))
         .resource::<resource::Nvme>()
         .resolver::<resolver::LocalFiles>()
-        .datapath::<datapath::LocalNvme>()
+        .datapath::<FileDataPath<object::Object>>()
         .contract::<Ext4LocalNvme>()
 }

@@ -8,7 +8,7 @@ use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
 };
 
-use crate::datapath::Object;
+use crate::object::Object;
 
 pub(crate) struct LocalFiles {
     directory: Directory,

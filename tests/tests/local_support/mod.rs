@@ -42,7 +42,9 @@ pub(crate) fn read(
 
 pub(crate) fn put(runtime: &StorageRuntime, uri: &str, bytes: &[u8]) -> Target {
     let target = runtime.create(uri, bytes.len() as u64).unwrap();
-    write(runtime, &target, 0, bytes).unwrap();
+    if !bytes.is_empty() {
+        write(runtime, &target, 0, bytes).unwrap();
+    }
     target
 }
 

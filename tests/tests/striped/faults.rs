@@ -1,0 +1,148 @@
+//! Files that do not belong together, and drives in the wrong order.
+
+use std::fs;
+use std::path::Path;
+
+use tutti::Code;
+use tutti_tests::Store;
+
+use crate::support::*;
+use crate::{UNIT, file, files, long, rotation, start_on};
+
+fn edit(path: &Path, from: &str, to: &str) {
+    fs::write(path, fs::read_to_string(path).unwrap().replacen(from, to, 1)).unwrap();
+}
+
+/// Does `harm` to the shard and descriptor of `a` on each drive in turn. The sound `b` is beside it.
+#[track_caller]
+fn harmed(harm: impl Fn(&Path, &Path), cause: &str) {
+    for drive in 0..3 {
+        let store = Store::striped(3, UNIT);
+        let runtime = store.start();
+        for name in ["a", "b"] {
+            put(&runtime, &long(name, &store.drives, ""), &noise(1, 50_000));
+        }
+        harm(&file(&store, drive, &format!("a.shard{drive}")), &file(&store, drive, "a.stripe"));
+        for uri in [store.uri("a"), long("a", &store.drives, "")] {
+            refused(runtime.open(&uri), Code::DataLoss, cause);
+            refused(runtime.open(&uri), Code::DataLoss, &format!("drive {drive}"));
+        }
+        refused(runtime.rename("striped://a", "striped://c"), Code::DataLoss, cause);
+        assert_eq!(runtime.list("striped://a").unwrap()[0].size, 50_000);
+        runtime.remove("striped://a").unwrap();
+        assert!(files(&store).iter().all(|path| path.contains("/b.")), "{:?}", files(&store));
+    }
+}
+
+fn take_from_b(path: &Path) {
+    fs::rename(path.with_file_name("b").with_extension(path.extension().unwrap()), path).unwrap();
+}
+
+#[test]
+fn a_missing_shard_or_descriptor() {
+    harmed(|shard, _| fs::remove_file(shard).unwrap(), "is missing");
+    harmed(|_, descriptor| fs::remove_file(descriptor).unwrap(), "a.stripe is missing");
+}
+
+#[test]
+fn a_short_shard() {
+    let cut = |shard: &Path| fs::File::options().write(true).open(shard)?.set_len(3 * UNIT - 1);
+    harmed(|shard, _| cut(shard).unwrap(), "is short");
+}
+
+#[test]
+fn a_damaged_descriptor() {
+    harmed(|_, descriptor| edit(descriptor, "50000", "40000"), "is damaged");
+    harmed(|_, descriptor| fs::write(descriptor, b"").unwrap(), "is damaged");
+}
+
+#[test]
+fn another_objects_shard_and_descriptor() {
+    harmed(|shard, descriptor| [shard, descriptor].into_iter().for_each(take_from_b), "object id");
+}
+
+#[test]
+fn another_objects_shard_alone() {
+    harmed(|shard, _| take_from_b(shard), "is another shard");
+}
+
+#[test]
+fn a_descriptor_from_before_a_resize() {
+    let store = Store::striped(2, UNIT);
+    let runtime = store.start();
+    let target = runtime.create("striped://a", 10).unwrap();
+    let old = fs::read(file(&store, 1, "a.stripe")).unwrap();
+    target.resize(20).unwrap();
+    fs::write(file(&store, 1, "a.stripe"), old).unwrap();
+    refused(runtime.open("striped://a"), Code::DataLoss, "has size 10, not 20");
+}
+
+/// Checks that nothing opens, removes or replaces `a`.
+#[track_caller]
+fn untouchable(store: &Store, runtime: &tutti::StorageRuntime, code: Code, cause: &str) {
+    put(runtime, "striped://new", b"new");
+    let before = files(store);
+    refused(runtime.open("striped://a"), code, cause);
+    refused(runtime.remove("striped://a"), code, cause);
+    refused(runtime.rename("striped://new", "striped://a"), code, cause);
+    assert_eq!(files(store), before);
+    runtime.remove("striped://new").unwrap();
+}
+
+#[test]
+fn other_drives_or_another_order() {
+    let store = Store::striped(3, UNIT);
+    put(&store.start(), "striped://a", b"kept");
+    for (order, cause) in [
+        (&[0, 2, 1][..], "shard 2 of 3, but this is drive 1 of 3"),
+        (&[1, 0, 2], "shard 1 of 3, but this is drive 0 of 3"),
+        (&[0, 1], "shard 0 of 3, but this is drive 0 of 2"),
+    ] {
+        let drives: Vec<_> = order.iter().map(|&drive| store.drives[drive].clone()).collect();
+        untouchable(&store, &start_on(&drives, UNIT), Code::InvalidArgument, cause);
+    }
+    assert_eq!(get(&store.start(), "striped://a").unwrap(), b"kept");
+}
+
+#[test]
+fn an_unknown_version() {
+    let store = Store::striped(2, UNIT);
+    let runtime = store.start();
+    put(&runtime, "striped://a", b"kept");
+    edit(&file(&store, 1, "a.stripe"), " 1 ", " 2 ");
+    untouchable(&store, &runtime, Code::Unsupported, "version 2");
+    edit(&file(&store, 1, "a.stripe"), " 2 ", " 1 ");
+    fs::write(file(&store, 0, "a.intent"), "tutti-intent 7 anything").unwrap();
+    untouchable(&store, &runtime, Code::Unsupported, "version 7");
+}
+
+#[test]
+fn another_unit_or_rotation() {
+    let store = Store::striped(3, UNIT);
+    let runtime = store.start();
+    let right = rotation(&put(&runtime, "striped://a", b"kept"));
+    let wrong = |name| long(name, &store.drives, &format!("&rot={}", right + 1));
+    let remedy = format!("write `rot={right}`");
+    refused(runtime.open(&wrong("a")), Code::InvalidArgument, &remedy);
+    refused(runtime.rename("striped://a", &wrong("b")), Code::InvalidArgument, &remedy);
+    assert_eq!(get(&runtime, &long("a", &store.drives, "")).unwrap(), b"kept");
+
+    let other = start_on(&store.drives, 4096);
+    refused(other.open("striped://a"), Code::InvalidArgument, "set it to 8192");
+    refused(other.open(&long("a", &store.drives, "")), Code::InvalidArgument, "`unit` is 8192");
+}
+
+#[test]
+fn what_cannot_be_made_or_grown_leaves_all_as_it_was() {
+    let store = Store::striped(3, UNIT);
+    let runtime = store.start();
+    for size in [1 << 60, u64::MAX] {
+        refused(runtime.create("striped://a", size), Code::ResourceExhausted, "drive 0");
+    }
+    refused(runtime.create(&store.uri(&"n".repeat(250)), 1), Code::InvalidArgument, "too long");
+    assert_eq!(files(&store), [""; 0]);
+
+    let target = put(&runtime, "striped://a", b"kept");
+    refused(target.resize(1 << 60), Code::ResourceExhausted, "drive 0");
+    assert_eq!(get(&runtime, "striped://a").unwrap(), b"kept");
+}
