@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use rustix_futex_sync::RwLock;
 use tutti_sdk::{Capability, Diagnostics, Limits, Parcel, Queue, Result};
 
 use crate::config::EngineChoice;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tutti_sdk::Diagnostics;
 
 #[derive(Clone, Copy)]

@@ -13,7 +13,11 @@ fn named<'a>(plugins: &'a Value, name: &str) -> &'a Value {
 fn plugins_come_from_shared_objects() {
     let sandbox = Sandbox::new();
     let (plugins, text) = (sandbox.json("plugins"), sandbox.succeeds("plugins"));
-    for (name, contract) in [("memfs", "memfs"), ("local-nvme", "ext4-local-nvme")] {
+    for (name, contract) in [
+        ("memfs", "memfs"),
+        ("local-nvme", "ext4-local-nvme"),
+        ("striped-nvme", "striped-local-nvme"),
+    ] {
         let plugin = named(&plugins, name);
         let keys: Vec<_> = plugin.as_object().unwrap().keys().collect();
         assert_eq!(keys, ["name", "version", "sdk_version", "origin", "contracts"]);

@@ -25,6 +25,21 @@ fn files_come_back_identical() {
 }
 
 #[test]
+fn a_long_striped_uri_gets_the_layout_that_it_spells() {
+    let sandbox = Sandbox::new();
+    sandbox.write("striped.yaml", include_str!("../../../config/striped.yaml"));
+    sandbox.write("in", "bytes");
+    let devs =
+        [0, 1, 2, 3].map(|n| sandbox.path(&format!("data/striped{n}")).display().to_string());
+    for rot in 0..4 {
+        let uri = format!("striped://{rot}?devs={}&unit=524288&rot={rot}", devs.join(","));
+        sandbox.succeeds(&format!("put -c striped.yaml in {uri}"));
+        let first = sandbox.read(&format!("data/striped{rot}/striped/{rot}.shard{rot}"));
+        assert!(first.starts_with(b"bytes"));
+    }
+}
+
+#[test]
 fn a_pipe_is_stored_to_its_end() {
     let sandbox = Sandbox::new();
     for size in [0, 5, SEVERAL_CHUNKS] {

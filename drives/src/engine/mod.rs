@@ -10,9 +10,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use ring::PinBudget;
 pub(crate) use ring::Ring;
+use rustix_futex_sync::Mutex;
 use threads::{Pool, Threads};
 use tutti_sdk::{Code, Diagnostics, Direction, Region, Result};
 use uring::Uring;

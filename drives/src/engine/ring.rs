@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use io_uring::IoUring;
-use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 use tutti_sdk::Region;
 use tutti_sdk::config::ByteSize;

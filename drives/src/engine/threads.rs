@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use parking_lot::Mutex;
+use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix_futex_sync::Mutex;
 use tutti_sdk::Direction;
 
 use super::{Completion, DEPTH, Engine, Transfer};
@@ -17,6 +17,8 @@ use crate::monitor::Tally;
 
 /// Each thread keeps one command at the drives.
 const THREADS_MAX: usize = 64;
+/// Past this many waiting commands, a queue waits for the threads to catch up.
+const BACKLOG_MAX: usize = 8 * DEPTH;
 const STACK_BYTES: usize = 128 << 10;
 
 /// Made only by [`Engine::start`], whose caller keeps what it points to valid until it is reported.
@@ -52,7 +54,7 @@ pub(super) struct Pool {
 
 impl Pool {
     pub(super) fn new() -> Self {
-        let (jobs, backlog) = unbounded();
+        let (jobs, backlog) = bounded(BACKLOG_MAX);
         let (unfinished, started, threads) = Default::default();
         Self { jobs, backlog, unfinished, started, threads }
     }

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
+use rustix_futex_sync::Mutex;
 use tutti_sdk::{Code, Error};
 
 use super::{File, Files};

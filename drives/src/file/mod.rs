@@ -16,7 +16,7 @@ pub(crate) use handle::Handle;
 pub use open::Caching;
 pub(crate) use open::{Alignment, BLOCK_BYTES_MAX};
 use open::{Key, Opened};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 pub use table::Files;
 use tutti_sdk::{Code, Error, Result};
 

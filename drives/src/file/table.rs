@@ -5,10 +5,10 @@ use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use rustix_futex_sync::{Mutex, RwLock};
 use slab::Slab;
 use tutti_sdk::{Diagnostics, Result};
 

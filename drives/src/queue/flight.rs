@@ -52,7 +52,8 @@ pub(super) struct Flights {
 impl Flights {
     pub(super) fn new(engine: Box<dyn Engine>) -> io::Result<Self> {
         let lent = ManuallyDrop::new(Lent { flights: Slab::new(), bounce: BouncePool::new()? });
-        let (ended, spare_lists, tally) = (Vec::with_capacity(DEPTH), Default::default(), Tally::default());
+        let (ended, spare_lists, tally) =
+            (Vec::with_capacity(DEPTH), Default::default(), Tally::default());
         Ok(Self { engine, lent, running: 0, ended, spare_lists, locks: 0, tally })
     }
 
@@ -80,9 +81,9 @@ impl Flights {
         assert!(self.has_room(command.route));
         let Lent { flights, bounce } = &mut *self.lent;
         let merged = command.is_merged();
-        let mut segments = self.spare_lists[usize::from(merged)].pop().unwrap_or_else(|| {
-            Vec::with_capacity(if merged { PIECES_PER_COMMAND_MAX } else { 1 })
-        });
+        let mut segments = self.spare_lists[usize::from(merged)]
+            .pop()
+            .unwrap_or_else(|| Vec::with_capacity(if merged { PIECES_PER_COMMAND_MAX } else { 1 }));
         segments.clear();
         let bounce = matches!(command.route, Route::Bounce | Route::Edge).then(|| bounce.take());
         let mut region = None;

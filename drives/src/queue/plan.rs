@@ -138,7 +138,8 @@ impl Planner {
         if let (Some(command), Some(last)) = (self.commands.last_mut(), self.parts.last()) {
             if command.route == route && command.takes(last, &part, &span) {
                 (command.span.end, command.parts.end) = (span.end, index + 1);
-                return self.parts.push(part);
+                self.parts.push(part);
+                return self.unlock_full_edge();
             }
             if last.drive == part.drive {
                 turn = command.turn + 1;
@@ -146,6 +147,27 @@ impl Planner {
         }
         self.commands.push(Planned { route, span, parts: index..index + 1, turn });
         self.parts.push(part);
+    }
+
+    /// Neighbouring writes that fill a block between them need neither its old bytes nor its lock.
+    fn unlock_full_edge(&mut self) {
+        let Some(edge) = self.commands.last_mut().filter(|last| last.route == Route::Edge) else {
+            return;
+        };
+        let parts = &self.parts[edge.parts.clone()];
+        let reach = |end, part: &Piece| (end == part.offset).then(|| part.end());
+        if parts.iter().try_fold(edge.span.start, reach) != Some(edge.span.end) {
+            return;
+        }
+        edge.route = Route::Bounce;
+        if let [.., before, block] = &mut self.commands[..]
+            && before.route == Route::Bounce
+            && before.parts.len() + parts.len() <= PIECES_PER_COMMAND_MAX
+            && before.takes(&self.parts[before.parts.end - 1], &parts[0], &block.span)
+        {
+            (before.span.end, before.parts.end) = (block.span.end, block.parts.end);
+            self.commands.pop();
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tutti_drives::{Extent, File, Layout, OpeningSize};
 use tutti_sdk::{Code, ParcelType, Result, Target};
 

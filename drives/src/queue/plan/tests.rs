@@ -34,6 +34,14 @@ fn only_the_edges_of_a_write_leave_the_direct_route() {
 }
 
 #[test]
+fn packed_odd_writes_have_an_edge_only_at_their_end() {
+    let block = |n: usize| piece(Direction::Write, n as u64 * 2112, n * 8192 + 8, 2112);
+    let mut pieces: Vec<_> = (0..20).map(block).collect();
+    let expected = [(Route::Bounce, 0..40960), (Route::Edge, 40960..45056)];
+    assert_eq!(commands(&mut pieces, 1 << 20), expected);
+}
+
+#[test]
 fn drives_take_turns() {
     let on = |n: usize| Piece { drive: n / 3, ..piece(Direction::Read, n as u64 * 8192, 0, 4096) };
     let mut planner = Planner::default();

@@ -1,0 +1,220 @@
+"""Timed runs of tutti and of fio, and their comparison in interleaved pairs."""
+
+import argparse
+import contextlib
+import json
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SKIPPED = 77
+# `tutti bench` measures two rounds, so its peer does too.
+ROUNDS = 2
+# tutti's buffers are on transparent huge pages, which can double the rate of large transfers. fio
+# has no flag for those, but with this glibc 2.35 and later ask for them in `malloc`.
+HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
+
+
+@dataclass(frozen=True)
+class Case:
+    rw: str
+    block_bytes: int
+    depth: int = 0
+    # tutti moves the whole object in one batch, to or from shuffled places in memory.
+    scattered: bool = False
+
+    def __str__(self) -> str:
+        depth = f", depth {self.depth}" if self.depth else ""
+        return (
+            f"{self.block_bytes // KIB} KiB {self.rw}{', scattered' if self.scattered else depth}"
+        )
+
+
+@dataclass(frozen=True)
+class Setup:
+    tutti: Path
+    directories: list[Path]
+    size: int
+    seconds: float
+    threads: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    bytes_per_second: float
+    cpu_seconds_per_gb: float
+    median_latency_us: float
+
+
+def run(command: Sequence[object], watch: Callable[[int], None] = lambda pid: None) -> str:
+    """Runs a command to its end. If this script is stopped, the command gets to clean up."""
+    with subprocess.Popen(
+        [str(part) for part in command], stdout=subprocess.PIPE, text=True
+    ) as job:
+        try:
+            watch(job.pid)
+            output = job.communicate()[0]
+        except BaseException:
+            job.terminate()
+            job.wait()
+            raise
+    if job.returncode != 0:
+        print(f"{command[0]} exited with {job.returncode}", file=sys.stderr)
+        sys.exit(SKIPPED if job.returncode == SKIPPED else 1)
+    return output
+
+
+@contextlib.contextmanager
+def scratch(parents: Sequence[Path]) -> Iterator[list[Path]]:
+    with contextlib.ExitStack() as stack:
+        made = (tempfile.TemporaryDirectory(prefix="tutti-compare-", dir=p) for p in parents)
+        yield [Path(stack.enter_context(directory)).resolve() for directory in made]
+
+
+def tutti_sample(setup: Setup, case: Case, flags: Sequence[object] = ()) -> Sample:
+    command: list[object] = [setup.tutti, "bench", "io", "--json", "--rw", case.rw, *flags]
+    command += ["--block-size", case.block_bytes, "--size", setup.size, "--seconds", setup.seconds]
+    command += (
+        ["--batch"] if case.scattered else ["--depth", case.depth, "--threads", setup.threads]
+    )
+    command += [f"--directory={directory}" for directory in setup.directories]
+    total = json.loads(run(command))["summary"]
+    return Sample(
+        total["bytes_per_second"], total["cpu_seconds_per_gb"], total["latency_us"]["p50"]
+    )
+
+
+def busy_cores(pid: int, after: float, seconds: float) -> float:
+    """Of a whole process. fio's own figure leaves out the kernel's io_uring workers."""
+    clock = ~pid << 3 | 2  # What clock_getcpuclockid(3) gives on Linux.
+    time.sleep(after)
+    cpu, start = time.clock_gettime(clock), time.monotonic()
+    time.sleep(seconds)
+    return (time.clock_gettime(clock) - cpu) / (time.monotonic() - start)
+
+
+def fio_round(setup: Setup, case: Case) -> Sample:
+    """Like a round of tutti's: new files, written first, and a warm-up a third as long."""
+    with scratch(setup.directories) as directories:
+        # fio splits its list of files at colons, so it gets links with plain names.
+        links = [directories[0] / f"drive{index}" for index in range(len(directories))]
+        for link, directory in zip(links, directories, strict=True):
+            link.symlink_to(directory)
+        file_bytes = setup.size // setup.threads // len(links) // MIB * MIB
+        shared = ["fio", "--output-format=json", "--ioengine=io_uring", "--direct=1", "--thread"]
+        shared += ["--group_reporting", f"--size={file_bytes * len(links)}"]
+        jobs = []
+        for thread in range(setup.threads):
+            files = ":".join(f"{link.name}/job{thread}" for link in links)
+            jobs += [f"--name=job{thread}", f"--filename={files}"]
+        fill = ["--rw=write", "--bs=1M", "--iodepth=8", "--refill_buffers", "--end_fsync=1"]
+        timed = [f"--rw={case.rw}", f"--bs={case.block_bytes}", f"--iodepth={case.depth}"]
+        timed += ["--fixedbufs", "--registerfiles", "--time_based", "--norandommap"]
+        timed += ["--lat_percentiles=1"]
+        timed += [f"--iodepth_batch_{step}={case.depth}" for step in ("submit", "complete_max")]
+        timed += [f"--runtime={round(setup.seconds * 1000)}ms"]
+        timed += [f"--ramp_time={round(setup.seconds * 1000 / 3)}ms"]
+        cores: list[float] = []
+
+        def watch(pid: int) -> None:
+            # The last two thirds of the timed part, which allows for fio's start-up.
+            cores.append(busy_cores(pid, setup.seconds * 2 / 3, setup.seconds * 2 / 3))
+
+        with contextlib.chdir(directories[0]):
+            run(shared + fill + jobs)
+            output = run(HUGE_PAGES + shared + timed + jobs, watch)
+    # Notes may come before the JSON.
+    job = json.loads(output[output.index("{") :])["jobs"][0][case.rw.removeprefix("rand")]
+    median_ns = job["lat_ns"]["percentile"]["50.000000"]
+    return Sample(job["bw_bytes"], cores[0] / job["bw_bytes"] * 1e9, median_ns / 1e3)
+
+
+def fio_sample(setup: Setup, case: Case) -> Sample:
+    rounds = [vars(fio_round(setup, case)).values() for _ in range(ROUNDS)]
+    return Sample(*map(statistics.mean, zip(*rounds, strict=True)))
+
+
+def interleave(
+    ours: Callable[[], Sample], peer: Callable[[], Sample], pairs: int
+) -> dict[str, Any]:
+    """For each figure of a sample: the medians of both sides, and the ratio of each pair."""
+    samples: list[list[Sample]] = [[], []]
+    for pair in range(pairs):
+        # Taking turns to go first keeps a drifting drive from favouring one side.
+        for side in (pair % 2, 1 - pair % 2):
+            samples[side].append((ours, peer)[side]())
+    result = {}
+    for figure in vars(samples[0][0]):
+        mine, theirs = ([getattr(sample, figure) for sample in side] for side in samples)
+        ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
+        medians = map(statistics.median, (mine, theirs, ratios))
+        result[figure] = dict(zip(("ours", "peer", "ratio"), medians, strict=True), ratios=ratios)
+    return result
+
+
+def describe(case: Case, result: dict[str, Any]) -> str:
+    rows = [("bytes_per_second", "GB/s", 1e9), ("cpu_seconds_per_gb", "CPU s/GB", 1)]
+    # A batch's latency is not a request's.
+    rows += [] if case.scattered else [("median_latency_us", "us median", 1)]
+    lines = [str(case)]
+    for name, unit, scale in rows:
+        figure = result[name]
+        lines.append(
+            f"  {unit:<10}{figure['ours'] / scale:10.3f} against {figure['peer'] / scale:10.3f}: "
+            f"{figure['ratio']:.2f} x ({min(figure['ratios']):.2f} to {max(figure['ratios']):.2f})"
+        )
+    return "\n".join(lines)
+
+
+def byte_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+) ?(?:([KMG])(?:iB)?)?", text)
+    if not match:
+        raise argparse.ArgumentTypeError("write a size such as 64MiB")
+    return int(match[1]) * {None: 1, "K": KIB, "M": MIB, "G": GIB}[match[2]]
+
+
+def common_options(description: str | None, size: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    option = parser.add_argument
+    release = Path(__file__).resolve().parent.parent / "target/release/tutti"
+    option("--tutti", type=Path, default=release, help="the binary (target/release/tutti)")
+    option("--pairs", type=int, default=5, help="runs of each side for each case (5)")
+    option("--size", type=byte_size, default=size, help=f"bytes stored ({size})")
+    option("--seconds", type=float, default=3.0, help="of each round (3)")
+    option("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if options.pairs < 1 or not options.seconds > 0:
+        parser.error("--pairs and --seconds must be above 0")
+    if not options.tutti.is_file():
+        parser.error(f"{options.tutti} is missing; run `cargo build --release`, or pass --tutti")
+    options.tutti = options.tutti.resolve()
+    return options
+
+
+def skip(reason: str) -> None:
+    print(f"skipped: {reason}", file=sys.stderr)
+    sys.exit(SKIPPED)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """A signal unwinds `main`, so that it cleans up."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except OSError as error:
+        sys.exit(f"error: {error}")
