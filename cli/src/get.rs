@@ -23,7 +23,7 @@ pub(crate) struct Get {
     file: PathBuf,
 }
 
-enum Destination {
+pub(crate) enum Destination {
     /// Written as it is, and never replaced.
     Stream(File),
     /// The path after following links, and the file that is there now.
@@ -86,7 +86,7 @@ impl Get {
 }
 
 impl Destination {
-    fn find(path: &Path) -> io::Result<Self> {
+    pub(crate) fn find(path: &Path) -> io::Result<Self> {
         if path == "-" {
             return Ok(Self::Stream(io::stdout().as_fd().try_clone_to_owned()?.into()));
         }
@@ -113,12 +113,15 @@ impl Destination {
     }
 }
 
-fn parent(path: &Path) -> &Path {
+pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
 /// A file beside `path` that removes itself, with the owner and mode of the one that it replaces.
-fn partial_file(path: &Path, old: Option<&Metadata>) -> io::Result<tempfile::NamedTempFile> {
+pub(crate) fn partial_file(
+    path: &Path,
+    old: Option<&Metadata>,
+) -> io::Result<tempfile::NamedTempFile> {
     temporary::sweep_directory(parent(path));
     let mode = old.map_or(0o666, |old| old.mode() & 0o777);
     let create =

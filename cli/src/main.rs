@@ -4,6 +4,7 @@ mod bench;
 mod conformance;
 mod daemon;
 mod devices;
+mod ec;
 mod failure;
 mod get;
 mod gpu;
@@ -45,6 +46,9 @@ enum Command {
     Stat(objects::Stat),
     /// Remove objects
     Rm(objects::Rm),
+    /// Protect files with parity files, and recover lost ones
+    #[command(subcommand)]
+    Ec(ec::Ec),
     /// Measure a backend, and verify what it moved
     #[command(subcommand)]
     Bench(bench::Workload),
@@ -72,6 +76,7 @@ impl Command {
             Self::Ls(command) => command.run(),
             Self::Stat(command) => command.run(),
             Self::Rm(command) => command.run(),
+            Self::Ec(command) => command.run(),
             Self::Bench(workload) => workload.run(),
             Self::Conformance(command) => command.run(),
             Self::Doctor(command) => command.run(),

@@ -3,6 +3,7 @@
 //! A result is two rounds of warm-up, measure, verify and reset. A round that fails gives no figure.
 
 mod data;
+mod ec;
 mod io;
 mod kv;
 mod measure;
@@ -27,6 +28,8 @@ pub(crate) enum Workload {
     Io(io::Io),
     /// Open many objects at once, against one by one and against bare system calls
     Open(open::Open),
+    /// The erasure codec's tasks on each engine, in cache and streaming
+    Ec(ec::Ec),
 }
 
 impl Workload {
@@ -34,6 +37,7 @@ impl Workload {
         match self {
             Self::Kv(workload) => workload.run(),
             Self::Io(workload) => workload.run(),
+            Self::Ec(workload) => workload.run(),
             Self::Open(workload) => workload.run(),
         }
     }

@@ -52,33 +52,16 @@ impl<P: Serialize> Report<'_, P> {
     }
 
     fn json(&self, measured: &Measurement) -> Value {
-        let latency =
-            QUANTILES.map(|(key, _, at)| (key.into(), measured.latencies.micros(at).into()));
-        let drives = measured.drive_bytes.iter();
-        let drives = drives.map(|(name, &bytes)| (name.clone(), measured.per_second(bytes).into()));
-        let mut figures = json!({
-            "seconds": measured.elapsed.as_secs_f64(),
-            "bytes": measured.bytes,
-            "operations": measured.operations,
-            "bytes_per_second": measured.per_second(measured.bytes),
-            "iops": measured.per_second(measured.operations),
-            "cpu_seconds_per_gb": measured.cpu_seconds_per_gb(),
-            "latency_us": Map::from_iter(latency),
-            "device_bytes_per_second": Map::from_iter(drives),
-            "verified": self.verified.is_some(),
-        });
-        measured.extras.iter().for_each(|extra| figures[extra.key] = extra.value.into());
-        figures
+        measurement_json(measured, self.verified.is_some())
     }
 
     fn setting(&self, rig: &Rig, system: &System) -> String {
         let mut rows = Vec::new();
         let mut row = |label: &str, text: String| rows.push(vec![label.to_owned(), text]);
-        let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "unknown".into());
         for (index, line) in self.description.iter().enumerate() {
             row(if index == 0 { "Workload" } else { "" }, line.clone());
         }
-        let System { engine, topology, cores, .. } = system;
+        let System { engine, topology, .. } = system;
         row("Backend", format!("{}, engine {engine}, {topology}", rig.backend.contract));
         system.fallbacks.iter().for_each(|fallback| row("Fallback", fallback.clone()));
         if system.fallbacks.is_empty() {
@@ -92,17 +75,7 @@ impl<P: Serialize> Report<'_, P> {
             let (filesystem, device) = (known(&drive.filesystem), known(&drive.device));
             row("Drive", format!("{}, {filesystem} on {device}{model}", drive.directory));
         }
-        row("CPU", format!("{}, {cores} cores", known(&system.cpu)));
-        row("Memory", known(&system.memory_bytes.map(|bytes| ByteSize(bytes).to_string())));
-        let gpu = system.gpu.as_ref();
-        let gpu =
-            gpu.map(|gpu| format!("{}: {}, {}", gpu.id, gpu.name, ByteSize(gpu.memory_bytes)));
-        row("GPU", gpu.unwrap_or_else(|| "not used".into()));
-        row("Kernel", system.kernel.clone());
-        row("Build", format!("tutti {}, {}", system.version, system.build));
-        if cfg!(debug_assertions) {
-            row("", "a debug build: use --release for figures that mean something".into());
-        }
+        rows.extend(system.machine_rows());
         table(&rows, &[])
     }
 
@@ -135,8 +108,51 @@ impl<P: Serialize> Report<'_, P> {
     }
 }
 
+impl System {
+    /// The lines of a report that every workload has.
+    pub(super) fn machine_rows(&self) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        let mut row = |label: &str, text: String| rows.push(vec![label.to_owned(), text]);
+        row("CPU", format!("{}, {} cores", known(&self.cpu), self.cores));
+        row("Memory", known(&self.memory_bytes.map(|bytes| ByteSize(bytes).to_string())));
+        let gpu = self.gpu.as_ref();
+        let gpu =
+            gpu.map(|gpu| format!("{}: {}, {}", gpu.id, gpu.name, ByteSize(gpu.memory_bytes)));
+        row("GPU", gpu.unwrap_or_else(|| "not used".into()));
+        row("Kernel", self.kernel.clone());
+        row("Build", format!("tutti {}, {}", self.version, self.build));
+        if cfg!(debug_assertions) {
+            row("", "a debug build: use --release for figures that mean something".into());
+        }
+        rows
+    }
+}
+
+fn known(text: &Option<String>) -> String {
+    text.clone().unwrap_or_else(|| "unknown".into())
+}
+
+pub(super) fn measurement_json(measured: &Measurement, verified: bool) -> Value {
+    let latency = QUANTILES.map(|(key, _, at)| (key.into(), measured.latencies.micros(at).into()));
+    let drives = measured.drive_bytes.iter();
+    let drives = drives.map(|(name, &bytes)| (name.clone(), measured.per_second(bytes).into()));
+    let mut figures = json!({
+        "seconds": measured.elapsed.as_secs_f64(),
+        "bytes": measured.bytes,
+        "operations": measured.operations,
+        "bytes_per_second": measured.per_second(measured.bytes),
+        "iops": measured.per_second(measured.operations),
+        "cpu_seconds_per_gb": measured.cpu_seconds_per_gb(),
+        "latency_us": Map::from_iter(latency),
+        "device_bytes_per_second": Map::from_iter(drives),
+        "verified": verified,
+    });
+    measured.extras.iter().for_each(|extra| figures[extra.key] = extra.value.into());
+    figures
+}
+
 /// At least three significant digits, down to a thousandth.
-fn rounded(value: f64) -> String {
+pub(super) fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
     format!("{value:.decimals$}")
 }

@@ -48,7 +48,7 @@ pub(super) struct Destination {
     /// The GPU for --memory device [default: the config's, or 0]
     #[arg(long, value_name = "ID")]
     #[serde(skip)]
-    gpu: Option<u16>,
+    pub(super) gpu: Option<u16>,
 }
 
 /// What a workload asks of the machine.

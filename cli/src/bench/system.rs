@@ -63,22 +63,35 @@ impl System {
             }),
             _ => None,
         };
+        Ok(Self {
+            gpu,
+            drives: drives.to_vec(),
+            topology: topology(drives),
+            plugins: runtime.spec().plugins().to_vec(),
+            engine,
+            fallbacks,
+            ..Self::machine()
+        })
+    }
+
+    /// With no backend, drive or GPU in use.
+    pub(super) fn machine() -> Self {
         let uname = rustix::system::uname();
         let kernel = [uname.sysname(), uname.release(), uname.machine()];
-        Ok(Self {
+        Self {
             cpu: field("/proc/cpuinfo", "model name"),
             cores: cores(),
             memory_bytes: meminfo_bytes("MemTotal"),
             kernel: kernel.map(|part| part.to_string_lossy()).join(" "),
-            gpu,
-            drives: drives.to_vec(),
-            topology: topology(drives),
+            gpu: None,
+            drives: Vec::new(),
+            topology: topology(&[]),
             version: env!("CARGO_PKG_VERSION"),
             build: env!("TUTTI_BUILD"),
-            plugins: runtime.spec().plugins().to_vec(),
-            engine,
-            fallbacks,
-        })
+            plugins: Vec::new(),
+            engine: String::new(),
+            fallbacks: Vec::new(),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod conformance;
+mod ec;
 mod get;
 mod inspect;
 mod machine;

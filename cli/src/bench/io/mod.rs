@@ -91,21 +91,21 @@ pub(crate) struct Io {
     min_iops: Option<u64>,
 }
 
-fn block_size(text: &str) -> Result<ByteSize, String> {
+pub(super) fn block_size(text: &str) -> Result<ByteSize, String> {
     match text.parse::<ByteSize>().map_err(|error| error.message().to_owned())? {
         size @ ByteSize(1..=BLOCK_BYTES_MAX) if size.0.is_multiple_of(512) => Ok(size),
         _ => Err(format!("write a multiple of 512, up to {}", ByteSize(BLOCK_BYTES_MAX))),
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub(super) fn seconds(text: &str) -> Result<Duration, String> {
     match text.parse() {
         Ok(seconds @ 0.001..=SECONDS_MAX) => Ok(Duration::from_secs_f64(seconds)),
         _ => Err(format!("write a number from 0.001 to {SECONDS_MAX}")),
     }
 }
 
-fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_f64(time.as_secs_f64())
 }
 

@@ -1,9 +1,7 @@
 //! The matrices that give lost blocks from surviving ones, and a bounded cache of them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
-
-use parking_lot::RwLock;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::blocks::BlockSet;
 use crate::{ErrorKind, Multiplier, Result, field};
@@ -94,11 +92,13 @@ struct Entries {
 
 impl Cache {
     pub(crate) fn get(&self, pattern: &Pattern, parity: &Multiplier) -> Arc<Multiplier> {
-        if let Some(found) = self.0.read().by_pattern.get(pattern) {
+        if let Some(found) =
+            self.0.read().unwrap_or_else(PoisonError::into_inner).by_pattern.get(pattern)
+        {
             return found.clone();
         }
         let solved = Arc::new(pattern.solve(parity));
-        let entries = &mut *self.0.write();
+        let entries = &mut *self.0.write().unwrap_or_else(PoisonError::into_inner);
         if entries.by_pattern.insert(*pattern, solved.clone()).is_none() {
             entries.order.push_back(*pattern);
             entries.bytes += solved.heap_bytes() + ENTRY_OVERHEAD_BYTES;

@@ -1,0 +1,181 @@
+//! `ec encode`, `ec recover` and `bench ec`.
+
+use std::fs;
+
+use rustix::fs::{XattrFlags, removexattr, setxattr};
+use rustix::process::Signal;
+use tutti_ec::{Codec, Engine, Matrix};
+
+use crate::sandbox::{Sandbox, data, exited, wait_until};
+
+const FILES: [&str; 5] = ["out/a", "out/b", "out/c", "out/p", "out/q"];
+const STRIPE: &str = "-n 3 -k 2 out/a out/b out/c out/p out/q";
+const ATTRIBUTE: &str = "user.tutti.ec";
+
+/// A sandbox with 3+2 encoded files, and their contents.
+fn encoded(length: usize, flags: &str) -> (Sandbox, [Vec<u8>; 5]) {
+    let (sandbox, bytes) = (Sandbox::new(), data(3 * length + 16));
+    (0..3).for_each(|at| sandbox.write(FILES[at], &bytes[at * length..][..length]));
+    assert_eq!(sandbox.succeeds(&format!("ec encode {STRIPE}{flags}")), "");
+    let contents = FILES.map(|name| sandbox.read(name));
+    (sandbox, contents)
+}
+
+fn remove(sandbox: &Sandbox, names: &[&str]) {
+    names.iter().for_each(|name| fs::remove_file(sandbox.path(name)).unwrap());
+}
+
+/// Expects a refusal that leaves the directory as it was.
+#[track_caller]
+fn refuses(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) {
+    let state = || -> Vec<_> {
+        let names = sandbox.names("out").into_iter();
+        names.map(|name| (fs::read(sandbox.path("out").join(&name)).ok(), name)).collect()
+    };
+    let before = state();
+    sandbox.fails(arguments, status, message);
+    assert!(state() == before, "{arguments}");
+}
+
+#[test]
+fn parity_files_are_the_codecs_blocks() {
+    let raw = Matrix::Raw(&[1, 1, 1, 1, 2, 0x8e]);
+    for (flags, matrix) in [
+        ("", Matrix::Cauchy),
+        (" --matrix Vandermonde", Matrix::Vandermonde),
+        (" --matrix 010101,01028E", raw),
+    ] {
+        // Two whole pieces and a part of a third.
+        let (_sandbox, contents) = encoded((2 << 20) + 5, flags);
+        let mut parity = [contents[0].clone(), contents[0].clone()];
+        Codec::new(3, 2, matrix).unwrap().create(&contents[..3], &mut parity).unwrap();
+        assert!(parity == contents[3..], "{flags}");
+    }
+}
+
+#[test]
+fn any_two_files_come_back() {
+    for length in [0, 4099] {
+        let (sandbox, contents) = encoded(length, "");
+        let recover = format!("ec recover {STRIPE}");
+        assert_eq!(sandbox.succeeds(&recover), "no file is missing, and all agree\n");
+        for loss in (1..32_u32).filter(|loss| loss.count_ones() <= 2) {
+            let lost: Vec<_> =
+                (0..5).filter(|at| loss >> at & 1 == 1).map(|at| FILES[at]).collect();
+            remove(&sandbox, &lost);
+            let lines: Vec<_> = lost.iter().map(|name| format!("recovered {name}\n")).collect();
+            assert_eq!(sandbox.succeeds(&recover), lines.concat());
+            assert!(FILES.map(|name| sandbox.read(name)) == contents, "{lost:?}");
+        }
+        assert_eq!(sandbox.names("out"), ["a", "b", "c", "p", "q"]);
+    }
+}
+
+#[test]
+fn three_losses_are_named() {
+    let (sandbox, _) = encoded(100, "");
+    remove(&sandbox, &["out/a", "out/c", "out/q"]);
+    refuses(&sandbox, &format!("ec recover {STRIPE}"), 1, "out/a, out/c, out/q are missing");
+}
+
+#[test]
+fn checksums_catch_mistakes_with_no_file_to_spare() {
+    let (sandbox, mut contents) = encoded(5000, "");
+    let recover = format!("ec recover {STRIPE}");
+    remove(&sandbox, &["out/a", "out/p"]);
+    refuses(&sandbox, &format!("{recover} --matrix vandermonde"), 1, "result does not match");
+    refuses(&sandbox, &recover.replace("b out/c", "c out/b"), 1, "do not match out/c, out/b");
+    refuses(
+        &sandbox,
+        "ec recover -n 3 -k 1 out/a out/b out/c out/q",
+        1,
+        "one of 5 files, not of 4",
+    );
+    contents[1][4999] ^= 1;
+    sandbox.write("out/b", &contents[1]);
+    refuses(&sandbox, &recover, 1, "the checksums in out/q do not match out/b,");
+    sandbox.write("out/b", &contents[1][1..]);
+    refuses(&sandbox, &recover, 1, "out/b has 4999 bytes and out/q has 5000");
+    sandbox.write("out/b", &contents[1]);
+    setxattr(sandbox.path("out/q"), ATTRIBUTE, &[2; 21], XattrFlags::empty()).unwrap();
+    refuses(&sandbox, &recover, 1, "unknown format");
+}
+
+#[test]
+fn without_checksums_a_spare_file_checks_or_a_warning_is_given() {
+    let (sandbox, contents) = encoded(5000, "");
+    FILES[3..].iter().for_each(|name| removexattr(sandbox.path(name), ATTRIBUTE).unwrap());
+    let recover = format!("ec recover {STRIPE}");
+    remove(&sandbox, &["out/a"]);
+    sandbox.write("out/b", &contents[2]);
+    refuses(&sandbox, &recover, 1, "disagree with their parity");
+    remove(&sandbox, &["out/b"]);
+    exited(sandbox.command(&recover).output().unwrap(), 0, "warning: the result is unchecked");
+    assert!(FILES.map(|name| sandbox.read(name)) == contents);
+}
+
+#[test]
+fn bad_arguments_change_nothing() {
+    let (sandbox, _) = encoded(100, "");
+    sandbox.write("out/short", [0; 99]);
+    std::os::unix::fs::symlink("a", sandbox.path("out/link")).unwrap();
+    for (arguments, status, message) in [
+        ("-n 2 -k 1 out/a out/b", 2, "takes 3 files, and 2 were given"),
+        ("-n 0 -k 1 out/a", 2, "at least 1 data"),
+        ("-n 6 -k 5 --matrix vandermonde out/a", 2, "use a Cauchy matrix"),
+        ("-n 2 -k 2 --matrix 0102,0204 out/a", 2, "cannot recover the loss of blocks [0, 1]"),
+        ("-n 2 -k 2 --matrix 010203,04 out/a", 2, "2 rows of 2"),
+        ("-n 2 -k 1 --matrix couchy out/a", 2, "write cauchy, vandermonde"),
+        ("-n 2 -k 1 out/a out/none out/p", 1, "cannot read out/none"),
+        ("-n 3 -k 1 out/a out/short out/b out/p", 1, "out/short has 99 bytes"),
+        ("-n 2 -k 1 out/a out/b out/link", 1, "out/a and out/link are the same file"),
+        ("-n 1 -k 2 out/a out/new drive/../out/new", 1, "are the same file"),
+        ("-n 1 -k 2 out/a out/p nowhere/q", 1, "cannot write nowhere/q"),
+        ("-n 1 -k 1 drive out/p", 1, "not a regular file"),
+        ("-n 1 -k 1 out/a -", 1, "not a regular file"),
+    ] {
+        refuses(&sandbox, &format!("ec encode {arguments}"), status, message);
+    }
+}
+
+#[test]
+fn a_failed_write_or_a_signal_leaves_the_old_parity() {
+    let (sandbox, contents) = encoded(100_000, "");
+    sandbox.write("out/a", &contents[1]);
+    exited(
+        sandbox.shell(&format!("ulimit -f 8; $TUTTI ec encode {STRIPE}")),
+        1,
+        "cannot write out/p",
+    );
+    for name in &FILES[..3] {
+        fs::File::create(sandbox.path(name)).unwrap().set_len(4 << 30).unwrap();
+    }
+    let mut running = sandbox.start(&format!("ec encode {STRIPE}"));
+    wait_until(|| sandbox.names("out").len() > FILES.len());
+    running.signal(Signal::TERM);
+    assert!(!running.finish().status.success());
+    assert_eq!(sandbox.names("out"), ["a", "b", "c", "p", "q"]);
+    assert!([sandbox.read("out/p"), sandbox.read("out/q")] == contents[3..]);
+}
+
+#[test]
+fn the_benchmark_covers_every_engine_and_task() {
+    let (sandbox, small) =
+        (Sandbox::new(), "bench ec --block-size 4608 --size 200KiB --seconds 0.001");
+    let report = sandbox.json(small);
+    let cases = report["summary"]["cases"].as_array().unwrap();
+    assert_eq!(cases.len(), Engine::ALL.iter().filter(|engine| engine.is_available()).count() * 8);
+    for case in cases.iter().chain([&report["summary"], &report["rounds"][1]]) {
+        assert!(case["verified"] == true && case["bytes_per_second"].as_f64().unwrap() > 0.0);
+    }
+    assert_eq!(report["config"]["parameters"]["data_blocks"], 8);
+    let text = sandbox.succeeds(&format!("{small} -n 1 -k 7 --engine Portable"));
+    assert_eq!(text.lines().filter(|line| line.starts_with("portable")).count(), 8, "{text}");
+
+    let missing = Engine::ALL.iter().find(|engine| !engine.is_available()).unwrap();
+    sandbox.fails(&format!("bench ec --engine {missing}"), 77, "this processor lacks");
+    sandbox.fails("bench ec --memory device --gpu 999", 77, "there is no GPU 999");
+    sandbox.fails("bench ec --memory device --engine avx2", 2, "for host memory");
+    sandbox.fails("bench ec -n 255", 2, "at most 256");
+    sandbox.fails("bench ec --size 1000TiB", 1, "make it smaller");
+}
