@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use crate::File;
+use crate::{File, Pages};
 use crate::engine::{DEPTH, Engine, Segment, Transfer};
 use crate::monitor::{Counter, Monitor, Tally};
 
@@ -39,7 +39,7 @@ impl Batcher {
     pub fn run(
         &mut self,
         direction: Direction,
-        memory: &mut Vec<u8>,
+        memory: &mut Pages,
         blocks: &[Block<'_>],
     ) -> Result<Vec<Result<()>>> {
         let mut results = Vec::with_capacity(blocks.len());
@@ -52,7 +52,7 @@ impl Batcher {
     fn round(
         &mut self,
         direction: Direction,
-        memory: &mut Vec<u8>,
+        memory: &mut Pages,
         blocks: &[Block<'_>],
     ) -> Result<Vec<Result<()>>> {
         let broken = || Code::Internal.error("an I/O queue has failed; restart the runtime");

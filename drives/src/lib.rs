@@ -16,6 +16,7 @@ mod io;
 mod layout;
 mod lock_table;
 mod monitor;
+mod pages;
 mod queue;
 mod sys;
 mod view;
@@ -28,6 +29,7 @@ pub use file::{Caching, EdgeLock, File, Files, OpeningSize};
 pub use io::Io;
 pub use layout::{Extent, Layout};
 pub use lock_table::{Hold, LockTable};
+pub use pages::Pages;
 pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
 
 /// The most drives that one resource may have.

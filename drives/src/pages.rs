@@ -1,0 +1,43 @@
+//! Private memory for direct I/O.
+
+use std::ops::{Deref, DerefMut};
+
+use memmap2::{Advice, MmapMut};
+use tutti_sdk::{Error, Result};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Page-aligned scratch memory. It starts empty.
+#[derive(Default)]
+pub struct Pages(Option<MmapMut>);
+
+impl Pages {
+    /// Makes it at least `bytes` long. If that takes more memory, the contents are lost.
+    pub fn fit(&mut self, bytes: usize) -> Result<()> {
+        if bytes <= self.len() {
+            return Ok(());
+        }
+        let pages = MmapMut::map_anon(bytes.next_power_of_two())
+            .map_err(|error| Error::io("cannot allocate an I/O buffer", &error))?;
+        if bytes >= HUGE_PAGE_BYTES / 2 {
+            // Small pages work too, but make longer scatter lists for the drive.
+            let _ = pages.advise(Advice::HugePage);
+        }
+        self.0 = Some(pages);
+        Ok(())
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.as_deref_mut().unwrap_or_default()
+    }
+}

@@ -1,0 +1,233 @@
+//! Where everything is: arithmetic only.
+//!
+//! A *row* is one sector on each drive, coded together. Its *columns* are N of data and then K of
+//! parity. A *stripe* is the rows of one `stripe_unit`, and the columns move on by one drive with
+//! each stripe.
+
+use std::ops::Range;
+
+use crate::disk::Part;
+use crate::format::Entry;
+
+pub(crate) const SECTOR_BYTES: usize = 4096;
+pub(crate) const HEADER_SLOTS: u64 = 2;
+/// The top of the map has three tiers, whose trees are 1, 2 and 3 pages deep. So a small object
+/// pays for no depth.
+const TIERS: u32 = 3;
+/// Pages are placed in groups, so that a commit writes few, long runs.
+const GROUP_PAGES: u64 = 16;
+
+/// The sizes of a set. Only the simulation, which shrinks them, departs from [`Geometry::new`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    pub(crate) data: usize,
+    pub(crate) parity: usize,
+    pub(crate) sector: usize,
+    pub(crate) unit_rows: u64,
+    /// Entries in a map page.
+    pub(crate) fanout: u64,
+    pub(crate) tier_slots: u64,
+    pub(crate) log_rows: u64,
+    /// The rest is not part of the format. A band is the least that one task should move.
+    pub(crate) band_bytes_min: u64,
+    pub(crate) cached_pages_max: usize,
+}
+
+/// A sector of a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Spot {
+    pub(crate) drive: usize,
+    pub(crate) part: Part,
+    pub(crate) sector: u64,
+}
+
+/// The part of a range of an object that is in one sector.
+pub(crate) struct Span {
+    pub(crate) row: u64,
+    pub(crate) column: usize,
+    pub(crate) in_sector: Range<usize>,
+    /// How far into the range it starts.
+    pub(crate) in_range: usize,
+}
+
+/// A page on the way from the top of the map to a leaf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hop {
+    /// Its number, in preorder.
+    pub(crate) page: u64,
+    /// The page that points to it, or `None` for the top.
+    pub(crate) parent: Option<u64>,
+    pub(crate) slot: usize,
+    /// 0 for a leaf.
+    pub(crate) height: u32,
+    /// The first leaf that is not below it.
+    pub(crate) leaf_after: u64,
+}
+
+impl Geometry {
+    pub(crate) fn new(data: usize, parity: usize, stripe_unit: u64) -> Self {
+        Self {
+            data,
+            parity,
+            sector: SECTOR_BYTES,
+            unit_rows: stripe_unit / SECTOR_BYTES as u64,
+            fanout: (SECTOR_BYTES / size_of::<Entry>()) as u64,
+            tier_slots: 80,
+            log_rows: 4096,
+            band_bytes_min: 1 << 20,
+            cached_pages_max: 8192,
+        }
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.data + self.parity
+    }
+
+    pub(crate) fn bytes(&self, sectors: u64) -> u64 {
+        sectors * self.sector as u64
+    }
+
+    pub(crate) fn stripe_bytes(&self) -> u64 {
+        self.bytes(self.unit_rows) * self.data as u64
+    }
+
+    pub(crate) fn band_bytes(&self) -> u64 {
+        self.band_bytes_min.next_multiple_of(self.stripe_bytes())
+    }
+
+    pub(crate) fn band_rows(&self) -> u64 {
+        self.rows(self.band_bytes())
+    }
+
+    /// Cuts `bytes` at the edges of bands.
+    pub(crate) fn bands(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let (band, mut start) = (self.band_bytes(), bytes.start);
+        std::iter::from_fn(move || {
+            let end = ((start / band + 1) * band).min(bytes.end);
+            (start < end).then(|| std::mem::replace(&mut start, end)..end)
+        })
+    }
+
+    /// How many rows hold the first `size` bytes.
+    pub(crate) fn rows(&self, size: u64) -> u64 {
+        let (stripes, rest) = (size / self.stripe_bytes(), size % self.stripe_bytes());
+        stripes * self.unit_rows + rest.div_ceil(self.sector as u64).min(self.unit_rows)
+    }
+
+    pub(crate) fn size_max(&self) -> u64 {
+        let leaves: u64 = (0..TIERS).map(|height| self.tier_slots * self.fanout.pow(height)).sum();
+        leaves * self.leaf_rows() / self.unit_rows * self.stripe_bytes()
+    }
+
+    pub(crate) fn spans(&self, bytes: &Range<u64>) -> impl Iterator<Item = Span> + use<> {
+        let (this, bytes, sector) = (*self, bytes.clone(), self.sector as u64);
+        (bytes.start / sector..bytes.end.div_ceil(sector)).map(move |number| {
+            let (unit, first) = (number / this.unit_rows, number * sector);
+            let (start, end) = (bytes.start.max(first), bytes.end.min(first + sector));
+            Span {
+                row: unit / this.data as u64 * this.unit_rows + number % this.unit_rows,
+                column: (unit % this.data as u64) as usize,
+                in_sector: (start - first) as usize..(end - first) as usize,
+                in_range: (start - bytes.start) as usize,
+            }
+        })
+    }
+
+    /// The drive that has column 0 of a row. The other columns follow it, wrapping round.
+    pub(crate) fn first_drive(&self, object: u64, row: u64) -> usize {
+        ((object + row / self.unit_rows) % self.width() as u64) as usize
+    }
+
+    /// Place 0 is a row's home, and place `n` is slot `n - 1` of the log.
+    pub(crate) fn cell(&self, drive: usize, row: u64, place: u16) -> Spot {
+        match u64::from(place).checked_sub(1) {
+            None => Spot { drive, part: Part::Data, sector: row },
+            Some(slot) => Spot { drive, part: Part::Meta, sector: self.log().start + slot },
+        }
+    }
+
+    /// The sectors of the log. It follows the first tier's pages, so most meta files are short.
+    pub(crate) fn log(&self) -> Range<u64> {
+        let start = HEADER_SLOTS + 2 * self.tier_slots.next_multiple_of(GROUP_PAGES);
+        start..start + self.log_rows
+    }
+
+    /// The K+1 copies of side 0 or 1 of a map page.
+    pub(crate) fn copies(&self, object: u64, page: u64, side: u16) -> impl Iterator<Item = Spot> {
+        let group = page / GROUP_PAGES;
+        let early = HEADER_SLOTS + (2 * group + u64::from(side)) * GROUP_PAGES + page % GROUP_PAGES;
+        let sector = if early < self.log().start { early } else { early + self.log_rows };
+        (0..=self.parity as u64).map(move |copy| Spot {
+            drive: ((object + group + copy) % self.width() as u64) as usize,
+            part: Part::Meta,
+            sector,
+        })
+    }
+
+    pub(crate) fn leaf_rows(&self) -> u64 {
+        self.fanout / self.width() as u64
+    }
+
+    pub(crate) fn top_slots(&self) -> usize {
+        self.tier_slots as usize * TIERS as usize
+    }
+
+    /// The pages from the top down to `leaf`.
+    pub(crate) fn path(&self, leaf: u64) -> impl Iterator<Item = Hop> + use<> {
+        let fanout = self.fanout;
+        let pages = move |height| (0..=height).map(|level| fanout.pow(level)).sum::<u64>();
+        let (mut tier, mut first_leaf, mut first_page) = (0, 0, 0);
+        while leaf >= first_leaf + self.tier_slots * fanout.pow(tier) {
+            first_leaf += self.tier_slots * fanout.pow(tier);
+            first_page += self.tier_slots * pages(tier);
+            tier += 1;
+        }
+        let (mut parent, mut first_slot) = (None, u64::from(tier) * self.tier_slots);
+        (0..=tier).rev().map(move |height| {
+            let leaves = fanout.pow(height);
+            let child = (leaf - first_leaf) / leaves;
+            let page = first_page + child * pages(height);
+            let slot = (std::mem::take(&mut first_slot) + child) as usize;
+            (first_leaf, first_page) = (first_leaf + child * leaves, page + 1);
+            Hop { page, parent: parent.replace(page), slot, height, leaf_after: first_leaf + leaves }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn units_fill_a_stripe_and_then_the_next() {
+        let geometry = Geometry::new(3, 2, 8192);
+        let spans = geometry.spans(&(5 * 4096 + 7..6 * 4096 + 1));
+        let spans: Vec<_> = spans.map(|s| (s.row, s.column, s.in_sector, s.in_range)).collect();
+        assert_eq!(spans, [(1, 2, 7..4096, 0), (2, 0, 0..1, 4089)]);
+        let rows = [0, 1, 4097, 8193, 24576, 24577].map(|size| geometry.rows(size));
+        assert_eq!(rows, [0, 1, 2, 2, 2, 3]);
+        assert_eq!([0, 1, 2, 8].map(|row| geometry.first_drive(6, row)), [1, 1, 2, 0]);
+    }
+
+    #[test]
+    fn no_two_things_share_a_meta_sector() {
+        let geometry = Geometry { fanout: 4, tier_slots: 2, ..Geometry::new(2, 1, 4096) };
+        let hops = (0..2 + 8 + 32).flat_map(|leaf| geometry.path(leaf));
+        let pages: BTreeSet<_> = hops.map(|hop| (hop.page, hop.parent, hop.slot)).collect();
+        assert!(pages.iter().map(|page| page.0).eq(0..2 + 10 + 42));
+
+        let mut taken: BTreeSet<_> = (0..HEADER_SLOTS).chain(geometry.log()).collect();
+        for (page, side) in (0..54).flat_map(|page| [(page, 0), (page, 1)]) {
+            assert!(taken.insert(geometry.copies(0, page, side).next().unwrap().sector));
+        }
+    }
+
+    #[test]
+    fn every_geometry_holds_10_tib() {
+        for (data, parity) in [(2, 1), (4, 2), (87, 84), (129, 127), (255, 1)] {
+            assert!(Geometry::new(data, parity, 1 << 20).size_max() > 10 << 40);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The `erasure-nvme` datapath, and its objects.
+
+use std::sync::{Arc, OnceLock};
+
+use tutti_drives::{DataPathConfig, Io};
+use tutti_sdk::config::Check;
+use tutti_sdk::{
+    BackendContext, Capability, DataPath, DataPathFactory, Diagnostics, Limits, Parcel, ParcelType,
+    Queue, Result, Target,
+};
+
+use super::crew::Crew;
+use super::files::Directories;
+use super::queue::ErasureQueue;
+use crate::array::Array;
+use crate::set::Handle;
+
+pub(super) struct OpenObject(pub(super) Handle<Directories>);
+
+impl ParcelType for OpenObject {
+    const TYPE_ID: &'static str = "erasure-nvme-payload";
+    const VERSION: u32 = 1;
+}
+
+impl Target for OpenObject {
+    fn size(&self) -> Result<u64> {
+        Ok(self.0.size())
+    }
+
+    fn resize(&self, size: u64) -> Result<()> {
+        self.0.array.work(|workspace| self.0.resize(workspace, size))
+    }
+
+    fn discard(&self, offset: u64, length: u64) -> Result<()> {
+        self.0.array.work(|workspace| self.0.discard(workspace, offset..offset + length))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.0.array.work(|workspace| self.0.flush(workspace))
+    }
+}
+
+pub(super) struct ErasureNvme {
+    crew: Arc<Crew>,
+    /// For its counters. The resolver makes it, so it comes with the first object.
+    array: OnceLock<Arc<Array<Directories>>>,
+}
+
+impl DataPathFactory for ErasureNvme {
+    const TYPE: &'static str = "erasure-nvme";
+    type Config = DataPathConfig;
+
+    fn check(config: &mut DataPathConfig, check: &mut Check) -> Result<()> {
+        config.check(check)
+    }
+
+    fn build(config: DataPathConfig, view: Parcel, _: &BackendContext) -> Result<Self> {
+        Ok(Self { crew: Arc::new(Crew::new(Io::new(&config, &view)?)), array: OnceLock::new() })
+    }
+}
+
+impl DataPath for ErasureNvme {
+    type Target = OpenObject;
+
+    fn capabilities(&self) -> &[Capability] {
+        Io::CAPABILITIES
+    }
+
+    fn limits(&self) -> Limits {
+        let mut limits = self.crew.io.limits();
+        // The crew does the spreading, and one queue sees more neighbours to join.
+        limits.queues_per_batch = 1;
+        limits
+    }
+
+    fn open(&self, payload: Parcel) -> Result<OpenObject> {
+        let object: OpenObject = payload.take()?;
+        self.array.get_or_init(|| object.0.array.clone());
+        object.0.visit_files(|file| self.crew.io.watch(file));
+        Ok(object)
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue<OpenObject>>> {
+        Ok(Box::new(ErasureQueue::new(self.crew.clone())))
+    }
+
+    fn diagnostics(&self) -> Diagnostics {
+        let mut diagnostics = self.crew.io.diagnostics();
+        self.array.get().inspect(|array| array.report(&mut diagnostics));
+        diagnostics
+    }
+}

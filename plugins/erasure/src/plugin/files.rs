@@ -1,0 +1,205 @@
+//! Real drives: a folder `erasure` in each granted directory.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix_futex_sync::Mutex;
+use tutti_drives::{Batcher, Caching, Directory, Files, Io, LockTable, Place, ResolverSlice};
+use tutti_sdk::{Code, Direction, Error, Result};
+
+use crate::disk::{Block, Disk, Drive, File, Hold, Pages, Part};
+
+const LABEL: &str = "erasure/label";
+const NEXT_LABEL: &str = "erasure/label.new";
+const LOCKS: &str = "erasure/locks";
+const OBJECTS: &str = "erasure/objects/";
+const LABEL_BYTES_MAX: u64 = 1 << 20;
+
+pub(super) type ShardFile = Arc<tutti_drives::File>;
+
+pub(super) struct Directories {
+    slices: Vec<ResolverSlice>,
+    attached: Mutex<Vec<Option<Arc<Folder>>>>,
+    files: Arc<Files>,
+    io: Io,
+}
+
+impl Directories {
+    pub(super) fn new(slices: Vec<ResolverSlice>) -> Result<Self> {
+        let attached = Mutex::new(vec![None; slices.len()]);
+        Ok(Self { slices, attached, files: Files::new(), io: Io::on_threads()? })
+    }
+
+    /// The index of the drive whose directory is `path`, however that is spelt.
+    pub(super) fn index_of(&self, path: &Path) -> Result<usize> {
+        let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        let wanted = real(path);
+        let is_wanted = |slice: &ResolverSlice| {
+            wanted.is_some() && [&slice.view_path, &slice.backing_mount_path].map(|path| real(path)).contains(&wanted)
+        };
+        self.slices.iter().position(is_wanted).ok_or_else(|| {
+            let names: Vec<_> = (0..self.slices.len()).map(|index| self.name(index)).collect();
+            Code::InvalidArgument.error(format!(
+                "{} is not one of this backend's drives; name one of {}",
+                path.display(),
+                names.join(", ")
+            ))
+        })
+    }
+}
+
+impl Disk for Directories {
+    type Drive = Folder;
+    type File = ShardFile;
+    type Port = Batcher;
+
+    fn name(&self, index: usize) -> String {
+        match &self.slices[index].view_path {
+            path if path.as_os_str().is_empty() => format!("drive {index}"),
+            path => path.display().to_string(),
+        }
+    }
+
+    fn attach(&self, index: usize) -> Result<Arc<Folder>> {
+        let directory = Directory::open_for(&self.slices[index], &self.files)?;
+        let locks = directory.place(LOCKS)?;
+        let known = &mut self.attached.lock()[index];
+        known.take_if(|known| !known.locks.get().is_some_and(|table| table.is_at(&locks)));
+        let new = || Arc::new(Folder { directory, files: self.files.clone(), locks: OnceLock::new() });
+        Ok(known.get_or_insert_with(new).clone())
+    }
+
+    fn port(&self) -> Result<Batcher> {
+        self.io.batcher()
+    }
+
+    fn run(
+        port: &mut Batcher,
+        direction: Direction,
+        memory: &mut Pages,
+        blocks: &[Block<'_, ShardFile>],
+    ) -> Result<Vec<Result<()>>> {
+        let blocks = blocks.iter().map(|Block { file, offset, bytes }| tutti_drives::Block {
+            file,
+            offset: *offset,
+            bytes: bytes.clone(),
+        });
+        port.run(direction, memory, &blocks.collect::<Vec<_>>())
+    }
+
+    fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Vec<Result<()>> {
+        let work = &work;
+        std::thread::scope(|scope| {
+            let start = |item| std::thread::Builder::new().spawn_scoped(scope, move || work(item)).ok();
+            let threads: Vec<_> = items.iter().skip(1).map(start).collect();
+            let finish = |(item, thread): (_, Option<std::thread::ScopedJoinHandle<'_, _>>)| match thread {
+                Some(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                None => work(item),
+            };
+            items.iter().zip([None].into_iter().chain(threads)).map(finish).collect()
+        })
+    }
+
+    fn random(&self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+            .map_err(|error| Error::io("cannot get random numbers", &error.into()))?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn pause(&self) {
+        // Rivals that waited equally long could keep meeting.
+        std::thread::sleep(Duration::from_micros(500 + self.random().unwrap_or(0) % 1000));
+    }
+}
+
+pub(super) struct Folder {
+    directory: Directory,
+    files: Arc<Files>,
+    /// Opened at the first lock, so that looking at a directory puts nothing in it.
+    locks: OnceLock<LockTable>,
+}
+
+impl Folder {
+    fn place(&self, object: u64, part: Part) -> Result<Place> {
+        let ending = if part == Part::Data { "data" } else { "meta" };
+        self.directory.place(&format!("{OBJECTS}{object:016x}.{ending}"))
+    }
+}
+
+impl Drive for Folder {
+    type File = ShardFile;
+
+    fn label(&self) -> Result<Option<Vec<u8>>> {
+        let file = match self.files.open_as(self.directory.place(LABEL)?, Caching::Buffered) {
+            Err(error) if error.code() == Code::NotFound => return Ok(None),
+            file => file?,
+        };
+        let mut bytes = vec![0; file.known_size().min(LABEL_BYTES_MAX) as usize];
+        Ok(Some(file.read_record(&mut bytes)?.to_vec()))
+    }
+
+    fn set_label(&self, label: &[u8]) -> Result<()> {
+        let (next, place) = (self.directory.place(NEXT_LABEL)?, self.directory.place(LABEL)?);
+        let _ = self.files.remove(&next);
+        let file = self.files.create_as(next.clone(), 0, Caching::Buffered)?;
+        file.write_record(label).and_then(|()| file.sync_data())?;
+        self.files.rename(&next, &place)?;
+        Files::sync_rename(&next, &place)
+    }
+
+    fn lock(&self, object: u64, hold: Hold) -> Result<bool> {
+        if self.locks.get().is_none() {
+            let _ = self.locks.set(LockTable::open(self.directory.place(LOCKS)?, true)?);
+        }
+        self.locks.get().expect("it was just set").set(object, hold)
+    }
+
+    fn open(&self, object: u64, part: Part) -> Result<ShardFile> {
+        self.files.open(self.place(object, part)?)
+    }
+
+    fn create(&self, object: u64, part: Part) -> Result<ShardFile> {
+        self.files.create(self.place(object, part)?, 0)
+    }
+
+    fn remove(&self, object: u64, part: Part) -> Result<()> {
+        self.files.remove(&self.place(object, part)?)
+    }
+
+    fn objects(&self) -> Result<Vec<u64>> {
+        let id = |entry: tutti_sdk::Entry| {
+            let (id, ending) = entry.name.strip_prefix(OBJECTS)?.split_once('.')?;
+            u64::from_str_radix(id, 16).ok().filter(|_| matches!(ending, "data" | "meta"))
+        };
+        Ok(self.directory.list(OBJECTS)?.into_iter().filter_map(id).collect())
+    }
+}
+
+impl File for ShardFile {
+    fn resize(&self, bytes: u64) -> Result<()> {
+        tutti_drives::File::resize(self, bytes)
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        if self.size()? < bytes {
+            self.set_length(bytes)?;
+        }
+        tutti_drives::File::reserve(self, 0..bytes)
+    }
+
+    fn free(&self, bytes: Range<u64>) -> Result<()> {
+        self.discard(bytes.start..bytes.end.min(self.size()?).max(bytes.start))
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.sync_data()
+    }
+
+    fn sync_with_name(&self) -> Result<()> {
+        self.flush()
+    }
+}

@@ -1,0 +1,18 @@
+//! The backend as the host sees it.
+
+mod config;
+mod crew;
+mod datapath;
+mod files;
+mod queue;
+mod resolver;
+
+use tutti_sdk::Plugin;
+
+/// The plugin's factories and contract.
+pub fn plugin() -> Plugin {
+    Plugin::new("erasure", env!("CARGO_PKG_VERSION"))
+        .resolver::<resolver::ErasureFiles>()
+        .datapath::<datapath::ErasureNvme>()
+        .contract::<config::ErasureContract>()
+}

@@ -1,0 +1,368 @@
+//! A model of drives that lose, tear and misplace what they are given.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use fastrand::Rng;
+use tutti_sdk::{Code, Direction, Result};
+
+use crate::disk::{Block, Disk, Drive, File, Hold, Pages, Part};
+
+pub(super) const SECTOR_BYTES: usize = 256;
+type Sector = Arc<[u8; SECTOR_BYTES]>;
+type Name = (u64, Part);
+
+/// What a file holds. An absent sector has no space yet, and reads as zeros.
+#[derive(Clone, Default, PartialEq)]
+struct Image {
+    sectors: BTreeMap<u64, Sector>,
+    length: u64,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Inode {
+    cached: Image,
+    durable: Image,
+    /// The writes since the last sync, oldest first.
+    pending: Vec<(u64, Sector)>,
+}
+
+/// One physical drive.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Platter {
+    label: Option<Vec<u8>>,
+    names: BTreeMap<Name, usize>,
+    durable_names: BTreeMap<Name, usize>,
+    inodes: Vec<Inode>,
+}
+
+impl Platter {
+    pub(super) fn objects(&self) -> BTreeSet<u64> {
+        self.names.keys().map(|name| name.0).collect()
+    }
+}
+
+pub(super) struct World {
+    pub(super) rng: Rng,
+    pub(super) platters: Vec<Platter>,
+    /// By index, the platter that is plugged in there.
+    pub(super) bays: Vec<usize>,
+    pub(super) absent: BTreeSet<usize>,
+    /// The bays whose drives misbehave, in one call of `1 / fault_rate`.
+    pub(super) faulty: BTreeSet<usize>,
+    pub(super) fault_rate: f32,
+    pub(super) full: BTreeSet<usize>,
+    /// The process dies after this many more changes.
+    pub(super) fuse: Option<u32>,
+    /// How often a drive has had no space, or a runtime has died.
+    pub(super) upsets: u32,
+}
+
+impl World {
+    pub(super) fn new(rng: Rng, width: usize) -> Self {
+        let (absent, faulty, full) = Default::default();
+        let (platters, bays) = (vec![Platter::default(); width], (0..width).collect());
+        Self { rng, platters, bays, absent, faulty, fault_rate: 0.0, full, fuse: None, upsets: 0 }
+    }
+
+    pub(super) fn is_dead(&self) -> bool {
+        self.fuse == Some(0)
+    }
+
+    /// Each unsynced write, length and name is kept or lost by itself, and a write may be torn.
+    pub(super) fn cut_power(&mut self) {
+        let (rng, keep) = (&mut self.rng.fork(), self.rng.f32());
+        for platter in &mut self.platters {
+            for inode in &mut platter.inodes {
+                let image = &mut inode.durable;
+                for (number, sector) in inode.pending.drain(..).filter(|_| self.rng.f32() < keep) {
+                    let old = image.sectors.get(&number);
+                    let sector = if rng.u8(..8) == 0 { torn(rng, old, &sector) } else { sector };
+                    image.sectors.insert(number, sector);
+                }
+                if rng.bool() {
+                    image.length = inode.cached.length;
+                }
+                image.sectors.split_off(&image.length);
+                inode.cached = image.clone();
+            }
+            let names = platter.names.keys().chain(platter.durable_names.keys());
+            let pick = |name: &Name| {
+                let from = if rng.bool() { &platter.names } else { &platter.durable_names };
+                Some((*name, *from.get(name)?))
+            };
+            platter.names = names.filter_map(pick).collect();
+            platter.durable_names = platter.names.clone();
+        }
+    }
+
+    /// Flips a bit at rest, in any file of a drive.
+    pub(super) fn rot(&mut self, bay: usize) {
+        let platter = &mut self.platters[self.bays[bay]];
+        let Some(&inode) = self.rng.choice(platter.names.values()) else { return };
+        let inode = &mut platter.inodes[inode];
+        let Some((&number, sector)) = self.rng.choice(&inode.cached.sectors) else { return };
+        let mut sector = **sector;
+        sector[self.rng.usize(..SECTOR_BYTES)] ^= 1 << self.rng.u8(..8);
+        for image in [&mut inode.cached, &mut inode.durable] {
+            image.sectors.insert(number, sector.into());
+        }
+    }
+
+    fn misbehaves(&mut self, bay: usize) -> bool {
+        self.faulty.contains(&bay) && self.rng.f32() < self.fault_rate
+    }
+
+    fn reach(&mut self, at: Bay) -> Result<()> {
+        if self.is_dead() || self.absent.contains(&at.bay) || self.bays[at.bay] != at.platter {
+            return Err(Code::DeviceError.error("no answer"));
+        }
+        Ok(())
+    }
+
+    /// The start of a call that changes a drive.
+    fn change(&mut self, at: Bay) -> Result<&mut Platter> {
+        self.fuse = self.fuse.map(|fuse| fuse.saturating_sub(1));
+        self.reach(at)?;
+        Ok(&mut self.platters[at.platter])
+    }
+
+    fn allocate(&mut self, at: Bay) -> Result<()> {
+        self.upsets += u32::from(self.full.contains(&at.bay));
+        if self.full.contains(&at.bay) { Err(Code::ResourceExhausted.error("full")) } else { Ok(()) }
+    }
+
+    fn inode(&mut self, file: &SimFile) -> &mut Inode {
+        &mut self.platters[file.at.platter].inodes[file.inode]
+    }
+
+    fn write(&mut self, file: &SimFile, mut number: u64, bytes: &[u8]) -> Result<()> {
+        self.change(file.at)?;
+        let old = self.inode(file).cached.sectors.get(&number).cloned();
+        if old.is_none() {
+            self.allocate(file.at)?;
+        }
+        let (mut sector, mut result) = (Sector::new(bytes.try_into().unwrap()), Ok(()));
+        if self.misbehaves(file.at.bay) {
+            match self.rng.u8(..5) {
+                0 => return Ok(()),
+                1 => sector = torn(&mut self.rng, old.as_ref(), &sector),
+                2 => number = self.rng.u64(..=number + 8),
+                3 => return Err(Code::DeviceError.error("write failed")),
+                _ => result = Err(Code::DeviceError.error("write failed, but landed")),
+            }
+        }
+        let inode = self.inode(file);
+        inode.cached.sectors.insert(number, sector.clone());
+        inode.cached.length = inode.cached.length.max(number + 1);
+        inode.pending.push((number, sector));
+        result
+    }
+
+    fn read(&mut self, file: &SimFile, number: u64, into: &mut [u8]) -> Result<()> {
+        self.reach(file.at)?;
+        if self.misbehaves(file.at.bay) || number >= self.inode(file).cached.length {
+            return Err(Code::DeviceError.error("read failed"));
+        }
+        let sector = self.inode(file).cached.sectors.get(&number);
+        into.copy_from_slice(sector.map_or(&[0; SECTOR_BYTES], |sector| &**sector));
+        Ok(())
+    }
+}
+
+fn torn(rng: &mut Rng, old: Option<&Sector>, new: &Sector) -> Sector {
+    let (mut bytes, length) = (old.map_or([0; SECTOR_BYTES], |old| **old), rng.usize(..SECTOR_BYTES));
+    bytes[..length].copy_from_slice(&new[..length]);
+    bytes.into()
+}
+
+#[derive(Clone)]
+pub(super) struct SimDisk(pub(super) Arc<Mutex<World>>);
+
+impl SimDisk {
+    pub(super) fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Bay {
+    bay: usize,
+    platter: usize,
+}
+
+pub(super) struct SimDrive {
+    disk: SimDisk,
+    at: Bay,
+}
+
+pub(super) struct SimFile {
+    disk: SimDisk,
+    at: Bay,
+    inode: usize,
+}
+
+impl Disk for SimDisk {
+    type Drive = SimDrive;
+    type File = SimFile;
+    type Port = ();
+
+    fn name(&self, index: usize) -> String {
+        format!("d{index}")
+    }
+
+    fn attach(&self, bay: usize) -> Result<Arc<SimDrive>> {
+        let mut world = self.world();
+        let at = Bay { bay, platter: world.bays[bay] };
+        world.reach(at).map(|()| Arc::new(SimDrive { disk: self.clone(), at }))
+    }
+
+    fn port(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(
+        (): &mut (),
+        direction: Direction,
+        memory: &mut Pages,
+        blocks: &[Block<'_, SimFile>],
+    ) -> Result<Vec<Result<()>>> {
+        let transfer = |Block { file, offset, bytes }: &Block<'_, SimFile>| {
+            let mut world = file.disk.world();
+            let sectors = memory[bytes.clone()].chunks_mut(SECTOR_BYTES);
+            (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| match direction {
+                Direction::Read => world.read(file, number, sector),
+                Direction::Write => world.write(file, number, sector),
+            })
+        };
+        Ok(blocks.iter().map(transfer).collect())
+    }
+
+    fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Vec<Result<()>> {
+        items.iter().map(work).collect()
+    }
+
+    fn random(&self) -> Result<u64> {
+        Ok(self.world().rng.u64(..))
+    }
+
+    fn pause(&self) {}
+}
+
+impl Drive for SimDrive {
+    type File = SimFile;
+
+    fn label(&self) -> Result<Option<Vec<u8>>> {
+        let mut world = self.disk.world();
+        world.reach(self.at).map(|()| world.platters[self.at.platter].label.clone())
+    }
+
+    fn set_label(&self, label: &[u8]) -> Result<()> {
+        self.disk.world().change(self.at)?.label = Some(label.to_vec());
+        Ok(())
+    }
+
+    /// One runtime lives at a time.
+    fn lock(&self, _: u64, _: Hold) -> Result<bool> {
+        self.disk.world().reach(self.at).map(|()| true)
+    }
+
+    fn open(&self, object: u64, part: Part) -> Result<SimFile> {
+        let mut world = self.disk.world();
+        world.reach(self.at)?;
+        let inode = world.platters[self.at.platter].names.get(&(object, part));
+        let inode = *inode.ok_or_else(|| Code::NotFound.error("no such file"))?;
+        Ok(SimFile { disk: self.disk.clone(), at: self.at, inode })
+    }
+
+    fn create(&self, object: u64, part: Part) -> Result<SimFile> {
+        let mut world = self.disk.world();
+        world.allocate(self.at)?;
+        let platter = world.change(self.at)?;
+        let inode = platter.inodes.len();
+        assert_eq!(platter.names.insert((object, part), inode), None);
+        platter.inodes.push(Inode::default());
+        Ok(SimFile { disk: self.disk.clone(), at: self.at, inode })
+    }
+
+    fn remove(&self, object: u64, part: Part) -> Result<()> {
+        self.disk.world().change(self.at)?.names.remove(&(object, part));
+        Ok(())
+    }
+
+    fn objects(&self) -> Result<Vec<u64>> {
+        let mut world = self.disk.world();
+        world.reach(self.at).map(|()| Vec::from_iter(world.platters[self.at.platter].objects()))
+    }
+}
+
+impl SimFile {
+    fn fill(&self, world: &mut World, sectors: Range<u64>) -> Result<()> {
+        let zeros = Sector::new([0; SECTOR_BYTES]);
+        if sectors.clone().any(|number| !world.inode(self).cached.sectors.contains_key(&number)) {
+            world.allocate(self.at)?;
+        }
+        let image = &mut world.inode(self).cached;
+        image.length = image.length.max(sectors.end);
+        sectors.for_each(|number| _ = image.sectors.entry(number).or_insert_with(|| zeros.clone()));
+        Ok(())
+    }
+
+    /// Takes effect on the platter at once, which is the worst case.
+    fn punch(&self, world: &mut World, sectors: Range<u64>) {
+        let inode = world.inode(self);
+        inode.pending.retain(|(number, _)| !sectors.contains(number));
+        for image in [&mut inode.cached, &mut inode.durable] {
+            image.sectors.retain(|number, _| !sectors.contains(number));
+        }
+    }
+}
+
+impl File for SimFile {
+    fn resize(&self, bytes: u64) -> Result<()> {
+        let (mut world, length) = (self.disk.world(), bytes / SECTOR_BYTES as u64);
+        world.change(self.at)?;
+        let old = world.inode(self).cached.length;
+        self.fill(&mut world, old..length)?;
+        self.punch(&mut world, length..u64::MAX);
+        world.inode(self).cached.length = length;
+        Ok(())
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        let mut world = self.disk.world();
+        world.change(self.at)?;
+        self.fill(&mut world, 0..bytes / SECTOR_BYTES as u64)
+    }
+
+    fn free(&self, bytes: Range<u64>) -> Result<()> {
+        let mut world = self.disk.world();
+        world.change(self.at)?;
+        self.punch(&mut world, bytes.start / SECTOR_BYTES as u64..bytes.end / SECTOR_BYTES as u64);
+        Ok(())
+    }
+
+    /// As on Linux, a failure drops the unsynced writes, and the next sync succeeds.
+    fn sync(&self) -> Result<()> {
+        let mut world = self.disk.world();
+        world.change(self.at)?;
+        let fails = world.misbehaves(self.at.bay);
+        let inode = world.inode(self);
+        inode.pending.clear();
+        if fails {
+            inode.cached = inode.durable.clone();
+            return Err(Code::DeviceError.error("sync failed"));
+        }
+        inode.durable = inode.cached.clone();
+        Ok(())
+    }
+
+    fn sync_with_name(&self) -> Result<()> {
+        self.sync()?;
+        let mut world = self.disk.world();
+        let platter = world.change(self.at)?;
+        platter.durable_names = platter.names.clone();
+        Ok(())
+    }
+}
