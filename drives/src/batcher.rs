@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use crate::{File, Pages};
 use crate::engine::{DEPTH, Engine, Segment, Transfer};
 use crate::monitor::{Counter, Monitor, Tally};
+use crate::{File, Pages};
 
 /// One transfer of a batch. Its offset, address and length are multiples of 4096.
 pub struct Block<'a> {

@@ -189,7 +189,13 @@ impl Geometry {
             let page = first_page + child * pages(height);
             let slot = (std::mem::take(&mut first_slot) + child) as usize;
             (first_leaf, first_page) = (first_leaf + child * leaves, page + 1);
-            Hop { page, parent: parent.replace(page), slot, height, leaf_after: first_leaf + leaves }
+            Hop {
+                page,
+                parent: parent.replace(page),
+                slot,
+                height,
+                leaf_after: first_leaf + leaves,
+            }
         })
     }
 }

@@ -244,9 +244,7 @@ impl<'a> Change<'a> {
         let (from, files) = (&self.from, self.from.files());
         on_each(self.intent.drives, |drive| {
             match self.intent.described {
-                true => {
-                    drop(if_found(files.rename(&from.descriptor(drive), &to.descriptor(drive)))?)
-                }
+                true => _ = if_found(files.rename(&from.descriptor(drive), &to.descriptor(drive)))?,
                 false => to.unlink(&to.descriptor(drive))?,
             }
             if_found(files.rename(&from.shard(drive), &to.shard(drive)))?;

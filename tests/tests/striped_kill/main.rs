@@ -115,7 +115,7 @@ fn objects(runtime: &StorageRuntime, first: usize) -> Objects {
 const AFTERMATHS: [fn(&Path, usize); 3] = [
     |_, _| (),
     // The process that ends the change is killed too, each time a step later.
-    |root, step| drop((step % 3..).step_by(3).find(|&steps| child("list", root, steps).is_some())),
+    |root, step| _ = (step % 3..).step_by(3).find(|&steps| child("list", root, steps).is_some()),
     // Drives in the wrong order must do no harm.
     |root, step| drop(start(root, [[0, 2, 1], [1, 0, 2]][step % 2]).list("striped://")),
 ];

@@ -43,7 +43,8 @@ impl<D: Disk> Alone<'_, D> {
     /// Makes the root that we found the one that every later open finds.
     pub(super) fn settle(&mut self) -> Result<()> {
         let hold = self.ledger.locks.hold();
-        let settled = self.own(Patience::NONE).and_then(|()| self.commit(|root| root.closed = true));
+        let settled =
+            self.own(Patience::NONE).and_then(|()| self.commit(|root| root.closed = true));
         settled.and(self.ledger.locks.set(hold, Patience::NONE))
     }
 
@@ -109,7 +110,9 @@ impl<D: Disk> Alone<'_, D> {
                 let leaf: Vec<_> = leaf.collect();
                 let entries = access.entries(&leaf)?;
                 let lines = leaf.into_iter().zip(entries.chunks(geometry.width()));
-                rows.extend(lines.filter(|line| line.1.iter().any(|e| e.place() != 0)).map(|l| l.0));
+                rows.extend(
+                    lines.filter(|line| line.1.iter().any(|e| e.place() != 0)).map(|l| l.0),
+                );
             }
             self.access().move_home(rows)?;
             if self.object.has_many_dirty_pages() {
@@ -146,9 +149,10 @@ impl<D: Disk> Access<'_, D> {
 
     /// A shard that may or may not have the header is evicted, even if only space ran out.
     fn write_spare_slots(&mut self, header: &Header) -> Result<()> {
-        let failures = self.shards.write_headers(self.workspace, header, spare_slot).inspect_err(
-            |error| self.shards.present().for_each(|(drive, _)| self.shards.evict(drive, error)),
-        )?;
+        let failures =
+            self.shards.write_headers(self.workspace, header, spare_slot).inspect_err(|error| {
+                self.shards.present().for_each(|(drive, _)| self.shards.evict(drive, error))
+            })?;
         failures.iter().for_each(|(drive, error)| self.shards.evict(*drive, error));
         self.shards.live().for_each(|(_, shard)| _ = shard.spare_slot.fetch_xor(1, SeqCst));
         self.shards.expect_quorum()

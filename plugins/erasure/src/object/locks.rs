@@ -108,7 +108,8 @@ impl<D: Disk> Locks<D> {
 
     fn switch_to(&mut self, drives: Vec<Option<Arc<D::Drive>>>) {
         let address = |drive: &Option<Arc<D::Drive>>| drive.as_ref().map(Arc::as_ptr);
-        let left = self.drives.iter().zip(&drives).filter(|(old, new)| address(old) != address(new));
+        let left =
+            self.drives.iter().zip(&drives).filter(|(old, new)| address(old) != address(new));
         self.force(left.map(|(old, _)| old), Hold::Free);
         self.drives = drives;
     }

@@ -50,7 +50,9 @@ impl Map {
 
     /// The entries of a page that is here.
     pub(super) fn entries(&mut self, page: Option<u64>) -> &mut [Entry] {
-        page.map_or(&mut self.top[..], |page| &mut self.pages.get_mut(&page).expect("cached").entries)
+        page.map_or(&mut self.top[..], |page| {
+            &mut self.pages.get_mut(&page).expect("cached").entries
+        })
     }
 
     /// Counts a page as used, and says whether it is dirty, if it is here.
@@ -98,8 +100,9 @@ impl Map {
                 let words = words.as_chunks_mut().0.iter_mut();
                 words.zip(entries).for_each(|(word, entry)| *word = entry.0.to_le_bytes());
                 padding.fill(0);
-                let is_logged =
-                    |&entry: &Entry| if hop.height == 0 { entry.place() != 0 } else { leads_to_log(entry) };
+                let is_logged = |&entry: &Entry| {
+                    if hop.height == 0 { entry.place() != 0 } else { leads_to_log(entry) }
+                };
                 let logged = if entries.iter().any(is_logged) { LOGGED } else { 0 };
                 let next_side = if committed.is_hole() { 0 } else { side(*committed) ^ SIDE };
                 *pointer = Entry::of(bytes, next_side | logged);

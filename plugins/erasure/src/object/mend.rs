@@ -29,8 +29,9 @@ impl<D: Disk> Object<D> {
         let found = Survey::take(members, self.id, alone.workspace)?;
         let shards = self.shards.read();
         let present = || (0..members.drives.len()).filter(|&drive| members.drives[drive].is_some());
-        let absent: Vec<_> =
-            present().filter(|&drive| !shards.is_live(drive) || !found.shards.is_live(drive)).collect();
+        let absent: Vec<_> = present()
+            .filter(|&drive| !shards.is_live(drive) || !found.shards.is_live(drive))
+            .collect();
         drop(shards);
         let is_lacking = present().any(|drive| found.lacking.contains(&drive));
         if absent.is_empty() && !is_lacking && !found.frayed && self.is_settled() {

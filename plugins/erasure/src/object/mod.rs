@@ -27,8 +27,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-pub(crate) use locks::{Locks, Patience};
 use locks::RowLocks;
+pub(crate) use locks::{Locks, Patience};
 use map::Map;
 use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use shards::Shards;

@@ -141,7 +141,8 @@ impl<'a, D: Disk> Access<'a, D> {
         let mut copies = geometry.copies(self.object.id, hop.page, map::side(pointer));
         if let Some(spot) = copies.find(|spot| self.shards.is_live(spot.drive)) {
             workspace.meta.fit(geometry.sector)?;
-            let failed = self.shards.read(&mut workspace.port, &mut workspace.meta, vec![(spot, 0)])?;
+            let failed =
+                self.shards.read(&mut workspace.port, &mut workspace.meta, vec![(spot, 0)])?;
             if failed.is_empty() && pointer.matches(&workspace.meta[..geometry.sector]) {
                 return Ok(0..geometry.sector);
             }

@@ -47,7 +47,11 @@ impl<D: Disk> Object<D> {
         Ok(())
     }
 
-    pub(crate) fn read_to_vec(&self, workspace: &mut Workspace<D>, bytes: Range<u64>) -> Result<Vec<u8>> {
+    pub(crate) fn read_to_vec(
+        &self,
+        workspace: &mut Workspace<D>,
+        bytes: Range<u64>,
+    ) -> Result<Vec<u8>> {
         let mut all = Vec::new();
         for band in self.array.geometry.bands(bytes) {
             self.read(workspace, &[band], |_, _, bytes| all.extend_from_slice(bytes))?;
@@ -76,7 +80,8 @@ impl<D: Disk> Access<'_, D> {
             cells.extend(at_hand.iter().filter(|&&cell| wanted[cell]));
             // What has to be decoded is known already, so its sources come in the same batch.
             if away.iter().any(|&cell| wanted[cell]) {
-                let mut others: Vec<_> = at_hand.into_iter().filter(|&cell| !wanted[cell]).collect();
+                let mut others: Vec<_> =
+                    at_hand.into_iter().filter(|&cell| !wanted[cell]).collect();
                 others.sort_by_key(|cell| !is_hole(cell));
                 let needed = sheet.geometry.data.saturating_sub(cells.len() - start);
                 cells.extend(others.into_iter().take(needed));
@@ -113,7 +118,8 @@ impl<D: Disk> Access<'_, D> {
     fn fetch(&mut self, sheet: &Sheet, cells: &[usize], states: &mut [State]) -> Result<()> {
         let Workspace { port, rows: memory, .. } = &mut *self.workspace;
         let stored = cells.iter().filter(|&&cell| !sheet.entries[cell].is_hole());
-        let failed = self.shards.read(port, memory, stored.map(|&cell| sheet.way(cell)).collect())?;
+        let failed =
+            self.shards.read(port, memory, stored.map(|&cell| sheet.way(cell)).collect())?;
         for &cell in cells {
             let (entry, bytes) = (sheet.entries[cell], &mut memory[sheet.bytes(cell)]);
             states[cell] = State::Good;
@@ -137,7 +143,9 @@ impl<D: Disk> Access<'_, D> {
     ) -> Result<()> {
         let array = &self.object.array;
         let (mut present, mut absent) = (Vec::new(), Vec::new());
-        for (column, sector) in sheet.columns(&mut self.workspace.rows, line).into_iter().enumerate() {
+        for (column, sector) in
+            sheet.columns(&mut self.workspace.rows, line).into_iter().enumerate()
+        {
             match states[line.start + column] {
                 State::Good => present.push((column, sector)),
                 State::Unread if !wanted[line.start + column] => {}

@@ -81,7 +81,10 @@ impl<D: Disk> Shards<D> {
     pub(super) fn evict(&self, drive: usize, cause: &Error) {
         if self.all[drive].as_ref().is_some_and(|shard| !shard.evicted.swap(true, SeqCst)) {
             self.array.add(Counter::EvictedShards, 1);
-            tracing::warn!("an object no longer writes to {}: {cause}", self.array.disk.name(drive));
+            tracing::warn!(
+                "an object no longer writes to {}: {cause}",
+                self.array.disk.name(drive)
+            );
         }
     }
 
@@ -107,7 +110,8 @@ impl<D: Disk> Shards<D> {
             let singles: Vec<_> = failed.iter().flat_map(|(run, _)| run.chunks(1)).collect();
             failed = self.run(port, Direction::Read, memory, &singles)?;
         }
-        let each = |(run, error): (&[Move], _)| if is_shortage(&error) { Err(error) } else { Ok(run[0]) };
+        let each =
+            |(run, error): (&[Move], _)| if is_shortage(&error) { Err(error) } else { Ok(run[0]) };
         failed.into_iter().map(each).collect()
     }
 
@@ -172,7 +176,8 @@ impl<D: Disk> Shards<D> {
     /// The kernel forgets what it has failed to write back, so any failure evicts.
     fn sync_each(&self, sync: impl Fn(&Shard<D>) -> Result<()> + Sync) -> Result<()> {
         let live: Vec<_> = self.live().collect();
-        for ((drive, _), result) in live.iter().zip(self.array.disk.each(&live, |one| sync(one.1))) {
+        for ((drive, _), result) in live.iter().zip(self.array.disk.each(&live, |one| sync(one.1)))
+        {
             result.unwrap_or_else(|error| self.evict(*drive, &error));
         }
         self.expect_quorum()
@@ -199,7 +204,11 @@ impl<D: Disk> Shards<D> {
             }
         };
         let results = D::run(port, direction, memory, &runs.iter().map(block).collect::<Vec<_>>())?;
-        Ok(runs.iter().zip(results).filter_map(|(run, result)| Some((*run, result.err()?))).collect())
+        Ok(runs
+            .iter()
+            .zip(results)
+            .filter_map(|(run, result)| Some((*run, result.err()?)))
+            .collect())
     }
 }
 

@@ -71,10 +71,15 @@ impl Sheet {
     }
 
     /// The sectors of the line with these cells, by column.
-    pub(super) fn columns<'m>(&self, memory: &'m mut [u8], line: &Range<usize>) -> Vec<&'m mut [u8]> {
+    pub(super) fn columns<'m>(
+        &self,
+        memory: &'m mut [u8],
+        line: &Range<usize>,
+    ) -> Vec<&'m mut [u8]> {
         let (sector, number) = (self.geometry.sector, line.start / self.geometry.width());
         let drives = memory.chunks_mut(self.rows.len() * sector).take(line.len());
-        let mut sectors: Vec<_> = drives.map(|drive| &mut drive[number * sector..][..sector]).collect();
+        let mut sectors: Vec<_> =
+            drives.map(|drive| &mut drive[number * sector..][..sector]).collect();
         sectors.rotate_left(self.first_drives[number]);
         sectors
     }

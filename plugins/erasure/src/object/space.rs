@@ -64,7 +64,8 @@ impl<D: Disk> Alone<'_, D> {
         let start = bytes.start.next_multiple_of(geometry.stripe_bytes()).min(bytes.end);
         let end = (bytes.end - bytes.end % geometry.stripe_bytes()).max(start);
         self.prepare()?;
-        for edge in [bytes.start..start, end..bytes.end].into_iter().filter(|edge| !edge.is_empty()) {
+        for edge in [bytes.start..start, end..bytes.end].into_iter().filter(|edge| !edge.is_empty())
+        {
             self.ledger.owes_commit = true;
             while self.access().store(std::slice::from_ref(&edge), None)?.is_err() {
                 self.checkpoint(false)?;

@@ -37,7 +37,8 @@ impl<D: Disk> Survey<D> {
         let mut shards = Shards::gather(members, |drive| Shard::open(drive, object))?;
         let headers = shards.headers(members.set, object, workspace)?;
         for (shard, slots) in shards.all.iter_mut().zip(&headers) {
-            let age = |slot: usize| slots[slot].as_ref().map(|one| (one.promised, one.root.version()));
+            let age =
+                |slot: usize| slots[slot].as_ref().map(|one| (one.promised, one.root.version()));
             match shard {
                 Some(_) if *slots == [None, None] => *shard = None,
                 Some(shard) => shard.spare_slot.store(u64::from(age(1) < age(0)), SeqCst),
@@ -48,7 +49,8 @@ impl<D: Disk> Survey<D> {
 
         let all = || headers.iter().flatten().flatten();
         let newest = all().max_by_key(|header| header.root.version()).expect("N headers");
-        let (root, promised) = (newest.root.clone(), all().fold(0, |max, one| one.promised.max(max)));
+        let (root, promised) =
+            (newest.root.clone(), all().fold(0, |max, one| one.promised.max(max)));
         let copies = |drive: usize| {
             headers[drive].iter().flatten().filter(|header| header.root == root).count()
         };
@@ -77,7 +79,8 @@ impl<D: Disk> Survey<D> {
             return Err(too_large(size, geometry.size_max()));
         }
         let shards = Shards::gather(members, |drive| Shard::create(drive, object))?;
-        shards.change(|shard| shard.file(Part::Data).resize(geometry.bytes(geometry.rows(size))))?;
+        shards
+            .change(|shard| shard.file(Part::Data).resize(geometry.bytes(geometry.rows(size))))?;
         let stale = shards.dead().map(|drive| drive as u8).collect();
         let root = Root { closed: true, size, extent: size, stale, ..Root::default() };
         let header = Header { set: members.set, object, index: 0, promised: 0, root };

@@ -59,7 +59,12 @@ impl<D: Disk> Object<D> {
         }
     }
 
-    pub(crate) fn write_all(&self, workspace: &mut Workspace<D>, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write_all(
+        &self,
+        workspace: &mut Workspace<D>,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
         self.array.geometry.bands(offset..offset + bytes.len() as u64).try_for_each(|band| {
             let from = &bytes[(band.start - offset) as usize..];
             self.write(workspace, &[band], |_, at, to| to.copy_from_slice(&from[at..][..to.len()]))
@@ -110,7 +115,8 @@ impl<D: Disk> Access<'_, D> {
         self.fill(&sheet, &wanted)?;
         let memory = &mut self.workspace.rows;
         let mut old = Vec::new();
-        for line in sheet.lines().zip(&updates).filter_map(|(line, update)| update.then_some(line)) {
+        for line in sheet.lines().zip(&updates).filter_map(|(line, update)| update.then_some(line))
+        {
             let changed = line.filter(|&cell| covers[cell] != Cover::None);
             changed.for_each(|cell| old.extend_from_slice(&memory[sheet.bytes(cell)]));
         }
@@ -145,7 +151,13 @@ impl<D: Disk> Access<'_, D> {
 
     /// Marks the old sectors that a line needs, and says whether they are for updating its parity
     /// and not for making it anew. Whichever reads less wins.
-    fn plan(&self, sheet: &Sheet, line: &Range<usize>, covers: &[Cover], wanted: &mut [bool]) -> bool {
+    fn plan(
+        &self,
+        sheet: &Sheet,
+        line: &Range<usize>,
+        covers: &[Cover],
+        wanted: &mut [bool],
+    ) -> bool {
         let data = sheet.geometry.data;
         let needs = |update: bool, cell: usize| match cell < line.start + data {
             true => covers[cell] != if update { Cover::None } else { Cover::Whole },
@@ -156,7 +168,8 @@ impl<D: Disk> Access<'_, D> {
             false if self.shards.is_live(sheet.drive(cell)) => 1,
             false => data,
         };
-        let cost = |update| line.clone().filter(|&cell| needs(update, cell)).map(reads).sum::<usize>();
+        let cost =
+            |update| line.clone().filter(|&cell| needs(update, cell)).map(reads).sum::<usize>();
         let update = cost(true) < cost(false);
         line.clone().for_each(|cell| wanted[cell] = needs(update, cell));
         update
@@ -177,7 +190,8 @@ impl<D: Disk> Object<D> {
             Some(old) => {
                 self.array.add(Counter::UpdatedRows, 1);
                 let changed = (0..data.len()).filter(|&index| covers[index] != Cover::None);
-                let changes = changed.zip(old).map(|(index, old)| Change { index, old, new: data[index] });
+                let changes =
+                    changed.zip(old).map(|(index, old)| Change { index, old, new: data[index] });
                 self.array.codec.update(&changes.collect::<Vec<_>>(), parity)
             }
         };

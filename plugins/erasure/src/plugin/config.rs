@@ -63,7 +63,8 @@ impl Contract for ErasureContract {
     fn check(config: &mut Config, check: &mut Check) -> Result<()> {
         let (data, parity) = (u32::from(config.data_shards), u32::from(config.parity_shards));
         if parity == 0 {
-            let fault = "is 0, which survives no loss; write 1 or more, or use `striped-local-nvme`";
+            let fault =
+                "is 0, which survives no loss; write 1 or more, or use `striped-local-nvme`";
             return Err(check.invalid("parity_shards", fault));
         }
         if data <= parity {

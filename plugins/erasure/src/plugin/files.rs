@@ -38,7 +38,10 @@ impl Directories {
         let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         let wanted = real(path);
         let is_wanted = |slice: &ResolverSlice| {
-            wanted.is_some() && [&slice.view_path, &slice.backing_mount_path].map(|path| real(path)).contains(&wanted)
+            wanted.is_some()
+                && [&slice.view_path, &slice.backing_mount_path]
+                    .map(|path| real(path))
+                    .contains(&wanted)
         };
         self.slices.iter().position(is_wanted).ok_or_else(|| {
             let names: Vec<_> = (0..self.slices.len()).map(|index| self.name(index)).collect();
@@ -68,7 +71,8 @@ impl Disk for Directories {
         let locks = directory.place(LOCKS)?;
         let known = &mut self.attached.lock()[index];
         known.take_if(|known| !known.locks.get().is_some_and(|table| table.is_at(&locks)));
-        let new = || Arc::new(Folder { directory, files: self.files.clone(), locks: OnceLock::new() });
+        let new =
+            || Arc::new(Folder { directory, files: self.files.clone(), locks: OnceLock::new() });
         Ok(known.get_or_insert_with(new).clone())
     }
 
@@ -90,15 +94,23 @@ impl Disk for Directories {
         port.run(direction, memory, &blocks.collect::<Vec<_>>())
     }
 
-    fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Vec<Result<()>> {
+    fn each<T: Sync>(
+        &self,
+        items: &[T],
+        work: impl Fn(&T) -> Result<()> + Sync,
+    ) -> Vec<Result<()>> {
         let work = &work;
         std::thread::scope(|scope| {
-            let start = |item| std::thread::Builder::new().spawn_scoped(scope, move || work(item)).ok();
+            let start =
+                |item| std::thread::Builder::new().spawn_scoped(scope, move || work(item)).ok();
             let threads: Vec<_> = items.iter().skip(1).map(start).collect();
-            let finish = |(item, thread): (_, Option<std::thread::ScopedJoinHandle<'_, _>>)| match thread {
-                Some(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                None => work(item),
-            };
+            let finish =
+                |(item, thread): (_, Option<std::thread::ScopedJoinHandle<'_, _>>)| match thread {
+                    Some(thread) => {
+                        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    }
+                    None => work(item),
+                };
             items.iter().zip([None].into_iter().chain(threads)).map(finish).collect()
         })
     }

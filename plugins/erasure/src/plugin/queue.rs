@@ -57,7 +57,9 @@ impl Piece {
 
     fn end(&self, result: &Result<()>) {
         match result {
-            Ok(()) => drop(self.flight.bytes_left.fetch_sub(self.bytes.end - self.bytes.start, Relaxed)),
+            Ok(()) => {
+                self.flight.bytes_left.fetch_sub(self.bytes.end - self.bytes.start, Relaxed);
+            }
             Err(error) => drop(self.flight.error.get_or_init(|| error.clone())),
         }
     }
@@ -69,7 +71,8 @@ pub(super) struct Task(Vec<Piece>);
 impl Task {
     pub(super) fn run(&self, workspace: &mut Workspace<Directories>) {
         let result = transfer(&self.0, workspace);
-        let is_shared_fault = result.as_ref().is_err_and(|error| error.code() == tutti_sdk::Code::Busy);
+        let is_shared_fault =
+            result.as_ref().is_err_and(|error| error.code() == tutti_sdk::Code::Busy);
         if result.is_ok() || is_shared_fault || self.0.len() == 1 {
             return self.0.iter().for_each(|piece| piece.end(&result));
         }

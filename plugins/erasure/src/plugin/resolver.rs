@@ -31,7 +31,8 @@ impl ResolverFactory for ErasureFiles {
                 geometry.width()
             )));
         }
-        let codec = config.codec().map_err(|error| Code::InvalidArgument.error(error.to_string()))?;
+        let codec =
+            config.codec().map_err(|error| Code::InvalidArgument.error(error.to_string()))?;
         let set = Set::start(Array::new(Directories::new(slices)?, geometry, codec))?;
         for (drive, fault) in set.absentees()? {
             tracing::warn!("the erasure set is degraded: {drive} {fault}");

@@ -60,7 +60,9 @@ impl Names {
         match record {
             Record::Bind(name, id) => self.bind(name, id),
             Record::Unbind(name) => drop(self.unbind(&name)),
-            Record::Move(from, to) => self.unbind(&from).into_iter().for_each(|id| self.bind(&*to, id)),
+            Record::Move(from, to) => {
+                self.unbind(&from).into_iter().for_each(|id| self.bind(&*to, id))
+            }
         }
     }
 

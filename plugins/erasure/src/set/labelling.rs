@@ -38,7 +38,8 @@ pub(super) fn start<D: Disk>(array: &Arc<Array<D>>) -> Result<u64> {
 /// Gives every drive an incomplete label, and makes the catalog.
 fn found<D: Disk>(members: &Members<D>, locks: Locks<D>) -> Result<Object<D>> {
     let array = &members.array;
-    let roster: Vec<_> = members.drives.iter().map(|_| array.disk.random()).collect::<Result<_>>()?;
+    let roster: Vec<_> =
+        members.drives.iter().map(|_| array.disk.random()).collect::<Result<_>>()?;
     for (index, drive) in members.drives.iter().flatten().enumerate() {
         let label = Label {
             set: members.set,
@@ -67,7 +68,9 @@ pub(super) fn replace<D: Disk>(array: &Arc<Array<D>>, set: u64, indices: &[usize
     for &index in indices.iter().filter(|&&index| members.drives[index].is_none()) {
         let name = array.disk.name(index);
         match &census.seen[index] {
-            Seen::Unlabelled(drive) if drive.objects()?.is_empty() => newcomers.push((index, drive)),
+            Seen::Unlabelled(drive) if drive.objects()?.is_empty() => {
+                newcomers.push((index, drive))
+            }
             Seen::Unusable(fault) => {
                 let remedy = "put an empty directory there";
                 return Err(Code::InvalidArgument.error(format!("{name} {fault}; {remedy}")));

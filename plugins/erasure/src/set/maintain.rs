@@ -28,7 +28,11 @@ struct Cursor {
 impl Cursor {
     fn parse(text: &str) -> Option<Self> {
         let [object, row, failed] = text.split(' ').collect::<Vec<_>>()[..] else { return None };
-        Some(Self { object: object.parse().ok()?, row: row.parse().ok()?, failed: failed == "true" })
+        Some(Self {
+            object: object.parse().ok()?,
+            row: row.parse().ok()?,
+            failed: failed == "true",
+        })
     }
 }
 
@@ -65,7 +69,9 @@ impl<D: Disk> Set<D> {
                 (count, _) => Some(format!("{count} of the objects")),
             };
             let behind = behind.map(|what| format!("is behind on {what}; run `tutti rebuild`"));
-            health.drives.push(DriveHealth::new(self.array.disk.name(index), verdict.err().or(behind)));
+            health
+                .drives
+                .push(DriveHealth::new(self.array.disk.name(index), verdict.err().or(behind)));
         }
         Ok(health)
     }
@@ -73,7 +79,9 @@ impl<D: Disk> Set<D> {
     /// The names of the drives that cannot be used, each with the cause and the remedy.
     pub(crate) fn absentees(&self) -> Result<Vec<(String, String)>> {
         let verdicts = Census::take(&self.array)?.verdicts(self.id).into_iter().enumerate();
-        Ok(verdicts.filter_map(|(index, one)| Some((self.array.disk.name(index), one.err()?))).collect())
+        Ok(verdicts
+            .filter_map(|(index, one)| Some((self.array.disk.name(index), one.err()?)))
+            .collect())
     }
 
     /// The drives that lack something, counting an eviction that has not been committed yet.
@@ -113,7 +121,8 @@ impl<D: Disk> Set<D> {
             Ok((catalog.members.clone(), objects))
         })?;
         let deadline = Instant::now() + STEP_TIME;
-        let mut step = Step { members, is_scrub, cursor, progress, deadline, leaves_left: leaves_max };
+        let mut step =
+            Step { members, is_scrub, cursor, progress, deadline, leaves_left: leaves_max };
         for (id, name) in &objects {
             if step.is_over() {
                 break;
@@ -131,7 +140,8 @@ impl<D: Disk> Set<D> {
         }
 
         let Cursor { object, row, failed } = step.cursor;
-        progress.finished = objects.len() < STEP_OBJECTS && objects.last().is_none_or(|last| last.0 < object);
+        progress.finished =
+            objects.len() < STEP_OBJECTS && objects.last().is_none_or(|last| last.0 < object);
         progress.cursor = format!("{object} {row} {failed}");
         progress.bytes_repaired += self.array.count(Counter::RepairedBytes) - repaired;
         progress.bytes_total = progress.bytes_total.max(progress.bytes_done);
@@ -216,7 +226,9 @@ impl<D: Disk> Step<'_, D> {
                 self.cursor.row = leaf.as_ref().map_or(end, |leaf| leaf.end);
                 leaves.extend(leaf);
             }
-            let verify = |rows: &std::ops::Range<u64>| array.work(|space| object.verify(space, rows.clone()));
+            let verify = |rows: &std::ops::Range<u64>| {
+                array.work(|space| object.verify(space, rows.clone()))
+            };
             for (rows, result) in leaves.iter().zip(array.disk.each(&leaves, verify)) {
                 if let Err(error) = result {
                     whole.end = whole.end.min(rows.start);
@@ -235,7 +247,8 @@ impl<D: Disk> Step<'_, D> {
             let fault = format!("{drive} fails to store it; check the drive, or replace it");
             self.fail(name, &Code::DeviceError.error(fault));
         }
-        let bytes = |row: u64| (array.geometry.bytes(row) * array.geometry.data as u64).min(object.size());
+        let bytes =
+            |row: u64| (array.geometry.bytes(row) * array.geometry.data as u64).min(object.size());
         self.progress.bytes_done += bytes(self.cursor.row) - bytes(before);
         Ok(self.cursor.row >= end)
     }

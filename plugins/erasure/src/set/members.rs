@@ -94,7 +94,8 @@ impl<D: Disk> Census<D> {
                  {unit}`, which cannot change; put those back in the config"
             )
         } else if *theirs != ours || label.roster.len() != self.seen.len() {
-            "was set up with another `matrix`, which cannot change; put that back in the config".into()
+            "was set up with another `matrix`, which cannot change; put that back in the config"
+                .into()
         } else if usize::from(label.index) != index {
             format!(
                 "is drive {} of its set, counting from 0, but is listed as drive {index}; list or \
@@ -121,9 +122,10 @@ impl<D: Disk> Census<D> {
             Seen::Unlabelled(_) => Err(format!("has no label, as if unmounted; {REMEDY}")),
             Seen::Labelled(drive, label) => match self.mismatch(set, index, label) {
                 Some(fault) => Err(fault),
-                None if retired.contains(&label.roster[index]) => Err(
-                    "was replaced; empty it, and run `tutti rebuild --replace` on it".to_owned(),
-                ),
+                None if retired.contains(&label.roster[index]) => {
+                    Err("was replaced; empty it, and run `tutti rebuild --replace` on it"
+                        .to_owned())
+                }
                 None => Ok(drive.clone()),
             },
         };

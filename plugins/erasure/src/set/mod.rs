@@ -42,7 +42,11 @@ impl<D: Disk> Set<D> {
     }
 
     /// The labels are read each time, so drives may leave, return and be replaced meanwhile.
-    fn catalog<T>(&self, hold: Hold, job: impl FnOnce(&mut Catalog<'_, D>) -> Result<T>) -> Result<T> {
+    fn catalog<T>(
+        &self,
+        hold: Hold,
+        job: impl FnOnce(&mut Catalog<'_, D>) -> Result<T>,
+    ) -> Result<T> {
         let mut names = self.names.lock();
         let members = Census::take(&self.array)?.members(self.id)?;
         self.array.work(|workspace| {
@@ -137,7 +141,11 @@ impl<D: Disk> Set<D> {
     }
 
     /// Looks at each object whose name starts with `prefix`, without getting in anyone's way.
-    fn survey_all(&self, prefix: &str, mut visit: impl FnMut(&str, u64, Result<Survey<D>>)) -> Result<()> {
+    fn survey_all(
+        &self,
+        prefix: &str,
+        mut visit: impl FnMut(&str, u64, Result<Survey<D>>),
+    ) -> Result<()> {
         let (members, objects) = self.catalog(Hold::Shared, |catalog| {
             let names = catalog.names.by_name.range(Arc::from(prefix)..);
             let names = names.take_while(|(name, _)| name.starts_with(prefix));

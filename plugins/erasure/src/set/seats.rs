@@ -69,7 +69,9 @@ impl<D: Disk> Drop for Handle<D> {
             };
             let doomed = std::mem::take(&mut seat.doomed);
             if !doomed && let Err(error) = set.array.work(|workspace| object.close(workspace)) {
-                tracing::warn!("an object was closed without its writes since the last flush: {error}");
+                tracing::warn!(
+                    "an object was closed without its writes since the last flush: {error}"
+                );
             }
             drop(object);
             if doomed {

@@ -130,7 +130,11 @@ impl World {
 
     fn allocate(&mut self, at: Bay) -> Result<()> {
         self.upsets += u32::from(self.full.contains(&at.bay));
-        if self.full.contains(&at.bay) { Err(Code::ResourceExhausted.error("full")) } else { Ok(()) }
+        if self.full.contains(&at.bay) {
+            Err(Code::ResourceExhausted.error("full"))
+        } else {
+            Ok(())
+        }
     }
 
     fn inode(&mut self, file: &SimFile) -> &mut Inode {
@@ -172,7 +176,8 @@ impl World {
 }
 
 fn torn(rng: &mut Rng, old: Option<&Sector>, new: &Sector) -> Sector {
-    let (mut bytes, length) = (old.map_or([0; SECTOR_BYTES], |old| **old), rng.usize(..SECTOR_BYTES));
+    let (mut bytes, length) =
+        (old.map_or([0; SECTOR_BYTES], |old| **old), rng.usize(..SECTOR_BYTES));
     bytes[..length].copy_from_slice(&new[..length]);
     bytes.into()
 }
@@ -231,15 +236,21 @@ impl Disk for SimDisk {
         let transfer = |Block { file, offset, bytes }: &Block<'_, SimFile>| {
             let mut world = file.disk.world();
             let sectors = memory[bytes.clone()].chunks_mut(SECTOR_BYTES);
-            (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| match direction {
-                Direction::Read => world.read(file, number, sector),
-                Direction::Write => world.write(file, number, sector),
+            (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| {
+                match direction {
+                    Direction::Read => world.read(file, number, sector),
+                    Direction::Write => world.write(file, number, sector),
+                }
             })
         };
         Ok(blocks.iter().map(transfer).collect())
     }
 
-    fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Vec<Result<()>> {
+    fn each<T: Sync>(
+        &self,
+        items: &[T],
+        work: impl Fn(&T) -> Result<()> + Sync,
+    ) -> Vec<Result<()>> {
         items.iter().map(work).collect()
     }
 

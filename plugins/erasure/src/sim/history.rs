@@ -20,7 +20,8 @@ use crate::array::Array;
 use crate::geometry::Geometry;
 use crate::set::{Handle, Set};
 
-const NAMES: [&str; 3] = ["a", "b", "a-long-name-that-soon-fills-the-catalog-and-so-has-it-compacted"];
+const NAMES: [&str; 3] =
+    ["a", "b", "a-long-name-that-soon-fills-the-catalog-and-so-has-it-compacted"];
 
 /// From names to their models' numbers.
 type Naming = BTreeMap<&'static str, usize>;
@@ -55,8 +56,17 @@ impl History {
         };
         let disk = SimDisk(Arc::new(Mutex::new(World::new(rng.fork(), data + parity))));
         let (handles, models, naming) = Default::default();
-        let mut history =
-            Self { rng, disk, geometry, set: None, handles, models, naming, reckless: false, upsets: 0 };
+        let mut history = Self {
+            rng,
+            disk,
+            geometry,
+            set: None,
+            handles,
+            models,
+            naming,
+            reckless: false,
+            upsets: 0,
+        };
         history.restart();
         for _ in 0..history.rng.u8(1..=3) {
             history.era();
@@ -71,7 +81,8 @@ impl History {
 
     fn era(&mut self) {
         self.reckless = self.rng.u8(..4) == 0;
-        let faulty = if self.reckless { BTreeSet::new() } else { self.some_drives(self.geometry.parity) };
+        let faulty =
+            if self.reckless { BTreeSet::new() } else { self.some_drives(self.geometry.parity) };
         self.disk.world().faulty = faulty.clone();
         self.disk.world().fault_rate = self.rng.choice([0.0, 0.01, 0.05, 0.3]).unwrap();
         for _ in 0..self.rng.u8(5..50) {
@@ -213,7 +224,10 @@ impl History {
         self.models[number].check_size(size);
         self.handles.insert(number, handle);
         // Reading repairs, so leave some damage for later.
-        if self.rng.bool() && let Some(bytes) = self.read(number, 0, size) && is_settled {
+        if self.rng.bool()
+            && let Some(bytes) = self.read(number, 0, size)
+            && is_settled
+        {
             self.models[number].observed(&bytes);
         }
         true
@@ -226,7 +240,8 @@ impl History {
     }
 
     fn read(&mut self, number: usize, start: usize, end: usize) -> Option<Vec<u8>> {
-        let read = self.on(number, |object, space| object.read_to_vec(space, start as u64..end as u64));
+        let read =
+            self.on(number, |object, space| object.read_to_vec(space, start as u64..end as u64));
         read.inspect(|bytes| self.models[number].check(start..end, bytes)).ok()
     }
 
@@ -241,13 +256,15 @@ impl History {
     fn use_object(&mut self, number: usize, new_size: usize) {
         let size = self.handles[&number].size() as usize;
         let longest = self.rng.choice([8, SECTOR_BYTES, 4 * SECTOR_BYTES, size]).unwrap();
-        let step = self.rng.choice([1, SECTOR_BYTES, self.geometry.stripe_bytes() as usize]).unwrap();
+        let step =
+            self.rng.choice([1, SECTOR_BYTES, self.geometry.stripe_bytes() as usize]).unwrap();
         let start = self.rng.usize(..=size) / step * step;
         let end = (start + self.rng.usize(..=longest)).next_multiple_of(step).min(size);
         match self.rng.u8(..16) {
             0..=7 => {
                 let bytes: Vec<_> = (start..end).map(|_| self.rng.u8(..VALUES)).collect();
-                let done = self.on(number, |object, space| object.write_all(space, start as u64, &bytes));
+                let done =
+                    self.on(number, |object, space| object.write_all(space, start as u64, &bytes));
                 self.models[number].write(done.is_ok(), start, &bytes);
             }
             8 | 9 => drop(self.read(number, start, end)),
@@ -263,7 +280,8 @@ impl History {
                 self.models[number].resize(done.is_ok(), size, new_size);
             }
             _ => {
-                let done = self.on(number, |object, space| object.discard(space, start as u64..end as u64));
+                let done = self
+                    .on(number, |object, space| object.discard(space, start as u64..end as u64));
                 self.models[number].write(done.is_ok(), start, &vec![0; end - start]);
             }
         }

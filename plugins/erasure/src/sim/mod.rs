@@ -30,32 +30,32 @@ fn variable(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
 }
 
-/// The first seed that fails, and why.
-fn first_failure(mut seeds: std::ops::Range<u64>) -> Option<(u64, String)> {
-    seeds.find_map(|seed| {
+/// The seeds that fail, and why.
+fn failures(seeds: std::ops::Range<u64>) -> impl Iterator<Item = (u64, String)> {
+    seeds.filter_map(|seed| {
         let panic = catch_unwind(|| History::run(seed)).err()?;
-        Some((seed, panic.downcast_ref::<String>().cloned().unwrap_or_default()))
+        let literal = panic.downcast_ref::<&str>().map(|text| text.to_string());
+        Some((seed, literal.or_else(|| panic.downcast_ref().cloned()).unwrap_or_default()))
     })
 }
 
 #[test]
 fn no_wrong_byte_and_no_loss_within_k_faults() {
     let first = variable("TUTTI_SIM_SEED", 0);
-    if let Some((seed, why)) = first_failure(first..first + variable("TUTTI_SIM_HISTORIES", 1000)) {
-        panic!("{why}; replay it with TUTTI_SIM_SEED={seed} TUTTI_SIM_HISTORIES=1");
-    }
+    let failed = failures(first..first + variable("TUTTI_SIM_HISTORIES", 1000)).take(10);
+    let failed: Vec<_> = failed.map(|(seed, why)| format!("seed {seed}: {why}\n")).collect();
+    let replay = "replay one with TUTTI_SIM_SEED and TUTTI_SIM_HISTORIES=1";
+    assert!(failed.is_empty(), "{}{replay}", failed.concat());
 }
 
 #[test]
 fn it_notices_a_missing_barrier() {
     SABOTAGE.set(Some(Sabotage::NoBarrier));
-    let (_, why) = first_failure(0..1000).expect("a history that fails");
-    assert!(why.contains("loss") || why.contains("wrong"), "{why}");
+    assert!(failures(0..1000).any(|(_, why)| why.contains("DATA_LOSS")));
 }
 
 #[test]
 fn it_notices_a_missing_checksum() {
     SABOTAGE.set(Some(Sabotage::NoChecksum));
-    let is_wrong = |seed| first_failure(seed..seed + 1).is_some_and(|(_, why)| why.contains("wrong byte"));
-    assert!((0..1000).any(is_wrong));
+    assert!(failures(0..1000).any(|(_, why)| why.contains("wrong byte")));
 }
