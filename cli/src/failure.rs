@@ -13,6 +13,8 @@ pub(crate) enum Failure {
     Usage(String),
     /// The hardware that the command needs is missing.
     Skipped(String),
+    /// The report has said what is wrong.
+    Reported,
 }
 
 impl From<tutti::Error> for Failure {
@@ -27,6 +29,7 @@ impl Failure {
             Self::Error(error) => ("error", error.to_string(), 1),
             Self::Usage(message) => ("error", message, 2),
             Self::Skipped(message) => ("skipped", message, 77),
+            Self::Reported => return ExitCode::FAILURE,
         };
         output::remark(label, &message);
         ExitCode::from(status)

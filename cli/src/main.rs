@@ -11,6 +11,7 @@ mod gpu;
 mod inspect;
 mod interrupt;
 mod machine;
+mod maintain;
 mod objects;
 mod output;
 mod put;
@@ -26,6 +27,7 @@ use failure::Outcome;
 tutti_sdk::link_plugin!(tutti_memfs::plugin);
 tutti_sdk::link_plugin!(tutti_local_nvme::plugin);
 tutti_sdk::link_plugin!(tutti_striped_nvme::plugin);
+tutti_sdk::link_plugin!(tutti_erasure::plugin);
 
 /// Moves batches of KV-cache blocks between drives and host or GPU memory.
 #[derive(Parser)]
@@ -46,6 +48,12 @@ enum Command {
     Stat(objects::Stat),
     /// Remove objects
     Rm(objects::Rm),
+    /// Show the health of drives and objects; exits 1 if redundancy has been lost
+    Status(maintain::Backends),
+    /// Verify every stored byte, and repair what is wrong
+    Scrub(maintain::Backends),
+    /// Give drives what they have missed, or fill new ones
+    Rebuild(maintain::Rebuild),
     /// Protect files with parity files, and recover lost ones
     #[command(subcommand)]
     Ec(ec::Ec),
@@ -76,6 +84,9 @@ impl Command {
             Self::Ls(command) => command.run(),
             Self::Stat(command) => command.run(),
             Self::Rm(command) => command.run(),
+            Self::Status(backends) => backends.status(),
+            Self::Scrub(backends) => backends.scrub(),
+            Self::Rebuild(command) => command.run(),
             Self::Ec(command) => command.run(),
             Self::Bench(workload) => workload.run(),
             Self::Conformance(command) => command.run(),

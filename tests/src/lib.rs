@@ -3,4 +3,4 @@
 pub mod scripted;
 mod stores;
 
-pub use stores::{Standard, Store, local, memfs, spec, striped};
+pub use stores::{Standard, Store, erasure, local, memfs, spec, striped};

@@ -55,6 +55,18 @@ pub fn striped(spec: Spec, drives: &[impl AsRef<Path>], stripe_unit: u64) -> Spe
     backend(spec, id, ["striped-file", "striped"], entries)
 }
 
+/// Adds the backend `erasure`, with the scheme `ec`, to `spec`. `parity` of the drives are parity.
+pub fn erasure(spec: Spec, drives: &[impl AsRef<Path>], parity: usize, stripe_unit: u64) -> Spec {
+    let id = "erasure";
+    let entry = || SpecEntry::new(id, "erasure-nvme");
+    let contract = entry()
+        .set("config.data_shards", drives.len() - parity)
+        .set("config.parity_shards", parity)
+        .set("config.stripe_unit", stripe_unit);
+    let resource = directories(id, drives).set("provider.create", false);
+    backend(spec, id, ["erasure-file", "ec"], [resource, entry(), contract])
+}
+
 /// One backend over temporary directories, which are removed when it is dropped.
 pub struct Store {
     /// Its spec.
@@ -79,6 +91,8 @@ impl Store {
         ("striped_2", || Self::striped(2, 512 << 10)),
         ("striped_3", || Self::striped(3, 4096)),
         ("striped_4", || Self::striped(4, 12 << 12)),
+        ("erasure", || Self::erasure(4, 2, 64 << 10)),
+        ("erasure_degraded", || Self::erasure(3, 2, 8192).without(&[1, 3])),
     ];
 
     /// memfs, with room for 64 MiB.
@@ -100,6 +114,21 @@ impl Store {
     pub fn striped(drives: usize, stripe_unit: u64) -> Self {
         let parent = std::env::temp_dir();
         Self::over(&parent, drives, "striped", |drives| striped(spec(), drives, stripe_unit))
+    }
+
+    /// The erasure backend, in the system's temporary directory.
+    pub fn erasure(data: usize, parity: usize, stripe_unit: u64) -> Self {
+        let parent = std::env::temp_dir();
+        Self::over(&parent, data + parity, "ec", |all| erasure(spec(), all, parity, stripe_unit))
+    }
+
+    /// Uses it once, and then deletes these drives.
+    pub fn without(self, drives: &[usize]) -> Self {
+        drop(self.start());
+        for &drive in drives {
+            std::fs::remove_dir_all(&self.drives[drive]).expect("a drive's directory");
+        }
+        self
     }
 
     fn over(

@@ -17,6 +17,7 @@ fn plugins_come_from_shared_objects() {
         ("memfs", "memfs"),
         ("local-nvme", "ext4-local-nvme"),
         ("striped-nvme", "striped-local-nvme"),
+        ("erasure", "erasure-nvme"),
     ] {
         let plugin = named(&plugins, name);
         let keys: Vec<_> = plugin.as_object().unwrap().keys().collect();
@@ -35,13 +36,9 @@ fn a_binary_on_its_own_has_the_same_plugins_built_in() {
     let mut alone = sandbox.program(sandbox.path("out/tutti"));
     let output = exited(alone.args(["plugins", "--json"]).output().unwrap(), 0, "");
     let built_in: Value = serde_json::from_slice(&output.stdout).unwrap();
-    for plugin in sandbox.json("plugins").as_array().unwrap() {
-        // Other crates' tests may have left their own plugins beside the binary.
-        if plugin["name"].as_str().is_some_and(|name| name == "memfs" || name.ends_with("-nvme")) {
-            assert_eq!(named(&built_in, plugin["name"].as_str().unwrap())["origin"], "built-in");
-        }
+    for name in ["memfs", "local-nvme", "striped-nvme", "erasure"] {
+        assert_eq!(named(&built_in, name)["origin"], "built-in");
     }
-    assert!(built_in.as_array().unwrap().len() >= 2);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod ec;
 mod get;
 mod inspect;
 mod machine;
+mod maintain;
 mod objects;
 mod put;
 mod sandbox;

@@ -114,7 +114,13 @@ impl<D: Disk> Object<D> {
         workspace: &mut Workspace<D>,
     ) -> Result<Self> {
         let survey = Survey::found(&locks.narrow(members), locks.object(), size, workspace)?;
-        Ok(Self::new(members, locks, survey))
+        let has_lost_a_drive = survey.lacking.len() > survey.root.stale.len();
+        let object = Self::new(members, locks, survey);
+        if has_lost_a_drive {
+            // Its files may look whole although their names are not durable, so the root must say.
+            object.alone(workspace).commit(|root| root.closed = true)?;
+        }
+        Ok(object)
     }
 
     fn new(members: &Members<D>, locks: Locks<D>, survey: Survey<D>) -> Self {

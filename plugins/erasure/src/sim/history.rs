@@ -358,7 +358,8 @@ impl History {
         self.disk.world().absent = self.some_drives(self.geometry.parity);
         self.set = self.call(|this| this.start()).ok();
         let listed = self.set().list("").unwrap();
-        assert!(listed.iter().map(|entry| &entry.name).eq(self.naming.keys()), "wrong names");
+        let listed: Vec<_> = listed.iter().map(|entry| &*entry.name).collect();
+        assert_eq!(listed, Vec::from_iter(self.naming.keys().copied()), "wrong names");
         for (name, number) in self.naming.clone() {
             assert!(self.open(name));
             self.read(number, 0, self.handles[&number].size() as usize).unwrap();

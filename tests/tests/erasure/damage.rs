@@ -1,0 +1,94 @@
+//! Shards that are damaged, swapped, foreign or stale.
+
+use std::os::unix::fs::FileExt;
+
+use tutti::Code;
+
+use super::*;
+
+fn flip(path: &Path, offset: u64) {
+    let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
+    file.read_exact_at(&mut byte, offset).unwrap();
+    file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
+}
+
+#[test]
+fn a_read_repairs_flipped_bits() {
+    let (store, bytes) = filled();
+    let before = contents(&store);
+    // Parity moves on with each stripe, so one of these rows has data on each drive.
+    for (drive, stripe) in (0..2).flat_map(|drive| (0..3).map(move |stripe| (drive, stripe))) {
+        flip(&shard(&store, drive, "data"), stripe * UNIT + 9);
+    }
+    let runtime = store.start();
+    same(&get(&runtime, "ec://a").unwrap(), &bytes);
+    let by_reading = counter(&runtime, "repaired_bytes");
+    assert!(by_reading > 0);
+    assert_eq!(by_reading + maintain(&runtime, &Maintenance::Scrub).bytes_repaired, 6 * 4096);
+    for (name, bytes) in contents(&store).iter().filter(|(name, _)| !name.contains("/0000")) {
+        same(bytes, &before[name]);
+    }
+}
+
+#[test]
+fn a_row_with_too_much_damage_fails_alone() {
+    let (store, bytes) = filled();
+    let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
+    damage();
+    let runtime = store.start();
+    let target = runtime.open("ec://a").unwrap();
+    refused(read(&runtime, &target, 0, SIZE), Code::DataLoss, "/d1");
+    let stripe = 3 * UNIT as usize;
+    same(&read(&runtime, &target, stripe as u64, SIZE - stripe).unwrap(), &bytes[stripe..]);
+    let scrub = runtime.maintain("ec", &Maintenance::Scrub, |_| ControlFlow::Continue(()));
+    assert!(
+        scrub.unwrap().failed_objects.messages[0].starts_with("a: part of the stripe at byte 0")
+    );
+    damage();
+    same(&read(&runtime, &target, 0, SIZE).unwrap(), &bytes);
+}
+
+#[test]
+fn swapped_foreign_short_and_missing_shards_are_seen_through_and_repaired() {
+    fn foreign(store: &Store, ending: &str) {
+        let other = Store::erasure(3, 2, UNIT);
+        put(&other.start(), "ec://a", &noise(2, SIZE)).flush().unwrap();
+        fs::copy(shard(&other, 1, ending), shard(store, 1, ending)).unwrap();
+    }
+    let faults: [fn(&Store, &str); 4] = [
+        |store, ending| swap(&shard(store, 0, ending), &shard(store, 3, ending)),
+        foreign,
+        |store, ending| fs::write(shard(store, 2, ending), [0; 5000]).unwrap(),
+        |store, ending| fs::remove_file(shard(store, 4, ending)).unwrap(),
+    ];
+    for fault in faults {
+        for endings in [&["data"][..], &["meta"], &["data", "meta"]] {
+            let (store, bytes) = filled();
+            endings.iter().for_each(|ending| fault(&store, ending));
+            let runtime = store.start();
+            assert!(endings == ["data"] || !drives_with_problems(&runtime).is_empty());
+            same(&get(&runtime, "ec://a").unwrap(), &bytes);
+            maintain(&runtime, &Maintenance::Scrub);
+            drop(runtime);
+            is_whole(&store, &bytes);
+        }
+    }
+}
+
+#[test]
+fn shards_put_back_from_an_old_copy_give_no_old_bytes() {
+    let (store, mut bytes) = filled();
+    let paths = [1, 2].map(|drive| ["data", "meta"].map(|ending| shard(&store, drive, ending)));
+    let old: Vec<_> = paths.iter().flatten().map(|path| (path, fs::read(path).unwrap())).collect();
+    bytes[5000..90_000].copy_from_slice(&noise(3, 85_000));
+    let runtime = store.start();
+    write(&runtime, &runtime.open("ec://a").unwrap(), 5000, &bytes[5000..90_000]).unwrap();
+    drop(runtime);
+    old.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+
+    let runtime = store.start();
+    assert_eq!(drives_with_problems(&runtime), [1, 2]);
+    maintain(&runtime, &Maintenance::Rebuild);
+    drop(runtime);
+    is_whole(&store, &bytes);
+}
