@@ -135,7 +135,7 @@ fn the_standard_backends_refuse_bad_settings_by_path() {
     for (old, new, start) in [
         ("nvme-service", "nvme_service", "resources[0].provider.type: unknown value"),
         (", endpoint: host", "", "resources[0].provider: missing key `endpoint`"),
-        ("host", "''", "resources[0].provider.endpoint: is empty"),
+        ("host", "''", "resources[0].provider.endpoint: `` is not an endpoint"),
         ("selection: explicit, ", "", "resources[0].allocation: missing key `selection`"),
         ("explicit", "any", "resources[0].allocation.selection: unknown value"),
         ("explicit", "allowed", "resources[0].allocation.device_ids: has 1 ids"),

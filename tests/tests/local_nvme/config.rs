@@ -44,7 +44,7 @@ fn each_broken_resource_rule_names_its_key() {
     for (resource, fault) in [
         (SERVICE.into(), "resources[0]: missing key `allocation`"),
         ("provider: {type: nvme-service}".into(), "provider: missing key `endpoint`"),
-        ("provider: {type: nvme-service, endpoint: ''}".into(), "provider.endpoint: is empty"),
+        ("provider: {type: nvme-service, endpoint: ''}".into(), "provider.endpoint: `` is not"),
         ("provider: {type: directry}".into(), "did you mean `directory`?"),
         (service("selection: allowed"), "allocation: missing key `queues_per_controller`"),
         (service("queues_per_controller: 1"), "allocation: missing key `selection`"),

@@ -25,18 +25,21 @@ fn main() -> ExitCode {
         Ok(())
     })];
     let everywhere = named![
-        allocations::a_warm_queue_makes_none,
         fork::a_child_cannot_use_or_harm_its_parents_handles,
         fork::a_child_can_start_a_runtime_of_its_own,
         leaks::teardown_leaves_no_thread_descriptor_or_mapping,
     ];
+    let direct = named![allocations::a_warm_queue_makes_none];
     let on_drives = named![
         writers::two_processes_share_blocks_and_lose_nothing,
         writers::idle_children_neither_keep_nor_release_a_lock,
     ];
     for (backend, make) in Store::STANDARD {
-        let on_drives = on_drives.iter().filter(|_| *backend != "memfs");
-        for &(name, test) in everywhere.iter().chain(on_drives) {
+        // Erasure coding hands requests to threads, and an object there has one writer at a time.
+        let is_direct = !backend.starts_with("erasure");
+        let direct = direct.iter().filter(|_| is_direct);
+        let on_drives = on_drives.iter().filter(|_| is_direct && *backend != "memfs");
+        for &(name, test) in everywhere.iter().chain(direct).chain(on_drives) {
             trials.push(Trial::ignorable_test(format!("{backend}::{name}"), move || {
                 let store = make();
                 // A sandbox may deny io_uring, and a pinned engine never falls back.

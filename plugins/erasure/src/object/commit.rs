@@ -76,7 +76,7 @@ impl<D: Disk> Alone<'_, D> {
         (root.epoch, root.sequence, root.closed) = (ledger.epoch, root.sequence + 1, false);
         (root.top, root.log_rows) = (object.map.lock().top(), object.log_rows.load(Relaxed));
         edit(root);
-        for drive in access.shards.dead() {
+        for drive in access.shards.dead().chain(ledger.behind.iter().copied()) {
             root.stale.insert(drive as u8);
             root.mending.remove(&(drive as u8));
         }
@@ -91,7 +91,7 @@ impl<D: Disk> Alone<'_, D> {
         if header.root.closed {
             (ledger.epoch, ledger.claimed) = (ledger.epoch + 1, false);
         }
-        (ledger.root, ledger.owes_commit) = (header.root, false);
+        (ledger.root, ledger.owes_commit, ledger.behind) = (header.root, false, Vec::new());
         Ok(())
     }
 
@@ -161,14 +161,14 @@ impl<D: Disk> Access<'_, D> {
     fn move_home(&mut self, rows: Vec<u64>) -> Result<()> {
         let mut sheet = Sheet::new(self.object.array.geometry, self.object.id, rows);
         self.look_up(&mut sheet)?;
-        let logged = |cell: usize| sheet.entries[cell].place() != 0;
-        let is_wanted = |cell| logged(cell) && self.shards.is_live(sheet.drive(cell));
+        let logged: Vec<_> = sheet.entries.iter().map(|entry| entry.place() != 0).collect();
+        let is_wanted = |cell: usize| logged[cell] && self.shards.is_live(sheet.drive(cell));
         let wanted: Vec<_> = (0..sheet.cells()).map(is_wanted).collect();
         self.fill(&sheet, &wanted)?;
         sheet.entries.iter_mut().for_each(|entry| *entry = entry.at(0));
         let moves = (0..sheet.cells()).filter(|&cell| wanted[cell]).map(|cell| sheet.way(cell));
         self.shards.write(&mut self.workspace.port, &mut self.workspace.rows, moves.collect())?;
-        self.set_entries(&sheet.rows, &sheet.entries)
+        self.adopt(&sheet, &logged, &wanted)
     }
 }
 

@@ -9,7 +9,7 @@ use super::shards::{Shard, Shards};
 use super::sheet::Sheet;
 use super::{Object, Survey};
 use crate::array::Workspace;
-use crate::disk::{Disk, File, Part};
+use crate::disk::{Disk, File, Hold, Part};
 use crate::set::Members;
 
 impl<D: Disk> Object<D> {
@@ -38,6 +38,7 @@ impl<D: Disk> Object<D> {
             return Ok(None);
         }
 
+        alone.ledger.behind.extend(found.behind);
         alone.prepare()?;
         alone.commit_changes()?;
         absent.iter().for_each(|&drive| self.shards.write().all[drive] = None);
@@ -98,9 +99,10 @@ impl<D: Disk> Object<D> {
     /// Makes repairs durable, and records that `rows` were verified after the last `rejoin`.
     pub(crate) fn mended(&self, workspace: &mut Workspace<D>, rows: Range<u64>) -> Result<()> {
         let mut alone = self.alone(workspace);
-        let root = &alone.ledger.root;
-        let is_progress = !root.mending.is_empty() && rows.start <= root.mended_rows;
-        if !is_progress || alone.ledger.locks.hold() != crate::disk::Hold::Exclusive {
+        let (root, is_writer) = (&alone.ledger.root, alone.ledger.locks.hold() == Hold::Exclusive);
+        if !is_writer || root.mending.is_empty() || rows.start > root.mended_rows {
+            // What was verified is the map as it is now, so a crash must not bring back the last.
+            is_writer.then(|| alone.commit_changes()).transpose()?;
             return self.shards.read().sync();
         }
         alone.commit(|root| {

@@ -72,6 +72,8 @@ struct Ledger<D: Disk> {
     claimed: bool,
     /// A place that looks free may be part of a root on disk, so nothing is written before a commit.
     owes_commit: bool,
+    /// Drives that the next root must call stale, although they take writes.
+    behind: Vec<usize>,
 }
 
 /// One thread's turn at an object's sectors.
@@ -124,7 +126,7 @@ impl<D: Disk> Object<D> {
     }
 
     fn new(members: &Members<D>, locks: Locks<D>, survey: Survey<D>) -> Self {
-        let Survey { shards, root, promised, settled, .. } = survey;
+        let Survey { shards, root, promised, settled, behind, .. } = survey;
         Self {
             array: members.array.clone(),
             set: members.set,
@@ -141,6 +143,7 @@ impl<D: Disk> Object<D> {
                 epoch: promised + 1,
                 claimed: false,
                 owes_commit: !settled,
+                behind,
             }),
         }
     }

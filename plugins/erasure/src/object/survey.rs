@@ -23,6 +23,9 @@ pub(crate) struct Survey<D: Disk> {
     pub(super) settled: bool,
     /// The drives that may lack something of the object.
     pub(crate) lacking: Vec<usize>,
+    /// The drives that have missed a commit, as one that was put back from an old copy has. Only a
+    /// lock on the object makes this sure.
+    pub(super) behind: Vec<usize>,
     /// Some header slot does not have the root.
     pub(super) frayed: bool,
 }
@@ -57,14 +60,19 @@ impl<D: Disk> Survey<D> {
         // The second copy on a drive is written only once the first is durable everywhere.
         let is_durable = (0..headers.len()).any(|drive| copies(drive) == SLOTS);
         let settled = root.closed && promised == root.epoch && is_durable;
+        let is_behind = |&drive: &usize| {
+            let mut roots = headers[drive].iter().flatten().map(|header| &header.root);
+            copies(drive) == 0 && (is_durable || roots.all(|old| old.sequence + 1 < root.sequence))
+        };
+        let behind: Vec<_> = shards.live().map(|(drive, _)| drive).filter(is_behind).collect();
         let lacks = |&drive: &usize| {
             !shards.is_live(drive)
                 || root.stale.contains(&(drive as u8))
-                || settled && copies(drive) == 0
+                || settled && behind.contains(&drive)
         };
         let lacking = (0..headers.len()).filter(lacks).collect();
         let frayed = shards.live().any(|(drive, _)| copies(drive) < SLOTS);
-        Ok(Self { shards, root, promised, settled, lacking, frayed })
+        Ok(Self { shards, root, promised, settled, lacking, behind, frayed })
     }
 
     /// Makes the shards of a new object.
@@ -87,8 +95,8 @@ impl<D: Disk> Survey<D> {
         let failures = shards.write_headers(workspace, &header, |_| 0..HEADER_SLOTS)?;
         shards.judge(failures)?;
         shards.sync_with_names()?;
-        let lacking = shards.dead().collect();
-        Ok(Self { shards, root: header.root, promised: 0, settled: true, lacking, frayed: false })
+        let (root, lacking, behind) = (header.root, shards.dead().collect(), Vec::new());
+        Ok(Self { shards, root, promised: 0, settled: true, lacking, behind, frayed: false })
     }
 }
 

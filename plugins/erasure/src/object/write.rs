@@ -145,8 +145,34 @@ impl<D: Disk> Access<'_, D> {
                 moves.push(sheet.way(cell));
             }
         }
+        let changed =
+            sheet.lines().flat_map(|line| line.clone().map(move |cell| (line.clone(), cell)));
+        let changed: Vec<_> = changed.map(|(line, cell)| changes(&line, cell)).collect();
         self.shards.write(&mut self.workspace.port, memory, moves)?;
-        self.set_entries(&sheet.rows, &sheet.entries).map(Ok)
+        self.adopt(&sheet, &changed, &wanted).map(Ok)
+    }
+
+    /// Puts a sheet's entries in the map, once its `changed` cells are written to the live drives.
+    ///
+    /// A change that a drive has missed makes what that drive holds of the row useless, so first
+    /// the row must be whole without it. Otherwise the data would not be back when the drive is.
+    pub(super) fn adopt(
+        &mut self,
+        sheet: &Sheet,
+        changed: &[bool],
+        verified: &[bool],
+    ) -> Result<()> {
+        if self.shards.dead().next().is_some() {
+            let is_live = |cell: usize| self.shards.is_live(sheet.drive(cell));
+            let mut doubtful = vec![false; sheet.cells()];
+            for line in sheet.lines().filter(|line| line.clone().any(|c| changed[c] && !is_live(c)))
+            {
+                line.for_each(|c| doubtful[c] = is_live(c) && !changed[c] && !verified[c]);
+            }
+            self.fill(sheet, &doubtful)?;
+            self.unrepaired.take().map_or(Ok(()), Err)?;
+        }
+        self.set_entries(&sheet.rows, &sheet.entries)
     }
 
     /// Marks the old sectors that a line needs, and says whether they are for updating its parity

@@ -48,6 +48,15 @@ fn no_wrong_byte_and_no_loss_within_k_faults() {
     assert!(failed.is_empty(), "{}{replay}", failed.concat());
 }
 
+/// Each of these fails without one rule: marking a drive that fails in a creation, committing after
+/// a scrub, or verifying a row before a missing drive's part of it changes.
+#[test]
+fn rare_histories() {
+    for seed in [150, 1391, 5042, 18206, 22251, 12717, 20166, 20909] {
+        History::run(seed);
+    }
+}
+
 #[test]
 fn it_notices_a_missing_barrier() {
     SABOTAGE.set(Some(Sabotage::NoBarrier));
