@@ -9,10 +9,8 @@ import argparse
 import filecmp
 import functools
 import json
-import os
 import shutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,44 +35,13 @@ def compare(setup: Setup, case: Case, pairs: int, gpu: int | None) -> dict[str, 
     return runs.interleave(lambda: on_host(["--memory", "device", "--gpu", gpu]), on_host, pairs)
 
 
-def config(drives: Sequence[Path]) -> tuple[str, str]:
-    """The scheme of a backend on `drives`, and its config."""
-    scheme, resolver, datapath, contract = (
-        ("file", "local-file", "local-nvme", "ext4-local-nvme")
-        if len(drives) == 1
-        else ("striped", "striped-file", "striped-local-nvme", "striped-local-nvme")
-    )
-    provider = {"type": "directory", "paths": [str(drive) for drive in drives]}
-    parts = {"resource": "drives", "resolver": "names", "datapath": "io"}
-    storage = {
-        "resources": [{"id": "drives", "type": "nvme", "provider": provider}],
-        "resolvers": [{"id": "names", "type": resolver, "scheme": scheme}],
-        "datapaths": [{"id": "io", "type": datapath}],
-        "backends": [{"id": "scratch", "contract": contract, **parts}],
-    }
-    return scheme, json.dumps({"storage": storage}, ensure_ascii=False)
-
-
-def peak_resident_bytes(command: Sequence[object]) -> int:
-    """The kernel starts a child's count at this script's own, so the figure may be that high."""
-    arguments = [str(part) for part in command]
-    _, status, usage = os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
-    if status != 0:
-        sys.exit(f"tutti {arguments[1]} failed")
-    return usage.ru_maxrss * KIB
-
-
 def transfer_memory(setup: Setup, size: int) -> dict[str, int]:
     with scratch(setup.directories) as drives:
         source, copy, yaml = (drives[0] / name for name in ("source", "copy", "tutti.yaml"))
-        scheme, text = config(drives)
-        yaml.write_text(text, encoding="utf-8")
-        with source.open("wb") as file:
-            for start in range(0, size, MIB):
-                file.write(os.urandom(min(MIB, size - start)))
-        uri = f"{scheme}://object"
-        put = peak_resident_bytes([setup.tutti, "put", "-c", yaml, source, uri])
-        get = peak_resident_bytes([setup.tutti, "get", "-c", yaml, uri, copy])
+        uri = f"{runs.write_config(yaml, drives)}://object"
+        runs.write_noise(source, size)
+        put = runs.usage([setup.tutti, "put", "-c", yaml, source, uri]).ru_maxrss * KIB
+        get = runs.usage([setup.tutti, "get", "-c", yaml, uri, copy]).ru_maxrss * KIB
         if not filecmp.cmp(source, copy, shallow=False):
             sys.exit("the file that came back differs from the one that was stored")
     return {"file_bytes": size, "put_resident_bytes": put, "get_resident_bytes": get}

@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import json
+import os
 import re
+import resource
 import signal
 import statistics
 import subprocess
@@ -46,6 +48,8 @@ class Setup:
     size: int
     seconds: float
     threads: int
+    # If set, tutti runs on this config and not on `directories`.
+    config: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -80,13 +84,54 @@ def scratch(parents: Sequence[Path]) -> Iterator[list[Path]]:
         yield [Path(stack.enter_context(directory)).resolve() for directory in made]
 
 
+def write_config(path: Path, drives: Sequence[Path], parity: int = 0) -> str:
+    """Writes the config of a local, striped or erasure-coded backend, and gives its scheme."""
+    scheme, resolver, datapath, contract = "file", "local-file", "local-nvme", "ext4-local-nvme"
+    settings = {}
+    if parity:
+        scheme, resolver, datapath, contract = "ec", "erasure-file", *["erasure-nvme"] * 2
+        settings = {"data_shards": len(drives) - parity, "parity_shards": parity}
+    elif len(drives) > 1:
+        scheme, resolver, datapath, contract = (
+            "striped",
+            "striped-file",
+            *["striped-local-nvme"] * 2,
+        )
+    provider = {"type": "directory", "paths": [str(drive) for drive in drives]}
+    parts = {"resource": "drives", "resolver": "names", "datapath": "io", "config": settings}
+    storage = {
+        "resources": [{"id": "drives", "type": "nvme", "provider": provider}],
+        "resolvers": [{"id": "names", "type": resolver, "scheme": scheme}],
+        "datapaths": [{"id": "io", "type": datapath}],
+        "backends": [{"id": "scratch", "contract": contract, **parts}],
+    }
+    path.write_text(json.dumps({"storage": storage}, ensure_ascii=False), encoding="utf-8")
+    return scheme
+
+
+def write_noise(path: Path, size: int) -> None:
+    with path.open("wb") as file:
+        for start in range(0, size, MIB):
+            file.write(os.urandom(min(MIB, size - start)))
+
+
+def usage(command: Sequence[object]) -> resource.struct_rusage:
+    """Runs tutti. The kernel starts its peak memory at this script's own, so that may be high."""
+    arguments = [str(part) for part in command]
+    _, status, used = os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
+    if status != 0:
+        sys.exit(f"tutti {arguments[1]} failed")
+    return used
+
+
 def tutti_sample(setup: Setup, case: Case, flags: Sequence[object] = ()) -> Sample:
     command: list[object] = [setup.tutti, "bench", "io", "--json", "--rw", case.rw, *flags]
     command += ["--block-size", case.block_bytes, "--size", setup.size, "--seconds", setup.seconds]
     command += (
         ["--batch"] if case.scattered else ["--depth", case.depth, "--threads", setup.threads]
     )
-    command += [f"--directory={directory}" for directory in setup.directories]
+    places = [f"--directory={directory}" for directory in setup.directories]
+    command += [f"--config={setup.config}"] if setup.config else places
     total = json.loads(run(command))["summary"]
     return Sample(
         total["bytes_per_second"], total["cpu_seconds_per_gb"], total["latency_us"]["p50"]
@@ -161,10 +206,11 @@ def interleave(
     return result
 
 
-def describe(case: Case, result: dict[str, Any]) -> str:
+def describe(case: Case | str, result: dict[str, Any]) -> str:
     rows = [("bytes_per_second", "GB/s", 1e9), ("cpu_seconds_per_gb", "CPU s/GB", 1)]
     # A batch's latency is not a request's.
-    rows += [] if case.scattered else [("median_latency_us", "us median", 1)]
+    if isinstance(case, Case) and not case.scattered:
+        rows.append(("median_latency_us", "us median", 1))
     lines = [str(case)]
     for name, unit, scale in rows:
         figure = result[name]

@@ -1,0 +1,131 @@
+#!/usr/bin/env python3
+"""Compares the erasure backend with striping over the same drives, in interleaved pairs.
+
+It also reports the rate of a rebuild, the space taken beyond parity, and peak memory.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import runs
+from runs import KIB, MIB, Case, Sample, Setup
+
+READS = [Case("read", MIB, 16), Case("read", 32 * KIB, scattered=True)]
+SMALL = [Case("randread", 4 * KIB, 64), Case("randwrite", 4 * KIB, 64)]
+OVERWRITE = Case("write", MIB, 16)
+
+
+@contextlib.contextmanager
+def backend(setup: Setup, parity: int, lost: int = 0) -> Iterator[tuple[Setup, str]]:
+    """A new backend, whose first drives may have been lost, and the URI of an object on it."""
+    with runs.scratch(setup.directories) as parents:
+        drives, config = [parent / "drive" for parent in parents], parents[0] / "tutti.yaml"
+        for drive in drives:
+            drive.mkdir()
+        uri = f"{runs.write_config(config, drives, parity)}://object"
+        runs.run([setup.tutti, "ls", "-c", config])
+        for drive in drives[:lost]:
+            shutil.rmtree(drive)
+        yield dataclasses.replace(setup, directories=drives, config=config), uri
+
+
+def io_sample(setup: Setup, case: Case, parity: int, lost: int = 0) -> Sample:
+    with backend(setup, parity, lost) as (made, _):
+        return runs.tutti_sample(made, case)
+
+
+def put_sample(setup: Setup, source: Path, parity: int) -> Sample:
+    """Fresh writes. The time is that of the whole command, with its flush."""
+    with backend(setup, parity) as (made, uri):
+        start = time.monotonic()
+        used = runs.usage([setup.tutti, "put", "-c", made.config, source, uri])
+        seconds = time.monotonic() - start
+    cpu_seconds = used.ru_utime + used.ru_stime
+    return Sample(setup.size / seconds, cpu_seconds / setup.size * 1e9, seconds * 1e6)
+
+
+def stored_bytes(drives: Sequence[Path]) -> int:
+    return sum(path.stat().st_blocks * 512 for drive in drives for path in drive.rglob("*"))
+
+
+def upkeep(setup: Setup, source: Path, parity: int) -> dict[str, float]:
+    """Stores `source`, and rebuilds it onto as many new drives as there is parity."""
+    size, width = source.stat().st_size, len(setup.directories)
+    with backend(setup, parity) as (made, uri):
+        put = runs.usage([setup.tutti, "put", "-c", made.config, source, uri])
+        get = runs.usage([setup.tutti, "get", "-c", made.config, uri, "/dev/null"])
+        overhead = stored_bytes(made.directories) / (size * width / (width - parity)) - 1
+        command: list[object] = [setup.tutti, "rebuild", "--json", "-c", made.config]
+        for drive in made.directories[:parity]:
+            shutil.rmtree(drive)
+            drive.mkdir()
+            command.append(f"--replace={drive}")
+        rebuild = json.loads(runs.run(command))[0]
+    return {
+        "object_bytes": size,
+        "space_beyond_parity": overhead,
+        "put_resident_bytes": put.ru_maxrss * KIB,
+        "get_resident_bytes": get.ru_maxrss * KIB,
+        "rebuild_bytes_per_second": rebuild["bytes_done"] / rebuild["seconds"],
+    }
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = runs.common_options(__doc__, size="1GiB")
+    option = parser.add_argument
+    option("--directory", type=Path, action="append", help="a drive; repeat it (six times .)")
+    option("--parity", type=int, default=2, help="how many of the drives may be lost (2)")
+    options = runs.parse(parser)
+    options.directory = options.directory or [Path()] * 6
+    if not 0 < 2 * options.parity < len(options.directory):
+        parser.error("--parity must be at least 1, and less than half the number of drives")
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    setup = Setup(options.tutti, options.directory, options.size, options.seconds, threads=1)
+    parity, pairs = options.parity, options.pairs
+    report: dict[str, Any] = {"peer": "striped", "cases": [], "upkeep": []}
+    say = functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
+    say(f"{len(setup.directories) - parity}+{parity} against striping: medians of {pairs} pairs")
+    healthy = [(case, 0) for case in [*READS, *SMALL, OVERWRITE]]
+    for case, lost in healthy + [(case, parity) for case in READS]:
+        sample = functools.partial(io_sample, setup, case)
+        result = runs.interleave(
+            functools.partial(sample, parity, lost), functools.partial(sample, 0), pairs
+        )
+        report["cases"].append({"case": str(case), "lost": lost, **result})
+        say(f"{lost} lost: " * bool(lost) + runs.describe(case, result))
+    with runs.scratch(setup.directories[:1]) as (directory,):
+        source = directory / "source"
+        runs.write_noise(source, setup.size)
+        put = functools.partial(put_sample, setup, source)
+        result = runs.interleave(lambda: put(parity), lambda: put(0), pairs)
+        report["cases"].append({"case": "fresh writes", "lost": 0, **result})
+        say(runs.describe("fresh writes", result))
+        for size in (setup.size, 4 * setup.size):
+            runs.write_noise(source, size)
+            report["upkeep"].append(figures := upkeep(setup, source, parity))
+            say(
+                f"An object of {size / MIB:.0f} MiB: "
+                f"{figures['space_beyond_parity']:.2%} of space beyond parity, "
+                f"put in {figures['put_resident_bytes'] / MIB:.0f} MiB, "
+                f"got in {figures['get_resident_bytes'] / MIB:.0f} MiB, "
+                f"rebuilt at {figures['rebuild_bytes_per_second'] / 1e9:.2f} GB/s"
+            )
+    if options.json:
+        print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    runs.run_script(main)
