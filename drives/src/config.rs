@@ -64,11 +64,17 @@ impl DataPathConfig {
         Ok(())
     }
 
+    /// Whether the drives are to move bytes to and from device memory themselves.
+    pub fn uses_cufile(&self) -> bool {
+        self.io_engine == EngineChoice::Cufile
+    }
+
     pub(crate) fn limits(&self, view: &DataPathView) -> Result<Limits> {
         let present = view.slices.iter().filter(|slice| !slice.missing);
         let granted = present.map(|slice| slice.granted_queues).min().unwrap_or(1);
         let mut limits = Limits::default();
         limits.queues = granted.min(QUEUES_MAX);
+        limits.background_bytes *= view.slices.len() as u64;
         limits.queues_per_batch = match self.threads_per_block {
             Some(threads) if threads > granted => {
                 return Err(Code::InvalidArgument.error(format!(

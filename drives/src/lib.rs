@@ -8,6 +8,7 @@
 
 mod batcher;
 mod config;
+mod cufile;
 mod datapath;
 mod directory;
 mod engine;

@@ -32,7 +32,7 @@ mod target;
 mod threads;
 
 pub use assembly::ResourceInfo;
-pub use gpu::{Accelerator, Stream, accelerators};
+pub use gpu::{Accelerator, ListEntry, Prepared, Stream, accelerators};
 pub use io::{Batch, Completion, EventFd, Outcome, Queue, Request};
 pub use memory::{Memory, MemoryKind, View};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};

@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::{RawResolved, TargetBox};
 
 use crate::fork::Local;
+use crate::gpu::{Pin, PinUse, Pins};
 use crate::io::Backend;
 use crate::runtime::shared::{Live, answer};
 use crate::{Capability, Code, Result};
@@ -33,6 +35,7 @@ pub(crate) struct Object {
     size: AtomicU64,
     /// The number of [`Use`]s, and the `RESIZING` bit.
     users: AtomicU64,
+    pin: Mutex<Pin>,
 }
 
 /// Keeps a target open, and at its size, for requests in flight.
@@ -53,6 +56,7 @@ impl Target {
             long_uri: resolved.long_name.into_option().map(|name| backend.uri(&name)),
             size: AtomicU64::new(answer(raw.size())?),
             users: AtomicU64::new(0),
+            pin: Mutex::default(),
             key: live.targets.lock().insert(Arc::new(raw)),
         }))))
     }
@@ -89,6 +93,11 @@ impl Target {
                 return Err(
                     Code::Busy.error("cannot resize during I/O; wait for its batches first")
                 );
+            }
+            if let Some(pins) = object.pins()
+                && let Ok(mapping) = answer(raw.map())
+            {
+                pins.unpin(&mapping);
             }
             let resized = answer(raw.resize(size));
             let refreshed = object.refresh_size(raw);
@@ -131,6 +140,16 @@ impl Object {
         })
     }
 
+    /// The object's own bytes for the GPU, if it has such. The first call for an object is slow.
+    pub(crate) fn pinned(&self) -> Option<PinUse> {
+        let pins = self.pins().filter(|_| self.size.load(Ordering::Acquire) >= Pins::BYTES_MIN)?;
+        self.pin.lock().get(pins, || self.call(None, |_, raw| answer(raw.map())))
+    }
+
+    fn pins(&self) -> Option<&Pins> {
+        self.backend.shared.pins.as_ref().filter(|_| self.backend.is_mapped)
+    }
+
     fn refresh_size(&self, raw: &TargetBox) -> Result<u64> {
         answer(raw.size()).inspect(|&size| self.size.store(size, Ordering::Release))
     }
@@ -153,6 +172,9 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
+        if let pin @ Pin::Seated(_) = std::mem::take(self.pin.get_mut()) {
+            self.backend.shared.janitor.dispose(Box::new(pin));
+        }
         // If the runtime has stopped, it has closed the target already.
         let _ = self.backend.shared.with_live(|live| {
             let raw = live.targets.lock().remove(self.key);

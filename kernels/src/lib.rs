@@ -3,12 +3,14 @@
 #![allow(unsafe_code)]
 
 mod event;
+mod graph;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 pub use event::Event;
+pub use graph::Graph;
 use tutti::{Code, Error, Memory, MemoryKind, Result, StorageRuntime, Stream};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -122,6 +124,11 @@ impl Kernels {
     /// Makes an event.
     pub fn event(&self) -> Result<Event> {
         Event::new(&self.0.context)
+    }
+
+    /// Records what `work` puts on `stream`, and runs none of it.
+    pub fn capture(&self, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        Graph::capture(&self.0.context, stream, work)
     }
 
     /// Waits for every stream of the context, as `cudaDeviceSynchronize` does.

@@ -20,6 +20,10 @@ impl Capability {
     pub const DISCARD: Self = Self("discard");
     /// Flushed objects outlive the runtime and a power cut.
     pub const DURABLE: Self = Self("durable");
+    /// [`Target::map`](crate::Target::map).
+    pub const MAPPED: Self = Self("mapped");
+    /// [`DataPath::enqueue`](crate::DataPath::enqueue).
+    pub const DEVICE_MEMORY: Self = Self("device-memory");
     /// [`Resolver::create`](crate::Resolver::create) and
     /// [`Resolver::remove`](crate::Resolver::remove).
     pub const CREATE: Self = Self("create");

@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::capability::unimplemented;
 use crate::config::Check;
 use crate::queue::BlockingQueue;
-use crate::{BackendContext, Capability, Destination, Parcel, Queue, Result, Source};
+use crate::{
+    BackendContext, Capability, Destination, DeviceBatch, Enqueued, Mapping, Parcel, Queue, Result,
+    Source,
+};
 
 /// Moves bytes between objects and host memory. The host stages GPU memory for it.
 ///
@@ -20,7 +23,8 @@ pub trait DataPath: Send + Sync + 'static {
     type Target: Target;
 
     /// Which of [`Capability::READ`], [`Capability::WRITE`], [`Capability::RESIZE`],
-    /// [`Capability::DISCARD`] and [`Capability::DURABLE`] hold. Asked once.
+    /// [`Capability::DISCARD`], [`Capability::DURABLE`], [`Capability::MAPPED`] and
+    /// [`Capability::DEVICE_MEMORY`] hold. Asked once.
     fn capabilities(&self) -> &[Capability] {
         &[Capability::READ, Capability::WRITE]
     }
@@ -38,6 +42,15 @@ pub trait DataPath: Send + Sync + 'static {
     /// The default queue calls [`Target::read`] and [`Target::write`], one request at a time.
     fn queue(&self) -> Result<Box<dyn Queue<Self::Target>>> {
         Ok(Box::new(BlockingQueue))
+    }
+
+    /// Puts transfers on a CUDA stream, without waiting for them. Called on the submitting thread,
+    /// with the GPU's context current. After an error, nothing of the batch may be on the stream.
+    ///
+    /// The host still stages requests that are unaligned, checksummed, background or prepared.
+    fn enqueue(&self, batch: DeviceBatch<'_, Self::Target>) -> Result<Box<dyn Enqueued>> {
+        let _ = batch;
+        unimplemented("enqueue")
     }
 
     /// The [`Region`](crate::Region) with this id is about to be freed, and no request uses it:
@@ -93,6 +106,12 @@ pub trait Target: Send + Sync + 'static {
     fn flush(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Lends the object's bytes, at one address through all its handles. The host keeps the loan
+    /// for as long as it likes, but gives back an idle one before it calls [`resize`](Self::resize).
+    fn map(&self) -> Result<Mapping> {
+        unimplemented("map")
+    }
 }
 
 /// Makes a [`DataPath`] from an entry of `storage.datapaths`.
@@ -130,11 +149,20 @@ pub struct Limits {
     pub batches_in_flight: u64,
     /// The most requests that one `try_submit` accepts.
     pub batch_requests: u64,
+    /// While there are reads, the bytes of background requests that are in flight at once. Longer
+    /// ones are cut at multiples of it.
+    pub background_bytes: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { queues: 16, queues_per_batch: 16, batches_in_flight: 16, batch_requests: 256 }
+        Self {
+            queues: 16,
+            queues_per_batch: 16,
+            batches_in_flight: 16,
+            batch_requests: 256,
+            background_bytes: 256 << 10,
+        }
     }
 }
 

@@ -40,7 +40,7 @@ impl<T> Request<T> {
 
     /// Which way bytes move.
     pub fn direction(&self) -> Direction {
-        if self.raw.flags & RawRequest::WRITE == 0 { Direction::Read } else { Direction::Write }
+        self.raw.direction()
     }
 
     /// The object.

@@ -48,10 +48,15 @@ pub fn local(spec: Spec, directory: &Path, engine: &str) -> Spec {
 
 /// Adds the backend `striped`, with the scheme `striped`, to `spec`.
 pub fn striped(spec: Spec, drives: &[impl AsRef<Path>], stripe_unit: u64) -> Spec {
+    striped_on(spec, drives, stripe_unit, "auto")
+}
+
+fn striped_on(spec: Spec, drives: &[impl AsRef<Path>], stripe_unit: u64, engine: &str) -> Spec {
     let id = "striped";
     let entry = || SpecEntry::new(id, "striped-local-nvme");
+    let datapath = entry().set("config.io_engine", engine);
     let entries =
-        [directories(id, drives), entry(), entry().set("config.stripe_unit", stripe_unit)];
+        [directories(id, drives), datapath, entry().set("config.stripe_unit", stripe_unit)];
     backend(spec, id, ["striped-file", "striped"], entries)
 }
 
@@ -114,6 +119,12 @@ impl Store {
     pub fn striped(drives: usize, stripe_unit: u64) -> Self {
         let parent = std::env::temp_dir();
         Self::over(&parent, drives, "striped", |drives| striped(spec(), drives, stripe_unit))
+    }
+
+    /// striped-nvme over three drives, with this `io_engine`.
+    pub fn striped_with(engine: &str) -> Self {
+        let parent = std::env::temp_dir();
+        Self::over(&parent, 3, "striped", |drives| striped_on(spec(), drives, 256 << 10, engine))
     }
 
     /// The erasure backend, in the system's temporary directory.

@@ -17,8 +17,17 @@ fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let stores: Vec<_> = Store::STANDARD.iter().map(|&(name, make)| (name, make())).collect();
     let gpu = gpu();
-    let trials = stores.iter().flat_map(|(name, store)| trials(name, &store.spec, &gpu));
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    let cufile = gpu.is_ok().then(|| {
+        [
+            ("local_cufile", Store::local("cufile")),
+            ("striped_cufile", Store::striped_with("cufile")),
+        ]
+    });
+    let stores = stores.iter().chain(cufile.iter().flatten());
+    let mut trials: Vec<_> =
+        stores.flat_map(|(name, store)| trials(name, &store.spec, &gpu)).collect();
+    trials.extend(gpu.err().map(|reason| ignored("cufile".into(), reason)));
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
@@ -46,8 +55,10 @@ fn ignored(name: String, reason: String) -> Trial {
 fn trials(backend: &'static str, spec: &Spec, gpu: &Result<i32, String>) -> Vec<Trial> {
     let host = match suite(spec) {
         Ok(suite) => suite,
-        // A sandbox may deny io_uring, and a pinned engine never falls back.
-        Err(error) if error.code() == Code::Unsupported && backend == "local_io_uring" => {
+        // A machine may lack io_uring or cuFile, and a pinned engine never falls back.
+        Err(error)
+            if error.code() == Code::Unsupported && error.message().contains("io_engine") =>
+        {
             return vec![ignored(backend.into(), error.to_string())];
         }
         Err(error) => return vec![Trial::test(backend, || Err(error.into()))],

@@ -8,6 +8,7 @@ mod io;
 mod kv;
 mod measure;
 mod open;
+mod page;
 mod pool;
 mod report;
 mod rig;

@@ -53,7 +53,7 @@ impl Open {
             verified: Some("each handle of a batch reads its own object's bytes"),
             rounds: &rounds,
         };
-        Ok(report.print(&rig, self.storage.format)?)
+        Ok(report.print(&rig, &self.storage.outputs)?)
     }
 
     fn round(&self, rig: &Rig) -> Result<Measurement> {

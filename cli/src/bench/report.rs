@@ -1,13 +1,13 @@
-//! A benchmark's figures, with all that is needed to judge them, as text or JSON.
+//! A benchmark's figures, with all that is needed to judge them.
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tutti::{ByteSize, Result};
 
 use super::measure::Measurement;
+use super::page::{Chart, Outputs, Page};
 use super::rig::Rig;
 use super::system::System;
-use crate::output::{Format, table};
 
 const QUANTILES: [(&str, &str, f64); 3] =
     [("p50", "median", 0.5), ("p99", "p99", 0.99), ("p999", "p99.9", 0.999)];
@@ -28,7 +28,7 @@ pub(super) struct Report<'a, P> {
 }
 
 impl<P: Serialize> Report<'_, P> {
-    pub(super) fn print(&self, rig: &Rig, format: Format) -> Result<()> {
+    pub(super) fn print(&self, rig: &Rig, outputs: &Outputs) -> Result<()> {
         let system = System::describe(&rig.runtime, &rig.backend.id, &rig.drives)?;
         let total = Measurement::total(self.rounds);
         let json = json!({
@@ -42,20 +42,57 @@ impl<P: Serialize> Report<'_, P> {
             "rounds": self.rounds.iter().map(|round| self.json(round)).collect::<Vec<_>>(),
             "summary": self.json(&total),
         });
-        format.print(&json, || {
-            let verdict = match self.verified {
-                Some(what) => format!("Verified: {what}.\n"),
-                None => "Not verified: the bytes were not compared.\n".into(),
-            };
-            [self.setting(rig, &system), self.figures(&total), verdict].join("\n")
-        })
+        let page = Page {
+            workload: self.workload,
+            setting: self.setting(rig, &system),
+            figures: self.figures(&total),
+            number_columns: (1..=self.rounds.len() + 1).collect(),
+            verdict: match self.verified {
+                Some(what) => format!("Verified: {what}."),
+                None => "Not verified: the bytes were not compared.".into(),
+            },
+            charts: self.charts(&total),
+            json,
+        };
+        page.publish(outputs)
+    }
+
+    fn charts(&self, total: &Measurement) -> Vec<Chart> {
+        let by_round = |title: String, figure: fn(&Measurement) -> f64| {
+            let bars = self
+                .rounds
+                .iter()
+                .zip(1..)
+                .map(|(m, number)| (format!("Round {number}"), figure(m)));
+            Chart { title, bars: bars.collect() }
+        };
+        let rate = match total.bytes {
+            0 => {
+                by_round(format!("{} per second", self.operations), |m| m.per_second(m.operations))
+            }
+            _ => by_round("Throughput, GB/s".into(), |m| m.per_second(m.bytes) / 1e9),
+        };
+        let latencies = QUANTILES.map(|(_, name, at)| (name.into(), total.latencies.micros(at)));
+        let drives = total
+            .drive_bytes
+            .iter()
+            .map(|(name, &bytes)| (name.clone(), total.per_second(bytes) / 1e9));
+        let mut charts =
+            vec![rate, Chart { title: format!("{}, us", self.latency_of), bars: latencies.into() }];
+        charts.extend(
+            (drives.len() > 1).then(|| Chart {
+                title: "Seen at each drive, GB/s".into(),
+                bars: drives.collect(),
+            }),
+        );
+        charts
     }
 
     fn json(&self, measured: &Measurement) -> Value {
         measurement_json(measured, self.verified.is_some())
     }
 
-    fn setting(&self, rig: &Rig, system: &System) -> String {
+    fn setting(&self, rig: &Rig, system: &System) -> Vec<Vec<String>> {
         let mut rows = Vec::new();
         let mut row = |label: &str, text: String| rows.push(vec![label.to_owned(), text]);
         for (index, line) in self.description.iter().enumerate() {
@@ -76,10 +113,10 @@ impl<P: Serialize> Report<'_, P> {
             row("Drive", format!("{}, {filesystem} on {device}{model}", drive.directory));
         }
         rows.extend(system.machine_rows());
-        table(&rows, &[])
+        rows
     }
 
-    fn figures(&self, total: &Measurement) -> String {
+    fn figures(&self, total: &Measurement) -> Vec<Vec<String>> {
         let names = (1..=self.rounds.len()).map(|number| format!("Round {number}"));
         let mut rows = vec![[String::new()].into_iter().chain(names).collect::<Vec<_>>()];
         rows[0].push("Overall".into());
@@ -104,7 +141,7 @@ impl<P: Serialize> Report<'_, P> {
         for (index, extra) in total.extras.iter().enumerate() {
             row(extra.label.into(), &|m| m.extras[index].value / extra.unit);
         }
-        table(&rows, &Vec::from_iter(1..rows[0].len()))
+        rows
     }
 }
 

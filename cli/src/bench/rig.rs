@@ -12,11 +12,12 @@ use tutti::{
 
 use super::data::{POISON, Pattern};
 use super::measure::Measurement;
+use super::page::Outputs;
 use super::pool::Place;
 use super::system::{self, Drive};
 use crate::failure::{Failure, Outcome};
 use crate::objects::backend_of;
-use crate::output::{self, Format};
+use crate::output;
 use crate::temporary::{self, Temporary};
 use crate::{gpu, interrupt};
 
@@ -37,7 +38,7 @@ pub(super) struct Storage {
     #[arg(long = "directory", value_name = "DIRECTORY")]
     pub(super) directories: Vec<PathBuf>,
     #[command(flatten)]
-    pub(super) format: Format,
+    pub(super) outputs: Outputs,
 }
 
 #[derive(clap::Args, serde::Serialize)]

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use tutti::{Batch, Memory, MemoryKind, Stream};
-use tutti_kernels::{Kernels, pattern};
+use tutti_kernels::{Graph, Kernels, pattern};
 
 use crate::fault::{Checked, Fault, skip};
 use crate::fixture::Fixture;
@@ -65,15 +65,36 @@ impl<'a> Lane<'a> {
         requests: usize,
         scratch: &Memory,
     ) -> Checked<Vec<u32>> {
-        let mut bytes = vec![0; 4 * (1 + requests)];
-        assert!(bytes.len() <= scratch.len());
+        let bytes = 4 * (1 + requests);
+        assert!(bytes <= scratch.len());
         let from = batch.device_status();
         let from = from.ok_or_else(|| Fault::failed("a batch on a stream has no device status"))?;
         // SAFETY: `scratch` is as in `fill`. The batch has a word for itself and for each request,
         // and it is borrowed until the stream has been synchronized.
-        unsafe { self.kernels.copy(&self.stream, from.cast(), address(scratch), bytes.len()) }?;
+        unsafe { self.kernels.copy(&self.stream, from.cast(), address(scratch), bytes) }?;
+        self.words(scratch, 1 + requests)
+    }
+
+    pub(super) fn capture(&self, work: impl FnOnce() -> Checked) -> Checked<Graph> {
+        let mut worked = Ok(());
+        let graph = self.kernels.capture(&self.stream, || {
+            worked = work();
+            Ok(())
+        });
+        worked.and_then(|()| Ok(graph?))
+    }
+
+    /// The graph's memory must still be allocated.
+    pub(super) fn replay(&self, graph: &Graph) -> Checked {
+        // SAFETY: checks capture only kernels on device memory, which they keep until they end.
+        Ok(unsafe { graph.replay(&self.stream) }?)
+    }
+
+    /// The first words of `memory`, once the stream has been waited for.
+    pub(super) fn words(&self, memory: &Memory, count: usize) -> Checked<Vec<u32>> {
+        let mut bytes = vec![0; 4 * count];
         self.stream.synchronize()?;
-        scratch.copy_to(0, &mut bytes)?;
+        memory.copy_to(0, &mut bytes)?;
         Ok(bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect())
     }
 }

@@ -4,10 +4,19 @@ mod bytes;
 mod device;
 mod order;
 mod pending;
+mod prepared;
 mod refusals;
+mod shortcuts;
 mod threads;
 
 use crate::case::Case;
 
-pub(crate) const GROUPS: &[&[Case]] =
-    &[bytes::CASES, order::CASES, pending::CASES, threads::CASES, refusals::CASES];
+pub(crate) const GROUPS: &[&[Case]] = &[
+    bytes::CASES,
+    order::CASES,
+    pending::CASES,
+    threads::CASES,
+    refusals::CASES,
+    shortcuts::CASES,
+    prepared::CASES,
+];

@@ -1,6 +1,7 @@
 //! The checks that need no GPU. Each module is a group, and each function a check.
 
 mod batches;
+mod blocks;
 mod bytes;
 mod capabilities;
 mod lifecycle;
@@ -13,6 +14,8 @@ mod sizes;
 mod threads;
 mod waiting;
 
+pub(crate) use blocks::strided_and_paged;
+
 use crate::case::Case;
 
 pub(crate) const GROUPS: &[&[Case]] = &[
@@ -21,6 +24,7 @@ pub(crate) const GROUPS: &[&[Case]] = &[
     bytes::CASES,
     sizes::CASES,
     batches::CASES,
+    blocks::CASES,
     memory::CASES,
     waiting::CASES,
     queue::CASES,

@@ -91,10 +91,10 @@ impl Engines {
             ))
         };
         let first = match choice {
-            EngineChoice::Auto | EngineChoice::IoUring => engines.ring()?,
+            // cuFile is for device memory, and the rest goes as it would without it.
+            EngineChoice::Auto | EngineChoice::IoUring | EngineChoice::Cufile => engines.ring()?,
             EngineChoice::Threads => None,
             EngineChoice::Passthrough => return Err(absent("passthrough")),
-            EngineChoice::Cufile => return Err(absent("cufile")),
         };
         engines.uses_rings = first.is_some();
         engines.first = Mutex::new(first);

@@ -12,11 +12,14 @@ use rustix_futex_sync::Mutex;
 use tutti_sdk::{Code, Error};
 
 use super::{File, Files};
+use crate::cufile::{Library, Registered};
 use crate::engine::Ring;
 use crate::sys::LockFd;
 
 /// An open descriptor. The cache closes it only when nothing else holds it.
 pub(crate) struct Handle {
+    /// Before the descriptor, so that it is dropped first.
+    cufile: OnceLock<tutti_sdk::Result<Registered>>,
     fd: OwnedFd,
     /// Never reused, unlike the descriptor's number.
     pub(crate) id: u64,
@@ -34,6 +37,7 @@ impl Handle {
     pub(super) fn new(fd: OwnedFd, table: &Arc<Files>, owner: Weak<File>) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
+            cufile: OnceLock::new(),
             fd,
             id: NEXT_ID.fetch_add(1, Relaxed),
             side: OnceLock::new(),
@@ -48,6 +52,10 @@ impl Handle {
         let mut rings = self.rings.lock();
         rings.retain(|ring| ring.strong_count() > 0);
         rings.push(Arc::downgrade(ring));
+    }
+
+    pub(crate) fn in_cufile(&self, library: &'static Library) -> tutti_sdk::Result<&Registered> {
+        self.cufile.get_or_init(|| library.register(self.as_fd())).as_ref().map_err(Error::clone)
     }
 
     pub(super) fn side(&self) -> io::Result<&LockFd> {

@@ -1,10 +1,12 @@
 //! Opening a regular file for direct I/O, and learning its rules, in two system calls.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, AtFlags, FileType, OFlags, StatxFlags};
 use rustix::io::Errno;
+use rustix_futex_sync::Mutex;
 
 use crate::Place;
 
@@ -24,10 +26,25 @@ pub(crate) struct Alignment {
     pub(crate) memory: u32,
     /// Of what the page cache writes back.
     pub(crate) page: u32,
+    /// Scattered runs of memory shorter than this are faster gathered in a bounce buffer.
+    pub(crate) run: u32,
 }
 
 impl Alignment {
-    pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1 };
+    pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1, run: 1 };
+}
+
+/// An NVMe drive takes a list of pages at full speed. A virtio disk's host works for each entry, and
+/// gives scattered pages a third of its rate.
+fn run_bytes_min(device: u64) -> u32 {
+    static KNOWN: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
+    let look = || {
+        let link = format!("/sys/dev/block/{}:{}", fs::major(device), fs::minor(device));
+        let is_virtio = |path: std::path::PathBuf| path.to_string_lossy().contains("/virtio");
+        if std::fs::read_link(link).is_ok_and(is_virtio) { 16 << 10 } else { 1 }
+    };
+    // A forked child may find the lock taken for good.
+    KNOWN.try_lock().map_or_else(look, |mut known| *known.entry(device).or_insert_with(look))
 }
 
 /// Whether a file's bytes pass through the page cache.
@@ -124,7 +141,7 @@ impl Opened {
             birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             size: stat.stx_size,
             alignment: match direct && usable {
-                true => Alignment { block, memory, page },
+                true => Alignment { block, memory, page, run: run_bytes_min(inode.0) },
                 false => Alignment::NONE,
             },
         })

@@ -2,11 +2,12 @@
 
 use std::io;
 
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 
 use super::plan::BOUNCE_BYTES_MAX;
 
 const BUFFERS: usize = 32;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// One queue's buffers. Only those that are used take up memory.
 pub(super) struct BouncePool {
@@ -17,8 +18,10 @@ pub(super) struct BouncePool {
 
 impl BouncePool {
     pub(super) fn new() -> io::Result<Self> {
-        let mut pages = MmapMut::map_anon((BUFFERS + 1) * BOUNCE_BYTES_MAX)?;
-        let first = (pages.as_mut_ptr() as usize).next_multiple_of(BOUNCE_BYTES_MAX);
+        let mut pages = MmapMut::map_anon(BUFFERS * BOUNCE_BYTES_MAX + HUGE_PAGE_BYTES)?;
+        // This only helps speed: a buffer is then one segment to the drive.
+        let _ = pages.advise(Advice::HugePage);
+        let first = (pages.as_mut_ptr() as usize).next_multiple_of(HUGE_PAGE_BYTES);
         let free = (0..BUFFERS).map(|index| first + index * BOUNCE_BYTES_MAX).collect();
         Ok(Self { _pages: pages, free })
     }

@@ -57,8 +57,8 @@ impl Piece {
     }
 
     /// The route of the first bytes, and how many take it. Only writes need `file_size`.
-    fn first_route(&self, file_size: u64) -> (Route, usize) {
-        let Alignment { block, memory, page } = self.alignment;
+    fn first_route(&self, file_size: u64, gathers: bool) -> (Route, usize) {
+        let Alignment { block, memory, page, .. } = self.alignment;
         let (block, mut length) = (block as usize, self.length);
         let writes = self.direction == Direction::Write;
         if writes && file_size as usize & (block - 1) != 0 {
@@ -68,7 +68,8 @@ impl Piece {
             }
         }
         let within = self.offset as usize & (block - 1);
-        let memory_fits = self.address.wrapping_sub(within) & (memory as usize - 1) == 0;
+        let memory_fits =
+            !gathers && self.address.wrapping_sub(within) & (memory as usize - 1) == 0;
         if !writes && !memory_fits {
             (Route::Bounce, length.min(BOUNCE_BYTES_MAX - within))
         } else if within != 0 || length < block {
@@ -78,6 +79,13 @@ impl Piece {
         } else {
             (Route::Bounce, (length & !(block - 1)).min(BOUNCE_BYTES_MAX))
         }
+    }
+
+    /// Whether `next` follows it in the file but not in memory, and both are short.
+    fn is_scattered_from(&self, next: &Self) -> bool {
+        self.length.max(next.length) < self.alignment.run as usize
+            && (self.file, self.direction, self.end()) == (next.file, next.direction, next.offset)
+            && self.address + self.length != next.address
     }
 
     /// The range of the file that a command for just this piece would cover.
@@ -119,10 +127,14 @@ impl Planner {
         self.commands.clear();
         pieces
             .sort_unstable_by_key(|piece| (piece.drive, piece.direction, piece.file, piece.offset));
-        for mut rest in pieces.iter().copied() {
+        let mut follows_apart = false;
+        for (index, mut rest) in pieces.iter().copied().enumerate() {
+            let leads_apart =
+                pieces.get(index + 1).is_some_and(|next| rest.is_scattered_from(next));
+            let gathers = std::mem::replace(&mut follows_apart, leads_apart) || leads_apart;
             let Some(file_size) = admit(&rest) else { continue };
             while rest.length > 0 {
-                let (route, length) = rest.first_route(file_size);
+                let (route, length) = rest.first_route(file_size, gathers);
                 self.add(Piece { length, ..rest }, route);
                 rest = rest.skip(length);
             }

@@ -1,9 +1,14 @@
 //! Batches that are ordered on a GPU stream, and staged for backends that know only host memory.
 //!
-//! `ring` is the protocol and makes no CUDA calls; `cuda` makes them all. This file joins the two.
+//! `ring` is the protocol and makes no CUDA calls; `cuda` makes them all. The other files join the
+//! two: `once` for submitted batches, `prepared` and `list` for those that repeat.
 #![allow(unsafe_code)]
 
 mod cuda;
+mod list;
+mod once;
+mod pins;
+mod prepared;
 mod ring;
 
 use std::sync::Arc;
@@ -15,29 +20,50 @@ use crossbeam_channel::Sender;
 use cuda::Kernel;
 pub use cuda::{Accelerator, Stream, accelerators};
 pub(crate) use cuda::{Device, DeviceAllocation, PinnedPages};
+pub use list::ListEntry;
+pub(crate) use pins::{Pin, PinUse, Pins};
+pub use prepared::Prepared;
 pub(crate) use ring::Board;
-use ring::{Arena, Boards, Event, Flight, Plan, Poller, STAGING_BYTES};
+use ring::{Arena, Block, Boards, Drives, Event, Poller, STAGING_BYTES, Slots, Station};
 use rustix_futex_sync::Mutex;
 
-use crate::io::{Admission, Backend, BatchState, Op};
+use crate::io::{Backend, OnDone, Op, Tally};
 use crate::memory::Region;
 use crate::runtime::shared::Shared;
-use crate::{MemoryKind, Outcome, Result, threads};
+use crate::{MemoryKind, Result, threads};
 
 /// How long a started batch may go without any of its transfers ending.
 const STALL_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Gpu {
     pub(crate) device: Arc<Device>,
-    kernel: Kernel,
+    backends: Vec<Arc<Backend>>,
+    kernel: Arc<Kernel>,
     boards: Arc<Boards>,
-    /// The device address of the first staging slot.
-    slots: usize,
+    tables: Arc<Block>,
     /// Keeps the slots mapped until the backends have stopped.
-    staging: Arc<Region>,
+    staging: Option<Arc<Region>>,
     events: Sender<Event>,
-    next_flight: AtomicU64,
+    next_station: AtomicU64,
     threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+struct Backends {
+    all: Vec<Arc<Backend>>,
+    staging: Arc<Region>,
+}
+
+impl Drives for Backends {
+    fn issue(&self, mut ops: Vec<Op>, staging: Option<usize>, on_done: OnDone) {
+        if let Some(slot) = staging.map(|offset| self.staging.address + offset) {
+            ops.iter_mut().for_each(|op| op.set_memory(&self.staging, slot + op.raw.address));
+        }
+        self.all[ops[0].backend as usize].run(ops, on_done);
+    }
+
+    fn count(&self, backend: u32, tally: &Tally) {
+        self.all[backend as usize].totals.add(tally, true);
+    }
 }
 
 impl Gpu {
@@ -46,31 +72,27 @@ impl Gpu {
         shared: &Arc<Shared>,
         backends: Vec<Arc<Backend>>,
     ) -> Result<Self> {
+        let boards = Boards::new(arenas(device.clone()))?;
         let pages = PinnedPages::new(&device, STAGING_BYTES)?;
-        let (address, slots) = (pages.address(), pages.device_address()?);
+        let (address, slots) = (pages.address(), Slots::new(&boards, pages.device_address())?);
         let staging =
             Region::new(shared, address, STAGING_BYTES, MemoryKind::Pinned, Box::new(pages));
         let staging = Arc::new(staging);
         let (events, inbox) = crossbeam_channel::unbounded();
         let gpu = Self {
-            kernel: Kernel::load(&device)?,
-            boards: Boards::new(arenas(device.clone()))?,
+            kernel: Arc::new(Kernel::load(&device)?),
             device,
-            slots,
-            staging: staging.clone(),
+            backends: backends.clone(),
+            boards,
+            tables: slots.tables(),
+            staging: Some(staging.clone()),
             events: events.clone(),
-            next_flight: AtomicU64::new(0),
+            next_station: AtomicU64::new(0),
             threads: Mutex::default(),
         };
         let worry = gpu.start_watchdog()?;
-        let issue = Box::new(move |mut ops: Vec<Op>, slot: Option<usize>, on_done| {
-            if let Some(slot) = slot {
-                ops.iter_mut()
-                    .for_each(|op| op.set_memory(&staging, address + slot + op.raw.address));
-            }
-            backends[ops[0].backend as usize].run(ops, on_done);
-        });
-        let poller = Poller::new(issue, events, worry, STALL_LIMIT);
+        let drives = Box::new(Backends { all: backends, staging });
+        let poller = Poller::new(slots, drives, events, worry, STALL_LIMIT);
         let cpus = shared.placement.gpu_thread.as_ref();
         let thread = threads::spawn_io("tutti-gpu", cpus, move || poller.run(&inbox));
         gpu.threads.lock().push(thread.inspect_err(|_| gpu.stop())?);
@@ -84,52 +106,31 @@ impl Gpu {
         let (device, events) = (self.device.clone(), self.events.clone());
         let thread = threads::spawn("tutti-gpu-watch", move || {
             for error in worries.iter().filter_map(|()| device.check_alive().err()) {
-                let _ = events.send(Event::KernelLost { flight: None, error });
+                let _ = events.send(Event::KernelLost { station: None, error });
             }
         })?;
         self.threads.lock().push(thread);
         Ok(worry)
     }
 
-    /// Hands the batch to the poller, and only then launches its kernel, as a launch may block
-    /// until the kernel has ended.
-    pub(crate) fn submit(
-        &self,
-        stream: &Stream,
-        admission: Admission,
-        state: Arc<BatchState>,
-    ) -> Result<Arc<Board>> {
-        let stream = stream.for_launch(&self.device)?;
-        let Admission { ops, holds, requests, rejected, .. } = admission;
-        let plan = Plan::new(ops)?;
-        let board = Arc::new(Board::new(&self.boards, &plan, requests)?);
-        for backend in holds.backends() {
-            backend.totals.stream_batches.fetch_add(1, Relaxed);
-        }
-        let (ended, staging) = (state.clone(), self.staging.clone());
-        let flight = Flight::new(plan, board.clone(), rejected, move |report| {
-            if !report.abandoned.is_empty() {
-                std::mem::forget(staging);
-            }
-            holds.release(&report);
-            ended.finish(Outcome::new(requests, report));
-        });
-        let id = self.next_flight.fetch_add(1, Relaxed);
-        self.send(Event::Submitted(id, Box::new(flight)));
-        // SAFETY: `for_launch` checked the stream. The flight keeps the board and the requests'
-        // memory until the kernel has finished or is lost, and its pass keeps the slots.
-        if let Err(error) = unsafe { self.kernel.launch(stream, board.launch(self.slots)) } {
-            self.send(Event::KernelLost { flight: Some(id), error: error.clone() });
-            // A refused batch must leave its memory free.
-            drop(state.wait(Duration::MAX));
-            return Err(error);
-        }
-        Ok(board)
+    fn board(&self, requests: usize, blocks: u32) -> Result<Arc<Board>> {
+        Board::new(&self.boards, &self.tables, requests, blocks).map(Arc::new)
+    }
+
+    fn open(&self, station: Station) -> u64 {
+        let id = self.next_station.fetch_add(1, Relaxed);
+        self.send(Event::Opened(id, station));
+        id
     }
 
     fn send(&self, event: Event) {
         // The poller stops only when no batch holds a pass, and then it needs no news.
         let _ = self.events.send(event);
+    }
+
+    /// Makes prepared batches let go of the runtime, once their launches on streams have ended.
+    pub(crate) fn close(&self) {
+        self.send(Event::Closing(None));
     }
 
     /// Ends the threads. No batch may remain.
@@ -139,10 +140,17 @@ impl Gpu {
     }
 }
 
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // A plugin that abandoned a request may still use its slot.
+        std::mem::forget(self.staging.take_if(|staging| staging.shared.is_tainted()));
+    }
+}
+
 fn arenas(device: Arc<Device>) -> impl Fn(usize) -> Result<Arena> + Send + Sync {
     move |length| {
         let pages = PinnedPages::new(&device, length)?;
-        let (host, device) = (pages.address(), pages.device_address()?);
+        let (host, device) = (pages.address(), pages.device_address());
         // SAFETY: `pages` keeps this page-aligned memory mapped at both addresses.
         Ok(unsafe { Arena::new(host, device, Box::new(pages)) })
     }

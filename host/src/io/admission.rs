@@ -1,5 +1,6 @@
 //! Checks requests, and takes hold of what they use.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
@@ -8,66 +9,73 @@ use tutti_sdk::abi::RawRequest;
 use super::backend::Booking;
 use super::driver::Driver;
 use super::scheduler::Lease;
-use super::{Backend, BatchState, Op, Outcome, Report, Request};
+use super::{Backend, BatchState, Op, Outcome, Report, Request, Way};
+use crate::gpu::PinUse;
 use crate::memory::{Loan, Purpose};
 use crate::runtime::gate::Pass;
 use crate::runtime::shared::Shared;
 use crate::target::Use;
-use crate::{Capability, Code, Direction, Error, Result};
+use crate::{Code, Direction, Error, Memory, MemoryKind, Result, Target};
+
+const ANY_BACKEND: usize = usize::MAX;
+const BLOCKS_MAX: usize = 1 << 24;
+/// What a datapath that takes device memory is promised.
+const DEVICE_ALIGNMENT: usize = 4096;
 
 /// Whether a batch is ordered on a GPU stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Route {
     Host,
     Stream,
+    /// On a stream, any number of times.
+    Prepared,
 }
 
-/// Checks one request, in the order that decides which fault is reported.
+/// Checks one request, in the order that decides which fault is reported. The op has yet to be
+/// shifted to each of its blocks.
 pub(super) fn check(shared: &Arc<Shared>, request: &Request<'_>, route: Route) -> Result<Op> {
-    let Request { direction, offset, start, end, checksum, .. } = *request;
+    let Request { direction, offset, start, end, checksum, background, blocks, .. } = *request;
+    if !(1..=BLOCKS_MAX).contains(&blocks.count) || blocks.count > 1 && checksum {
+        return Err(Code::InvalidArgument.error(format!(
+            "it has {} blocks; give it 1 to {BLOCKS_MAX}, and only one if it has a checksum",
+            blocks.count
+        )));
+    }
     if end <= start {
         return Err(Code::InvalidArgument
             .error(format!("the memory range {start}..{end} is empty; move at least one byte")));
     }
     let (object, claim) = (request.target.object()?, request.memory.claim()?);
-    if !Arc::ptr_eq(&object.backend.shared, shared) || !Arc::ptr_eq(&claim.region.shared, shared) {
-        return Err(Code::InvalidArgument
-            .error("the target or the memory is another runtime's; get both from this one"));
-    }
+    expect_ours(shared, &object.backend.shared).and(expect_ours(shared, &claim.region.shared))?;
     let length = end - start;
-    let address = claim.locate(start, length)?;
-    object.check_range(offset, length as u64)?;
+    let (reach, memory_reach) = blocks.reach();
+    let address = claim.locate(start.saturating_add(memory_reach), length)? - memory_reach;
+    object.check_range(offset.saturating_add(reach), length as u64)?;
     if claim.region.kind.needs_stream() && route == Route::Host {
         return Err(
             Code::Unsupported.error("GPU memory needs a stream to order its I/O; use `submit_on`")
         );
     }
-    let (needs, flags) = match direction {
-        Direction::Read => (Capability::READ, 0),
-        Direction::Write => (Capability::WRITE, RawRequest::WRITE),
-    };
-    object.backend.require(needs)?;
+    object.backend.allow(direction)?;
     object.backend.check_grant()?;
-    let (region, target) = (&claim.region, object.token);
-    let raw = RawRequest {
-        tag: 0,
-        target,
-        offset,
-        address,
-        length,
-        region_id: region.id,
-        region_address: region.address,
-        region_length: region.length,
-        flags,
-    };
-    let backend = object.backend.index as u32;
-    Ok(Op { raw, backend, checksum, on_device: region.kind.needs_stream() })
+    let mut op = Op { backend: object.backend.index as u32, checksum, background, ..Op::BLANK };
+    (op.raw.target, op.raw.offset, op.raw.length) = (object.token, offset, length);
+    op.set_direction(direction);
+    op.set_memory(&claim.region, address);
+    Ok(op)
+}
+
+fn expect_ours(ours: &Arc<Shared>, theirs: &Arc<Shared>) -> Result<()> {
+    let fault = "the target or the memory is another runtime's; get both from this one";
+    Arc::ptr_eq(ours, theirs).then_some(()).ok_or_else(|| Code::InvalidArgument.error(fault))
 }
 
 /// Everything that a batch keeps alive. Fields drop in order, the runtime's pass last.
 pub(crate) struct Holds {
     /// Each with the index of the backend that it is for.
     loans: Vec<(usize, Loan)>,
+    /// Before the targets, so that an object which can be resized again is not pinned for us.
+    pins: Vec<Option<PinUse>>,
     targets: Vec<(usize, Use)>,
     bookings: Vec<Booking>,
     _pass: Pass,
@@ -75,9 +83,10 @@ pub(crate) struct Holds {
 
 impl Holds {
     /// Lets go of everything, except what a plugin that abandoned a request may still use.
-    pub(crate) fn release(mut self, report: &Report) {
-        for backend in &report.abandoned {
-            self.loans.extract_if(.., |(user, _)| user == backend).for_each(std::mem::forget);
+    pub(crate) fn release(mut self, abandoned: &BTreeSet<usize>) {
+        for backend in abandoned {
+            let is_at_risk = |(user, _): &mut (usize, _)| [*backend, ANY_BACKEND].contains(user);
+            self.loans.extract_if(.., is_at_risk).for_each(std::mem::forget);
             self.targets.extract_if(.., |(user, _)| user == backend).for_each(std::mem::forget);
         }
     }
@@ -95,13 +104,16 @@ pub(crate) struct Admission {
     pub(crate) requests: usize,
     pub(crate) rejected: Vec<(usize, Error)>,
     route: Route,
+    /// Whether the last of the pins is for the last of the targets.
+    has_sought_pin: bool,
 }
 
 impl Admission {
     pub(crate) fn new(shared: &Shared, requests: usize, route: Route) -> Result<Self> {
-        let (loans, targets, bookings) = Default::default();
-        let holds = Holds { loans, targets, bookings, _pass: shared.gate.enter()? };
-        Ok(Self { ops: Vec::with_capacity(requests), holds, requests, rejected: Vec::new(), route })
+        let (loans, pins, targets, bookings, rejected) = Default::default();
+        let holds = Holds { loans, pins, targets, bookings, _pass: shared.gate.enter()? };
+        let ops = Vec::with_capacity(requests);
+        Ok(Self { ops, holds, requests, rejected, route, has_sought_pin: false })
     }
 
     /// Adds request number `index`, if it is valid. A partial commit passes how many requests each
@@ -117,13 +129,15 @@ impl Admission {
         let (object, claim) = (request.target.object()?, request.memory.claim()?);
         let purpose = Purpose::Transfer(request.direction);
         // Neighbours usually share a target and a memory, and then share the holds too.
-        let Holds { loans, targets, bookings, .. } = &mut self.holds;
+        let Holds { loans, pins, targets, bookings, .. } = &mut self.holds;
         let user = object.backend.index;
         let lent = loans.last().is_some_and(|last| last.0 == user && last.1.covers(claim, purpose));
         let loan = (!lent).then(|| Loan::new(claim, purpose)).transpose()?;
         let used = targets.last().is_some_and(|(_, using)| using.covers(object));
         let using = (!used).then(|| Use::new(object)).transpose()?;
-        if !bookings.iter().any(|booking| booking.backend().index == user) {
+        if self.route != Route::Prepared
+            && !bookings.iter().any(|booking| booking.backend().index == user)
+        {
             bookings.push(Booking::new(&object.backend, accepted.is_some())?);
         }
         if let Some(accepted) = accepted {
@@ -132,9 +146,51 @@ impl Admission {
         }
         loans.extend(loan.map(|loan| (user, loan)));
         targets.extend(using.map(|using| (user, using)));
+        self.has_sought_pin &= used;
+        let has_shortcuts = op.way == Way::Staged && !op.checksum;
+        let may_pin = has_shortcuts && object.backend.is_mapped;
+        if may_pin && !std::mem::replace(&mut self.has_sought_pin, true) {
+            pins.push(object.pinned());
+        }
+        let pinned = pins.last().filter(|_| may_pin).and_then(Option::as_ref);
+        let may_enqueue = has_shortcuts
+            && object.backend.takes_device_memory
+            && (self.route, claim.region.kind) == (Route::Stream, MemoryKind::Device)
+            && !op.background;
         op.raw.tag = index as u64;
-        self.ops.push(op);
+        self.ops.extend((0..request.blocks.count).map(|number| {
+            let (mut op, (shift, memory_shift)) = (op, request.blocks.shift(number));
+            let RawRequest { offset, address, length, .. } = &mut op.raw;
+            (*offset, *address) = (*offset + shift, *address + memory_shift);
+            if may_enqueue
+                && (*offset as usize | *address | *length).is_multiple_of(DEVICE_ALIGNMENT)
+            {
+                op.way = Way::Enqueued;
+            }
+            pinned.map_or(op, |pinned| pinned.shorten(op))
+        }));
         Ok(())
+    }
+
+    /// For a list: holds a target, and gives an op that names it.
+    pub(crate) fn hold_target(&mut self, shared: &Arc<Shared>, target: &Target) -> Result<Op> {
+        let object = target.object()?;
+        expect_ours(shared, &object.backend.shared)?;
+        self.holds.targets.push((object.backend.index, Use::new(object)?));
+        let raw = RawRequest { target: object.token, ..Op::BLANK.raw };
+        Ok(Op { raw, backend: object.backend.index as u32, ..Op::BLANK })
+    }
+
+    /// For a list: lends a memory both ways, to any backend, and gives an op for all of it.
+    pub(crate) fn hold_memory(&mut self, shared: &Arc<Shared>, memory: &Memory) -> Result<Op> {
+        let (claim, mut op) = (memory.claim()?, Op::BLANK);
+        expect_ours(shared, &claim.region.shared)?;
+        for direction in [Direction::Read, Direction::Write] {
+            self.holds.loans.push((ANY_BACKEND, Loan::new(claim, Purpose::Transfer(direction))?));
+        }
+        op.set_memory(&claim.region, claim.address);
+        op.raw.length = claim.length;
+        Ok(op)
     }
 
     /// The index of the backend, if all the requests have the same.
@@ -153,7 +209,7 @@ impl Admission {
             driver.progress(&mut lease, None, |(), op, answer| report.record(op, answer));
         }
         drop(lease);
-        self.holds.release(&report);
+        self.holds.release(&report.abandoned);
         Outcome::new(self.requests, report)
     }
 
@@ -190,7 +246,7 @@ impl Drop for Join {
     fn drop(&mut self) {
         let (report, holds) = std::mem::take(self.gathered.get_mut());
         // Holds go first, so that whoever sees the outcome finds its memory free.
-        holds.into_iter().for_each(|holds| holds.release(&report));
+        holds.into_iter().for_each(|holds| holds.release(&report.abandoned));
         self.state.finish(Outcome::new(self.requests, report));
     }
 }

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Acquire, Ordering::Rela
 use abi_stable::std_types::RArc;
 use tutti_sdk::Limits;
 
+use super::priority::Priority;
 use super::scheduler::Scheduler;
 use crate::assembly::Parts;
 use crate::runtime::shared::{Live, Shared};
-use crate::{BackendInfo, Capability, Code, Error, Result};
+use crate::{BackendInfo, Capability, Code, Direction, Error, Result};
 
 pub(crate) struct Backend {
     /// Its place in the spec.
@@ -17,7 +18,12 @@ pub(crate) struct Backend {
     pub(crate) info: BackendInfo,
     pub(crate) shared: Arc<Shared>,
     pub(crate) totals: Totals,
+    pub(crate) is_mapped: bool,
+    pub(crate) takes_device_memory: bool,
+    /// By direction.
+    transfers: [bool; 2],
     pub(super) limits: Limits,
+    pub(super) priority: Priority,
     pub(super) scheduler: Scheduler,
     /// The number of [`Booking`]s.
     batches: AtomicU64,
@@ -31,6 +37,41 @@ pub(crate) struct Totals {
     pub(crate) bytes_read: AtomicU64,
     pub(crate) bytes_written: AtomicU64,
     pub(crate) stream_batches: AtomicU64,
+    pub(crate) unstaged_bytes: AtomicU64,
+}
+
+/// Requests that have ended, on their way to the [`Totals`].
+#[derive(Default)]
+pub(crate) struct Tally {
+    requests: u64,
+    failed: u64,
+    /// By direction.
+    bytes: [u64; 2],
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, direction: Direction, length: usize, succeeded: bool) {
+        self.requests += 1;
+        self.failed += u64::from(!succeeded);
+        self.bytes[direction as usize] += if succeeded { length as u64 } else { 0 };
+    }
+}
+
+impl Totals {
+    pub(crate) fn add(&self, tally: &Tally, is_unstaged: bool) {
+        let [read, written] = tally.bytes;
+        for (total, amount) in [
+            (&self.requests, tally.requests),
+            (&self.failed_requests, tally.failed),
+            (&self.bytes_read, read),
+            (&self.bytes_written, written),
+            (&self.unstaged_bytes, if is_unstaged { read + written } else { 0 }),
+        ] {
+            if amount > 0 {
+                total.fetch_add(amount, Relaxed);
+            }
+        }
+    }
 }
 
 impl Backend {
@@ -49,7 +90,11 @@ impl Backend {
             };
             Ok(Arc::new(Self {
                 index,
+                is_mapped: info.supports(Capability::MAPPED),
+                takes_device_memory: info.supports(Capability::DEVICE_MEMORY),
+                transfers: [Capability::READ, Capability::WRITE].map(|it| info.supports(it)),
                 info,
+                priority: Priority::new(limits.background_bytes),
                 shared: shared.clone(),
                 totals: Totals::default(),
                 limits: *limits,
@@ -80,8 +125,21 @@ impl Backend {
         )))
     }
 
+    /// `require` for every request, so it looks nothing up.
+    pub(crate) fn allow(&self, direction: Direction) -> Result<()> {
+        match direction {
+            _ if self.transfers[direction as usize] => Ok(()),
+            Direction::Read => self.require(Capability::READ),
+            Direction::Write => self.require(Capability::WRITE),
+        }
+    }
+
+    pub(crate) fn count_stream_batch(&self) {
+        self.totals.stream_batches.fetch_add(1, Relaxed);
+    }
+
     /// Fails once the backend's resource has been revoked. Until then it costs one load.
-    pub(super) fn check_grant(&self) -> Result<()> {
+    pub(crate) fn check_grant(&self) -> Result<()> {
         if !self.revoked.load(Acquire) {
             return Ok(());
         }

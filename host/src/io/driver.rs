@@ -1,7 +1,6 @@
 //! Feeds one plugin queue and reaps it.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use abi_stable::std_types::{RBox, RVec};
@@ -9,7 +8,7 @@ use slab::Slab;
 use tutti_sdk::abi::{RawCompletion, RawRequest};
 
 use super::scheduler::Lease;
-use super::{Backend, Op};
+use super::{Backend, Op, Tally, Way};
 use crate::runtime::shared::answer;
 use crate::{Direction, Error, Result};
 
@@ -30,18 +29,30 @@ impl Answer {
 /// The ops in flight on one queue, each with a `T` that keeps it valid. Once warm it allocates
 /// nothing. It must be empty when dropped or used with another lease.
 pub(super) struct Driver<T> {
-    in_flight: Slab<(Op, T)>,
+    in_flight: Slab<Flying<T>>,
     bytes: usize,
+    background_bytes: usize,
+    /// How many of the ops are reads that are not in the background.
+    reads: usize,
+    /// The keys of background ops whose next slice is due.
+    unsliced: Vec<usize>,
     unsent: Vec<RawRequest>,
     done: RVec<RawCompletion>,
     /// Ops that have ended, held back until the statistics count them.
     ended: Vec<(T, Op, Answer)>,
 }
 
+struct Flying<T> {
+    op: Op,
+    owner: T,
+    /// How many of its bytes the plugin has yet to be given.
+    unsent_bytes: usize,
+}
+
 impl<T> Default for Driver<T> {
     fn default() -> Self {
-        let (in_flight, unsent, done, ended) = Default::default();
-        Self { in_flight, bytes: 0, unsent, done, ended }
+        let (in_flight, unsliced, unsent, done, ended) = Default::default();
+        Self { in_flight, bytes: 0, background_bytes: 0, reads: 0, unsliced, unsent, done, ended }
     }
 }
 
@@ -58,12 +69,36 @@ impl<T> Driver<T> {
         self.bytes
     }
 
+    pub(super) fn background_bytes(&self) -> usize {
+        self.background_bytes
+    }
+
     /// Adds an op for the next [`progress`](Self::progress) to start.
     pub(super) fn push(&mut self, op: Op, owner: T) {
-        assert!(!op.on_device, "plugins take host memory only");
+        assert_eq!(op.way, Way::Host, "queues take host memory only");
+        let unsent_bytes = if op.background { op.raw.length } else { 0 };
         self.bytes += op.raw.length;
-        let tag = self.in_flight.insert((op, owner)) as u64;
-        self.unsent.push(RawRequest { tag, ..op.raw });
+        self.background_bytes += unsent_bytes;
+        self.reads += usize::from(is_urgent(&op));
+        let key = self.in_flight.insert(Flying { op, owner, unsent_bytes });
+        match op.background {
+            true => self.unsliced.push(key),
+            false => self.unsent.push(RawRequest { tag: key as u64, ..op.raw }),
+        }
+    }
+
+    fn slice(&mut self, backend: &Backend) {
+        if self.reads > 0 {
+            backend.priority.note_read();
+        }
+        for key in self.unsliced.drain(..) {
+            let Flying { op: Op { raw, .. }, unsent_bytes, .. } = &mut self.in_flight[key];
+            let sent = raw.length - *unsent_bytes;
+            let (offset, address) = (raw.offset + sent as u64, raw.address + sent);
+            let length = backend.priority.slice(offset, *unsent_bytes);
+            *unsent_bytes -= length;
+            self.unsent.push(RawRequest { tag: key as u64, offset, address, length, ..*raw });
+        }
     }
 
     /// Starts new ops, waits up to `timeout` for one to end, and passes on each that has.
@@ -76,6 +111,7 @@ impl<T> Driver<T> {
         if self.is_empty() {
             return;
         }
+        self.slice(&lease.backend);
         let wait_ns = timeout.and_then(|wait| wait.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
         let polled = match lease.queue() {
             Ok(queue) => {
@@ -101,8 +137,15 @@ impl<T> Driver<T> {
 
     fn reap(&mut self) {
         for RawCompletion { tag, error, abandoned } in self.done.drain(..) {
-            let Some((op, owner)) = self.in_flight.try_remove(tag as usize) else { continue };
+            let Some(flying) = self.in_flight.get(tag as usize) else { continue };
+            if flying.unsent_bytes > 0 && error.is_none() {
+                self.unsliced.push(tag as usize);
+                continue;
+            }
+            let Flying { op, owner, .. } = self.in_flight.remove(tag as usize);
             self.bytes -= op.raw.length;
+            self.background_bytes -= if op.background { op.raw.length } else { 0 };
+            self.reads -= usize::from(is_urgent(&op));
             let result = match error.into_option() {
                 None => Ok(op.checksum.then(|| op.crc32c())),
                 Some(error) => Err(RBox::into_inner(error).into()),
@@ -112,33 +155,26 @@ impl<T> Driver<T> {
     }
 
     fn fail_all(&mut self, error: &Error, abandoned: bool) {
-        self.bytes = 0;
-        let failed = |(op, owner)| (owner, op, Answer { result: Err(error.clone()), abandoned });
+        (self.bytes, self.background_bytes, self.reads) = (0, 0, 0);
+        self.unsliced.clear();
+        let failed = |Flying { op, owner, .. }| {
+            (owner, op, Answer { result: Err(error.clone()), abandoned })
+        };
         self.ended.extend(self.in_flight.drain().map(failed));
     }
 
     fn count(&self, backend: &Backend) {
-        let (mut failed, mut read, mut written) = (0, 0, 0);
+        let mut tally = Tally::default();
         for (_, op, answer) in &self.ended {
-            match (&answer.result, op.direction()) {
-                (Err(_), _) => failed += 1,
-                (Ok(_), Direction::Read) => read += op.raw.length,
-                (Ok(_), Direction::Write) => written += op.raw.length,
-            }
+            tally.add(op.direction(), op.raw.length, answer.result.is_ok());
             if answer.abandoned {
                 backend.shared.taint();
             }
         }
-        let totals = &backend.totals;
-        for (total, amount) in [
-            (&totals.requests, self.ended.len()),
-            (&totals.failed_requests, failed),
-            (&totals.bytes_read, read),
-            (&totals.bytes_written, written),
-        ] {
-            if amount > 0 {
-                total.fetch_add(amount as u64, Relaxed);
-            }
-        }
+        backend.totals.add(&tally, false);
     }
+}
+
+fn is_urgent(op: &Op) -> bool {
+    !op.background && op.direction() == Direction::Read
 }

@@ -29,19 +29,23 @@ pub(super) struct Share {
 
 impl Job {
     /// Cuts `ops` into at most `ways` runs of about equal weight. Runs keep neighbours together, so
-    /// that a queue can merge them.
+    /// that a queue can merge them. Background ops get runs of their own.
     pub(super) fn shares(
-        ops: Vec<Op>,
+        mut ops: Vec<Op>,
         ways: usize,
         on_done: OnDone,
     ) -> impl Iterator<Item = Share> {
+        if !ops.is_sorted_by_key(|op| op.background) {
+            ops.sort_by_key(|op| op.background);
+        }
         let total = weight(&ops);
         let goal = total.div_ceil((total / SHARE_WEIGHT_MIN).clamp(1, ways));
         let job = Arc::new(Self { ops, pending: Mutex::new((Report::default(), Some(on_done))) });
         let mut next = 0;
         std::iter::from_fn(move || {
             let (start, mut taken) = (next, 0_usize);
-            while next < job.ops.len() && taken < goal {
+            let is_alike = |op: &Op| op.background == job.ops[start].background;
+            while job.ops.get(next).is_some_and(is_alike) && taken < goal {
                 taken = taken.saturating_add(job.ops[next].weight());
                 next += 1;
             }

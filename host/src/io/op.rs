@@ -18,17 +18,53 @@ pub(crate) struct Op {
     pub(crate) raw: RawRequest,
     pub(crate) backend: u32,
     pub(crate) checksum: bool,
-    /// The memory is the GPU's, so the op must be staged before a plugin sees it.
-    pub(crate) on_device: bool,
+    pub(crate) background: bool,
+    pub(crate) way: Way,
+}
+
+/// How an op's bytes get between its object and its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Way {
+    /// The memory is the host's, so a plugin's queue takes the op as it is.
+    Host,
+    /// The object is pinned, so the kernel copies. The op's `offset` is its bytes' device address.
+    InPlace,
+    /// Through a staging slot.
+    Staged,
+    /// The plugin puts it on the stream.
+    Enqueued,
 }
 
 impl Op {
+    /// A read that has yet to be given its target and its memory.
+    pub(crate) const BLANK: Self = Self {
+        raw: RawRequest {
+            tag: 0,
+            target: 0,
+            offset: 0,
+            address: 0,
+            length: 0,
+            region_id: 0,
+            region_address: 0,
+            region_length: 0,
+            flags: 0,
+        },
+        backend: 0,
+        checksum: false,
+        background: false,
+        way: Way::Host,
+    };
+
     pub(crate) fn index(&self) -> usize {
         self.raw.tag as usize
     }
 
     pub(crate) fn direction(&self) -> Direction {
-        if self.raw.flags & RawRequest::WRITE == 0 { Direction::Read } else { Direction::Write }
+        self.raw.direction()
+    }
+
+    pub(crate) fn set_direction(&mut self, direction: Direction) {
+        self.raw.flags = if direction == Direction::Write { RawRequest::WRITE } else { 0 };
     }
 
     /// A measure of the work, for spreading it evenly.
@@ -41,12 +77,12 @@ impl Op {
         self.raw.region_id = region.id;
         self.raw.region_address = region.address;
         self.raw.region_length = region.length;
-        self.on_device = region.kind.needs_stream();
+        self.way = if region.kind.needs_stream() { Way::Staged } else { Way::Host };
     }
 
     /// The CRC32C of the op's host memory, which must still be held.
     pub(crate) fn crc32c(&self) -> u32 {
-        assert!(!self.on_device);
+        assert_eq!(self.way, Way::Host);
         // Overlapping requests may be changing these bytes, so they are copied and never borrowed.
         // The copy stays in the first-level cache.
         let mut window = [0; 16 << 10];

@@ -58,6 +58,11 @@ impl Queue<'_> {
         let Inner { driver, lease: Lease { backend, .. }, .. } = self.inner.get_mut()?;
         backend.shared.gate.check_open()?;
         let mut op = check(&backend.shared, &request, Route::Host)?;
+        if request.blocks.count > 1 {
+            return Err(Code::Unsupported.error("a queue takes single blocks; use `submit`"));
+        }
+        let (_, memory_shift) = request.blocks.shift(0);
+        op.raw.address += memory_shift;
         if op.backend as usize != backend.index {
             return Err(Code::InvalidArgument.error(format!(
                 "{} is not in this queue's backend; use a queue of its own scheme",

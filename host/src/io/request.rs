@@ -18,6 +18,35 @@ pub struct Request<'a> {
     pub(super) start: usize,
     pub(super) end: usize,
     pub(super) checksum: bool,
+    pub(super) background: bool,
+    pub(super) blocks: Blocks<'a>,
+}
+
+/// How a request repeats.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Blocks<'a> {
+    pub(super) count: usize,
+    object_stride: u64,
+    memory_stride: usize,
+    /// Each block's place in memory, in strides. If empty, that is its number.
+    pages: &'a [u32],
+}
+
+impl Blocks<'_> {
+    const ONE: Self = Self { count: 1, object_stride: 0, memory_stride: 0, pages: &[] };
+
+    /// How far block `number` is from the request's own ranges, in the object and in memory.
+    pub(super) fn shift(&self, number: usize) -> (u64, usize) {
+        let page = self.pages.get(number).map_or(number, |&page| page as usize);
+        (self.object_stride.saturating_mul(number as u64), self.memory_stride.saturating_mul(page))
+    }
+
+    /// The most that `shift` gives. There must be a block.
+    pub(super) fn reach(&self) -> (u64, usize) {
+        let farthest = self.pages.iter().enumerate().max_by_key(|&(_, page)| page);
+        let last = self.shift(self.count - 1);
+        (last.0, farthest.map_or(last.1, |(number, _)| self.shift(number).1))
+    }
 }
 
 impl<'a> Request<'a> {
@@ -60,7 +89,31 @@ impl<'a> Request<'a> {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => memory.len(),
         };
-        Self { direction, target, offset, memory, start, end, checksum: false }
+        let (checksum, background, blocks) = (false, false, Blocks::ONE);
+        Self { direction, target, offset, memory, start, end, checksum, background, blocks }
+    }
+
+    /// Makes it `count` blocks of the same length, each these strides on from the one before.
+    ///
+    /// It stays one request with one result. It can have 2^24 blocks, but no checksum, and a
+    /// [`Queue`](crate::Queue) does not take it.
+    #[must_use]
+    pub fn strided(self, count: usize, object_stride: u64, memory_stride: usize) -> Self {
+        Self { blocks: Blocks { count, object_stride, memory_stride, pages: &[] }, ..self }
+    }
+
+    /// Like [`strided`](Self::strided), for a paged cache and its block table: block `n` is
+    /// `pages[n] * memory_stride` bytes on from the request's range of memory.
+    #[must_use]
+    pub fn paged(self, pages: &'a [u32], object_stride: u64, memory_stride: usize) -> Self {
+        Self { blocks: Blocks { count: pages.len(), object_stride, memory_stride, pages }, ..self }
+    }
+
+    /// Lets the backend's other reads go first. While it has any, background requests trickle to
+    /// the drives; otherwise they run at full speed.
+    #[must_use]
+    pub fn in_background(self) -> Self {
+        Self { background: true, ..self }
     }
 
     /// Also computes the CRC32C of the bytes moved, for [`Outcome::checksum`](crate::Outcome).

@@ -69,15 +69,25 @@ impl Backend {
     /// Serves `ops` on the backend's threads, then calls `on_done` on one of them.
     pub(crate) fn run(self: &Arc<Self>, ops: Vec<Op>, on_done: OnDone) {
         let ways = self.limits.queues_per_batch.min(self.limits.queues) as usize;
-        let shares: Vec<_> = Job::shares(ops, ways, on_done).collect();
+        self.offer(Job::shares(ops, ways, on_done).collect());
+    }
+
+    pub(super) fn offer(self: &Arc<Self>, shares: VecDeque<Share>) {
         let mut state = self.scheduler.state.lock();
-        state.shares.extend(shares);
+        for share in shares {
+            // Those that wait for a queue are in order of priority too.
+            let is_background = |share: &Share| share.job.ops[share.ops.start].background;
+            let at =
+                state.shares.partition_point(|other| is_background(other) <= is_background(&share));
+            state.shares.insert(at, share);
+        }
         self.call_workers(&mut state);
     }
 
     /// A queue for the caller to run `ops` on, if one is free and they are not worth spreading.
     pub(crate) fn lease_for(self: &Arc<Self>, ops: &[Op]) -> Option<Lease> {
-        if ops.len() > 1 && weight(ops) >= 2 * SHARE_WEIGHT_MIN {
+        let is_large = ops.len() > 1 && weight(ops) >= 2 * SHARE_WEIGHT_MIN;
+        if is_large || ops.iter().any(|op| op.background) {
             return None;
         }
         let mut state = self.scheduler.state.lock();

@@ -21,7 +21,7 @@ pub use submit::Submission;
 
 use crate::assembly::Assembly;
 use crate::fork::Local;
-use crate::gpu::{Device, Gpu};
+use crate::gpu::{Device, Gpu, Pins};
 use crate::io::Backend;
 use crate::{Code, EffectiveSpec, Profile, ResourceInfo, Result, Spec, threads};
 
@@ -67,7 +67,8 @@ impl StorageRuntime {
         let spec = spec.validate()?;
         spec.placement.check_machine()?;
         let device = open_device(&spec)?;
-        let shared = Arc::new(Shared::new(Assembly::build(&spec)?, spec.placement.clone())?);
+        let pins = device.clone().map(Pins::new);
+        let shared = Arc::new(Shared::new(Assembly::build(&spec)?, spec.placement.clone(), pins)?);
         let mut core =
             Core { spec, shared, backends: Vec::new(), gpu: None, stopping: Mutex::new(()) };
         if let Err(error) = core.bring_up(device) {
@@ -137,6 +138,7 @@ impl Core {
     }
 
     fn stop(&self, timeout: Duration) -> Result<()> {
+        self.gpu.iter().for_each(Gpu::close);
         // Outside the lock, so that each caller waits for no longer than its own timeout.
         if let Err(remaining) = self.shared.gate.drain(timeout)
             && !self.shared.is_stopped()

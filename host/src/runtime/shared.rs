@@ -9,6 +9,7 @@ use tutti_sdk::abi::{RawResult, TargetBox};
 
 use super::gate::Gate;
 use crate::assembly::Assembly;
+use crate::gpu::Pins;
 use crate::spec::Placement;
 use crate::threads::Janitor;
 use crate::{Code, Result};
@@ -17,6 +18,8 @@ pub(crate) struct Shared {
     pub(crate) gate: Arc<Gate>,
     pub(crate) janitor: Janitor,
     pub(crate) placement: Placement,
+    /// With a GPU.
+    pub(crate) pins: Option<Pins>,
     /// Set once a plugin has abandoned a request, and so may use its target for ever.
     tainted: AtomicBool,
     /// `None` once stopped. Readers nest, so they must never wait behind the one writer, `stop`.
@@ -36,11 +39,16 @@ pub(crate) fn answer<T>(raw: RawResult<T>) -> Result<T> {
 }
 
 impl Shared {
-    pub(crate) fn new(assembly: Assembly, placement: Placement) -> Result<Self> {
+    pub(crate) fn new(
+        assembly: Assembly,
+        placement: Placement,
+        pins: Option<Pins>,
+    ) -> Result<Self> {
         Ok(Self {
             gate: Arc::default(),
             janitor: Janitor::start()?,
             placement,
+            pins,
             tainted: AtomicBool::new(false),
             live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),
         })
@@ -61,10 +69,15 @@ impl Shared {
         self.tainted.store(true, Ordering::Release);
     }
 
+    pub(crate) fn is_tainted(&self) -> bool {
+        self.tainted.load(Ordering::Acquire)
+    }
+
     /// Closes the targets and takes the components apart. The gate must have been drained.
     pub(crate) fn stop(&self) -> Result<()> {
         let Some(Live { targets, assembly }) = self.live.write().take() else { return Ok(()) };
-        if self.tainted.load(Ordering::Acquire) {
+        self.pins.iter().for_each(Pins::unpin_all);
+        if self.is_tainted() {
             std::mem::forget(targets);
         } else {
             drop(targets);

@@ -38,8 +38,8 @@ impl BackendInfo {
     }
 }
 
-/// One backend's counts since its runtime started. A device request counts once per staging slot
-/// that it passes through.
+/// One backend's counts since its runtime started. A request counts once for each of its blocks,
+/// and on device memory for each 512 KiB chunk that it is in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Statistics {
@@ -59,6 +59,8 @@ pub struct Statistics {
     pub bytes_written: u64,
     /// Batches ordered on a GPU stream that used it. Each was one kernel launch.
     pub stream_batches: u64,
+    /// Bytes that went to or from device memory without staging: in place, or by the plugin.
+    pub unstaged_bytes: u64,
     /// The plugin's own counts.
     pub counters: BTreeMap<String, u64>,
 }
@@ -86,6 +88,7 @@ impl StorageRuntime {
                     bytes_read: totals.bytes_read.load(Relaxed),
                     bytes_written: totals.bytes_written.load(Relaxed),
                     stream_batches: totals.stream_batches.load(Relaxed),
+                    unstaged_bytes: totals.unstaged_bytes.load(Relaxed),
                     counters: plugin.counters,
                 })
             });

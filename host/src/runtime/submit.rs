@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Core, StorageRuntime};
 use crate::io::{Admission, BatchState, Route};
-use crate::{Batch, Outcome, Queue, Request, Result, Stream};
+use crate::{Batch, Memory, Outcome, Prepared, Queue, Request, Result, Stream, Target};
 
 /// What [`StorageRuntime::try_submit`] did with each request.
 #[derive(Debug)]
@@ -36,6 +36,27 @@ impl StorageRuntime {
     pub fn submit_on(&self, stream: &Stream, requests: &[Request<'_>]) -> Result<Batch> {
         let core = self.core()?;
         core.start(core.admit(requests, Route::Stream)?, Some(stream))
+    }
+
+    /// Checks a batch once, for any number of runs on streams or in CUDA graphs. Call it outside
+    /// a capture.
+    pub fn prepare(&self, requests: &[Request<'_>]) -> Result<Prepared> {
+        let core = self.core()?;
+        core.gpu()?.prepare(core.admit(requests, Route::Prepared)?)
+    }
+
+    /// Like [`prepare`](Self::prepare), but each run takes up to `capacity` requests from a list
+    /// that an earlier kernel on its stream has written, at [`Prepared::device_list`].
+    ///
+    /// Entries name `targets` and `memories` by index. One that is out of range fails alone.
+    pub fn prepare_list(
+        &self,
+        targets: &[&Target],
+        memories: &[&Memory],
+        capacity: usize,
+    ) -> Result<Prepared> {
+        let core = self.core()?;
+        core.gpu()?.prepare_list(core.admit(&[], Route::Prepared)?, targets, memories, capacity)
     }
 
     /// Starts the requests that are valid and that their backend has room for, and rejects the

@@ -24,7 +24,8 @@ impl DataPath for Copier {
     type Target = Object;
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::READ, Capability::WRITE, Capability::RESIZE, Capability::DISCARD]
+        use Capability as C;
+        &[C::READ, C::WRITE, C::RESIZE, C::DISCARD, C::MAPPED]
     }
 
     fn limits(&self) -> Limits {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapRaw, RemapOptions, UncheckedAdvice};
 use tutti_sdk::{Destination, Source};
@@ -13,7 +14,7 @@ const GRANULE_BYTES: usize = 64 << 10;
 /// not fit.
 pub(crate) struct Mapping {
     /// Never empty, and all zeros past `length`.
-    pages: MmapRaw,
+    pages: Arc<MmapRaw>,
     length: usize,
 }
 
@@ -23,7 +24,15 @@ impl Mapping {
         // Both only help speed: fewer page faults, and no copy-on-write after a fork.
         let _ = pages.advise(Advice::HugePage);
         let _ = pages.advise(Advice::DontFork);
-        Ok(Self { pages, length })
+        Ok(Self { pages: Arc::new(pages), length })
+    }
+
+    /// Lends the pages, for as long as the loan keeps `company`.
+    pub(crate) fn lend(&self, company: impl Send + Sync + 'static) -> tutti_sdk::Mapping {
+        let owner = (self.pages.clone(), company);
+        // SAFETY: the owner keeps the pages mapped, and while it shares them `zero` keeps them and
+        // `resize` fails.
+        unsafe { tutti_sdk::Mapping::new(self.at(0, self.length), self.length, owner) }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -45,7 +54,7 @@ impl Mapping {
         unsafe { from.copy_to_raw(0, self.at(offset, from.len()), from.len()) }
     }
 
-    /// Zeroes a range, giving its whole pages back to the kernel.
+    /// Zeroes a range, giving its whole pages back to the kernel unless they are lent.
     pub(crate) fn zero(&mut self, offset: usize, length: usize) {
         let end = offset + length;
         let inner_start = offset.next_multiple_of(GRANULE_BYTES).min(end);
@@ -55,6 +64,7 @@ impl Mapping {
         // SAFETY: `at` checked the range, it is whole pages, `&mut self` excludes every other use,
         // and private anonymous pages read as zeros after this advice.
         let freed = inner_length > 0
+            && Arc::get_mut(&mut self.pages).is_some()
             && unsafe {
                 self.pages.unchecked_advise_range(
                     UncheckedAdvice::DontNeed,
@@ -65,14 +75,15 @@ impl Mapping {
             .is_ok();
         let inner_end = inner_start + if freed { inner_length } else { 0 };
         for (start, end) in [(offset, inner_start), (inner_end, end)] {
-            // SAFETY: `at` checks the range, and `&mut self` excludes every other use.
+            // SAFETY: `at` checks the range, and `&mut self` excludes every other thread.
             unsafe { self.at(start, end - start).write_bytes(0, end - start) };
         }
     }
 
     pub(crate) fn resize(&mut self, length: usize) -> io::Result<()> {
-        // SAFETY: the mapping is anonymous, and `&mut self` means that no pointer into it is live.
-        unsafe { self.pages.remap(length.max(1), RemapOptions::new().may_move(true)) }?;
+        let pages = Arc::get_mut(&mut self.pages).ok_or(io::ErrorKind::ResourceBusy)?;
+        // SAFETY: the mapping is anonymous, and unshared, so no pointer into it is live.
+        unsafe { pages.remap(length.max(1), RemapOptions::new().may_move(true)) }?;
         // Shrinking keeps the rest of the last page, which growing would show again.
         let page = rustix::param::page_size();
         let kept = self.length.min(length.max(1).next_multiple_of(page)).saturating_sub(length);

@@ -73,7 +73,16 @@ impl Target for Object {
         self.0.budget.charge(held - bytes.len() as u64)?;
         let resized = bytes.resize(size as usize);
         self.0.budget.refund(held - bytes.len() as u64);
-        resized.map_err(|error| Error::io(format_args!("cannot map {size} bytes"), &error))
+        resized.map_err(|error| match error.kind() {
+            std::io::ErrorKind::ResourceBusy => Code::Busy
+                .error("the GPU is using the object through another handle; wait for its batches"),
+            _ => Error::io(format_args!("cannot map {size} bytes"), &error),
+        })
+    }
+
+    fn map(&self) -> Result<tutti_sdk::Mapping> {
+        // Lent bytes still count against the capacity.
+        Ok(self.0.bytes.read().lend(self.clone()))
     }
 
     fn discard(&self, offset: u64, length: u64) -> Result<()> {

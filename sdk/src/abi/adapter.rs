@@ -1,20 +1,21 @@
 //! The raw interface in terms of the safe traits, with every call guarded.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicBool;
 
 use abi_stable::sabi_trait::TD_Opaque;
-use abi_stable::std_types::{RArc, RStr, RString};
+use abi_stable::std_types::{RArc, RSlice, RStr, RString};
 
 use super::guard::{Contained, answer};
 use super::message::{Description, decode, encode};
 use super::queue::QueueAdapter;
 use super::{
-    QueueBox, RawDataPath, RawParcel, RawResolved, RawResolver, RawResource, RawResult, RawTarget,
-    TargetBox,
+    EnqueuedBox, MappingBox, QueueBox, RawDataPath, RawEnqueued, RawMapping, RawParcel, RawRequest,
+    RawResolved, RawResolver, RawResource, RawResult, RawTarget, TargetBox,
 };
 use crate::{
-    Capability, Consumer, DataPath, Limits, Parcel, Resolved, Resolver, Resource, Result, Revoker,
-    Target,
+    Capability, Consumer, DataPath, DeviceBatch, Enqueued, Limits, Mapping, Parcel, Resolved,
+    Resolver, Resource, Result, Revoker, Target,
 };
 
 pub(super) struct Adapter<T>(Contained<T>);
@@ -128,6 +129,32 @@ impl<T: DataPath> RawDataPath for Adapter<T> {
     fn diagnostics(&self) -> RawResult<RString> {
         answer(|| encode(&self.0.diagnostics()))
     }
+
+    unsafe fn enqueue(
+        &self,
+        stream: usize,
+        requests: RSlice<'_, RawRequest>,
+    ) -> RawResult<EnqueuedBox> {
+        // SAFETY: the caller promises that the targets are this datapath's, and keeps them alive.
+        let batch = unsafe { DeviceBatch::new(stream, requests.as_slice()) };
+        answer(|| Ok(EnqueuedBox::from_value(Adapter::new(self.0.enqueue(batch)?), TD_Opaque)))
+    }
+}
+
+impl RawEnqueued for Adapter<Box<dyn Enqueued>> {
+    fn result(&self, index: usize) -> RawResult<()> {
+        answer(|| self.0.result(index))
+    }
+}
+
+impl RawMapping for Adapter<Mapping> {
+    fn address(&self) -> usize {
+        self.0.address
+    }
+
+    fn length(&self) -> usize {
+        self.0.length
+    }
 }
 
 impl<T: Target> RawTarget for Adapter<T> {
@@ -150,5 +177,9 @@ impl<T: Target> RawTarget for Adapter<T> {
 
     fn flush(&self) -> RawResult<()> {
         answer(|| self.0.flush())
+    }
+
+    fn map(&self) -> RawResult<MappingBox> {
+        answer(|| Ok(MappingBox::from_value(Adapter::new(self.0.map()?), TD_Opaque)))
     }
 }

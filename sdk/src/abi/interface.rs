@@ -9,7 +9,7 @@ use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RStr, RString,
 use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
 
 use super::PrivateValue;
-use crate::{Code, Error, ParcelType, Result};
+use crate::{Code, Direction, Error, ParcelType, Result};
 
 pub type RawResult<T> = RResult<T, RawError>;
 pub type PluginBox = RawPlugin_TO<'static, RBox<()>>;
@@ -17,6 +17,8 @@ pub type ResourceBox = RawResource_TO<'static, RBox<()>>;
 pub type ResolverBox = RawResolver_TO<'static, RBox<()>>;
 pub type DataPathBox = RawDataPath_TO<'static, RBox<()>>;
 pub type TargetBox = RawTarget_TO<'static, RBox<()>>;
+pub type MappingBox = RawMapping_TO<'static, RBox<()>>;
+pub type EnqueuedBox = RawEnqueued_TO<'static, RBox<()>>;
 pub type QueueBox = RawQueue_TO<'static, RBox<()>>;
 
 /// What a plugin file exports.
@@ -106,6 +108,17 @@ pub trait RawDataPath: Send + Sync {
     fn diagnostics(&self) -> RawResult<RString> {
         RResult::ROk("{}".into())
     }
+    /// # Safety
+    ///
+    /// Each target must come from this datapath. The stream must be live and its context current.
+    /// Targets, memory and the result must stay until the stream has passed what was put on it.
+    unsafe fn enqueue(
+        &self,
+        _stream: usize,
+        _requests: RSlice<'_, RawRequest>,
+    ) -> RawResult<EnqueuedBox> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `enqueue`").into())
+    }
 }
 
 #[sabi_trait]
@@ -117,6 +130,22 @@ pub trait RawTarget: Send + Sync {
     fn discard(&self, offset: u64, length: u64) -> RawResult<()>;
     #[sabi(last_prefix_field)]
     fn flush(&self) -> RawResult<()>;
+    fn map(&self) -> RawResult<MappingBox> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `map`").into())
+    }
+}
+
+#[sabi_trait]
+pub trait RawMapping: Send + Sync {
+    fn address(&self) -> usize;
+    #[sabi(last_prefix_field)]
+    fn length(&self) -> usize;
+}
+
+#[sabi_trait]
+pub trait RawEnqueued: Send {
+    #[sabi(last_prefix_field)]
+    fn result(&self, index: usize) -> RawResult<()>;
 }
 
 #[sabi_trait]
@@ -158,6 +187,10 @@ pub struct RawRequest {
 
 impl RawRequest {
     pub const WRITE: u64 = 1;
+
+    pub fn direction(&self) -> Direction {
+        if self.flags & Self::WRITE == 0 { Direction::Read } else { Direction::Write }
+    }
 }
 
 #[repr(C)]

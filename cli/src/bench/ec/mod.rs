@@ -13,13 +13,14 @@ use tutti_ec::Engine;
 
 use super::io::{as_seconds, block_size, seconds};
 use super::measure::Measurement;
+use super::page::{Chart, Outputs, Page};
 use super::pool::Place;
 use super::report::{measurement_json, rounded};
 use super::rig::Destination;
 use super::system::{self, System};
 use crate::ec::Shape;
 use crate::failure::{Failure, Outcome};
-use crate::output::{self, Format, table};
+use crate::output;
 use case::{Case, Stripes, Task, Workload};
 
 const ROUNDS: usize = 2;
@@ -50,7 +51,7 @@ pub(crate) struct Ec {
     destination: Destination,
     #[command(flatten)]
     #[serde(skip)]
-    format: Format,
+    outputs: Outputs,
 }
 
 fn engine(text: &str) -> Result<Engine, String> {
@@ -115,15 +116,19 @@ impl Ec {
             "rounds": Vec::from_iter((0..ROUNDS).map(|at| self.json(&cases, at..at + 1))),
             "summary": self.json(&cases, 0..ROUNDS),
         });
-        Ok(self.format.print(&json, || {
-            let data = ByteSize(stripes * n * block.0);
-            let workload = format!("{n}+{k}, blocks of {block}, streaming through {data}");
-            let mut rows = vec![vec!["Workload".into(), workload]];
-            rows.extend(system.machine_rows());
-            let verdict =
-                "Verified: every block and checksum written, against the portable engine.\n";
-            [table(&rows, &[]), self.figures(&cases), verdict.into()].join("\n")
-        })?)
+        let data = ByteSize(stripes * n * block.0);
+        let workload = format!("{n}+{k}, blocks of {block}, streaming through {data}");
+        let page = Page {
+            workload: "ec",
+            setting: [vec![vec!["Workload".into(), workload]], system.machine_rows()].concat(),
+            figures: self.figures(&cases),
+            number_columns: vec![3, 4, 5],
+            verdict: "Verified: every block and checksum written, against the portable engine."
+                .into(),
+            charts: cases.chunk_by(|a, b| a.engine == b.engine).map(chart).collect(),
+            json,
+        };
+        Ok(page.publish(&self.outputs)?)
     }
 
     /// For a GPU, the case's memory traffic as a share of a plain copy's.
@@ -154,12 +159,11 @@ impl Ec {
         json
     }
 
-    fn figures(&self, cases: &[Case]) -> String {
+    fn figures(&self, cases: &[Case]) -> Vec<Vec<String>> {
         let heads = ["Engine", "GB/s of data", "", "Round 1", "Round 2", "Overall"];
         let mut rows = vec![Vec::from(heads.map(String::from))];
         for case in cases {
-            let place = if case.streaming { "streaming" } else { "in cache" };
-            let mut row = Vec::from([case.engine, case.task.name(), place].map(String::from));
+            let mut row = Vec::from([case.engine, case.task.name(), place(case)].map(String::from));
             let total = Measurement::total(&case.rounds);
             row.extend(
                 case.rounds.iter().chain([&total]).map(|m| rounded(m.per_second(m.bytes) / 1e9)),
@@ -169,8 +173,21 @@ impl Ec {
             row.extend(share.map(|share| format!("{:.0}% of the copy's bound", share * 100.0)));
             rows.push(row);
         }
-        table(&rows, &[3, 4, 5])
+        rows
     }
+}
+
+fn place(case: &Case) -> &'static str {
+    if case.streaming { "streaming" } else { "in cache" }
+}
+
+/// For the cases of one engine.
+fn chart(cases: &[Case]) -> Chart {
+    let bars = cases.iter().map(|case| {
+        let total = Measurement::total(&case.rounds);
+        (format!("{}, {}", case.task.name(), place(case)), total.per_second(total.bytes) / 1e9)
+    });
+    Chart { title: format!("{}, GB/s of data", cases[0].engine), bars: bars.collect() }
 }
 
 type Rounds = std::ops::Range<usize>;

@@ -1,8 +1,13 @@
 //! One batch after another, each for a whole object: adjacent in storage, scattered in memory.
+//!
+//! On a stream the next batch is submitted while the last one runs, as an application would.
+#![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tutti::{Direction, Request, Result, Stream};
+use tutti_kernels::Kernels;
 
 use super::Job;
 use crate::bench::data::{POISON, Pattern, shuffled};
@@ -19,7 +24,7 @@ pub(super) fn host_bytes(job: Job, place: Place) -> u64 {
     pool.saturating_add(job.blocks as u64 * REQUEST_BYTES)
 }
 
-pub(super) fn round(rig: &Rig, job: Job, place: Place) -> Result<Measurement> {
+pub(super) fn round(rig: &Rig, job: Job, place: Place, prepared: bool) -> Result<Measurement> {
     rig.phase("writing the object");
     let direction = job.access.direction();
     let (stored, fresh) = (Pattern::random(), Pattern::random());
@@ -43,11 +48,34 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place) -> Result<Measurement> {
     // The warm-up puts every block one slot off, so that only the timed batches can pass the check.
     let (misplaced, requests) = (requests(1), requests(0));
     let (mut measured, mut latencies) = (Measurement::default(), Latencies::default());
+    let run = |requests: &[Request],
+               time,
+               measured: &mut Measurement,
+               latencies: &mut Latencies| {
+        let (runtime, drives) = (&rig.runtime, &rig.drives);
+        match &stream {
+            None => measured.time(drives, || {
+                repeat(
+                    time,
+                    1,
+                    latencies,
+                    || runtime.submit(requests),
+                    |batch| batch.wait().status(),
+                )
+            }),
+            Some(stream) if prepared => replay(rig, stream, requests, time, measured, latencies),
+            Some(stream) => {
+                let submit = || runtime.submit_on(stream, requests);
+                measured.time(drives, || {
+                    repeat(time, 2, latencies, submit, |batch| batch.wait().status())
+                })
+            }
+        }
+    };
     rig.phase("warming up");
-    repeat(rig, stream.as_ref(), &misplaced, job.warm_up, &mut Latencies::default())?;
+    run(&misplaced, job.warm_up, &mut Measurement::default(), &mut Latencies::default())?;
     rig.phase("measuring");
-    let timed = || repeat(rig, stream.as_ref(), &requests, job.measure, &mut latencies);
-    measured.time(&rig.drives, timed)?;
+    run(&requests, job.measure, &mut measured, &mut latencies)?;
 
     rig.phase("verifying");
     if direction == Direction::Write {
@@ -69,28 +97,43 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place) -> Result<Measurement> {
     })
 }
 
-/// Runs the batch at least once, and again until `time` has passed.
-fn repeat(
+fn replay(
     rig: &Rig,
-    stream: Option<&Stream>,
+    stream: &Stream,
     requests: &[Request],
     time: Duration,
+    measured: &mut Measurement,
     latencies: &mut Latencies,
 ) -> Result<()> {
-    let start = Instant::now();
+    let prepared = rig.runtime.prepare(requests)?;
+    let graph =
+        Kernels::new(rig.runtime.spec().accel_id())?.capture(stream, || prepared.launch(stream))?;
+    let mut runs = 0..;
+    // SAFETY: the graph has no kernel but the batch's, which keeps what it uses.
+    let start = || unsafe { graph.replay(stream) }.map(|()| runs.next().unwrap_or_default());
+    let finish = |run| prepared.wait(run, Duration::MAX)?.status();
+    let repeated = measured.time(&rig.drives, || repeat(time, 2, latencies, start, finish));
+    repeated.and(prepared.close(Duration::MAX))
+}
+
+/// Keeps `depth` batches in flight until `time` has passed, and records the time from each one's
+/// end to the next's.
+fn repeat<T>(
+    time: Duration,
+    depth: usize,
+    latencies: &mut Latencies,
+    mut start: impl FnMut() -> Result<T>,
+    finish: impl Fn(T) -> Result<()>,
+) -> Result<()> {
+    let (began, mut in_flight) = (Instant::now(), VecDeque::new());
+    let mut last = began;
     loop {
         interrupt::check()?;
-        let submitted = Instant::now();
-        let batch = match stream {
-            Some(stream) => rig.runtime.submit_on(stream, requests)?,
-            None => rig.runtime.submit(requests)?,
-        };
-        let outcome = batch.wait();
-        stream.map_or(Ok(()), Stream::synchronize)?;
-        outcome.status()?;
-        latencies.record(submitted.elapsed());
-        if start.elapsed() >= time {
-            return Ok(());
+        while in_flight.len() < depth && last - began < time {
+            in_flight.push_back(start()?);
         }
+        let Some(oldest) = in_flight.pop_front() else { return Ok(()) };
+        finish(oldest)?;
+        latencies.record(std::mem::replace(&mut last, Instant::now()).elapsed());
     }
 }

@@ -2,6 +2,7 @@
 
 mod batches;
 mod queues;
+mod rival;
 
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::report::Report;
 use super::rig::{Destination, Needs, Rig, Storage};
 use super::up_to;
 use crate::failure::{Failure, Outcome};
+use rival::Rival;
 
 const BLOCK_BYTES_MAX: u64 = 1 << 30;
 const SECONDS_MAX: f64 = 86_400.0;
@@ -86,6 +88,12 @@ pub(crate) struct Io {
     /// implies it
     #[arg(long)]
     batch: bool,
+    /// With --memory device: prepare the batch once, and replay it as a CUDA graph
+    #[arg(long)]
+    prepared: bool,
+    /// Saturate the drives with writes meanwhile, marked as this
+    #[arg(long, value_enum, value_name = "PRIORITY", conflicts_with_all = ["batch", "prepared"])]
+    beside_writes: Option<Rival>,
     /// Exit 1 if fewer requests than this end per second
     #[arg(long, value_name = "IOPS")]
     min_iops: Option<u64>,
@@ -138,22 +146,28 @@ impl Io {
             Some(depth) => queues::host_bytes(job, depth).saturating_mul(threads as u64),
             None => batches::host_bytes(job, memory),
         };
+        let rival_bytes = self.beside_writes.map_or(0, |_| rival::BYTES as u64);
         let needs = Needs {
-            stored_bytes,
-            host_bytes,
+            stored_bytes: stored_bytes.saturating_add(rival_bytes),
+            host_bytes: host_bytes.saturating_add(rival_bytes),
             destination: Some(&self.destination),
             // The runtime keeps one queue for itself.
             queues: (threads >= QUEUES_MIN).then_some(threads + 1),
             stripe_unit: None,
         };
         let rig = Rig::new(&self.storage, &needs)?;
-        let rounds = rig.rounds(|| match self.depth {
-            Some(depth) => queues::round(&rig, job, threads, depth),
-            None => batches::round(&rig, job, memory),
+        let rounds = rig.rounds(|| match (self.depth, self.beside_writes) {
+            (Some(depth), None) => queues::round(&rig, job, threads, depth, None),
+            (Some(depth), Some(rival)) => rival
+                .beside(&rig, |written| queues::round(&rig, job, threads, depth, Some(written))),
+            (None, _) => batches::round(&rig, job, memory, self.prepared),
         })?;
         let (access, block, stored) = (job.access.name(), self.block_size, ByteSize(stored_bytes));
         let how = match self.depth {
             Some(depth) => format!("{threads} x depth {depth} on caller-driven queues"),
+            None if self.prepared => {
+                format!("replays of {} blocks, shuffled in memory", job.blocks)
+            }
             None => format!("batches of {} blocks, shuffled in memory", job.blocks),
         };
         let report = Report {
@@ -172,13 +186,18 @@ impl Io {
             }),
             rounds: &rounds,
         };
-        report.print(&rig, self.storage.format)?;
+        report.print(&rig, &self.storage.outputs)?;
         self.check_floor(&Measurement::total(&rounds))
     }
 
     /// Fills in the defaults that depend on the mode.
     fn settle(&mut self) -> Outcome<Job> {
-        self.batch |= self.destination.memory == Place::Device;
+        let on_gpu = self.destination.memory == Place::Device;
+        if self.prepared && !on_gpu || self.beside_writes.is_some() && on_gpu {
+            let cause = "--prepared needs --memory device, and --beside-writes needs host memory";
+            return Err(Failure::Usage(cause.into()));
+        }
+        self.batch |= on_gpu;
         if !self.batch {
             self.depth.get_or_insert(64);
             self.threads.get_or_insert(1);

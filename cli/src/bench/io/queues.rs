@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tutti::{Direction, Queue, Request, Result};
 
 use super::Job;
+use super::rival::Written;
 use crate::bench::data::{POISON, Pattern};
 use crate::bench::measure::{Latencies, Measurement};
 use crate::bench::pool::{Place, Pool};
@@ -44,11 +45,18 @@ impl Signals {
     }
 }
 
-pub(super) fn round(rig: &Rig, job: Job, threads: usize, depth: usize) -> Result<Measurement> {
+pub(super) fn round(
+    rig: &Rig,
+    job: Job,
+    threads: usize,
+    depth: usize,
+    rival: Option<&Written>,
+) -> Result<Measurement> {
     rig.phase("writing the objects");
     let workers = (0..threads).map(|_| Worker::new(rig, job, depth));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
     let (signals, mut measured) = (&Signals::default(), Measurement::default());
+    let mut extras = Vec::new();
     thread::scope(|scope| {
         let running = workers.iter_mut().map(|worker| {
             spawn(scope, || worker.run(signals).inspect_err(|_| signals.stop.store(true, Relaxed)))
@@ -59,8 +67,9 @@ pub(super) fn round(rig: &Rig, job: Job, threads: usize, depth: usize) -> Result
             rig.phase("measuring");
             measured.time(&rig.drives, || {
                 signals.measuring.store(true, Relaxed);
-                let slept =
-                    signals.sleep(job.measure, || signals.counting.load(Relaxed) == threads);
+                let sleep =
+                    || signals.sleep(job.measure, || signals.counting.load(Relaxed) == threads);
+                let slept = rival.map_or_else(sleep, |rival| rival.during(&mut extras, sleep));
                 signals.stop.store(true, Relaxed);
                 slept.map(|()| running)
             })
@@ -75,7 +84,7 @@ pub(super) fn round(rig: &Rig, job: Job, threads: usize, depth: usize) -> Result
     }
     measured.operations = measured.latencies.count();
     measured.bytes = measured.operations * job.block_bytes as u64;
-    Ok(measured)
+    Ok(Measurement { extras, ..measured })
 }
 
 /// Aligned so that two workers share no cache line.

@@ -101,7 +101,7 @@ impl Kv {
             verified: (!self.no_verify).then_some("every byte read and written, in every pass"),
             rounds: &rounds,
         };
-        Ok(report.print(&rig, self.storage.format)?)
+        Ok(report.print(&rig, &self.storage.outputs)?)
     }
 
     fn shape(&self) -> Outcome<Shape> {

@@ -2,8 +2,8 @@ use fastrand::Rng;
 
 use super::*;
 
-const SECTORS: Alignment = Alignment { block: 512, memory: 512, page: 4096 };
-const PAGES: Alignment = Alignment { block: 4096, memory: 4096, page: 4096 };
+const SECTORS: Alignment = Alignment { block: 512, memory: 512, page: 4096, run: 1 };
+const PAGES: Alignment = Alignment { block: 4096, memory: 4096, page: 4096, run: 1 };
 
 fn piece(direction: Direction, offset: u64, address: usize, length: usize) -> Piece {
     let (request, drive, file, failures) = (0, 0, 0, 0);

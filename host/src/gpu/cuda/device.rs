@@ -39,7 +39,7 @@ impl Device {
     }
 
     /// Runs `call` with this context current, then puts the caller's back.
-    pub(super) fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained while `self` lives.
         check("cannot use the GPU", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
         let result = call();

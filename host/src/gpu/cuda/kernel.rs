@@ -13,9 +13,7 @@ use crate::gpu::ring::Launch;
 
 const PTX: &str = concat!(include_str!("../ring/kernel.ptx"), "\0");
 
-/// Enough loads in flight to fill a PCIe 5 link, on few enough multiprocessors to leave the GPU to
-/// the application. `THREADS` is fixed by the kernel.
-const BLOCKS_MAX: u64 = 8;
+/// Fixed by the kernel.
 const THREADS: u32 = 512;
 
 pub(crate) struct Kernel {
@@ -43,9 +41,13 @@ impl Kernel {
     /// # Safety
     ///
     /// `stream` must be a live stream of this context. Everything that `launch` points to must stay
-    /// valid until the kernel has marked its board finished, or has failed.
-    pub(crate) unsafe fn launch(&self, stream: CUstream, mut launch: Launch) -> Result<()> {
-        let blocks = launch.orders_total.clamp(1, BLOCKS_MAX) as u32;
+    /// valid until the kernel has marked its run ended, or has failed. `blocks` is the board's.
+    pub(crate) unsafe fn launch(
+        &self,
+        stream: CUstream,
+        blocks: u32,
+        mut launch: Launch,
+    ) -> Result<()> {
         let mut arguments = [(&raw mut launch).cast()];
         let (function, arguments) = (self.function as _, arguments.as_mut_ptr());
         self.device.enter(|| {

@@ -47,45 +47,65 @@ impl Drop for DeviceAllocation {
     }
 }
 
-/// Zeroed host memory that is page-locked and mapped into the GPU.
+/// Host memory that is page-locked and mapped into the GPU.
+pub(crate) struct Registration {
+    device: Arc<Device>,
+    address: usize,
+    /// Where kernels find the first byte.
+    pub(crate) device_address: usize,
+}
+
+impl Registration {
+    /// # Safety
+    ///
+    /// The range must stay mapped, on the same pages, until this is dropped.
+    pub(crate) unsafe fn new(device: &Arc<Device>, address: usize, length: usize) -> Result<Self> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        device.enter(|| {
+            // SAFETY: the caller vouches for the range.
+            let pinned = unsafe { sys::cuMemHostRegister_v2(address as _, length, flags) };
+            check(&format!("cannot pin {length} bytes"), pinned)
+        })?;
+        let mut registration = Self { device: device.clone(), address, device_address: 0 };
+        // SAFETY: the address is registered, and the call fills its output.
+        registration.device_address = device.enter(|| unsafe {
+            let get = |out| sys::cuMemHostGetDevicePointer_v2(out, address as _, 0);
+            output("cannot map pinned memory", get)
+        })? as usize;
+        Ok(registration)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered this address.
+        self.device.release(|| unsafe { sys::cuMemHostUnregister(self.address as _) });
+    }
+}
+
+/// Zeroed, registered host memory.
 ///
 /// These are ordinary pages and not the driver's own, so that they can be huge ones and io_uring
 /// can register them.
 pub(crate) struct PinnedPages {
-    device: Arc<Device>,
+    registration: Registration,
     pages: Pages,
 }
 
 impl PinnedPages {
     pub(crate) fn new(device: &Arc<Device>, length: usize) -> Result<Self> {
         let pages = Pages::new(length)?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        device.enter(|| {
-            // SAFETY: the pages stay mapped until the drop has unregistered them.
-            let pinned = unsafe { sys::cuMemHostRegister_v2(pages.address() as _, length, flags) };
-            check(&format!("cannot pin {length} bytes"), pinned)
-        })?;
-        Ok(Self { device: device.clone(), pages })
+        // SAFETY: the pages are dropped after the registration.
+        let registration = unsafe { Registration::new(device, pages.address(), length) }?;
+        Ok(Self { registration, pages })
     }
 
     pub(crate) fn address(&self) -> usize {
         self.pages.address()
     }
 
-    /// Where kernels find the first byte.
-    pub(crate) fn device_address(&self) -> Result<usize> {
-        // SAFETY: the address is registered, and the call fills its output.
-        self.device.enter(|| unsafe {
-            let get = |out| sys::cuMemHostGetDevicePointer_v2(out, self.address() as _, 0);
-            output("cannot map pinned memory", get).map(|address| address as usize)
-        })
-    }
-}
-
-impl Drop for PinnedPages {
-    fn drop(&mut self) {
-        // SAFETY: `new` registered this address.
-        self.device.release(|| unsafe { sys::cuMemHostUnregister(self.address() as _) });
+    pub(crate) fn device_address(&self) -> usize {
+        self.registration.device_address
     }
 }
 

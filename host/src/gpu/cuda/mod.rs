@@ -1,13 +1,15 @@
 //! Every call that the runtime makes to the CUDA driver, which is loaded on first use.
 
+mod capture;
 mod device;
 mod driver;
 mod kernel;
 mod memory;
 mod stream;
 
+pub(super) use capture::Capture;
 pub(crate) use device::Device;
 pub use driver::{Accelerator, accelerators};
 pub(super) use kernel::Kernel;
-pub(crate) use memory::{DeviceAllocation, PinnedPages};
+pub(crate) use memory::{DeviceAllocation, PinnedPages, Registration};
 pub use stream::Stream;

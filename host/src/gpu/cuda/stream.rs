@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUstream};
 
-use super::Device;
 use super::driver::{check, output};
+use super::{Capture, Device};
 use crate::fork::Local;
 use crate::{Code, Result};
 
@@ -62,24 +62,16 @@ impl Stream {
         device.enter(|| check("the stream failed", unsafe { sys::cuStreamSynchronize(*raw as _) }))
     }
 
-    /// The stream, if a batch for `device` can be launched on it now.
-    pub(crate) fn for_launch(&self, device: &Device) -> Result<CUstream> {
+    /// The stream, if it is for `device`, and the graph that it is capturing.
+    pub(crate) fn for_launch(&self, device: &Device) -> Result<(CUstream, Option<Capture>)> {
         let inner = self.0.get()?;
         if inner.device.ordinal() != device.ordinal() {
             return Err(Code::InvalidArgument
                 .error("the stream is on another GPU; use one made or wrapped by this runtime"));
         }
         let raw = inner.raw as CUstream;
-        // SAFETY: the stream lives as long as `self`, and the call fills its output.
-        let capture = device.enter(|| unsafe {
-            output("cannot use the stream", |out| sys::cuStreamIsCapturing(raw, out))
-        })?;
-        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
-            return Err(Code::Unsupported.error(
-                "a batch runs once and cannot join a CUDA graph; submit outside the capture",
-            ));
-        }
-        Ok(raw)
+        // SAFETY: the stream lives as long as `self`.
+        Ok((raw, device.enter(|| unsafe { Capture::of(raw) })?))
     }
 }
 

@@ -1,66 +1,69 @@
-//! The host's side of one batch.
+//! The host's side of one run.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Board, Plan};
-use crate::io::{Op, Report, combine_checksums};
+use slab::Slab;
+
+use super::board::Board;
+use super::orders::Orders;
+use super::plan::{Piece, Plan};
+use super::slots::{SLOT_BYTES, Slot, Slots};
+use super::station::{Owner, Work};
+use crate::io::{Op, Report, Tally, Way, combine_checksums};
 use crate::{Code, Direction, Error};
 
 /// What a flight needs of the poller.
 pub(super) trait Ground {
-    /// Starts the drive I/O of a chunk. Its report goes to [`Flight::transferred`].
-    fn issue(&mut self, chunk: usize, slot: Option<usize>, ops: Vec<Op>);
-    fn free(&mut self, slot: usize);
+    fn slots(&mut self) -> &mut Slots;
+    /// Starts the drive I/O of a chunk, whose staging memory may be at an offset. Its report goes
+    /// to [`Flight::transferred`].
+    fn issue(&mut self, chunk: usize, staging: Option<usize>, ops: Vec<Op>);
+    /// Counts ops that no backend saw.
+    fn count(&mut self, backend: u32, tally: &Tally);
 }
 
-/// An order that the kernel has been given, and has not been seen to finish.
-struct Order {
-    number: usize,
-    chunk: usize,
-    slot: usize,
+/// Pieces for one backend, of one way and direction.
+struct Chunk {
+    pieces: Vec<Piece>,
+    slot: Option<Slot>,
 }
 
-pub(crate) struct Flight {
-    plan: Plan,
+pub(super) struct Flight {
     board: Arc<Board>,
-    on_end: Box<dyn FnOnce(Report) + Send>,
-    /// Failures by request, and checksums by piece.
-    report: Report,
-    /// When anything last happened. `None` until the stream has reached the kernel.
-    progressed: Option<Instant>,
-    /// The first staged chunk that has had no slot.
-    next_chunk: usize,
-    ended: Vec<bool>,
-    chunks_left: usize,
+    owner: Arc<dyn Owner>,
+    run: u64,
+    plan: Plan,
+    /// Those that are under way.
+    chunks: Slab<Chunk>,
+    orders: Orders,
     transfers: usize,
-    orders: Vec<Order>,
-    orders_published: usize,
+    report: Report,
+    checksums: Vec<(Piece, u32)>,
+    /// When anything last happened.
+    progressed: Instant,
     /// The statuses are final, and nothing more is started.
     concluded: bool,
-    kernel_gone: bool,
+    pub(super) kernel_gone: bool,
+}
+
+pub(super) fn gave_up() -> Error {
+    Code::Timeout.error("the GPU gave up waiting for this process; do not suspend it")
 }
 
 impl Flight {
-    /// `on_end` is called once neither the kernel nor a backend uses the batch's memory.
-    pub(crate) fn new(
-        plan: Plan,
-        board: Arc<Board>,
-        rejected: Vec<(usize, Error)>,
-        on_end: impl FnOnce(Report) + Send + 'static,
-    ) -> Self {
+    pub(super) fn new(board: Arc<Board>, owner: Arc<dyn Owner>, run: u64, work: Work) -> Self {
         Self {
-            ended: vec![false; plan.chunks.len()],
-            chunks_left: plan.chunks.len(),
-            plan,
             board,
-            on_end: Box::new(on_end),
-            report: Report { failures: rejected, ..Report::default() },
-            progressed: None,
-            next_chunk: 0,
+            owner,
+            run,
+            plan: Plan::new(work.ops),
+            chunks: Slab::new(),
+            orders: Orders::default(),
             transfers: 0,
-            orders: Vec::new(),
-            orders_published: 0,
+            report: Report { failures: work.failures, ..Report::default() },
+            checksums: Vec::new(),
+            progressed: Instant::now(),
             concluded: false,
             kernel_gone: false,
         }
@@ -68,119 +71,106 @@ impl Flight {
 
     /// Acts on what the kernel has written. Whether there was anything.
     pub(super) fn observe(&mut self, ground: &mut impl Ground, now: Instant) -> bool {
-        let starts = self.progressed.is_none() && !self.concluded && self.board.has_started();
-        if starts {
-            (self.plan.staged_chunks()..self.plan.chunks.len())
-                .for_each(|chunk| self.transfer(ground, chunk, None));
-        }
-        let orders = self.orders.len();
-        while let Some(at) = self.orders.iter().position(|order| self.board.is_done(order.number)) {
-            let Order { chunk, slot, .. } = self.orders.swap_remove(at);
-            if self.plan.chunks[chunk].direction == Direction::Write && !self.concluded {
-                self.transfer(ground, chunk, Some(slot));
-            } else {
-                ground.free(slot);
-                self.end_chunk(chunk);
+        let ends = !self.kernel_gone && self.board.has_ended(self.run);
+        let mut moved = ends;
+        while let Some(chunk) = self.orders.take_done(&self.board) {
+            (moved, self.progressed) = (true, now);
+            let op = self.first_op(chunk);
+            if op.way == Way::Staged && op.direction() == Direction::Write && !self.concluded {
+                self.transfer(ground, chunk);
+                continue;
             }
+            if op.way == Way::InPlace {
+                let mut tally = Tally::default();
+                let pieces = self.chunks[chunk].pieces.iter();
+                pieces.for_each(|piece| tally.add(op.direction(), piece.length, true));
+                ground.count(op.backend, &tally);
+            }
+            self.end_chunk(ground, chunk);
         }
-        let moved = starts || self.orders.len() < orders;
-        if moved {
-            self.progressed = Some(now);
+        if ends {
+            self.lose_kernel(ground, self.board.has_given_up().then(gave_up));
+        } else if self.plan.rest().is_empty() && self.chunks.is_empty() {
+            self.conclude(ground);
         }
-        if self.progressed.is_some() && self.chunks_left == 0 {
-            self.conclude();
-        }
-        let finishes = !self.kernel_gone && self.board.has_finished();
-        if finishes {
-            // Unless the batch is concluded already, the kernel ended without a verdict.
-            self.lose_kernel(ground, || {
-                Code::Timeout.error("the GPU gave up waiting for this process; do not suspend it")
-            });
-        }
-        moved || finishes
+        moved
     }
 
-    pub(super) fn wants_slot(&self) -> bool {
-        self.progressed.is_some()
-            && !self.concluded
-            && self.plan.chunks.get(self.next_chunk).is_some_and(|chunk| chunk.staged)
-    }
-
-    pub(super) fn take_slot(&mut self, ground: &mut impl Ground, slot: usize) {
-        let chunk = self.next_chunk;
-        self.next_chunk += 1;
-        match self.plan.chunks[chunk].direction {
-            Direction::Read => self.transfer(ground, chunk, Some(slot)),
-            Direction::Write => self.order(chunk, slot),
+    /// Starts the next chunk if there is one, and a slot for it. Says whether it did.
+    pub(super) fn start_chunk(&mut self, ground: &mut impl Ground) -> bool {
+        let Some(&op) = self.plan.rest().first().filter(|_| !self.concluded) else { return false };
+        let slot = match op.way {
+            Way::Host => None,
+            _ => match ground.slots().take(&op) {
+                None => return false,
+                slot => slot,
+            },
+        };
+        let chunk = self.chunks.insert(Chunk { pieces: self.plan.cut(), slot });
+        match (op.way, op.direction()) {
+            (Way::Host, _) | (Way::Staged, Direction::Read) => self.transfer(ground, chunk),
+            _ => self.order(ground, chunk),
         }
+        true
     }
 
     /// The drive I/O of a chunk has ended.
-    pub(super) fn transferred(
-        &mut self,
-        ground: &mut impl Ground,
-        chunk: usize,
-        slot: Option<usize>,
-        report: Report,
-    ) {
+    pub(super) fn transferred(&mut self, ground: &mut impl Ground, key: usize, report: Report) {
         self.transfers -= 1;
-        self.progressed = Some(Instant::now());
-        self.report.abandoned.extend(&report.abandoned);
-        // A plugin that abandoned a request may use its slot for ever.
-        let slot = slot.filter(|_| report.abandoned.is_empty());
+        self.progressed = Instant::now();
+        let (op, chunk) = (self.first_op(key), &mut self.chunks[key]);
+        let is_abandoned = !report.abandoned.is_empty();
+        self.report.abandoned.extend(report.abandoned);
+        if is_abandoned {
+            // The plugin may use the slot for ever.
+            chunk.slot = None;
+        }
         if self.concluded {
-            slot.into_iter().for_each(|slot| ground.free(slot));
-            return;
+            return self.end_chunk(ground, key);
         }
-        let scatters = self.plan.chunks[chunk].direction == Direction::Read;
-        self.report.checksums.extend(report.checksums);
-        for (piece, error) in report.failures {
-            if self.plan.chunks[chunk].staged && scatters {
-                // The slot holds another request's bytes there.
-                self.board.cancel(piece);
-            }
-            self.report.failures.push((self.plan.pieces[piece].request, error));
+        self.checksums.extend(report.checksums.iter().map(|&(at, sum)| (chunk.pieces[at], sum)));
+        for (at, error) in report.failures {
+            self.report.failures.push((self.plan.ops[chunk.pieces[at].op].index(), error));
+            // The slot holds another request's bytes there.
+            chunk.pieces[at].length = 0;
         }
-        match slot {
-            Some(slot) if scatters => self.order(chunk, slot),
-            None if self.plan.chunks[chunk].staged && scatters => {
-                self.abort(&Code::Internal.error("a plugin failed in mid-batch; submit it again"));
-            }
-            slot => {
-                slot.into_iter().for_each(|slot| ground.free(slot));
-                self.end_chunk(chunk);
-            }
+        if (op.way, op.direction()) != (Way::Staged, Direction::Read) {
+            return self.end_chunk(ground, key);
         }
+        if is_abandoned {
+            self.abort(
+                ground,
+                &Code::Internal.error("a plugin failed in mid-batch; submit it again"),
+            );
+            return self.end_chunk(ground, key);
+        }
+        self.order(ground, key);
     }
 
-    /// Keeps the kernel waiting, or releases the stream if the batch has stalled for `limit`.
-    pub(super) fn tend(&mut self, now: Instant, limit: Duration) {
-        let Some(progressed) = self.progressed else { return };
+    /// Keeps the kernel waiting, or releases the stream if the run has stalled for `limit`.
+    pub(super) fn tend(&mut self, ground: &mut impl Ground, now: Instant, limit: Duration) {
         self.board.beat();
-        if now.saturating_duration_since(progressed) > limit {
-            self.abort(&Code::Timeout.error(format!(
+        if now.saturating_duration_since(self.progressed) > limit {
+            let fault = format!(
                 "no transfer of the batch ended for {limit:?}; check the drives and `dmesg`"
-            )));
+            );
+            self.abort(ground, &Code::Timeout.error(fault));
         }
     }
 
-    /// The kernel has ended or will never run. What is unfinished fails with `error`.
-    pub(super) fn lose_kernel(&mut self, ground: &mut impl Ground, error: impl FnOnce() -> Error) {
-        if !self.concluded {
-            let error = error();
-            // A stream that went on early did not wait for any of them.
-            let requests = self.plan.pieces.iter().map(|piece| (piece.request, error.clone()));
-            self.report.failures.extend(requests);
-            self.conclude();
+    /// The kernel has ended. If it did so for a `fault`, the stream waited for none of the requests.
+    pub(super) fn lose_kernel(&mut self, ground: &mut impl Ground, fault: Option<Error>) {
+        if let Some(error) = fault.filter(|_| !self.kernel_gone) {
+            self.report.failures.extend(self.plan.ops.iter().map(|op| (op.index(), error.clone())));
+            self.concluded = true;
         }
         self.kernel_gone = true;
-        self.orders.drain(..).for_each(|order| ground.free(order.slot));
+        self.orders.abandon().into_iter().for_each(|chunk| self.end_chunk(ground, chunk));
     }
 
     /// Whether its next step is the kernel's, which only polling shows.
     pub(super) fn awaits_kernel(&self) -> bool {
-        !self.kernel_gone
-            && (self.progressed.is_none() || self.concluded || !self.orders.is_empty())
+        !self.kernel_gone && (self.concluded || !self.orders.is_empty())
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -188,56 +178,66 @@ impl Flight {
     }
 
     pub(super) fn end(mut self) {
-        let (pieces, report) = (&self.plan.pieces, &mut self.report);
-        report.checksums.sort_unstable();
-        let of_pieces = std::mem::take(&mut report.checksums);
-        for run in of_pieces.chunk_by(|a, b| pieces[a.0].request == pieces[b.0].request) {
-            let request = pieces[run[0].0].request;
-            if report.failures.binary_search_by_key(&request, |failure| failure.0).is_err() {
-                let append = |sum, &(piece, next): &(usize, u32)| {
-                    combine_checksums(sum, next, pieces[piece].op.raw.length)
-                };
-                report.checksums.push((request, run[1..].iter().fold(run[0].1, append)));
+        self.sort_failures();
+        self.checksums.sort_unstable_by_key(|(piece, _)| (piece.op, piece.within));
+        for run in self.checksums.chunk_by(|a, b| a.0.op == b.0.op) {
+            let request = self.plan.ops[run[0].0.op].index();
+            if self.report.failures.binary_search_by_key(&request, |failure| failure.0).is_err() {
+                let append =
+                    |sum, (piece, next): &(Piece, u32)| combine_checksums(sum, *next, piece.length);
+                self.report.checksums.push((request, run[1..].iter().fold(run[0].1, append)));
             }
         }
-        drop(self.board);
-        (self.on_end)(self.report);
+        self.owner.end(self.run, self.report);
     }
 
-    fn transfer(&mut self, ground: &mut impl Ground, chunk: usize, slot: Option<usize>) {
+    fn first_op(&self, chunk: usize) -> Op {
+        self.plan.ops[self.chunks[chunk].pieces[0].op]
+    }
+
+    fn transfer(&mut self, ground: &mut impl Ground, key: usize) {
         self.transfers += 1;
-        let pieces = &self.plan.pieces[self.plan.chunks[chunk].pieces.clone()];
-        ground.issue(chunk, slot, pieces.iter().map(|piece| piece.op).collect());
+        let Chunk { pieces, slot } = &self.chunks[key];
+        let ops = pieces.iter().enumerate().map(|(tag, piece)| self.plan.op(piece, tag));
+        ground.issue(key, slot.as_ref().map(|slot| slot.number * SLOT_BYTES), ops.collect());
     }
 
-    fn order(&mut self, chunk: usize, slot: usize) {
-        self.board.publish(self.orders_published, &self.plan.chunks[chunk], slot);
-        self.orders.push(Order { number: self.orders_published, chunk, slot });
-        self.orders_published += 1;
+    fn order(&mut self, ground: &mut impl Ground, key: usize) {
+        let Chunk { pieces, slot } = &self.chunks[key];
+        let (slots, slot) = (ground.slots(), slot.as_ref().expect("a chunk to copy has a slot"));
+        let staging = slots.address(slot);
+        let segments =
+            slots.fill(slot, pieces.iter().map(|piece| self.plan.segment(piece, staging)));
+        self.orders.add(&self.board, (key, slot.number, segments));
     }
 
-    fn end_chunk(&mut self, chunk: usize) {
-        self.ended[chunk] = true;
-        self.chunks_left -= 1;
+    fn end_chunk(&mut self, ground: &mut impl Ground, chunk: usize) {
+        self.chunks.remove(chunk).slot.into_iter().for_each(|slot| ground.slots().free(slot));
     }
 
     /// Fails every request that has not ended, and lets the kernel go.
-    fn abort(&mut self, error: &Error) {
-        if self.concluded {
-            return;
+    fn abort(&mut self, ground: &mut impl Ground, error: &Error) {
+        if !self.concluded {
+            let pieces = self.chunks.iter().flat_map(|(_, chunk)| &chunk.pieces);
+            let ops = pieces.map(|piece| &self.plan.ops[piece.op]).chain(self.plan.rest());
+            self.report.failures.extend(ops.map(|op| (op.index(), error.clone())));
+            self.conclude(ground);
         }
-        for (chunk, _) in self.plan.chunks.iter().zip(&self.ended).filter(|(_, ended)| !**ended) {
-            let pieces = self.plan.pieces[chunk.pieces.clone()].iter();
-            self.report.failures.extend(pieces.map(|piece| (piece.request, error.clone())));
-        }
-        self.conclude();
     }
 
-    fn conclude(&mut self) {
-        if !std::mem::replace(&mut self.concluded, true) {
-            self.report.failures.sort_by_key(|failure| failure.0);
-            self.report.failures.dedup_by_key(|failure| failure.0);
-            self.board.conclude(&self.report.failures);
+    fn conclude(&mut self, ground: &mut impl Ground) {
+        if std::mem::replace(&mut self.concluded, true) {
+            return;
         }
+        self.sort_failures();
+        if !self.board.has_given_up() {
+            self.board.set_statuses(&self.report.failures);
+        }
+        self.orders.stop(&self.board).into_iter().for_each(|chunk| self.end_chunk(ground, chunk));
+    }
+
+    fn sort_failures(&mut self) {
+        self.report.failures.sort_by_key(|failure| failure.0);
+        self.report.failures.dedup_by_key(|failure| failure.0);
     }
 }

@@ -1,17 +1,22 @@
-// The GPU's side of a batch: one launch, which lasts until the batch has ended.
+// The GPU's side of a batch: one launch, which lasts until that run of the batch has ended.
 // board.rs has the same layout. After a change, run scripts/build_ptx.py.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// Words of the header.
-enum { STARTED = 0, FINISHED = 1, VERDICT = 32, HEARTBEAT = 33, TICKETS = 64, EXITS = 65, GAVE_UP = 66 };
+// Words of the board. Only blocks use those from ARRIVALS to COUNTED_EXITS.
+enum {
+    STARTED = 0, ENDED, RELEASED, OVERLAPPED, GAVE_UP,
+    ARRIVALS = 16, TICKETS, EXITS, COUNTED_EXITS,
+    HEARTBEAT = 32, CLOSED,
+    ORDERS = 48, RING = 128, DONE = ORDERS + RING,
+};
 
 constexpr u32 THREADS = 512;
 constexpr u32 WARPS = THREADS / 32;
-constexpr u32 SLOT_BYTES = 512 << 10;
-constexpr u32 SEGMENTS_MAX = 256;
-constexpr u32 ORDER_GATHERS = 1u << 31;
+// A slot's table has a source, a destination and a length for each of its segments.
+constexpr u32 TABLE_WORDS = 3 * 256;
+constexpr u32 TIMEOUT = 8;
 // A warp moves a tile with all its loads in flight at once, which hides the latency of PCIe.
 constexpr u32 LOADS = 8;
 constexpr u32 TILE_BYTES = 32 * LOADS * sizeof(uint4);
@@ -19,12 +24,11 @@ constexpr u32 TILE_BYTES = 32 * LOADS * sizeof(uint4);
 constexpr u64 SILENCE_LIMIT_NS = 60ull * 1000 * 1000 * 1000;
 
 struct Launch {
-    volatile u32 *header;
-    volatile u32 *orders;
-    volatile u32 *done;
-    const uint4 *segments;  // Device address (low, high), offset in the slot, length.
-    char *slots;
-    u64 orders_total;
+    volatile u64 *board;
+    const u64 *tables;
+    volatile u32 *statuses;
+    u64 status_count;
+    u64 counted;
 };
 
 static __device__ u64 now_ns() {
@@ -33,22 +37,25 @@ static __device__ u64 now_ns() {
     return time;
 }
 
-// The value of `word` once it is not 0, or 0 if the batch ends first.
-static __device__ u32 await(volatile u32 *header, volatile u32 *word) {
-    u32 heartbeat = 0;
-    u64 heard = now_ns();
+static __device__ u64 count(volatile u64 *board, u32 word, u64 amount) {
+    return atomicAdd((u64 *)board + word, amount);
+}
+
+// The slot and the number of segments of an order. 0 stops the block.
+static __device__ u32 await_order(volatile u64 *board, u64 ticket) {
+    u64 heartbeat = 0, heard = now_ns();
     for (u32 round = 1;; round++) {
-        if (u32 value = *word) {
+        if (u64 order = board[ORDERS + ticket % RING]; order >> 16 == ticket + 1) {
             __threadfence_system();
-            return value;
+            return order & 0xffff;
         }
         if (round % 16 != 0) continue;
-        if (header[VERDICT] || header[GAVE_UP]) return 0;
-        if (u32 beat = header[HEARTBEAT]; beat != heartbeat) {
+        if (board[CLOSED] || board[GAVE_UP]) return 0;
+        if (u64 beat = board[HEARTBEAT]; beat != heartbeat) {
             heartbeat = beat;
             heard = now_ns();
         } else if ((long long)(now_ns() - heard) > (long long)SILENCE_LIMIT_NS) {
-            header[GAVE_UP] = 1;
+            board[GAVE_UP] = 1;
         }
         __nanosleep(500);
     }
@@ -73,57 +80,65 @@ static __device__ void copy_tile(const char *from, char *to, u32 length, u32 lan
 }
 
 // The warps take the tiles of all the segments in turn.
-static __device__ void copy_segments(const uint4 *segments, u32 count, char *slot, bool gathers) {
+static __device__ void copy_segments(const u64 *table, u32 words) {
     u32 lane = threadIdx.x % 32, tile = threadIdx.x / 32;
-    for (u32 i = 0; i < count; i++) {
-        uint4 segment = segments[i];
-        char *device = (char *)((u64)segment.y << 32 | segment.x), *staged = slot + segment.z;
-        u32 tiles = (segment.w + TILE_BYTES - 1) / TILE_BYTES;
+    for (u32 i = 0; i < words; i += 3) {
+        const u32 length = table[i + 2], tiles = (length + TILE_BYTES - 1) / TILE_BYTES;
         for (; tile < tiles; tile += WARPS) {
-            u32 at = tile * TILE_BYTES, length = min(TILE_BYTES, segment.w - at);
-            copy_tile((gathers ? device : staged) + at, (gathers ? staged : device) + at, length, lane);
+            u32 at = tile * TILE_BYTES;
+            copy_tile((const char *)table[i] + at, (char *)table[i + 1] + at, min(TILE_BYTES, length - at), lane);
         }
         tile -= tiles;
     }
 }
 
+// A run is the next gridDim.x blocks to arrive, so launches at the same time still make whole runs.
+static __device__ u64 join_run(volatile u64 *board) {
+    const u64 arrival = count(board, ARRIVALS, 1), run = arrival / gridDim.x;
+    const bool opens = arrival % gridDim.x == 0;
+    if (run > 0 && board[ENDED] < run) {
+        // All blocks of the earlier runs have arrived, so those end without this one.
+        while (board[ENDED] < run) __nanosleep(2000);
+        if (opens) board[OVERLAPPED] = run + 1;
+    }
+    __threadfence_system();
+    if (opens) board[STARTED] = run + 1;
+    return run;
+}
+
+static __device__ void leave_run(const Launch &launch, u64 run) {
+    volatile u64 *board = launch.board;
+    if (launch.counted) count(board, COUNTED_EXITS, 1);
+    __threadfence_system();
+    if (count(board, EXITS, 1) + 1 != (run + 1) * gridDim.x) return;
+    for (u64 i = 0, end = board[GAVE_UP] ? launch.status_count : 0; i < end; i++) launch.statuses[i] = TIMEOUT;
+    board[RELEASED] = count(board, COUNTED_EXITS, 0);
+    // The host may reuse the board once it sees this, so it is the last access of all.
+    __threadfence_system();
+    board[ENDED] = run + 1;
+}
+
 // Blocks take orders by ticket, so none waits for a block that is not resident.
 extern "C" __global__ void __launch_bounds__(THREADS) tutti_ring(Launch launch) {
-    __shared__ uint4 segments[SEGMENTS_MAX];
-    __shared__ u32 order, first_segment;
-    volatile u32 *header = launch.header;
+    __shared__ u64 table[TABLE_WORDS];
+    __shared__ u32 order;
+    volatile u64 *board = launch.board;
     const bool leader = threadIdx.x == 0;
-    u32 ticket = 0;
-
-    if (leader) {
-        __threadfence_system();
-        header[STARTED] = 1;
-    }
+    u64 ticket = 0, run = leader ? join_run(board) : 0;
     for (;;) {
-        if (leader) {
-            ticket = launch.orders_total ? atomicAdd((u32 *)header + TICKETS, 1) : 0;
-            order = ticket < launch.orders_total ? await(header, launch.orders + 2ull * ticket + 1) : 0;
-            if (order) first_segment = launch.orders[2ull * ticket];
-        }
+        if (leader) order = await_order(board, ticket = count(board, TICKETS, 1));
         __syncthreads();
-        const u32 fields = order, count = fields & 0xffff, slot = (fields & ~ORDER_GATHERS) >> 16;
-        if (!fields) break;
-        if (threadIdx.x < count) segments[threadIdx.x] = __ldcv(launch.segments + first_segment + threadIdx.x);
+        const u32 words = 3 * (order & 0x1ff), slot = order >> 9;
+        if (!words) break;
+        for (u32 i = threadIdx.x; i < words; i += THREADS) table[i] = __ldcv(launch.tables + slot * TABLE_WORDS + i);
         __syncthreads();
-        copy_segments(segments, count, launch.slots + (u64)slot * SLOT_BYTES, fields & ORDER_GATHERS);
+        copy_segments(table, words);
         __threadfence_system();
         __syncthreads();
         if (leader) {
             __threadfence_system();
-            launch.done[ticket] = 1;
+            board[DONE + ticket % RING] = ticket + 1;
         }
     }
-    if (!leader) return;
-    // The host reuses the board once it sees FINISHED, so that is the last access of all.
-    __threadfence_system();
-    if (gridDim.x == 1 || atomicAdd((u32 *)header + EXITS, 1) == gridDim.x - 1) {
-        await(header, header + VERDICT);
-        __threadfence_system();
-        header[FINISHED] = 1;
-    }
+    if (leader) leave_run(launch, run);
 }

@@ -1,32 +1,33 @@
 //! The protocol between a batch's kernel and the host. `docs/gpu.md` has the overview.
 //!
-//! A `plan` cuts a batch into chunks, each of which fits one staging slot. Its `board` is the pinned
-//! memory that host and kernel talk through. A `flight` is the host's side of one batch, and the
-//! `poller` is the thread that moves every flight on and shares the slots between them.
+//! A batch's `board` is the pinned memory that host and kernel talk through, and its `station`
+//! watches that for *runs*: one, or any number if the batch is prepared. A `flight` is the host's
+//! side of one run, which the `plan` cuts into chunks as `slots` come free. The `poller` is the
+//! thread that moves them all on.
 //!
 //! ```text
-//! kernel: started ............ takes orders, copies, marks each done ........ finished
-//!            |                      ^                  |               ^         |
-//! read:      +-> slot -> drive I/O -+-> order          +-> free slot   |         |
-//! write:     +-> slot -> order -----+                  +-> drive I/O -> free     |
-//! host:                                      all chunks ended: statuses, verdict +-> outcome
+//! kernel: started ............ takes orders, copies, marks each done ........ ended
+//!            |                      ^                  |               ^        |
+//! read:      +-> slot -> drive I/O -+-> order          +-> free slot   |        |
+//! write:     +-> slot -> order -----+                  +-> drive I/O -> free    |
+//! host:                                all chunks ended: statuses, stop orders  +-> outcome
 //! ```
 
 mod board;
 mod flight;
+mod orders;
 mod plan;
 mod poller;
 mod pool;
+mod slots;
+mod station;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use board::Board;
-pub(super) use board::Launch;
-pub(super) use flight::Flight;
-pub(super) use plan::Plan;
-pub(super) use poller::{Event, Poller};
-pub(super) use pool::{Arena, Boards};
-
-const SLOTS: usize = 64;
-const SLOT_BYTES: usize = 512 << 10;
-pub(super) const STAGING_BYTES: usize = SLOTS * SLOT_BYTES;
+pub(super) use board::{BLOCKS_MAX, Launch};
+pub(super) use plan::{VECTOR_BYTES, blocks_for, sort};
+pub(super) use poller::{Drives, Event, Poller};
+pub(super) use pool::{Arena, Block, Boards};
+pub(super) use slots::{STAGING_BYTES, Slots};
+pub(super) use station::{Owner, Station, Work};

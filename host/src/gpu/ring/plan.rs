@@ -1,121 +1,131 @@
-//! Cuts a batch into chunks that each fit a staging slot.
+//! Cuts a run into chunks that each fit a slot, one at a time, so that it needs no memory per request.
 
-use std::ops::Range;
+use std::sync::Arc;
 
-use super::SLOT_BYTES;
-use crate::io::Op;
-use crate::{Code, Direction, Result};
+use super::board::BLOCKS_MAX;
+use super::slots::{SEGMENTS_MAX, SLOT_BYTES};
+use crate::Direction;
+use crate::io::{Op, Way};
 
-/// The most pieces in a chunk. The kernel keeps them in shared memory.
-pub(super) const CHUNK_PIECES_MAX: usize = 256;
 /// Host memory needs no slot. It is cut only so that a long transfer shows progress.
-const DIRECT_CHUNK_BYTES: usize = 16 << 20;
+const HOST_CHUNK_BYTES: usize = 16 << 20;
 /// The kernel copies 16 bytes at a time, which needs both addresses equal modulo this.
-pub(super) const VECTOR_BYTES: usize = 16;
+pub(crate) const VECTOR_BYTES: usize = 16;
 /// Drives transfer directly if memory address and object offset are equal modulo this.
 pub(super) const BLOCK_BYTES: usize = 4096;
 /// No drive transfers less than this directly.
 const SECTOR_BYTES: usize = 512;
 
-/// A request, or a part of one.
+/// An op, or a part of one.
+#[derive(Clone, Copy)]
 pub(super) struct Piece {
-    pub(super) request: usize,
-    /// Its tag is the piece's number. If it is staged, its address is an offset in the slot.
-    pub(super) op: Op,
-    pub(super) device_address: usize,
+    /// The op's index, and how far into it the piece starts.
+    pub(super) op: usize,
+    pub(super) within: usize,
+    pub(super) length: usize,
+    /// Where it is in its slot, if it is staged.
+    pub(super) at: usize,
 }
 
-/// Pieces for one backend, in one direction.
-pub(super) struct Chunk {
-    pub(super) pieces: Range<usize>,
-    pub(super) direction: Direction,
-    pub(super) staged: bool,
+pub(super) struct Plan {
+    pub(super) ops: Arc<Vec<Op>>,
+    /// The first op that has not been cut whole, and how much of it has.
+    next: usize,
+    within: usize,
 }
 
-/// Staged chunks and pieces come first. The pieces of a request are adjacent, and in order.
-#[derive(Default)]
-pub(crate) struct Plan {
-    pub(super) pieces: Vec<Piece>,
-    pub(super) chunks: Vec<Chunk>,
-    /// How much of the last chunk is used.
-    filled_bytes: usize,
+/// The ops of a chunk all have the same.
+fn kind(op: &Op) -> impl Ord + use<> {
+    (op.background, op.way, op.backend, op.direction())
 }
 
-fn group(op: &Op) -> impl Ord + use<> {
-    (!op.on_device, op.backend, op.direction())
+/// Puts ops in the order that gives the fewest chunks.
+pub(crate) fn sort(ops: &mut [Op]) {
+    if !ops.is_sorted_by_key(kind) {
+        ops.sort_by_key(kind);
+    }
+}
+
+/// How many blocks of the kernel `ops` can keep busy.
+pub(crate) fn blocks_for(ops: &[Op]) -> u32 {
+    let copied = ops.iter().filter(|op| matches!(op.way, Way::Staged | Way::InPlace));
+    let most = BLOCKS_MAX as usize * SLOT_BYTES;
+    let add = |sum, op: &Op| {
+        Some(op.raw.length.max(SLOT_BYTES / SEGMENTS_MAX) + sum).filter(|&sum| sum < most)
+    };
+    { copied }.try_fold(0, add).unwrap_or(most).div_ceil(SLOT_BYTES).max(1) as u32
 }
 
 impl Plan {
-    pub(crate) fn new(mut ops: Vec<Op>) -> Result<Self> {
-        let mut plan = Self { pieces: Vec::with_capacity(ops.len()), ..Self::default() };
-        ops.sort_by_key(group);
-        for run in ops.chunk_by(|a, b| group(a) == group(b)) {
-            plan.open_chunk(&run[0]);
-            run.iter().for_each(|op| plan.add(*op));
-        }
-        if u32::try_from(plan.pieces.len()).is_err() {
-            return Err(Code::OutOfRange.error("the batch has over 2^32 pieces; split it"));
-        }
-        Ok(plan)
+    pub(super) fn new(ops: Arc<Vec<Op>>) -> Self {
+        Self { ops, next: 0, within: 0 }
     }
 
-    pub(super) fn staged_chunks(&self) -> usize {
-        self.chunks.partition_point(|chunk| chunk.staged)
+    /// The ops that no chunk has had all of.
+    pub(super) fn rest(&self) -> &[Op] {
+        &self.ops[self.next..]
     }
 
-    pub(super) fn staged_pieces(&self) -> &[Piece] {
-        &self.pieces[..self.pieces.partition_point(|piece| piece.op.on_device)]
-    }
-
-    fn open_chunk(&mut self, like: &Op) {
-        let at = self.pieces.len();
-        self.chunks.push(Chunk {
-            pieces: at..at,
-            direction: like.direction(),
-            staged: like.on_device,
-        });
-        self.filled_bytes = 0;
-    }
-
-    fn add(&mut self, mut rest: Op) {
-        let capacity = if rest.on_device { SLOT_BYTES } else { DIRECT_CHUNK_BYTES };
-        while rest.raw.length > 0 {
-            let at =
-                if rest.on_device { place(self.filled_bytes, &rest) } else { self.filled_bytes };
-            let length = cut(&rest, capacity.saturating_sub(at));
-            let chunk = self.chunks.last_mut().expect("a chunk is open");
-            if length == 0 || chunk.pieces.len() == CHUNK_PIECES_MAX {
-                self.open_chunk(&rest);
-                continue;
+    /// The next chunk. There must be a rest.
+    pub(super) fn cut(&mut self) -> Vec<Piece> {
+        let first = &self.ops[self.next];
+        let capacity = if first.way == Way::Host { HOST_CHUNK_BYTES } else { SLOT_BYTES };
+        let mut pieces = Vec::with_capacity(self.rest().len().min(SEGMENTS_MAX));
+        let mut filled = 0;
+        while let Some(op) = self.ops.get(self.next).filter(|op| kind(op) == kind(first))
+            && pieces.len() < SEGMENTS_MAX
+        {
+            let (offset, left) =
+                (op.raw.offset as usize + self.within, op.raw.length - self.within);
+            let at = match op.way {
+                Way::Staged => place(filled, offset, op.raw.address + self.within, left),
+                _ => filled,
+            };
+            let room = capacity.saturating_sub(at);
+            // A cut falls between blocks of the object, so that no drive rewrites a partial one.
+            let length = if left <= room {
+                left
+            } else {
+                room.saturating_sub((offset + room) % BLOCK_BYTES)
+            };
+            if length == 0 {
+                break;
             }
-            let mut op = rest;
-            (op.raw.tag, op.raw.length) = (self.pieces.len() as u64, length);
-            if op.on_device {
-                op.raw.address = at;
-            }
-            self.pieces.push(Piece { request: rest.index(), op, device_address: rest.raw.address });
-            chunk.pieces.end += 1;
-            self.filled_bytes = at + length;
-            rest.raw.offset += length as u64;
-            rest.raw.address += length;
-            rest.raw.length -= length;
+            pieces.push(Piece { op: self.next, within: self.within, length, at });
+            filled = at + length;
+            (self.next, self.within) =
+                if length == left { (self.next + 1, 0) } else { (self.next, self.within + length) };
+        }
+        pieces
+    }
+
+    /// The op for a backend. If it is staged, its address is an offset in the slot.
+    pub(super) fn op(&self, piece: &Piece, tag: usize) -> Op {
+        let mut op = self.ops[piece.op];
+        let address = if op.way == Way::Staged { piece.at } else { op.raw.address + piece.within };
+        (op.raw.tag, op.raw.address, op.raw.length) = (tag as u64, address, piece.length);
+        op.raw.offset += piece.within as u64;
+        op
+    }
+
+    /// The kernel's source, destination and length, given where the slot's memory is.
+    pub(super) fn segment(&self, piece: &Piece, staging: usize) -> [usize; 3] {
+        let op = &self.ops[piece.op];
+        let device = op.raw.address + piece.within;
+        let host = match op.way {
+            Way::InPlace => op.raw.offset as usize + piece.within,
+            _ => staging + piece.at,
+        };
+        match op.direction() {
+            Direction::Read => [host, device, piece.length],
+            Direction::Write => [device, host, piece.length],
         }
     }
 }
 
 /// The first offset in a slot, from `free`, that suits the kernel and if possible the drive too.
-fn place(free: usize, op: &Op) -> usize {
-    let (offset, address) = (op.raw.offset as usize, op.raw.address);
-    let direct = op.raw.length >= SECTOR_BYTES && offset % VECTOR_BYTES == address % VECTOR_BYTES;
+fn place(free: usize, offset: usize, address: usize, length: usize) -> usize {
+    let direct = length >= SECTOR_BYTES && offset % VECTOR_BYTES == address % VECTOR_BYTES;
     let (like, modulus) = if direct { (offset, BLOCK_BYTES) } else { (address, VECTOR_BYTES) };
     free + like.wrapping_sub(free) % modulus
-}
-
-/// How much of `op` to put in `room` bytes. A cut falls between blocks of the object, so that it
-/// never makes a drive rewrite a partial one.
-fn cut(op: &Op, room: usize) -> usize {
-    if op.raw.length <= room {
-        return op.raw.length;
-    }
-    room.saturating_sub((op.raw.offset as usize + room) % BLOCK_BYTES)
 }

@@ -1,7 +1,7 @@
-//! The thread that moves every flight on, and shares the staging slots between them.
+//! The thread that moves every run on, and shares the slots between them.
 //!
 //! A kernel cannot wake a thread, so boards are polled: without pause just after something has
-//! happened, then with sleeps that grow with the silence. With no flight the thread sleeps for good.
+//! happened, then with sleeps that grow with the silence. With no batch the thread sleeps for good.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::flight::{Flight, Ground};
-use super::{SLOT_BYTES, SLOTS};
-use crate::io::{OnDone, Op, Report};
+use super::slots::{STAGING_SLOTS, Slots};
+use super::station::Station;
+use crate::io::{OnDone, Op, Report, Tally};
 use crate::{Error, threads};
 
 const SPIN: Duration = Duration::from_micros(200);
@@ -20,68 +21,82 @@ const SLEEP_MAX: Duration = Duration::from_millis(1);
 /// How often heartbeats are written, timeouts checked and the context looked at.
 const TICK: Duration = Duration::from_millis(100);
 
-/// Starts ops on their backend. For staged ones, gives their slot's offset in the staging memory.
-pub(crate) type Issue = Box<dyn Fn(Vec<Op>, Option<usize>, OnDone) + Send>;
+/// The backends, as the ring sees them.
+pub(crate) trait Drives: Send {
+    /// Starts ops on their backend. Staged ones come with their slot's offset in the staging memory.
+    fn issue(&self, ops: Vec<Op>, staging: Option<usize>, on_done: OnDone);
+    fn count(&self, backend: u32, tally: &Tally);
+}
+
+/// A station's id, and the number of one of its flights.
+type FlightId = (u64, u64);
 
 pub(crate) enum Event {
-    Submitted(u64, Box<Flight>),
+    Opened(u64, Station),
+    /// One station, or all that there will ever be, are to close when their launches have ended.
+    Closing(Option<u64>),
     Transferred {
-        flight: u64,
+        flight: FlightId,
         chunk: usize,
-        slot: Option<usize>,
         report: Report,
     },
-    /// The kernel of one flight, or of all, has ended or will never run.
+    /// The kernels of one station, or of all, have ended or will never run.
     KernelLost {
-        flight: Option<u64>,
+        station: Option<u64>,
         error: Error,
     },
     Stop,
 }
 
 pub(crate) struct Poller {
-    /// Oldest first.
-    flights: BTreeMap<u64, Box<Flight>>,
+    stations: BTreeMap<u64, Station>,
+    flights: BTreeMap<FlightId, Flight>,
+    flights_started: u64,
+    is_closing: bool,
     shared: Shared,
     /// The flight that got the last slot. The next goes to one after it.
-    served: u64,
+    served: FlightId,
     /// Asks the watchdog whether the context is alive.
     worry: Sender<()>,
     stall_limit: Duration,
 }
 
 struct Shared {
-    /// The last one freed goes out first, as it may still be in a cache.
-    free_slots: Vec<usize>,
-    issue: Issue,
+    slots: Slots,
+    drives: Box<dyn Drives>,
     events: Sender<Event>,
 }
 
 /// The poller as one flight sees it.
-struct Port<'a>(&'a mut Shared, u64);
+struct Port<'a>(&'a mut Shared, FlightId);
 
 impl Ground for Port<'_> {
-    fn issue(&mut self, chunk: usize, slot: Option<usize>, ops: Vec<Op>) {
-        let (events, flight) = (self.0.events.clone(), self.1);
-        let on_done =
-            move |report| _ = events.send(Event::Transferred { flight, chunk, slot, report });
-        (self.0.issue)(ops, slot.map(|slot| slot * SLOT_BYTES), Box::new(on_done));
+    fn slots(&mut self) -> &mut Slots {
+        &mut self.0.slots
     }
 
-    fn free(&mut self, slot: usize) {
-        self.0.free_slots.push(slot);
+    fn issue(&mut self, chunk: usize, staging: Option<usize>, ops: Vec<Op>) {
+        let (events, flight) = (self.0.events.clone(), self.1);
+        let on_done = move |report| _ = events.send(Event::Transferred { flight, chunk, report });
+        self.0.drives.issue(ops, staging, Box::new(on_done));
+    }
+
+    fn count(&mut self, backend: u32, tally: &Tally) {
+        self.0.drives.count(backend, tally);
     }
 }
 
 impl Poller {
     pub(crate) fn new(
-        issue: Issue,
+        slots: Slots,
+        drives: Box<dyn Drives>,
         events: Sender<Event>,
         worry: Sender<()>,
         stall_limit: Duration,
     ) -> Self {
-        let shared = Shared { free_slots: (0..SLOTS).rev().collect(), issue, events };
-        Self { flights: BTreeMap::new(), shared, served: 0, worry, stall_limit }
+        let (stations, flights, flights_started, is_closing, served) = Default::default();
+        let shared = Shared { slots, drives, events };
+        Self { stations, flights, flights_started, is_closing, shared, served, worry, stall_limit }
     }
 
     pub(crate) fn run(mut self, inbox: &Receiver<Event>) {
@@ -89,30 +104,34 @@ impl Poller {
         loop {
             let first = self.wait(inbox, active.elapsed());
             let mut moved = first.is_some();
-            for event in first.into_iter().chain(inbox.try_iter().take(SLOTS)) {
+            for event in first.into_iter().chain(inbox.try_iter().take(STAGING_SLOTS)) {
                 if !self.handle(event) {
                     return;
                 }
             }
             let now = Instant::now();
+            if now - ticked >= TICK {
+                ticked = now;
+                for (&id, flight) in &mut self.flights {
+                    flight.tend(&mut Port(&mut self.shared, id), now, self.stall_limit);
+                }
+                if now - active >= TICK && !moved {
+                    let _ = self.worry.try_send(());
+                }
+            }
             moved |= self.advance(now);
             if moved {
                 active = now;
-            }
-            if now - ticked >= TICK {
-                ticked = now;
-                self.flights.values_mut().for_each(|flight| flight.tend(now, self.stall_limit));
-                if now - active >= TICK {
-                    let _ = self.worry.try_send(());
-                }
             }
         }
     }
 
     fn wait(&self, inbox: &Receiver<Event>, silence: Duration) -> Option<Event> {
-        if self.flights.is_empty() {
+        let awaits_kernel = self.flights.values().any(Flight::awaits_kernel)
+            || self.stations.values().any(Station::awaits_kernel);
+        if self.stations.is_empty() && self.flights.is_empty() {
             inbox.recv().ok()
-        } else if !self.flights.values().any(|flight| flight.awaits_kernel()) {
+        } else if !awaits_kernel {
             inbox.recv_timeout(TICK).ok()
         } else if silence < SPIN {
             std::hint::spin_loop();
@@ -124,17 +143,28 @@ impl Poller {
 
     /// Whether to go on.
     fn handle(&mut self, event: Event) -> bool {
+        let ids = |only: Option<u64>| only.map_or(0..=u64::MAX, |id| id..=id);
         match event {
-            Event::Submitted(id, flight) => drop(self.flights.insert(id, flight)),
-            Event::Transferred { flight: id, chunk, slot, report } => {
-                let flight = self.flights.get_mut(&id).expect("a flight outlasts its transfers");
-                flight.transferred(&mut Port(&mut self.shared, id), chunk, slot, report);
+            Event::Opened(id, mut station) => {
+                station.is_closing |= self.is_closing;
+                self.stations.insert(id, station);
             }
-            Event::KernelLost { flight: only, error } => {
-                for (&id, flight) in self.flights.range_mut(only.map_or(0..=u64::MAX, |id| id..=id))
+            Event::Closing(only) => {
+                self.is_closing |= only.is_none();
+                self.stations.range_mut(ids(only)).for_each(|(_, one)| one.is_closing = true);
+            }
+            Event::Transferred { flight: id, chunk, report } => {
+                let flight = self.flights.get_mut(&id).expect("a flight outlasts its transfers");
+                flight.transferred(&mut Port(&mut self.shared, id), chunk, report);
+            }
+            Event::KernelLost { station: only, error } => {
+                for (&id, flight) in
+                    self.flights.iter_mut().filter(|(id, _)| ids(only).contains(&id.0))
                 {
-                    flight.lose_kernel(&mut Port(&mut self.shared, id), || error.clone());
+                    flight.lose_kernel(&mut Port(&mut self.shared, id), Some(error.clone()));
                 }
+                let lost = self.stations.extract_if(ids(only), |_, _| true);
+                lost.for_each(|(_, station)| station.close(&error));
             }
             Event::Stop => return false,
         }
@@ -145,25 +175,39 @@ impl Poller {
     fn advance(&mut self, now: Instant) -> bool {
         let mut moved = false;
         for (&id, flight) in &mut self.flights {
+            let was_running = !flight.kernel_gone;
             moved |= flight.observe(&mut Port(&mut self.shared, id), now);
+            if was_running && flight.kernel_gone {
+                self.stations.get_mut(&id.0).into_iter().for_each(Station::kernel_has_ended);
+            }
         }
         for (_, flight) in self.flights.extract_if(.., |_, flight| flight.is_over()) {
             threads::contain(|| flight.end());
         }
-        while !self.shared.free_slots.is_empty()
-            && let Some(id) = self.next_in_turn()
-            && let (Some(flight), Some(slot)) =
-                (self.flights.get_mut(&id), self.shared.free_slots.pop())
-        {
-            flight.take_slot(&mut Port(&mut self.shared, id), slot);
-            self.served = id;
+        self.stations.retain(|_, station| !station.try_to_close());
+        for (&id, station) in &mut self.stations {
+            let is_draining = || self.flights.range((id, 0)..(id + 1, 0)).next().is_some();
+            if let Some(mut flight) = station.start(is_draining) {
+                let id = (id, self.flights_started);
+                // One with nothing to do concludes here.
+                flight.observe(&mut Port(&mut self.shared, id), now);
+                flight.kernel_gone.then(|| station.kernel_has_ended());
+                self.flights.insert(id, flight);
+                (self.flights_started, moved) = (self.flights_started + 1, true);
+            }
         }
+        while self.start_a_chunk() {}
         moved
     }
 
-    fn next_in_turn(&self) -> Option<u64> {
-        let mut turns =
-            self.flights.range(self.served + 1..).chain(self.flights.range(..=self.served));
-        turns.find(|(_, flight)| flight.wants_slot()).map(|(&id, _)| id)
+    /// Flights take turns.
+    fn start_a_chunk(&mut self) -> bool {
+        let after = (self.served.0, self.served.1 + 1);
+        let mut start = |(&id, flight): (&FlightId, &mut Flight)| {
+            flight.start_chunk(&mut Port(&mut self.shared, id)).then_some(id)
+        };
+        let started = self.flights.range_mut(after..).find_map(&mut start);
+        let started = started.or_else(|| self.flights.range_mut(..after).find_map(start));
+        started.inspect(|&id| self.served = id).is_some()
     }
 }

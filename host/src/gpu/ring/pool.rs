@@ -4,8 +4,9 @@
 //! that double, and goes back to the driver only with the pool.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix_futex_sync::Mutex;
 
@@ -53,7 +54,7 @@ struct Stock {
 }
 
 /// Memory of the pool, with whatever its last user left in it.
-pub(super) struct Block {
+pub(crate) struct Block {
     pool: Arc<Boards>,
     place: Place,
     bytes: usize,
@@ -68,7 +69,7 @@ impl Boards {
         Ok(Arc::new(Self { pin: Box::new(pin), stock: Mutex::new(stock) }))
     }
 
-    pub(super) fn take(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+    pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Block> {
         let bytes = bytes.next_power_of_two().max(BLOCK_BYTES_MIN);
         loop {
             let mut stock = self.stock.lock();
@@ -101,13 +102,23 @@ impl Stock {
 }
 
 impl Block {
-    pub(super) fn words(&self) -> &[AtomicU32] {
+    pub(crate) fn words(&self, range: Range<usize>) -> &[AtomicU64] {
         // SAFETY: the pool keeps this aligned, initialised range mapped, and lends it to `self`
         // alone. The only other user is the kernel, and every access on our side is atomic.
-        unsafe { std::slice::from_raw_parts(self.place.host as *const AtomicU32, self.bytes / 4) }
+        unsafe {
+            &std::slice::from_raw_parts(self.place.host as *const AtomicU64, self.bytes / 8)[range]
+        }
     }
 
-    pub(super) fn device_address(&self) -> usize {
+    /// For bytes that are never used as `words`.
+    pub(super) fn half_words(&self, range: Range<usize>) -> &[AtomicU32] {
+        // SAFETY: as for `words`.
+        unsafe {
+            &std::slice::from_raw_parts(self.place.host as *const AtomicU32, self.bytes / 4)[range]
+        }
+    }
+
+    pub(crate) fn device_address(&self) -> usize {
         self.place.device
     }
 }

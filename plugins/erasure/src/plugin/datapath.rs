@@ -9,6 +9,7 @@ use tutti_sdk::{
     Queue, Result, Target,
 };
 
+use super::config::ErasureContract;
 use super::crew::Crew;
 use super::files::Directories;
 use super::queue::ErasureQueue;
@@ -42,6 +43,7 @@ impl Target for OpenObject {
 
 pub(super) struct ErasureNvme {
     crew: Arc<Crew>,
+    band_bytes: u64,
     /// For its counters. The resolver makes it, so it comes with the first object.
     array: OnceLock<Arc<Array<Directories>>>,
 }
@@ -51,11 +53,18 @@ impl DataPathFactory for ErasureNvme {
     type Config = DataPathConfig;
 
     fn check(config: &mut DataPathConfig, check: &mut Check) -> Result<()> {
+        if config.uses_cufile() {
+            let fault =
+                "is `cufile`, which would pass bytes that nothing has verified; write `auto`";
+            return Err(check.invalid("io_engine", fault));
+        }
         config.check(check)
     }
 
-    fn build(config: DataPathConfig, view: Parcel, _: &BackendContext) -> Result<Self> {
-        Ok(Self { crew: Arc::new(Crew::new(Io::new(&config, &view)?)), array: OnceLock::new() })
+    fn build(config: DataPathConfig, view: Parcel, backend: &BackendContext) -> Result<Self> {
+        let band_bytes = backend.config::<ErasureContract>()?.geometry().band_bytes();
+        let crew = Arc::new(Crew::new(Io::new(&config, &view)?));
+        Ok(Self { crew, band_bytes, array: OnceLock::new() })
     }
 }
 
@@ -70,6 +79,7 @@ impl DataPath for ErasureNvme {
         let mut limits = self.crew.io.limits();
         // The crew does the spreading, and one queue sees more neighbours to join.
         limits.queues_per_batch = 1;
+        limits.background_bytes = self.band_bytes;
         limits
     }
 

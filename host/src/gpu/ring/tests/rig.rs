@@ -2,29 +2,24 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use rustix_futex_sync::Mutex;
-use tutti_sdk::abi::{RawRequest, copy_shared};
+use tutti_sdk::abi::copy_shared;
 
-use crate::gpu::ring::board::*;
-use crate::gpu::ring::{Arena, Boards, Event, Flight, Plan, Poller, SLOT_BYTES, STAGING_BYTES};
-use crate::io::{OnDone, Op, Report};
+use super::kernel;
+use crate::gpu::ring::*;
+use crate::io::{OnDone, Op, Report, Tally, Way};
 use crate::memory::Pages;
 use crate::{Code, Direction, Error, Outcome};
 
-fn copy(from: usize, to: usize, length: usize) {
+pub(super) fn copy(from: usize, to: usize, length: usize) {
     // SAFETY: every address comes from a `Shared` or a vector that its test keeps alive.
     unsafe { copy_shared(from as _, to as _, length) }
-}
-
-fn word(base: usize, index: usize) -> &'static AtomicU32 {
-    // SAFETY: every base comes from a board that the calling `Pending` keeps alive.
-    unsafe { AtomicU32::from_ptr((base + 4 * index) as _) }
 }
 
 /// Bytes that several threads reach by address.
@@ -64,18 +59,11 @@ pub(super) fn op(
     at: usize,
     length: usize,
 ) -> Op {
-    let raw = RawRequest {
-        tag: 0,
-        target: object.address(),
-        offset: offset as u64,
-        address: memory.address() + at,
-        length,
-        region_id: 0,
-        region_address: 0,
-        region_length: 0,
-        flags: if direction == Direction::Write { RawRequest::WRITE } else { 0 },
-    };
-    Op { raw, backend: 0, checksum: false, on_device: true }
+    let mut op = Op { way: Way::Staged, ..Op::BLANK };
+    (op.raw.target, op.raw.offset) = (object.address(), offset as u64);
+    (op.raw.address, op.raw.length) = (memory.address() + at, length);
+    op.set_direction(direction);
+    op
 }
 
 pub(super) fn numbered(mut ops: Vec<Op>) -> Vec<Op> {
@@ -104,6 +92,10 @@ impl Drive {
         }
     }
 
+    pub(super) fn hung(&self) -> usize {
+        self.hung.lock().len()
+    }
+
     pub(super) fn recover(&self) {
         self.hung.lock().drain(..).for_each(|(ops, on_done)| on_done(serve(&ops)));
     }
@@ -125,46 +117,50 @@ fn serve(ops: &[Op]) -> Report {
     report
 }
 
+/// The drive, and where the staging memory is.
+struct Backend(Arc<Drive>, usize);
+
+impl Drives for Backend {
+    fn issue(&self, mut ops: Vec<Op>, staging: Option<usize>, on_done: OnDone) {
+        if let Some(slot) = staging {
+            self.0.slots.lock().push(slot);
+            for op in &mut ops {
+                (op.raw.address, op.way) = (self.1 + slot + op.raw.address, Way::Host);
+            }
+        }
+        self.0.issue(ops, on_done);
+    }
+
+    fn count(&self, _: u32, _: &Tally) {}
+}
+
 pub(super) struct Rig {
     pub(super) drive: Arc<Drive>,
     pub(super) worries: Receiver<()>,
-    staging: Pages,
     boards: Arc<Boards>,
+    tables: Arc<Block>,
     events: Sender<Event>,
-    next_flight: AtomicU64,
+    next_station: AtomicU64,
     poller: Option<JoinHandle<()>>,
+    _staging: Pages,
 }
 
 impl Rig {
     pub(super) fn new(stall_limit: Duration) -> Self {
         let (staging, drive) = (Pages::new(STAGING_BYTES).unwrap(), Arc::<Drive>::default());
         let ((events, inbox), (worry, worries)) = (unbounded(), bounded(1));
-        let (slots, backend) = (staging.address(), drive.clone());
-        let issue = Box::new(move |mut ops: Vec<Op>, slot: Option<usize>, on_done| {
-            if let Some(slot) = slot {
-                backend.slots.lock().push(slot);
-                for op in &mut ops {
-                    (op.raw.address, op.on_device) = (slots + slot + op.raw.address, false);
-                }
-            }
-            backend.issue(ops, on_done);
-        });
-        let poller = Poller::new(issue, events.clone(), worry, stall_limit);
         let boards = Boards::new(|length| {
             let pages = Pages::new(length)?;
             // SAFETY: the arena owns these new pages.
             Ok(unsafe { Arena::new(pages.address(), pages.address(), Box::new(pages)) })
         });
-        let poller = Some(thread::spawn(move || poller.run(&inbox)));
-        Self {
-            drive,
-            worries,
-            staging,
-            boards: boards.unwrap(),
-            events,
-            next_flight: 0.into(),
-            poller,
-        }
+        let boards = boards.unwrap();
+        let slots = Slots::new(&boards, staging.address()).unwrap();
+        let (tables, backend) =
+            (slots.tables(), Box::new(Backend(drive.clone(), staging.address())));
+        let poller = Poller::new(slots, backend, events.clone(), worry, stall_limit);
+        let (poller, next_station) = (Some(thread::spawn(move || poller.run(&inbox))), 0.into());
+        Self { drive, worries, boards, tables, events, next_station, poller, _staging: staging }
     }
 
     pub(super) fn send(&self, event: Event) {
@@ -172,13 +168,24 @@ impl Rig {
     }
 
     pub(super) fn submit(&self, ops: Vec<Op>, rejected: Vec<(usize, Error)>) -> Pending {
-        let (requests, plan) = (ops.len() + rejected.len(), Plan::new(ops).unwrap());
-        let board = Arc::new(Board::new(&self.boards, &plan, requests).unwrap());
-        let (end, outcome) = bounded(1);
-        let on_end = move |report| _ = end.send(Outcome::new(requests, report));
-        let flight = Box::new(Flight::new(plan, board.clone(), rejected, on_end));
-        self.send(Event::Submitted(self.next_flight.fetch_add(1, Relaxed), flight));
-        Pending { board, requests, outcome }
+        self.open(ops, rejected, true)
+    }
+
+    pub(super) fn prepare(&self, ops: Vec<Op>) -> Pending {
+        self.open(ops, Vec::new(), false)
+    }
+
+    fn open(&self, mut ops: Vec<Op>, rejected: Vec<(usize, Error)>, is_once: bool) -> Pending {
+        let requests = ops.len() + rejected.len();
+        let board = Arc::new(Board::new(&self.boards, &self.tables, requests, 3).unwrap());
+        let launch = if is_once { board.counted_launch() } else { board.captured_launch() };
+        let (ends, outcomes) = unbounded();
+        sort(&mut ops);
+        let owner = Arc::new(Script { ops: Arc::new(ops), rejected, ends });
+        let station = if is_once { Station::once } else { Station::prepared };
+        let id = self.next_station.fetch_add(1, Relaxed);
+        self.send(Event::Opened(id, station(board.clone(), owner)));
+        Pending { id, board, launch: launch.unwrap(), outcomes }
     }
 }
 
@@ -189,70 +196,52 @@ impl Drop for Rig {
     }
 }
 
+struct Script {
+    ops: Arc<Vec<Op>>,
+    rejected: Vec<(usize, Error)>,
+    ends: Sender<Outcome>,
+}
+
+impl Owner for Script {
+    fn begin(&self) -> Work {
+        Work { ops: self.ops.clone(), failures: self.rejected.clone() }
+    }
+
+    fn end(&self, _: u64, report: Report) {
+        let _ = self.ends.send(Outcome::new(self.ops.len() + self.rejected.len(), report));
+    }
+
+    fn close(&self, runs: u64, cause: &Error) {
+        if runs == 0 {
+            self.end(0, Report { failures: vec![(0, cause.clone())], ..Report::default() });
+        }
+    }
+}
+
 pub(super) struct Pending {
-    board: Arc<Board>,
-    requests: usize,
-    outcome: Receiver<Outcome>,
+    pub(super) id: u64,
+    pub(super) board: Arc<Board>,
+    pub(super) launch: Launch,
+    outcomes: Receiver<Outcome>,
 }
 
 impl Pending {
-    /// Does what `kernel.cu` does, on three blocks. Gives the statuses that the next kernel sees.
-    pub(super) fn run_kernel(&self, rig: &Rig) -> Vec<u32> {
-        let (launch, tickets) = (self.board.launch(rig.staging.address()), AtomicUsize::new(0));
-        word(launch.header, STARTED).store(1, Release);
-        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| block(&launch, &tickets))));
-        wait(&launch, word(launch.header, VERDICT));
-        self.finish(&launch)
-    }
-
-    /// Ends the kernel with no copy made and no verdict.
-    pub(super) fn give_up(&self, rig: &Rig) -> Vec<u32> {
-        let launch = self.board.launch(rig.staging.address());
-        word(launch.header, STARTED).store(1, Release);
-        self.finish(&launch)
-    }
-
-    fn finish(&self, launch: &Launch) -> Vec<u32> {
-        let status = |index| word(self.board.device_status(), index).load(Relaxed);
-        let statuses = (0..=self.requests).map(status).collect();
-        word(launch.header, FINISHED).store(1, Release);
-        statuses
+    /// Gives the statuses that the next kernel sees.
+    pub(super) fn run_kernel(&self) -> Vec<u32> {
+        kernel::run(&self.launch, self.board.blocks)
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        !self.outcome.is_empty()
+        !self.outcomes.is_empty()
     }
 
+    /// Of the next run to end.
     pub(super) fn outcome(&self) -> Outcome {
-        self.outcome.recv().unwrap()
+        self.outcomes.recv().unwrap()
     }
-}
 
-fn wait(launch: &Launch, flag: &AtomicU32) -> Option<u32> {
-    loop {
-        match (word(launch.header, VERDICT).load(Acquire), flag.load(Acquire)) {
-            (0, 0) => thread::sleep(Duration::from_micros(50)),
-            (_, value) => return (value != 0).then_some(value),
-        }
-    }
-}
-
-fn block(launch: &Launch, tickets: &AtomicUsize) {
-    while let ticket = tickets.fetch_add(1, Relaxed)
-        && ticket < launch.orders_total as usize
-        && let Some(order) = wait(launch, word(launch.orders, ticket * ORDER_WORDS + 1))
-    {
-        let first = word(launch.orders, ticket * ORDER_WORDS).load(Relaxed) as usize;
-        let slot = ((order & !ORDER_GATHERS) >> ORDER_SLOT_SHIFT) as usize;
-        for segment in first..first + order as u16 as usize {
-            let field =
-                |at| word(launch.segments, segment * SEGMENT_WORDS + at).load(Relaxed) as usize;
-            let (device, staged) =
-                (field(1) << 32 | field(0), launch.slots + slot * SLOT_BYTES + field(2));
-            let (from, to) =
-                if order & ORDER_GATHERS == 0 { (staged, device) } else { (device, staged) };
-            copy(from, to, field(3));
-        }
-        word(launch.done, ticket).store(1, Release);
+    /// Waits until the owner has been dropped, with no further run.
+    pub(super) fn await_release(&self) {
+        assert!(self.outcomes.recv().is_err());
     }
 }

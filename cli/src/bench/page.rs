@@ -1,0 +1,120 @@
+//! A report in the three forms that it can take: text, JSON, and an HTML page that needs no other file.
+
+use std::path::PathBuf;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use serde_json::Value;
+use tutti::{Error, Result};
+
+use super::report::rounded;
+use crate::output::{Format, table};
+
+const STYLE: &str = "
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
+body { max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top; white-space: pre-wrap }
+.number { text-align: right }
+.chart { width: 100% }
+.chart th { font-weight: normal; width: 16rem }
+.chart .number { width: 5rem }
+.bar { background: #2a78d6; height: 1.1rem; min-width: 1px; border-radius: 0 3px 3px 0 }
+pre { overflow-x: auto }
+";
+
+#[derive(clap::Args)]
+pub(super) struct Outputs {
+    #[command(flatten)]
+    format: Format,
+    /// Also write the report, with charts, as one HTML page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub(super) struct Chart {
+    pub(super) title: String,
+    pub(super) bars: Vec<(String, f64)>,
+}
+
+pub(super) struct Page {
+    pub(super) workload: &'static str,
+    /// The workload and the machine.
+    pub(super) setting: Vec<Vec<String>>,
+    /// The first row has the heads.
+    pub(super) figures: Vec<Vec<String>>,
+    pub(super) number_columns: Vec<usize>,
+    pub(super) verdict: String,
+    pub(super) charts: Vec<Chart>,
+    pub(super) json: Value,
+}
+
+impl Page {
+    pub(super) fn publish(&self, outputs: &Outputs) -> Result<()> {
+        outputs.format.print(&self.json, || {
+            let figures = table(&self.figures, &self.number_columns);
+            format!("{}\n{figures}\n{}\n", table(&self.setting, &[]), self.verdict)
+        })?;
+        outputs.html.as_ref().map_or(Ok(()), |path| {
+            std::fs::write(path, self.html().into_string())
+                .map_err(|error| Error::io(format_args!("cannot write {}", path.display()), &error))
+        })
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width";
+                    title { "tutti bench " (self.workload) }
+                    style { (PreEscaped(STYLE)) }
+                }
+                body {
+                    h1 { "tutti bench " (self.workload) }
+                    (rows(&self.setting, &[]))
+                    @for chart in &self.charts { (chart.html()) }
+                    h2 { "Figures" }
+                    (rows(&self.figures, &self.number_columns))
+                    p { (self.verdict) }
+                    details {
+                        summary { "The whole report, with the effective config" }
+                        pre { (format!("{:#}", self.json)) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn rows(rows: &[Vec<String>], number_columns: &[usize]) -> Markup {
+    html! {
+        table {
+            @for row in rows {
+                tr {
+                    @for (column, cell) in row.iter().enumerate() {
+                        td.number[number_columns.contains(&column)] { (cell) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Chart {
+    fn html(&self) -> Markup {
+        let longest = self.bars.iter().map(|bar| bar.1).fold(f64::MIN_POSITIVE, f64::max);
+        html! {
+            h2 { (self.title) }
+            table.chart {
+                @for (label, value) in &self.bars {
+                    tr {
+                        th { (label) }
+                        td.number { (rounded(*value)) }
+                        td { div.bar style=(format!("width: {:.1}%", 100.0 * value / longest)) {} }
+                    }
+                }
+            }
+        }
+    }
+}

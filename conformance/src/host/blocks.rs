@@ -1,0 +1,91 @@
+//! Requests of many blocks, and requests in the background.
+
+use tutti::{Code, Direction, MemoryKind, Request, Stream};
+
+use crate::case::{IO, cases};
+use crate::fault::{Checked, equal, refused};
+use crate::fixture::{BLOCK, Fixture, MIB};
+use crate::model::{Model, Move};
+
+cases!(IO;
+    strided_and_paged_requests_move_each_block,
+    a_block_out_of_range_refuses_its_request,
+    background_requests_end_beside_constant_reads,
+);
+
+fn strided_and_paged_requests_move_each_block(f: &Fixture) -> Checked {
+    strided_and_paged(f, MemoryKind::Host, None)
+}
+
+pub(crate) fn strided_and_paged(f: &Fixture, kind: MemoryKind, stream: Option<&Stream>) -> Checked {
+    let mut pages: Vec<u32> = (0..300).collect();
+    f.rng().shuffle(&mut pages);
+    let (table, in_order) = (&pages[..200], Vec::from_iter(0..200));
+    let mut model = Model::pair(f, kind, 3 * MIB)?;
+    for direction in [Direction::Read, Direction::Write] {
+        for (length, object_stride, memory_stride) in [(BLOCK, BLOCK, 2 * BLOCK), (333, 1001, 777)]
+        {
+            for is_paged in [false, true] {
+                model.scramble()?;
+                let first = Move::new(direction, length, 2 * length, length);
+                let request = match is_paged {
+                    true => model.request(&first).paged(table, object_stride as u64, memory_stride),
+                    false => {
+                        model.request(&first).strided(200, object_stride as u64, memory_stride)
+                    }
+                };
+                let outcome = match stream {
+                    Some(stream) => f.runtime.submit_on(stream, &[request])?.wait(),
+                    None => f.runtime.run(&[request])?,
+                };
+                outcome.status()?;
+                equal("the number of results", outcome.results().len(), 1)?;
+                for (number, &page) in if is_paged { table } else { &in_order }.iter().enumerate() {
+                    let offset = first.offset + number * object_stride;
+                    model.apply(&Move {
+                        offset,
+                        at: first.at + page as usize * memory_stride,
+                        ..first
+                    });
+                }
+                model.verify()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_block_out_of_range_refuses_its_request(f: &Fixture) -> Checked {
+    let model = Model::pair(f, MemoryKind::Host, 4 * BLOCK)?;
+    let (one, stride) = (model.request(&Move::write(0, 0, BLOCK)), BLOCK as u64);
+    for (what, request, code) in [
+        ("a block past the object", one.strided(5, stride, 0), Code::OutOfRange),
+        ("a page past the memory", one.paged(&[1, 4, 0], stride, BLOCK), Code::OutOfRange),
+        ("a stride that overflows", one.strided(3, 1 << 63, 1 << 63), Code::OutOfRange),
+        ("no blocks", one.paged(&[], stride, BLOCK), Code::InvalidArgument),
+        ("too many blocks", one.strided(usize::MAX, 0, 0), Code::InvalidArgument),
+        ("a checksum of blocks", one.strided(2, stride, 0).with_checksum(), Code::InvalidArgument),
+    ] {
+        refused(what, f.runtime.submit(&[request]), code)?;
+    }
+    model.verify()
+}
+
+fn background_requests_end_beside_constant_reads(f: &Fixture) -> Checked {
+    let mut model = Model::new(f, &[10 * MIB, BLOCK], &[(MemoryKind::Host, 10 * MIB); 2])?;
+    // The first two are cut into slices, and the last is not in the background.
+    let mut moves =
+        vec![Move::write(7, 9, 5 * MIB).with_checksum(), Move::read(6 * MIB, 6 * MIB, 2 * MIB + 1)];
+    moves.extend((0..200).map(|n| Move::write(9 * MIB + n * BLOCK, 9 * MIB + n * BLOCK, BLOCK)));
+    let mut requests = model.requests(&moves);
+    requests[..201].iter_mut().for_each(|request: &mut Request| *request = request.in_background());
+    let urgent = Move::read(0, 0, BLOCK).object(1).memory(1);
+    f.runtime.run(&[model.request(&urgent)])?.status()?;
+    let batch = f.runtime.submit(&requests)?;
+    while batch.try_wait().is_none() {
+        f.runtime.submit(&[model.request(&urgent)])?.wait().status()?;
+    }
+    model.apply(&urgent);
+    model.settle(&moves, &batch.wait())?;
+    model.verify()
+}

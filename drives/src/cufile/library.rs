@@ -1,0 +1,160 @@
+//! NVIDIA's cuFile library, loaded when a config asks for it.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicIsize, Ordering::Acquire};
+
+use tutti_sdk::{Code, Direction, Error, Result};
+
+/// Numbers from here up are cuFile's own, and those below are the system's.
+const FIRST_OWN_ERROR: u32 = 5000;
+const HANDLE_TYPE_FD: c_int = 1;
+
+#[repr(C)]
+struct Status {
+    error: c_int,
+    cuda_error: c_int,
+}
+
+#[repr(C)]
+struct Descriptor {
+    kind: c_int,
+    /// A union of an `int` and a pointer, which is little-endian wherever CUDA runs.
+    fd: usize,
+    operations: usize,
+}
+
+type Start = unsafe extern "C" fn(
+    usize,
+    usize,
+    *const usize,
+    *const i64,
+    *const i64,
+    *mut isize,
+    *mut c_void,
+) -> Status;
+
+pub(crate) struct Library {
+    open_driver: unsafe extern "C" fn() -> Status,
+    register: unsafe extern "C" fn(*mut usize, *const Descriptor) -> Status,
+    deregister: unsafe extern "C" fn(usize),
+    read: Start,
+    write: Start,
+    opened: OnceLock<Result<()>>,
+    _code: libloading::Library,
+}
+
+/// A descriptor that cuFile knows. It must be dropped before that closes.
+pub(crate) struct Registered(&'static Library, usize);
+
+/// What cuFile reads and writes when the stream reaches a transfer.
+pub(super) struct Arguments {
+    pub(super) length: usize,
+    offset: i64,
+    address_offset: i64,
+    moved: AtomicIsize,
+}
+
+impl Arguments {
+    pub(super) fn new(offset: u64, length: usize) -> Self {
+        Self { length, offset: offset as i64, address_offset: 0, moved: AtomicIsize::new(0) }
+    }
+
+    /// The bytes that the transfer moved, once it has ended.
+    pub(super) fn moved(&self) -> Result<usize> {
+        let moved = self.moved.load(Acquire);
+        usize::try_from(moved).map_err(|_| error("cuFile failed", moved.unsigned_abs() as u32))
+    }
+}
+
+fn error(action: &str, number: u32) -> Error {
+    // cuFile reports most failed system calls as -1, with `errno` on a thread of its own.
+    if (2..FIRST_OWN_ERROR).contains(&number) {
+        return Error::io(action, &io::Error::from_raw_os_error(number as i32));
+    }
+    Code::DeviceError.error(format!(
+        "{action}: error {number}; see cufile.log and `gdscheck -p`, or set `io_engine` to `auto`"
+    ))
+}
+
+fn check(action: &str, status: Status) -> Result<()> {
+    if status.error == 0 { Ok(()) } else { Err(error(action, status.error.unsigned_abs())) }
+}
+
+impl Library {
+    pub(crate) fn get() -> Result<&'static Self> {
+        static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
+        let describe = |error: libloading::Error| {
+            std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+        };
+        LIBRARY.get_or_init(|| Self::load().map_err(describe)).as_ref().map_err(|cause| {
+            Code::Unsupported.error(format!(
+                "cuFile is unavailable: {cause}; install libcufile from CUDA 12.2 or later, or set \
+                 `io_engine` to `auto`"
+            ))
+        })
+    }
+
+    fn load() -> Result<Self, libloading::Error> {
+        // SAFETY: this is NVIDIA's library, whose initializers are sound. The types are those of
+        // `cufile.h`, and the code stays loaded beside the pointers.
+        unsafe {
+            let code = libloading::Library::new("libcufile.so.0")?;
+            Ok(Self {
+                open_driver: *code.get("cuFileDriverOpen")?,
+                register: *code.get("cuFileHandleRegister")?,
+                deregister: *code.get("cuFileHandleDeregister")?,
+                read: *code.get("cuFileReadAsync")?,
+                write: *code.get("cuFileWriteAsync")?,
+                opened: OnceLock::new(),
+                _code: code,
+            })
+        }
+    }
+
+    /// The first call starts cuFile's driver, so a CUDA context must be current.
+    pub(crate) fn register(&'static self, fd: BorrowedFd<'_>) -> Result<Registered> {
+        // SAFETY: the call takes nothing, and is counted, so other users of cuFile are not upset.
+        self.opened
+            .get_or_init(|| check("cannot start cuFile", unsafe { (self.open_driver)() }))
+            .clone()?;
+        let descriptor =
+            Descriptor { kind: HANDLE_TYPE_FD, fd: fd.as_raw_fd() as usize, operations: 0 };
+        let mut handle = 0;
+        // SAFETY: both pointers are valid for the call.
+        check("cuFile refuses the file", unsafe { (self.register)(&mut handle, &descriptor) })?;
+        Ok(Registered(self, handle))
+    }
+}
+
+impl Registered {
+    /// # Safety
+    ///
+    /// `stream` must be live. `self`, `arguments` and the device memory at `address` must stay until
+    /// the stream has passed the transfer.
+    pub(super) unsafe fn start(
+        &self,
+        direction: Direction,
+        address: usize,
+        arguments: &Arguments,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        let start = if direction == Direction::Read { self.0.read } else { self.0.write };
+        let Arguments { length, offset, address_offset, moved } = arguments;
+        // SAFETY: the caller keeps all of it valid, and cuFile writes only `moved`.
+        let status = unsafe {
+            start(self.1, address, length, offset, address_offset, moved.as_ptr(), stream)
+        };
+        check("cuFile cannot start a transfer", status)
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and no transfer uses it.
+        unsafe { (self.0.deregister)(self.1) }
+    }
+}

@@ -1,0 +1,96 @@
+//! The `cufile` engine: transfers between files and device memory, on the caller's stream.
+#![allow(unsafe_code)]
+
+mod library;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use library::Arguments;
+pub(crate) use library::{Library, Registered};
+use tutti_sdk::{Code, DeviceBatch, DeviceRequest, Enqueued, Result};
+
+use crate::file::Handle;
+use crate::{File, Layout};
+
+/// The part of a request that is in one file.
+struct Transfer {
+    /// cuFile has its address.
+    arguments: Box<Arguments>,
+    file: Arc<File>,
+    _handle: Arc<Handle>,
+}
+
+/// One request's transfers, and whether all of them were started.
+struct Started {
+    transfers: Vec<Transfer>,
+    result: Result<()>,
+}
+
+struct Batch(Vec<Started>);
+
+pub(crate) fn enqueue<L: Layout>(
+    library: &'static Library,
+    batch: &DeviceBatch<'_, L>,
+) -> Box<dyn Enqueued> {
+    let mut last: Option<(&L, Result<u64>)> = None;
+    let start = |request: DeviceRequest<'_, L>, size: Result<u64>| {
+        let mut transfers = Vec::new();
+        let result =
+            size.and_then(|size| start(library, &request, size, batch.stream(), &mut transfers));
+        Started { transfers, result }
+    };
+    let started = batch.requests().map(|request| {
+        // Another handle may have shrunk the object, and a write must not lengthen it again.
+        last.take_if(|(target, _)| !std::ptr::eq(*target, request.target));
+        let size = last.get_or_insert_with(|| (request.target, request.target.size())).1.clone();
+        start(request, size)
+    });
+    Box::new(Batch(started.collect()))
+}
+
+fn start<L: Layout>(
+    library: &'static Library,
+    request: &DeviceRequest<'_, L>,
+    size: u64,
+    stream: *mut c_void,
+    transfers: &mut Vec<Transfer>,
+) -> Result<()> {
+    let DeviceRequest { direction, target, offset, address, length, .. } = *request;
+    if offset + length as u64 > size {
+        return Err(Code::OutOfRange.error(format!(
+            "{length} bytes at {offset} end past the object, which has shrunk to {size} bytes"
+        )));
+    }
+    let mut done = 0;
+    while done < length {
+        let extent = target.locate(offset + done as u64);
+        let (file, part) =
+            (&target.files()[extent.drive], (length - done).min(extent.length as usize));
+        let (handle, arguments) = (file.handle()?, Box::new(Arguments::new(extent.offset, part)));
+        let registered = handle.in_cufile(library).map_err(|error| error.context(file.place()))?;
+        // SAFETY: the SDK promises the stream and the memory, and drops the batch, which has the
+        // handle and the arguments, only once the stream has passed it.
+        unsafe { registered.start(direction, address + done, &arguments, stream) }?;
+        transfers.push(Transfer { arguments, file: file.clone(), _handle: handle });
+        done += part;
+    }
+    Ok(())
+}
+
+impl Enqueued for Batch {
+    fn result(&self, index: usize) -> Result<()> {
+        let Started { transfers, result } = &self.0[index];
+        result.clone()?;
+        transfers.iter().try_for_each(|Transfer { arguments, file, .. }| {
+            match arguments.moved().map_err(|error| error.context(file.place()))? {
+                moved if moved == arguments.length => Ok(()),
+                moved => Err(Code::DataLoss.error(format!(
+                    "{}: cuFile moved {moved} of {} bytes; check whether the file was cut short",
+                    file.place(),
+                    arguments.length
+                ))),
+            }
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! A batch that runs once.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use rustix_futex_sync::Mutex;
+use tutti_sdk::abi::{EnqueuedBox, RawRequest};
+
+use super::Gpu;
+use super::ring::{self, Board, Event, Owner, Station, Work};
+use crate::io::{Admission, Backend, BatchState, Holds, Op, Report, Tally, Way};
+use crate::runtime::shared::answer;
+use crate::{Code, Error, Outcome, Result, Stream};
+
+/// Ops that a plugin has put on the stream, ahead of the kernel.
+struct Enqueued {
+    backend: Arc<Backend>,
+    ops: Vec<Op>,
+    transfers: Result<EnqueuedBox>,
+}
+
+struct Once {
+    state: Arc<BatchState>,
+    requests: usize,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    work: Work,
+    enqueued: Vec<Enqueued>,
+    report: Report,
+    /// `None` only while it is being dropped.
+    holds: Option<Holds>,
+}
+
+impl Gpu {
+    /// Hands the batch to the poller, and only then launches its kernel, as a launch may block
+    /// until the kernel has ended.
+    pub(crate) fn submit(
+        &self,
+        stream: &Stream,
+        admission: Admission,
+        state: Arc<BatchState>,
+    ) -> Result<Arc<Board>> {
+        let (raw_stream, None) = stream.for_launch(&self.device)? else {
+            let fault =
+                "a submitted batch runs once, so it cannot join a CUDA graph; use `prepare`";
+            return Err(Code::Unsupported.error(fault));
+        };
+        let Admission { mut ops, holds, requests, rejected, .. } = admission;
+        let board = self.board(requests, ring::blocks_for(&ops))?;
+        let launch = board.counted_launch()?;
+        let mut enqueued = Vec::new();
+        for backend in holds.backends() {
+            backend.count_stream_batch();
+            if backend.takes_device_memory {
+                let is_its =
+                    |op: &mut Op| op.way == Way::Enqueued && op.backend as usize == backend.index;
+                enqueued.extend(self.enqueue(
+                    raw_stream as usize,
+                    backend.index,
+                    ops.extract_if(.., is_its).collect(),
+                ));
+            }
+        }
+        ring::sort(&mut ops);
+        let has_enqueued = !enqueued.is_empty();
+        let (work, report) = (Work { ops: Arc::new(ops), failures: rejected }, Report::default());
+        let inner = Mutex::new(Inner { work, enqueued, report, holds: Some(holds) });
+        let id = self.open(Station::once(
+            board.clone(),
+            Arc::new(Once { state: state.clone(), requests, inner }),
+        ));
+        // SAFETY: `for_launch` checked the stream. The station keeps the board and the requests'
+        // memory until the kernel has ended or is lost, and its pass keeps the slots.
+        if let Err(error) = unsafe { self.kernel.launch(raw_stream, board.blocks, launch) } {
+            if has_enqueued {
+                let _ = stream.synchronize();
+            }
+            self.send(Event::KernelLost { station: Some(id), error: error.clone() });
+            // A refused batch must leave its memory free.
+            drop(state.wait(std::time::Duration::MAX));
+            return Err(error);
+        }
+        Ok(board)
+    }
+
+    fn enqueue(&self, stream: usize, backend: usize, ops: Vec<Op>) -> Option<Enqueued> {
+        let backend = self.backends.get(backend).filter(|_| !ops.is_empty())?.clone();
+        let requests: Vec<RawRequest> = ops.iter().map(|op| op.raw).collect();
+        let transfers = backend.shared.with_live(|live| {
+            let datapath = &backend.parts(live).datapath;
+            // SAFETY: the ops are this backend's. The batch keeps their memory, their targets and
+            // the result until its kernel, which comes after them on the stream, has ended.
+            self.device.enter(|| answer(unsafe { datapath.enqueue(stream, requests[..].into()) }))
+        });
+        Some(Enqueued { backend, ops, transfers })
+    }
+}
+
+impl Owner for Once {
+    fn begin(&self) -> Work {
+        let inner = &mut *self.inner.lock();
+        let mut work = std::mem::take(&mut inner.work);
+        for Enqueued { backend, ops, transfers } in &inner.enqueued {
+            let mut tally = Tally::default();
+            for (index, op) in ops.iter().enumerate() {
+                let result = transfers
+                    .as_ref()
+                    .map_err(Error::clone)
+                    .and_then(|all| answer(all.result(index)));
+                tally.add(op.direction(), op.raw.length, result.is_ok());
+                work.failures.extend(result.err().map(|error| (op.index(), error)));
+            }
+            backend.totals.add(&tally, true);
+        }
+        work
+    }
+
+    fn end(&self, _: u64, report: Report) {
+        self.inner.lock().report = report;
+    }
+
+    fn close(&self, runs: u64, cause: &Error) {
+        if runs == 0 {
+            let failures = (0..self.requests).map(|index| (index, cause.clone()));
+            self.inner.lock().report.failures = failures.collect();
+        }
+    }
+}
+
+impl Drop for Once {
+    fn drop(&mut self) {
+        let Inner { enqueued, report, holds, .. } = self.inner.get_mut();
+        for Enqueued { backend, transfers, .. } in enqueued.drain(..) {
+            backend.shared.janitor.dispose(Box::new(transfers));
+        }
+        // Holds go first, so that whoever sees the outcome finds its memory free.
+        holds.take().into_iter().for_each(|holds| holds.release(&report.abandoned));
+        self.state.finish(Outcome::new(self.requests, std::mem::take(report)));
+    }
+}

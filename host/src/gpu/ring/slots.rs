@@ -1,0 +1,79 @@
+//! Slots: what a chunk holds while it is under way. Each has a table of segments for the kernel,
+//! and half of them have staging memory too.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::pool::{Block, Boards};
+use crate::Result;
+use crate::io::{Op, Way};
+
+pub(super) const SLOT_BYTES: usize = 512 << 10;
+pub(super) const STAGING_SLOTS: usize = 64;
+pub(crate) const STAGING_BYTES: usize = STAGING_SLOTS * SLOT_BYTES;
+/// Background chunks wait long for their drives, and must leave slots for the others.
+const BACKGROUND_SLOTS_MAX: usize = STAGING_SLOTS / 2;
+/// The kernel keeps a table in shared memory.
+pub(super) const SEGMENTS_MAX: usize = 256;
+/// A segment is a source, a destination and a length.
+pub(super) const SEGMENT_WORDS: usize = 3;
+pub(super) const TABLE_WORDS: usize = SEGMENTS_MAX * SEGMENT_WORDS;
+
+/// Dropping one takes it out of use for good.
+pub(super) struct Slot {
+    pub(super) number: usize,
+    is_background: bool,
+}
+
+pub(crate) struct Slots {
+    tables: Arc<Block>,
+    /// The device address of the staging memory.
+    staging: usize,
+    /// With staging memory and without. The last one freed goes out first, as it may be in a cache.
+    free: [Vec<usize>; 2],
+    background: usize,
+}
+
+impl Slots {
+    pub(crate) fn new(pool: &Arc<Boards>, staging: usize) -> Result<Self> {
+        let tables = Arc::new(pool.take(2 * STAGING_SLOTS * TABLE_WORDS * 8)?);
+        let free = [0, STAGING_SLOTS].map(|first| (first..first + STAGING_SLOTS).rev().collect());
+        Ok(Self { tables, staging, free, background: 0 })
+    }
+
+    /// What a launch needs of the slots.
+    pub(crate) fn tables(&self) -> Arc<Block> {
+        self.tables.clone()
+    }
+
+    /// A slot for a chunk that starts with `op`.
+    pub(super) fn take(&mut self, op: &Op) -> Option<Slot> {
+        let is_background = op.background && op.way == Way::Staged;
+        if is_background && self.background == BACKGROUND_SLOTS_MAX {
+            return None;
+        }
+        let number = self.free[usize::from(op.way == Way::InPlace)].pop()?;
+        self.background += usize::from(is_background);
+        Some(Slot { number, is_background })
+    }
+
+    pub(super) fn free(&mut self, slot: Slot) {
+        self.background -= usize::from(slot.is_background);
+        self.free[slot.number / STAGING_SLOTS].push(slot.number);
+    }
+
+    /// Where kernels find a slot's staging memory.
+    pub(super) fn address(&self, slot: &Slot) -> usize {
+        self.staging + slot.number * SLOT_BYTES
+    }
+
+    /// Writes a slot's table, and says how many segments it has.
+    pub(super) fn fill(&self, slot: &Slot, segments: impl Iterator<Item = [usize; 3]>) -> usize {
+        let table = self.tables.words(slot.number * TABLE_WORDS..(slot.number + 1) * TABLE_WORDS);
+        let rows = table.as_chunks::<SEGMENT_WORDS>().0.iter().zip(segments);
+        rows.fold(0, |count, (row, segment)| {
+            row.iter().zip(segment).for_each(|(word, field)| word.store(field as u64, Relaxed));
+            count + 1
+        })
+    }
+}
