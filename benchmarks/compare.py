@@ -1,21 +1,20 @@
 #!/usr/bin/env python3
-"""Compares tutti with fio, or its GPU batches with its host batches, in interleaved pairs.
+"""Compares tutti with each peer that is installed, in interleaved pairs.
 
-Machines are noisy, so each result is the median of the pairs' ratios, with their range. It also
-measures the peak memory of `tutti put` and `tutti get`. Use a release build on a quiet machine.
+Machines are noisy, so each result is the median of the pairs' ratios, with their range. Use a
+release build on a quiet machine.
 """
 
 import argparse
 import filecmp
-import functools
-import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import gpu
 import runs
-from runs import GIB, KIB, MIB, Case, Setup, byte_size, scratch
+from runs import GIB, KIB, MIB, Case, Setup, Table, byte_size, scratch
 
 FIO_CASES = {
     "random": Case("randread", 4 * KIB, 64),
@@ -24,15 +23,24 @@ FIO_CASES = {
     "latency": Case("randread", 4 * KIB, 1),
     "scattered": Case("read", 4 * KIB, 64, scattered=True),
 }
-GPU_CASES = [Case("read", size * KIB, scattered=True) for size in (4, 32, 512)]
-GPU_CASES += [Case("write", 32 * KIB, scattered=True)]
+CASES = [*FIO_CASES, "priority", *gpu.CASES]
 
 
-def compare(setup: Setup, case: Case, pairs: int, gpu: int | None) -> dict[str, Any]:
-    on_host = functools.partial(runs.tutti_sample, setup, case)
-    if gpu is None:
-        return runs.interleave(on_host, lambda: runs.fio_sample(setup, case), pairs)
-    return runs.interleave(lambda: on_host(["--memory", "device", "--gpu", gpu]), on_host, pairs)
+def against_fio(table: Table, setup: Setup, case: Case) -> None:
+    if not shutil.which("fio"):
+        table.say(f"{case}: skipped, as fio is not installed")
+        return
+    peer = {runs.run(["fio", "--version"]).strip(): partial(runs.fio_sample, setup, case)}
+    table.compare(case, partial(runs.tutti_sample, setup, case), peer)
+
+
+def priority(table: Table, setup: Setup) -> None:
+    case = FIO_CASES["latency"]
+    ours, peer = (
+        partial(runs.tutti_sample, setup, case, ["--beside-writes", mark])
+        for mark in ("background", "foreground")
+    )
+    table.compare(f"{case} beside background writes", ours, {"no priority": peer})
 
 
 def transfer_memory(setup: Setup, size: int) -> dict[str, int]:
@@ -51,14 +59,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = runs.common_options(__doc__, size="1GiB")
     option = parser.add_argument
     option("--directory", type=Path, action="append", help="a drive; repeat it to stripe (.)")
-    option("--cases", choices=FIO_CASES, nargs="*", default=FIO_CASES, help="against fio (all)")
+    option("--cases", choices=CASES, nargs="*", default=CASES, help="what to compare (all)")
     option("--threads", type=int, default=1, help="on each side, against fio (1)")
-    option("--gpu", type=int, nargs="?", const=0, metavar="ID", help="device against host batches")
-    option("--file-size", type=byte_size, help="for put and get; 0 skips (4GiB, or 0 with --gpu)")
+    option("--file-size", type=byte_size, default=4 * GIB, help="for put and get; 0 skips (4GiB)")
     options = runs.parse(parser)
     options.directory = options.directory or [Path()]
-    if options.file_size is None:
-        options.file_size = 4 * GIB if options.gpu is None else 0
     if options.threads < 1:
         parser.error("--threads must be above 0")
     if options.size < MIB * options.threads * len(options.directory):
@@ -74,26 +79,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    if options.gpu is None and not shutil.which("fio"):
-        runs.skip("fio is not installed")
     setup = Setup(options.tutti, options.directory, options.size, options.seconds, options.threads)
-    peer = runs.run(["fio", "--version"]).strip() if options.gpu is None else "host memory"
-    report: dict[str, Any] = {"peer": peer, "cases": []}
-    say = functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
-    say(f"Against {peer}: medians of {options.pairs} pairs, and the range of the ratios")
-    for case in [FIO_CASES[name] for name in options.cases] if options.gpu is None else GPU_CASES:
-        result = compare(setup, case, options.pairs, options.gpu)
-        report["cases"].append({"case": str(case), **result})
-        say(runs.describe(case, result))
-    if options.file_size:
-        report["transfer"] = peaks = transfer_memory(setup, options.file_size)
-        say(
+    table = Table(options)
+    for name in options.cases:
+        if name in FIO_CASES:
+            against_fio(table, setup, FIO_CASES[name])
+        elif name == "priority":
+            priority(table, setup)
+    gpu.compare(table, setup, [name for name in options.cases if name in gpu.CASES])
+    peaks = transfer_memory(setup, options.file_size) if options.file_size else {}
+    if peaks:
+        table.say(
             f"Peak resident memory for a file of {options.file_size / MIB:.0f} MiB: "
             f"put {peaks['put_resident_bytes'] / MIB:.0f} MiB, "
             f"get {peaks['get_resident_bytes'] / MIB:.0f} MiB"
         )
-    if options.json:
-        print(json.dumps(report, indent=2))
+    table.finish(transfer=peaks)
 
 
 if __name__ == "__main__":

@@ -7,21 +7,18 @@ It also reports the rate of a rebuild, the space taken beyond parity, and peak m
 import argparse
 import contextlib
 import dataclasses
-import functools
 import json
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import runs
 from runs import KIB, MIB, Case, Sample, Setup
 
 READS = [Case("read", MIB, 16), Case("read", 32 * KIB, scattered=True)]
-SMALL = [Case("randread", 4 * KIB, 64), Case("randwrite", 4 * KIB, 64)]
-OVERWRITE = Case("write", MIB, 16)
+OTHERS = [Case("randread", 4 * KIB, 64), Case("randwrite", 4 * KIB, 64), Case("write", MIB, 16)]
 
 
 @contextlib.contextmanager
@@ -50,7 +47,7 @@ def put_sample(setup: Setup, source: Path, parity: int) -> Sample:
         used = runs.usage([setup.tutti, "put", "-c", made.config, source, uri])
         seconds = time.monotonic() - start
     cpu_seconds = used.ru_utime + used.ru_stime
-    return Sample(setup.size / seconds, cpu_seconds / setup.size * 1e9, seconds * 1e6)
+    return Sample(setup.size / seconds, cpu_seconds / setup.size * 1e9)
 
 
 def stored_bytes(drives: Sequence[Path]) -> int:
@@ -94,37 +91,27 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     setup = Setup(options.tutti, options.directory, options.size, options.seconds, threads=1)
-    parity, pairs = options.parity, options.pairs
-    report: dict[str, Any] = {"peer": "striped", "cases": [], "upkeep": []}
-    say = functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
-    say(f"{len(setup.directories) - parity}+{parity} against striping: medians of {pairs} pairs")
-    healthy = [(case, 0) for case in [*READS, *SMALL, OVERWRITE]]
-    for case, lost in healthy + [(case, parity) for case in READS]:
-        sample = functools.partial(io_sample, setup, case)
-        result = runs.interleave(
-            functools.partial(sample, parity, lost), functools.partial(sample, 0), pairs
-        )
-        report["cases"].append({"case": str(case), "lost": lost, **result})
-        say(f"{lost} lost: " * bool(lost) + runs.describe(case, result))
+    parity, table, upkeeps = options.parity, runs.Table(options), []
+    cases = [(case, 0) for case in READS + OTHERS] + [(case, parity) for case in READS]
+    for case, lost in cases:
+        ours, peer = (partial(io_sample, setup, case, *side) for side in [(parity, lost), (0, 0)])
+        table.compare(f"{case}{f', {lost} drives lost' * bool(lost)}", ours, {"striping": peer})
     with runs.scratch(setup.directories[:1]) as (directory,):
         source = directory / "source"
         runs.write_noise(source, setup.size)
-        put = functools.partial(put_sample, setup, source)
-        result = runs.interleave(lambda: put(parity), lambda: put(0), pairs)
-        report["cases"].append({"case": "fresh writes", "lost": 0, **result})
-        say(runs.describe("fresh writes", result))
+        put = partial(put_sample, setup, source)
+        table.compare("fresh writes", partial(put, parity), {"striping": partial(put, 0)})
         for size in (setup.size, 4 * setup.size):
             runs.write_noise(source, size)
-            report["upkeep"].append(figures := upkeep(setup, source, parity))
-            say(
+            upkeeps.append(figures := upkeep(setup, source, parity))
+            table.say(
                 f"An object of {size / MIB:.0f} MiB: "
                 f"{figures['space_beyond_parity']:.2%} of space beyond parity, "
                 f"put in {figures['put_resident_bytes'] / MIB:.0f} MiB, "
                 f"got in {figures['get_resident_bytes'] / MIB:.0f} MiB, "
                 f"rebuilt at {figures['rebuild_bytes_per_second'] / 1e9:.2f} GB/s"
             )
-    if options.json:
-        print(json.dumps(report, indent=2))
+    table.finish(upkeep=upkeeps)
 
 
 if __name__ == "__main__":

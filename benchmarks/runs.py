@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,18 @@ class Setup:
 class Sample:
     bytes_per_second: float
     cpu_seconds_per_gb: float
-    median_latency_us: float
+    # Of one request, and 0 where that means nothing.
+    median_latency_us: float = 0
+    p99_latency_us: float = 0
+
+
+Side = Callable[[], Sample]
+FIGURES = {
+    "bytes_per_second": ("GB/s", 1e9),
+    "cpu_seconds_per_gb": ("CPU s/GB", 1),
+    "median_latency_us": ("us median", 1),
+    "p99_latency_us": ("us p99", 1),
+}
 
 
 def run(command: Sequence[object], watch: Callable[[int], None] = lambda pid: None) -> str:
@@ -113,6 +124,9 @@ def write_noise(path: Path, size: int) -> None:
     with path.open("wb") as file:
         for start in range(0, size, MIB):
             file.write(os.urandom(min(MIB, size - start)))
+        # Writing it back must not run on into a timed part.
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def usage(command: Sequence[object]) -> resource.struct_rusage:
@@ -133,9 +147,8 @@ def tutti_sample(setup: Setup, case: Case, flags: Sequence[object] = ()) -> Samp
     places = [f"--directory={directory}" for directory in setup.directories]
     command += [f"--config={setup.config}"] if setup.config else places
     total = json.loads(run(command))["summary"]
-    return Sample(
-        total["bytes_per_second"], total["cpu_seconds_per_gb"], total["latency_us"]["p50"]
-    )
+    latencies = [] if case.scattered else [total["latency_us"][name] for name in ("p50", "p99")]
+    return Sample(total["bytes_per_second"], total["cpu_seconds_per_gb"], *latencies)
 
 
 def busy_cores(pid: int, after: float, seconds: float) -> float:
@@ -179,8 +192,8 @@ def fio_round(setup: Setup, case: Case) -> Sample:
             output = run(HUGE_PAGES + shared + timed + jobs, watch)
     # Notes may come before the JSON.
     job = json.loads(output[output.index("{") :])["jobs"][0][case.rw.removeprefix("rand")]
-    median_ns = job["lat_ns"]["percentile"]["50.000000"]
-    return Sample(job["bw_bytes"], cores[0] / job["bw_bytes"] * 1e9, median_ns / 1e3)
+    latencies = [job["lat_ns"]["percentile"][name] / 1e3 for name in ("50.000000", "99.000000")]
+    return Sample(job["bw_bytes"], cores[0] / job["bw_bytes"] * 1e9, *latencies)
 
 
 def fio_sample(setup: Setup, case: Case) -> Sample:
@@ -188,37 +201,44 @@ def fio_sample(setup: Setup, case: Case) -> Sample:
     return Sample(*map(statistics.mean, zip(*rounds, strict=True)))
 
 
-def interleave(
-    ours: Callable[[], Sample], peer: Callable[[], Sample], pairs: int
-) -> dict[str, Any]:
-    """For each figure of a sample: the medians of both sides, and the ratio of each pair."""
-    samples: list[list[Sample]] = [[], []]
-    for pair in range(pairs):
-        # Taking turns to go first keeps a drifting drive from favouring one side.
-        for side in (pair % 2, 1 - pair % 2):
-            samples[side].append((ours, peer)[side]())
-    result = {}
-    for figure in vars(samples[0][0]):
-        mine, theirs = ([getattr(sample, figure) for sample in side] for side in samples)
-        ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
-        medians = map(statistics.median, (mine, theirs, ratios))
-        result[figure] = dict(zip(("ours", "peer", "ratio"), medians, strict=True), ratios=ratios)
-    return result
+class Table:
+    """Runs comparisons, and prints each as it ends. With --json, `finish` prints them all."""
 
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.pairs: int = options.pairs
+        self.as_json: bool = options.json
+        self.rows: list[dict[str, Any]] = []
+        self.say(f"Medians of {self.pairs} interleaved pairs, and the range of their ratios")
 
-def describe(case: Case | str, result: dict[str, Any]) -> str:
-    rows = [("bytes_per_second", "GB/s", 1e9), ("cpu_seconds_per_gb", "CPU s/GB", 1)]
-    # A batch's latency is not a request's.
-    if isinstance(case, Case) and not case.scattered:
-        rows.append(("median_latency_us", "us median", 1))
-    lines = [str(case)]
-    for name, unit, scale in rows:
-        figure = result[name]
-        lines.append(
-            f"  {unit:<10}{figure['ours'] / scale:10.3f} against {figure['peer'] / scale:10.3f}: "
-            f"{figure['ratio']:.2f} x ({min(figure['ratios']):.2f} to {max(figure['ratios']):.2f})"
-        )
-    return "\n".join(lines)
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
+
+    def compare(self, work: object, ours: Side, peers: Mapping[str, Side]) -> None:
+        sides = [ours, *peers.values()]
+        samples: list[list[Sample]] = [[] for _ in sides]
+        for pair in range(self.pairs):
+            # Taking turns to go first keeps a drifting drive from favouring one side.
+            for side in range(len(sides))[:: -1 if pair % 2 else 1]:
+                samples[side].append(sides[side]())
+        for peer, theirs in zip(peers, samples[1:], strict=True):
+            row: dict[str, Any] = {"work": str(work), "peer": peer}
+            self.rows.append(row)
+            self.say(f"{work}, against {peer}")
+            for name, (unit, scale) in FIGURES.items():
+                values = [[getattr(one, name) for one in side] for side in (samples[0], theirs)]
+                if not all(values[0] + values[1]):
+                    continue
+                ratios = [a / b for a, b in zip(*values, strict=True)]
+                mine, other, ratio = map(statistics.median, (*values, ratios))
+                row[name] = {"ours": mine, "peer": other, "ratio": ratio, "ratios": ratios}
+                self.say(
+                    f"  {unit:<10}{mine / scale:10.3f} against {other / scale:10.3f}: "
+                    f"{ratio:.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+                )
+
+    def finish(self, **more: object) -> None:
+        if self.as_json:
+            print(json.dumps({"comparisons": self.rows, **more}, indent=2))
 
 
 def byte_size(text: str) -> int:

@@ -8,9 +8,7 @@ removed at the end.
 import contextlib
 import dataclasses
 import functools
-import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,9 +69,7 @@ def main() -> None:
         parser.error("--drives must be at least 2, and --rate at least 1MiB")
     if os.geteuid() != 0:
         runs.skip("loop devices and cgroups need root")
-    say = functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
-    say(f"{options.drives} drives against one: medians of {options.pairs} pairs, and the range")
-    results = []
+    table = runs.Table(options)
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(tempfile.TemporaryDirectory(prefix="tutti-", dir="/dev/shm"))
         drives = [Path(root, f"drive{index}") for index in range(options.drives)]
@@ -84,11 +80,8 @@ def main() -> None:
         single = dataclasses.replace(striped, directories=drives[:1])
         for case in CASES:
             ours, peer = (functools.partial(runs.tutti_sample, s, case) for s in (striped, single))
-            result = runs.interleave(ours, peer, options.pairs)
-            results.append({"case": str(case), **result})
-            say(runs.describe(case, result))
-    if options.json:
-        print(json.dumps({"peer": "one drive", "cases": results}, indent=2))
+            table.compare(f"{case} on {options.drives} drives", ours, {"one drive": peer})
+    table.finish()
 
 
 if __name__ == "__main__":

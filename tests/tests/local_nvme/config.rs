@@ -88,7 +88,10 @@ fn the_grant_and_the_config_set_the_limits() {
     assert_eq!((info.queues, info.batches_in_flight, info.batch_requests), (4, 3, 9));
     refused(start("threads_per_block: 16"), Code::InvalidArgument, "grants only 4 queues");
     refused(start("io_engine: passthrough"), Code::Unsupported, "`passthrough`");
-    refused(start("io_engine: cufile"), Code::Unsupported, "`cufile`");
+    match start("io_engine: cufile") {
+        Ok(runtime) => assert!(runtime.statistics().unwrap()[0].engine.starts_with("cufile")),
+        absent => refused(absent, Code::Unsupported, "install libcufile"),
+    }
     assert_eq!(start("io_engine: threads").unwrap().statistics().unwrap()[0].engine, "threads");
 }
 

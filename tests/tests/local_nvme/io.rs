@@ -24,11 +24,13 @@ fn neighbours_merge_and_long_requests_split() {
         let target = put(runtime, "file://a", &bytes);
         assert_eq!(counter(runtime, "commands"), 4);
 
-        let into = memory(runtime, &vec![0; 64 * 8192]);
-        let at = |n: usize| n * 8192..n * 8192 + 4096;
-        let block = |n: usize| Request::read(&target, n as u64 * 4096, &into, at(n));
+        // A virtio disk would get shorter blocks through a bounce buffer.
+        const BLOCK: usize = 16 << 10;
+        let into = memory(runtime, &vec![0; 64 * 2 * BLOCK]);
+        let at = |n: usize| 2 * n * BLOCK..(2 * n + 1) * BLOCK;
+        let block = |n: usize| Request::read(&target, (n * BLOCK) as u64, &into, at(n));
         runtime.run(&(0..64).rev().map(block).collect::<Vec<_>>()).unwrap().status().unwrap();
-        (0..64).for_each(|n| same(&into.bytes().unwrap()[at(n)], &bytes[n * 4096..][..4096]));
+        (0..64).for_each(|n| same(&into.bytes().unwrap()[at(n)], &bytes[n * BLOCK..][..BLOCK]));
         let counts = ["commands", "merged_requests", "bounced_bytes"].map(|n| counter(runtime, n));
         assert_eq!(counts, [5, 63, 0]);
     });

@@ -22,14 +22,25 @@ fn frozen() -> PathBuf {
     variant("frozen", "1.0.0", &[])
 }
 
-fn one_method_fewer() -> PathBuf {
+fn fewer_methods() -> PathBuf {
     let declared = "fn diagnostics(&self) -> RawResult<RString> {
         RResult::ROk(\"{}\".into())
+    }";
+    let last = "unsafe fn enqueue(
+        &self,
+        _stream: usize,
+        _requests: RSlice<'_, RawRequest>,
+    ) -> RawResult<EnqueuedBox> {
+        unsupported()
     }";
     // Moves the plugin's own body out of the trait.
     let written = "fn diagnostics(&self)";
     let moved = "} impl Part { #[allow(dead_code)] fn diagnostics(&self)";
-    variant("fewer", "1.0.0", &[(INTERFACE, declared, ""), ("src/lib.rs", written, moved)])
+    variant(
+        "fewer",
+        "1.0.0",
+        &[(INTERFACE, declared, ""), (INTERFACE, last, ""), ("src/lib.rs", written, moved)],
+    )
 }
 
 /// The example on the next SDK. That is today's plus a method, as a newer SDK never lacks one.
@@ -67,7 +78,7 @@ fn older_and_newer_plugins_work_beside_a_current_one() {
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let paths = dirs.each_ref().map(|dir| dir.path());
     let spec = with_variant(current(), "frozen", frozen());
-    let spec = with_variant(spec, "fewer", one_method_fewer()).plugin_dir(one_method_more());
+    let spec = with_variant(spec, "fewer", fewer_methods()).plugin_dir(one_method_more());
     let resource = SpecEntry::new("mirror", "mirror-dirs").set("dirs", paths);
     let runtime = StorageRuntime::new(&with_backend(spec, "mirror", resource)).unwrap();
     let plugins = runtime.spec().plugins().iter().map(|one| (&*one.name, &*one.sdk_version));

@@ -112,7 +112,7 @@ fn new_objects_start_on_each_drive_in_turn() {
 
 #[test]
 fn a_long_request_is_one_command_for_each_drive() {
-    let store = Store::striped(4, UNIT);
+    let store = Store::striped(4, 2 * UNIT);
     let runtime = store.start();
     let target = runtime.create("striped://a", 1 << 20).unwrap();
     let (mut queue, mut done) = (runtime.queue("striped").unwrap(), Vec::new());

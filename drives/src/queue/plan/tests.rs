@@ -26,6 +26,24 @@ fn shuffled_neighbours_merge_up_to_the_command_limit() {
 }
 
 #[test]
+fn short_scattered_neighbours_are_gathered_where_the_drive_prefers() {
+    let alignment = Alignment { run: 16 << 10, ..PAGES };
+    let block = |n: usize, stride| Piece {
+        alignment,
+        ..piece(Direction::Write, n as u64 * 4096, n * stride, 4096)
+    };
+    let mut scattered: Vec<_> = (0..40).chain([50]).map(|n| block(n, 8192)).collect();
+    let expected = [
+        (Route::Bounce, 0..131_072),
+        (Route::Bounce, 131_072..163_840),
+        (Route::Direct, 204_800..208_896),
+    ];
+    assert_eq!(commands(&mut scattered, 1 << 20), expected);
+    let mut together: Vec<_> = (0..40).map(|n| block(n, 4096)).collect();
+    assert_eq!(commands(&mut together, 1 << 20), [(Route::Direct, 0..163_840)]);
+}
+
+#[test]
 fn only_the_edges_of_a_write_leave_the_direct_route() {
     let mut pieces = [piece(Direction::Write, 4000, 4000, 8400)];
     let head = [(Route::Edge, 0..4096), (Route::Direct, 4096..12288)];

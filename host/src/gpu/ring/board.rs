@@ -107,10 +107,12 @@ impl Board {
         self.block.device_address() + WORDS * 8
     }
 
-    /// Refuses launches, unless a counted one has yet to end.
-    pub(super) fn try_to_refuse_launches(&self) -> bool {
+    /// Refuses launches, unless a counted one is not among the `runs` that were seen to end.
+    pub(super) fn try_to_refuse_launches(&self, runs: u64) -> bool {
         let ended = self.read(RELEASED) / u64::from(self.blocks);
-        self.launches.compare_exchange(ended, NO_MORE_LAUNCHES, AcqRel, Acquire).is_ok()
+        // Only a kernel that has given up ends without the host.
+        !(self.has_given_up() && self.has_started(runs))
+            && self.launches.compare_exchange(ended, NO_MORE_LAUNCHES, AcqRel, Acquire).is_ok()
     }
 
     /// Makes every later run end at once with `code` as its statuses, or with those of the last run

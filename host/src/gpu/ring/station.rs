@@ -60,7 +60,8 @@ impl Station {
 
     /// Closes it if that is due, and says whether it has.
     pub(super) fn try_to_close(&self) -> bool {
-        let closes = self.is_closing && !self.is_running && self.board.try_to_refuse_launches();
+        let closes =
+            self.is_closing && !self.is_running && self.board.try_to_refuse_launches(self.runs);
         if closes {
             self.close(&closed());
         }
