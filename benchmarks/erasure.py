@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import runs
+import slow_drives
 from runs import KIB, MIB, Case, Sample, Setup
 
 READS = [Case("read", MIB, 16), Case("read", 32 * KIB, scattered=True)]
@@ -81,6 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("--directory", type=Path, action="append", help="a drive; repeat it (six times .)")
     option("--parity", type=int, default=2, help="how many of the drives may be lost (2)")
+    option("--rate", type=runs.byte_size, help="use loop devices of this many bytes a second")
     options = runs.parse(parser)
     options.directory = options.directory or [Path()] * 6
     if not 0 < 2 * options.parity < len(options.directory):
@@ -88,15 +90,14 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
-    setup = Setup(options.tutti, options.directory, options.size, options.seconds, threads=1)
+def compare(options: argparse.Namespace, drives: list[Path]) -> None:
+    setup = Setup(options.tutti, drives, options.size, options.seconds, threads=1)
     parity, table, upkeeps = options.parity, runs.Table(options), []
     cases = [(case, 0) for case in READS + OTHERS] + [(case, parity) for case in READS]
     for case, lost in cases:
         ours, peer = (partial(io_sample, setup, case, *side) for side in [(parity, lost), (0, 0)])
         table.compare(f"{case}{f', {lost} drives lost' * bool(lost)}", ours, {"striping": peer})
-    with runs.scratch(setup.directories[:1]) as (directory,):
+    with runs.scratch([Path("/dev/shm")]) as (directory,):
         source = directory / "source"
         runs.write_noise(source, setup.size)
         put = partial(put_sample, setup, source)
@@ -112,6 +113,16 @@ def main() -> None:
                 f"rebuilt at {figures['rebuild_bytes_per_second'] / 1e9:.2f} GB/s"
             )
     table.finish(upkeep=upkeeps)
+
+
+def main() -> None:
+    options = parse_arguments()
+    if not options.rate:
+        compare(options, options.directory)
+        return
+    size = 4 * options.size + 256 * MIB
+    with slow_drives.make(len(options.directory), size, options.rate) as drives:
+        compare(options, drives)
 
 
 if __name__ == "__main__":

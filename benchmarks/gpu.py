@@ -65,7 +65,9 @@ def cufile_sides(
         rates = {}
         for threads in CUFILE_THREADS[:3] if mode == "batch" else CUFILE_THREADS[2:]:
             command = [peers, mode, file, setup.size, 0.3, case.block_bytes, threads, order]
-            trial = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+            trial = subprocess.run(
+                list(map(str, command)), check=False, capture_output=True, text=True
+            )
             if trial.returncode == 0:
                 rates[threads] = float(trial.stdout.split()[-2])
         if not rates:

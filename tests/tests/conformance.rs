@@ -13,6 +13,8 @@ use tutti_tests::Store;
 /// Freeing GPU memory waits for every kernel, which would upset another check's slow one.
 static GPU_TURN: Mutex<()> = Mutex::new(());
 
+type Body = Box<dyn FnOnce(&Suite) -> Result<Completion, Failed> + Send>;
+
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let stores: Vec<_> = Store::STANDARD.iter().map(|&(name, make)| (name, make())).collect();
@@ -64,17 +66,16 @@ fn trials(backend: &'static str, spec: &Spec, gpu: &Result<i32, String>) -> Vec<
         Err(error) => return vec![Trial::test(backend, || Err(error.into()))],
     };
     let cuda = gpu.clone().map(|id| suite(&spec.clone().profile(Profile::Cuda).accel_id(id)));
-    let on_gpu =
-        |name: &str, body: Box<dyn FnOnce(&Suite) -> Result<Completion, Failed> + Send>| {
-            let name = format!("{backend}::{name}");
-            match cuda.clone() {
-                Err(reason) => ignored(name, reason),
-                Ok(suite) => Trial::ignorable_test(name, move || {
-                    let _turn = GPU_TURN.lock().unwrap_or_else(PoisonError::into_inner);
-                    body(&*suite?)
-                }),
-            }
-        };
+    let on_gpu = |name: &str, body: Body| {
+        let name = format!("{backend}::{name}");
+        match cuda.clone() {
+            Err(reason) => ignored(name, reason),
+            Ok(suite) => Trial::ignorable_test(name, move || {
+                let _turn = GPU_TURN.lock().unwrap_or_else(PoisonError::into_inner);
+                body(&*suite?)
+            }),
+        }
+    };
     let trial = |check: &Check| {
         let (host, mine) = (host.clone(), check.clone());
         if check.needs_gpu {

@@ -118,9 +118,8 @@ impl Library {
     /// The first call starts cuFile's driver, so a CUDA context must be current.
     pub(crate) fn register(&'static self, fd: BorrowedFd<'_>) -> Result<Registered> {
         // SAFETY: the call takes nothing, and is counted, so other users of cuFile are not upset.
-        self.opened
-            .get_or_init(|| check("cannot start cuFile", unsafe { (self.open_driver)() }))
-            .clone()?;
+        let open = || check("cannot start cuFile", unsafe { (self.open_driver)() });
+        self.opened.get_or_init(open).clone()?;
         let descriptor =
             Descriptor { kind: HANDLE_TYPE_FD, fd: fd.as_raw_fd() as usize, operations: 0 };
         let mut handle = 0;

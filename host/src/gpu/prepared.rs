@@ -126,8 +126,10 @@ impl Prepared {
         // SAFETY: `for_launch` checked the stream. The station stays for a counted launch, and a
         // graph keeps the parts, which are all that the kernel touches once the station has closed.
         let launched = unsafe { parts.kernel.launch(stream, parts.board.blocks, launch) };
+        if launched.is_err() && capture.is_none() {
+            parts.board.uncount_launch();
+        }
         launched
-            .inspect_err(|_| capture.is_none().then(|| parts.board.uncount_launch()).unwrap_or(()))
     }
 
     /// The device address of the statuses of the run that its stream has last passed: one `u32` for

@@ -112,7 +112,8 @@ impl Admission {
     pub(crate) fn new(shared: &Shared, requests: usize, route: Route) -> Result<Self> {
         let (loans, pins, targets, bookings, rejected) = Default::default();
         let holds = Holds { loans, pins, targets, bookings, _pass: shared.gate.enter()? };
-        let ops = Vec::with_capacity(requests);
+        let mut ops = Vec::new();
+        Op::reserve(&mut ops, requests);
         Ok(Self { ops, holds, requests, rejected, route, has_sought_pin: false })
     }
 
@@ -158,6 +159,7 @@ impl Admission {
             && (self.route, claim.region.kind) == (Route::Stream, MemoryKind::Device)
             && !op.background;
         op.raw.tag = index as u64;
+        Op::reserve(&mut self.ops, request.blocks.count);
         self.ops.extend((0..request.blocks.count).map(|number| {
             let (mut op, (shift, memory_shift)) = (op, request.blocks.shift(number));
             let RawRequest { offset, address, length, .. } = &mut op.raw;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi as Crc32c, Digest};
+use rustix::mm::{Advice, madvise};
 use tutti_sdk::abi::{RawRequest, copy_shared};
 
 use crate::Direction;
@@ -54,6 +55,23 @@ impl Op {
         background: false,
         way: Way::Host,
     };
+
+    /// Makes room for `more` ops. Faulting in a long list page by page would take several times as
+    /// long as filling it, so it asks for huge pages.
+    pub(crate) fn reserve(ops: &mut Vec<Self>, more: usize) {
+        const HUGE_PAGE_BYTES: usize = 2 << 20;
+        if ops.capacity() - ops.len() >= more {
+            return;
+        }
+        ops.reserve(more);
+        let spare = ops.spare_capacity_mut().as_mut_ptr_range();
+        let start = spare.start.addr().next_multiple_of(HUGE_PAGE_BYTES);
+        let length = spare.end.addr().saturating_sub(start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        if length > 0 {
+            // SAFETY: the range is whole pages of the vector, and this advice changes no byte.
+            let _ = unsafe { madvise(start as _, length, Advice::LinuxHugepage) };
+        }
+    }
 
     pub(crate) fn index(&self) -> usize {
         self.raw.tag as usize

@@ -14,7 +14,7 @@ use tutti_ec::{Codec, Matrix, SECTOR_BYTES};
 const SHAPES: [(usize, usize); 3] = [(4, 2), (8, 3), (10, 4)];
 /// Far more than a processor's caches.
 const STREAM_BYTES: usize = 1 << 30;
-const PAIRS: usize = 15;
+const PAIRS: usize = 31;
 const TURN: Duration = Duration::from_millis(25);
 
 struct Isal<'a> {

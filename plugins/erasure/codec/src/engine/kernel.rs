@@ -17,7 +17,10 @@ use crate::{BLOCKS_MAX, SECTOR_BYTES};
 const ROWS_MAX: usize = 6;
 const LINE_BYTES: usize = 64;
 /// How far ahead each block is fetched. The processor's own prefetcher stops at each page.
-const PREFETCH_BYTES: usize = 512;
+///
+/// It goes to the second-level cache: blocks a power of two apart share one set of the first, and
+/// would push each other out. Stores that bypass the caches are no faster with over two targets.
+const PREFETCH_BYTES: usize = 3072;
 
 /// A vector instruction set.
 ///
@@ -176,11 +179,11 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             }
             for (index, source) in sources.iter().enumerate() {
                 let from = source.bytes.as_ptr().add(at).cast::<V::Chunk>();
-                prefetch::<V>(from);
+                prefetch::<V, CRC>(from);
                 let mut chunk = from.read_unaligned();
                 if UPDATE {
                     let old = source.old.as_ptr().add(at).cast::<V::Chunk>();
-                    prefetch::<V>(old);
+                    prefetch::<V, CRC>(old);
                     chunk = V::xor(chunk, old.read_unaligned());
                 }
                 if CRC && first_row == 0 {
@@ -193,7 +196,7 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             }
             for row in 0..ROWS {
                 let to = targets[row].add(at).cast::<V::Chunk>();
-                prefetch::<V>(to);
+                prefetch::<V, CRC>(to);
                 to.write_unaligned(sums[row]);
             }
             if CRC {
@@ -211,9 +214,11 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
 ///
 /// The processor must have `V`'s instructions.
 #[inline(always)]
-unsafe fn prefetch<V: Vectors>(chunk: *const V::Chunk) {
-    for line in 0..size_of::<V::Chunk>().div_ceil(LINE_BYTES) {
+unsafe fn prefetch<V: Vectors, const CRC: bool>(chunk: *const V::Chunk) {
+    // Processors tend to fetch lines in pairs. Hinting the second too pays only beside checksums,
+    // as the loop is otherwise limited by its loads.
+    for line in (0..size_of::<V::Chunk>()).step_by(LINE_BYTES).take(1 + usize::from(CRC)) {
         // SAFETY: any address will do.
-        unsafe { V::prefetch(chunk.cast::<u8>().wrapping_add(PREFETCH_BYTES + line * LINE_BYTES)) };
+        unsafe { V::prefetch(chunk.cast::<u8>().wrapping_add(PREFETCH_BYTES + line)) };
     }
 }

@@ -35,7 +35,7 @@ impl Vectors for Neon {
 
     #[inline(always)]
     unsafe fn prefetch(address: *const u8) {
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 
     #[inline(always)]

@@ -75,7 +75,7 @@ impl Vectors for Avx2 {
 
     #[inline(always)]
     unsafe fn prefetch(address: *const u8) {
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 
     #[inline(always)]
