@@ -64,7 +64,8 @@ def cufile_sides(
     for mode, name in [("threads", "cuFileRead"), ("batch", "cuFile's batches")]:
         rates = {}
         for threads in CUFILE_THREADS[:3] if mode == "batch" else CUFILE_THREADS[2:]:
-            command = [peers, mode, file, setup.size, 0.3, case.block_bytes, threads, order]
+            command: list[object] = ["timeout", 10, peers, mode, file, setup.size]
+            command += [0.3, case.block_bytes, threads, order]
             trial = subprocess.run(
                 list(map(str, command)), check=False, capture_output=True, text=True
             )

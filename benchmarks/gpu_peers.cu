@@ -22,8 +22,8 @@
 #include <thread>
 #include <vector>
 
-// The most that cuFile takes in a batch by default.
-constexpr unsigned BATCH = 128;
+// In compatibility mode, cuFile hangs with more than this in batches at once.
+constexpr unsigned IN_BATCHES = 64;
 
 static void expect(bool holds, const char *what, int status = 1) {
     if (holds) return;
@@ -69,17 +69,17 @@ struct Load {
         expect(got == (ssize_t)block_bytes, "cuFileRead failed");
     }
 
-    void read_batch(CUfileBatchHandle_t batch) {
-        CUfileIOParams_t reads[BATCH] = {};
-        CUfileIOEvents_t events[BATCH];
-        size_t at = next.fetch_add(BATCH);
+    void read_batch(CUfileBatchHandle_t batch, unsigned count) {
+        std::vector<CUfileIOParams_t> reads(count);
+        CUfileIOEvents_t events[IN_BATCHES];
+        size_t at = next.fetch_add(count);
         for (auto &read : reads) {
             const size_t block = order[at++ % order.size()];
             read.mode = CUFILE_BATCH, read.opcode = CUFILE_READ, read.fh = file;
             read.u.batch = {device, off_t(block * block_bytes), off_t(slots[block] * block_bytes), block_bytes};
         }
-        expect(!cuFileBatchIOSubmit(batch, BATCH, reads, 0).err, "cuFile refuses a batch", 77);
-        for (unsigned left = BATCH, ended; left; left -= ended) {
+        expect(!cuFileBatchIOSubmit(batch, count, reads.data(), 0).err, "cuFile refuses a batch", 77);
+        for (unsigned left = count, ended; left; left -= ended) {
             ended = left;
             expect(!cuFileBatchIOGetStatus(batch, left, &ended, events, nullptr).err, "a batch failed");
             for (unsigned i = 0; i < ended; i++) expect(events[i].ret == block_bytes, "a read of a batch failed");
@@ -93,8 +93,8 @@ struct Load {
             all.emplace_back([&] {
                 CUfileBatchHandle_t batch;
                 expect(!cudaSetDevice(0), "no GPU");
-                if (batches) expect(!cuFileBatchIOSetUp(&batch, BATCH).err, "cuFile has no batches", 77);
-                while (now() < end) batches ? read_batch(batch) : read_one();
+                if (batches) expect(!cuFileBatchIOSetUp(&batch, IN_BATCHES).err, "cuFile has no batches", 77);
+                while (now() < end) batches ? read_batch(batch, IN_BATCHES / threads) : read_one();
                 if (batches) cuFileBatchIODestroy(batch);
             });
         }

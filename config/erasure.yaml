@@ -4,7 +4,7 @@ storage:
     - id: drives
       type: nvme
       # One directory on each drive, always in the same order. The paths start at this file's
-      # directory. For mounted drives, leave `create` out.
+      # directory. For mounted drives, name a directory inside each and leave `create` out.
       provider:
         type: directory
         paths: [data/ec0, data/ec1, data/ec2, data/ec3, data/ec4, data/ec5]

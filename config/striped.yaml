@@ -4,7 +4,8 @@ storage:
     - id: drives
       type: nvme
       # One directory on each drive, always in the same order. The paths start at this file's
-      # directory. For mounted drives, leave `create` out, so that a failed mount is an error.
+      # directory. For mounted drives, name a directory inside each and leave `create` out, so
+      # that a failed mount is an error.
       provider:
         type: directory
         paths: [data/striped0, data/striped1, data/striped2, data/striped3]

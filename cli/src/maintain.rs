@@ -103,7 +103,6 @@ impl Backends {
                 bar.set_position(progress.bytes_done);
                 interrupt::check().map_or(ControlFlow::Break(()), ControlFlow::Continue)
             })?;
-            interrupt::check()?;
             runs.push(Run {
                 backend: &backend.id,
                 bytes_done: progress.bytes_done,
@@ -111,10 +110,26 @@ impl Backends {
                 seconds: start.elapsed().as_secs_f64(),
                 failed_objects: progress.failed_objects,
             });
+            if !progress.finished {
+                break;
+            }
         }
         self.format.print(&runs, || runs.iter().map(Run::text).collect())?;
-        let all_done = runs.iter().all(|run| run.failed_objects.count == 0);
-        if all_done { Ok(()) } else { Err(Failure::Reported) }
+        interrupt::check()?;
+        if runs.iter().any(|run| run.failed_objects.count > 0) {
+            return Err(Failure::Reported);
+        }
+        // A drive that is away could be neither checked nor given anything.
+        for backend in backends.iter().filter(|backend| backend.supports(Capability::HEALTH)) {
+            for drive in runtime.health(&backend.scheme)?.drives {
+                if let Some(problem) = drive.problem {
+                    let fault =
+                        format!("`{}` is still degraded: {} {problem}", backend.id, drive.name);
+                    return Err(Code::NotReady.error(fault).into());
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -131,18 +146,7 @@ impl Rebuild {
                 return Err(Failure::Usage(cause.into()));
             }
         };
-        self.backends.maintain(&runtime, &backends, &task)?;
-        // What was asked for is done, but a drive that is still away could not be given anything.
-        for backend in backends.iter().filter(|backend| backend.supports(Capability::HEALTH)) {
-            let drives = runtime.health(&backend.scheme)?.drives;
-            if let Some((name, problem)) =
-                drives.iter().find_map(|d| Some((&d.name, d.problem.as_ref()?)))
-            {
-                let fault = format!("`{}` is still degraded: {name} {problem}", backend.id);
-                return Err(Code::NotReady.error(fault).into());
-            }
-        }
-        Ok(())
+        self.backends.maintain(&runtime, &backends, &task)
     }
 }
 

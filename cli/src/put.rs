@@ -28,11 +28,11 @@ impl Put {
     pub(crate) fn run(self) -> Outcome {
         let mut source = Source::open(&self.file)?;
         let runtime = self.config.start()?;
-        let scheme = check_destination(&runtime, &self.uri)?;
-        interrupt::defer()?;
+        let scheme = check_destination(&runtime, &self.uri, source.size().is_none())?;
         temporary::sweep_backend(&runtime, scheme);
+        interrupt::defer()?;
         let unchanged = |error: Error| error.context(format_args!("cannot store {}", self.uri));
-        let label = format!("put{}", placement(&self.uri));
+        let label = format!("put{}", placement(&runtime, scheme, &self.uri));
         let (temporary, target) =
             Temporary::create(&runtime, scheme, &label, source.size().unwrap_or(0))
                 .map_err(unchanged)?;
@@ -46,20 +46,32 @@ impl Put {
 }
 
 /// A URI's `?key=value&...`. It may say how the bytes are laid out, which no rename can change.
-fn placement(uri: &str) -> &str {
+fn placement<'a>(runtime: &StorageRuntime, scheme: &str, uri: &'a str) -> &'a str {
     let query = uri.find('?').map_or("", |at| &uri[at..]);
-    if query.contains('=') && query.contains('&') { query } else { "" }
+    // A backend that knows no queries takes this for part of a name, and finds no such object.
+    let is_a_name = || {
+        let probe = runtime.open(&format!("{scheme}://{}?", temporary::name()));
+        probe.is_err_and(|error| error.code() == Code::NotFound)
+    };
+    if query.is_empty() || is_a_name() { "" } else { query }
 }
 
 /// Refuses what would only fail after the copy, and gives the scheme.
-fn check_destination<'a>(runtime: &'a StorageRuntime, uri: &str) -> Result<&'a str> {
+fn check_destination<'a>(
+    runtime: &'a StorageRuntime,
+    uri: &str,
+    is_a_stream: bool,
+) -> Result<&'a str> {
     let backend = backend_of(runtime, uri)?;
     for (capability, consequence) in [
         (Capability::DURABLE, "the object would vanish when this command exits"),
         (Capability::WRITE, "it is read-only"),
         (Capability::CREATE, "it cannot make objects"),
         (Capability::RENAME, "it cannot replace an object safely"),
-    ] {
+    ]
+    .into_iter()
+    .chain(is_a_stream.then_some((Capability::RESIZE, "it cannot store a pipe")))
+    {
         if !backend.supports(capability) {
             return Err(Code::Unsupported.error(format!(
                 "{uri}: the backend `{}` lacks the capability `{capability}`, so {consequence}; \

@@ -1,11 +1,11 @@
-# A runtime on any one drive of the daemon of directories.yaml.
+# A runtime on drive 0 of the daemon of directories.yaml.
 #   tutti bench kv -c config/daemon/client-local.yaml
 storage:
   resources:
     - id: drive
       type: nvme
       provider: {type: nvme-service, endpoint: "unix:data/daemon.sock"}
-      allocation: {selection: allowed, queues_per_controller: 8}
+      allocation: {selection: explicit, device_ids: [0], queues_per_controller: 8}
   resolvers:
     - {id: files, type: local-file, scheme: file}
   datapaths:

@@ -24,16 +24,20 @@ pub struct LockTable {
     place: Place,
     identity: Option<(u64, u64)>,
     fd: LockFd,
+    /// Why the file is open for reading only.
+    refusal: Option<Errno>,
 }
 
 impl LockTable {
     /// Opens the file, making it and its directories first if `create` is set. If it is read-only,
     /// its locks can only be shared.
     pub fn open(place: Place, create: bool) -> Result<Self> {
+        let mut refusal = None;
         let open = || match place.open(OFlags::RDWR) {
             Err(error)
                 if matches!(Errno::from_io_error(&error), Some(Errno::ROFS | Errno::ACCESS)) =>
             {
+                refusal = Errno::from_io_error(&error);
                 place.open(OFlags::NONBLOCK)
             }
             Err(_) if create => place.with_parents(|| place.open(OFlags::RDWR | OFlags::CREATE)),
@@ -41,7 +45,7 @@ impl LockTable {
         };
         let fd = LockFd::new(open).map_err(|error| place.error("open", &error))?;
         let identity = rustix::fs::fstat(&fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        Ok(Self { place, identity, fd })
+        Ok(Self { place, identity, fd, refusal })
     }
 
     /// Whether `place` leads to this file.
@@ -56,7 +60,9 @@ impl LockTable {
         let changed = match hold {
             Hold::Free => self.fd.unlock(&byte).map(|()| true),
             Hold::Shared => self.fd.try_share(&byte),
-            Hold::Exclusive => self.fd.try_lock(&byte),
+            Hold::Exclusive => {
+                self.refusal.map_or_else(|| self.fd.try_lock(&byte), |why| Err(why.into()))
+            }
         };
         changed.map_err(|error| self.place.error("lock", &error))
     }

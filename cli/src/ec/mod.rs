@@ -76,6 +76,14 @@ impl Ec {
             false => "pad them to one size, as `truncate -s` does",
         };
         let length = files::common_length(&inputs, remedy)?;
+        if let Some(&index) =
+            written.iter().find(|&&at| record::looks_like_data(&paths[at], length))
+        {
+            return Err(Failure::Error(Code::AlreadyExists.error(format!(
+                "{} would be overwritten, but looks like a data file; check -n and -k, or remove it",
+                paths[index].display()
+            ))));
+        }
         let parity = inputs.iter().filter(|input| input.index >= n);
         let records = parity.filter_map(|input| Record::read(input, n + k).transpose());
         let records = records.collect::<Result<Vec<_>>>()?;

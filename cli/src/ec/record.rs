@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use crc_fast::{CrcAlgorithm, Digest};
-use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr};
 use rustix::io::Errno;
 use tutti::{Code, Result};
 
@@ -42,6 +42,12 @@ impl Checksums {
             tracing::warn!("{name} has no checksums for `ec recover` to check with: {errno}");
         }
     }
+}
+
+/// Whether a file has the size of a block, and lacks the checksums that a parity file would have.
+pub(super) fn looks_like_data(path: &Path, block_bytes: u64) -> bool {
+    path.metadata().is_ok_and(|file| file.len() == block_bytes && block_bytes > 0)
+        && getxattr(path, ATTRIBUTE, &mut [0_u8; 0]) == Err(Errno::NODATA)
 }
 
 /// What one parity file says that the files held when it was made.

@@ -187,3 +187,23 @@ fn bad_input_is_refused_and_leaves_nothing() {
     }
     assert_eq!(sandbox.names("."), before);
 }
+
+#[test]
+fn the_html_report_has_charts_and_keeps_names_as_text() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("<script>")).unwrap();
+    sandbox.succeeds(&format!("{IO} --directory <script> --html page.html"));
+    let page = String::from_utf8(sandbox.read("page.html")).unwrap();
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("http"));
+    assert_eq!(page.matches("class=\"bar\"").count(), 2 + 3);
+    sandbox.fails(&format!("{IO} --prepared"), 2, "--memory device");
+}
+
+#[test]
+fn io_reports_the_writes_beside_it() {
+    let sandbox = Sandbox::new();
+    for priority in ["background", "foreground"] {
+        let report = sandbox.json(&format!("{IO} -c memfs.yaml --beside-writes {priority}"));
+        assert!(summary(&report)["rival_bytes_per_second"].is_number());
+    }
+}

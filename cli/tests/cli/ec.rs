@@ -179,3 +179,11 @@ fn the_benchmark_covers_every_engine_and_task() {
     sandbox.fails("bench ec -n 255", 2, "at most 256");
     sandbox.fails("bench ec --size 1000TiB", 1, "make it smaller");
 }
+
+#[test]
+fn swapping_n_and_k_overwrites_no_data_file() {
+    let (sandbox, _) = encoded(100, "");
+    let swapped = STRIPE.replace("-n 3", "-n 2").replace("-k 2", "-k 3");
+    refuses(&sandbox, &format!("ec encode {swapped}"), 1, "looks like a data file");
+    sandbox.succeeds(&format!("ec encode {STRIPE}"));
+}

@@ -65,3 +65,20 @@ fn a_backend_without_redundancy_is_refused() {
         sandbox.fails(&format!("{command} -c local.yaml"), 1, "no redundancy is kept by `local`");
     }
 }
+
+#[test]
+fn running_out_of_descriptors_costs_no_drive() {
+    let sandbox = filled();
+    let put =
+        |limit: u32| sandbox.shell(&format!("ulimit -n {limit}; $TUTTI put -c ec.yaml in ec://a"));
+    for limit in (20..44).step_by(2).chain([256]) {
+        let output = put(limit);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            !stderr.contains("DATA_LOSS") && !stderr.contains("no longer"),
+            "{limit}: {stderr}"
+        );
+        assert!(limit < 256 || output.status.success(), "{stderr}");
+        sandbox.succeeds("status -c ec.yaml");
+    }
+}

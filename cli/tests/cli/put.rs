@@ -145,3 +145,11 @@ fn bad_input_is_named_and_stores_nothing() {
     sandbox.fails("put in file://a", 2, "--config");
     assert!(sandbox.names("drive").is_empty() && sandbox.names("out").is_empty());
 }
+
+#[test]
+fn a_query_is_part_of_the_name_where_the_backend_knows_none() {
+    let sandbox = Sandbox::new();
+    sandbox.write("in", "bytes");
+    sandbox.succeeds("put -c local.yaml in file://q?b=1&c=/z/y");
+    assert_eq!(sandbox.names("drive"), ["q?b=1&c="]);
+}

@@ -1,9 +1,10 @@
 //! Many readers-writer locks in one empty file, shared by threads and processes alike.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
-use tutti_sdk::Result;
+use tutti_sdk::{Code, Result};
 
 use super::Place;
 use crate::sys::LockFd;
@@ -15,6 +16,9 @@ use crate::sys::LockFd;
 pub struct LockFile(Vec<LockFd>);
 
 impl LockFile {
+    /// A change takes a few syncs, so a holder that takes this long has been stopped.
+    pub const PATIENCE: Duration = Duration::from_secs(30);
+
     /// Waits for sole use of each slot of each file, making those and their directories if needed.
     pub fn exclusive(slots: &[(Place, u32)]) -> Result<Self> {
         let mut wanted = Vec::new();
@@ -32,27 +36,44 @@ impl LockFile {
             if last.replace(inode) != Some(inode) {
                 this.0.push(fd);
             }
-            this.pass_gate(slot, true).map_err(|error| place.error("lock", &error))?;
+            this.pass_gate(place, slot, LockFd::try_lock, Self::PATIENCE)?;
         }
         Ok(this)
     }
 
     /// Waits until `slot` has no writer. It is `None` if no writer has ever made the file.
-    pub fn shared(place: &Place, slot: u32) -> Result<Option<Self>> {
-        let opened = place.patiently(|| LockFd::new(|| place.open(OFlags::NONBLOCK)));
-        let opened = opened.map(|fd| Self(vec![fd]));
-        match opened.and_then(|this| this.pass_gate(slot, false).map(|()| this)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            locked => locked.map(Some).map_err(|error| place.error("lock", &error)),
-        }
+    pub fn shared(place: &Place, slot: u32, patience: Duration) -> Result<Option<Self>> {
+        let this = match place.patiently(|| LockFd::new(|| place.open(OFlags::NONBLOCK))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => Self(vec![opened.map_err(|error| place.error("lock", &error))?]),
+        };
+        this.pass_gate(place, slot, LockFd::try_share, patience).map(|()| Some(this))
     }
 
-    /// Takes a slot of the last file.
-    fn pass_gate(&self, slot: u32, exclusive: bool) -> io::Result<()> {
+    /// Takes a slot of the last file. The kernel's own wait has no deadline, so this polls.
+    fn pass_gate(
+        &self,
+        place: &Place,
+        slot: u32,
+        try_to_take: fn(&LockFd, &std::ops::Range<u64>) -> io::Result<bool>,
+        patience: Duration,
+    ) -> Result<()> {
         let (fd, gate) = (self.0.last().expect("a file is open"), 2 * u64::from(slot));
-        fd.lock(&(gate..gate + 1), exclusive)?;
-        fd.lock(&(gate + 1..gate + 2), exclusive)?;
-        fd.unlock(&(gate..gate + 1))
+        let (failed, start) = (|error| place.error("lock", &error), Instant::now());
+        for byte in [gate, gate + 1] {
+            while !try_to_take(fd, &(byte..byte + 1)).map_err(failed)? {
+                if start.elapsed() > patience {
+                    return Err(Code::Busy.error(format!(
+                        "another process has held the name for {patience:?}; find it with \
+                         `fuser {place}`, and resume or end it"
+                    )));
+                }
+                std::thread::sleep(
+                    Duration::from_micros(50) + start.elapsed().min(patience / 100) / 8,
+                );
+            }
+        }
+        fd.unlock(&(gate..gate + 1)).map_err(failed)
     }
 }
 

@@ -49,12 +49,13 @@ impl File {
         }
     }
 
-    /// The label, if there is one. Most ways of copying a file leave it behind.
+    /// The label, which most ways of copying a file leave empty. `None` if the filesystem has none.
     pub fn label(self: &Arc<Self>) -> Result<Option<Vec<u8>>> {
         let mut label = [0; LABEL_BYTES_MAX];
         match fgetxattr(self.handle()?, LABEL, &mut label[..]) {
             Ok(length) => Ok(Some(label[..length].to_vec())),
-            Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
+            Err(Errno::NODATA) => Ok(Some(Vec::new())),
+            Err(Errno::OPNOTSUPP) => Ok(None),
             Err(error) => Err(self.error("read the label of", error)),
         }
     }

@@ -121,6 +121,11 @@ impl File {
         write_zeros(&*self.handle()?, pages).map_err(|error| self.error("write", error))
     }
 
+    /// Keeps the descriptor open while the result lives, so that no call fails for lack of one.
+    pub fn keep_open(self: &Arc<Self>) -> Result<Arc<dyn Send + Sync>> {
+        Ok(self.handle()?)
+    }
+
     /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
     pub fn lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<EdgeLock> {
         self.expect_writable()?;

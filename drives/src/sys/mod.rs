@@ -31,7 +31,7 @@ impl LockFd {
     }
 
     fn try_set(&self, kind: libc::c_int, bytes: &Range<u64>) -> io::Result<bool> {
-        match self.set_lock(libc::F_OFD_SETLK, kind, bytes) {
+        match self.set_lock(kind, bytes) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                 Ok(false)
             }
@@ -39,22 +39,11 @@ impl LockFd {
         }
     }
 
-    /// Waits for a lock on `bytes`.
-    pub(crate) fn lock(&self, bytes: &Range<u64>, exclusive: bool) -> io::Result<()> {
-        let kind = if exclusive { libc::F_WRLCK } else { libc::F_RDLCK };
-        loop {
-            match self.set_lock(libc::F_OFD_SETLKW, kind, bytes) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return result,
-            }
-        }
-    }
-
     pub(crate) fn unlock(&self, bytes: &Range<u64>) -> io::Result<()> {
-        self.set_lock(libc::F_OFD_SETLK, libc::F_UNLCK, bytes)
+        self.set_lock(libc::F_UNLCK, bytes)
     }
 
-    fn set_lock(&self, command: i32, kind: i32, bytes: &Range<u64>) -> io::Result<()> {
+    fn set_lock(&self, kind: i32, bytes: &Range<u64>) -> io::Result<()> {
         let lock = libc::flock {
             l_type: kind as libc::c_short,
             l_whence: libc::SEEK_SET as libc::c_short,
@@ -62,8 +51,8 @@ impl LockFd {
             l_len: (bytes.end - bytes.start) as i64,
             l_pid: 0,
         };
-        // SAFETY: both commands only read the `flock` that they are given.
-        let status = unsafe { libc::fcntl(self.as_fd().as_raw_fd(), command, &lock) };
+        // SAFETY: this command only reads the `flock` that it is given.
+        let status = unsafe { libc::fcntl(self.as_fd().as_raw_fd(), libc::F_OFD_SETLK, &lock) };
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 }

@@ -37,6 +37,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Gpu {
     pub(crate) device: Arc<Device>,
+    shared: Arc<Shared>,
     backends: Vec<Arc<Backend>>,
     kernel: Arc<Kernel>,
     boards: Arc<Boards>,
@@ -82,6 +83,7 @@ impl Gpu {
         let gpu = Self {
             kernel: Arc::new(Kernel::load(&device)?),
             device,
+            shared: shared.clone(),
             backends: backends.clone(),
             boards,
             tables: slots.tables(),

@@ -9,7 +9,7 @@ use tutti_sdk::abi::{EnqueuedBox, RawRequest};
 use super::Gpu;
 use super::ring::{self, Board, Event, Owner, Station, Work};
 use crate::io::{Admission, Backend, BatchState, Holds, Op, Report, Tally, Way};
-use crate::runtime::shared::answer;
+use crate::runtime::shared::{Shared, answer};
 use crate::{Code, Error, Outcome, Result, Stream};
 
 /// Ops that a plugin has put on the stream, ahead of the kernel.
@@ -20,13 +20,15 @@ struct Enqueued {
 }
 
 struct Once {
+    shared: Arc<Shared>,
     state: Arc<BatchState>,
     requests: usize,
+    ops: Arc<Vec<Op>>,
     inner: Mutex<Inner>,
 }
 
 struct Inner {
-    work: Work,
+    rejected: Vec<(usize, Error)>,
     enqueued: Vec<Enqueued>,
     report: Report,
     /// `None` only while it is being dropped.
@@ -65,12 +67,10 @@ impl Gpu {
         }
         ring::sort(&mut ops);
         let has_enqueued = !enqueued.is_empty();
-        let (work, report) = (Work { ops: Arc::new(ops), failures: rejected }, Report::default());
-        let inner = Mutex::new(Inner { work, enqueued, report, holds: Some(holds) });
-        let id = self.open(Station::once(
-            board.clone(),
-            Arc::new(Once { state: state.clone(), requests, inner }),
-        ));
+        let (shared, ops, report) = (self.shared.clone(), Arc::new(ops), Report::default());
+        let inner = Mutex::new(Inner { rejected, enqueued, report, holds: Some(holds) });
+        let once = Once { shared, state: state.clone(), requests, ops, inner };
+        let id = self.open(Station::once(board.clone(), Arc::new(once)));
         // SAFETY: `for_launch` checked the stream. The station keeps the board and the requests'
         // memory until the kernel has ended or is lost, and its pass keeps the slots.
         if let Err(error) = unsafe { self.kernel.launch(raw_stream, board.blocks, launch) } {
@@ -101,7 +101,8 @@ impl Gpu {
 impl Owner for Once {
     fn begin(&self) -> Work {
         let inner = &mut *self.inner.lock();
-        let mut work = std::mem::take(&mut inner.work);
+        let mut work =
+            Work { ops: self.ops.clone(), failures: std::mem::take(&mut inner.rejected) };
         for Enqueued { backend, ops, transfers } in &inner.enqueued {
             let mut tally = Tally::default();
             for (index, op) in ops.iter().enumerate() {
@@ -132,9 +133,10 @@ impl Owner for Once {
 impl Drop for Once {
     fn drop(&mut self) {
         let Inner { enqueued, report, holds, .. } = self.inner.get_mut();
-        for Enqueued { backend, transfers, .. } in enqueued.drain(..) {
-            backend.shared.janitor.dispose(Box::new(transfers));
-        }
+        enqueued.drain(..).for_each(|one| self.shared.janitor.dispose(Box::new(one.transfers)));
+        Arc::get_mut(&mut self.ops)
+            .into_iter()
+            .for_each(|ops| self.shared.spare_lists.keep(std::mem::take(ops)));
         // Holds go first, so that whoever sees the outcome finds its memory free.
         holds.take().into_iter().for_each(|holds| holds.release(&report.abandoned));
         self.state.finish(Outcome::new(self.requests, std::mem::take(report)));

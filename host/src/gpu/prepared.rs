@@ -86,13 +86,8 @@ impl Gpu {
         memories: &[&Memory],
         capacity: usize,
     ) -> Result<Prepared> {
-        let list = List::new(
-            (&self.boards, &self.backends[0].shared),
-            &mut admission,
-            targets,
-            memories,
-            capacity,
-        )?;
+        let list =
+            List::new((&self.boards, &self.shared), &mut admission, targets, memories, capacity)?;
         Ok(self.keep(self.board(capacity, BLOCKS_MAX)?, Source::Listed(list), admission.holds))
     }
 

@@ -113,7 +113,7 @@ impl Admission {
         let (loans, pins, targets, bookings, rejected) = Default::default();
         let holds = Holds { loans, pins, targets, bookings, _pass: shared.gate.enter()? };
         let mut ops = Vec::new();
-        Op::reserve(&mut ops, requests);
+        shared.spare_lists.reserve(&mut ops, requests);
         Ok(Self { ops, holds, requests, rejected, route, has_sought_pin: false })
     }
 
@@ -159,7 +159,7 @@ impl Admission {
             && (self.route, claim.region.kind) == (Route::Stream, MemoryKind::Device)
             && !op.background;
         op.raw.tag = index as u64;
-        Op::reserve(&mut self.ops, request.blocks.count);
+        shared.spare_lists.reserve(&mut self.ops, request.blocks.count);
         self.ops.extend((0..request.blocks.count).map(|number| {
             let (mut op, (shift, memory_shift)) = (op, request.blocks.shift(number));
             let RawRequest { offset, address, length, .. } = &mut op.raw;

@@ -69,6 +69,10 @@ impl<T> Driver<T> {
         self.bytes
     }
 
+    pub(super) fn has_reads(&self) -> bool {
+        self.reads > 0
+    }
+
     pub(super) fn background_bytes(&self) -> usize {
         self.background_bytes
     }
@@ -88,7 +92,7 @@ impl<T> Driver<T> {
     }
 
     fn slice(&mut self, backend: &Backend) {
-        if self.reads > 0 {
+        if self.has_reads() {
             backend.priority.note_read();
         }
         for key in self.unsliced.drain(..) {

@@ -25,7 +25,7 @@ pub use batch::Batch;
 pub(crate) use batch::BatchState;
 pub use event_fd::EventFd;
 pub(crate) use job::OnDone;
-pub(crate) use op::{Op, Way, combine_checksums};
+pub(crate) use op::{Op, SpareLists, Way, combine_checksums};
 pub use outcome::Outcome;
 pub(crate) use outcome::Report;
 pub use queue::{Completion, Queue};

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi as Crc32c, Digest};
-use rustix::mm::{Advice, madvise};
+use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::{RawRequest, copy_shared};
 
 use crate::Direction;
@@ -56,23 +56,6 @@ impl Op {
         way: Way::Host,
     };
 
-    /// Makes room for `more` ops. Faulting in a long list page by page would take several times as
-    /// long as filling it, so it asks for huge pages.
-    pub(crate) fn reserve(ops: &mut Vec<Self>, more: usize) {
-        const HUGE_PAGE_BYTES: usize = 2 << 20;
-        if ops.capacity() - ops.len() >= more {
-            return;
-        }
-        ops.reserve(more);
-        let spare = ops.spare_capacity_mut().as_mut_ptr_range();
-        let start = spare.start.addr().next_multiple_of(HUGE_PAGE_BYTES);
-        let length = spare.end.addr().saturating_sub(start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        if length > 0 {
-            // SAFETY: the range is whole pages of the vector, and this advice changes no byte.
-            let _ = unsafe { madvise(start as _, length, Advice::LinuxHugepage) };
-        }
-    }
-
     pub(crate) fn index(&self) -> usize {
         self.raw.tag as usize
     }
@@ -114,6 +97,33 @@ impl Op {
             digest.update(&window[..length]);
         }
         digest.finalize() as u32
+    }
+}
+
+/// The lists of the last large batches on streams. Faulting in a new one takes longer than filling
+/// it, and longer than the GPU takes to copy its blocks.
+#[derive(Default)]
+pub(crate) struct SpareLists(Mutex<Vec<Vec<Op>>>);
+
+impl SpareLists {
+    const LISTS_MAX: usize = 2;
+    /// Up to 44 MiB each.
+    const OPS: std::ops::RangeInclusive<usize> = 4096..=1 << 19;
+
+    /// Makes room for `more` ops.
+    pub(crate) fn reserve(&self, ops: &mut Vec<Op>, more: usize) {
+        if Self::OPS.contains(&more) && ops.is_empty() && ops.capacity() < more {
+            *ops = self.0.lock().pop().unwrap_or_default();
+        }
+        ops.reserve(more);
+    }
+
+    pub(crate) fn keep(&self, mut ops: Vec<Op>) {
+        let mut lists = self.0.lock();
+        if Self::OPS.contains(&ops.capacity()) && lists.len() < Self::LISTS_MAX {
+            ops.clear();
+            lists.push(ops);
+        }
     }
 }
 

@@ -40,7 +40,7 @@ impl Worker {
 
     fn feed(&mut self, lease: &Lease) {
         let backend = &lease.backend;
-        self.has_reads = backend.priority.has_reads();
+        self.has_reads = self.driver.has_reads() || backend.priority.has_reads();
         // Refilling a nearly full queue op by op would leave it nothing to merge.
         if !self.has_room(2) {
             return;

@@ -10,6 +10,7 @@ use tutti_sdk::abi::{RawResult, TargetBox};
 use super::gate::Gate;
 use crate::assembly::Assembly;
 use crate::gpu::Pins;
+use crate::io::SpareLists;
 use crate::spec::Placement;
 use crate::threads::Janitor;
 use crate::{Code, Result};
@@ -18,6 +19,7 @@ pub(crate) struct Shared {
     pub(crate) gate: Arc<Gate>,
     pub(crate) janitor: Janitor,
     pub(crate) placement: Placement,
+    pub(crate) spare_lists: SpareLists,
     /// With a GPU.
     pub(crate) pins: Option<Pins>,
     /// Set once a plugin has abandoned a request, and so may use its target for ever.
@@ -48,6 +50,7 @@ impl Shared {
             gate: Arc::default(),
             janitor: Janitor::start()?,
             placement,
+            spare_lists: SpareLists::default(),
             pins,
             tainted: AtomicBool::new(false),
             live: RwLock::new(Some(Live { targets: Mutex::default(), assembly })),

@@ -39,7 +39,7 @@ impl BackendInfo {
 }
 
 /// One backend's counts since its runtime started. A request counts once for each of its blocks,
-/// and on device memory for each 512 KiB chunk that it is in.
+/// and on device memory for each of the ring's chunks that it is in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Statistics {

@@ -83,6 +83,11 @@ pub(crate) trait Drive: Send + Sync + 'static {
 }
 
 pub(crate) trait File: Send + Sync + 'static {
+    /// Keeps later calls from failing for lack of a descriptor, for as long as the result lives.
+    fn keep_open(&self) -> Result<Arc<dyn Send + Sync>>;
+
+    fn length(&self) -> Result<u64>;
+
     /// Sets the length, reserving space for what is added.
     fn resize(&self, bytes: u64) -> Result<()>;
 
@@ -95,8 +100,8 @@ pub(crate) trait File: Send + Sync + 'static {
     /// Makes completed writes durable.
     fn sync(&self) -> Result<()>;
 
-    /// The same, and the file's name too.
-    fn sync_with_name(&self) -> Result<()>;
+    /// Makes the file's name durable.
+    fn sync_name(&self) -> Result<()>;
 }
 
 /// Whether space, memory or descriptors ran out, which says nothing against a drive.

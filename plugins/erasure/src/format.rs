@@ -11,6 +11,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use tutti_sdk::{Code, Result};
 use twox_hash::XxHash3_64;
 
+use crate::geometry::SECTOR_BYTES;
+
 const VERSION: u32 = 1;
 
 type Envelope = ([u8; 8], u32, u32, u64);
@@ -72,6 +74,19 @@ pub(crate) struct Label {
     /// The ids of drives that were replaced. Two drives for one index would break the rule that any
     /// two groups of N overlap, so these never count again.
     pub(crate) retired: BTreeSet<u64>,
+}
+
+impl Label {
+    /// The contents of its file: two copies that share no sector, as it cannot be decoded from others.
+    pub(crate) fn to_file(&self) -> Vec<u8> {
+        let mut copy = self.seal();
+        copy.resize(copy.len().next_multiple_of(SECTOR_BYTES), 0);
+        copy.repeat(2)
+    }
+
+    pub(crate) fn from_file(bytes: &[u8]) -> Result<Option<Self>> {
+        Ok(Self::unseal(bytes)?.or(Self::unseal(&bytes[bytes.len() / 2..])?))
+    }
 }
 
 impl Sealed for Label {

@@ -78,5 +78,5 @@ impl Descriptor {
 
 pub(crate) fn damaged(cause: String) -> Error {
     Code::DataLoss
-        .error(format!("{cause}; check that the right drive is mounted, or store the object again"))
+        .error(format!("{cause}; check that the right drive is mounted, or remove the object"))
 }

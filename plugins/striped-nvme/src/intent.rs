@@ -14,6 +14,7 @@
 //! drives at a later ending are the same ones, in the same order.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::{File, LockFile};
@@ -52,10 +53,14 @@ pub(crate) fn lock(sites: &[&Site]) -> Result<LockFile> {
 }
 
 /// Runs `look` while no change to `site` is under way.
-pub(crate) fn steadily<T>(site: &Site, look: impl Fn() -> Result<T>) -> Result<T> {
+pub(crate) fn steadily<T>(
+    site: &Site,
+    patience: Duration,
+    look: impl Fn() -> Result<T>,
+) -> Result<T> {
     let (place, slot) = site.lock();
     loop {
-        let lock = LockFile::shared(&place, slot)?;
+        let lock = LockFile::shared(&place, slot, patience)?;
         if first_unsettled(&[site])?.is_some() {
             drop(lock);
             settle(site)?;

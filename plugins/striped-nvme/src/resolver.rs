@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tutti_drives::{Place, ResolverView};
+use tutti_drives::{LockFile, Place, ResolverView};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
@@ -16,11 +16,13 @@ use crate::object::{Object, Registry};
 use crate::parallel::on_drive;
 use crate::record::{Record, random};
 use crate::shards::{Expected, Shards};
-use crate::site::{DESCRIPTOR, Drives, FOLDER, INTENT, Site};
+use crate::site::{DESCRIPTOR, Drives, FOLDER, INTENT, Site, Survey};
 use crate::{StripedLocalNvme, intent};
 
 /// A listing reads this many drives, so that an object that has lost one can still be found.
 const DRIVES_LISTED: usize = 2;
+/// After this it takes a name as it is, in mid-change.
+const LISTING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub(crate) struct StripedFiles {
     drives: Drives,
@@ -111,7 +113,8 @@ impl Resolver for StripedFiles {
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
         let (site, expected) = self.site(name)?;
-        let shards = intent::steadily(&site, || Shards::open(&site, &expected))?;
+        let shards =
+            intent::steadily(&site, LockFile::PATIENCE, || Shards::open(&site, &expected))?;
         Ok(self.resolved(&site, shards, false))
     }
 
@@ -154,7 +157,12 @@ impl Resolver for StripedFiles {
         if from.name == to.name && from.devs == to.devs {
             return Ok(());
         }
-        to.survey()?;
+        if let Survey { has_descriptors: true, bare_drive: Some(drive), .. } = to.survey()? {
+            return Err(Code::DataLoss.error(format!(
+                "drive {drive} has nothing of the object to be replaced, as if unmounted; mount \
+                 it, or remove that object first"
+            )));
+        }
         intent::rename(&from, &to, described)
     }
 
@@ -164,7 +172,11 @@ impl Resolver for StripedFiles {
         for name in self.candidates(path, &devs)? {
             let Ok(site) = self.drives.site(&name, devs.clone()) else { continue };
             // One object in trouble hides no other.
-            let seen = intent::steadily(&site, || glance(&site)).unwrap_or_else(|error| {
+            let seen = match intent::steadily(&site, LISTING_PATIENCE, || glance(&site)) {
+                Err(error) if error.code() == Code::Busy => glance(&site),
+                seen => seen,
+            };
+            let seen = seen.unwrap_or_else(|error| {
                 tracing::warn!("{name} is left out of a listing: {error}");
                 None
             });

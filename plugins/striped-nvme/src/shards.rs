@@ -130,7 +130,18 @@ impl Shards {
             open_shard(site, &contents[drive], geometry.shard_bytes(size))
         };
         let data = (0..site.count()).map(|drive| open(drive).map_err(on_drive(drive)));
-        Ok(Self { geometry, data: data.collect::<Result<_>>()?, descriptors, size })
+        let (data, labels): (Vec<_>, Vec<_>) = data.collect::<Result<_>>()?;
+        if let Some(drive) = labels.iter().position(|&label| label == Label::Absent)
+            && labels.contains(&Label::Present)
+        {
+            return Err(on_drive(drive)(Code::DataLoss.error(format!(
+                "{} lacks the label that the other shards have, so it may be another shard; if it \
+                 is the right one, set its attribute `user.tutti.label` to `{}`",
+                site.shard(drive),
+                contents[drive].label()
+            ))));
+        }
+        Ok(Self { geometry, data, descriptors, size })
     }
 
     /// By the rules of Tutti C++, if no drive has a descriptor.
@@ -150,17 +161,28 @@ impl Shards {
     }
 }
 
-fn open_shard(site: &Site, descriptor: &Descriptor, bytes: u64) -> Result<Arc<File>> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Label {
+    Present,
+    Absent,
+    /// The filesystem has none.
+    Impossible,
+}
+
+fn open_shard(site: &Site, descriptor: &Descriptor, bytes: u64) -> Result<(Arc<File>, Label)> {
     let place = || site.shard(descriptor.shard);
     let file = if_found(site.files().open(place()))?.ok_or_else(|| missing(&place()))?;
-    if file.label()?.is_some_and(|label| label != descriptor.label().as_bytes()) {
-        return Err(damaged(format!("{} is another shard than its descriptor's", place())));
-    }
+    let label = match file.label()? {
+        None => Label::Impossible,
+        Some(label) if label.is_empty() => Label::Absent,
+        Some(label) if label == descriptor.label().as_bytes() => Label::Present,
+        _ => return Err(damaged(format!("{} is another shard than its descriptor's", place()))),
+    };
     match file.known_size() {
         found if found < bytes => {
             Err(damaged(format!("{} is short: it has {found} bytes of {bytes}", place())))
         }
-        _ => Ok(file),
+        _ => Ok((file, label)),
     }
 }
 

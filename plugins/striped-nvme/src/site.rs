@@ -151,10 +151,14 @@ impl<'a> Site<'a> {
     /// What is stored under this name, whole or not. Fails if it must not be changed from here:
     /// because its format is unknown, or the drives are not those that it was made on.
     pub(crate) fn survey(&self) -> Result<Survey> {
-        let mut survey = Survey { has_descriptors: false, has_shards: false };
+        let mut survey = Survey { has_descriptors: false, has_shards: false, bare_drive: None };
         let mut visit = |drive| {
-            survey.has_shards |= self.shard(drive).exists()?;
-            let Some(file) = self.open_record(self.descriptor(drive))? else { return Ok(()) };
+            let has_shard = self.shard(drive).exists()?;
+            survey.has_shards |= has_shard;
+            let Some(file) = self.open_record(self.descriptor(drive))? else {
+                survey.bare_drive = survey.bare_drive.or((!has_shard).then_some(drive));
+                return Ok(());
+            };
             survey.has_descriptors = true;
             let found = Descriptor::load(&file)?;
             found.map_or(Ok(()), |found| found.expect_position(&file, drive, self.count()))
@@ -167,6 +171,8 @@ impl<'a> Site<'a> {
 pub(crate) struct Survey {
     pub(crate) has_descriptors: bool,
     pub(crate) has_shards: bool,
+    /// The first that has neither.
+    pub(crate) bare_drive: Option<usize>,
 }
 
 pub(crate) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {

@@ -92,3 +92,32 @@ fn shards_put_back_from_an_old_copy_give_no_old_bytes() {
     drop(runtime);
     is_whole(&store, &bytes);
 }
+
+#[test]
+fn a_scrub_repairs_labels_and_short_shards_show_before_it() {
+    let (store, bytes) = filled();
+    let label = |drive: usize| store.drives[drive].join("erasure/label");
+    let before = fs::read(label(0)).unwrap();
+    (0..5).for_each(|drive| flip(&label(drive), 30 + 4096 * (drive as u64 % 2)));
+    fs::write(shard(&store, 2, "data"), b"").unwrap();
+    let runtime = store.start();
+    assert_eq!(drives_with_problems(&runtime), [2]);
+    maintain(&runtime, &Maintenance::Scrub);
+    assert!(fs::read(label(0)).unwrap() == before);
+    is_whole(&store, &bytes);
+}
+
+#[test]
+fn a_loss_is_remembered_until_a_scrub_finds_none() {
+    let (store, _) = filled();
+    let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
+    damage();
+    store.start().maintain("ec", &Maintenance::Scrub, |_| ControlFlow::Break(())).unwrap();
+    let runtime = store.start();
+    assert!(
+        runtime.health("ec").unwrap().failed_objects.messages[0].starts_with("a: the last scrub")
+    );
+    damage();
+    maintain(&runtime, &Maintenance::Scrub);
+    assert!(runtime.health("ec").unwrap().is_healthy());
+}

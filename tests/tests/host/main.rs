@@ -6,6 +6,7 @@ mod limits;
 mod loans;
 mod panics;
 mod placement;
+mod priority;
 mod queues;
 mod shutdown;
 mod suite;

@@ -67,6 +67,29 @@ fn another_objects_shard_alone() {
 }
 
 #[test]
+fn a_lone_shard_that_was_copied_without_its_label() {
+    let copy = |shard: &Path| {
+        fs::remove_file(shard).unwrap();
+        let other = shard.with_file_name("b").with_extension(shard.extension().unwrap());
+        fs::write(shard, fs::read(other).unwrap()).unwrap();
+    };
+    harmed(|shard, _| copy(shard), "lacks the label");
+}
+
+#[test]
+fn an_object_is_not_replaced_while_a_drive_is_a_bare_mount_point() {
+    let store = Store::striped(2, UNIT);
+    put(&store.start(), "striped://a", b"kept");
+    let away = store.drives[1].with_extension("away");
+    fs::rename(&store.drives[1], &away).unwrap();
+    let runtime = store.start();
+    put(&runtime, "striped://new", b"new");
+    refused(runtime.rename("striped://new", "striped://a"), Code::DataLoss, "as if unmounted");
+    fs::remove_dir_all(&store.drives[1]).and_then(|()| fs::rename(away, &store.drives[1])).unwrap();
+    assert_eq!(get(&store.start(), "striped://a").unwrap(), b"kept");
+}
+
+#[test]
 fn a_descriptor_from_before_a_resize() {
     let store = Store::striped(2, UNIT);
     let runtime = store.start();

@@ -36,7 +36,7 @@ const WORDS: usize = DONE + RING as usize;
 
 /// Enough loads in flight to fill a PCIe 5 link, on few enough multiprocessors to leave the GPU to
 /// the application.
-pub(crate) const BLOCKS_MAX: u32 = 8;
+pub(crate) const BLOCKS_MAX: u32 = 16;
 const NO_MORE_LAUNCHES: u64 = 1 << 63;
 
 /// The kernel's parameter. The first three fields are device addresses.

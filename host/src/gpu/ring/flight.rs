@@ -8,7 +8,7 @@ use slab::Slab;
 use super::board::Board;
 use super::orders::Orders;
 use super::plan::{Piece, Plan};
-use super::slots::{SLOT_BYTES, Slot, Slots};
+use super::slots::{Class, SLOT_BYTES, Slot, Slots};
 use super::station::{Owner, Work};
 use crate::io::{Op, Report, Tally, Way, combine_checksums};
 use crate::{Code, Direction, Error};
@@ -31,9 +31,10 @@ struct Chunk {
 
 pub(super) struct Flight {
     board: Arc<Board>,
+    /// Before the owner, which may then reuse its list.
+    plan: Plan,
     owner: Arc<dyn Owner>,
     run: u64,
-    plan: Plan,
     /// Those that are under way.
     chunks: Slab<Chunk>,
     orders: Orders,
@@ -96,12 +97,13 @@ impl Flight {
         moved
     }
 
-    /// Starts the next chunk if there is one, and a slot for it. Says whether it did.
-    pub(super) fn start_chunk(&mut self, ground: &mut impl Ground) -> bool {
-        let Some(&op) = self.plan.rest().first().filter(|_| !self.concluded) else { return false };
+    /// Starts the next chunk if that is of `class`, and there is a slot for it. Says whether it did.
+    pub(super) fn start_chunk(&mut self, ground: &mut impl Ground, class: Class) -> bool {
+        let is_due = |op: &&Op| !self.concluded && Class::of(op) == class;
+        let Some(&op) = self.plan.rest().first().filter(is_due) else { return false };
         let slot = match op.way {
             Way::Host => None,
-            _ => match ground.slots().take(&op) {
+            _ => match ground.slots().take(class) {
                 None => return false,
                 slot => slot,
             },

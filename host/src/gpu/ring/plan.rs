@@ -9,6 +9,8 @@ use crate::io::{Op, Way};
 
 /// Host memory needs no slot. It is cut only so that a long transfer shows progress.
 const HOST_CHUNK_BYTES: usize = 16 << 20;
+/// Drives never fill the link, so staged batches leave more of the GPU to the application.
+const STAGED_BLOCKS_MAX: u32 = BLOCKS_MAX / 2;
 /// The kernel copies 16 bytes at a time, which needs both addresses equal modulo this.
 pub(crate) const VECTOR_BYTES: usize = 16;
 /// Drives transfer directly if memory address and object offset are equal modulo this.
@@ -48,12 +50,15 @@ pub(crate) fn sort(ops: &mut [Op]) {
 
 /// How many blocks of the kernel `ops` can keep busy.
 pub(crate) fn blocks_for(ops: &[Op]) -> u32 {
-    let copied = ops.iter().filter(|op| matches!(op.way, Way::Staged | Way::InPlace));
-    let most = BLOCKS_MAX as usize * SLOT_BYTES;
-    let add = |sum, op: &Op| {
-        Some(op.raw.length.max(SLOT_BYTES / SEGMENTS_MAX) + sum).filter(|&sum| sum < most)
-    };
-    { copied }.try_fold(0, add).unwrap_or(most).div_ceil(SLOT_BYTES).max(1) as u32
+    let (mut bytes, mut most) = (0, STAGED_BLOCKS_MAX);
+    for op in ops.iter().filter(|op| matches!(op.way, Way::Staged | Way::InPlace)) {
+        bytes += op.raw.length.max(SLOT_BYTES / SEGMENTS_MAX);
+        most = if op.way == Way::InPlace { BLOCKS_MAX } else { most };
+        if bytes >= most as usize * SLOT_BYTES {
+            return most;
+        }
+    }
+    bytes.div_ceil(SLOT_BYTES).max(1) as u32
 }
 
 impl Plan {
@@ -69,7 +74,11 @@ impl Plan {
     /// The next chunk. There must be a rest.
     pub(super) fn cut(&mut self) -> Vec<Piece> {
         let first = &self.ops[self.next];
-        let capacity = if first.way == Way::Host { HOST_CHUNK_BYTES } else { SLOT_BYTES };
+        let capacity = match first.way {
+            Way::Host => HOST_CHUNK_BYTES,
+            Way::InPlace => 2 * SLOT_BYTES,
+            _ => SLOT_BYTES,
+        };
         let mut pieces = Vec::with_capacity(self.rest().len().min(SEGMENTS_MAX));
         let mut filled = 0;
         while let Some(op) = self.ops.get(self.next).filter(|op| kind(op) == kind(first))

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::flight::{Flight, Ground};
-use super::slots::{STAGING_SLOTS, Slots};
+use super::slots::{Class, STAGING_SLOTS, Slots};
 use super::station::Station;
 use crate::io::{OnDone, Op, Report, Tally};
 use crate::{Error, threads};
@@ -54,8 +54,8 @@ pub(crate) struct Poller {
     flights_started: u64,
     is_closing: bool,
     shared: Shared,
-    /// The flight that got the last slot. The next goes to one after it.
-    served: FlightId,
+    /// By class, the flight that got the last slot. The next goes to one after it.
+    served: [FlightId; 3],
     /// Asks the watchdog whether the context is alive.
     worry: Sender<()>,
     stall_limit: Duration,
@@ -196,18 +196,19 @@ impl Poller {
                 (self.flights_started, moved) = (self.flights_started + 1, true);
             }
         }
-        while self.start_a_chunk() {}
+        while Class::ALL.into_iter().any(|class| self.start_a_chunk(class)) {}
         moved
     }
 
     /// Flights take turns.
-    fn start_a_chunk(&mut self) -> bool {
-        let after = (self.served.0, self.served.1 + 1);
+    fn start_a_chunk(&mut self, class: Class) -> bool {
+        let served = &mut self.served[class as usize];
+        let after = (served.0, served.1 + 1);
         let mut start = |(&id, flight): (&FlightId, &mut Flight)| {
-            flight.start_chunk(&mut Port(&mut self.shared, id)).then_some(id)
+            flight.start_chunk(&mut Port(&mut self.shared, id), class).then_some(id)
         };
         let started = self.flights.range_mut(after..).find_map(&mut start);
         let started = started.or_else(|| self.flights.range_mut(..after).find_map(start));
-        started.inspect(|&id| self.served = id).is_some()
+        started.inspect(|&id| *served = id).is_some()
     }
 }

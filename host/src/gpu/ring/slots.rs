@@ -19,6 +19,27 @@ pub(super) const SEGMENTS_MAX: usize = 256;
 pub(super) const SEGMENT_WORDS: usize = 3;
 pub(super) const TABLE_WORDS: usize = SEGMENTS_MAX * SEGMENT_WORDS;
 
+/// Chunks of one class wait for the same slots. They are served in this order, as the first may have
+/// only half.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    Background,
+    Staged,
+    Unstaged,
+}
+
+impl Class {
+    pub(super) const ALL: [Self; 3] = [Self::Background, Self::Staged, Self::Unstaged];
+
+    pub(super) fn of(op: &Op) -> Self {
+        match op.way {
+            Way::Staged if op.background => Self::Background,
+            Way::Staged => Self::Staged,
+            _ => Self::Unstaged,
+        }
+    }
+}
+
 /// Dropping one takes it out of use for good.
 pub(super) struct Slot {
     pub(super) number: usize,
@@ -46,13 +67,12 @@ impl Slots {
         self.tables.clone()
     }
 
-    /// A slot for a chunk that starts with `op`.
-    pub(super) fn take(&mut self, op: &Op) -> Option<Slot> {
-        let is_background = op.background && op.way == Way::Staged;
+    pub(super) fn take(&mut self, class: Class) -> Option<Slot> {
+        let is_background = class == Class::Background;
         if is_background && self.background == BACKGROUND_SLOTS_MAX {
             return None;
         }
-        let number = self.free[usize::from(op.way == Way::InPlace)].pop()?;
+        let number = self.free[usize::from(class == Class::Unstaged)].pop()?;
         self.background += usize::from(is_background);
         Some(Slot { number, is_background })
     }

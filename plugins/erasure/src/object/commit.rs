@@ -61,6 +61,8 @@ impl<D: Disk> Alone<'_, D> {
         let (object, ledger) = (self.object, &mut *self.ledger);
         object.drain();
         let mut access = object.access(self.workspace);
+        // Past this point, a write or a sync that fails costs its drive.
+        let _open = access.shards.keep_open()?;
         let sealed = access.write_pages()?;
         let (set, promised, root) = (object.set, ledger.epoch, ledger.root.clone());
         let mut header = Header { set, object: object.id, index: 0, promised, root };

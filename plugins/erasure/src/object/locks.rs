@@ -7,7 +7,7 @@ use rustix_futex_sync::{Condvar, Mutex};
 use tutti_sdk::{Code, Result};
 
 use crate::array::Array;
-use crate::disk::{Disk, Drive, Hold};
+use crate::disk::{Disk, Drive, Hold, is_shortage};
 use crate::set::Members;
 
 /// How many pauses to wait for a lock.
@@ -82,6 +82,10 @@ impl<D: Disk> Locks<D> {
                 Some(Ok(false)) => {
                     self.force(locked.iter(), self.hold);
                     return Ok(false);
+                }
+                Some(Err(error)) if is_shortage(&error) => {
+                    self.force(locked.iter(), self.hold);
+                    return Err(error);
                 }
                 Some(Err(error)) => refusal = Some(error),
                 None => {}

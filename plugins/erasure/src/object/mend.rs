@@ -50,16 +50,14 @@ impl<D: Disk> Object<D> {
             .filter(|drive| !absent.contains(drive))
             .for_each(|drive| newcomers.drives[drive] = None);
         let bytes = self.array.geometry.bytes(self.array.geometry.rows(alone.ledger.root.extent));
-        let made = Shards::gather(&newcomers, |drive| {
-            let shard = Shard::<D>::make(drive, self.id)?;
-            shard.file(Part::Data).resize(bytes).map(|()| shard)
-        })?;
+        let made = Shards::gather(&newcomers, |drive| Shard::<D>::make(drive, self.id))?;
         let mut shards = self.shards.write();
         for (place, shard) in shards.all.iter_mut().zip(made.all).filter(|one| one.1.is_some()) {
             *place = shard;
         }
         drop(shards);
         let shards = self.shards.read();
+        shards.change(|shard| shard.file(Part::Data).resize(bytes))?;
         shards.sync_with_names()?;
         let live: BTreeSet<_> = shards.live().map(|(drive, _)| drive as u8).collect();
         drop(shards);

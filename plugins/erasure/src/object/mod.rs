@@ -178,13 +178,22 @@ impl<D: Disk> Object<D> {
     /// Commits what was written, and gives the log's space back.
     pub(crate) fn close(&self, workspace: &mut Workspace<D>) -> Result<()> {
         let mut alone = self.alone(workspace);
-        let has_written = alone.ledger.claimed || self.map.lock().dirty_pages() > 0;
-        if has_written { alone.close() } else { Ok(()) }
+        if self.has_written(&alone.ledger) { alone.close() } else { Ok(()) }
     }
 
-    /// Lets other runtimes read an object that was just made.
+    /// Lets other runtimes read an object that was just made, unless a thread has written it since.
     pub(crate) fn share(&self) -> Result<()> {
-        self.ledger.write().locks.set(Hold::Shared, Patience::NONE)
+        let mut ledger = self.ledger.write();
+        if self.has_written(&ledger) {
+            Ok(())
+        } else {
+            ledger.locks.set(Hold::Shared, Patience::NONE)
+        }
+    }
+
+    fn has_written(&self, ledger: &Ledger<D>) -> bool {
+        let is_writer = ledger.locks.hold() == Hold::Exclusive;
+        is_writer && (ledger.claimed || self.map.lock().dirty_pages() > 0)
     }
 
     fn access<'a>(&'a self, workspace: &'a mut Workspace<D>) -> Access<'a, D> {

@@ -162,25 +162,33 @@ impl<D: Disk> Shards<D> {
 
     /// Makes all completed writes durable on every shard that is live afterwards.
     pub(super) fn sync(&self) -> Result<()> {
-        self.sync_each(|shard| {
+        let _open = self.keep_open()?;
+        let failures = self.on_each(|shard| {
             let files = shard.files.iter().zip(&shard.unsynced);
             let mut unsynced = files.filter(|(_, unsynced)| unsynced.swap(false, SeqCst));
             unsynced.try_for_each(|(file, _)| file.sync())
-        })
+        });
+        // The kernel forgets what it has failed to write back, so even a lack of space evicts.
+        failures.iter().for_each(|(drive, error)| self.evict(*drive, error));
+        self.expect_quorum()
     }
 
     pub(super) fn sync_with_names(&self) -> Result<()> {
-        self.sync_each(|shard| shard.files.iter().try_for_each(File::sync_with_name))
+        self.sync()?;
+        self.judge(self.on_each(|shard| shard.files.iter().try_for_each(File::sync_name)))
     }
 
-    /// The kernel forgets what it has failed to write back, so any failure evicts.
-    fn sync_each(&self, sync: impl Fn(&Shard<D>) -> Result<()> + Sync) -> Result<()> {
+    /// Holds the live shards' descriptors. Running out of those says nothing against a drive.
+    pub(super) fn keep_open(&self) -> Result<Vec<Arc<dyn Send + Sync>>> {
+        let kept = self.live().flat_map(|(_, shard)| shard.files().iter().map(File::keep_open));
+        kept.filter(|kept| kept.as_ref().err().is_none_or(is_shortage)).collect()
+    }
+
+    /// Does slow `work` on all live shards at once, and says which failed.
+    fn on_each(&self, work: impl Fn(&Shard<D>) -> Result<()> + Sync) -> Vec<(usize, Error)> {
         let live: Vec<_> = self.live().collect();
-        for ((drive, _), result) in live.iter().zip(self.array.disk.each(&live, |one| sync(one.1)))
-        {
-            result.unwrap_or_else(|error| self.evict(*drive, &error));
-        }
-        self.expect_quorum()
+        let results = self.array.disk.each(&live, |one| work(one.1));
+        live.iter().zip(results).filter_map(|(one, result)| Some((one.0, result.err()?))).collect()
     }
 
     fn shard(&self, drive: usize) -> &Shard<D> {

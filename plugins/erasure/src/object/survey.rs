@@ -23,8 +23,8 @@ pub(crate) struct Survey<D: Disk> {
     pub(super) settled: bool,
     /// The drives that may lack something of the object.
     pub(crate) lacking: Vec<usize>,
-    /// The drives that have missed a commit, as one that was put back from an old copy has. Only a
-    /// lock on the object makes this sure.
+    /// The drives that have missed a commit, as one that was put back from an old copy has, or whose
+    /// data is cut short. Only a lock on the object makes this sure.
     pub(super) behind: Vec<usize>,
     /// Some header slot does not have the root.
     pub(super) frayed: bool,
@@ -60,9 +60,13 @@ impl<D: Disk> Survey<D> {
         // The second copy on a drive is written only once the first is durable everywhere.
         let is_durable = (0..headers.len()).any(|drive| copies(drive) == SLOTS);
         let settled = root.closed && promised == root.epoch && is_durable;
+        let data_bytes = shards.array.geometry.bytes(shards.array.geometry.rows(root.size));
         let is_behind = |&drive: &usize| {
             let mut roots = headers[drive].iter().flatten().map(|header| &header.root);
-            copies(drive) == 0 && (is_durable || roots.all(|old| old.sequence + 1 < root.sequence))
+            let data = shards.all[drive].as_ref().map(|shard| shard.file(Part::Data).length());
+            data.is_some_and(|length| length.is_ok_and(|length| length < data_bytes))
+                || copies(drive) == 0
+                    && (is_durable || roots.all(|old| old.sequence + 1 < root.sequence))
         };
         let behind: Vec<_> = shards.live().map(|(drive, _)| drive).filter(is_behind).collect();
         let lacks = |&drive: &usize| {

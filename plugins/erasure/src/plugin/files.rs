@@ -192,6 +192,14 @@ impl Drive for Folder {
 }
 
 impl File for ShardFile {
+    fn keep_open(&self) -> Result<Arc<dyn Send + Sync>> {
+        tutti_drives::File::keep_open(self)
+    }
+
+    fn length(&self) -> Result<u64> {
+        self.size()
+    }
+
     fn resize(&self, bytes: u64) -> Result<()> {
         tutti_drives::File::resize(self, bytes)
     }
@@ -211,7 +219,7 @@ impl File for ShardFile {
         self.sync_data()
     }
 
-    fn sync_with_name(&self) -> Result<()> {
-        self.flush()
+    fn sync_name(&self) -> Result<()> {
+        self.place().sync_name()
     }
 }

@@ -12,7 +12,7 @@ use super::Members;
 use crate::array::Workspace;
 use crate::disk::{Disk, Hold};
 use crate::format::encode;
-use crate::object::{CATALOG, Locks, Object, Patience};
+use crate::object::{CATALOG, Locks, Object, Patience, Survey};
 
 /// What [`Record::Bind`] takes beside its name.
 const BIND_BYTES: u64 = 13;
@@ -34,8 +34,15 @@ struct Note {
     end: u64,
     /// The XXH3-64 of the last record, seeded with that of the one before, and so on from 0.
     chain: u64,
+    scrub: ScrubNote,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(super) struct ScrubNote {
     /// The object and row where an unfinished scrub goes on.
-    scrub: (u64, u64),
+    pub(super) resume: (u64, u64),
+    /// The first object in which the last scrub found a loss, or 0.
+    pub(super) lost: u64,
 }
 
 impl Note {
@@ -145,6 +152,14 @@ impl<'a, D: Disk> Catalog<'a, D> {
         self.names.by_name.get(name).copied()
     }
 
+    /// An object may be deleted however damaged it is, but not if a newer plugin has written it.
+    pub(super) fn expect_known_format(&mut self, id: u64) -> Result<()> {
+        match Survey::take(&self.members, id, self.workspace) {
+            Err(error) if error.code() == Code::Unsupported => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Makes a change atomically and durably. After a failure it may or may not have been made.
     pub(super) fn change(&mut self, record: Record) -> Result<()> {
         let slack = self.members.array.geometry.bytes(SLACK_SECTORS);
@@ -175,11 +190,11 @@ impl<'a, D: Disk> Catalog<'a, D> {
         Ok(())
     }
 
-    pub(super) fn scrub_cursor(&self) -> (u64, u64) {
+    pub(super) fn scrub_note(&self) -> ScrubNote {
         self.names.note.scrub
     }
 
-    pub(super) fn set_scrub_cursor(&mut self, scrub: (u64, u64)) -> Result<()> {
+    pub(super) fn set_scrub_note(&mut self, scrub: ScrubNote) -> Result<()> {
         self.conclude(Note { scrub, ..self.names.note })
     }
 

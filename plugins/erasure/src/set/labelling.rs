@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tutti_sdk::{Code, Result};
 
 use super::members::{Census, Members, Seen};
-use crate::array::Array;
+use crate::array::{Array, Counter};
 use crate::disk::{Disk, Drive, Hold, Part};
-use crate::format::{Label, Sealed};
+use crate::format::Label;
 use crate::object::{CATALOG, Locks, Object, Patience};
 
 /// Finds the set on the drives, or makes one if all are there and unused, and returns its id.
@@ -30,7 +30,7 @@ pub(super) fn start<D: Disk>(array: &Arc<Array<D>>) -> Result<u64> {
         Err(locks)
     };
     for (_, drive, label) in census.labels().filter(|(.., label)| !label.complete) {
-        drive.set_label(&Label { complete: true, ..label.clone() }.seal())?;
+        drive.set_label(&Label { complete: true, ..label.clone() }.to_file())?;
     }
     census.members(members.set).map(|members| members.set)
 }
@@ -49,12 +49,26 @@ fn found<D: Disk>(members: &Members<D>, locks: Locks<D>) -> Result<Object<D>> {
             roster: roster.clone(),
             retired: Default::default(),
         };
-        drive.set_label(&label.seal())?;
+        drive.set_label(&label.to_file())?;
         // An earlier try may have left these.
         Part::BOTH.into_iter().for_each(|part| drop(drive.remove(CATALOG, part)));
     }
     let catalog = array.work(|workspace| Object::create(members, locks, 0, workspace))?;
     catalog.reserve_for_catalog().map(|()| catalog)
+}
+
+/// Rewrites the labels that have a damaged copy. The catalog must be locked.
+pub(super) fn mend<D: Disk>(members: &Members<D>) -> Result<()> {
+    let census = Census::take(&members.array)?;
+    for (_, drive, label) in census.labels().filter(|(index, ..)| members.drives[*index].is_some())
+    {
+        let whole = label.to_file();
+        if drive.label()?.as_ref() != Some(&whole) {
+            drive.set_label(&whole)?;
+            members.array.add(Counter::RepairedBytes, whole.len() as u64);
+        }
+    }
+    Ok(())
 }
 
 /// Takes the empty directories at `indices` in place of the drives that were there.
@@ -97,7 +111,7 @@ pub(super) fn replace<D: Disk>(array: &Arc<Array<D>>, set: u64, indices: &[usize
         let mut label = Label { index: index as u8, complete: true, ..label.clone() };
         label.retired.clone_from(&retired);
         ids.iter().for_each(|&(index, id)| label.roster[index] = id);
-        drive.set_label(&label.seal())
+        drive.set_label(&label.to_file())
     };
     // N drives must know that the old ones are retired before the new ones can vote.
     ours().try_for_each(|(index, drive, label)| relabel(drive, label, index))?;

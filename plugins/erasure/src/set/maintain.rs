@@ -23,16 +23,25 @@ struct Cursor {
     row: u64,
     /// The object has been reported as failed.
     failed: bool,
+    /// The first object in which the run has found a loss, or 0.
+    lost: u64,
 }
 
 impl Cursor {
     fn parse(text: &str) -> Option<Self> {
-        let [object, row, failed] = text.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let [object, row, failed, lost] = text.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         Some(Self {
             object: object.parse().ok()?,
             row: row.parse().ok()?,
             failed: failed == "true",
+            lost: lost.parse().ok()?,
         })
+    }
+
+    fn at(self, object: u64) -> Self {
+        Self { object, lost: self.lost, ..Self::default() }
     }
 }
 
@@ -52,8 +61,13 @@ impl<D: Disk> Set<D> {
         let members = census.members(self.id)?;
         let (mut health, mut lacks) = (Health::default(), vec![0; members.drives.len()]);
         let catalog = self.array.work(|workspace| Survey::take(&members, CATALOG, workspace))?;
+        let lost = self.catalog(Hold::Shared, |catalog| Ok(catalog.scrub_note().lost))?;
         self.survey_all("", |name, id, survey| {
             health.objects += 1;
+            let fault = "the last scrub found a loss in it, and perhaps in others; scrub again";
+            let survey = survey.and_then(|survey| {
+                (id != lost).then_some(survey).ok_or_else(|| Code::DataLoss.error(fault))
+            });
             match survey.map(|survey| self.lacking(&members, id, survey)) {
                 Ok(lacking) => {
                     health.degraded_objects += u64::from(!lacking.is_empty());
@@ -128,31 +142,40 @@ impl<D: Disk> Set<D> {
                 break;
             }
             if step.cursor.object != *id {
-                step.cursor = Cursor { object: *id, ..Cursor::default() };
+                step.cursor = step.cursor.at(*id);
             }
             let is_done = self.mend(&mut step, name).or_else(|error| {
                 self.is_named(*id)?.then(|| step.fail(name, &error));
                 Result::<_>::Ok(true)
             })?;
             if is_done {
-                step.cursor = Cursor { object: id + 1, ..Cursor::default() };
+                step.cursor = step.cursor.at(id + 1);
             }
         }
 
-        let Cursor { object, row, failed } = step.cursor;
+        let Cursor { object, row, failed, lost } = step.cursor;
         progress.finished =
             objects.len() < STEP_OBJECTS && objects.last().is_none_or(|last| last.0 < object);
-        progress.cursor = format!("{object} {row} {failed}");
+        progress.cursor = format!("{object} {row} {failed} {lost}");
         progress.bytes_repaired += self.array.count(Counter::RepairedBytes) - repaired;
         progress.bytes_total = progress.bytes_total.max(progress.bytes_done);
         if progress.finished {
             progress.bytes_done = progress.bytes_total;
         }
-        let resume = if progress.finished { (0, 0) } else { (object, row) };
-        match is_scrub {
-            true => self.catalog(Hold::Exclusive, |catalog| catalog.set_scrub_cursor(resume)),
-            false => Ok(()),
+        if !is_scrub {
+            return Ok(());
         }
+        self.catalog(Hold::Exclusive, |catalog| {
+            let mut note = catalog.scrub_note();
+            if progress.finished || lost != 0 {
+                note.lost = lost;
+            }
+            // A run that takes over from this one must come across its failures too.
+            if progress.finished || progress.failed_objects.count == 0 {
+                note.resume = if progress.finished { (0, 0) } else { (object, row) };
+            }
+            catalog.set_scrub_note(note)
+        })
     }
 
     /// Mends the catalog, deletes what has no name, and measures the work.
@@ -169,9 +192,11 @@ impl<D: Disk> Set<D> {
             while !step.mend(&catalog.object, "the catalog of names")? {}
             // A full drive only puts off a guarantee for when it is full.
             let _ = catalog.object.reserve_for_catalog();
-            let resume = catalog.scrub_cursor();
-            catalog.set_scrub_cursor(resume)?;
-            Ok((step.members, if is_scrub { resume } else { (0, 0) }))
+            let note = catalog.scrub_note();
+            catalog.set_scrub_note(note)?;
+            labelling::mend(&step.members)
+                .unwrap_or_else(|error| tracing::warn!("a label could not be checked: {error}"));
+            Ok((step.members, if is_scrub { note.resume } else { (0, 0) }))
         })?;
         self.sweep()?;
         progress.bytes_done = 0;
@@ -182,7 +207,7 @@ impl<D: Disk> Set<D> {
                 progress.bytes_total += size;
             }
         })?;
-        Ok(Cursor { object, row, failed: false })
+        Ok(Cursor { object, row, ..Cursor::default() })
     }
 
     /// Says whether the object at the cursor is done.
@@ -205,6 +230,9 @@ impl<D: Disk> Step<'_, D> {
     }
 
     fn fail(&mut self, name: &str, error: &tutti_sdk::Error) {
+        if self.cursor.lost == 0 && error.code() == Code::DataLoss {
+            self.cursor.lost = self.cursor.object;
+        }
         if !std::mem::replace(&mut self.cursor.failed, true) {
             self.progress.failed_objects.add(format!("{name}: {error}"));
         }

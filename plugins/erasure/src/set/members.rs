@@ -7,7 +7,7 @@ use tutti_sdk::{Code, Error, Result};
 
 use crate::array::Array;
 use crate::disk::{Disk, Drive, is_shortage};
-use crate::format::{Label, Scheme, Sealed};
+use crate::format::{Label, Scheme};
 
 /// The drives that can be used now: at least N.
 pub(crate) struct Members<D: Disk> {
@@ -47,7 +47,7 @@ impl<D: Disk> Census<D> {
                 Err(error) => Seen::Unusable(format!("cannot be used ({})", error.message())),
                 Ok((None, drive)) => Seen::Unlabelled(drive),
                 Ok((Some(bytes), drive)) => {
-                    let label = Label::unseal(&bytes);
+                    let label = Label::from_file(&bytes);
                     match label.map_err(|error| error.context(array.disk.name(index)))? {
                         Some(label) => Seen::Labelled(drive, label),
                         None => Seen::Unusable("has a damaged label".into()),

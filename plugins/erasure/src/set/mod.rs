@@ -111,6 +111,7 @@ impl<D: Disk> Set<D> {
         check_name(name)?;
         let id = self.catalog(Hold::Exclusive, |catalog| {
             let id = catalog.find(name).ok_or_else(not_found)?;
+            catalog.expect_known_format(id)?;
             catalog.change(Record::Unbind(name.into())).map(|()| id)
         })?;
         self.doom(id);
@@ -125,6 +126,7 @@ impl<D: Disk> Set<D> {
                 return Ok(None);
             }
             let replaced = catalog.find(to);
+            replaced.map(|id| catalog.expect_known_format(id)).transpose()?;
             catalog.change(Record::Move(from.into(), to.into())).map(|()| replaced)
         })?;
         replaced.into_iter().for_each(|id| self.doom(id));

@@ -331,6 +331,15 @@ impl SimFile {
 }
 
 impl File for SimFile {
+    fn keep_open(&self) -> Result<Arc<dyn Send + Sync>> {
+        Ok(Arc::new(()))
+    }
+
+    fn length(&self) -> Result<u64> {
+        let mut world = self.disk.world();
+        world.reach(self.at).map(|()| world.inode(self).cached.length * SECTOR_BYTES as u64)
+    }
+
     fn resize(&self, bytes: u64) -> Result<()> {
         let (mut world, length) = (self.disk.world(), bytes / SECTOR_BYTES as u64);
         world.change(self.at)?;
@@ -369,9 +378,11 @@ impl File for SimFile {
         Ok(())
     }
 
-    fn sync_with_name(&self) -> Result<()> {
-        self.sync()?;
+    fn sync_name(&self) -> Result<()> {
         let mut world = self.disk.world();
+        if world.misbehaves(self.at.bay) {
+            return Err(Code::DeviceError.error("sync failed"));
+        }
         let platter = world.change(self.at)?;
         platter.durable_names = platter.names.clone();
         Ok(())

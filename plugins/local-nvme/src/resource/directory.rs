@@ -34,7 +34,7 @@ fn grant_making<'a>(
         let missing = match fs::metadata(path) {
             Ok(found) if !found.is_dir() => {
                 return Err(Code::InvalidArgument
-                    .error(format!("{drive} is not a directory; list the drive's mount point")));
+                    .error(format!("{drive} is not a directory; list a directory on the drive")));
             }
             Ok(found) => match seen.insert((found.dev(), found.ino()), index) {
                 None => false,
