@@ -115,14 +115,10 @@ impl Board {
             && self.launches.compare_exchange(ended, NO_MORE_LAUNCHES, AcqRel, Acquire).is_ok()
     }
 
-    /// Makes every later run end at once with `code` as its statuses, or with those of the last run
-    /// if there is no code. No run may be in flight.
-    pub(super) fn close(&self, code: Option<Code>) {
+    /// Makes every later run end at once, with `code` as its statuses. No run may be in flight.
+    pub(super) fn close(&self, code: Code) {
         self.launches.fetch_or(NO_MORE_LAUNCHES, AcqRel);
-        if let Some(code) = code {
-            self.statuses().iter().for_each(|status| status.store(code as u32, Relaxed));
-        }
-        self.word(CLOSED).store(1, Release);
+        self.word(CLOSED).store(code as u64, Release);
     }
 
     pub(super) fn has_started(&self, run: u64) -> bool {

@@ -111,7 +111,9 @@ static __device__ void leave_run(const Launch &launch, u64 run) {
     if (launch.counted) count(board, COUNTED_EXITS, 1);
     __threadfence_system();
     if (count(board, EXITS, 1) + 1 != (run + 1) * gridDim.x) return;
-    for (u64 i = 0, end = board[GAVE_UP] ? launch.status_count : 0; i < end; i++) launch.statuses[i] = TIMEOUT;
+    // The host closes a board only between runs, so in both cases it has not seen this one through.
+    const u64 gave_up = board[GAVE_UP], closed = board[CLOSED];
+    for (u64 i = 0; (gave_up || closed) && i < launch.status_count; i++) launch.statuses[i] = closed ? closed : TIMEOUT;
     board[RELEASED] = count(board, COUNTED_EXITS, 0);
     // The host may reuse the board once it sees this, so it is the last access of all.
     __threadfence_system();

@@ -36,17 +36,16 @@ pub(crate) struct Station {
     is_running: bool,
     /// It closes as soon as no counted launch is left.
     pub(super) is_closing: bool,
-    is_prepared: bool,
 }
 
 impl Station {
     /// For a launch that has been counted already.
     pub(crate) fn once(board: Arc<Board>, owner: Arc<dyn Owner>) -> Self {
-        Self { board, owner, runs: 0, is_running: false, is_closing: true, is_prepared: false }
+        Self { board, owner, runs: 0, is_running: false, is_closing: true }
     }
 
     pub(crate) fn prepared(board: Arc<Board>, owner: Arc<dyn Owner>) -> Self {
-        Self { is_closing: false, is_prepared: true, ..Self::once(board, owner) }
+        Self { is_closing: false, ..Self::once(board, owner) }
     }
 
     /// Whether only polling shows its next step.
@@ -69,7 +68,7 @@ impl Station {
     }
 
     pub(super) fn close(&self, cause: &Error) {
-        self.board.close(self.is_prepared.then_some(cause.code()));
+        self.board.close(cause.code());
         self.owner.close(self.runs, cause);
     }
 

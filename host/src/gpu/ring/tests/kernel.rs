@@ -79,8 +79,10 @@ fn block(launch: &Launch, blocks: u64) {
 
     board(COUNTED_EXITS).fetch_add(launch.counted, SeqCst);
     if board(EXITS).fetch_add(1, SeqCst) + 1 == (run + 1) * blocks {
-        if board(GAVE_UP).load(SeqCst) != 0 {
-            statuses(launch).iter().for_each(|status| status.store(Code::Timeout as u32, SeqCst));
+        let (gave_up, closed) = (board(GAVE_UP).load(SeqCst), board(CLOSED).load(SeqCst));
+        if gave_up | closed != 0 {
+            let code = if closed != 0 { closed as u32 } else { Code::Timeout as u32 };
+            statuses(launch).iter().for_each(|status| status.store(code, SeqCst));
         }
         board(RELEASED).store(board(COUNTED_EXITS).load(SeqCst), SeqCst);
         board(ENDED).store(run + 1, SeqCst);
