@@ -83,6 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--directory", type=Path, action="append", help="a drive; repeat it (six times .)")
     option("--parity", type=int, default=2, help="how many of the drives may be lost (2)")
     option("--rate", type=runs.byte_size, help="use loop devices of this many bytes a second")
+    option("--brief", action="store_true", help="leave out small requests and overwrites")
     options = runs.parse(parser)
     options.directory = options.directory or [Path()] * 6
     if not 0 < 2 * options.parity < len(options.directory):
@@ -93,7 +94,9 @@ def parse_arguments() -> argparse.Namespace:
 def compare(options: argparse.Namespace, drives: list[Path]) -> None:
     setup = Setup(options.tutti, drives, options.size, options.seconds, threads=1)
     parity, table, upkeeps = options.parity, runs.Table(options), []
-    cases = [(case, 0) for case in READS + OTHERS] + [(case, parity) for case in READS]
+    cases = [(case, 0) for case in READS + OTHERS * (not options.brief)] + [
+        (case, parity) for case in READS
+    ]
     for case, lost in cases:
         ours, peer = (partial(io_sample, setup, case, *side) for side in [(parity, lost), (0, 0)])
         table.compare(f"{case}{f', {lost} drives lost' * bool(lost)}", ours, {"striping": peer})

@@ -140,6 +140,10 @@ impl Object {
         })
     }
 
+    pub(crate) fn known_size(&self) -> u64 {
+        self.size.load(Ordering::Acquire)
+    }
+
     /// The object's own bytes for the GPU, if it has such. The first call for an object is slow.
     pub(crate) fn pinned(&self) -> Option<PinUse> {
         let pins = self.pins().filter(|_| self.size.load(Ordering::Acquire) >= Pins::BYTES_MIN)?;

@@ -62,11 +62,22 @@ fn a_block_out_of_range_refuses_its_request(f: &Fixture) -> Checked {
         ("a block past the object", one.strided(5, stride, 0), Code::OutOfRange),
         ("a page past the memory", one.paged(&[1, 4, 0], stride, BLOCK), Code::OutOfRange),
         ("a stride that overflows", one.strided(3, 1 << 63, 1 << 63), Code::OutOfRange),
+        (
+            "a range past the object",
+            model.request(&Move::write(3 * BLOCK + 1, 0, BLOCK)),
+            Code::OutOfRange,
+        ),
+        (
+            "a range past the memory",
+            model.request(&Move::write(0, 3 * BLOCK + 1, BLOCK)),
+            Code::OutOfRange,
+        ),
+        ("an empty range", model.request(&Move::write(0, 1, 0)), Code::InvalidArgument),
         ("no blocks", one.paged(&[], stride, BLOCK), Code::InvalidArgument),
         ("too many blocks", one.strided(usize::MAX, 0, 0), Code::InvalidArgument),
         ("a checksum of blocks", one.strided(2, stride, 0).with_checksum(), Code::InvalidArgument),
     ] {
-        refused(what, f.runtime.submit(&[request]), code)?;
+        refused(what, f.runtime.submit(&[one, request]), code)?;
     }
     model.verify()
 }

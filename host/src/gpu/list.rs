@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::PinUse;
-use super::ring::{self, Block, Boards, Work};
+use super::ring::{Block, Boards, Work};
 use crate::io::{Admission, Op};
 use crate::runtime::shared::Shared;
 use crate::{Code, Direction, Memory, Result, Target};
@@ -99,7 +99,7 @@ impl List {
                 None => {}
             }
         }
-        ring::sort(&mut ops);
+        ops.sort_by_key(Op::kind);
         (count, Work { ops: Arc::new(ops), failures })
     }
 

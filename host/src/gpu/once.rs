@@ -41,7 +41,7 @@ impl Gpu {
     pub(crate) fn submit(
         &self,
         stream: &Stream,
-        admission: Admission,
+        mut admission: Admission,
         state: Arc<BatchState>,
     ) -> Result<Arc<Board>> {
         let (raw_stream, None) = stream.for_launch(&self.device)? else {
@@ -49,6 +49,7 @@ impl Gpu {
                 "a submitted batch runs once, so it cannot join a CUDA graph; use `prepare`";
             return Err(Code::Unsupported.error(fault));
         };
+        admission.sort();
         let Admission { mut ops, holds, requests, rejected, .. } = admission;
         let board = self.board(requests, ring::blocks_for(&ops))?;
         let launch = board.counted_launch()?;
@@ -65,7 +66,6 @@ impl Gpu {
                 ));
             }
         }
-        ring::sort(&mut ops);
         let has_enqueued = !enqueued.is_empty();
         let (shared, ops, report) = (self.shared.clone(), Arc::new(ops), Report::default());
         let inner = Mutex::new(Inner { rejected, enqueued, report, holds: Some(holds) });

@@ -72,9 +72,9 @@ struct Keeper {
 }
 
 impl Gpu {
-    pub(crate) fn prepare(&self, admission: Admission) -> Result<Prepared> {
-        let Admission { mut ops, holds, requests, .. } = admission;
-        ring::sort(&mut ops);
+    pub(crate) fn prepare(&self, mut admission: Admission) -> Result<Prepared> {
+        admission.sort();
+        let Admission { ops, holds, requests, .. } = admission;
         let board = self.board(requests, ring::blocks_for(&ops))?;
         Ok(self.keep(board, Source::Fixed { ops: Arc::new(ops), requests }, holds))
     }

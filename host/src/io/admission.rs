@@ -1,6 +1,7 @@
 //! Checks requests, and takes hold of what they use.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
@@ -106,6 +107,16 @@ pub(crate) struct Admission {
     route: Route,
     /// Whether the last of the pins is for the last of the targets.
     has_sought_pin: bool,
+    is_sorted: bool,
+}
+
+/// What a request that has been admitted has in common with all that are like it.
+pub(crate) struct Pattern {
+    /// Its address is that of the memory's start.
+    op: Op,
+    size: u64,
+    may_pin: bool,
+    may_enqueue: bool,
 }
 
 impl Admission {
@@ -114,7 +125,7 @@ impl Admission {
         let holds = Holds { loans, pins, targets, bookings, _pass: shared.gate.enter()? };
         let mut ops = Vec::new();
         shared.spare_lists.reserve(&mut ops, requests);
-        Ok(Self { ops, holds, requests, rejected, route, has_sought_pin: false })
+        Ok(Self { ops, holds, requests, rejected, route, has_sought_pin: false, is_sorted: true })
     }
 
     /// Adds request number `index`, if it is valid. A partial commit passes how many requests each
@@ -125,7 +136,7 @@ impl Admission {
         index: usize,
         request: &Request<'_>,
         accepted: Option<&mut [u64]>,
-    ) -> Result<()> {
+    ) -> Result<Pattern> {
         let mut op = check(shared, request, self.route)?;
         let (object, claim) = (request.target.object()?, request.memory.claim()?);
         let purpose = Purpose::Transfer(request.direction);
@@ -153,25 +164,62 @@ impl Admission {
         if may_pin && !std::mem::replace(&mut self.has_sought_pin, true) {
             pins.push(object.pinned());
         }
-        let pinned = pins.last().filter(|_| may_pin).and_then(Option::as_ref);
         let may_enqueue = has_shortcuts
             && object.backend.takes_device_memory
             && (self.route, claim.region.kind) == (Route::Stream, MemoryKind::Device)
             && !op.background;
-        op.raw.tag = index as u64;
+        op.raw.address = claim.address;
+        let pattern = Pattern { op, size: object.known_size(), may_pin, may_enqueue };
         shared.spare_lists.reserve(&mut self.ops, request.blocks.count);
-        self.ops.extend((0..request.blocks.count).map(|number| {
-            let (mut op, (shift, memory_shift)) = (op, request.blocks.shift(number));
-            let RawRequest { offset, address, length, .. } = &mut op.raw;
-            (*offset, *address) = (*offset + shift, *address + memory_shift);
-            if may_enqueue
-                && (*offset as usize | *address | *length).is_multiple_of(DEVICE_ALIGNMENT)
+        for (shift, memory_shift) in (0..request.blocks.count).map(|n| request.blocks.shift(n)) {
+            let (offset, start) = (request.offset + shift, request.start + memory_shift);
+            self.push(&pattern, index, offset, start..start + op.raw.length);
+        }
+        Ok(pattern)
+    }
+
+    /// Adds all of `requests`, or names the first that is not valid.
+    pub(crate) fn add_all(&mut self, shared: &Arc<Shared>, requests: &[Request<'_>]) -> Result<()> {
+        let mut last: Option<(&Request<'_>, Pattern)> = None;
+        for (index, request) in requests.iter().enumerate() {
+            // The GPU copies 4 KiB in 80 ns, so a request like the last gets only its ranges checked.
+            if let Some((model, pattern)) = &last
+                && request.is_like(model)
+                && request.fits(pattern.size)
             {
-                op.way = Way::Enqueued;
+                self.push(pattern, index, request.offset, request.start..request.end);
+                continue;
             }
-            pinned.map_or(op, |pinned| pinned.shorten(op))
-        }));
+            let added = self.add(shared, index, request, None);
+            last = Some((
+                request,
+                added.map_err(|error| error.context(format_args!("request {index}")))?,
+            ));
+        }
         Ok(())
+    }
+
+    #[inline]
+    fn push(&mut self, pattern: &Pattern, index: usize, offset: u64, range: Range<usize>) {
+        let (mut op, length) = (pattern.op, range.len());
+        let address = op.raw.address + range.start;
+        op.raw = RawRequest { tag: index as u64, offset, address, length, ..op.raw };
+        if pattern.may_enqueue
+            && (offset as usize | address | length).is_multiple_of(DEVICE_ALIGNMENT)
+        {
+            op.way = Way::Enqueued;
+        } else if let (true, Some(Some(pinned))) = (pattern.may_pin, self.holds.pins.last()) {
+            op = pinned.shorten(op);
+        }
+        self.is_sorted &= self.ops.last().is_none_or(|last| last.kind() <= op.kind());
+        self.ops.push(op);
+    }
+
+    /// Puts the ops in the order that gives the ring the fewest chunks.
+    pub(crate) fn sort(&mut self) {
+        if !self.is_sorted {
+            self.ops.sort_by_key(Op::kind);
+        }
     }
 
     /// For a list: holds a target, and gives an op that names it.

@@ -68,6 +68,11 @@ impl Op {
         self.raw.flags = if direction == Direction::Write { RawRequest::WRITE } else { 0 };
     }
 
+    /// Ops can share one of the ring's chunks if these are equal.
+    pub(crate) fn kind(&self) -> impl Ord + use<> {
+        (self.background, self.way, self.backend, self.direction())
+    }
+
     /// A measure of the work, for spreading it evenly.
     pub(crate) fn weight(&self) -> usize {
         self.raw.length.saturating_add(REQUEST_WEIGHT_BYTES)

@@ -116,6 +116,25 @@ impl<'a> Request<'a> {
         Self { background: true, ..self }
     }
 
+    /// Whether it is one block, and differs from `other` in its ranges at most.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        let marks = |one: &Self| (one.direction, one.checksum, one.background);
+        std::ptr::eq(self.target, other.target)
+            && std::ptr::eq(self.memory, other.memory)
+            && marks(self) == marks(other)
+            && (self.blocks.count, self.blocks.pages.len()) == (1, 0)
+    }
+
+    /// Whether its ranges are valid, in an object of `size` bytes.
+    pub(super) fn fits(&self, size: u64) -> bool {
+        self.start < self.end
+            && self.end <= self.memory.len()
+            && self
+                .offset
+                .checked_add((self.end - self.start) as u64)
+                .is_some_and(|end| end <= size)
+    }
+
     /// Also computes the CRC32C of the bytes moved, for [`Outcome::checksum`](crate::Outcome).
     #[must_use]
     pub fn with_checksum(self) -> Self {

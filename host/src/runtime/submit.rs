@@ -93,11 +93,7 @@ impl StorageRuntime {
 impl Core {
     fn admit(&self, requests: &[Request<'_>], route: Route) -> Result<Admission> {
         let mut admission = Admission::new(&self.shared, requests.len(), route)?;
-        for (index, request) in requests.iter().enumerate() {
-            let added = admission.add(&self.shared, index, request, None);
-            added.map_err(|error| error.context(format_args!("request {index}")))?;
-        }
-        Ok(admission)
+        admission.add_all(&self.shared, requests).map(|()| admission)
     }
 
     fn start_some(&self, requests: &[Request<'_>], stream: Option<&Stream>) -> Result<Submission> {
@@ -106,7 +102,7 @@ impl Core {
         let mut accepted = vec![0; self.backends.len()];
         let mut states = Vec::with_capacity(requests.len());
         for (index, request) in requests.iter().enumerate() {
-            let state = admission.add(&self.shared, index, request, Some(&mut accepted));
+            let state = admission.add(&self.shared, index, request, Some(&mut accepted)).map(drop);
             if let Err(error) = &state {
                 admission.rejected.push((index, error.clone()));
             }

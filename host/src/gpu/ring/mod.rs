@@ -26,7 +26,7 @@ mod tests;
 
 pub(crate) use board::Board;
 pub(super) use board::{BLOCKS_MAX, Launch};
-pub(super) use plan::{VECTOR_BYTES, blocks_for, sort};
+pub(super) use plan::{VECTOR_BYTES, blocks_for};
 pub(super) use poller::{Drives, Event, Poller};
 pub(super) use pool::{Arena, Block, Boards};
 pub(super) use slots::{STAGING_BYTES, Slots};

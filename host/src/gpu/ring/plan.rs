@@ -36,18 +36,6 @@ pub(super) struct Plan {
     within: usize,
 }
 
-/// The ops of a chunk all have the same.
-fn kind(op: &Op) -> impl Ord + use<> {
-    (op.background, op.way, op.backend, op.direction())
-}
-
-/// Puts ops in the order that gives the fewest chunks.
-pub(crate) fn sort(ops: &mut [Op]) {
-    if !ops.is_sorted_by_key(kind) {
-        ops.sort_by_key(kind);
-    }
-}
-
 /// How many blocks of the kernel `ops` can keep busy.
 pub(crate) fn blocks_for(ops: &[Op]) -> u32 {
     let (mut bytes, mut most) = (0, STAGED_BLOCKS_MAX);
@@ -81,7 +69,7 @@ impl Plan {
         };
         let mut pieces = Vec::with_capacity(self.rest().len().min(SEGMENTS_MAX));
         let mut filled = 0;
-        while let Some(op) = self.ops.get(self.next).filter(|op| kind(op) == kind(first))
+        while let Some(op) = self.ops.get(self.next).filter(|op| op.kind() == first.kind())
             && pieces.len() < SEGMENTS_MAX
         {
             let (offset, left) =

@@ -10,7 +10,7 @@ use crate::{Code, Error};
 /// What one run is to do.
 #[derive(Default)]
 pub(crate) struct Work {
-    /// Sorted by `plan::sort`.
+    /// Sorted by [`Op::kind`].
     pub(crate) ops: Arc<Vec<Op>>,
     /// Requests that have failed already.
     pub(crate) failures: Vec<(usize, Error)>,

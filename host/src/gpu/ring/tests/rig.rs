@@ -180,7 +180,7 @@ impl Rig {
         let board = Arc::new(Board::new(&self.boards, &self.tables, requests, 3).unwrap());
         let launch = if is_once { board.counted_launch() } else { board.captured_launch() };
         let (ends, outcomes) = unbounded();
-        sort(&mut ops);
+        ops.sort_by_key(Op::kind);
         let owner = Arc::new(Script { ops: Arc::new(ops), rejected, ends });
         let station = if is_once { Station::once } else { Station::prepared };
         let id = self.next_station.fetch_add(1, Relaxed);
