@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use crate::engine::{DEPTH, Engine, Segment, Transfer};
+use crate::engine::{Address, DEPTH, Engine, Segment, Transfer};
 use crate::monitor::{Counter, Monitor, Tally};
 use crate::{File, Pages};
 
 /// One transfer of a batch. Its offset, address and length are multiples of 4096.
 pub struct Block<'a> {
+    /// The drive that it is counted for.
+    pub drive: usize,
     /// The file.
     pub file: &'a Arc<File>,
     /// Where it starts in the file.
@@ -75,8 +77,9 @@ impl Batcher {
                 let offset =
                     blocks[tag].offset + (blocks[tag].bytes.len() - left[tag].length) as u64;
                 let segments = &left[tag..=tag];
+                let address = Address::Offset(offset);
                 let transfer =
-                    Transfer { direction, handle, through: None, offset, segments, region: None };
+                    Transfer { direction, handle, through: None, address, segments, region: None };
                 // SAFETY: the range is inside `memory`. That, the handles and the segments are left
                 // alone until every command is reported, or are leaked. A round has at most `DEPTH`.
                 unsafe { engine.start(tag, transfer, &mut tally) };
@@ -90,6 +93,7 @@ impl Batcher {
                 }
             }
             for (tag, moved) in ended.drain(..) {
+                tally.add_traffic(blocks[tag].drive, *moved.as_ref().unwrap_or(&0));
                 match advance(&mut left[tag], moved) {
                     Ok(()) => unfinished.extend((left[tag].length > 0).then_some(tag)),
                     Err(error) => {

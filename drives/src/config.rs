@@ -69,6 +69,11 @@ impl DataPathConfig {
         self.io_engine == EngineChoice::Cufile
     }
 
+    /// Whether commands are to go to the drives past their filesystems.
+    pub fn uses_passthrough(&self) -> bool {
+        self.io_engine == EngineChoice::Passthrough
+    }
+
     pub(crate) fn limits(&self, view: &DataPathView) -> Result<Limits> {
         let present = view.slices.iter().filter(|slice| !slice.missing);
         let granted = present.map(|slice| slice.granted_queues).min().unwrap_or(1);

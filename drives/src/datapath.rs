@@ -28,7 +28,7 @@ impl<L: Layout + ParcelType> DataPathFactory for FileDataPath<L> {
 
     fn build(config: DataPathConfig, view: Parcel, _: &BackendContext) -> Result<Self> {
         let cufile = config.uses_cufile().then(cufile::Library::get).transpose()?;
-        let mut capabilities = Io::CAPABILITIES.to_vec();
+        let mut capabilities = L::CAPABILITIES.to_vec();
         capabilities.extend(cufile.map(|_| Capability::DEVICE_MEMORY));
         Ok(Self { io: Io::new(&config, &view)?, cufile, capabilities, layout: PhantomData })
     }
@@ -46,7 +46,7 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
     }
 
     fn open(&self, payload: Parcel) -> Result<L> {
-        Ok(self.io.open(payload.take()?))
+        self.io.open(payload.take()?)
     }
 
     fn queue(&self) -> Result<Box<dyn Queue<L>>> {

@@ -8,8 +8,9 @@ use tutti_sdk::{Capability, Diagnostics, Limits, Parcel, Queue, Result};
 use crate::config::EngineChoice;
 use crate::engine::Engines;
 use crate::monitor::{Fallback, Monitor};
+use crate::passthrough::Volumes;
 use crate::queue::FileQueue;
-use crate::{Batcher, DataPathConfig, File, Files, Layout};
+use crate::{Batcher, DataPathConfig, DataPathView, File, Files, Layout, on_each};
 
 /// Makes queues and keeps their statistics. Each method is the body of the
 /// [`DataPath`](tutti_sdk::DataPath) hook of that name.
@@ -20,6 +21,8 @@ pub struct Io {
     monitor: Arc<Monitor>,
     /// One for each resolver that has sent an object here.
     tables: RwLock<Vec<Arc<Files>>>,
+    /// `Some` under passthrough.
+    volumes: Option<Volumes>,
 }
 
 impl Io {
@@ -32,15 +35,17 @@ impl Io {
         Capability::DURABLE,
     ];
 
-    /// Chooses the engine. `view` holds a [`DataPathView`](crate::DataPathView).
+    /// Chooses the engine. `view` holds a [`DataPathView`].
     pub fn new(config: &DataPathConfig, view: &Parcel) -> Result<Self> {
-        let monitor = Arc::default();
+        let view: DataPathView = view.decode()?;
+        let monitor = Arc::new(Monitor::new(&view));
         Ok(Self {
-            limits: config.limits(&view.decode()?)?,
+            limits: config.limits(&view)?,
             descriptors_max: config.handle_cache_capacity,
             engines: Engines::new(config.io_engine, &monitor)?,
             monitor,
             tables: RwLock::default(),
+            volumes: config.uses_passthrough().then(Volumes::default),
         })
     }
 
@@ -49,7 +54,7 @@ impl Io {
         let monitor = Arc::default();
         let engines = Engines::new(EngineChoice::Threads, &monitor)?;
         let (limits, descriptors_max, tables) = Default::default();
-        Ok(Self { limits, descriptors_max, engines, monitor, tables })
+        Ok(Self { limits, descriptors_max, engines, monitor, tables, volumes: None })
     }
 
     /// How the host should spread work.
@@ -58,9 +63,15 @@ impl Io {
     }
 
     /// Takes over an object that a resolver has opened.
-    pub fn open<L: Layout>(&self, object: L) -> L {
+    pub fn open<L: Layout>(&self, object: L) -> Result<L> {
+        match (&self.volumes, object.files()) {
+            (None, _) => {}
+            (Some(volumes), [file]) => file.map(volumes)?,
+            // New files are written out, which takes each drive a while.
+            (Some(volumes), files) => on_each(files.len(), |drive| files[drive].map(volumes))?,
+        }
         object.files().iter().for_each(|file| self.watch(file));
-        object
+        Ok(object)
     }
 
     /// Applies the config to a file that a resolver has opened, and counts it in the statistics.

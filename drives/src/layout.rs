@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tutti_sdk::Target;
+use tutti_sdk::{Capability, Target};
 
-use crate::File;
+use crate::{File, Io};
 
 /// A run of an object's bytes that is contiguous in one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub struct Extent {
 pub trait Layout: Target {
     /// The `type` of the [`FileDataPath`](crate::FileDataPath) that serves it.
     const DATAPATH: &'static str;
+    /// What its datapath declares.
+    const CAPABILITIES: &'static [Capability] = Io::CAPABILITIES;
 
     /// The object's files, one per drive, in the order of the drives.
     fn files(&self) -> &[Arc<File>];

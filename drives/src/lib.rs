@@ -18,19 +18,23 @@ mod layout;
 mod lock_table;
 mod monitor;
 mod pages;
+mod parallel;
+mod passthrough;
 mod queue;
 mod sys;
+pub mod sysfs;
 mod view;
 
 pub use batcher::{Batcher, Block};
 pub use config::DataPathConfig;
 pub use datapath::FileDataPath;
 pub use directory::{Directory, LockFile, Place};
-pub use file::{Caching, EdgeLock, File, Files, OpeningSize};
+pub use file::{Caching, Device, EdgeLock, File, Files, OpeningSize};
 pub use io::Io;
 pub use layout::{Extent, Layout};
 pub use lock_table::{Hold, LockTable};
 pub use pages::Pages;
+pub use parallel::{on_drive, on_each};
 pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
 
 /// The most drives that one resource may have.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix_futex_sync::Mutex;
-use tutti_sdk::Diagnostics;
+use tutti_sdk::{Diagnostics, DriveCounts};
+
+use crate::DataPathView;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
@@ -42,21 +44,43 @@ pub(crate) enum Fallback {
 pub(crate) struct Monitor {
     counters: [AtomicU64; NAMES.len()],
     fallbacks: Mutex<BTreeMap<Fallback, String>>,
+    /// Each drive's path, commands and bytes.
+    drives: Vec<(String, [AtomicU64; 2])>,
 }
 
 /// One queue's counts since it last published them, so that counting touches no shared memory.
 #[derive(Default)]
-pub(crate) struct Tally([u64; NAMES.len()]);
+pub(crate) struct Tally {
+    counters: [u64; NAMES.len()],
+    /// Commands and bytes, for the drives up to the last that has had any.
+    drives: Vec<[u64; 2]>,
+}
 
 impl Tally {
     pub(crate) fn add(&mut self, counter: Counter, amount: usize) {
-        self.0[counter as usize] += amount as u64;
+        self.counters[counter as usize] += amount as u64;
+    }
+
+    /// Counts a command that has ended.
+    pub(crate) fn add_traffic(&mut self, drive: usize, bytes: usize) {
+        if drive >= self.drives.len() {
+            self.drives.resize(drive + 1, [0; 2]);
+        }
+        let [commands, moved] = &mut self.drives[drive];
+        (*commands, *moved) = (*commands + 1, *moved + bytes as u64);
     }
 }
 
 impl Monitor {
+    pub(crate) fn new(view: &DataPathView) -> Self {
+        let drives = view.slices.iter().map(|slice| slice.path.display().to_string());
+        Self { drives: drives.map(|path| (path, Default::default())).collect(), ..Self::default() }
+    }
+
     pub(crate) fn publish(&self, tally: &mut Tally) {
-        for (total, amount) in self.counters.iter().zip(&mut tally.0) {
+        let totals = self.counters.iter().chain(self.drives.iter().flat_map(|(_, totals)| totals));
+        let amounts = tally.counters.iter_mut().chain(tally.drives.as_flattened_mut());
+        for (amount, total) in amounts.zip(totals) {
             if *amount != 0 {
                 total.fetch_add(std::mem::take(amount), Relaxed);
             }
@@ -77,6 +101,9 @@ impl Monitor {
 
     pub(crate) fn report(&self, into: &mut Diagnostics) {
         into.fallbacks.extend(self.fallbacks.lock().values().cloned());
+        into.drives.extend(self.drives.iter().map(|(path, [commands, bytes])| {
+            DriveCounts::new(path.clone(), commands.load(Relaxed), bytes.load(Relaxed))
+        }));
         let totals = self.counters.iter().map(|total| total.load(Relaxed));
         into.counters.extend(NAMES.into_iter().map(String::from).zip(totals));
     }

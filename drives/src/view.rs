@@ -37,13 +37,16 @@ pub struct ResolverSlice {
     pub backing_mount_path: PathBuf,
     /// The directory where short names start.
     pub view_path: PathBuf,
+    /// For a block device, whose paths are both its own: the operator's claims on what it may hold.
+    #[serde(default)]
+    pub claims: Vec<String>,
 }
 
 impl ResolverSlice {
     /// A drive that is the directory `path`.
     pub fn directory(path: PathBuf, missing: bool) -> Self {
-        let backing_mount_path = path.clone();
-        Self { kind: SliceKind::Directory, missing, backing_mount_path, view_path: path }
+        let (backing_mount_path, claims) = (path.clone(), Vec::new());
+        Self { kind: SliceKind::Directory, missing, backing_mount_path, view_path: path, claims }
     }
 }
 
@@ -64,12 +67,15 @@ pub struct DataPathSlice {
     pub missing: bool,
     /// The most queues that may use it at once.
     pub granted_queues: u32,
+    /// Its directory or device, for statistics.
+    pub path: PathBuf,
 }
 
 impl DataPathSlice {
-    /// A drive that is a directory.
-    pub fn directory(granted_queues: u32, missing: bool) -> Self {
-        Self { kind: SliceKind::Directory, missing, granted_queues }
+    /// The drive that a resolver sees as `names`.
+    pub fn of(names: &ResolverSlice, granted_queues: u32) -> Self {
+        let path = names.backing_mount_path.clone();
+        Self { kind: names.kind, missing: names.missing, granted_queues, path }
     }
 }
 

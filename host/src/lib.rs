@@ -41,6 +41,6 @@ pub use spec::{CpuList, EffectiveSpec, Profile, Spec, SpecEntry};
 pub use target::Target;
 pub use tutti_sdk::config::ByteSize;
 pub use tutti_sdk::{
-    Capability, Code, Direction, DriveHealth, Error, Findings, Health, Maintenance, Progress,
-    Result,
+    Capability, Code, Direction, DriveCounts, DriveHealth, Error, Findings, Health, Maintenance,
+    Progress, Result,
 };

@@ -177,4 +177,26 @@ pub struct Diagnostics {
     pub fallbacks: Vec<String>,
     /// Counts since the start, with units in their names.
     pub counters: BTreeMap<String, u64>,
+    /// The drives that it uses, in the order of their grant.
+    pub drives: Vec<DriveCounts>,
+}
+
+/// What one drive has done for a backend since the start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DriveCounts {
+    /// Its directory or block device.
+    pub path: String,
+    /// Reads and writes that have ended.
+    pub commands: u64,
+    /// The bytes that they moved.
+    pub bytes: u64,
+}
+
+impl DriveCounts {
+    /// The counts of the drive at `path`.
+    pub fn new(path: String, commands: u64, bytes: u64) -> Self {
+        Self { path, commands, bytes }
+    }
 }

@@ -46,7 +46,7 @@ mod revoker;
 pub use buffer::{Buffer, Destination, Region, Source};
 pub use capability::Capability;
 pub use contract::{BackendContext, Contract};
-pub use datapath::{DataPath, DataPathFactory, Diagnostics, Limits, Target};
+pub use datapath::{DataPath, DataPathFactory, Diagnostics, DriveCounts, Limits, Target};
 pub use device::{DeviceBatch, DeviceRequest, Enqueued, Mapping};
 pub use error::{Code, Error, Result};
 pub use maintenance::{DriveHealth, Findings, Health, Maintenance, Progress};

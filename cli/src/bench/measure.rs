@@ -1,12 +1,11 @@
 //! What is counted while the clock runs.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::system::Drive;
+use super::rig::Rig;
 
 /// Latencies in nanoseconds, up to an hour. Recording one allocates nothing.
 #[derive(Clone)]
@@ -48,6 +47,12 @@ pub(super) struct Extra {
     pub(super) unit: f64,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Traffic {
+    pub(super) commands: u64,
+    pub(super) bytes: u64,
+}
+
 /// The timed part of a round, or of several.
 #[derive(Clone, Default)]
 pub(super) struct Measurement {
@@ -57,24 +62,32 @@ pub(super) struct Measurement {
     pub(super) bytes: u64,
     pub(super) operations: u64,
     pub(super) latencies: Latencies,
-    /// Bytes that each block device read or wrote, for anyone, by the kernel's count.
-    pub(super) drive_bytes: BTreeMap<String, u64>,
+    /// By the backend's count, for each of its drives.
+    pub(super) drives: Vec<Traffic>,
     pub(super) extras: Vec<Extra>,
 }
 
 impl Measurement {
     /// Runs `work`, and adds the time, CPU time and drive traffic that it took.
-    pub(super) fn time<T>(&mut self, drives: &[Drive], work: impl FnOnce() -> T) -> T {
-        let traffic = || -> BTreeMap<_, _> { drives.iter().filter_map(Drive::traffic).collect() };
+    pub(super) fn time<T>(&mut self, rig: Option<&Rig>, work: impl FnOnce() -> T) -> T {
+        let traffic = || rig.map(Rig::drive_counts).unwrap_or_default();
         let (before, cpu, start) = (traffic(), cpu_time(), Instant::now());
         let result = work();
         self.elapsed += start.elapsed();
         self.cpu += cpu_time().saturating_sub(cpu);
-        for (device, after) in traffic() {
-            let moved = before.get(&device).map_or(0, |&before| after.saturating_sub(before));
-            *self.drive_bytes.entry(device).or_default() += moved;
-        }
+        self.add_traffic(before.iter().zip(traffic()).map(|(before, after)| Traffic {
+            commands: after.commands.saturating_sub(before.commands),
+            bytes: after.bytes.saturating_sub(before.bytes),
+        }));
         result
+    }
+
+    fn add_traffic(&mut self, drives: impl ExactSizeIterator<Item = Traffic>) {
+        self.drives.resize(self.drives.len().max(drives.len()), Traffic::default());
+        for (total, more) in self.drives.iter_mut().zip(drives) {
+            total.commands += more.commands;
+            total.bytes += more.bytes;
+        }
     }
 
     /// All of `rounds` as one. Extras are averaged.
@@ -86,9 +99,7 @@ impl Measurement {
             total.bytes += round.bytes;
             total.operations += round.operations;
             total.latencies.add(&round.latencies);
-            for (device, bytes) in &round.drive_bytes {
-                *total.drive_bytes.entry(device.clone()).or_default() += bytes;
-            }
+            total.add_traffic(round.drives.iter().copied());
         }
         for (index, &extra) in rounds[0].extras.iter().enumerate() {
             let sum: f64 = rounds.iter().map(|round| round.extras[index].value).sum();

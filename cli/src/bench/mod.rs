@@ -3,9 +3,11 @@
 //! A result is two rounds of warm-up, measure, verify and reset. A round that fails gives no figure.
 
 mod data;
+mod drive;
 mod ec;
 mod io;
 mod kv;
+mod layers;
 mod measure;
 mod open;
 mod page;
@@ -27,6 +29,8 @@ pub(crate) enum Workload {
     Kv(kv::Kv),
     /// Reads or writes of one block size, at a queue depth or in whole-object batches
     Io(io::Io),
+    /// Batch sealing's pattern: write layers in order while reading their pages at random
+    Layers(layers::Layers),
     /// Open many objects at once, against one by one and against bare system calls
     Open(open::Open),
     /// The erasure codec's tasks on each engine, in cache and streaming
@@ -38,6 +42,7 @@ impl Workload {
         match self {
             Self::Kv(workload) => workload.run(),
             Self::Io(workload) => workload.run(),
+            Self::Layers(workload) => workload.run(),
             Self::Ec(workload) => workload.run(),
             Self::Open(workload) => workload.run(),
         }

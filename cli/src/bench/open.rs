@@ -11,7 +11,7 @@ use tutti::{Code, Error, Result, Target};
 use super::data::Pattern;
 use super::measure::{Extra, Latencies, Measurement};
 use super::report::Report;
-use super::rig::{Needs, Rig, Storage};
+use super::rig::{Needs, Object, Rig, Storage};
 use super::{join, spawn, system, up_to};
 use crate::failure::Outcome;
 use crate::interrupt;
@@ -63,8 +63,8 @@ impl Open {
         for index in 0..self.objects {
             let (name, target) =
                 Temporary::create(&rig.runtime, &rig.backend.scheme, "open", OBJECT_BYTES as u64)?;
-            rig.store(&target, contents(index))?;
             long_uris.push(target.long_uri().to_owned());
+            rig.store(&Object::whole(target, OBJECT_BYTES), contents(index))?;
             names.push(name);
         }
         let uris: Vec<_> = names.iter().map(Temporary::uri).collect();
@@ -79,7 +79,7 @@ impl Open {
         for _ in 0..REPEATS {
             interrupt::check()?;
             let before = measured.elapsed;
-            drop(measured.time(&[], batch)?);
+            drop(measured.time(None, batch)?);
             measured.latencies.record(measured.elapsed - before);
             serial.record(time::<Vec<Target>>(one_by_one)?);
             if let Some(paths) = &paths {
@@ -88,14 +88,14 @@ impl Open {
         }
 
         rig.phase("verifying");
-        for (index, target) in batch()?.iter().enumerate() {
+        for (index, target) in batch()?.into_iter().enumerate() {
             if target.size()? != OBJECT_BYTES as u64 {
                 return Err(Code::DataLoss.error(format!(
                     "verification failed: {} has changed size; run `tutti conformance` on this backend",
                     target.uri()
                 )));
             }
-            rig.verify(target, OBJECT_BYTES, |_| contents(index))?;
+            rig.verify(&Object::whole(target, OBJECT_BYTES), OBJECT_BYTES, |_| contents(index))?;
         }
         measured.operations = (REPEATS * self.objects) as u64;
         measured.extras = extras(&measured.latencies, &serial, paths.map(|_| &bare));

@@ -73,17 +73,14 @@ impl<P: Serialize> Report<'_, P> {
             _ => by_round("Throughput, GB/s".into(), |m| m.per_second(m.bytes) / 1e9),
         };
         let latencies = QUANTILES.map(|(_, name, at)| (name.into(), total.latencies.micros(at)));
-        let drives = total
-            .drive_bytes
-            .iter()
-            .map(|(name, &bytes)| (name.clone(), total.per_second(bytes) / 1e9));
+        let drives = total.drives.iter().enumerate();
+        let drives =
+            drives.map(|(n, one)| (format!("Drive {n}"), total.per_second(one.bytes) / 1e9));
         let mut charts =
             vec![rate, Chart { title: format!("{}, us", self.latency_of), bars: latencies.into() }];
         charts.extend(
-            (drives.len() > 1).then(|| Chart {
-                title: "Seen at each drive, GB/s".into(),
-                bars: drives.collect(),
-            }),
+            (drives.len() > 1)
+                .then(|| Chart { title: "Each drive, GB/s".into(), bars: drives.collect() }),
         );
         charts
     }
@@ -109,8 +106,11 @@ impl<P: Serialize> Report<'_, P> {
         }
         for drive in &system.drives {
             let model = drive.model.as_ref().map_or(String::new(), |model| format!(" ({model})"));
-            let (filesystem, device) = (known(&drive.filesystem), known(&drive.device));
-            row("Drive", format!("{}, {filesystem} on {device}{model}", drive.directory));
+            let remote = drive.remote.as_ref().map_or(String::new(), |to| format!(", over {to}"));
+            let (kind, device) =
+                (drive.filesystem.as_deref().unwrap_or("raw"), known(&drive.device));
+            let text = format!("{}, {kind} on {device}{model}{remote}", drive.path);
+            row(&format!("Drive {}", drive.index), text);
         }
         rows.extend(system.machine_rows());
         rows
@@ -127,11 +127,13 @@ impl<P: Serialize> Report<'_, P> {
         if total.bytes > 0 {
             row("Throughput, GB/s".into(), &|m| m.per_second(m.bytes) / 1e9);
         }
-        for device in total.drive_bytes.keys().filter(|_| total.bytes > 0) {
-            let bytes = |m: &Measurement| m.drive_bytes.get(device).copied().unwrap_or(0);
-            row(format!("  seen at {device}, GB/s"), &|m| m.per_second(bytes(m)) / 1e9);
+        for n in 0..total.drives.len() {
+            row(format!("  drive {n}"), &|m| m.per_second(m.drives[n].bytes) / 1e9);
         }
         row(format!("{} per second", self.operations), &|m| m.per_second(m.operations));
+        for n in 0..total.drives.len() {
+            row(format!("  drive {n}, commands"), &|m| m.per_second(m.drives[n].commands));
+        }
         if total.bytes > 0 {
             row("CPU seconds per GB".into(), &|m| m.cpu_seconds_per_gb().unwrap_or(0.0));
         }
@@ -171,8 +173,10 @@ fn known(text: &Option<String>) -> String {
 
 pub(super) fn measurement_json(measured: &Measurement, verified: bool) -> Value {
     let latency = QUANTILES.map(|(key, _, at)| (key.into(), measured.latencies.micros(at).into()));
-    let drives = measured.drive_bytes.iter();
-    let drives = drives.map(|(name, &bytes)| (name.clone(), measured.per_second(bytes).into()));
+    let drives = measured.drives.iter().map(|drive| {
+        let [bytes, commands] = [drive.bytes, drive.commands].map(|n| measured.per_second(n));
+        json!({"bytes_per_second": bytes, "commands_per_second": commands})
+    });
     let mut figures = json!({
         "seconds": measured.elapsed.as_secs_f64(),
         "bytes": measured.bytes,
@@ -181,7 +185,7 @@ pub(super) fn measurement_json(measured: &Measurement, verified: bool) -> Value 
         "iops": measured.per_second(measured.operations),
         "cpu_seconds_per_gb": measured.cpu_seconds_per_gb(),
         "latency_us": Map::from_iter(latency),
-        "device_bytes_per_second": Map::from_iter(drives),
+        "drives": Vec::from_iter(drives),
         "verified": verified,
     });
     measured.extras.iter().for_each(|extra| figures[extra.key] = extra.value.into());

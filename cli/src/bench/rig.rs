@@ -1,20 +1,22 @@
 //! What a workload runs on: a runtime, objects of its own, and the loop of rounds.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use indicatif::ProgressBar;
-use serde_json::Value;
 use tempfile::TempDir;
 use tutti::{
-    BackendInfo, Capability, Error, MemoryKind, Request, Result, Spec, SpecEntry, StorageRuntime,
-    Target,
+    BackendInfo, ByteSize, Capability, Code, Direction, DriveCounts, Error, Memory, MemoryKind,
+    Request, Result, Spec, SpecEntry, StorageRuntime, Target,
 };
 
 use super::data::{POISON, Pattern};
+use super::drive::{self, Drive};
 use super::measure::Measurement;
 use super::page::Outputs;
 use super::pool::Place;
-use super::system::{self, Drive};
+use super::system;
 use crate::failure::{Failure, Outcome};
 use crate::objects::backend_of;
 use crate::output;
@@ -52,18 +54,30 @@ pub(super) struct Destination {
     pub(super) gpu: Option<u16>,
 }
 
+#[derive(clap::Args, serde::Serialize)]
+#[group(skip)]
+pub(super) struct Overwrite {
+    /// Run on this existing target, such as raw://0, and destroy its contents; repeat it for several
+    #[arg(long, value_name = "URI", requires = "config", conflicts_with = "scheme")]
+    pub(super) overwrite: Vec<String>,
+}
+
 /// What a workload asks of the machine.
 #[derive(Default)]
 pub(super) struct Needs<'a> {
     pub(super) stored_bytes: u64,
     pub(super) host_bytes: u64,
     pub(super) destination: Option<&'a Destination>,
+    /// The URIs of targets to use in turn, in place of new objects.
+    pub(super) overwrite: &'a [String],
     /// These two apply only to scratch directories: a config is measured as it is.
     pub(super) queues: Option<usize>,
     pub(super) stripe_unit: Option<usize>,
 }
 
 pub(super) struct Rig {
+    /// The targets to overwrite, each with how much of it this round has handed out.
+    given: Mutex<Vec<(Target, u64)>>,
     pub(super) runtime: StorageRuntime,
     pub(super) backend: BackendInfo,
     pub(super) drives: Vec<Drive>,
@@ -72,10 +86,30 @@ pub(super) struct Rig {
     _scratch: Vec<TempDir>,
 }
 
-/// An object of the benchmark's own, which is removed when dropped.
+/// An object of the benchmark's own, which is removed when dropped, or a part of one to overwrite.
 pub(super) struct Object<'a> {
     pub(super) target: Target,
-    _name: Temporary<'a>,
+    start: u64,
+    size: usize,
+    _name: Option<Temporary<'a>>,
+}
+
+impl Object<'_> {
+    /// All of a target whose name the caller looks after.
+    pub(super) fn whole(target: Target, size: usize) -> Self {
+        Self { target, start: 0, size, _name: None }
+    }
+
+    #[inline]
+    pub(super) fn request<'a>(
+        &'a self,
+        direction: Direction,
+        offset: u64,
+        memory: &'a Memory,
+        bytes: Range<usize>,
+    ) -> Request<'a> {
+        Request::new(direction, &self.target, self.start + offset, memory, bytes)
+    }
 }
 
 impl Rig {
@@ -101,23 +135,32 @@ impl Rig {
         let runtime = StorageRuntime::new(&spec)?;
         let first = runtime.backends().next().map(|backend| &backend.scheme);
         let scheme = storage.scheme.as_ref().or(first).cloned().unwrap_or_default();
-        let backend = backend_of(&runtime, &format!("{scheme}://"))?.clone();
-        temporary::sweep_backend(&runtime, &scheme);
+        let uri = needs.overwrite.first().cloned().unwrap_or_else(|| format!("{scheme}://"));
+        let backend = backend_of(&runtime, &uri)?.clone();
+        let given = Mutex::new(open_given(&runtime, &backend, needs.overwrite)?);
+        temporary::sweep_backend(&runtime, &backend.scheme);
 
-        let mut directories: Vec<_> =
-            scratch.iter().filter_map(|dir| dir.path().parent()).collect();
-        let configured = configured_directories(&runtime, &backend);
-        if directories.is_empty() {
-            // A backend that tolerates missing drives has started without them.
-            directories.extend(configured.iter().map(Path::new).filter(|path| path.is_dir()));
+        let counts = drive_counts(&runtime, &backend);
+        let mut paths: Vec<_> = scratch.iter().filter_map(|dir| dir.path().parent()).collect();
+        if paths.is_empty() {
+            paths.extend(counts.iter().map(|drive| Path::new(&drive.path)));
         }
-        let drives = directories.into_iter().map(Drive::describe).collect::<Result<Vec<_>>>()?;
-        let mut stored_in_memory = system::check_space(&drives, needs.stored_bytes)?;
+        // A backend that tolerates missing drives has started without them.
+        let present = paths.into_iter().enumerate().filter(|(_, path)| path.exists());
+        let drives =
+            present.map(|(n, path)| Drive::describe(n, path)).collect::<Result<Vec<_>>>()?;
+        let new_bytes = if needs.overwrite.is_empty() { needs.stored_bytes } else { 0 };
+        let mut stored_in_memory = drive::check_space(&drives, new_bytes)?;
         if !backend.supports(Capability::DURABLE) {
             stored_in_memory = needs.stored_bytes;
         }
         system::check_memory(needs.host_bytes.saturating_add(stored_in_memory))?;
-        Ok(Self { runtime, backend, drives, status: output::status_line(), _scratch: scratch })
+        let status = output::status_line();
+        Ok(Self { given, runtime, backend, drives, status, _scratch: scratch })
+    }
+
+    pub(super) fn drive_counts(&self) -> Vec<DriveCounts> {
+        drive_counts(&self.runtime, &self.backend)
     }
 
     /// Runs the rounds. Each makes its own objects and drops them, which is the reset.
@@ -127,6 +170,7 @@ impl Rig {
     ) -> Result<Vec<Measurement>> {
         let rounds = (1..=ROUNDS).map(|number| {
             self.status.set_prefix(format!("round {number} of {ROUNDS}: "));
+            self.given.lock().expect("no holder panics").iter_mut().for_each(|given| given.1 = 0);
             round().map_err(|error| error.context(format_args!("round {number}")))
         });
         let rounds = rounds.collect();
@@ -141,40 +185,55 @@ impl Rig {
 
     pub(super) fn create(&self, label: &str, size: usize) -> Result<Object<'_>> {
         interrupt::check()?;
-        let (_name, target) =
-            Temporary::create(&self.runtime, &self.backend.scheme, label, size as u64)?;
-        Ok(Object { target, _name })
+        let mut given = self.given.lock().expect("no holder panics");
+        let Some((target, used)) = given.iter_mut().min_by_key(|(_, used)| *used) else {
+            drop(given);
+            let (name, target) =
+                Temporary::create(&self.runtime, &self.backend.scheme, label, size as u64)?;
+            return Ok(Object { target, start: 0, size, _name: Some(name) });
+        };
+        let (start, room) = (used.next_multiple_of(1 << 20), target.size()?);
+        *used = start + size as u64;
+        if *used > room {
+            let (uri, room, used) = (target.uri(), ByteSize(room), ByteSize(*used));
+            let fault =
+                format!("{uri} has {room}, and the benchmark needs {used}; make it smaller");
+            return Err(Code::OutOfRange.error(fault));
+        }
+        Ok(Object { target: self.runtime.open(target.uri())?, start, size, _name: None })
     }
 
     /// Writes all of an object. Holes would read at memory speed.
-    pub(super) fn store(&self, target: &Target, pattern: Pattern) -> Result<()> {
-        let size = target.size()? as usize;
+    pub(super) fn store(&self, object: &Object, pattern: Pattern) -> Result<()> {
+        let size = object.size;
         let mut window = self.runtime.allocate(size.min(WINDOW_BYTES), MemoryKind::Host)?;
         for at in (0..size).step_by(window.len()) {
             interrupt::check()?;
             let length = window.len().min(size - at);
             pattern.at(at as u64).fill(&mut window.bytes_mut()?[..length]);
-            self.runtime.run(&[Request::write(target, at as u64, &window, ..length)])?.status()?;
+            let write = object.request(Direction::Write, at as u64, &window, 0..length);
+            self.runtime.run(&[write])?.status()?;
         }
         // Writeback must not run on into the timed part.
-        target.flush()
+        object.target.flush()
     }
 
     /// Reads all of an object back, and compares each block with what `expected` gives for it.
     pub(super) fn verify(
         &self,
-        target: &Target,
+        object: &Object,
         block_bytes: usize,
         expected: impl Fn(usize) -> Pattern,
     ) -> Result<()> {
-        let size = target.size()? as usize;
+        let (size, target) = (object.size, &object.target);
         let window_bytes = size.min(WINDOW_BYTES.next_multiple_of(block_bytes));
         let mut window = self.runtime.allocate(window_bytes, MemoryKind::Host)?;
         for at in (0..size).step_by(window_bytes) {
             interrupt::check()?;
             let length = window_bytes.min(size - at);
             window.bytes_mut()?.fill(POISON);
-            self.runtime.run(&[Request::read(target, at as u64, &window, ..length)])?.status()?;
+            let read = object.request(Direction::Read, at as u64, &window, 0..length);
+            self.runtime.run(&[read])?.status()?;
             let bytes = window.bytes()?;
             for (block, bytes) in (at / block_bytes..).zip(bytes[..length].chunks(block_bytes)) {
                 expected(block).check(bytes, || format!("block {block} of {}", target.uri()))?;
@@ -182,6 +241,32 @@ impl Rig {
         }
         Ok(())
     }
+}
+
+fn drive_counts(runtime: &StorageRuntime, backend: &BackendInfo) -> Vec<DriveCounts> {
+    let mut all = runtime.statistics().into_iter().flatten();
+    all.find(|one| one.backend == backend.id).map(|one| one.drives).unwrap_or_default()
+}
+
+fn open_given(
+    runtime: &StorageRuntime,
+    backend: &BackendInfo,
+    uris: &[String],
+) -> Outcome<Vec<(Target, u64)>> {
+    if uris.is_empty() && !backend.supports(Capability::CREATE) {
+        return Err(Failure::Usage(format!(
+            "the backend `{}` cannot make objects; run `bench io` or `bench layers` with \
+             --overwrite and a target whose contents may be lost",
+            backend.id
+        )));
+    }
+    for (index, uri) in uris.iter().enumerate() {
+        if uris[..index].contains(uri) || backend_of(runtime, uri)?.id != backend.id {
+            let cause = format!("--overwrite {uri}: give each target once, and all of one backend");
+            return Err(Failure::Usage(cause));
+        }
+    }
+    Ok(uris.iter().map(|uri| Ok((runtime.open(uri)?, 0))).collect::<Result<_>>()?)
 }
 
 fn scratch_in(parent: &Path) -> Result<TempDir> {
@@ -221,17 +306,4 @@ fn scratch_spec(scratch: &[TempDir], needs: &Needs) -> Spec {
         .resolver(SpecEntry::new("names", resolver).set("scheme", scheme))
         .datapath(SpecEntry::new("io", datapath))
         .backend(backend)
-}
-
-/// The `provider.paths` of a backend's resource, if it has any.
-fn configured_directories(runtime: &StorageRuntime, backend: &BackendInfo) -> Vec<String> {
-    let spec = serde_json::to_value(runtime.spec()).unwrap_or_default();
-    let value = |group: &str, id: &Value, key: &str| {
-        let entries = (0..).map(|index| format!("storage.{group}[{index}]"));
-        let mut ids = entries.map_while(|entry| Some((spec.get(format!("{entry}.id"))?, entry)));
-        spec.get(format!("{}.{key}", ids.find(|(found, _)| *found == id)?.1))
-    };
-    let resource = value("backends", &backend.id.as_str().into(), "resource");
-    let paths = resource.and_then(|id| value("resources", id, "provider.paths"));
-    paths.and_then(|paths| serde_json::from_value(paths.clone()).ok()).unwrap_or_default()
 }

@@ -11,6 +11,8 @@ use super::tree::Tree;
 #[derive(Default)]
 pub(super) struct Needs {
     pub(super) drives: Vec<Drive>,
+    /// Those of raw drives that are given by PCI address.
+    addresses: Vec<String>,
     /// The daemons' endpoints.
     pub(super) daemons: Vec<String>,
     /// The GPU's `accel_id`.
@@ -38,6 +40,8 @@ impl Needs {
             if let Some(resource) = key.strip_suffix(".provider.paths") {
                 let create = fields[format!("{resource}.provider.create")] == true;
                 needs.drives.extend(texts.map(|path| Drive { path: path.into(), create }));
+            } else if key.ends_with(".provider.pci_addrs") {
+                needs.addresses.extend(texts.map(String::from));
             } else if key.ends_with(".provider.endpoint") {
                 needs.daemons.extend(texts.map(String::from));
             } else if key.ends_with(".config.io_engine") {
@@ -53,10 +57,13 @@ impl Needs {
 
     /// The PCI devices under the config's drives or, if it names none, every NVMe controller.
     pub(super) fn drive_devices(&self, tree: &Tree) -> Vec<Pci> {
-        let mut found: Vec<_> = if self.drives.is_empty() {
+        let mut found: Vec<_> = if self.drives.is_empty() && self.addresses.is_empty() {
             devices::controllers(tree).iter().filter_map(|(_, path)| Pci::above(path)).collect()
         } else {
-            self.drives.iter().flat_map(|drive| devices::under(tree, &drive.path)).collect()
+            let given = self.addresses.iter().filter_map(|address| Pci::at(tree, address));
+            given
+                .chain(self.drives.iter().flat_map(|one| devices::under(tree, &one.path)))
+                .collect()
         };
         found.sort();
         found.dedup();

@@ -225,7 +225,7 @@ impl Reader<'_> {
             return Ok(Source::Directory { create: entry.create.unwrap_or(false) });
         };
         let at = format!("{place}.pci_addr");
-        let Some(address) = pci_address(text.trim()) else {
+        let Some(address) = tutti_drives::sysfs::pci_address(text.trim()) else {
             let remedy = "write it as `lspci -D` does, such as `0000:3b:00.0`";
             return invalid(at, format!("`{text}` is not a PCI address; {remedy}"));
         };
@@ -246,17 +246,4 @@ impl Reader<'_> {
             auto_mount: auto_mount.unwrap_or(true),
         })
     }
-}
-
-/// `domain:bus:device.function` in hex, padded and in lower case.
-fn pci_address(text: &str) -> Option<String> {
-    let part = |digits: &str, max| {
-        let is_hex = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
-        u32::from_str_radix(digits, 16).ok().filter(|&value| is_hex && value <= max)
-    };
-    let (domain, rest) = text.split_once(':')?;
-    let (bus, rest) = rest.split_once(':')?;
-    let (device, function) = rest.split_once('.')?;
-    let (domain, bus) = (part(domain, 0xffff)?, part(bus, 0xff)?);
-    Some(format!("{domain:04x}:{bus:02x}:{:02x}.{:x}", part(device, 0x1f)?, part(function, 7)?))
 }

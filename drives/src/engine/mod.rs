@@ -1,6 +1,7 @@
 //! Engines: the ways in which a command reaches the kernel.
 #![allow(unsafe_code)]
 
+mod kernel_ring;
 mod ring;
 mod threads;
 mod uring;
@@ -20,6 +21,7 @@ use uring::Uring;
 use crate::config::EngineChoice;
 use crate::file::Handle;
 use crate::monitor::{Fallback, Monitor, Tally};
+use crate::passthrough::NvmeCommand;
 
 /// The most commands that one engine runs at once.
 pub(crate) const DEPTH: usize = 512;
@@ -34,13 +36,22 @@ pub(crate) struct Segment {
 
 const _: () = assert!(size_of::<Segment>() == size_of::<libc::iovec>());
 
+/// Where a transfer starts.
+#[derive(Clone, Copy)]
+pub(crate) enum Address {
+    /// In a file.
+    Offset(u64),
+    /// In a namespace, whose generic device is the transfer's handle. Only for passthrough's rings.
+    Blocks(NvmeCommand),
+}
+
 /// One read or write of a contiguous range of a file.
 pub(crate) struct Transfer<'a> {
     pub(crate) direction: Direction,
     pub(crate) handle: &'a Arc<Handle>,
     /// A descriptor to use in place of the handle's own.
     pub(crate) through: Option<BorrowedFd<'a>>,
-    pub(crate) offset: u64,
+    pub(crate) address: Address,
     pub(crate) segments: &'a [Segment],
     /// The caller's registration, if all the memory lies in one.
     pub(crate) region: Option<Region>,
@@ -85,17 +96,8 @@ impl Engines {
             pool: Arc::new(Pool::new()),
             monitor: monitor.clone(),
         };
-        let absent = |name| {
-            Code::Unsupported.error(format!(
-                "this build has no `{name}` engine; set `io_engine` to `auto`, `io_uring` or `threads`"
-            ))
-        };
-        let first = match choice {
-            // cuFile is for device memory, and the rest goes as it would without it.
-            EngineChoice::Auto | EngineChoice::IoUring | EngineChoice::Cufile => engines.ring()?,
-            EngineChoice::Threads => None,
-            EngineChoice::Passthrough => return Err(absent("passthrough")),
-        };
+        // cuFile is for device memory, and the rest goes as it would without it.
+        let first = if choice == EngineChoice::Threads { None } else { engines.ring()? };
         engines.uses_rings = first.is_some();
         engines.first = Mutex::new(first);
         Ok(engines)
@@ -112,7 +114,8 @@ impl Engines {
 
     /// A new ring, or `None` if there can be none and threads may stand in.
     fn ring(&self) -> Result<Option<Uring>> {
-        let error = match Uring::new(self.budget.clone()) {
+        let is_passthrough = self.choice == EngineChoice::Passthrough;
+        let error = match Uring::new(self.budget.clone(), is_passthrough) {
             Ok(uring) => {
                 let mut rings = self.rings.lock();
                 rings.retain(|ring| ring.strong_count() > 0);
@@ -128,13 +131,14 @@ impl Engines {
             Some(libc::EMFILE | libc::ENFILE) => {
                 (Code::ResourceExhausted, "raise the descriptor limit (`ulimit -n`)")
             }
+            Some(libc::EINVAL) if is_passthrough => (Code::Unsupported, "use Linux 5.19 or later"),
             _ => (
                 Code::Unsupported,
                 "use Linux 5.11 or later, and allow io_uring in the seccomp profile and in the \
                  sysctl `kernel.io_uring_disabled`",
             ),
         };
-        if self.choice == EngineChoice::IoUring {
+        if self.choice == EngineChoice::IoUring || is_passthrough {
             return Err(code.error(format!(
                 "io_uring is unavailable: {error}; {remedy}, or set `io_engine` to `auto`"
             )));
@@ -151,7 +155,12 @@ impl Engines {
     }
 
     pub(crate) fn report(&self, into: &mut Diagnostics) {
-        into.engine = if self.uses_rings { "io_uring" } else { "threads" }.into();
+        into.engine = match self.choice {
+            EngineChoice::Passthrough => "passthrough",
+            _ if self.uses_rings => "io_uring",
+            _ => "threads",
+        }
+        .into();
         into.counters.insert("registered_buffer_bytes".into(), self.budget.pinned_bytes());
     }
 }

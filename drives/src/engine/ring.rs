@@ -7,7 +7,6 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix_futex_sync::Mutex;
@@ -15,6 +14,7 @@ use slab::Slab;
 use tutti_sdk::Region;
 use tutti_sdk::config::ByteSize;
 
+use super::kernel_ring::KernelRing;
 use crate::monitor::{Fallback, Monitor};
 use crate::queue::COMMAND_BYTES_MAX;
 
@@ -44,7 +44,7 @@ struct Windows {
 }
 
 pub(crate) struct Ring {
-    pub(super) uring: IoUring,
+    pub(super) uring: KernelRing,
     /// A file's slot is its descriptor's number, so a slot changes only while no command uses it.
     pub(super) file_slots: usize,
     window_slots: usize,
@@ -54,7 +54,7 @@ pub(crate) struct Ring {
 
 impl Ring {
     /// Before Linux 5.19 there are no sparse tables, and commands work without them.
-    pub(super) fn new(uring: IoUring, budget: Arc<PinBudget>) -> Self {
+    pub(super) fn new(uring: KernelRing, budget: Arc<PinBudget>) -> Self {
         let files = getrlimit(Resource::Nofile).current.unwrap_or(FILES_MAX).min(FILES_MAX);
         let submitter = uring.submitter();
         let file_slots =

@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix_futex_sync::Mutex;
 use tutti_sdk::Direction;
 
-use super::{Completion, DEPTH, Engine, Transfer};
+use super::{Address, Completion, DEPTH, Engine, Transfer};
 use crate::monitor::Tally;
 
 /// Each thread keeps one command at the drives.
@@ -112,11 +112,14 @@ impl Threads {
 
 impl Engine for Threads {
     unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut Tally) {
+        let Address::Offset(offset) = transfer.address else {
+            unreachable!("passthrough has no fallback")
+        };
         self.held.push(Call {
             tag,
             direction: transfer.direction,
             fd: transfer.through.unwrap_or(transfer.handle.as_fd()).as_raw_fd(),
-            offset: transfer.offset,
+            offset,
             segments_address: transfer.segments.as_ptr() as usize,
             segments: transfer.segments.len(),
         });

@@ -8,13 +8,19 @@ use std::time::Duration;
 
 use io_uring::squeue::Flags;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
-use io_uring::{IoUring, opcode};
+use io_uring::{opcode, squeue};
 use tutti_sdk::{Direction, Region};
 
+use super::kernel_ring::{Entry, KernelRing};
 use super::ring::{PinBudget, Ring, USES_BEFORE_REGISTERING, WINDOW_BYTES, Window, WindowKey};
-use super::{Completion, DEPTH, Engine, Segment, Transfer};
+use super::{Address, Completion, Engine, Segment, Transfer};
 use crate::file::Handle;
 use crate::monitor::{Counter, Tally};
+use crate::passthrough::{NvmeCommand, status_error};
+
+/// An entry's user data is its tag. That of an NVMe command, whose result is a status and no length,
+/// also has its bytes in the upper half, and this bit if its memory is registered.
+const IN_WINDOW: u64 = 1 << 31;
 
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
@@ -23,6 +29,7 @@ pub(super) struct Uring {
     files: Vec<FileSlot>,
     /// The last window whose state is final. Region ids are never reused, so it cannot go stale.
     last_window: Option<(WindowKey, Option<u16>)>,
+    refuses_windows: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -33,25 +40,9 @@ struct FileSlot {
 }
 
 impl Uring {
-    pub(super) fn new(budget: Arc<PinBudget>) -> io::Result<Self> {
-        let mut plain = IoUring::builder();
-        plain.dontfork();
-        // Completions then interrupt no thread. Queues move between threads, which rules out
-        // `SINGLE_ISSUER` and `DEFER_TASKRUN`.
-        let mut cooperative = plain.clone();
-        cooperative.setup_coop_taskrun().setup_taskrun_flag().setup_submit_all();
-        let uring = match cooperative.build(DEPTH as u32) {
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                plain.build(DEPTH as u32)?
-            }
-            built => built?,
-        };
-        if !uring.params().is_feature_ext_arg() {
-            return Err(io::Error::other("this kernel's rings cannot wait with a timeout"));
-        }
-        // A sandbox may allow making a ring and still deny using it.
-        uring.submit()?;
-        Ok(Self { ring: Arc::new(Ring::new(uring, budget)), files: Vec::new(), last_window: None })
+    pub(super) fn new(budget: Arc<PinBudget>, for_passthrough: bool) -> io::Result<Self> {
+        let ring = Arc::new(Ring::new(KernelRing::new(for_passthrough)?, budget));
+        Ok(Self { ring, files: Vec::new(), last_window: None, refuses_windows: false })
     }
 
     pub(super) fn ring(&self) -> &Arc<Ring> {
@@ -101,10 +92,8 @@ impl Uring {
         match timeout {
             None => submitter.submit_and_wait(1),
             Some(Duration::ZERO) => {
-                // SAFETY: only `self` uses the submission queue, and it holds no other view of it.
-                let queue = unsafe { self.ring.uring.submission_shared() };
-                let has_work = !queue.is_empty() || queue.taskrun();
-                drop(queue);
+                // SAFETY: only `self` uses the queues.
+                let has_work = unsafe { self.ring.uring.has_work() };
                 if has_work { submitter.submit() } else { Ok(0) }
             }
             Some(timeout) => {
@@ -117,38 +106,30 @@ impl Uring {
 
 impl Engine for Uring {
     unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, tally: &mut Tally) {
-        let Transfer { direction, handle, through, offset, segments, region } = transfer;
+        let Transfer { direction, handle, through, address, segments, region } = transfer;
         let fd = Fd(through.unwrap_or(handle.as_fd()).as_raw_fd());
-        let entry = if let [segment] = *segments {
-            let (at, length) = (segment.address as *mut u8, segment.length as u32);
-            let window = region.and_then(|region| self.use_memory(region, segment));
-            tally.add(Counter::RegisteredBufferCommands, window.is_some().into());
-            match (direction, window) {
-                (Direction::Read, None) => opcode::Read::new(fd, at, length).offset(offset).build(),
-                (Direction::Write, None) => {
-                    opcode::Write::new(fd, at, length).offset(offset).build()
-                }
-                (Direction::Read, Some(slot)) => {
-                    opcode::ReadFixed::new(fd, at, length, slot).offset(offset).build()
-                }
-                (Direction::Write, Some(slot)) => {
-                    opcode::WriteFixed::new(fd, at, length, slot).offset(offset).build()
-                }
-            }
-        } else {
-            let (list, count) = (segments.as_ptr().cast(), segments.len() as u32);
-            match direction {
-                Direction::Read => opcode::Readv::new(fd, list, count).offset(offset).build(),
-                Direction::Write => opcode::Writev::new(fd, list, count).offset(offset).build(),
-            }
+        let window = match (segments, region) {
+            (&[segment], Some(region)) if !self.refuses_windows => self.use_memory(region, segment),
+            _ => None,
         };
+        tally.add(Counter::RegisteredBufferCommands, window.is_some().into());
         let registered = through.is_none() && self.use_file(handle);
         let flags = if registered { Flags::FIXED_FILE } else { Flags::empty() };
-        let entry = entry.flags(flags).user_data(tag as u64);
-        // SAFETY: only `self` uses the submission queue. The caller keeps all that the entry points
-        // to valid until it completes.
-        let pushed = unsafe { self.ring.uring.submission_shared().push(&entry) };
-        pushed.expect("the ring has an entry for each command in flight");
+        let entry = match address {
+            Address::Offset(offset) => {
+                let entry = file_entry(fd, direction, offset, segments, window);
+                Entry::Plain(entry.flags(flags).user_data(tag as u64))
+            }
+            Address::Blocks(command) => {
+                let bytes: usize = segments.iter().map(|segment| segment.length).sum();
+                let marks = (bytes as u64) << 32 | if window.is_some() { IN_WINDOW } else { 0 };
+                let entry = nvme_entry(fd, command, segments, window);
+                Entry::Wide(entry.flags(flags).user_data(tag as u64 | marks))
+            }
+        };
+        // SAFETY: only `self` uses the queues. The caller keeps all that the entry points to valid
+        // until it completes.
+        unsafe { self.ring.uring.push(&entry) };
     }
 
     fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {
@@ -160,15 +141,65 @@ impl Engine for Uring {
                 _ => return Err(error),
             }
         }
-        // SAFETY: only `self` uses the completion queue, and it holds no other view of it.
-        let completions = unsafe { self.ring.uring.completion_shared() };
-        ended.extend(completions.map(|entry| {
-            let moved = usize::try_from(entry.result());
-            (
-                entry.user_data() as usize,
-                moved.map_err(|_| io::Error::from_raw_os_error(-entry.result())),
-            )
-        }));
+        let report = |data: u64, result: i32| {
+            let moved = match ((data >> 32) as usize, result) {
+                // Linux 6.1 takes no large registered buffer for an NVMe command.
+                (_, ..0) if result == -libc::EINVAL && data & IN_WINDOW != 0 => {
+                    self.refuses_windows = true;
+                    Err(io::ErrorKind::Interrupted.into())
+                }
+                (_, ..0) => Err(io::Error::from_raw_os_error(-result)),
+                (0, moved) => Ok(moved as usize),
+                (bytes, 0) => Ok(bytes),
+                (_, status) => Err(status_error(status)),
+            };
+            ended.push(((data & (IN_WINDOW - 1)) as usize, moved));
+        };
+        // SAFETY: only `self` uses the queues.
+        unsafe { self.ring.uring.drain(report) };
         Ok(())
     }
+}
+
+fn file_entry(
+    fd: Fd,
+    direction: Direction,
+    offset: u64,
+    segments: &[Segment],
+    window: Option<u16>,
+) -> squeue::Entry {
+    let &[Segment { address, length }] = segments else {
+        let (list, count) = (segments.as_ptr().cast(), segments.len() as u32);
+        return match direction {
+            Direction::Read => opcode::Readv::new(fd, list, count).offset(offset).build(),
+            Direction::Write => opcode::Writev::new(fd, list, count).offset(offset).build(),
+        };
+    };
+    let (at, length) = (address as *mut u8, length as u32);
+    match (direction, window) {
+        (Direction::Read, None) => opcode::Read::new(fd, at, length).offset(offset).build(),
+        (Direction::Write, None) => opcode::Write::new(fd, at, length).offset(offset).build(),
+        (Direction::Read, Some(slot)) => {
+            opcode::ReadFixed::new(fd, at, length, slot).offset(offset).build()
+        }
+        (Direction::Write, Some(slot)) => {
+            opcode::WriteFixed::new(fd, at, length, slot).offset(offset).build()
+        }
+    }
+}
+
+fn nvme_entry(
+    fd: Fd,
+    command: NvmeCommand,
+    segments: &[Segment],
+    window: Option<u16>,
+) -> squeue::Entry128 {
+    const NVME_URING_CMD_IO: u32 = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x80) as u32;
+    const NVME_URING_CMD_IO_VEC: u32 = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x81) as u32;
+    let (operation, address, length) = match *segments {
+        [Segment { address, length }] => (NVME_URING_CMD_IO, address, length),
+        _ => (NVME_URING_CMD_IO_VEC, segments.as_ptr() as usize, segments.len()),
+    };
+    let command = command.encode(address, length as u32);
+    opcode::UringCmd80::new(fd, operation).buf_index(window).cmd(command).build()
 }

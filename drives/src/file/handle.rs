@@ -8,19 +8,45 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
 use rustix_futex_sync::Mutex;
 use tutti_sdk::{Code, Error};
 
 use super::{File, Files};
 use crate::cufile::{Library, Registered};
 use crate::engine::Ring;
+use crate::passthrough::Lease;
 use crate::sys::LockFd;
+
+pub(crate) enum Descriptor {
+    Plain(OwnedFd),
+    /// Of a claimed device, which a forked child must not keep claimed.
+    Private(LockFd),
+    /// Of a file under passthrough.
+    Leasable(Arc<Lease>),
+}
+
+impl From<OwnedFd> for Descriptor {
+    fn from(fd: OwnedFd) -> Self {
+        Self::Plain(fd)
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Plain(fd) => fd.as_fd(),
+            Self::Private(fd) => fd.as_fd(),
+            Self::Leasable(lease) => lease.as_fd(),
+        }
+    }
+}
 
 /// An open descriptor. The cache closes it only when nothing else holds it.
 pub(crate) struct Handle {
     /// Before the descriptor, so that it is dropped first.
     cufile: OnceLock<tutti_sdk::Result<Registered>>,
-    fd: OwnedFd,
+    fd: Descriptor,
     /// Never reused, unlike the descriptor's number.
     pub(crate) id: u64,
     /// A second descriptor, without O_DIRECT, which also holds the locks.
@@ -34,7 +60,7 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub(super) fn new(fd: OwnedFd, table: &Arc<Files>, owner: Weak<File>) -> Arc<Self> {
+    pub(crate) fn new(fd: Descriptor, table: &Arc<Files>, owner: Weak<File>) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
             cufile: OnceLock::new(),
@@ -58,20 +84,34 @@ impl Handle {
         self.cufile.get_or_init(|| library.register(self.as_fd())).as_ref().map_err(Error::clone)
     }
 
+    pub(super) fn lease(&self) -> Option<&Arc<Lease>> {
+        if let Descriptor::Leasable(lease) = &self.fd { Some(lease) } else { None }
+    }
+
+    /// Opens the file again, even after its name is gone.
+    pub(super) fn reopen(&self, access: OFlags) -> io::Result<OwnedFd> {
+        let path = format!("/proc/self/fd/{}", self.as_fd().as_raw_fd());
+        let open = || rustix::fs::open(&path, access | OFlags::CLOEXEC, Mode::empty());
+        retry_on_intr(open).map_err(|error| match error {
+            Errno::NOENT => io::Error::new(io::ErrorKind::Unsupported, "/proc is not mounted"),
+            error => error.into(),
+        })
+    }
+
+    /// The descriptor that holds the locks.
+    fn locker(&self) -> io::Result<&LockFd> {
+        match &self.fd {
+            Descriptor::Plain(_) => self.side(),
+            Descriptor::Private(fd) => Ok(fd),
+            Descriptor::Leasable(lease) => Ok(&lease.fd),
+        }
+    }
+
     pub(super) fn side(&self) -> io::Result<&LockFd> {
         if let Some(side) = self.side.get() {
             return Ok(side);
         }
-        // This path still leads to the file after its name is gone.
-        let path = format!("/proc/self/fd/{}", self.fd.as_raw_fd());
-        let open = || Ok(rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-        let side = self.table.with_descriptor(|| LockFd::new(open));
-        let side = side.map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                io::Error::new(io::ErrorKind::Unsupported, "/proc is not mounted")
-            }
-            _ => error,
-        })?;
+        let side = self.table.with_descriptor(|| LockFd::new(|| self.reopen(OFlags::RDWR)))?;
         Ok(self.side.get_or_init(|| {
             self.table.descriptors.fetch_add(1, Relaxed);
             side
@@ -80,10 +120,11 @@ impl Handle {
 
     /// Locks `bytes` against every other queue, runtime and process, unless one has them.
     pub(crate) fn try_lock(self: &Arc<Self>, bytes: Range<u64>) -> io::Result<Option<EdgeLock>> {
-        let side = self.side()?;
+        let locker = self.locker()?;
+        let take = if self.lease().is_some() { LockFd::try_share_alone } else { LockFd::try_lock };
         let mut locked = self.locked.lock();
         let overlaps = |other: &Range<u64>| other.start < bytes.end && bytes.start < other.end;
-        if locked.iter().any(overlaps) || !side.try_lock(&bytes)? {
+        if locked.iter().any(overlaps) || !take(locker, &bytes)? {
             return Ok(None);
         }
         locked.push(bytes.clone());
@@ -128,18 +169,14 @@ impl EdgeLock {
 
     /// The file's descriptor that goes through the page cache.
     pub(crate) fn buffered(&self) -> BorrowedFd<'_> {
-        self.side().as_fd()
-    }
-
-    fn side(&self) -> &LockFd {
-        self.handle.side.get().expect("the lock was taken on it")
+        self.handle.side.get().expect("the lock of an ordinary file is taken on it").as_fd()
     }
 }
 
 impl Drop for EdgeLock {
     fn drop(&mut self) {
         let mut locked = self.handle.locked.lock();
-        if let Err(error) = self.side().unlock(&self.bytes) {
+        if let Err(error) = self.handle.locker().and_then(|fd| fd.unlock(&self.bytes)) {
             tracing::error!("cannot unlock a block, so other processes may wait for it: {error}");
         }
         locked.retain(|other| *other != self.bytes);

@@ -1,16 +1,19 @@
 //! Open files, which outlive their descriptors.
 
+mod device;
 mod handle;
+mod mapped;
 mod open;
 mod record;
 mod space;
 mod table;
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
+pub use device::Device;
 pub use handle::EdgeLock;
 pub(crate) use handle::Handle;
 pub use open::Caching;
@@ -22,7 +25,7 @@ use tutti_sdk::{Code, Error, Result};
 
 use crate::{Place, sys};
 
-/// A regular file that is open in this runtime. Its methods may block.
+/// A regular file, or a [`Device`], that is open in this runtime. Its methods may block.
 pub struct File {
     table: Arc<Files>,
     key: Key,
@@ -34,6 +37,11 @@ pub struct File {
     used_lately: AtomicBool,
     name: Mutex<Name>,
     durability: Mutex<space::Durability>,
+    pub(crate) is_device: bool,
+    /// It was made here, and passthrough has not written it out.
+    is_blank: Mutex<bool>,
+    /// Set once the file is under passthrough.
+    pub(crate) mapped: OnceLock<Box<mapped::Mapped>>,
 }
 
 struct Name {
@@ -46,6 +54,7 @@ struct Name {
 
 impl File {
     fn new(table: &Arc<Files>, opened: Opened, place: Place) -> Arc<Self> {
+        let is_device = !opened.kind.is_file();
         Arc::new_cyclic(|this| Self {
             table: table.clone(),
             key: opened.key,
@@ -54,8 +63,12 @@ impl File {
             known_size: AtomicU64::new(opened.size),
             handle: Some(Handle::new(opened.fd, table, this.clone())).into(),
             used_lately: AtomicBool::new(true),
-            name: Mutex::new(Name { place, lost: false, generation: None }),
+            // Closing a device would end its claim.
+            name: Mutex::new(Name { place, lost: is_device, generation: None }),
             durability: Mutex::default(),
+            is_device,
+            is_blank: Mutex::new(false),
+            mapped: OnceLock::new(),
         })
     }
 
@@ -89,7 +102,19 @@ impl File {
     }
 
     pub(crate) fn error(&self, verb: &str, error: impl Into<io::Error>) -> Error {
-        self.place().error(verb, &error.into())
+        self.describe(verb, &error.into())
+    }
+
+    pub(crate) fn describe(&self, verb: &str, error: &io::Error) -> Error {
+        use io::ErrorKind::{StorageFull, UnexpectedEof};
+        // The kernel gives a drive that has gone a size of 0.
+        if self.is_device && matches!(error.kind(), StorageFull | UnexpectedEof) {
+            return Code::DeviceError.error(format!(
+                "cannot {verb} {}: the drive has gone or shrunk; check it and the kernel log",
+                self.place()
+            ));
+        }
+        self.place().error(verb, error)
     }
 
     /// The descriptor, if it is open. This takes no lock.
@@ -141,7 +166,9 @@ impl File {
         match opened {
             Ok(opened) if self.is(&opened, &name) => {
                 self.table.misses.fetch_add(1, Relaxed);
-                Ok(Some(self.install(opened, &mut name, place)))
+                let handle = self.install(opened, &mut name, place);
+                drop(name);
+                self.leasable(handle).map(Some)
             }
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(None),

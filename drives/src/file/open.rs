@@ -8,6 +8,7 @@ use rustix::fs::{self, AtFlags, FileType, OFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix_futex_sync::Mutex;
 
+use super::handle::Descriptor;
 use crate::Place;
 
 /// What direct I/O needs where the filesystem does not say.
@@ -66,9 +67,9 @@ pub(super) struct Key {
 }
 
 pub(super) struct Opened {
-    pub(super) fd: OwnedFd,
+    pub(super) fd: Descriptor,
     pub(super) key: Key,
-    pub(super) is_regular: bool,
+    pub(super) kind: FileType,
     /// When the inode was made, if the filesystem knows.
     pub(super) birth: (i64, u32),
     pub(super) size: u64,
@@ -99,10 +100,10 @@ impl Opened {
             }
             opened => (opened?, wanted),
         };
-        let opened = Self::inspect(fd, writable, caching, direct)?;
+        let opened = Self::inspect(fd.into(), writable, caching, direct)?;
         let keeps_direct = opened.alignment != Alignment::NONE;
         // With O_NONBLOCK, io_uring would fail commands that have to wait.
-        if opened.is_regular && (!writable || direct != keeps_direct) {
+        if opened.kind.is_file() && (!writable || direct != keeps_direct) {
             let flags = if keeps_direct { OFlags::DIRECT } else { OFlags::empty() };
             fs::fcntl_setfl(&opened.fd, flags)?;
         }
@@ -113,14 +114,23 @@ impl Opened {
     /// would still leave the file behind.
     pub(super) fn created(fd: OwnedFd, caching: Caching) -> io::Result<Self> {
         let direct = caching == Caching::Direct && fs::fcntl_setfl(&fd, OFlags::DIRECT).is_ok();
-        let opened = Self::inspect(fd, true, caching, direct)?;
+        let opened = Self::inspect(fd.into(), true, caching, direct)?;
         if direct && opened.alignment == Alignment::NONE {
             fs::fcntl_setfl(&opened.fd, OFlags::empty())?;
         }
         Ok(opened)
     }
 
-    fn inspect(fd: OwnedFd, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {
+    /// Takes a block device that is open for direct reads and writes.
+    pub(super) fn device(fd: Descriptor) -> io::Result<Self> {
+        let opened = Self::inspect(fd, true, Caching::Direct, true)?;
+        if opened.kind != FileType::BlockDevice || opened.alignment == Alignment::NONE {
+            return Err(Errno::NOTBLK.into());
+        }
+        Ok(Self { size: fs::seek(&opened.fd, fs::SeekFrom::End(0))?, ..opened })
+    }
+
+    fn inspect(fd: Descriptor, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {
         // Asking for no change time spares the next write from updating it finely.
         let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;
         let wanted = wanted | StatxFlags::BTIME | StatxFlags::DIOALIGN;
@@ -137,7 +147,7 @@ impl Opened {
         Ok(Self {
             fd,
             key: Key { inode, writable, caching },
-            is_regular: FileType::from_raw_mode(stat.stx_mode.into()).is_file(),
+            kind: FileType::from_raw_mode(stat.stx_mode.into()),
             birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             size: stat.stx_size,
             alignment: match direct && usable {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -23,14 +23,22 @@ pub(super) struct Durability {
 
 /// Lengthens a file, reserving the space so that writes cannot run out of it.
 pub(super) fn grow(fd: impl AsFd, from: u64, to: u64) -> io::Result<()> {
-    match reserve(&fd, from..to) {
+    match reserve(&fd, from..to, FallocateFlags::empty()) {
         Err(Errno::OPNOTSUPP) => Ok(fs::ftruncate(&fd, to)?),
         // It may have got part of the way.
         result => Ok(result.inspect_err(|_| _ = fs::ftruncate(&fd, from))?),
     }
 }
 
-fn reserve(fd: impl AsFd, bytes: Range<u64>) -> Result<(), Errno> {
+/// Reserves space past the file's end, if the filesystem can, and leaves its size alone.
+pub(super) fn reserve_ahead(fd: impl AsFd, bytes: Range<u64>) -> io::Result<()> {
+    match reserve(fd, bytes, FallocateFlags::KEEP_SIZE) {
+        Err(Errno::OPNOTSUPP) => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+fn reserve(fd: impl AsFd, bytes: Range<u64>, how: FallocateFlags) -> Result<(), Errno> {
     /// Past this, ask first: an attempt that cannot succeed would fill the drive for a while.
     const BYTES_UNASKED_MAX: u64 = 16 << 20;
     let length = bytes.end - bytes.start;
@@ -44,7 +52,7 @@ fn reserve(fd: impl AsFd, bytes: Range<u64>) -> Result<(), Errno> {
             return Err(Errno::NOSPC);
         }
     }
-    retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), bytes.start, length))
+    retry_on_intr(|| fs::fallocate(&fd, how, bytes.start, length))
 }
 
 fn check_size(size: u64) -> Result<(), Errno> {
@@ -54,6 +62,9 @@ fn check_size(size: u64) -> Result<(), Errno> {
 impl File {
     /// The size in bytes now.
     pub fn size(self: &Arc<Self>) -> Result<u64> {
+        if self.is_device {
+            return Ok(self.known_size());
+        }
         let stat = fs::fstat(self.handle()?).map_err(|error| self.error("stat", error))?;
         let size = stat.st_size as u64;
         // Queues on other cores read this, so leave its cache line alone if possible.
@@ -67,7 +78,7 @@ impl File {
     pub fn resize(self: &Arc<Self>, size: u64) -> Result<()> {
         self.expect_writable()?;
         let old = self.size()?;
-        if size < old {
+        if size < old || self.mapped.get().is_some() {
             return self.set_length(size);
         }
         grow(self.handle()?, old, size).map_err(|error| self.error("resize", error))?;
@@ -78,6 +89,9 @@ impl File {
     /// Changes the size, reserving no space for added bytes.
     pub fn set_length(self: &Arc<Self>, size: u64) -> Result<()> {
         self.expect_writable()?;
+        if let Some(mapped) = self.mapped.get() {
+            return self.resize_mapped(mapped, size);
+        }
         let handle = self.handle()?;
         let resized =
             check_size(size).and_then(|()| retry_on_intr(|| fs::ftruncate(&handle, size)));
@@ -88,7 +102,10 @@ impl File {
 
     /// Reserves space for `bytes`, which are inside the file, if the filesystem can.
     pub fn reserve(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
-        match reserve(self.handle()?, bytes) {
+        if self.mapped.get().is_some() {
+            return Ok(());
+        }
+        match reserve(self.handle()?, bytes, FallocateFlags::empty()) {
             Err(Errno::OPNOTSUPP) => Ok(()),
             result => result.map_err(|error| self.error("reserve space in", error)),
         }
@@ -97,11 +114,12 @@ impl File {
     /// Makes `bytes`, which are inside the file, read as zeros, and frees their whole blocks.
     pub fn discard(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
         self.expect_writable()?;
+        if let Some(mapped) = self.mapped.get() {
+            return self.discard_mapped(mapped, bytes);
+        }
         let handle = self.handle()?;
         let page = u64::from(self.alignment.page);
-        let head_end = bytes.start.next_multiple_of(page).min(bytes.end);
-        let tail_start = (bytes.end / page * page).max(head_end);
-        for part in [bytes.start..head_end, head_end..tail_start, tail_start..bytes.end] {
+        for part in split(bytes, page) {
             if part.is_empty() {
                 continue;
             }
@@ -116,9 +134,14 @@ impl File {
 
     /// Writes zeros to the whole pages within `bytes`, which are inside the file.
     pub fn write_zero_pages(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
-        let page = u64::from(self.alignment.page);
-        let pages = bytes.start.next_multiple_of(page)..bytes.end / page * page;
-        write_zeros(&*self.handle()?, pages).map_err(|error| self.error("write", error))
+        let [_, pages, _] = split(bytes, self.alignment.page.into());
+        // A mapped file has no space that is reserved but unwritten.
+        if pages.is_empty() || self.mapped.get().is_some() {
+            return Ok(());
+        }
+        let handle = self.handle()?;
+        let written = handle.side().and_then(|buffered| write_zeros(buffered.as_fd(), pages));
+        written.map_err(|error| self.error("write", error))
     }
 
     /// Keeps the descriptor open while the result lives, so that no call fails for lack of one.
@@ -151,13 +174,17 @@ impl File {
     pub fn flush(self: &Arc<Self>) -> Result<()> {
         let handle = self.handle()?;
         let mut durability = self.durability.lock();
+        let sync = || {
+            retry_on_intr(|| fs::fdatasync(&handle))?;
+            self.mapped.get().map_or(Ok(()), |mapped| self.flush_mapped(mapped, &handle))
+        };
         if durability.failure.is_none()
-            && let Err(error) = retry_on_intr(|| fs::fdatasync(&handle))
+            && let Err(error) = sync()
         {
             durability.failure = Some(self.error("flush", error));
         }
         durability.failure.clone().map_or(Ok(()), Err)?;
-        if !durability.name_synced {
+        if !durability.name_synced && !self.is_device {
             self.place().sync_name().inspect_err(|error| {
                 if error.code() == Code::DeviceError {
                     durability.failure = Some(error.clone());
@@ -172,18 +199,29 @@ impl File {
 fn zero(handle: &Handle, bytes: Range<u64>) -> io::Result<()> {
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     match retry_on_intr(|| fs::fallocate(handle, punch, bytes.start, bytes.end - bytes.start)) {
-        Err(Errno::OPNOTSUPP) => write_zeros(handle, bytes),
+        Err(Errno::OPNOTSUPP) => write_zeros(handle.side()?.as_fd(), bytes),
         result => Ok(result?),
     }
 }
 
-fn write_zeros(handle: &Handle, bytes: Range<u64>) -> io::Result<()> {
-    static ZEROS: [u8; 1 << 16] = [0; _];
+/// The bytes before the first whole page, the whole pages, and the bytes after them.
+pub(super) fn split(bytes: Range<u64>, page: u64) -> [Range<u64>; 3] {
+    let head_end = bytes.start.next_multiple_of(page).min(bytes.end);
+    let tail_start = (bytes.end / page * page).max(head_end);
+    [bytes.start..head_end, head_end..tail_start, tail_start..bytes.end]
+}
+
+pub(super) fn write_zeros(fd: BorrowedFd<'_>, bytes: Range<u64>) -> io::Result<()> {
+    const BYTES_AT_ONCE: usize = 8 << 20;
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    // Never written, so it takes no memory, and aligned for direct I/O.
+    let zeros = memmap2::MmapMut::map_anon(BYTES_AT_ONCE)?;
     let mut at = bytes.start;
     while at < bytes.end {
-        let zeros = &ZEROS[..ZEROS.len().min((bytes.end - at) as usize)];
-        let buffered = handle.side()?;
-        match retry_on_intr(|| rustix::io::pwrite(buffered, zeros, at))? {
+        let zeros = &zeros[..zeros.len().min((bytes.end - at) as usize)];
+        match retry_on_intr(|| rustix::io::pwrite(fd, zeros, at))? {
             0 => return Err(io::ErrorKind::WriteZero.into()),
             written => at += written as u64,
         }

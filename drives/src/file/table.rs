@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::fs::OFlags;
@@ -29,6 +29,7 @@ pub struct Files {
     pub(super) descriptors: AtomicUsize,
     pub(super) misses: AtomicU64,
     evictions: AtomicU64,
+    pub(super) has_mapped_files: AtomicBool,
 }
 
 /// The files that have descriptors, visited in turn to find one that is not being used.
@@ -50,6 +51,7 @@ impl Files {
             descriptors: AtomicUsize::new(0),
             misses: AtomicU64::new(0),
             evictions: AtomicU64::new(0),
+            has_mapped_files: AtomicBool::new(false),
         })
     }
 
@@ -60,9 +62,13 @@ impl Files {
 
     /// The same with a choice of caching.
     pub fn open_as(self: &Arc<Self>, place: Place, caching: Caching) -> Result<Arc<File>> {
+        if let Some(file) = self.find_mapped(&place, caching) {
+            file.moved_to(&place);
+            return file.size().map(|_| file);
+        }
         self.make_room(1);
         match self.with_descriptor(|| Opened::existing(&place, caching)) {
-            Ok(opened) if opened.is_regular => Ok(self.share(opened, place)),
+            Ok(opened) if opened.kind.is_file() => Ok(self.share(opened, place)),
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EISDIR | libc::ENXIO)) => {
                 Err(place.error("open", &error))
             }
@@ -92,7 +98,9 @@ impl Files {
         };
         let made = self.with_descriptor(|| place.with_parents(create));
         let opened = made.map_err(|error| place.error("create", &error))?;
-        Ok(self.share(opened, place))
+        let file = self.share(opened, place);
+        *file.is_blank.lock() = true;
+        Ok(file)
     }
 
     /// Removes a regular file's name. [`Place::sync_name`] makes that durable.
@@ -143,6 +151,15 @@ impl Files {
             }
         }
         Ok(files)
+    }
+
+    /// The file at `place`, if it is open under passthrough. Opening it again would have to wait for
+    /// its commands, which may be this very thread's.
+    fn find_mapped(&self, place: &Place, caching: Caching) -> Option<Arc<File>> {
+        let inode = self.has_mapped_files.load(Relaxed).then(|| place.identity())??;
+        let file = self.find(&Key { inode, writable: true, caching })?;
+        // Only an open descriptor keeps the inode's number from being reused.
+        file.cached_handle()?.lease().is_some().then_some(file)
     }
 
     fn find(&self, key: &Key) -> Option<Arc<File>> {

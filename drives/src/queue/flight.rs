@@ -13,19 +13,27 @@ use super::bounce::BouncePool;
 use super::ledger::{Command, Ledger};
 use super::plan::{BOUNCE_BYTES_MAX, PIECES_PER_COMMAND_MAX, Piece, Route};
 use crate::Layout;
-use crate::engine::{Completion, DEPTH, Engine, Segment, Transfer};
+use crate::engine::{Address, Completion, DEPTH, Engine, Segment, Transfer};
 use crate::file::{EdgeLock, Handle};
 use crate::monitor::{Counter, Tally};
+use crate::passthrough::Grip;
 
 /// How often a piece is tried while the kernel answers "try again".
 const ATTEMPTS_MAX: u8 = 100;
+
+/// What a command needs before it can start. The fields are in the order of their release.
+pub(super) struct Equipment {
+    pub(super) lock: Option<EdgeLock>,
+    /// Under passthrough.
+    pub(super) grip: Option<Grip>,
+    pub(super) handle: Arc<Handle>,
+}
 
 struct Flight {
     command: Command,
     /// What the running transfer does. An edge write starts by reading.
     direction: Direction,
-    handle: Arc<Handle>,
-    lock: Option<EdgeLock>,
+    equipment: Equipment,
     bounce: Option<usize>,
     segments: Vec<Segment>,
 }
@@ -75,8 +83,7 @@ impl Flights {
         &mut self,
         ledger: &Ledger<L>,
         command: Command,
-        handle: Arc<Handle>,
-        lock: Option<EdgeLock>,
+        equipment: Equipment,
     ) {
         assert!(self.has_room(command.route));
         let Lent { flights, bounce } = &mut *self.lent;
@@ -96,13 +103,15 @@ impl Flights {
         }
         let is_edge = command.route == Route::Edge;
         let direction = if is_edge { Direction::Read } else { command.first.direction };
-        self.locks += usize::from(lock.is_some());
-        let key = flights.insert(Flight { command, direction, handle, lock, bounce, segments });
+        self.locks += usize::from(equipment.lock.is_some());
+        let key = flights.insert(Flight { command, direction, equipment, bounce, segments });
         self.transfer(ledger, key, region);
     }
 
     fn transfer<L: Layout>(&mut self, ledger: &Ledger<L>, key: usize, region: Option<Region>) {
-        let Flight { command, direction, handle, lock, bounce, segments } = &self.lent.flights[key];
+        let Flight { command, direction, equipment, bounce, segments } =
+            &mut self.lent.flights[key];
+        let (Equipment { lock, grip, handle }, direction) = (&*equipment, *direction);
         if let (Some(buffer), Direction::Write) = (*bounce, direction) {
             for piece in ledger.pieces(command) {
                 copy(ledger, piece, piece.length, buffer, command.span.start);
@@ -115,9 +124,17 @@ impl Flights {
             self.tally
                 .add(Counter::BufferedBytes, (command.span.end - command.span.start) as usize);
         }
-        let offset = command.span.start;
-        let transfer =
-            Transfer { direction: *direction, handle, through, offset, segments, region };
+        let (mut handle, mut address) = (handle, Address::Offset(command.span.start));
+        if let (Some(grip), Some(mapped)) = (grip, ledger.file(&command.first).mapped.get()) {
+            let run = grip.map.locate(command.span.start).expect("it starts inside the file");
+            // The plan may be older than the map. What is left over is tried again, as after any
+            // short transfer.
+            let length = shorten(segments, (run.end - run.start) as usize) as u64;
+            address =
+                Address::Blocks(mapped.volume.command(direction, run.start..run.start + length));
+            handle = &mapped.volume.node;
+        }
+        let transfer = Transfer { direction, handle, through, address, segments, region };
         self.tally.add(Counter::Commands, 1);
         // SAFETY: the flight holds the descriptors, its segments and its bounce buffer until `land`
         // gets its key, and only then settles the pieces that keep the callers' memory lent. `drop`
@@ -159,14 +176,17 @@ impl Flights {
                 Err(_) => {}
             }
         }
-        let Flight { command, lock, bounce, segments, .. } = self.lent.flights.remove(key);
-        self.locks -= usize::from(lock.is_some());
-        drop(lock);
+        let Flight { command, equipment, bounce, segments, .. } = self.lent.flights.remove(key);
+        self.locks -= usize::from(equipment.lock.is_some());
+        // A drive, unlike a filesystem, reads on to the end of the file's last block.
+        let end = equipment.grip.as_ref().map_or(u64::MAX, |grip| grip.map.size);
+        drop(equipment);
         let (start, merged) = (command.span.start, command.is_merged());
+        self.tally.add_traffic(command.first.drive, *result.as_ref().unwrap_or(&0));
         self.spare_lists[usize::from(merged)].push(segments);
         let mut retried = false;
         ledger.close(command, |ledger, piece| {
-            let reached = start + *result.as_ref().unwrap_or(&0) as u64;
+            let reached = end.min(start + *result.as_ref().unwrap_or(&0) as u64);
             let moved = piece.length.min(reached.saturating_sub(piece.offset) as usize);
             if let (Some(buffer), Direction::Read, 1..) = (bounce, piece.direction, moved) {
                 copy(ledger, &piece, moved, buffer, start);
@@ -221,6 +241,17 @@ fn gather<L: Layout>(
     region
 }
 
+/// Cuts `segments` down to at most `bytes`, and gives their length.
+fn shorten(segments: &mut Vec<Segment>, bytes: usize) -> usize {
+    let mut left = bytes;
+    segments.retain_mut(|segment| {
+        segment.length = segment.length.min(left);
+        left -= segment.length;
+        segment.length > 0
+    });
+    bytes - left
+}
+
 /// Copies the first `bytes` of a piece, in its direction, between its request and the bounce buffer
 /// that mirrors its file from `start`.
 fn copy<L: Layout>(ledger: &Ledger<L>, piece: &Piece, bytes: usize, buffer: usize, start: u64) {
@@ -260,7 +291,7 @@ fn account<L: Layout>(
     let verb = if piece.direction == Direction::Read { "read" } else { "write" };
     let describe = |error: &io::Error| {
         let action = format!("{verb} {} bytes at byte {} of", piece.length, piece.offset);
-        ledger.file(&piece).place().error(&action, error)
+        ledger.file(&piece).describe(&action, error)
     };
     let error = match (error, piece.direction) {
         (Some(error), _) => describe(error),

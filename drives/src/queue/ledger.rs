@@ -135,7 +135,9 @@ impl<L: Layout> Ledger<L> {
             let file = &request.target().files()[extent.drive];
             // Cuts in a long request fall between blocks, so that they make no edges.
             let within = extent.offset as usize & (file.alignment.block as usize - 1);
-            let length = left.min(extent.length as usize).min(COMMAND_BYTES_MAX - within);
+            let limit = file.mapped.get().map_or(u64::MAX, |mapped| mapped.limit(extent.offset));
+            let reach = extent.length.min(limit - extent.offset) as usize;
+            let length = left.min(reach).min(COMMAND_BYTES_MAX - within);
             self.unplanned.push(Piece {
                 request: key,
                 drive: extent.drive,
@@ -145,6 +147,7 @@ impl<L: Layout> Ledger<L> {
                 offset: extent.offset,
                 address: *address + *cut,
                 length,
+                limit,
                 failures: 0,
             });
             *cut += length;
@@ -168,7 +171,12 @@ impl<L: Layout> Ledger<L> {
             (piece.file, file.expect_writable().and_then(|()| file.size()))
         });
         let error = match size {
-            Ok(size) if piece.end() <= *size => return Some(*size),
+            Ok(size) if piece.end() <= *size => {
+                // A command to the drive cannot lengthen the file, so its last block is like any.
+                let is_mapped = self.file(piece).mapped.get().is_some();
+                let unit = if is_mapped { piece.alignment.block.into() } else { 1 };
+                return Some(size.next_multiple_of(unit));
+            }
             Ok(_) => self.ends_early(piece),
             Err(error) => error.clone(),
         };
@@ -178,6 +186,9 @@ impl<L: Layout> Ledger<L> {
 
     /// Why the file of `piece` ends before the piece does.
     pub(super) fn ends_early(&self, piece: &Piece) -> Error {
+        if self.file(piece).is_device {
+            return self.file(piece).error("read", std::io::ErrorKind::UnexpectedEof);
+        }
         check_range(self.request(piece)).err().unwrap_or_else(|| {
             Code::DataLoss.error(format!(
                 "{} ended before byte {}, so it was truncated while in use; store the object again",
@@ -202,6 +213,15 @@ impl<L: Layout> Ledger<L> {
     pub(super) fn fail(&mut self, command: Command, error: &Error) {
         self.close(command, |this, piece| {
             this.settle(piece.request, piece.length, Err(error.clone()))
+        });
+    }
+
+    /// Fails a command that reaches past its file's end, or lets its pieces try alone.
+    pub(super) fn trim(&mut self, command: Command) {
+        let merged = command.is_merged();
+        self.close(command, |this, piece| match merged {
+            true => this.retry(Piece { failures: piece.failures + 1, ..piece }),
+            false => this.settle(piece.request, piece.length, Err(this.ends_early(&piece))),
         });
     }
 

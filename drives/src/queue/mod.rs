@@ -13,11 +13,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flight::Flights;
+use flight::{Equipment, Flights};
 use ledger::{Command, Ledger};
 pub(crate) use plan::COMMAND_BYTES_MAX;
-use plan::Route;
-use tutti_sdk::{Code, Error, Queue, Request, Result, Wait};
+use plan::{Piece, Route};
+use tutti_sdk::{Code, Direction, Error, Queue, Request, Result, Wait};
 
 use crate::Layout;
 use crate::engine::Engine;
@@ -42,7 +42,9 @@ enum Lane {
 /// Why a command cannot start.
 enum Obstacle {
     Descriptors,
+    /// Someone else has its block, or under passthrough its file.
     Lock,
+    PastTheEnd,
     Failed(Error),
 }
 
@@ -71,7 +73,8 @@ impl<L: Layout> FileQueue<L> {
             let has_room = |command: &mut Command| self.flights.has_room(command.route);
             let Some(mut command) = self.lanes[lane as usize].pop_front_if(has_room) else { break };
             match self.equip(&mut command) {
-                Ok((handle, lock)) => self.flights.start(&self.ledger, command, handle, lock),
+                Ok(equipment) => self.flights.start(&self.ledger, command, equipment),
+                Err(Obstacle::PastTheEnd) => self.ledger.trim(command),
                 Err(Obstacle::Failed(error)) => self.ledger.fail(command, &error),
                 Err(Obstacle::Lock) => {
                     blocked = true;
@@ -86,12 +89,29 @@ impl<L: Layout> FileQueue<L> {
         blocked
     }
 
-    fn equip(
-        &mut self,
-        command: &mut Command,
-    ) -> Result<(Arc<Handle>, Option<EdgeLock>), Obstacle> {
+    fn equip(&mut self, command: &mut Command) -> Result<Equipment, Obstacle> {
+        let mut handle = self.descriptor(command)?;
+        let (file, mut grip) = (self.ledger.file(&command.first), None);
+        if let Some(mapped) = file.mapped.get() {
+            let leasable = file.leasable(handle).map_err(|error| file.error("reopen", error));
+            handle = leasable.map_err(Obstacle::Failed)?;
+            let taken = file.grip(mapped, &handle, command.first.direction);
+            let taken = taken.map_err(Obstacle::Failed)?.ok_or(Obstacle::Lock)?;
+            // Past the end is the rest of the last block, which must stay zeros.
+            let is_beyond =
+                |piece: &Piece| piece.direction == Direction::Write && piece.end() > taken.map.size;
+            if command.first.offset >= taken.map.size || self.ledger.pieces(command).any(is_beyond)
+            {
+                return Err(Obstacle::PastTheEnd);
+            }
+            grip = Some(taken);
+        }
+        Ok(Equipment { lock: self.lock(command, &handle)?, grip, handle })
+    }
+
+    fn descriptor(&mut self, command: &Command) -> Result<Arc<Handle>, Obstacle> {
         let file = self.ledger.file(&command.first);
-        let handle = match file.cached_handle() {
+        Ok(match file.cached_handle() {
             Some(handle) => {
                 self.flights.tally.add(Counter::DescriptorCacheHits, 1);
                 handle
@@ -104,9 +124,17 @@ impl<L: Layout> FileQueue<L> {
                 Code::ResourceExhausted if !self.flights.is_empty() => Obstacle::Descriptors,
                 _ => Obstacle::Failed(error),
             })?,
-        };
+        })
+    }
+
+    fn lock(
+        &mut self,
+        command: &mut Command,
+        handle: &Arc<Handle>,
+    ) -> Result<Option<EdgeLock>, Obstacle> {
+        let file = self.ledger.file(&command.first);
         let bytes = match command.route {
-            Route::Direct | Route::Bounce => return Ok((handle, None)),
+            Route::Direct | Route::Bounce => return Ok(None),
             Route::Edge => command.span.clone(),
             Route::Tail => {
                 let page = u64::from(file.alignment.page);
@@ -114,7 +142,7 @@ impl<L: Layout> FileQueue<L> {
             }
         };
         match handle.try_lock(bytes) {
-            Ok(Some(lock)) => Ok((handle, Some(lock))),
+            Ok(Some(lock)) => Ok(Some(lock)),
             Ok(None) => {
                 self.flights
                     .tally
@@ -138,9 +166,8 @@ impl<L: Layout> FileQueue<L> {
     fn advance(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
         self.ledger.has_completed = false;
         self.plan();
-        let blocked = self.start(Lane::Locked);
-        self.start(Lane::Bounced);
-        self.start(Lane::Direct);
+        let blocked =
+            self.start(Lane::Locked) | self.start(Lane::Bounced) | self.start(Lane::Direct);
         if self.ledger.has_completed {
             timeout = Some(Duration::ZERO);
         } else if blocked {

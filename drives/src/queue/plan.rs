@@ -41,6 +41,8 @@ pub(super) struct Piece {
     pub(super) offset: u64,
     pub(super) address: usize,
     pub(super) length: usize,
+    /// The offset that a command with this piece must not pass.
+    pub(super) limit: u64,
     /// How often it has been in a command that got nowhere. If ever, it is not merged again.
     pub(super) failures: u8,
 }
@@ -190,7 +192,7 @@ impl Planned {
             last.end() == next.offset && span.end - self.span.start <= bytes_max as u64
         };
         (last.drive, last.file, last.direction) == (next.drive, next.file, next.direction)
-            && (last.failures, next.failures) == (0, 0)
+            && (last.failures, next.failures, last.limit) == (0, 0, next.limit)
             && self.parts.len() < PIECES_PER_COMMAND_MAX
             && match self.route {
                 Route::Direct | Route::Tail => follows(COMMAND_BYTES_MAX),

@@ -9,7 +9,7 @@ use tutti_sdk::abi::message::decode;
 
 use super::StorageRuntime;
 use super::shared::answer;
-use crate::{Capability, Result};
+use crate::{Capability, DriveCounts, Result};
 
 /// One backend of a runtime.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -63,6 +63,8 @@ pub struct Statistics {
     pub unstaged_bytes: u64,
     /// The plugin's own counts.
     pub counters: BTreeMap<String, u64>,
+    /// The plugin's counts for each of its drives.
+    pub drives: Vec<DriveCounts>,
 }
 
 impl StorageRuntime {
@@ -90,6 +92,7 @@ impl StorageRuntime {
                     stream_batches: totals.stream_batches.load(Relaxed),
                     unstaged_bytes: totals.unstaged_bytes.load(Relaxed),
                     counters: plugin.counters,
+                    drives: plugin.drives,
                 })
             });
             backends.collect()

@@ -22,6 +22,7 @@ impl Part {
 
 /// Whole sectors of a file, and their place in the memory of a batch.
 pub(crate) struct Block<'a, F> {
+    pub(crate) drive: usize,
     pub(crate) file: &'a F,
     pub(crate) offset: u64,
     pub(crate) bytes: std::ops::Range<usize>,

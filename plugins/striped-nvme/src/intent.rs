@@ -21,9 +21,9 @@ use tutti_drives::{File, LockFile};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
-use crate::parallel::{on_drive, on_each};
 use crate::record::{Record, new_id};
 use crate::site::{Address, Site, if_found};
+use tutti_drives::{on_drive, on_each};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Intent {

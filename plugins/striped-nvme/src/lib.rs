@@ -1,12 +1,13 @@
 //! Each object is striped over 2 to 256 drives, in the shard files of Tutti C++ v0.1.1.
-//! `docs/striped-nvme.md` has the URIs, the layout and the stored formats.
+//! `docs/striped-nvme.md` has the URIs, the layout and the stored formats. The same striping
+//! also serves raw drives.
 
 mod descriptor;
 mod geometry;
 mod intent;
 mod name;
 mod object;
-mod parallel;
+mod raw;
 mod record;
 mod resolver;
 mod shards;
@@ -20,6 +21,7 @@ use tutti_sdk::config::{ByteSize, Check};
 use tutti_sdk::{Contract, Plugin, Result};
 
 const UNIT_STEP_BYTES: u64 = 4096;
+const UNIT_DEFAULT: ByteSize = ByteSize(512 << 10);
 
 #[derive(Serialize, Deserialize)]
 #[serde(default)]
@@ -29,7 +31,7 @@ struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { stripe_unit: ByteSize(512 << 10) }
+        Self { stripe_unit: UNIT_DEFAULT }
     }
 }
 
@@ -45,13 +47,17 @@ impl Contract for StripedLocalNvme {
     type Config = Config;
 
     fn check(config: &mut Config, check: &mut Check) -> Result<()> {
-        match config.stripe_unit.0 {
-            unit @ 1.. if unit.is_multiple_of(UNIT_STEP_BYTES) => Ok(()),
-            unit => Err(check.invalid(
-                "stripe_unit",
-                format!("is {unit}; write a multiple of {UNIT_STEP_BYTES} above 0, such as 512KiB"),
-            )),
-        }
+        check_unit(config.stripe_unit, check)
+    }
+}
+
+fn check_unit(unit: ByteSize, check: &Check) -> Result<()> {
+    match unit.0 {
+        unit @ 1.. if unit.is_multiple_of(UNIT_STEP_BYTES) => Ok(()),
+        unit => Err(check.invalid(
+            "stripe_unit",
+            format!("is {unit}; write a multiple of {UNIT_STEP_BYTES} above 0, such as 512KiB"),
+        )),
     }
 }
 
@@ -61,4 +67,7 @@ pub fn plugin() -> Plugin {
         .resolver::<resolver::StripedFiles>()
         .datapath::<FileDataPath<object::Object>>()
         .contract::<StripedLocalNvme>()
+        .resolver::<raw::RawBlocks>()
+        .datapath::<FileDataPath<raw::RawTarget>>()
+        .contract::<raw::RawNvme>()
 }

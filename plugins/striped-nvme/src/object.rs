@@ -9,9 +9,9 @@ use tutti_drives::{Extent, File, Layout, OpeningSize};
 use tutti_sdk::{Code, ParcelType, Result, Target};
 
 use crate::descriptor::Descriptor;
-use crate::parallel::{on_drive, on_each};
 use crate::record::Record;
 use crate::shards::{RESIZE_LOCK, Shards};
+use tutti_drives::{on_drive, on_each};
 
 /// What the open targets of each object share, by the address of the first file that they share.
 #[derive(Default)]

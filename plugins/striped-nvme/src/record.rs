@@ -3,6 +3,7 @@
 //! Spaces pad the line to a multiple of 256 bytes, so that a descriptor is rewritten in place and
 //! within one sector. CRC is the CRC32C of the JSON alone, in 8 hexadecimal digits.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -18,19 +19,28 @@ const BYTES_MAX: u64 = 4 << 20;
 pub(crate) trait Record: Serialize + DeserializeOwned {
     const KIND: &'static str;
 
-    fn store(&self, file: &Arc<File>) -> Result<()> {
+    fn encode(&self) -> Vec<u8> {
         let json = serde_json::to_string(self).expect("records have only numbers and text");
         let crc = crc_fast::crc32_iscsi(json.as_bytes());
         let mut line = format!("{} {VERSION} {crc:08x} {json}", Self::KIND).into_bytes();
         line.resize((line.len() + 1).next_multiple_of(STEP_BYTES) - 1, b' ');
         line.push(b'\n');
-        file.write_record(&line)
+        line
+    }
+
+    fn store(&self, file: &Arc<File>) -> Result<()> {
+        file.write_record(&self.encode())
     }
 
     /// `None` if the file holds anything but an intact record of this kind.
     fn load(file: &Arc<File>) -> Result<Option<Self>> {
         let mut bytes = vec![0; file.known_size().clamp(STEP_BYTES as u64, BYTES_MAX) as usize];
-        let mut fields = file.read_record(&mut bytes)?.splitn(4, |&byte| byte == b' ');
+        Self::decode(file.read_record(&mut bytes)?, &file.place())
+    }
+
+    /// The same for the bytes that were found at `place`.
+    fn decode(bytes: &[u8], place: &impl Display) -> Result<Option<Self>> {
+        let mut fields = bytes.splitn(4, |&byte| byte == b' ');
         let mut field = || str::from_utf8(fields.next().unwrap_or_default()).unwrap_or_default();
         let (kind, version, crc, json) = (field(), field(), field(), field().trim_ascii_end());
         if kind != Self::KIND || version.parse::<u32>().is_err() {
@@ -38,8 +48,7 @@ pub(crate) trait Record: Serialize + DeserializeOwned {
         }
         if version != VERSION {
             return Err(Code::Unsupported.error(format!(
-                "{} has format version {version}, and this plugin knows {VERSION}; upgrade it",
-                file.place()
+                "{place} has format version {version}, and this plugin knows {VERSION}; upgrade it"
             )));
         }
         let is_intact = u32::from_str_radix(crc, 16) == Ok(crc_fast::crc32_iscsi(json.as_bytes()));

@@ -13,11 +13,11 @@ use tutti_sdk::{
 use crate::descriptor::Descriptor;
 use crate::name::{self, Name};
 use crate::object::{Object, Registry};
-use crate::parallel::on_drive;
 use crate::record::{Record, random};
 use crate::shards::{Expected, Shards};
 use crate::site::{DESCRIPTOR, Drives, FOLDER, INTENT, Site, Survey};
 use crate::{StripedLocalNvme, intent};
+use tutti_drives::on_drive;
 
 /// A listing reads this many drives, so that an object that has lost one can still be found.
 const DRIVES_LISTED: usize = 2;

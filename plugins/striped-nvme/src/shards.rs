@@ -8,9 +8,9 @@ use tutti_sdk::{Code, Error, Result};
 use crate::descriptor::{Descriptor, damaged};
 use crate::geometry::Geometry;
 use crate::intent;
-use crate::parallel::on_drive;
 use crate::record::{Record, new_id};
 use crate::site::{Site, if_found};
+use tutti_drives::on_drive;
 
 /// The bytes of the first descriptor that are locked during a resize.
 pub(crate) const RESIZE_LOCK: std::ops::Range<u64> = 0..1;

@@ -7,8 +7,8 @@ use tutti_drives::{Caching, Directory, File, Files, Place, ResolverView};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
-use crate::parallel::on_drive;
 use crate::record::Record;
+use tutti_drives::on_drive;
 
 pub(crate) const FOLDER: &str = "striped";
 pub(crate) const DESCRIPTOR: &str = ".stripe";

@@ -48,11 +48,11 @@ pub struct Logger {
 
 #[sabi_trait]
 pub trait RawPlugin: Send + Sync {
-    /// A [`Manifest`](super::message::Manifest).
+    /// A [`Manifest`](crate::abi::message::Manifest).
     fn manifest(&self) -> RawResult<RString>;
-    /// Takes a [`Component`](super::message::Component); gives [`Checked`](super::message::Checked).
+    /// Takes a [`Component`](crate::abi::message::Component); gives [`Checked`](crate::abi::message::Checked).
     fn check(&self, component: RStr<'_>) -> RawResult<RString>;
-    /// Each `create_` takes an [`Order`](super::message::Order).
+    /// Each `create_` takes an [`Order`](crate::abi::message::Order).
     fn create_resource(&self, order: RStr<'_>) -> RawResult<ResourceBox>;
     fn create_resolver(&self, order: RStr<'_>, view: RawParcel) -> RawResult<ResolverBox>;
     #[sabi(last_prefix_field)]
@@ -77,7 +77,7 @@ pub trait RawResource: Send + Sync {
 
 #[sabi_trait]
 pub trait RawResolver: Send + Sync {
-    /// A [`Description`](super::message::Description).
+    /// A [`Description`](crate::abi::message::Description).
     fn describe(&self) -> RawResult<RString>;
     fn resolve(&self, name: RStr<'_>) -> RawResult<RawResolved>;
     fn create(&self, name: RStr<'_>, size: u64) -> RawResult<RawResolved>;
@@ -98,7 +98,7 @@ pub trait RawResolver: Send + Sync {
 
 #[sabi_trait]
 pub trait RawDataPath: Send + Sync {
-    /// A [`Description`](super::message::Description).
+    /// A [`Description`](crate::abi::message::Description).
     fn describe(&self) -> RawResult<RString>;
     fn open(&self, payload: RawParcel) -> RawResult<TargetBox>;
     fn queue(&self) -> RawResult<QueueBox>;

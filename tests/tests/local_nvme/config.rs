@@ -87,7 +87,6 @@ fn the_grant_and_the_config_set_the_limits() {
     let info = runtime.backends().next().unwrap();
     assert_eq!((info.queues, info.batches_in_flight, info.batch_requests), (4, 3, 9));
     refused(start("threads_per_block: 16"), Code::InvalidArgument, "grants only 4 queues");
-    refused(start("io_engine: passthrough"), Code::Unsupported, "`passthrough`");
     match start("io_engine: cufile") {
         Ok(runtime) => assert!(runtime.statistics().unwrap()[0].engine.starts_with("cufile")),
         absent => refused(absent, Code::Unsupported, "install libcufile"),

@@ -118,7 +118,7 @@ impl Case {
         let (mut measured, mut calls) = (Measurement::default(), 0);
         self.repeat(blocks, workload.time / 3, &mut calls, |_| ())?;
         let (mut latencies, warm_up_calls) = (measured.latencies.clone(), calls);
-        measured.time(&[], || {
+        measured.time(None, || {
             self.repeat(blocks, workload.time, &mut calls, |t| latencies.record(t))
         })?;
         let (data, _) =

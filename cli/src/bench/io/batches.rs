@@ -34,14 +34,14 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place, prepared: bool) -> Result
         Direction::Write => fresh.at(job.offset(slot)).fill(bytes),
     })?;
     let object = rig.create("io", job.bytes())?;
-    rig.store(&object.target, stored)?;
+    rig.store(&object, stored)?;
     let stream = (place == Place::Device).then(|| rig.runtime.create_stream()).transpose()?;
 
     let (slots, order) = (shuffled(job.blocks), job.access.order(job.blocks));
     let requests = |shift: usize| -> Vec<_> {
         let request = |&block: &usize| {
             let range = pool.range((slots[block] + shift) % job.blocks);
-            Request::new(direction, &object.target, job.offset(block), &pool.memory, range)
+            object.request(direction, job.offset(block), &pool.memory, range)
         };
         order.iter().map(request).collect()
     };
@@ -52,9 +52,9 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place, prepared: bool) -> Result
                time,
                measured: &mut Measurement,
                latencies: &mut Latencies| {
-        let (runtime, drives) = (&rig.runtime, &rig.drives);
+        let runtime = &rig.runtime;
         match &stream {
-            None => measured.time(drives, || {
+            None => measured.time(Some(rig), || {
                 repeat(
                     time,
                     1,
@@ -66,7 +66,7 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place, prepared: bool) -> Result
             Some(stream) if prepared => replay(rig, stream, requests, time, measured, latencies),
             Some(stream) => {
                 let submit = || runtime.submit_on(stream, requests);
-                measured.time(drives, || {
+                measured.time(Some(rig), || {
                     repeat(time, 2, latencies, submit, |batch| batch.wait().status())
                 })
             }
@@ -79,7 +79,7 @@ pub(super) fn round(rig: &Rig, job: Job, place: Place, prepared: bool) -> Result
 
     rig.phase("verifying");
     if direction == Direction::Write {
-        rig.verify(&object.target, job.block_bytes, |block| fresh.at(job.offset(slots[block])))?;
+        rig.verify(&object, job.block_bytes, |block| fresh.at(job.offset(slots[block])))?;
     } else {
         let mut blocks = vec![0; job.blocks];
         slots.iter().enumerate().for_each(|(block, &slot)| blocks[slot] = block);
@@ -112,7 +112,7 @@ fn replay(
     // SAFETY: the graph has no kernel but the batch's, which keeps what it uses.
     let start = || unsafe { graph.replay(stream) }.map(|()| runs.next().unwrap_or_default());
     let finish = |run| prepared.wait(run, Duration::MAX)?.status();
-    let repeated = measured.time(&rig.drives, || repeat(time, 2, latencies, start, finish));
+    let repeated = measured.time(Some(rig), || repeat(time, 2, latencies, start, finish));
     repeated.and(prepared.close(Duration::MAX))
 }
 

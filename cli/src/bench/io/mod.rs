@@ -12,7 +12,7 @@ use tutti::{ByteSize, Code, Direction};
 use super::measure::Measurement;
 use super::pool::Place;
 use super::report::Report;
-use super::rig::{Destination, Needs, Rig, Storage};
+use super::rig::{Destination, Needs, Overwrite, Rig, Storage};
 use super::up_to;
 use crate::failure::{Failure, Outcome};
 use rival::Rival;
@@ -65,6 +65,9 @@ pub(crate) struct Io {
     #[command(flatten)]
     #[serde(flatten)]
     destination: Destination,
+    #[command(flatten)]
+    #[serde(flatten)]
+    overwrite: Overwrite,
     /// The direction and order [default: randread, or read in batches]
     #[arg(long, value_enum)]
     rw: Option<Access>,
@@ -74,7 +77,7 @@ pub(crate) struct Io {
     /// Requests in flight on each thread [default: 64]
     #[arg(long, value_parser = up_to::<usize>(4096))]
     depth: Option<usize>,
-    /// Threads, each with its own queue and object [default: 1]
+    /// Threads, each with its own queue and object [default: 1, or one for each --overwrite]
     #[arg(long, value_parser = up_to::<usize>(256))]
     threads: Option<usize>,
     /// Bytes stored, over all threads
@@ -151,6 +154,7 @@ impl Io {
             stored_bytes: stored_bytes.saturating_add(rival_bytes),
             host_bytes: host_bytes.saturating_add(rival_bytes),
             destination: Some(&self.destination),
+            overwrite: &self.overwrite.overwrite,
             // The runtime keeps one queue for itself.
             queues: (threads >= QUEUES_MIN).then_some(threads + 1),
             stripe_unit: None,
@@ -200,7 +204,7 @@ impl Io {
         self.batch |= on_gpu;
         if !self.batch {
             self.depth.get_or_insert(64);
-            self.threads.get_or_insert(1);
+            self.threads.get_or_insert(self.overwrite.overwrite.len().max(1));
         } else if self.depth.or(self.threads).is_some() {
             let cause = "a batch is spread by the runtime; leave out --depth and --threads";
             return Err(Failure::Usage(cause.into()));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tutti::{Direction, Queue, Request, Result};
+use tutti::{Direction, Queue, Result};
 
 use super::Job;
 use super::rival::Written;
@@ -65,7 +65,7 @@ pub(super) fn round(
             rig.phase("warming up");
             signals.sleep(job.warm_up, || true)?;
             rig.phase("measuring");
-            measured.time(&rig.drives, || {
+            measured.time(Some(rig), || {
                 signals.measuring.store(true, Relaxed);
                 let sleep =
                     || signals.sleep(job.measure, || signals.counting.load(Relaxed) == threads);
@@ -111,7 +111,7 @@ impl<'a> Worker<'a> {
     fn new(rig: &'a Rig, job: Job, depth: usize) -> Result<Self> {
         let (stored, fresh) = (Pattern::random(), Pattern::random());
         let object = rig.create("io", job.bytes())?;
-        rig.store(&object.target, stored)?;
+        rig.store(&object, stored)?;
         let mut pool = Pool::new(&rig.runtime, Place::Host, depth, job.block_bytes)?;
         pool.fill(|slot, bytes| match job.access.direction() {
             Direction::Read => bytes.fill(POISON),
@@ -177,9 +177,9 @@ impl<'a> Worker<'a> {
         self.requests[tag] = (block, now);
         let direction = self.job.access.direction();
         let slot = if direction == Direction::Read { tag } else { self.source_slot(block) };
-        let (target, offset, pool) = (&self.object.target, self.job.offset(block), &self.pool);
+        let (offset, pool) = (self.job.offset(block), &self.pool);
         queue.push(
-            Request::new(direction, target, offset, &pool.memory, pool.range(slot)),
+            self.object.request(direction, offset, &pool.memory, pool.range(slot)),
             tag as u64,
         )
     }
@@ -196,7 +196,7 @@ impl<'a> Worker<'a> {
             Direction::Write if self.wrapped => written.fill(true),
             Direction::Write => self.order[..self.cursor].iter().for_each(|&b| written[b] = true),
         }
-        self.rig.verify(target, job.block_bytes, |block| match written[block] {
+        self.rig.verify(&self.object, job.block_bytes, |block| match written[block] {
             true => self.fresh.at(job.offset(self.source_slot(block))),
             false => self.stored.at(job.offset(block)),
         })

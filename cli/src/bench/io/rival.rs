@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use tutti::{MemoryKind, Request, Result};
+use tutti::{Direction, MemoryKind, Result};
 
 use crate::bench::data::Pattern;
 use crate::bench::measure::{Extra, Measurement};
@@ -44,11 +44,12 @@ impl Rival {
         round: impl FnOnce(&Written) -> Result<Measurement>,
     ) -> Result<Measurement> {
         let (object, pattern) = (rig.create("rival", BYTES)?, Pattern::random());
-        rig.store(&object.target, Pattern::random())?;
+        rig.store(&object, Pattern::random())?;
         let mut memory = rig.runtime.allocate(BYTES, MemoryKind::Host)?;
         pattern.at(0).fill(memory.bytes_mut()?);
         let request = |at: usize| {
-            let write = Request::write(&object.target, at as u64, &memory, at..at + REQUEST_BYTES);
+            let write =
+                object.request(Direction::Write, at as u64, &memory, at..at + REQUEST_BYTES);
             if self == Self::Background { write.in_background() } else { write }
         };
         let requests: Vec<_> = (0..BYTES).step_by(REQUEST_BYTES).map(request).collect();
@@ -70,9 +71,7 @@ impl Rival {
             stop.store(true, Relaxed);
             join(writer).and(measured)
         })?;
-        rig.verify(&object.target, REQUEST_BYTES, |block| {
-            pattern.at((block * REQUEST_BYTES) as u64)
-        })?;
+        rig.verify(&object, REQUEST_BYTES, |block| pattern.at((block * REQUEST_BYTES) as u64))?;
         Ok(measured)
     }
 }

@@ -65,7 +65,7 @@ impl<'a> Cache<'a> {
         let chunks = (0..shape.chunks).map(create).collect::<Result<Vec<_>>>()?;
         let contents: Vec<_> = chunks.iter().map(|_| Pattern::random()).collect();
         for (chunk, &pattern) in chunks.iter().zip(&contents).take(shape.hits) {
-            rig.store(&chunk.target, pattern)?;
+            rig.store(&chunk, pattern)?;
         }
         Ok(Self { rig, shape, chunks, contents, pool, tenants: shuffled(shape.tensors()) })
     }
@@ -106,8 +106,7 @@ impl<'a> Cache<'a> {
         })?;
         let tensor_bytes = self.shape.tensor_bytes;
         self.chunks.iter().zip(&self.contents).skip(self.shape.hits).try_for_each(|(chunk, all)| {
-            self.rig
-                .verify(&chunk.target, tensor_bytes, |index| all.at((index * tensor_bytes) as u64))
+            self.rig.verify(chunk, tensor_bytes, |index| all.at((index * tensor_bytes) as u64))
         })
     }
 }

@@ -134,7 +134,7 @@ impl Kv {
             cache.prepare()?;
             let layers = cache.layers();
             let run = || pipeline.run(&rig.runtime, &layers, compute);
-            let timings = measured.time(&rig.drives, run)?;
+            let timings = measured.time(Some(rig), run)?;
             if verify {
                 rig.phase("verifying");
                 cache.verify()?;

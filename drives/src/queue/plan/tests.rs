@@ -7,7 +7,8 @@ const PAGES: Alignment = Alignment { block: 4096, memory: 4096, page: 4096, run:
 
 fn piece(direction: Direction, offset: u64, address: usize, length: usize) -> Piece {
     let (request, drive, file, failures) = (0, 0, 0, 0);
-    Piece { request, drive, file, alignment: PAGES, direction, offset, address, length, failures }
+    let (alignment, limit) = (PAGES, u64::MAX);
+    Piece { request, drive, file, alignment, direction, offset, address, length, limit, failures }
 }
 
 fn commands(pieces: &mut [Piece], file_size: u64) -> Vec<(Route, Range<u64>)> {
@@ -23,6 +24,13 @@ fn shuffled_neighbours_merge_up_to_the_command_limit() {
     Rng::with_seed(1).shuffle(&mut pieces);
     let expected = [(Route::Direct, 0..1 << 20), (Route::Direct, 1 << 20..40 * 32768)];
     assert_eq!(commands(&mut pieces, 0), expected);
+}
+
+#[test]
+fn neighbours_do_not_merge_across_an_extents_end() {
+    let block = |(n, limit): (u64, _)| Piece { limit, ..piece(Direction::Read, n * 4096, 0, 4096) };
+    let expected = [(Route::Direct, 0..8192), (Route::Direct, 8192..12288)];
+    assert_eq!(commands(&mut [(0, 8192), (1, 8192), (2, 65536)].map(block), 0), expected);
 }
 
 #[test]

@@ -206,6 +206,7 @@ impl<D: Disk> Shards<D> {
         let block = |run: &&[Move]| {
             let (spot, first) = run[0];
             Block {
+                drive: spot.drive,
                 file: self.shard(spot.drive).file(spot.part),
                 offset: geometry.bytes(spot.sector),
                 bytes: first * geometry.sector..(first + run.len()) * geometry.sector,

@@ -58,6 +58,11 @@ impl DataPathFactory for ErasureNvme {
                 "is `cufile`, which would pass bytes that nothing has verified; write `auto`";
             return Err(check.invalid("io_engine", fault));
         }
+        if config.uses_passthrough() {
+            let fault =
+                "is `passthrough`, which cannot write this backend's sparse files; write `auto`";
+            return Err(check.invalid("io_engine", fault));
+        }
         config.check(check)
     }
 

@@ -86,10 +86,8 @@ impl Disk for Directories {
         memory: &mut Pages,
         blocks: &[Block<'_, ShardFile>],
     ) -> Result<Vec<Result<()>>> {
-        let blocks = blocks.iter().map(|Block { file, offset, bytes }| tutti_drives::Block {
-            file,
-            offset: *offset,
-            bytes: bytes.clone(),
+        let blocks = blocks.iter().map(|Block { drive, file, offset, bytes }| {
+            tutti_drives::Block { drive: *drive, file, offset: *offset, bytes: bytes.clone() }
         });
         port.run(direction, memory, &blocks.collect::<Vec<_>>())
     }

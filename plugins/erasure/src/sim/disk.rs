@@ -233,7 +233,7 @@ impl Disk for SimDisk {
         memory: &mut Pages,
         blocks: &[Block<'_, SimFile>],
     ) -> Result<Vec<Result<()>>> {
-        let transfer = |Block { file, offset, bytes }: &Block<'_, SimFile>| {
+        let transfer = |Block { file, offset, bytes, .. }: &Block<'_, SimFile>| {
             let mut world = file.disk.world();
             let sectors = memory[bytes.clone()].chunks_mut(SECTOR_BYTES);
             (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tutti_daemon_protocol::Endpoint;
 use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, NvmeSelectionMode};
-use tutti_drives::DRIVES_MAX;
+use tutti_drives::{DRIVES_MAX, sysfs};
 use tutti_sdk::Result;
 use tutti_sdk::config::{Check, Empty};
 
@@ -27,12 +27,16 @@ pub(super) struct Provider {
     pub(super) endpoint: Option<String>,
     pub(super) paths: Option<Vec<PathBuf>>,
     pub(super) create: Option<bool>,
+    pub(super) pci_addrs: Option<Vec<String>>,
+    pub(super) namespace_id: Option<u32>,
+    pub(super) claim: Option<Vec<String>>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum ProviderType {
     Directory,
+    Block,
     NvmeService,
 }
 
@@ -70,9 +74,60 @@ fn check_count(drives: usize, check: &Check, key: &str) -> Result<()> {
     Err(check.invalid(key, format!("has {drives} drives; list at most {DRIVES_MAX}")))
 }
 
+fn check_paths(paths: &mut [PathBuf], what: &str, check: &Check) -> Result<usize> {
+    if paths.is_empty() {
+        return Err(check.invalid("provider.paths", format!("is empty; list a {what} per drive")));
+    }
+    check_count(paths.len(), check, "provider.paths")?;
+    let mut seen = HashMap::new();
+    for (index, path) in paths.iter_mut().enumerate() {
+        let key = format!("provider.paths[{index}]");
+        if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
+            return Err(
+                check.invalid(&key, format!("is empty or has a NUL; write a {what}'s path"))
+            );
+        }
+        *path = check.absolute(&key, path)?.components().collect();
+        if let Some(first) = seen.insert(path.clone(), index) {
+            let fault = format!("repeats `paths[{first}]`; give each drive its own {what}");
+            return Err(check.invalid(&key, fault));
+        }
+    }
+    Ok(paths.len())
+}
+
+fn check_addresses(addresses: &mut [String], check: &Check) -> Result<usize> {
+    if addresses.is_empty() {
+        return Err(check.invalid("provider.pci_addrs", "is empty; list an address per drive"));
+    }
+    check_count(addresses.len(), check, "provider.pci_addrs")?;
+    let mut seen = HashMap::new();
+    for (index, address) in addresses.iter_mut().enumerate() {
+        let key = format!("provider.pci_addrs[{index}]");
+        *address = sysfs::pci_address(address.trim()).ok_or_else(|| {
+            check.invalid(&key, "is no PCI address; write it as `lspci -D` does: 0000:3b:00.0")
+        })?;
+        if let Some(first) = seen.insert(address.clone(), index) {
+            return Err(
+                check.invalid(&key, format!("repeats `pci_addrs[{first}]`; list each once"))
+            );
+        }
+    }
+    Ok(addresses.len())
+}
+
 impl Config {
     pub(super) fn check(&mut self, check: &mut Check) -> Result<()> {
+        let Provider { kind, pci_addrs, namespace_id, claim, .. } = &self.provider;
+        for (key, present) in [
+            ("pci_addrs", pci_addrs.is_some()),
+            ("namespace_id", namespace_id.is_some()),
+            ("claim", claim.is_some()),
+        ] {
+            forbid(present && *kind != ProviderType::Block, check, key, "block")?;
+        }
         let drives = match self.provider.kind {
+            ProviderType::Block => self.check_block(check)?,
             ProviderType::Directory => self.check_directory(check)?,
             ProviderType::NvmeService => self.check_service(check)?,
         };
@@ -106,26 +161,34 @@ impl Config {
     }
 
     fn check_directory(&mut self, check: &mut Check) -> Result<usize> {
-        let Provider { endpoint, paths, create, .. } = &mut self.provider;
-        forbid(endpoint.is_some(), check, "endpoint", "nvme-service")?;
-        create.get_or_insert(false);
-        let paths = required(paths.as_mut(), check, "provider", "paths")?;
-        if paths.is_empty() {
-            return Err(check.invalid("provider.paths", "is empty; list a directory per drive"));
-        }
-        check_count(paths.len(), check, "provider.paths")?;
-        let mut seen = HashMap::new();
-        for (index, path) in paths.iter_mut().enumerate() {
-            let key = format!("provider.paths[{index}]");
-            if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
-                return Err(check.invalid(&key, "is empty or has a NUL; write a directory's path"));
+        self.check_unleased(check)?;
+        self.provider.create.get_or_insert(false);
+        let paths = required(self.provider.paths.as_mut(), check, "provider", "paths")?;
+        check_paths(paths, "directory", check)
+    }
+
+    fn check_block(&mut self, check: &mut Check) -> Result<usize> {
+        self.check_unleased(check)?;
+        let Provider { paths, create, pci_addrs, namespace_id, .. } = &mut self.provider;
+        forbid(create.is_some(), check, "create", "directory")?;
+        match (paths, pci_addrs, *namespace_id) {
+            (Some(paths), None, None) => check_paths(paths, "device", check),
+            (Some(_), None, Some(_)) => Err(check
+                .invalid("provider.namespace_id", "goes with `pci_addrs`, not `paths`; remove it")),
+            (None, Some(_), Some(0)) => {
+                Err(check.invalid("provider.namespace_id", "is 0; namespaces count from 1"))
             }
-            *path = check.absolute(&key, path)?.components().collect();
-            if let Some(first) = seen.insert(path.clone(), index) {
-                let fault = format!("repeats `paths[{first}]`; give each drive its own directory");
-                return Err(check.invalid(&key, fault));
+            (None, Some(addresses), _) => {
+                namespace_id.get_or_insert(1);
+                check_addresses(addresses, check)
             }
+            _ => Err(check.invalid("provider", "write exactly one of `paths` and `pci_addrs`")),
         }
+    }
+
+    /// The rules of providers that list their drives themselves.
+    fn check_unleased(&mut self, check: &mut Check) -> Result<()> {
+        forbid(self.provider.endpoint.is_some(), check, "endpoint", "nvme-service")?;
         let allocation = self.allocation.get_or_insert_default();
         allocation.queues_per_controller.get_or_insert(QUEUES_DEFAULT);
         for (key, present) in [
@@ -133,10 +196,10 @@ impl Config {
             ("allocation.device_ids", allocation.device_ids.is_some()),
         ] {
             if present {
-                check.note(key, "has no effect, as `provider.paths` lists the drives");
+                check.note(key, "has no effect, as `provider` lists the drives");
             }
         }
-        Ok(paths.len())
+        Ok(())
     }
 
     fn check_service(&mut self, check: &Check) -> Result<usize> {

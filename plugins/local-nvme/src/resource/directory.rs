@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use tutti_drives::{DataPathSlice, DataPathView, ResolverSlice, ResolverView};
+use tutti_drives::ResolverSlice;
 use tutti_sdk::{Code, Error, ResourceContext, Result};
 
 use super::{Config, Nvme};
@@ -23,8 +23,7 @@ fn grant_making<'a>(
     context: &ResourceContext,
     made: &mut Vec<&'a Path>,
 ) -> Result<Nvme> {
-    let (mut names, mut queues) = (Vec::new(), Vec::new());
-    let mut seen = HashMap::new();
+    let (mut names, mut seen) = (Vec::new(), HashMap::new());
     for (index, path) in config.provider.paths.iter().flatten().enumerate() {
         let drive = format!("drive {index} ({})", path.display());
         if config.provider.create == Some(true) {
@@ -54,10 +53,8 @@ fn grant_making<'a>(
             Err(error) => return Err(Error::io(format!("cannot reach {drive}"), &error)),
         };
         names.push(ResolverSlice::directory(path.clone(), missing));
-        queues.push(DataPathSlice::directory(config.queues() as u32, missing));
     }
-    let (resolver, datapath) = (ResolverView { slices: names }, DataPathView { slices: queues });
-    Ok(Nvme { resolver, datapath, _lease: None })
+    Ok(Nvme::unleased(names, config.queues() as u32))
 }
 
 /// Makes `path` and its parents durably, since flushing an object syncs nothing above its drive.

@@ -1,12 +1,13 @@
 //! The `nvme` resource: drives, from one of several providers.
 
+mod block;
 mod config;
 mod directory;
 mod service;
 
 use config::{Config, ProviderType};
 use tutti_daemon_protocol::Lease;
-use tutti_drives::{DataPathView, ResolverView};
+use tutti_drives::{DataPathSlice, DataPathView, ResolverSlice, ResolverView};
 use tutti_sdk::config::Check;
 use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFactory, Result};
 
@@ -16,6 +17,14 @@ pub(crate) struct Nvme {
     datapath: DataPathView,
     /// Released by the drop. That cannot fail a shutdown: a daemon that is away reaps it later.
     _lease: Option<Lease>,
+}
+
+impl Nvme {
+    fn unleased(slices: Vec<ResolverSlice>, queues: u32) -> Self {
+        let queues = slices.iter().map(|slice| DataPathSlice::of(slice, queues)).collect();
+        let (resolver, datapath) = (ResolverView { slices }, DataPathView { slices: queues });
+        Self { resolver, datapath, _lease: None }
+    }
 }
 
 impl ResourceFactory for Nvme {
@@ -29,6 +38,7 @@ impl ResourceFactory for Nvme {
     fn build(config: Config, context: &ResourceContext) -> Result<Self> {
         match config.provider.kind {
             ProviderType::Directory => directory::grant(&config, context),
+            ProviderType::Block => block::grant(&config),
             ProviderType::NvmeService => service::grant(&config, context),
         }
     }

@@ -32,10 +32,10 @@ fn views(slice: &NvmeSlice) -> (ResolverSlice, DataPathSlice) {
     }
     let mut names = ResolverSlice::directory(slice.backing_mount_path.clone().into(), missing);
     names.view_path = slice.view_path.clone().into();
-    let mut queues = DataPathSlice::directory(slice.granted_queues, missing);
     if slice.kind() == DriveKind::Pci {
-        (names.kind, queues.kind) = (SliceKind::Pci, SliceKind::Pci);
+        names.kind = SliceKind::Pci;
     }
+    let queues = DataPathSlice::of(&names, slice.granted_queues);
     (names, queues)
 }
 

@@ -8,7 +8,7 @@ use tutti_sdk::Result;
 const THREADS_MAX: usize = 32;
 
 /// Runs `work` for every drive at once, and gives the failure of the first drive that had one.
-pub(crate) fn on_each(drives: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+pub fn on_each(drives: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     let next = AtomicUsize::new(0);
     let take_turns = || {
         let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
@@ -30,6 +30,6 @@ pub(crate) fn on_each(drives: usize, work: impl Fn(usize) -> Result<()> + Sync) 
 }
 
 /// Puts the drive's number in front of an error.
-pub(crate) fn on_drive(drive: usize) -> impl Fn(tutti_sdk::Error) -> tutti_sdk::Error {
+pub fn on_drive(drive: usize) -> impl Fn(tutti_sdk::Error) -> tutti_sdk::Error {
     move |error| error.context(format_args!("drive {drive}"))
 }

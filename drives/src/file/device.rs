@@ -1,0 +1,101 @@
+//! A block device that this runtime has for itself.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{self, FallocateFlags, OFlags};
+use rustix::io::{Errno, pread, pwrite, retry_on_intr};
+use tutti_sdk::{Code, Error, Result};
+
+use super::handle::Descriptor;
+use super::open::Opened;
+use super::{File, Files, space};
+use crate::sys::LockFd;
+use crate::{Directory, Pages, ResolverSlice};
+
+/// A block device, open for direct I/O. While it is, the kernel lets nothing mount or hold it.
+pub struct Device(Arc<File>);
+
+impl Device {
+    /// Fails if the device or a partition of it is mounted, swapped to, or held by anything else.
+    pub fn claim(path: &Path, files: &Arc<Files>) -> Result<Self> {
+        let failed = |error: io::Error| match error.raw_os_error() {
+            Some(libc::EBUSY) => Code::Busy.error(format!(
+                "{} is mounted, or held by RAID, LVM, swap or another program; find the holder \
+                 with `lsblk` and `fuser`, and release the drive",
+                path.display()
+            )),
+            _ => Error::io(format_args!("cannot open {}", path.display()), &error),
+        };
+        let real = path.canonicalize().map_err(failed)?;
+        let folder = ResolverSlice::directory(real.parent().unwrap_or(&real).into(), false);
+        let name = real.file_name().unwrap_or_default().to_string_lossy();
+        let place = Directory::open_for(&folder, files)?.place(&name)?;
+        let open = || place.open(OFlags::RDWR | OFlags::EXCL | OFlags::DIRECT);
+        let opened = LockFd::new(open).map(Descriptor::Private).and_then(Opened::device);
+        Ok(Self(File::new(files, opened.map_err(failed)?, place)))
+    }
+
+    /// The device as one file of a [`Layout`](crate::Layout).
+    pub fn file(&self) -> &Arc<File> {
+        &self.0
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.known_size()
+    }
+
+    /// Reads whole blocks. The result starts with them.
+    pub fn read(&self, bytes: Range<u64>) -> Result<Pages> {
+        let (mut pages, length) = (Pages::default(), (bytes.end - bytes.start) as usize);
+        pages.fit(length)?;
+        let handle = self.0.handle()?;
+        let read = retry_on_intr(|| pread(&handle, &mut pages[..length], bytes.start));
+        self.expect_whole("read", read, length).map(|()| pages)
+    }
+
+    /// Writes part of one page, and keeps the rest of it.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let page = u64::from(self.0.alignment.page);
+        let start = offset / page * page;
+        let (_lock, handle) = (self.0.lock(start..start + page)?, self.0.handle()?);
+        let mut whole = self.read(start..start + page)?;
+        let whole = &mut whole[..page as usize];
+        whole[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+        self.expect_whole("write", retry_on_intr(|| pwrite(&handle, whole, start)), whole.len())
+    }
+
+    fn expect_whole(&self, verb: &str, moved: Result<usize, Errno>, length: usize) -> Result<()> {
+        match moved.map_err(|error| self.0.error(verb, error))? {
+            moved if moved == length => Ok(()),
+            _ => Err(self.0.error(verb, ErrorKind::UnexpectedEof)),
+        }
+    }
+
+    /// Makes `bytes` read as zeros, and lets the drive unmap their whole pages if it can.
+    pub fn zero(&self, bytes: Range<u64>) -> Result<()> {
+        let [head, pages, tail] = space::split(bytes, self.0.alignment.page.into());
+        for part in [head, tail].into_iter().filter(|part| !part.is_empty()) {
+            self.write(part.start, &vec![0; (part.end - part.start) as usize])?;
+        }
+        if pages.is_empty() {
+            return Ok(());
+        }
+        let handle = self.0.handle()?;
+        let zero = |how: FallocateFlags| {
+            let (how, length) = (how | FallocateFlags::KEEP_SIZE, pages.end - pages.start);
+            retry_on_intr(|| fs::fallocate(handle.as_fd(), how, pages.start, length))
+        };
+        let zeroed = zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE));
+        zeroed.map_err(|error| self.0.error("zero part of", error))
+    }
+
+    /// Makes completed writes durable. After a failure, it fails for as long as the device is open.
+    pub fn flush(&self) -> Result<()> {
+        self.0.flush()
+    }
+}

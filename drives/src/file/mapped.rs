@@ -1,0 +1,235 @@
+//! A file whose bytes move by NVMe commands, past its filesystem.
+//!
+//! Its descriptor is read-only, so that it can carry a [`Lease`]. Whatever changes its layout goes
+//! through the filesystem on a passing descriptor, for which the commands of every process make way.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use rustix::fs::{self, Advice, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
+use rustix::io::retry_on_intr;
+use rustix_futex_sync::Mutex;
+use tutti_sdk::{Code, Direction, Result};
+
+use super::handle::Descriptor;
+use super::{File, Handle, space};
+use crate::passthrough::{Grip, Lease, Map, OR_AUTO, Volume, Volumes};
+use crate::sys::{self, LockFd};
+
+pub(crate) struct Mapped {
+    pub(crate) volume: Arc<Volume>,
+    /// The layout as last seen. It guides planning, but only a [`Grip`] may place a command.
+    map: ArcSwap<Map>,
+    /// Held while the file is mapped. It has the fault that stops I/O until the next open.
+    verdict: Mutex<Result<()>>,
+    /// How many of this runtime's own calls are changing the file.
+    rewriters: AtomicUsize,
+    is_modified: AtomicBool,
+}
+
+impl Mapped {
+    /// Where a command that starts at `offset` must end: with its extent, or at the drive's limit.
+    pub(crate) fn limit(&self, offset: u64) -> u64 {
+        let window = (offset | (self.volume.command_bytes - 1)) + 1;
+        let run = self.map.load().locate(offset);
+        run.map_or(window, |run| window.min(offset + (run.end - run.start)))
+    }
+}
+
+impl File {
+    /// Puts the file under passthrough, or checks it again after another open.
+    pub(crate) fn map(self: &Arc<Self>, volumes: &Volumes) -> Result<()> {
+        let mut is_blank = self.is_blank.lock();
+        let handle = self.handle()?;
+        let volume = volumes.of(handle.as_fd(), &self.table).map_err(self.in_passthrough())?;
+        if *is_blank {
+            let pages = 0..self.known_size();
+            let written =
+                self.reopen_for_writing(&handle).and_then(|fd| self.write_out(&fd, pages));
+            written.map_err(|error| self.error("write out", error))?;
+            *is_blank = false;
+        }
+        let map = self.survey(&handle, &volume)?;
+        let mapped = self.mapped.get_or_init(|| {
+            Box::new(Mapped {
+                volume,
+                map: ArcSwap::default(),
+                verdict: Mutex::new(Ok(())),
+                rewriters: AtomicUsize::new(0),
+                is_modified: AtomicBool::new(false),
+            })
+        });
+        let mut verdict = mapped.verdict.lock();
+        mapped.map.store(map);
+        *verdict = Ok(());
+        drop(verdict);
+        self.table.has_mapped_files.store(true, Relaxed);
+        self.leasable(handle).map(drop).map_err(|error| self.error("reopen", error))
+    }
+
+    fn in_passthrough(&self) -> impl Fn(tutti_sdk::Error) -> tutti_sdk::Error {
+        |error| error.context(format_args!("cannot use passthrough on {}", self.place()))
+    }
+
+    fn survey(&self, file: &impl AsFd, volume: &Volume) -> Result<Arc<Map>> {
+        if self.is_device {
+            return Ok(Arc::new(Map::whole(self.known_size().min(volume.size()))));
+        }
+        let size = fs::fstat(file).map_err(|error| self.error("stat", error))?.st_size as u64;
+        let extents = sys::extents(file.as_fd(), size).map_err(|error| self.error("map", error))?;
+        let block = volume.block_bytes.max(self.alignment.block.into());
+        let map = Map::new(&extents, size, block, volume.size()).map_err(self.in_passthrough())?;
+        if u64::from(self.alignment.block) < volume.block_bytes {
+            let fault = format!("it refuses O_DIRECT; turn data journalling off, {OR_AUTO}");
+            return Err(self.in_passthrough()(Code::Unsupported.error(fault)));
+        }
+        self.known_size.store(size, Relaxed);
+        Ok(Arc::new(map))
+    }
+
+    /// Replaces an ordinary descriptor of a mapped file with one that can carry a lease.
+    pub(crate) fn leasable(self: &Arc<Self>, handle: Arc<Handle>) -> io::Result<Arc<Handle>> {
+        let kind = self.mapped.get().and_then(|mapped| mapped.volume.lease);
+        let Some(kind) = kind.filter(|_| handle.lease().is_none()) else { return Ok(handle) };
+        let open = || LockFd::new(|| handle.reopen(OFlags::RDONLY));
+        let lease = Lease::new(self.table.with_descriptor(open)?, kind)?;
+        let _name = self.name.lock();
+        if let Some(other) = self.handle.load_full().filter(|other| other.lease().is_some()) {
+            return Ok(other);
+        }
+        let leasable = Handle::new(Descriptor::Leasable(lease), &self.table, Arc::downgrade(self));
+        self.handle.store(Some(leasable.clone()));
+        Ok(leasable)
+    }
+
+    /// Holds the layout still for one command, on a [leasable](Self::leasable) descriptor. `None`
+    /// means that someone else has the file for now.
+    pub(crate) fn grip(
+        &self,
+        mapped: &Mapped,
+        handle: &Handle,
+        direction: Direction,
+    ) -> Result<Option<Grip>> {
+        if self.is_device {
+            return Ok(Some(Grip::fixed(mapped.map.load_full())));
+        }
+        if mapped.rewriters.load(Relaxed) > 0 {
+            return Ok(None);
+        }
+        if direction == Direction::Write && !mapped.is_modified.load(Relaxed) {
+            mapped.is_modified.store(true, Relaxed);
+        }
+        let lease = handle.lease().expect("the descriptor is leasable");
+        let mut is_described = false;
+        let grip = lease.grip(|| {
+            is_described = true;
+            self.survey_again(mapped, handle)
+        });
+        grip.map_err(|error| if is_described { error } else { self.in_passthrough()(error) })
+    }
+
+    fn survey_again(&self, mapped: &Mapped, handle: &Handle) -> Result<Arc<Map>> {
+        let mut verdict = mapped.verdict.lock();
+        verdict.clone()?;
+        let map = self.survey(handle, &mapped.volume).and_then(|map| {
+            let Some(offset) = map.first_move(&mapped.map.load()) else { return Ok(map) };
+            Err(self.in_passthrough()(Code::DataLoss.error(format!(
+                "its extent at byte {offset} was moved from outside while it was open; check its \
+                 contents, and open it again"
+            ))))
+        });
+        match &map {
+            Ok(map) => mapped.map.store(map.clone()),
+            Err(error) if error.code() == Code::DataLoss => *verdict = Err(error.clone()),
+            Err(_) => {}
+        }
+        map
+    }
+
+    /// The body of [`resize`](Self::resize). The size grows only over blocks that are written.
+    pub(super) fn resize_mapped(self: &Arc<Self>, mapped: &Mapped, size: u64) -> Result<()> {
+        self.rewrite(mapped, "resize", |fd| {
+            let old = fs::fstat(fd)?.st_size as u64;
+            if size <= old {
+                return Ok(retry_on_intr(|| fs::ftruncate(fd, size))?);
+            }
+            let grown = space::reserve_ahead(fd, old..size);
+            let grown = grown.and_then(|()| self.write_out(fd, old..size));
+            grown.inspect_err(|_| _ = fs::ftruncate(fd, old))
+        })
+    }
+
+    /// The body of [`discard`](Self::discard). A hole could not be written again, so no space is freed.
+    pub(super) fn discard_mapped(
+        self: &Arc<Self>,
+        mapped: &Mapped,
+        bytes: Range<u64>,
+    ) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.rewrite(mapped, "discard part of", |fd| {
+            let size = fs::fstat(fd)?.st_size as u64;
+            self.write_out(fd, bytes.start.min(size)..bytes.end.min(size))
+        })
+    }
+
+    fn rewrite(
+        self: &Arc<Self>,
+        mapped: &Mapped,
+        verb: &str,
+        change: impl FnOnce(&LockFd) -> io::Result<()>,
+    ) -> Result<()> {
+        let handle = self.handle()?;
+        mapped.rewriters.fetch_add(1, Relaxed);
+        handle.lease().inspect(|lease| lease.let_go());
+        let opened = self.reopen_for_writing(&handle).map_err(|error| self.error(verb, error));
+        let result = opened.and_then(|fd| {
+            let mut verdict = mapped.verdict.lock();
+            let changed = change(&fd).map_err(|error| self.error(verb, error));
+            *verdict = self.survey(&fd, &mapped.volume).map(|map| mapped.map.store(map));
+            changed.and(verdict.clone())
+        });
+        mapped.rewriters.fetch_sub(1, Relaxed);
+        result
+    }
+
+    /// This waits until every lease on the file is given up.
+    fn reopen_for_writing(&self, handle: &Handle) -> io::Result<LockFd> {
+        let open = || -> io::Result<OwnedFd> { handle.reopen(OFlags::RDWR) };
+        self.table.with_descriptor(|| LockFd::new(open))
+    }
+
+    /// Writes zeros to `bytes` in order: whole pages directly, and the rest through the page cache.
+    fn write_out(&self, fd: &LockFd, bytes: Range<u64>) -> io::Result<()> {
+        let [head, pages, tail] = space::split(bytes, self.alignment.page.into());
+        // A reader may have cached a page that a command has changed since.
+        fs::fadvise(fd, 0, None, Advice::DontNeed)?;
+        let direct = if self.is_direct() { OFlags::DIRECT } else { OFlags::empty() };
+        for (part, flags) in [(head, OFlags::empty()), (pages, direct), (tail, OFlags::empty())] {
+            fs::fcntl_setfl(fd, flags)?;
+            space::write_zeros(fd.as_fd(), part)?;
+        }
+        Ok(())
+    }
+
+    /// Does for a flush what the filesystem would have, had it seen the writes.
+    pub(super) fn flush_mapped(&self, mapped: &Mapped, handle: &Handle) -> io::Result<()> {
+        if mapped.is_modified.swap(false, Relaxed) {
+            handle.lease().inspect(|lease| lease.drop_cached_pages());
+            touch(handle.as_fd());
+        }
+        mapped.volume.flush()
+    }
+}
+
+/// Backup tools go by the time of modification. It is no part of the data, so it may fail.
+fn touch(file: BorrowedFd<'_>) {
+    let time = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
+    let times = Timestamps { last_access: time(UTIME_OMIT), last_modification: time(UTIME_NOW) };
+    let _ = fs::futimens(file, &times);
+}

@@ -1,0 +1,28 @@
+//! The record at the start of each raw drive.
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::Record;
+
+/// It fits one sector, so a power cut leaves the old one or the new.
+pub(super) const LABEL_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Label {
+    /// The same on all drives of a target.
+    pub(super) id: String,
+    /// In its URI.
+    pub(super) number: usize,
+    pub(super) shard: usize,
+    pub(super) shards: usize,
+    /// 0 for a drive that is alone.
+    pub(super) unit: u64,
+    /// How much of the target is on each drive.
+    pub(super) bytes: u64,
+    /// Set once every drive of the target has a label. Until one has it, there is no data.
+    pub(super) ready: bool,
+}
+
+impl Record for Label {
+    const KIND: &'static str = "tutti-raw";
+}

@@ -1,0 +1,195 @@
+//! Which drives make which target. Labels decide, as device names change from boot to boot.
+
+use std::collections::BTreeMap;
+
+use tutti_drives::{Device, on_drive, on_each};
+use tutti_sdk::{Code, Error, Result};
+
+use super::contents::{self, Contents, Found};
+use super::label::Label;
+use crate::geometry::Geometry;
+use crate::record::{Record, new_id};
+
+/// No target reaches this much of either end of a drive. So its bytes never look like a signature.
+pub(super) const RESERVED_BYTES: u64 = 1 << 20;
+
+/// One target's drives.
+#[derive(Clone)]
+pub(super) struct Set {
+    pub(super) number: usize,
+    pub(super) geometry: Geometry,
+    pub(super) shard_bytes: u64,
+    /// For each shard, its drive's place in the config.
+    pub(super) drives: Vec<usize>,
+}
+
+/// Reads the labels, and labels the drives that are free. A refusal has written nothing.
+/// `unit_bytes` is `None` if each drive is alone.
+pub(super) fn assemble(
+    devices: &[Device],
+    unit_bytes: Option<u64>,
+    claims: &[String],
+) -> Result<Vec<Set>> {
+    let read = |(drive, device)| Found::on(device).map_err(on_drive(drive));
+    let found: Vec<_> = devices.iter().enumerate().map(read).collect::<Result<_>>()?;
+    let labels = decide(&found, unit_bytes, claims)?;
+    for ready in [false, true] {
+        on_each(devices.len(), |drive| {
+            let (device, label) = (&devices[drive], &labels[drive]);
+            let old = match &found[drive].contents {
+                Contents::Labelled(old) if old.id == label.id => Some(old),
+                _ => None,
+            };
+            if old.is_some_and(|old| old.ready || !ready) {
+                return Ok(());
+            }
+            if !ready && found[drive].contents != Contents::Blank {
+                tracing::warn!("erasing the ends of {}, which was claimed", found[drive].path);
+                device.zero(contents::tail(device))?;
+                device.zero(0..RESERVED_BYTES)?;
+            }
+            device.write(0, &Label { ready, ..label.clone() }.encode())?;
+            device.flush()
+        })?;
+    }
+    let mut sets = BTreeMap::new();
+    for (drive, &Label { number, shard, shards, unit, bytes, .. }) in labels.iter().enumerate() {
+        let unit_bytes = if unit == 0 { bytes } else { unit };
+        let geometry = Geometry { unit_bytes, shards: shards as u64, rotation: 0 };
+        let set = Set { number, geometry, shard_bytes: bytes, drives: vec![0; shards] };
+        sets.entry(number).or_insert(set).drives[shard] = drive;
+    }
+    Ok(sets.into_values().collect())
+}
+
+/// The label that each drive has, or is to get.
+fn decide(found: &[Found], unit_bytes: Option<u64>, claims: &[String]) -> Result<Vec<Label>> {
+    let is_claimed =
+        |drive: &Found| claims.iter().any(|claim| claim.trim().eq_ignore_ascii_case(&drive.token));
+    let is_in_use = |label: &Label| {
+        let is_ready = |other: &Label| other.id == label.id && other.ready;
+        found.iter().any(|one| matches!(&one.contents, Contents::Labelled(one) if is_ready(one)))
+    };
+    let mut foreign = Vec::new();
+    let kept = found.iter().map(|drive| match &drive.contents {
+        _ if is_claimed(drive) => None,
+        Contents::Labelled(label) if is_in_use(label) => Some(label),
+        Contents::Foreign(what) => {
+            foreign.push((drive, format!("{} holds {what}", drive.path)));
+            None
+        }
+        _ => None,
+    });
+    let kept: Vec<_> = kept.collect();
+    if !foreign.is_empty() {
+        let (drives, faults): (Vec<_>, Vec<_>) = foreign.into_iter().unzip();
+        return Err(refusal(Code::AlreadyExists, &faults.join(", "), "list other drives", drives));
+    }
+    let labelled =
+        || found.iter().zip(&kept).filter(|(_, label)| label.is_some()).map(|pair| pair.0);
+    let decided = match unit_bytes {
+        Some(unit_bytes) => striped(found, &kept, unit_bytes),
+        None => alone(found, &kept),
+    };
+    decided?.map_err(|(code, fault, remedy)| refusal(code, &fault, &remedy, labelled()))
+}
+
+/// A kind of error, its cause and its remedy, where labels disagree with each other or the config.
+type Mismatch = (Code, String, String);
+
+fn refusal<'a>(
+    code: Code,
+    fault: &str,
+    remedy: &str,
+    drives: impl IntoIterator<Item = &'a Found>,
+) -> Error {
+    let tokens: Vec<_> = drives.into_iter().map(|drive| drive.token.as_str()).collect();
+    let tokens = tokens.join(", ");
+    code.error(format!(
+        "{fault}; {remedy}, or lose the data with `claim: [{tokens}]` in `provider`"
+    ))
+}
+
+fn usable_bytes(drive: &Found) -> u64 {
+    (drive.size / RESERVED_BYTES - 2) * RESERVED_BYTES
+}
+
+fn check(drive: &Found, label: &Label, shards: usize, unit: u64) -> Result<(), Mismatch> {
+    let path = &drive.path;
+    let (code, fault, remedy) = if label.shards != shards || label.shard >= shards {
+        let (fault, remedy) = match label.shards {
+            1 => ("a target by itself".into(), "set `striped: false`"),
+            count => (format!("one of {count} striped drives"), "stripe over exactly those"),
+        };
+        (Code::InvalidArgument, format!("{path} is {fault}"), remedy.into())
+    } else if label.unit != unit {
+        let fault = format!("{path} has unit {}, but `stripe_unit` is {unit}", label.unit);
+        (Code::InvalidArgument, fault, format!("set it to {}", label.unit))
+    } else if label.bytes == 0 || label.bytes > usable_bytes(drive) {
+        let fault = format!("{path} is too short for the {} bytes in its label", label.bytes);
+        (Code::DataLoss, fault, "give it its size back".into())
+    } else {
+        return Ok(());
+    };
+    Err((code, fault, remedy))
+}
+
+fn striped(
+    found: &[Found],
+    kept: &[Option<&Label>],
+    unit: u64,
+) -> Result<Result<Vec<Label>, Mismatch>> {
+    let shards = found.len();
+    let Some((witness, first)) =
+        found.iter().zip(kept).find_map(|(one, label)| Some((one, (*label)?)))
+    else {
+        let bytes = found.iter().map(usable_bytes).min().unwrap_or(0) / unit * unit;
+        if bytes == 0 {
+            return Err(
+                Code::InvalidArgument.error("a drive is smaller than `stripe_unit`; lower it")
+            );
+        }
+        let label = Label { id: new_id()?, number: 0, shard: 0, shards, unit, bytes, ready: true };
+        return Ok(Ok((0..shards).map(|shard| Label { shard, ..label.clone() }).collect()));
+    };
+    let mut holders = BTreeMap::new();
+    let member = |(drive, label): (&'_ Found, &Option<&Label>)| {
+        label.map_or(Ok(()), |label| check(drive, label, shards, unit))?;
+        let fault = match label.filter(|label| (&label.id, label.bytes) == (&first.id, first.bytes))
+        {
+            None => format!("{} is not of the target that {} is of", drive.path, witness.path),
+            Some(label) => match holders.insert(label.shard, drive.path.clone()) {
+                None => return Ok(label.clone()),
+                Some(twin) => format!("{} is a copy of {twin}", drive.path),
+            },
+        };
+        Err((Code::DataLoss, fault, "list the target's own drives".into()))
+    };
+    Ok(check(witness, first, shards, unit)
+        .and_then(|()| found.iter().zip(kept).map(member).collect()))
+}
+
+fn alone(found: &[Found], kept: &[Option<&Label>]) -> Result<Result<Vec<Label>, Mismatch>> {
+    let mut holders = BTreeMap::new();
+    for (drive, label) in found.iter().zip(kept).filter_map(|(one, label)| Some((one, (*label)?))) {
+        if let Err(mismatch) = check(drive, label, 1, 0) {
+            return Ok(Err(mismatch));
+        }
+        if let Some(twin) = holders.insert(label.number, &drive.path) {
+            let fault = format!("{twin} and {} are both target {}", drive.path, label.number);
+            return Ok(Err((Code::InvalidArgument, fault, "list only one of them".into())));
+        }
+    }
+    let mut free = (0..).filter(|number| !holders.contains_key(number));
+    let label = |(drive, label): (&Found, &Option<&Label>)| match label {
+        Some(label) => Ok((*label).clone()),
+        None => {
+            let (number, bytes) = (free.next().unwrap_or_default(), usable_bytes(drive));
+            Ok(Label { id: new_id()?, number, shard: 0, shards: 1, unit: 0, bytes, ready: true })
+        }
+    };
+    found.iter().zip(kept).map(label).collect::<Result<_>>().map(Ok)
+}
+
+#[cfg(test)]
+mod tests;

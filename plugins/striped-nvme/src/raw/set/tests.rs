@@ -1,0 +1,80 @@
+use super::*;
+
+const UNIT: Option<u64> = Some(4096);
+
+fn drives(contents: impl IntoIterator<Item = Contents>) -> Vec<Found> {
+    let found = |(contents, n)| Found {
+        path: format!("/dev/d{n}"),
+        size: 8 << 20,
+        contents,
+        token: format!("erase-{n}"),
+    };
+    contents.into_iter().zip(0..).map(found).collect()
+}
+
+fn new_labels<const N: usize>(unit: Option<u64>) -> [Label; N] {
+    decide(&drives(vec![Contents::Blank; N]), unit, &[]).unwrap().try_into().unwrap()
+}
+
+fn labelled(labels: &[&Label]) -> Vec<Found> {
+    drives(labels.iter().map(|&label| Contents::Labelled(label.clone())))
+}
+
+#[track_caller]
+fn refused(found: &[Found], unit: Option<u64>, cause: &str) {
+    let error = decide(found, unit, &[]).unwrap_err();
+    assert!(error.message().contains(cause), "{error}");
+}
+
+#[test]
+fn labels_and_not_the_list_give_the_order() {
+    let [a, b, c] = new_labels(UNIT);
+    assert_eq!((a.bytes, c.shard), (6 << 20, 2));
+    assert_eq!(decide(&labelled(&[&c, &a, &b]), UNIT, &[]).unwrap(), [c, a, b]);
+
+    let [_, second] = new_labels(None);
+    let found = drives([Contents::Labelled(second), Contents::Blank, Contents::Blank]);
+    let numbers: Vec<_> = decide(&found, None, &[]).unwrap().iter().map(|l| l.number).collect();
+    assert_eq!(numbers, [1, 0, 2]);
+}
+
+#[test]
+fn drives_that_disagree_are_named() {
+    let ([a, b], [_, stranger], [lone]) = (new_labels(UNIT), new_labels(UNIT), new_labels(None));
+    refused(&labelled(&[&a, &stranger]), UNIT, "/dev/d1 is not of the target");
+    refused(&labelled(&[&a, &a]), UNIT, "/dev/d1 is a copy of /dev/d0");
+    refused(&labelled(&[&a, &b]), Some(8192), "set it to 4096");
+    refused(&labelled(&[&a]), None, "one of 2 striped drives");
+    refused(&labelled(&[&lone, &b]), UNIT, "a target by itself");
+    refused(&labelled(&[&lone, &lone]), None, "are both target 0");
+    refused(&drives([Contents::Blank, Contents::Labelled(b.clone())]), UNIT, "/dev/d0 is not of");
+    let mut shrunk = labelled(&[&a, &b]);
+    shrunk[1].size -= 512;
+    refused(&shrunk, UNIT, "/dev/d1 is too short");
+}
+
+#[test]
+fn only_its_own_token_gives_up_a_drive() {
+    let found = drives([Contents::Foreign("swap space"), Contents::Foreign("a RAID member")]);
+    refused(&found, UNIT, "`claim: [erase-0, erase-1]`");
+    let error = decide(&found, UNIT, &["erase-0".into()]).unwrap_err();
+    assert!(error.message().starts_with("/dev/d1 holds a RAID member;"), "{error}");
+    assert_eq!(decide(&found, UNIT, &["erase-0".into(), "ERASE-1 ".into()]).unwrap().len(), 2);
+}
+
+#[test]
+fn labelling_that_was_cut_short_starts_again_or_ends() {
+    let [a, b] = new_labels(UNIT);
+    let forming = Label { ready: false, ..b };
+    let half = drives([Contents::Blank, Contents::Labelled(forming.clone())]);
+    assert_ne!(decide(&half, UNIT, &[]).unwrap()[1].id, a.id);
+    assert_eq!(decide(&labelled(&[&a, &forming]), UNIT, &[]).unwrap()[1].id, a.id);
+}
+
+#[test]
+fn the_longest_label_fits_its_place() {
+    let [label] = new_labels(None);
+    let (number, shard, shards, unit, bytes) = (usize::MAX, 255, 256, u64::MAX, u64::MAX);
+    let longest = Label { number, shard, shards, unit, bytes, ready: false, ..label };
+    assert_eq!(longest.encode().len(), super::super::label::LABEL_BYTES);
+}

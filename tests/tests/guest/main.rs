@@ -1,0 +1,60 @@
+//! Tests on the kernel's NVMe driver. They format drives, so they run only in the guests of
+//! `scripts/test_nvme.sh`, and only on the drives that it has given their serial numbers.
+
+mod daemon;
+mod machine;
+mod model;
+mod passthrough;
+mod raw;
+mod remote;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+macro_rules! named {
+    ($($module:ident::$test:ident),* $(,)?) => {
+        [$((concat!(stringify!($module), "::", stringify!($test)), $module::$test as fn())),*]
+    };
+}
+
+fn main() -> ExitCode {
+    let first_boot = named![
+        daemon::finds_mounts_and_serves_drives_for_passthrough,
+        passthrough::commands_of_every_length_stay_inside_a_partition,
+        passthrough::a_fragmented_file_verifies,
+        passthrough::xfs_works_and_its_shared_extents_are_refused,
+        passthrough::files_without_plain_extents_are_refused,
+        passthrough::a_moved_extent_stops_writes,
+        passthrough::another_writer_and_another_runtime,
+        passthrough::the_wrong_device_is_refused,
+        passthrough::evicted_descriptors_come_back,
+        raw::drives_in_use_are_refused_until_claimed,
+        raw::targets_alone_and_striped_verify_on_every_engine,
+        raw::an_error_status_fails_its_own_request,
+        raw::benchmarks_have_a_row_per_drive,
+        raw::a_removed_drive_fails_striping_and_not_erasure,
+        remote::benchmarks_name_their_topology,
+        remote::erasure_outlives_a_target,
+        raw::reboot_before,
+    ];
+    let second_boot = named![raw::reboot_after];
+    let boot = std::env::var("TUTTI_GUEST_BOOT").ok();
+    let tests = match boot.as_deref() {
+        Some("1") => first_boot.to_vec(),
+        Some("2") => second_boot.to_vec(),
+        _ => [&first_boot[..], &second_boot].concat(),
+    };
+    let in_guest = boot.is_some();
+    let trial = |(name, test): (&str, fn())| {
+        Trial::ignorable_test(name, move || {
+            if !in_guest {
+                return Ok(Completion::ignored_with("needs a guest: run scripts/test_nvme.sh"));
+            }
+            machine::unmount_all();
+            test();
+            Ok(Completion::Completed)
+        })
+    };
+    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit_code()
+}

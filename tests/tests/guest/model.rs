@@ -1,0 +1,85 @@
+//! The start of a target, beside what it should hold.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use tutti::{MemoryKind, Request, Result, StorageRuntime, Target};
+
+pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
+    // An odd length, so that no two blocks are alike. Copying it is quick, even unoptimized.
+    let mut tile = vec![0; 65521];
+    Rng::with_seed(seed).fill(&mut tile);
+    let mut bytes = tile.repeat(length.div_ceil(tile.len()));
+    bytes.truncate(length);
+    bytes
+}
+
+pub(crate) fn write(
+    runtime: &StorageRuntime,
+    target: &Target,
+    at: usize,
+    bytes: &[u8],
+) -> Result<()> {
+    let mut memory = runtime.allocate(bytes.len(), MemoryKind::Host)?;
+    memory.bytes_mut()?.copy_from_slice(bytes);
+    runtime.run(&[Request::write(target, at as u64, &memory, ..)])?.status()
+}
+
+pub(crate) fn read(
+    runtime: &StorageRuntime,
+    target: &Target,
+    bytes: Range<usize>,
+) -> Result<Vec<u8>> {
+    let mut memory = runtime.allocate(bytes.len(), MemoryKind::Host)?;
+    memory.bytes_mut()?.fill(0xa5);
+    runtime.run(&[Request::read(target, bytes.start as u64, &memory, ..)])?.status()?;
+    Ok(memory.bytes()?.to_vec())
+}
+
+/// Writes and reads the first `size` bytes in many shapes, and gives what they end up as.
+pub(crate) fn exercise(runtime: &StorageRuntime, target: &Target, size: usize) -> Vec<u8> {
+    let (mut random, mut model) = (Rng::with_seed(size as u64), noise(0, size));
+    write(runtime, target, 0, &model).unwrap();
+    let mut memory = runtime.allocate(size + 8192, MemoryKind::Host).unwrap();
+    // A sector; one, two and many pages; more than any drive takes at once; and odd bytes.
+    let lengths = [512, 4096, 8192, 12288, 68 << 10, (1 << 20) + 4096, 1, 513, 4097, 70001];
+    for (round, length) in (1..).zip(lengths.repeat(3)) {
+        let step = [4096, 512, 1][round as usize % 3];
+        let at = random.usize(..=size - length) / step * step;
+        let shift = random.usize(..8192) / step * step;
+        let (bytes, fresh) = (shift..shift + length, noise(round, length));
+        memory.bytes_mut().unwrap()[bytes.clone()].copy_from_slice(&fresh);
+        let request = Request::write(target, at as u64, &memory, bytes.clone());
+        runtime.run(&[request]).unwrap().status().unwrap();
+        model[at..at + length].copy_from_slice(&fresh);
+
+        let at = random.usize(..=size - length) / step * step;
+        let request = Request::read(target, at as u64, &memory, bytes.clone());
+        runtime.run(&[request]).unwrap().status().unwrap();
+        assert!(memory.bytes().unwrap()[bytes] == model[at..at + length], "{length} at {at}");
+    }
+    // Neighbours in the target that are scattered in memory make commands with lists.
+    for block in [4096, 512] {
+        let mut slots: Vec<_> = (0..300).map(|slot| slot * block..(slot + 1) * block).collect();
+        random.shuffle(&mut slots);
+        let fresh = noise(block as u64, 300 * block);
+        memory.bytes_mut().unwrap()[..fresh.len()].copy_from_slice(&fresh);
+        let places = || slots.iter().cloned().zip((0..).step_by(block));
+        let writes = places().map(|(slot, at)| Request::write(target, at as u64, &memory, slot));
+        runtime.run(&writes.collect::<Vec<_>>()).unwrap().status().unwrap();
+        places().for_each(|(slot, at)| model[at..at + block].copy_from_slice(&fresh[slot]));
+        memory.bytes_mut().unwrap().fill(0xa5);
+        let reads = places().map(|(slot, at)| Request::read(target, at as u64, &memory, slot));
+        runtime.run(&reads.collect::<Vec<_>>()).unwrap().status().unwrap();
+        assert!(memory.bytes().unwrap()[..fresh.len()] == fresh, "scattered blocks of {block}");
+    }
+    for zeros in [100..200, 4000..300_001] {
+        target.discard(zeros.start as u64, zeros.len() as u64).unwrap();
+        model[zeros].fill(0);
+    }
+    write(runtime, target, size - 3, b"end").unwrap();
+    model[size - 3..].copy_from_slice(b"end");
+    assert!(read(runtime, target, 0..size).unwrap() == model);
+    target.flush().unwrap();
+    model
+}

@@ -1,0 +1,192 @@
+//! Raw drives, and drives that fail or go.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use serde_json::json;
+use tutti::{Code, Error, MemoryKind, Request, StorageRuntime, Target};
+
+use crate::machine::{Config, EXT4, address, blank, block, device, directories, eventually};
+use crate::machine::{mount, refused, sh, unmount_all};
+use crate::model::{exercise, noise, read, write};
+
+const MIB: usize = 1 << 20;
+
+fn raw(devices: &[String], engine: &str) -> Config {
+    Config::new("raw", block(devices), engine)
+}
+
+pub(crate) fn drives_in_use_are_refused_until_claimed() {
+    let devices = [blank(4), blank(0)];
+    let config = raw(&devices, "auto");
+    mount(&devices[1], EXT4);
+    refused(config.try_start(), Code::Busy, "is mounted, or held");
+    unmount_all();
+    let message = refused(config.try_start(), Code::AlreadyExists, "holds an ext2, ext3 or ext4");
+    sh(format!(
+        "e2fsck -f -n {}; head -c 4096 {} | cmp -n 4096 - /dev/zero",
+        devices[1], devices[0]
+    ));
+
+    let token = message.split(['[', ']']).find(|part| part.starts_with("erase-")).unwrap();
+    let claiming = config.clone().with("resources", "provider.claim", json!([token]));
+    let runtime = claiming.start();
+    write(&runtime, &runtime.open("raw://0").unwrap(), 7, b"kept").unwrap();
+    refused(config.try_start(), Code::Busy, "is mounted, or held");
+    sh(format!("! {EXT4} -q {}", devices[1]));
+    drop(runtime);
+    // The claim is spent, and covers neither our data nor a later filesystem.
+    let runtime = claiming.start();
+    assert_eq!(read(&runtime, &runtime.open("raw://0").unwrap(), 7..11).unwrap(), b"kept");
+    drop(runtime);
+    refused(raw(&devices[..1], "auto").try_start(), Code::InvalidArgument, "one of 2 striped");
+    sh(format!("printf 'tutti-raw 2' | dd of={} conv=fsync", devices[0]));
+    refused(claiming.try_start(), Code::Unsupported, "format version 2");
+    sh(format!("{EXT4} -q {}", devices[1]));
+    refused(
+        raw(&devices[1..], "auto").with("resources", "provider.claim", json!([token])).try_start(),
+        Code::AlreadyExists,
+        "holds an ext2",
+    );
+}
+
+pub(crate) fn targets_alone_and_striped_verify_on_every_engine() {
+    for (engine, striped) in [("io_uring", true), ("passthrough", true), ("threads", false)] {
+        let devices = [blank(2), blank(3), blank(9)];
+        let settings = json!({"striped": striped, "stripe_unit": "12KiB"});
+        let runtime = raw(&devices, engine).with("backends", "config", settings).start();
+        let listed = runtime.list("raw://").unwrap();
+        let sizes: Vec<_> = listed.iter().map(|entry| entry.size as usize).collect();
+        let expected: &[_] = if striped {
+            &[46 * MIB / 12288 * 12288 * 3]
+        } else {
+            &[318 * MIB, 318 * MIB, 46 * MIB]
+        };
+        assert_eq!(sizes, expected);
+        let last = sizes.len() - 1;
+        let target = runtime.open(&format!("raw://{last}")).unwrap();
+        exercise(&runtime, &target, 3 * MIB);
+        write(&runtime, &target, sizes[last] - 2, b"ok").unwrap();
+        refused(write(&runtime, &target, sizes[last] - 2, b"far"), Code::OutOfRange, "");
+        refused(target.resize(1), Code::Unsupported, "");
+        refused(runtime.open("raw://3"), Code::NotFound, "use one of: 0");
+        drop((target, runtime));
+        sh(format!("dd if={} bs=1M skip=47 | cmp -n {MIB} - /dev/zero", devices[2]));
+    }
+}
+
+pub(crate) fn an_error_status_fails_its_own_request() {
+    let runtime = raw(&[device(6)], "passthrough").start();
+    let (target, bad) = (runtime.open("raw://0").unwrap(), 255 * MIB);
+    refused(write(&runtime, &target, bad, &[1; 4096]), Code::DeviceError, "0x280 (write fault)");
+    write(&runtime, &target, bad - 4096, &[1; 4096]).unwrap();
+    let memory = runtime.allocate(8192, MemoryKind::Host).unwrap();
+    let request = |at| Request::read(&target, (bad - 4096 + at) as u64, &memory, at..at + 4096);
+    let results = runtime.run(&[request(0), request(4096)]).unwrap();
+    let mut results = results.results().map(|result| result.map_err(Error::clone));
+    results.next().unwrap().unwrap();
+    refused(results.next().unwrap(), Code::DeviceError, "0x281 (unrecovered read error)");
+    assert!(memory.bytes().unwrap()[..4096] == [1; 4096]);
+}
+
+pub(crate) fn benchmarks_have_a_row_per_drive() {
+    let provider = json!({"type": "block", "pci_addrs": [address(4), address(2)]});
+    let devices = [blank(4), blank(2)];
+    let config = Config::new("raw", provider, "passthrough");
+    let config = config.with("backends", "config.striped", json!(false));
+    let targets = "--overwrite raw://0 --overwrite raw://1";
+    for workload in
+        ["io --size 4MiB --seconds 0.5", "layers --layers 2 --layer-size 1MiB --pipelines 2"]
+    {
+        let report = config.bench(&format!("{workload} {targets}"));
+        assert_eq!(report["system"]["topology"], "single-end");
+        for (drive, device) in devices.iter().enumerate() {
+            assert_eq!(report["system"]["drives"][drive]["path"], *device);
+            assert!(report["summary"]["drives"][drive]["commands_per_second"].as_f64() > Some(0.0));
+        }
+    }
+    let findings = sh(format!("tutti doctor -c {} || true", config.save()));
+    assert!(findings.contains(&address(4)), "{findings}");
+}
+
+/// Rewrites and reads back 2 MiB again and again, and calls `fault` meanwhile. Gives the bytes last
+/// written, or the first error.
+pub(crate) fn under_load(
+    runtime: &StorageRuntime,
+    target: &Target,
+    fault: impl FnOnce(),
+) -> Result<Vec<u8>, Error> {
+    let (rounds, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let load = scope.spawn(|| {
+            loop {
+                let is_last = is_over.load(Relaxed);
+                let bytes = noise(rounds.fetch_add(1, Relaxed), 2 * MIB);
+                write(runtime, target, 0, &bytes)?;
+                assert!(read(runtime, target, 0..2 * MIB)? == bytes);
+                if is_last {
+                    return target.flush().map(|()| bytes);
+                }
+            }
+        });
+        eventually(|| (rounds.load(Relaxed) > 1 || load.is_finished()).then_some(()));
+        assert!(!load.is_finished());
+        fault();
+        is_over.store(true, Relaxed);
+        load.join().unwrap()
+    })
+}
+
+pub(crate) fn a_removed_drive_fails_striping_and_not_erasure() {
+    for (scheme, engine) in [
+        ("raw", "io_uring"),
+        ("raw", "passthrough"),
+        ("striped", "io_uring"),
+        ("striped", "passthrough"),
+        ("ec", "io_uring"),
+    ] {
+        let devices = [blank(0), blank(5), blank(4)];
+        let provider = match scheme {
+            "raw" => block(&devices),
+            _ => directories(
+                &devices.map(|device| mount(&device, &format!("{EXT4} -O ^has_journal"))),
+            ),
+        };
+        let mut config = Config::new(scheme, provider, engine);
+        if scheme == "ec" {
+            config =
+                config.with("backends", "config", json!({"data_shards": 2, "parity_shards": 1}));
+        }
+        let (runtime, uri) = (config.start(), format!("{scheme}://0"));
+        let target = runtime.open(&uri).or_else(|_| runtime.create(&uri, 2 * MIB as u64)).unwrap();
+        let remove = format!("echo 1 >/sys/bus/pci/devices/{}/remove", address(5));
+        let outcome = under_load(&runtime, &target, || drop(sh(remove)));
+        if scheme == "ec" {
+            assert!(read(&runtime, &target, 0..2 * MIB).unwrap() == outcome.unwrap());
+        } else {
+            let error = outcome.unwrap_err();
+            assert!(error.code() == Code::DeviceError, "{scheme} on {engine}: {error}");
+            assert!(error.message().contains("nvme"), "{error}");
+            assert!(target.flush().is_err(), "{scheme} on {engine}");
+        }
+        drop(target);
+        runtime.shutdown(std::time::Duration::MAX).unwrap();
+        unmount_all();
+        sh("echo 1 >/sys/bus/pci/rescan");
+    }
+}
+
+const REBOOT_BYTES: usize = 5 * MIB + 1;
+
+pub(crate) fn reboot_before() {
+    let runtime = raw(&[blank(7), blank(8), blank(9)], "passthrough").start();
+    let target = runtime.open("raw://0").unwrap();
+    write(&runtime, &target, 0, &noise(5, REBOOT_BYTES)).unwrap();
+    target.flush().unwrap();
+}
+
+pub(crate) fn reboot_after() {
+    let provider = json!({"type": "block", "pci_addrs": [address(9), address(7), address(8)]});
+    let runtime = Config::new("raw", provider, "io_uring").start();
+    let target = runtime.open("raw://0").unwrap();
+    assert!(read(&runtime, &target, 0..REBOOT_BYTES).unwrap() == noise(5, REBOOT_BYTES));
+}
