@@ -66,12 +66,45 @@ fn io_verifies_every_access_pattern_and_spares_the_users_objects() {
         for mode in ["--threads 2 --depth 5", "--batch --block-size 1536"] {
             let report = sandbox.json(&format!("{IO} -c local.yaml --rw {access} {mode}"));
             summary(&report);
-            let directory = report["system"]["drives"][0]["directory"].as_str().unwrap();
+            let directory = report["system"]["drives"][0]["path"].as_str().unwrap();
             assert_eq!(Path::new(directory), sandbox.path("drive"));
         }
     }
     assert_eq!(sandbox.names("drive"), ["io"]);
     assert_eq!(sandbox.read("drive/io"), b"mine");
+}
+
+#[test]
+fn each_drive_has_its_own_rate() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.json("bench io --size 2MiB --seconds 0.05 --directory . --directory .");
+    let drives = summary(&report)["drives"].as_array().unwrap();
+    assert_eq!(drives.len(), 2);
+    assert!(drives.iter().all(|drive| drive["bytes_per_second"].as_f64() > Some(0.0)), "{report}");
+}
+
+#[test]
+fn layers_reads_six_parents_from_its_layer_and_eight_from_the_last() {
+    let report = Sandbox::new().json("bench layers --layers 2 --layer-size 3MiB --pipelines 2");
+    // With two steps in flight, only a layer's third step finds any of it stored.
+    let mib_of_a_pipeline = 2 * 3 + 2 * 6 + 3 * 8;
+    assert_eq!(summary(&report)["bytes"], (2 * 2 * mib_of_a_pipeline) << 20);
+}
+
+#[test]
+fn overwrite_uses_only_the_start_of_the_target_that_it_names() {
+    let sandbox = Sandbox::new();
+    sandbox.write("drive/old", vec![7; 300 << 10]);
+    let command = format!("{IO} -c local.yaml --overwrite file://old");
+    exited(
+        sandbox.command(&format!("{command} --threads 2")).output().unwrap(),
+        1,
+        "make it smaller",
+    );
+    summary(&sandbox.json(&command));
+    let bytes = sandbox.read("drive/old");
+    assert!(bytes[..4096] != [7; 4096] && bytes[256 << 10..] == [7; 44 << 10]);
+    assert_eq!(sandbox.names("drive"), ["old"]);
 }
 
 #[test]

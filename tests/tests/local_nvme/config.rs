@@ -40,6 +40,7 @@ fn each_broken_resource_rule_names_its_key() {
     let service = |allocation: &str| format!("{SERVICE}, allocation: {{{allocation}}}");
     let ids = |rest: &str| service(&format!("queues_per_controller: 1, selection: {rest}"));
     let directory = |rest: &str| format!("provider: {{type: directory, {rest}}}");
+    let block = |rest: &str| format!("provider: {{type: block, {rest}}}");
     let many: Vec<_> = (0..257).map(|n| format!("/d{n}")).collect();
     for (resource, fault) in [
         (SERVICE.into(), "resources[0]: missing key `allocation`"),
@@ -56,6 +57,12 @@ fn each_broken_resource_rule_names_its_key() {
         (ids("explicit, device_ids: [-1]"), "device_ids[0]: is -1"),
         (ids("striped, device_ids: [0, 1]"), "backends[0].resource"),
         (directory("create: true"), "provider: missing key `paths`"),
+        (directory("paths: [/d], claim: []"), "unknown key `claim`; remove it, or set `type`"),
+        (block("claim: []"), "provider: write exactly one of"),
+        (block("paths: [/d], pci_addrs: ['0:1:2.3']"), "provider: write exactly one of"),
+        (block("paths: [/d], namespace_id: 2"), "namespace_id: goes with `pci_addrs`"),
+        (block("pci_addrs: [nvme0]"), "pci_addrs[0]: is no PCI address"),
+        (block("pci_addrs: ['0000:3B:00.0', '0:3b:0.0']"), "pci_addrs[1]: repeats"),
         (directory("paths: []"), "provider.paths: is empty"),
         (directory("paths: ['']"), "provider.paths[0]: is empty"),
         (directory("paths: [/a, /a/./]"), "provider.paths[1]: repeats"),
