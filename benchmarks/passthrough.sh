@@ -22,13 +22,13 @@ YAML
 # Each takes the order, the block size and the depth, and prints requests a second.
 ours() {
     tutti bench io -c /tmp/config.yaml --json --size ${SIZE}iB --seconds 1.5 --rw "$1" \
-        --block-size "$2KiB" --depth "$3" | sed -n 's/.*"iops": *\([0-9]*\).*/\1/p' | tail -1
+        --block-size "$2KiB" --depth "$3" 2>/tmp/errors | sed -n 's/.*"iops": *\([0-9]*\).*/\1/p' | tail -1
 }
 peer() {
     fio --name=peer --ioengine=io_uring_cmd --cmd_type=nvme --filename="$generic" --size=$SIZE \
         --rw="$1" --bs="$2k" --iodepth="$3" --iodepth_batch_submit="$3" --thread \
         --iodepth_batch_complete_max="$3" --fixedbufs --registerfiles --norandommap --time_based \
-        --ramp_time=500ms --runtime=3 --output-format=terse | awk -F';' 'NF > 49 {print $8 + $49}'
+        --ramp_time=500ms --runtime=3 --output-format=terse | awk -F';' 'NF > 49 && $5 == 0 {print $8 + $49}'
 }
 median() { cut -d' ' -f"$1" /tmp/pairs | sort -n | sed -n "$((PAIRS / 2 + 1))p"; }
 
@@ -41,6 +41,7 @@ for work in "randread 4 64" "randwrite 4 64" "randread 4 1" "read 256 16" "write
         else
             theirs=$(peer $work) mine=$(ours $work)
         fi
+        [ "${mine:-0}" -gt 0 ] && [ "${theirs:-0}" -gt 0 ] || { cat /tmp/errors >&2 && exit 1; }
         awk "BEGIN {printf \"%d %d %.2f\n\", $mine, $theirs, $mine / $theirs}"
     done >/tmp/pairs
     range=$(cut -d' ' -f3 /tmp/pairs | sort -n | sed -n '1p;$p' | xargs | sed 's/ / to /')

@@ -219,8 +219,9 @@ impl File {
 
     /// Does for a flush what the filesystem would have, had it seen the writes.
     pub(super) fn flush_mapped(&self, mapped: &Mapped, handle: &Handle) -> io::Result<()> {
+        // Always: a write that the last flush counted may have ended only after it.
+        handle.lease().inspect(|lease| lease.drop_cached_pages());
         if mapped.is_modified.swap(false, Relaxed) {
-            handle.lease().inspect(|lease| lease.drop_cached_pages());
             touch(handle.as_fd());
         }
         mapped.volume.flush()

@@ -7,9 +7,10 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
+use rustix::time::{ClockId, clock_gettime};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
 use tutti_sdk::{Code, Error, Result};
@@ -23,6 +24,21 @@ const TRUSTED_FOR: Duration = Duration::from_millis(100);
 /// How long commands wait for another program to close the file.
 const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(1);
+
+/// A time by the kernel's tick, which costs a command no more than a load from memory.
+#[derive(Clone, Copy)]
+struct Tick(Duration);
+
+impl Tick {
+    fn now() -> Self {
+        let time = clock_gettime(ClockId::MonotonicCoarse);
+        Self(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    }
+
+    fn elapsed(self) -> Duration {
+        Self::now().0.saturating_sub(self.0)
+    }
+}
 
 /// A read-only descriptor, and the lease on it while that is held.
 pub(crate) struct Lease {
@@ -38,8 +54,8 @@ struct State {
     map: Option<Arc<Map>>,
     grips: usize,
     yielding: bool,
-    last_asked: Instant,
-    refused_since: Option<Instant>,
+    last_asked: Tick,
+    refused_since: Option<Tick>,
 }
 
 /// While it lives, the file's blocks are where `map` says.
@@ -67,7 +83,7 @@ impl Drop for Grip {
 
 impl Lease {
     pub(crate) fn new(fd: LockFd, kind: LeaseKind) -> io::Result<Arc<Self>> {
-        let (watcher, last_asked) = (Watcher::of_this_process()?, Instant::now());
+        let (watcher, last_asked) = (Watcher::of_this_process()?, Tick::now());
         let state = State { map: None, grips: 0, yielding: false, last_asked, refused_since: None };
         Ok(Arc::new_cyclic(|this| {
             let key = watcher.leases.lock().insert(this.clone());
@@ -95,11 +111,11 @@ impl Lease {
     fn take(&self, state: &mut State) -> Result<bool> {
         let idle = state.last_asked.elapsed();
         state.refused_since.take_if(|_| idle > PATIENCE);
-        let is_patient = |since: Instant| since.elapsed() < PATIENCE;
+        let is_patient = |since: Tick| since.elapsed() < PATIENCE;
         if idle < RETRY && state.refused_since.is_some_and(is_patient) {
             return Ok(false);
         }
-        state.last_asked = Instant::now();
+        state.last_asked = Tick::now();
         match sys::take_lease(&self.fd, self.kind, self.watcher.thread) {
             Ok(()) => state.refused_since = None,
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(denied(&error)),
@@ -116,7 +132,7 @@ impl Lease {
 
     /// Gives the lease up as soon as no command needs it, if anyone is waiting for that.
     fn look(&self, state: &mut State) {
-        state.last_asked = Instant::now();
+        state.last_asked = Tick::now();
         state.yielding |= state.map.is_some() && !sys::has_lease(&self.fd, self.kind);
         self.settle(state);
     }
