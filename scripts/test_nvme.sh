@@ -43,7 +43,10 @@ fetch_tools() {
 
 fetch_kernel() {
     local package=${TUTTI_GUEST_KERNEL:-linux-image-6.12-cloud-amd64} image
-    apt-cache show "$package" >/dev/null 2>&1 || package=${TUTTI_GUEST_KERNEL:-linux-image-cloud-amd64}
+    if [ -z "${TUTTI_GUEST_KERNEL:-}" ] && ! apt-cache show "$package" >/dev/null 2>&1; then
+        echo "apt does not list $package, so the guest runs Debian's default kernel" >&2
+        package=linux-image-cloud-amd64
+    fi
     kernel=$cache/$package
     [ -e "$kernel/.unpacked" ] && return
     image=$(apt-cache depends "$package" | awk '/Depends: linux-image/ {print $2}')

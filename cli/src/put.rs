@@ -75,7 +75,7 @@ fn check_destination<'a>(
         if !backend.supports(capability) {
             return Err(Code::Unsupported.error(format!(
                 "{uri}: the backend `{}` lacks the capability `{capability}`, so {consequence}; \
-                 use a backend on drives, such as `ext4-local-nvme`",
+                 use a backend of files, such as `ext4-local-nvme`",
                 backend.id
             )));
         }

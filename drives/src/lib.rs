@@ -35,6 +35,7 @@ pub use layout::{Extent, Layout};
 pub use lock_table::{Hold, LockTable};
 pub use pages::Pages;
 pub use parallel::{on_drive, on_each};
+pub use passthrough::probe_passthrough;
 pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
 
 /// The most drives that one resource may have.

@@ -28,6 +28,21 @@ pub(super) struct Drive {
     pub(super) path: PathBuf,
     /// Whether the runtime makes it if it is missing.
     pub(super) create: bool,
+    pub(super) passthrough: bool,
+}
+
+/// Whether a backend joins the resource at this path to a datapath with that engine.
+fn is_under_passthrough(fields: &Value, resource: &str) -> bool {
+    let field = |entry: &str, key: &str| &fields[format!("{entry}.{key}")];
+    let entries = |group: &'static str| {
+        let all = (0..).map(move |index| format!("storage.{group}[{index}]"));
+        all.take_while(|entry| !field(entry, "id").is_null())
+    };
+    let mut datapaths = entries("datapaths");
+    entries("backends")
+        .find(|backend| field(backend, "resource") == field(resource, "id"))
+        .and_then(|backend| datapaths.find(|one| field(one, "id") == field(&backend, "datapath")))
+        .is_some_and(|datapath| field(&datapath, "config.io_engine") == "passthrough")
 }
 
 impl Needs {
@@ -39,7 +54,9 @@ impl Needs {
             let mut texts = values.iter().filter_map(Value::as_str);
             if let Some(resource) = key.strip_suffix(".provider.paths") {
                 let create = fields[format!("{resource}.provider.create")] == true;
-                needs.drives.extend(texts.map(|path| Drive { path: path.into(), create }));
+                let passthrough = is_under_passthrough(&fields, resource);
+                let drive = |path: &str| Drive { path: path.into(), create, passthrough };
+                needs.drives.extend(texts.map(drive));
             } else if key.ends_with(".provider.pci_addrs") {
                 needs.addresses.extend(texts.map(String::from));
             } else if key.ends_with(".provider.endpoint") {

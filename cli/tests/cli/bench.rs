@@ -101,6 +101,8 @@ fn overwrite_uses_only_the_start_of_the_target_that_it_names() {
         1,
         "make it smaller",
     );
+    let idle = format!("{command} --overwrite file://other --threads 1");
+    exited(sandbox.command(&idle).output().unwrap(), 2, "would go untested");
     summary(&sandbox.json(&command));
     let bytes = sandbox.read("drive/old");
     assert!(bytes[..4096] != [7; 4096] && bytes[256 << 10..] == [7; 44 << 10]);

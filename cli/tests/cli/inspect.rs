@@ -13,16 +13,16 @@ fn named<'a>(plugins: &'a Value, name: &str) -> &'a Value {
 fn plugins_come_from_shared_objects() {
     let sandbox = Sandbox::new();
     let (plugins, text) = (sandbox.json("plugins"), sandbox.succeeds("plugins"));
-    for (name, contract) in [
-        ("memfs", "memfs"),
-        ("local-nvme", "ext4-local-nvme"),
-        ("striped-nvme", "striped-local-nvme"),
-        ("erasure", "erasure-nvme"),
+    for (name, contracts) in [
+        ("memfs", json!(["memfs"])),
+        ("local-nvme", json!(["ext4-local-nvme"])),
+        ("striped-nvme", json!(["striped-local-nvme", "raw-nvme"])),
+        ("erasure", json!(["erasure-nvme"])),
     ] {
         let plugin = named(&plugins, name);
         let keys: Vec<_> = plugin.as_object().unwrap().keys().collect();
         assert_eq!(keys, ["name", "version", "sdk_version", "origin", "contracts"]);
-        assert_eq!(plugin["contracts"], json!([contract]));
+        assert_eq!(plugin["contracts"], contracts);
         let origin = plugin["origin"].as_str().unwrap();
         assert!(origin.ends_with(".so") && Path::new(origin).is_file(), "{origin}");
         assert!(text.contains(origin), "{text}");

@@ -58,13 +58,15 @@ impl Device {
         self.expect_whole("read", read, length).map(|()| pages)
     }
 
-    /// Writes part of one page, and keeps the rest of it.
+    /// Writes `bytes`, and keeps the rest of their blocks. It touches no other block, as a queue
+    /// writes whole ones without a lock.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let page = u64::from(self.0.alignment.page);
-        let start = offset / page * page;
-        let (_lock, handle) = (self.0.lock(start..start + page)?, self.0.handle()?);
-        let mut whole = self.read(start..start + page)?;
-        let whole = &mut whole[..page as usize];
+        let block = u64::from(self.0.alignment.block);
+        let start = offset / block * block;
+        let end = (offset + bytes.len() as u64).next_multiple_of(block);
+        let (_lock, handle) = (self.0.lock(start..end)?, self.0.handle()?);
+        let mut whole = self.read(start..end)?;
+        let whole = &mut whole[..(end - start) as usize];
         whole[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
         self.expect_whole("write", retry_on_intr(|| pwrite(&handle, whole, start)), whole.len())
     }
@@ -78,6 +80,7 @@ impl Device {
 
     /// Makes `bytes` read as zeros, and lets the drive unmap their whole pages if it can.
     pub fn zero(&self, bytes: Range<u64>) -> Result<()> {
+        self.0.expect_writable()?;
         let [head, pages, tail] = space::split(bytes, self.0.alignment.page.into());
         for part in [head, tail].into_iter().filter(|part| !part.is_empty()) {
             self.write(part.start, &vec![0; (part.end - part.start) as usize])?;

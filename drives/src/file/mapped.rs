@@ -1,33 +1,30 @@
 //! A file whose bytes move by NVMe commands, past its filesystem.
 //!
-//! Its descriptor is read-only, so that it can carry a [`Lease`]. Whatever changes its layout goes
-//! through the filesystem on a passing descriptor, for which the commands of every process make way.
+//! Its descriptor is read-only, so that it can carry a [`Lease`].
 
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
-use rustix::fs::{self, Advice, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
-use rustix::io::retry_on_intr;
+use rustix::fs::{self, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 use rustix_futex_sync::Mutex;
 use tutti_sdk::{Code, Direction, Result};
 
 use super::handle::Descriptor;
-use super::{File, Handle, space};
+use super::{File, Handle};
 use crate::passthrough::{Grip, Lease, Map, OR_AUTO, Volume, Volumes};
 use crate::sys::{self, LockFd};
 
 pub(crate) struct Mapped {
     pub(crate) volume: Arc<Volume>,
     /// The layout as last seen. It guides planning, but only a [`Grip`] may place a command.
-    map: ArcSwap<Map>,
+    pub(super) map: ArcSwap<Map>,
     /// Held while the file is mapped. It has the fault that stops I/O until the next open.
-    verdict: Mutex<Result<()>>,
+    pub(super) verdict: Mutex<Result<()>>,
     /// How many of this runtime's own calls are changing the file.
-    rewriters: AtomicUsize,
+    pub(super) rewriters: AtomicUsize,
     is_modified: AtomicBool,
 }
 
@@ -75,14 +72,17 @@ impl File {
         |error| error.context(format_args!("cannot use passthrough on {}", self.place()))
     }
 
-    fn survey(&self, file: &impl AsFd, volume: &Volume) -> Result<Arc<Map>> {
+    pub(super) fn survey(&self, file: &impl AsFd, volume: &Volume) -> Result<Arc<Map>> {
         if self.is_device {
             return Ok(Arc::new(Map::whole(self.known_size().min(volume.size()))));
         }
         let size = fs::fstat(file).map_err(|error| self.error("stat", error))?.st_size as u64;
         let extents = sys::extents(file.as_fd(), size).map_err(|error| self.error("map", error))?;
         let block = volume.block_bytes.max(self.alignment.block.into());
-        let map = Map::new(&extents, size, block, volume.size()).map_err(self.in_passthrough())?;
+        // The filesystem may have been grown into more of its device since that was measured.
+        let map = Map::new(&extents, size, block, volume.size())
+            .or_else(|_| Map::new(&extents, size, block, volume.measure()))
+            .map_err(self.in_passthrough())?;
         if u64::from(self.alignment.block) < volume.block_bytes {
             let fault = format!("it refuses O_DIRECT; turn data journalling off, {OR_AUTO}");
             return Err(self.in_passthrough()(Code::Unsupported.error(fault)));
@@ -148,73 +148,6 @@ impl File {
             Err(_) => {}
         }
         map
-    }
-
-    /// The body of [`resize`](Self::resize). The size grows only over blocks that are written.
-    pub(super) fn resize_mapped(self: &Arc<Self>, mapped: &Mapped, size: u64) -> Result<()> {
-        self.rewrite(mapped, "resize", |fd| {
-            let old = fs::fstat(fd)?.st_size as u64;
-            if size <= old {
-                return Ok(retry_on_intr(|| fs::ftruncate(fd, size))?);
-            }
-            let grown = space::reserve_ahead(fd, old..size);
-            let grown = grown.and_then(|()| self.write_out(fd, old..size));
-            grown.inspect_err(|_| _ = fs::ftruncate(fd, old))
-        })
-    }
-
-    /// The body of [`discard`](Self::discard). A hole could not be written again, so no space is freed.
-    pub(super) fn discard_mapped(
-        self: &Arc<Self>,
-        mapped: &Mapped,
-        bytes: Range<u64>,
-    ) -> Result<()> {
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        self.rewrite(mapped, "discard part of", |fd| {
-            let size = fs::fstat(fd)?.st_size as u64;
-            self.write_out(fd, bytes.start.min(size)..bytes.end.min(size))
-        })
-    }
-
-    fn rewrite(
-        self: &Arc<Self>,
-        mapped: &Mapped,
-        verb: &str,
-        change: impl FnOnce(&LockFd) -> io::Result<()>,
-    ) -> Result<()> {
-        let handle = self.handle()?;
-        mapped.rewriters.fetch_add(1, Relaxed);
-        handle.lease().inspect(|lease| lease.let_go());
-        let opened = self.reopen_for_writing(&handle).map_err(|error| self.error(verb, error));
-        let result = opened.and_then(|fd| {
-            let mut verdict = mapped.verdict.lock();
-            let changed = change(&fd).map_err(|error| self.error(verb, error));
-            *verdict = self.survey(&fd, &mapped.volume).map(|map| mapped.map.store(map));
-            changed.and(verdict.clone())
-        });
-        mapped.rewriters.fetch_sub(1, Relaxed);
-        result
-    }
-
-    /// This waits until every lease on the file is given up.
-    fn reopen_for_writing(&self, handle: &Handle) -> io::Result<LockFd> {
-        let open = || -> io::Result<OwnedFd> { handle.reopen(OFlags::RDWR) };
-        self.table.with_descriptor(|| LockFd::new(open))
-    }
-
-    /// Writes zeros to `bytes` in order: whole pages directly, and the rest through the page cache.
-    fn write_out(&self, fd: &LockFd, bytes: Range<u64>) -> io::Result<()> {
-        let [head, pages, tail] = space::split(bytes, self.alignment.page.into());
-        // A reader may have cached a page that a command has changed since.
-        fs::fadvise(fd, 0, None, Advice::DontNeed)?;
-        let direct = if self.is_direct() { OFlags::DIRECT } else { OFlags::empty() };
-        for (part, flags) in [(head, OFlags::empty()), (pages, direct), (tail, OFlags::empty())] {
-            fs::fcntl_setfl(fd, flags)?;
-            space::write_zeros(fd.as_fd(), part)?;
-        }
-        Ok(())
     }
 
     /// Does for a flush what the filesystem would have, had it seen the writes.

@@ -5,6 +5,7 @@ mod handle;
 mod mapped;
 mod open;
 mod record;
+mod rewrite;
 mod space;
 mod table;
 
@@ -95,10 +96,11 @@ impl File {
         if self.key.writable {
             return Ok(());
         }
-        Err(Code::InvalidArgument.error(format!(
-            "{} is read-only; change its permissions or its mount, and open it again",
-            self.place()
-        )))
+        let remedy = match self.is_device {
+            true => "run `blockdev --setrw` on it, and start again",
+            false => "change its permissions or its mount, and open it again",
+        };
+        Err(Code::InvalidArgument.error(format!("{} is read-only; {remedy}", self.place())))
     }
 
     pub(crate) fn error(&self, verb: &str, error: impl Into<io::Error>) -> Error {

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix_futex_sync::Mutex;
 
 use super::handle::Descriptor;
-use crate::Place;
+use crate::{Place, sysfs};
 
 /// What direct I/O needs where the filesystem does not say.
 const ALIGNMENT_DEFAULT: u32 = 4096;
@@ -123,7 +123,10 @@ impl Opened {
 
     /// Takes a block device that is open for direct reads and writes.
     pub(super) fn device(fd: Descriptor) -> io::Result<Self> {
-        let opened = Self::inspect(fd, true, Caching::Direct, true)?;
+        // The kernel opens a read-only device for writing, and lets NVMe commands past the flag.
+        let device = sysfs::block_device(fs::fstat(&fd)?.st_rdev);
+        let is_read_only = device.is_some_and(|device| sysfs::read(&device, "ro") == Ok(1));
+        let opened = Self::inspect(fd, !is_read_only, Caching::Direct, true)?;
         if opened.kind != FileType::BlockDevice || opened.alignment == Alignment::NONE {
             return Err(Errno::NOTBLK.into());
         }

@@ -152,9 +152,14 @@ impl File {
     /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
     pub fn lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<EdgeLock> {
         self.expect_writable()?;
-        let (handle, start) = (self.handle()?, Instant::now());
+        let handle = self.handle()?;
+        self.patiently(|| handle.try_lock(bytes.clone()))
+    }
+
+    pub(super) fn patiently<T>(&self, try_lock: impl Fn() -> io::Result<Option<T>>) -> Result<T> {
+        let start = Instant::now();
         while start.elapsed() < EdgeLock::PATIENCE {
-            match handle.try_lock(bytes.clone()).map_err(|error| self.error("lock", error))? {
+            match try_lock().map_err(|error| self.error("lock", error))? {
                 Some(lock) => return Ok(lock),
                 None => std::thread::sleep(EdgeLock::RETRY),
             }

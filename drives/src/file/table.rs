@@ -62,12 +62,18 @@ impl Files {
 
     /// The same with a choice of caching.
     pub fn open_as(self: &Arc<Self>, place: Place, caching: Caching) -> Result<Arc<File>> {
-        if let Some(file) = self.find_mapped(&place, caching) {
-            file.moved_to(&place);
-            return file.size().map(|_| file);
+        if let Some(found) = self.open_mapped(&place, true, caching) {
+            return found;
         }
         self.make_room(1);
         match self.with_descriptor(|| Opened::existing(&place, caching)) {
+            // An open for reading alone does not wait for a lease, which may be our own.
+            Err(error)
+                if error.kind() == io::ErrorKind::WouldBlock
+                    && let Some(found) = self.open_mapped(&place, false, caching) =>
+            {
+                found
+            }
             Ok(opened) if opened.kind.is_file() => Ok(self.share(opened, place)),
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EISDIR | libc::ENXIO)) => {
                 Err(place.error("open", &error))
@@ -155,11 +161,18 @@ impl Files {
 
     /// The file at `place`, if it is open under passthrough. Opening it again would have to wait for
     /// its commands, which may be this very thread's.
-    fn find_mapped(&self, place: &Place, caching: Caching) -> Option<Arc<File>> {
+    fn open_mapped(
+        &self,
+        place: &Place,
+        writable: bool,
+        caching: Caching,
+    ) -> Option<Result<Arc<File>>> {
         let inode = self.has_mapped_files.load(Relaxed).then(|| place.identity())??;
-        let file = self.find(&Key { inode, writable: true, caching })?;
+        let file = self.find(&Key { inode, writable, caching })?;
         // Only an open descriptor keeps the inode's number from being reused.
-        file.cached_handle()?.lease().is_some().then_some(file)
+        file.cached_handle()?.lease()?;
+        file.moved_to(place);
+        Some(file.size().map(|_| file))
     }
 
     fn find(&self, key: &Key) -> Option<Arc<File>> {

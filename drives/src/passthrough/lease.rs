@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, fadvise, fstat};
 use rustix::time::{ClockId, clock_gettime};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
@@ -133,7 +133,11 @@ impl Lease {
     /// Gives the lease up as soon as no command needs it, if anyone is waiting for that.
     fn look(&self, state: &mut State) {
         state.last_asked = Tick::now();
-        state.yielding |= state.map.is_some() && !sys::has_lease(&self.fd, self.kind);
+        // `open(O_RDONLY | O_TRUNC)` frees the blocks, and breaks no lease that lets readers in.
+        let is_whole =
+            |map: &Map| fstat(&self.fd).is_ok_and(|stat| stat.st_size as u64 >= map.size);
+        let is_kept = |map: &Arc<Map>| sys::has_lease(&self.fd, self.kind) && is_whole(map);
+        state.yielding |= !state.map.as_ref().is_none_or(is_kept);
         self.settle(state);
     }
 
@@ -219,6 +223,7 @@ mod tests {
     use super::*;
 
     fn lease(path: &std::path::Path) -> Arc<Lease> {
+        std::fs::write(path, "abc").unwrap();
         let fd = LockFd::new(|| Ok(File::open(path)?.into())).unwrap();
         Lease::new(fd, LeaseKind::AgainstWriters).unwrap()
     }
@@ -246,6 +251,17 @@ mod tests {
         drop(writer);
         let next = std::iter::repeat_with(|| grip(&lease, 3)).flatten().next().unwrap();
         assert_eq!(next.map.size, 3);
+    }
+
+    #[test]
+    fn a_reader_that_truncates_is_noticed_at_the_next_look() {
+        use rustix::fs::{Mode, OFlags, open};
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let lease = lease(&path);
+        drop(grip(&lease, 3).unwrap());
+        open(&*path, OFlags::RDONLY | OFlags::TRUNC, Mode::empty()).unwrap();
+        lease.look(&mut lease.state.lock());
+        assert_eq!(grip(&lease, 0).unwrap().map.size, 0);
     }
 
     #[test]

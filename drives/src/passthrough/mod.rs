@@ -9,6 +9,7 @@ mod volume;
 pub(crate) use command::{NvmeCommand, status_error};
 pub(crate) use lease::{Grip, Lease};
 pub(crate) use map::Map;
+pub use volume::probe_passthrough;
 pub(crate) use volume::{Volume, Volumes};
 
 /// Ends each message about something that only this engine needs.

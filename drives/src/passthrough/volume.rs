@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, Dev, FileType, Mode, OFlags};
@@ -27,8 +28,11 @@ pub(crate) struct Volume {
     pub(crate) node: Arc<Handle>,
     namespace: u32,
     pub(crate) block_bytes: u64,
+    /// Its directory in sysfs.
+    directory: PathBuf,
     /// In the namespace.
-    bytes: Range<u64>,
+    start: u64,
+    size: AtomicU64,
     /// The most that the kernel takes in one command, wherever it is in memory. A power of two.
     pub(crate) command_bytes: u64,
     /// `None` for a device with no filesystem.
@@ -69,6 +73,12 @@ impl Volumes {
     }
 }
 
+/// Fails with the cause if passthrough cannot reach a file's filesystem, or a block device that is
+/// open for direct I/O. It only reads.
+pub fn probe_passthrough(file: impl AsFd) -> Result<()> {
+    Volumes::default().of(file.as_fd(), &Files::new()).map(drop)
+}
+
 impl Volume {
     fn find(device: Dev, table: &Arc<Files>) -> Result<Self> {
         let part = sysfs::block_device(device).unwrap_or_default();
@@ -102,20 +112,29 @@ impl Volume {
             node: Handle::new(open_node(disk, namespace, table)?.into(), table, Weak::new()),
             namespace,
             block_bytes,
-            bytes: start..start + number(&part, "size")? * SECTOR_BYTES,
+            start,
+            size: AtomicU64::new(number(&part, "size")? * SECTOR_BYTES),
+            directory: part,
             command_bytes: 1 << most.clamp(block_bytes, COMMAND_BYTES_MAX as u64).ilog2(),
             lease: None,
         })
     }
 
     pub(crate) fn size(&self) -> u64 {
-        self.bytes.end - self.bytes.start
+        self.size.load(Relaxed)
+    }
+
+    /// The size, after a look at whether it has grown.
+    pub(crate) fn measure(&self) -> u64 {
+        let sectors = sysfs::read(&self.directory, "size").unwrap_or(0);
+        self.size.fetch_max(sectors * SECTOR_BYTES, Relaxed);
+        self.size()
     }
 
     /// The command for whole blocks of the volume.
     pub(crate) fn command(&self, direction: Direction, bytes: Range<u64>) -> NvmeCommand {
-        let (start, end) = (self.bytes.start + bytes.start, self.bytes.start + bytes.end);
-        assert!(end <= self.bytes.end && (start | end).is_multiple_of(self.block_bytes));
+        let (start, end) = (self.start + bytes.start, self.start + bytes.end);
+        assert!(bytes.end <= self.size() && (start | end).is_multiple_of(self.block_bytes));
         let (first, blocks) = (start / self.block_bytes, (end - start) / self.block_bytes);
         NvmeCommand::transfer(direction, self.namespace, first, blocks)
     }

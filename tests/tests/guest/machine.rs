@@ -135,6 +135,14 @@ impl Config {
         self.try_start().unwrap()
     }
 
+    /// The status and the text of the last finding of one of `tutti doctor`'s checks.
+    pub(crate) fn doctor(&self, check: &str) -> String {
+        let report = sh(format!("tutti doctor --json -c {} || true", self.save()));
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let last = report["checks"].as_array().unwrap().iter().rfind(|one| one["check"] == check);
+        ["status", "finding"].map(|key| last.unwrap()[key].as_str().unwrap()).join(" ")
+    }
+
     /// The JSON report of a benchmark, which must have verified its bytes.
     #[track_caller]
     pub(crate) fn bench(&self, arguments: &str) -> Value {

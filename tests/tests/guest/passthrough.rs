@@ -168,14 +168,50 @@ pub(crate) fn another_writer_and_another_runtime() {
     assert_eq!(read(&runtime, &target, 0..200).unwrap(), Vec::from_iter(0..200));
 }
 
+#[allow(unsafe_code)]
+pub(crate) fn a_stale_mapped_page_is_never_written_back() {
+    const SIZE: usize = 3000;
+    let (_, directory, runtime) = start(0, "");
+    // Each is a call that changes part of the page, and leaves these bytes alone.
+    for (name, kept) in [("discard", 512..SIZE), ("shrink", 0..2000), ("grow", 0..SIZE)] {
+        let target = runtime.create(&format!("file://{name}"), SIZE as u64).unwrap();
+        write(&runtime, &target, 0, &[1; SIZE]).unwrap();
+        let file = File::open(format!("{directory}/{name}")).unwrap();
+        // SAFETY: the one reference to its bytes ends before they change.
+        let mapping = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+        assert_eq!(mapping[0], 1);
+        write(&runtime, &target, 0, &[2; SIZE]).unwrap();
+        match name {
+            "discard" => target.discard(0, 512).unwrap(),
+            "shrink" => target.resize(2000).unwrap(),
+            _ => target.resize(3500).unwrap(),
+        }
+        target.flush().unwrap();
+        assert!(read(&runtime, &target, kept).unwrap().iter().all(|&byte| byte == 2), "{name}");
+    }
+}
+
+pub(crate) fn a_read_only_xfs_file_opens_twice() {
+    let directory = mount(&blank(0), "mkfs.xfs -f");
+    sh(format!("echo bytes >{directory}/a; mount -o remount,ro {directory}"));
+    let runtime = config(&directory).start();
+    let first = runtime.open("file://a").unwrap();
+    assert_eq!(read(&runtime, &first, 0..5).unwrap(), b"bytes");
+    let second = runtime.open("file://a").unwrap();
+    assert_eq!(read(&runtime, &second, 0..5).unwrap(), b"bytes");
+    refused(write(&runtime, &second, 0, b"x"), Code::InvalidArgument, "is read-only");
+}
+
 pub(crate) fn the_wrong_device_is_refused() {
     sh("mkdir -p /tmp/plain");
     let elsewhere = config("/tmp/plain").start();
     refused(elsewhere.create("file://a", 4096), Code::InvalidArgument, "not directly on an NVMe");
+    assert!(config("/tmp/plain").doctor("passthrough").starts_with("failure"));
     assert_eq!(sh("ls /tmp/plain"), "");
 
     let (device, directory, runtime) = start(0, "");
     let [ours, other] = [&device, &blank(4)].map(|device| device.replace("nvme", "ng"));
+    assert!(config(&directory).doctor("passthrough").starts_with("ok"));
     sh(format!("mv {ours} /dev/aside"));
     let absent = runtime.create("file://a", 4096);
     sh(format!("cp -a {other} {ours}"));

@@ -20,7 +20,9 @@ pub(crate) fn drives_in_use_are_refused_until_claimed() {
     let config = raw(&devices, "auto");
     mount(&devices[1], EXT4);
     refused(config.try_start(), Code::Busy, "is mounted, or held");
+    assert!(config.doctor("o_direct").starts_with(&format!("failure {} is mounted", devices[1])));
     unmount_all();
+    assert!(raw(&devices, "passthrough").doctor("passthrough").starts_with("ok"));
     let message = refused(config.try_start(), Code::AlreadyExists, "holds an ext2, ext3 or ext4");
     sh(format!(
         "e2fsck -f -n {}; head -c 4096 {} | cmp -n 4096 - /dev/zero",
@@ -72,6 +74,47 @@ pub(crate) fn targets_alone_and_striped_verify_on_every_engine() {
         drop((target, runtime));
         sh(format!("dd if={} bs=1M skip=47 | cmp -n {MIB} - /dev/zero", devices[2]));
     }
+}
+
+pub(crate) fn a_discard_keeps_writes_beside_it() {
+    let runtime = raw(&[blank(4)], "auto").start();
+    let (target, is_over) = (runtime.open("raw://0").unwrap(), AtomicBool::new(false));
+    let is_lost = |round: &u8| {
+        write(&runtime, &target, 2048, &[*round; 512]).unwrap();
+        read(&runtime, &target, 2048..2560).unwrap() != [*round; 512]
+    };
+    let lost = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                target.discard(0, 512).unwrap();
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        });
+        let lost = (1..100).filter(is_lost).count();
+        is_over.store(true, Relaxed);
+        lost
+    });
+    assert_eq!(lost, 0);
+}
+
+pub(crate) fn a_read_only_drive_is_only_read() {
+    let devices = [blank(4)];
+    let config = raw(&devices, "passthrough");
+    let read_only = || {
+        sh(format!("blockdev --setro {}", devices[0]));
+        let started = config.try_start();
+        sh(format!("blockdev --setrw {}", devices[0]));
+        started
+    };
+    refused(read_only(), Code::InvalidArgument, "is read-only");
+    let runtime = config.start();
+    write(&runtime, &runtime.open("raw://0").unwrap(), 0, b"kept").unwrap();
+    drop(runtime);
+    let runtime = read_only().unwrap();
+    let target = runtime.open("raw://0").unwrap();
+    refused(write(&runtime, &target, 0, &[1; 4096]), Code::InvalidArgument, "is read-only");
+    refused(target.discard(0, 4096), Code::InvalidArgument, "is read-only");
+    assert_eq!(read(&runtime, &target, 0..4).unwrap(), b"kept");
 }
 
 pub(crate) fn an_error_status_fails_its_own_request() {

@@ -1,9 +1,10 @@
 //! Drives behind the kernel's NVMe over TCP, with both ends on the guest's loopback.
 
 use serde_json::json;
+use tutti::Code;
 
-use crate::machine::unmount_all;
 use crate::machine::{Config, EXT4, blank, block, directories, eventually, find, mount, node, sh};
+use crate::machine::{refused, unmount_all};
 use crate::model::read;
 use crate::raw::under_load;
 
@@ -15,7 +16,12 @@ struct Remote {
 
 impl Remote {
     fn new(drive: usize) -> Self {
-        let (backing, name, port) = (blank(drive), Self::name(drive), 4420 + drive);
+        Self::of(&blank(drive), drive)
+    }
+
+    /// `drive` gives the name and the port.
+    fn of(backing: &str, drive: usize) -> Self {
+        let (name, port) = (Self::name(drive), 4420 + drive);
         sh(format!(
             "cd /sys/kernel/config/nvmet; mkdir subsystems/{name} subsystems/{name}/namespaces/1
              echo 1 >subsystems/{name}/attr_allow_any_host
@@ -71,6 +77,17 @@ pub(crate) fn benchmarks_name_their_topology() {
     for engine in ["io_uring", "passthrough"] {
         check(Config::new("file", directories(&mounts[..1]), engine), "", "end-to-end");
         check(Config::new("striped", directories(&mounts), engine), "--rw write", "multi-end");
+    }
+}
+
+pub(crate) fn one_drive_under_two_names_is_refused() {
+    let backing = blank(0);
+    let remotes = [0, 4].map(|name| Remote::of(&backing, name));
+    let devices = remotes.each_ref().map(|remote| remote.device.clone());
+    for striped in [true, false] {
+        let config = Config::new("raw", block(&devices), "auto");
+        let config = config.with("backends", "config.striped", json!(striped));
+        refused(config.try_start(), Code::InvalidArgument, "is another name of");
     }
 }
 

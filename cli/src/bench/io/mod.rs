@@ -202,11 +202,17 @@ impl Io {
             return Err(Failure::Usage(cause.into()));
         }
         self.batch |= on_gpu;
+        let targets = self.overwrite.overwrite.len();
         if !self.batch {
             self.depth.get_or_insert(64);
-            self.threads.get_or_insert(self.overwrite.overwrite.len().max(1));
+            self.threads.get_or_insert(targets.max(1));
         } else if self.depth.or(self.threads).is_some() {
             let cause = "a batch is spread by the runtime; leave out --depth and --threads";
+            return Err(Failure::Usage(cause.into()));
+        }
+        if self.threads.unwrap_or(1) < targets {
+            let cause = "a thread or a batch uses one target, so some --overwrite would go \
+                         untested; leave out --threads and --batch";
             return Err(Failure::Usage(cause.into()));
         }
         let access =

@@ -65,7 +65,7 @@ impl<'a> Cache<'a> {
         let chunks = (0..shape.chunks).map(create).collect::<Result<Vec<_>>>()?;
         let contents: Vec<_> = chunks.iter().map(|_| Pattern::random()).collect();
         for (chunk, &pattern) in chunks.iter().zip(&contents).take(shape.hits) {
-            rig.store(&chunk, pattern)?;
+            rig.store(chunk, pattern)?;
         }
         Ok(Self { rig, shape, chunks, contents, pool, tenants: shuffled(shape.tensors()) })
     }

@@ -1,11 +1,11 @@
-//! Whether a drive's directory takes direct I/O, tried on a file that has no name.
+//! Whether a drive takes direct I/O and passthrough. A directory is tried on a file with no name.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, statx};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, fcntl_setfl, fstatfs, open, statx};
 use tutti::ByteSize;
 
 use super::finding::{Check, Finding};
@@ -19,19 +19,61 @@ const REMEDY: &str = "keep the objects on ext4 or XFS on a local drive, without 
 #[repr(align(4096))]
 struct Block([u8; 64 << 10]);
 
-pub(super) fn direct_io(Drive { path, create }: &Drive) -> Finding {
-    let name = path.display();
-    let directory = match fs::metadata(path) {
-        Ok(status) if status.file_type().is_block_device() => {
-            return CHECK.ok(format!("{name} is a block device"));
-        }
+/// What stands for a drive: its block device, or the directory on its filesystem that exists.
+enum Site<'a> {
+    Device,
+    Directory(&'a Path),
+}
+
+fn site(Drive { path, create, .. }: &Drive) -> io::Result<Site<'_>> {
+    match fs::metadata(path) {
+        Ok(status) if status.file_type().is_block_device() => Ok(Site::Device),
+        Ok(_) => Ok(Site::Directory(path)),
         Err(error) if *create && error.kind() == io::ErrorKind::NotFound => {
-            path.ancestors().find(|parent| parent.exists()).unwrap_or(Path::new("."))
+            let parent = path.ancestors().find(|parent| parent.exists());
+            Ok(Site::Directory(parent.unwrap_or(Path::new("."))))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Opens a block device as the runtime does.
+fn claim(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDWR | OFlags::EXCL | OFlags::DIRECT | OFlags::CLOEXEC;
+    Ok(open(path, flags, Mode::empty())?.into())
+}
+
+/// `None` if the config does not ask for it, or [`direct_io`] has failed already.
+pub(super) fn passthrough(drive: &Drive) -> Option<Finding> {
+    const CHECK: Check = Check("passthrough");
+    let file = match site(drive).ok().filter(|_| drive.passthrough)? {
+        Site::Device => claim(&drive.path),
+        Site::Directory(directory) => tempfile::tempfile_in(directory),
+    };
+    let name = drive.path.display();
+    Some(match tutti_drives::probe_passthrough(file.ok()?) {
+        Ok(()) => CHECK.ok(format!("{name}: its namespace takes commands")),
+        Err(error) => CHECK.error(&format!("{name}: {}", error.message())),
+    })
+}
+
+pub(super) fn direct_io(drive: &Drive) -> Finding {
+    let name = drive.path.display();
+    let directory = match site(drive) {
+        Ok(Site::Directory(directory)) => directory,
+        Ok(Site::Device) => {
+            return match claim(&drive.path) {
+                Ok(_) => CHECK.ok(format!("{name} is a block device that nothing holds")),
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => CHECK.fail(
+                    format!("{name} is mounted, or held by RAID, LVM, swap or a running program"),
+                    "find the holder with `lsblk` and `fuser`, and release the drive",
+                ),
+                Err(error) => CHECK.fail(format!("{name}: {error}"), "get access to the device"),
+            };
         }
         Err(error) => {
             return CHECK.fail(format!("{name}: {error}"), "mount the drive, or fix the path");
         }
-        Ok(_) => path,
     };
     match tempfile::tempfile_in(directory).and_then(|file| probe(&file)) {
         Ok(Ok(text)) => CHECK.ok(format!("{name}: {text}")),

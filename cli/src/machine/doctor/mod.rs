@@ -55,7 +55,8 @@ impl Doctor {
         let spec = self.config.as_ref().map(Spec::from_file);
         let effective = spec.clone().map(|spec| spec?.validate());
         let mut needs = effective.iter().flatten().map(Needs::of).next().unwrap_or_default();
-        let drive = |path: &PathBuf| Drive { path: path.clone(), create: false };
+        let drive =
+            |path: &PathBuf| Drive { path: path.clone(), create: false, passthrough: false };
         needs.drives.extend(self.directory.iter().map(drive));
 
         let mut findings = vec![
@@ -67,6 +68,7 @@ impl Doctor {
             locality::cpus(tree, &needs),
         ];
         findings.extend(needs.drives.iter().map(drives::direct_io));
+        findings.extend(needs.drives.iter().filter_map(drives::passthrough));
         if self.config.is_none() && needs.drives.is_empty() {
             findings.push(drives::direct_io(&drive(&".".into())).unless_needed(false));
         }

@@ -13,6 +13,8 @@ pub(super) struct Label {
     pub(super) id: String,
     /// In its URI.
     pub(super) number: usize,
+    /// How many numbers its drives and their neighbours have had. A new drive gets none of those.
+    pub(super) numbers: usize,
     pub(super) shard: usize,
     pub(super) shards: usize,
     /// 0 for a drive that is alone.

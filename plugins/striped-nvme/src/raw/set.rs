@@ -33,25 +33,7 @@ pub(super) fn assemble(
     let read = |(drive, device)| Found::on(device).map_err(on_drive(drive));
     let found: Vec<_> = devices.iter().enumerate().map(read).collect::<Result<_>>()?;
     let labels = decide(&found, unit_bytes, claims)?;
-    for ready in [false, true] {
-        on_each(devices.len(), |drive| {
-            let (device, label) = (&devices[drive], &labels[drive]);
-            let old = match &found[drive].contents {
-                Contents::Labelled(old) if old.id == label.id => Some(old),
-                _ => None,
-            };
-            if old.is_some_and(|old| old.ready || !ready) {
-                return Ok(());
-            }
-            if !ready && found[drive].contents != Contents::Blank {
-                tracing::warn!("erasing the ends of {}, which was claimed", found[drive].path);
-                device.zero(contents::tail(device))?;
-                device.zero(0..RESERVED_BYTES)?;
-            }
-            device.write(0, &Label { ready, ..label.clone() }.encode())?;
-            device.flush()
-        })?;
-    }
+    write_labels(devices, &found, &labels)?;
     let mut sets = BTreeMap::new();
     for (drive, &Label { number, shard, shards, unit, bytes, .. }) in labels.iter().enumerate() {
         let unit_bytes = if unit == 0 { bytes } else { unit };
@@ -60,6 +42,51 @@ pub(super) fn assemble(
         sets.entry(number).or_insert(set).drives[shard] = drive;
     }
     Ok(sets.into_values().collect())
+}
+
+/// No label is ready before every drive has been seen to hold its own.
+fn write_labels(devices: &[Device], found: &[Found], labels: &[Label]) -> Result<()> {
+    let old = |drive: usize| match &found[drive].contents {
+        Contents::Labelled(old) if old.id == labels[drive].id => Some(old),
+        _ => None,
+    };
+    let forming = |drive: usize| Label { ready: false, ..labels[drive].clone() }.encode();
+    let write =
+        |device: &Device, bytes: &[u8]| device.write(0, bytes).and_then(|()| device.flush());
+    let on_new = |work: &(dyn Fn(usize, &Device) -> Result<()> + Sync)| {
+        on_each(devices.len(), |drive| match old(drive) {
+            None => work(drive, &devices[drive]),
+            Some(_) => Ok(()),
+        })
+    };
+    on_new(&|_, device| device.file().expect_writable())?;
+    on_new(&|drive, device| {
+        if found[drive].contents == Contents::Blank {
+            return Ok(());
+        }
+        tracing::warn!("erasing the ends of {}, which was claimed", found[drive].path);
+        device.zero(contents::tail(device)).and_then(|()| device.zero(0..RESERVED_BYTES))
+    })?;
+    on_new(&|drive, device| write(device, &forming(drive)))?;
+    on_new(&|drive, device| {
+        let head = device.read(0..RESERVED_BYTES)?;
+        match (0..devices.len()).find(|&other| head.starts_with(&forming(other))) {
+            Some(other) if other == drive => Ok(()),
+            Some(other) => Err(Code::InvalidArgument.error(format!(
+                "{} is another name of {}; list each drive once",
+                found[drive].path, found[other].path
+            ))),
+            None => Err(Code::DeviceError.error(format!(
+                "{} did not keep its label; check it, and that no other host uses it",
+                found[drive].path
+            ))),
+        }
+    })?;
+    on_each(devices.len(), |drive| {
+        let (device, ready) = (&devices[drive], Label { ready: true, ..labels[drive].clone() });
+        let is_settled = old(drive) == Some(&ready) || device.file().expect_writable().is_err();
+        if is_settled { Ok(()) } else { write(device, &ready.encode()) }
+    })
 }
 
 /// The label that each drive has, or is to get.
@@ -87,11 +114,9 @@ fn decide(found: &[Found], unit_bytes: Option<u64>, claims: &[String]) -> Result
     }
     let labelled =
         || found.iter().zip(&kept).filter(|(_, label)| label.is_some()).map(|pair| pair.0);
-    let decided = match unit_bytes {
-        Some(unit_bytes) => striped(found, &kept, unit_bytes),
-        None => alone(found, &kept),
-    };
-    decided?.map_err(|(code, fault, remedy)| refusal(code, &fault, &remedy, labelled()))
+    let Some(unit_bytes) = unit_bytes else { return alone(found, &kept) };
+    let decided = striped(found, &kept, unit_bytes)?;
+    decided.map_err(|(code, fault, remedy)| refusal(code, &fault, &remedy, labelled()))
 }
 
 /// A kind of error, its cause and its remedy, where labels disagree with each other or the config.
@@ -149,7 +174,8 @@ fn striped(
                 Code::InvalidArgument.error("a drive is smaller than `stripe_unit`; lower it")
             );
         }
-        let label = Label { id: new_id()?, number: 0, shard: 0, shards, unit, bytes, ready: true };
+        let (id, number, numbers) = (new_id()?, 0, 1);
+        let label = Label { id, number, numbers, shard: 0, shards, unit, bytes, ready: true };
         return Ok(Ok((0..shards).map(|shard| Label { shard, ..label.clone() }).collect()));
     };
     let mut holders = BTreeMap::new();
@@ -169,26 +195,30 @@ fn striped(
         .and_then(|()| found.iter().zip(kept).map(member).collect()))
 }
 
-fn alone(found: &[Found], kept: &[Option<&Label>]) -> Result<Result<Vec<Label>, Mismatch>> {
+fn alone(found: &[Found], kept: &[Option<&Label>]) -> Result<Vec<Label>> {
     let mut holders = BTreeMap::new();
     for (drive, label) in found.iter().zip(kept).filter_map(|(one, label)| Some((one, (*label)?))) {
-        if let Err(mismatch) = check(drive, label, 1, 0) {
-            return Ok(Err(mismatch));
-        }
+        check(drive, label, 1, 0)
+            .map_err(|(code, fault, remedy)| refusal(code, &fault, &remedy, [drive]))?;
         if let Some(twin) = holders.insert(label.number, &drive.path) {
             let fault = format!("{twin} and {} are both target {}", drive.path, label.number);
-            return Ok(Err((Code::InvalidArgument, fault, "list only one of them".into())));
+            let remedy = format!("leave out {}", drive.path);
+            return Err(refusal(Code::InvalidArgument, &fault, &remedy, [drive]));
         }
     }
-    let mut free = (0..).filter(|number| !holders.contains_key(number));
+    // The URI of a drive that is missing must not come to mean a blank one.
+    let taken = kept.iter().flatten().map(|label| label.numbers).max().unwrap_or(0);
+    let numbers = taken.saturating_add(found.len() - holders.len());
+    let mut free = taken..numbers;
     let label = |(drive, label): (&Found, &Option<&Label>)| match label {
-        Some(label) => Ok((*label).clone()),
+        Some(label) => Ok(Label { numbers, ..(*label).clone() }),
         None => {
             let (number, bytes) = (free.next().unwrap_or_default(), usable_bytes(drive));
-            Ok(Label { id: new_id()?, number, shard: 0, shards: 1, unit: 0, bytes, ready: true })
+            let id = new_id()?;
+            Ok(Label { id, number, numbers, shard: 0, shards: 1, unit: 0, bytes, ready: true })
         }
     };
-    found.iter().zip(kept).map(label).collect::<Result<_>>().map(Ok)
+    found.iter().zip(kept).map(label).collect()
 }
 
 #[cfg(test)]

@@ -31,11 +31,23 @@ fn labels_and_not_the_list_give_the_order() {
     let [a, b, c] = new_labels(UNIT);
     assert_eq!((a.bytes, c.shard), (6 << 20, 2));
     assert_eq!(decide(&labelled(&[&c, &a, &b]), UNIT, &[]).unwrap(), [c, a, b]);
+}
 
-    let [_, second] = new_labels(None);
-    let found = drives([Contents::Labelled(second), Contents::Blank, Contents::Blank]);
-    let numbers: Vec<_> = decide(&found, None, &[]).unwrap().iter().map(|l| l.number).collect();
-    assert_eq!(numbers, [1, 0, 2]);
+#[test]
+fn a_new_drive_never_takes_the_number_of_a_missing_one() {
+    let [_, mut kept, _] = new_labels(None);
+    for expected in [[3, 1, 4], [5, 1, 6]] {
+        let found = drives([Contents::Blank, Contents::Labelled(kept), Contents::Blank]);
+        let labels = decide(&found, None, &[]).unwrap();
+        assert_eq!(labels.iter().map(|label| label.number).collect::<Vec<_>>(), expected);
+        kept = labels[1].clone();
+    }
+}
+
+#[test]
+fn a_refusal_offers_no_token_of_a_drive_that_has_no_part_in_it() {
+    let ([a, b], [twin]) = (new_labels(None), new_labels(None));
+    refused(&labelled(&[&a, &b, &twin]), None, "/dev/d2, or lose the data with `claim: [erase-2]`");
 }
 
 #[test]
@@ -75,6 +87,7 @@ fn labelling_that_was_cut_short_starts_again_or_ends() {
 fn the_longest_label_fits_its_place() {
     let [label] = new_labels(None);
     let (number, shard, shards, unit, bytes) = (usize::MAX, 255, 256, u64::MAX, u64::MAX);
-    let longest = Label { number, shard, shards, unit, bytes, ready: false, ..label };
+    let longest =
+        Label { number, numbers: number, shard, shards, unit, bytes, ready: false, ..label };
     assert_eq!(longest.encode().len(), super::super::label::LABEL_BYTES);
 }
