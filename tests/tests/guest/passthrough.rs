@@ -176,6 +176,7 @@ pub(crate) fn a_stale_mapped_page_is_never_written_back() {
     for (name, kept) in [("discard", 512..SIZE), ("shrink", 0..2000), ("grow", 0..SIZE)] {
         let target = runtime.create(&format!("file://{name}"), SIZE as u64).unwrap();
         write(&runtime, &target, 0, &[1; SIZE]).unwrap();
+        target.flush().unwrap();
         let file = File::open(format!("{directory}/{name}")).unwrap();
         // SAFETY: the one reference to its bytes ends before they change.
         let mapping = unsafe { memmap2::Mmap::map(&file) }.unwrap();
