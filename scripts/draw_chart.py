@@ -26,8 +26,10 @@ def draw(page: str) -> str:
     by_name = {row[0]: row for row in rows if row}
     width, bottom = LEFT + 6 * UNIT, 12 + ROW * len(BARS)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 28}" '
-        'font-family="sans-serif" font-size="13" fill="#222">',
+        (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 28}" '
+            'font-family="sans-serif" font-size="13" fill="#222">'
+        ),
         '<rect width="100%" height="100%" fill="#fff"/>',
     ]
     for index, (label, name, column) in enumerate(BARS):
