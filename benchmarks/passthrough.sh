@@ -3,7 +3,7 @@
 # pairs. It overwrites two drives, so it runs only in the guest of `scripts/test_nvme.sh --bench`.
 set -eu
 [ -n "${TUTTI_GUEST_BOOT:-}" ] || { echo "run scripts/test_nvme.sh --bench" >&2 && exit 2; }
-PAIRS=5 SIZE=64M
+PAIRS=9 SIZE=64M
 
 drive() { basename "$(dirname "$(dirname "$(grep -lx "tutti-$1 *" /sys/block/*/device/serial)")")"; }
 mkfs.ext4 -q -F -b 4096 "/dev/$(drive 0)"
@@ -21,14 +21,16 @@ YAML
 
 # Each takes the order, the block size and the depth, and prints requests a second.
 ours() {
-    tutti bench io -c /tmp/config.yaml --json --size ${SIZE}iB --seconds 1.5 --rw "$1" \
-        --block-size "$2KiB" --depth "$3" 2>/tmp/errors | sed -n 's/.*"iops": *\([0-9]*\).*/\1/p' | tail -1
+    tutti bench io -c /tmp/config.yaml --json --size ${SIZE}iB --seconds 1 --rw "$1" \
+        --block-size "$2KiB" --depth "$3" 2>>/tmp/errors | sed -n 's/.*"iops": *\([0-9]*\).*/\1/p' | tail -1
 }
 peer() {
+    # fio is fastest here when it submits half of its depth at a time.
     fio --name=peer --ioengine=io_uring_cmd --cmd_type=nvme --filename="$generic" --size=$SIZE \
-        --rw="$1" --bs="$2k" --iodepth="$3" --iodepth_batch_submit="$3" --thread \
+        --rw="$1" --bs="$2k" --iodepth="$3" --iodepth_batch_submit=$((($3 + 1) / 2)) --thread \
         --iodepth_batch_complete_max="$3" --fixedbufs --registerfiles --norandommap --time_based \
-        --ramp_time=500ms --runtime=3 --output-format=terse | awk -F';' 'NF > 49 && $5 == 0 {print $8 + $49}'
+        --ramp_time=500ms --runtime=2 --output-format=terse 2>>/tmp/errors |
+        awk -F';' 'NF > 49 && $5 == 0 {print $8 + $49}'
 }
 median() { cut -d' ' -f"$1" /tmp/pairs | sort -n | sed -n "$((PAIRS / 2 + 1))p"; }
 
@@ -36,12 +38,17 @@ echo "EMULATED drives and processor: Linux $(uname -r), $(fio --version), median
 for work in "randread 4 64" "randwrite 4 64" "randread 4 1" "read 256 16" "write 256 16"; do
     # shellcheck disable=SC2086
     for pair in $(seq $PAIRS); do
-        if [ $((pair % 2)) = 1 ]; then
-            mine=$(ours $work) theirs=$(peer $work)
-        else
-            theirs=$(peer $work) mine=$(ours $work)
-        fi
-        [ "${mine:-0}" -gt 0 ] && [ "${theirs:-0}" -gt 0 ] || { cat /tmp/errors >&2 && exit 1; }
+        # QEMU sometimes sits on commands until the kernel resets the drive, and that ends fio.
+        for attempt in 1 2 3; do
+            if [ $((pair % 2)) = 1 ]; then
+                mine=$(ours $work) theirs=$(peer $work)
+            else
+                theirs=$(peer $work) mine=$(ours $work)
+            fi
+            [ -n "$mine" ] || { cat /tmp/errors >&2 && exit 1; }
+            dmesg -c | grep 'nvme.*timeout' >&2 || break
+        done
+        [ -n "$theirs" ] || { cat /tmp/errors >&2 && exit 1; }
         awk "BEGIN {printf \"%d %d %.2f\n\", $mine, $theirs, $mine / $theirs}"
     done >/tmp/pairs
     range=$(cut -d' ' -f3 /tmp/pairs | sort -n | sed -n '1p;$p' | xargs | sed 's/ / to /')
