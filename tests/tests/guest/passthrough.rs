@@ -23,7 +23,9 @@ fn start(drive: usize, options: &str) -> (String, String, StorageRuntime) {
 }
 
 fn commands(runtime: &StorageRuntime) -> u64 {
-    runtime.statistics().unwrap()[0].counters["commands"]
+    // Linux 6.1 sends back the first commands that name a registered buffer.
+    let counters = &runtime.statistics().unwrap()[0].counters;
+    counters["commands"] - counters["retried_commands"]
 }
 
 pub(crate) fn commands_of_every_length_stay_inside_a_partition() {
