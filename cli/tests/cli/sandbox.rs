@@ -101,6 +101,11 @@ impl Sandbox {
     pub(crate) fn start(&self, arguments: &str) -> Running {
         Running(Some(self.command(arguments).stdin(Stdio::piped()).spawn().unwrap()))
     }
+
+    pub(crate) fn start_shell(&self, script: &str, arguments: &[&str]) -> Running {
+        let mut shell = self.program("sh");
+        Running(Some(shell.args(["-ec", script, "sh"]).args(arguments).spawn().unwrap()))
+    }
 }
 
 #[track_caller]

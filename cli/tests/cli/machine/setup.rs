@@ -5,7 +5,7 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
 
 use super::{POOL, server, set};
-use crate::sandbox::{Sandbox, exited};
+use crate::sandbox::{Sandbox, exited, wait_until};
 
 fn pages(s: &Sandbox, pool: &str) -> String {
     String::from_utf8(s.read(&format!("m/{pool}/nr_hugepages"))).unwrap().trim().into()
@@ -59,27 +59,34 @@ fn it_leaves_the_machine_some_memory() {
     assert_eq!(outcome(most, 0, "allows 40 of"), json!([0, 40, 40, true]));
 }
 
-/// A thread plays a kernel that finds at most 100 pages, through a pipe in place of the file.
+/// Plays a kernel that finds at most 100 pages, through the pipe `$1`, for `$2` writes.
+///
+/// It is a process because a thread's end of the pipe would live on in whatever another test is
+/// spawning, and take a reply that is meant for `tutti`.
+const KERNEL: &str = r#"
+pool=8
+for _ in $(seq "$2"); do
+    printf %s "$pool" > "$1"
+    asked=$(cat "$1")
+    pool=$((asked < 100 ? asked : 100))
+done
+printf %s "$pool" | tee "$1"
+"#;
+
 #[test]
 fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
-    for (minimum, writes, status, after) in [(100, 1, 0, 100), (101, 2, 1, 8)] {
+    for (minimum, writes, status, after) in [(100, "1", 0, 100), (101, "2", 1, 8)] {
         let s = server();
-        let file = s.path(&format!("m/{POOL}/nr_hugepages"));
-        fs::remove_file(&file).unwrap();
-        mkfifoat(CWD, &file, Mode::RWXU).unwrap();
-        let kernel = std::thread::spawn(move || {
-            let mut pool = 8_u64;
-            for _ in 0..writes {
-                fs::write(&file, pool.to_string()).unwrap();
-                pool = fs::read_to_string(&file).unwrap().trim().parse::<u64>().unwrap().min(100);
-            }
-            fs::write(&file, pool.to_string()).unwrap();
-            pool
-        });
-        let command = format!("setup --root m --json --hugepages 512 --min-pages {minimum}");
-        let found = outcome(s.command(&command).output().unwrap(), status, "found 100 of 512");
+        let file = format!("m/{POOL}/nr_hugepages");
+        fs::remove_file(s.path(&file)).unwrap();
+        mkfifoat(CWD, s.path(&file), Mode::RWXU).unwrap();
+        let kernel = s.start_shell(KERNEL, &[&file, writes]);
+        let mut setup =
+            s.start(&format!("setup --root m --json --hugepages 512 --min-pages {minimum}"));
+        wait_until(|| setup.has_ended());
+        let found = outcome(setup.finish(), status, "found 100 of 512");
         assert_eq!(found, json!([8, 100, after, status == 0]));
-        assert_eq!(kernel.join().unwrap(), after);
+        assert_eq!(exited(kernel.finish(), 0, "").stdout, after.to_string().as_bytes());
     }
 }
 
