@@ -13,8 +13,6 @@ use crate::{Place, sysfs};
 
 /// What direct I/O needs where the filesystem does not say.
 const ALIGNMENT_DEFAULT: u32 = 4096;
-/// Drives may take less, but the kernel cannot always split such a command at a block's edge.
-const MEMORY_ALIGNMENT_MIN: u32 = 512;
 pub(crate) const BLOCK_BYTES_MAX: u32 = 64 << 10;
 
 /// What a file's transfers must be multiples of, in bytes. All are powers of two, and 1 for a file
@@ -33,6 +31,12 @@ pub(crate) struct Alignment {
 
 impl Alignment {
     pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1, run: 1 };
+
+    /// Some kernels check a transfer in registered memory page by page, and fail it unless
+    /// each page's share is whole blocks. `memory` sees to that where a block fits in a page.
+    pub(crate) fn suits_registered_memory(self) -> bool {
+        self.block <= self.memory
+    }
 }
 
 /// An NVMe drive takes a list of pages at full speed. A virtio disk's host works for each entry, and
@@ -140,12 +144,15 @@ impl Opened {
         let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH, wanted)?;
         let (block, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
             0 => (ALIGNMENT_DEFAULT, ALIGNMENT_DEFAULT),
-            _ => (stat.stx_dio_offset_align, stat.stx_dio_mem_align.max(MEMORY_ALIGNMENT_MIN)),
+            _ => (stat.stx_dio_offset_align, stat.stx_dio_mem_align),
         };
         // A block of 0 means that the filesystem took the flag but ignores it.
         let usable = block.is_power_of_two() && block.max(memory) <= BLOCK_BYTES_MAX;
+        let memory_page = rustix::param::page_size() as u32;
+        // Drives may take less, but the kernel cannot always split such a command at a block's edge.
+        let memory = memory.max(block.min(memory_page));
         let page = stat.stx_blksize.min(BLOCK_BYTES_MAX).next_power_of_two();
-        let page = page.max(block).max(rustix::param::page_size() as u32);
+        let page = page.max(block).max(memory_page);
         let inode = (fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
         Ok(Self {
             fd,

@@ -99,7 +99,8 @@ impl Flights {
             assert!(length <= BOUNCE_BYTES_MAX);
             segments.push(Segment { address, length });
         } else {
-            region = gather(ledger, &command, &mut segments);
+            region = gather(ledger, &command, &mut segments)
+                .filter(|_| command.first.alignment.suits_registered_memory());
         }
         let is_edge = command.route == Route::Edge;
         let direction = if is_edge { Direction::Read } else { command.first.direction };

@@ -33,6 +33,7 @@ fn main() -> ExitCode {
         passthrough::evicted_descriptors_come_back,
         raw::drives_in_use_are_refused_until_claimed,
         raw::targets_alone_and_striped_verify_on_every_engine,
+        raw::blocks_may_straddle_pages_of_registered_memory,
         raw::a_discard_keeps_writes_beside_it,
         raw::a_read_only_drive_is_only_read,
         raw::an_error_status_fails_its_own_request,

@@ -76,6 +76,25 @@ pub(crate) fn targets_alone_and_striped_verify_on_every_engine() {
     }
 }
 
+/// The memory is too small for a huge page, and is used often enough to be registered.
+pub(crate) fn blocks_may_straddle_pages_of_registered_memory() {
+    for engine in ["io_uring", "passthrough"] {
+        let runtime = raw(&[blank(4)], engine).start();
+        let target = runtime.open("raw://0").unwrap();
+        let mut memory = runtime.allocate(64 << 10, MemoryKind::Host).unwrap();
+        for shift in [0; 32].into_iter().chain((0..8192).step_by(512)) {
+            let (bytes, fresh) = (shift..shift + 8192, noise(shift as u64, 8192));
+            memory.bytes_mut().unwrap()[bytes.clone()].copy_from_slice(&fresh);
+            let request = Request::write(&target, 0, &memory, bytes.clone());
+            runtime.run(&[request]).unwrap().status().unwrap();
+            memory.bytes_mut().unwrap().fill(0xa5);
+            let request = Request::read(&target, 0, &memory, bytes.clone());
+            runtime.run(&[request]).unwrap().status().unwrap();
+            assert!(memory.bytes().unwrap()[bytes] == fresh, "{engine} at {shift}");
+        }
+    }
+}
+
 pub(crate) fn a_discard_keeps_writes_beside_it() {
     let runtime = raw(&[blank(4)], "auto").start();
     let (target, is_over) = (runtime.open("raw://0").unwrap(), AtomicBool::new(false));
