@@ -78,8 +78,15 @@ impl Batcher {
                     blocks[tag].offset + (blocks[tag].bytes.len() - left[tag].length) as u64;
                 let segments = &left[tag..=tag];
                 let address = Address::Offset(offset);
-                let transfer =
-                    Transfer { direction, handle, through: None, address, segments, region: None };
+                let transfer = Transfer {
+                    direction,
+                    handle,
+                    through: None,
+                    address,
+                    segments,
+                    region: None,
+                    is_in_memory: false,
+                };
                 // SAFETY: the range is inside `memory`. That, the handles and the segments are left
                 // alone until every command is reported, or are leaked. A round has at most `DEPTH`.
                 unsafe { engine.start(tag, transfer, &mut tally) };

@@ -55,6 +55,8 @@ pub(crate) struct Transfer<'a> {
     pub(crate) segments: &'a [Segment],
     /// The caller's registration, if all the memory lies in one.
     pub(crate) region: Option<Region>,
+    /// The file is on tmpfs.
+    pub(crate) is_in_memory: bool,
 }
 
 /// A command's tag, and the bytes that it moved.

@@ -19,7 +19,7 @@ const THREADS_MAX: usize = 64;
 const BACKLOG_MAX: usize = 8 * DEPTH;
 
 /// Made only by [`Engine::start`], whose caller keeps what it points to valid until it is reported.
-struct Call {
+pub(super) struct Call {
     tag: usize,
     direction: Direction,
     fd: RawFd,
@@ -29,7 +29,21 @@ struct Call {
 }
 
 impl Call {
-    fn run(self) -> Completion {
+    pub(super) fn new(tag: usize, transfer: &Transfer<'_>) -> Self {
+        let Address::Offset(offset) = transfer.address else {
+            unreachable!("passthrough has no blocking form")
+        };
+        Self {
+            tag,
+            direction: transfer.direction,
+            fd: transfer.through.unwrap_or(transfer.handle.as_fd()).as_raw_fd(),
+            offset,
+            segments_address: transfer.segments.as_ptr() as usize,
+            segments: transfer.segments.len(),
+        }
+    }
+
+    pub(super) fn run(self) -> Completion {
         let call = if self.direction == Direction::Read { libc::preadv } else { libc::pwritev };
         let list = self.segments_address as *const libc::iovec;
         // SAFETY: the descriptor, the list and its memory stay valid until this is reported.
@@ -76,17 +90,7 @@ impl Threads {
 
 impl Engine for Threads {
     unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut Tally) {
-        let Address::Offset(offset) = transfer.address else {
-            unreachable!("passthrough has no fallback")
-        };
-        self.held.push(Call {
-            tag,
-            direction: transfer.direction,
-            fd: transfer.through.unwrap_or(transfer.handle.as_fd()).as_raw_fd(),
-            offset,
-            segments_address: transfer.segments.as_ptr() as usize,
-            segments: transfer.segments.len(),
-        });
+        self.held.push(Call::new(tag, &transfer));
     }
 
     fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {

@@ -13,6 +13,7 @@ use tutti_sdk::{Direction, Region};
 
 use super::kernel_ring::{Entry, KernelRing};
 use super::ring::{PinBudget, Ring, USES_BEFORE_REGISTERING, WINDOW_BYTES, Window, WindowKey};
+use super::threads::Call;
 use super::{Address, Completion, Engine, Segment, Transfer};
 use crate::file::Handle;
 use crate::monitor::{Counter, Tally};
@@ -22,6 +23,10 @@ use crate::passthrough::{NvmeCommand, status_error};
 /// also has its bytes in the upper half, and this bit if its memory is registered.
 const IN_WINDOW: u64 = 1 << 31;
 
+/// io_uring hands every command for tmpfs to a kernel thread. A caller that would sleep meanwhile
+/// makes up to this much of the copies itself, and so finds the bytes in its own core's cache.
+const INLINE_BYTES_MAX: usize = 4 << 20;
+
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
     ring: Arc<Ring>,
@@ -30,6 +35,9 @@ pub(super) struct Uring {
     /// The last window whose state is final. Region ids are never reused, so it cannot go stale.
     last_window: Option<(WindowKey, Option<u16>)>,
     refuses_windows: bool,
+    /// Commands for tmpfs, in both forms, until the next wait chooses one.
+    held: Vec<(Entry, Call)>,
+    held_bytes: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,7 +50,8 @@ struct FileSlot {
 impl Uring {
     pub(super) fn new(budget: Arc<PinBudget>, for_passthrough: bool) -> io::Result<Self> {
         let ring = Arc::new(Ring::new(KernelRing::new(for_passthrough)?, budget));
-        Ok(Self { ring, files: Vec::new(), last_window: None, refuses_windows: false })
+        let (files, last_window, refuses_windows, held, held_bytes) = Default::default();
+        Ok(Self { ring, files, last_window, refuses_windows, held, held_bytes })
     }
 
     pub(super) fn ring(&self) -> &Arc<Ring> {
@@ -106,7 +115,7 @@ impl Uring {
 
 impl Engine for Uring {
     unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, tally: &mut Tally) {
-        let Transfer { direction, handle, through, address, segments, region } = transfer;
+        let Transfer { direction, handle, through, address, segments, region, .. } = transfer;
         let fd = Fd(through.unwrap_or(handle.as_fd()).as_raw_fd());
         let window = match (segments, region) {
             (&[segment], Some(region)) if !self.refuses_windows => self.use_memory(region, segment),
@@ -127,12 +136,31 @@ impl Engine for Uring {
                 Entry::Wide(entry.flags(flags).user_data(tag as u64 | marks))
             }
         };
+        if transfer.is_in_memory {
+            self.held_bytes += segments.iter().map(|segment| segment.length).sum::<usize>();
+            return self.held.push((entry, Call::new(tag, &transfer)));
+        }
         // SAFETY: only `self` uses the queues. The caller keeps all that the entry points to valid
         // until it completes.
         unsafe { self.ring.uring.push(&entry) };
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {
+    fn wait(
+        &mut self,
+        mut timeout: Option<Duration>,
+        ended: &mut Vec<Completion>,
+    ) -> io::Result<()> {
+        let is_inline =
+            std::mem::take(&mut self.held_bytes) <= INLINE_BYTES_MAX && timeout.is_none();
+        for (entry, call) in self.held.drain(..) {
+            if is_inline {
+                ended.push(call.run());
+                timeout = Some(Duration::ZERO);
+            } else {
+                // SAFETY: as in `start`, whose caller's promise lasts until the command is reported.
+                unsafe { self.ring.uring.push(&entry) };
+            }
+        }
         if let Err(error) = self.enter(timeout) {
             match error.raw_os_error() {
                 Some(libc::ETIME | libc::EINTR) => {}

@@ -39,6 +39,8 @@ pub struct File {
     name: Mutex<Name>,
     durability: Mutex<space::Durability>,
     pub(crate) is_device: bool,
+    /// It is on tmpfs, where a transfer is a copy and waits for no drive.
+    pub(crate) is_in_memory: bool,
     /// It was made here, and passthrough has not written it out.
     is_blank: Mutex<bool>,
     /// Set once the file is under passthrough.
@@ -56,6 +58,7 @@ struct Name {
 impl File {
     fn new(table: &Arc<Files>, opened: Opened, place: Place) -> Arc<Self> {
         let is_device = !opened.kind.is_file();
+        let is_in_memory = opened.is_in_memory();
         Arc::new_cyclic(|this| Self {
             table: table.clone(),
             key: opened.key,
@@ -68,6 +71,7 @@ impl File {
             name: Mutex::new(Name { place, lost: is_device, generation: None }),
             durability: Mutex::default(),
             is_device,
+            is_in_memory,
             is_blank: Mutex::new(false),
             mapped: OnceLock::new(),
         })

@@ -137,6 +137,13 @@ impl Opened {
         Ok(Self { size: fs::seek(&opened.fd, fs::SeekFrom::End(0))?, ..opened })
     }
 
+    pub(super) fn is_in_memory(&self) -> bool {
+        // Filesystems on drives have a major number, and are spared the call.
+        self.kind.is_file()
+            && fs::major(self.key.inode.0) == 0
+            && fs::fstatfs(&self.fd).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
+    }
+
     fn inspect(fd: Descriptor, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {
         // Asking for no change time spares the next write from updating it finely.
         let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;

@@ -135,7 +135,9 @@ impl Flights {
                 Address::Blocks(mapped.volume.command(direction, run.start..run.start + length));
             handle = &mapped.volume.node;
         }
-        let transfer = Transfer { direction, handle, through, address, segments, region };
+        let is_in_memory = ledger.file(&command.first).is_in_memory;
+        let transfer =
+            Transfer { direction, handle, through, address, segments, region, is_in_memory };
         self.tally.add(Counter::Commands, 1);
         // SAFETY: the flight holds the descriptors, its segments and its bounce buffer until `land`
         // gets its key, and only then settles the pieces that keep the callers' memory lent. `drop`
