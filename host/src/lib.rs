@@ -34,11 +34,15 @@ mod threads;
 
 #[doc(hidden)]
 pub use assembly::ResourceInfo;
+#[doc(hidden)]
+pub use gpu::StreamMark;
 pub use gpu::{Accelerator, ListEntry, Prepared, Stream, accelerators};
 pub use io::{Batch, Completion, EventFd, Outcome, Queue, Request, join_checksums};
 pub use memory::{Memory, MemoryKind, View};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};
 pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Submission};
+#[doc(hidden)]
+pub use runtime::{Copier, LentMemory, Run};
 pub use spec::{CpuList, EffectiveSpec, Profile, Spec, SpecEntry};
 pub use target::Target;
 #[doc(hidden)]

@@ -1,9 +1,11 @@
 //! Batches that are ordered on a GPU stream, and staged for backends that know only host memory.
 //!
 //! `ring` is the protocol and makes no CUDA calls; `cuda` makes them all. The other files join the
-//! two: `once` for submitted batches, `prepared` and `list` for those that repeat.
+//! two: `once` for submitted batches, `prepared` and `list` for those that repeat. `copy` is for
+//! callers that stage bytes themselves.
 #![allow(unsafe_code)]
 
+mod copy;
 mod cuda;
 mod list;
 mod once;
@@ -16,9 +18,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+pub(crate) use copy::DeviceCopier;
 use crossbeam_channel::Sender;
 use cuda::Kernel;
-pub use cuda::{Accelerator, Stream, accelerators};
+pub use cuda::{Accelerator, Event as StreamMark, Stream, accelerators};
 pub(crate) use cuda::{Device, DeviceAllocation, PinnedPages};
 pub use list::ListEntry;
 pub(crate) use pins::{Pin, PinUse, Pins};

@@ -123,7 +123,7 @@ impl Core {
     /// # Safety
     ///
     /// As for [`StorageRuntime::register_raw`].
-    unsafe fn memory(
+    pub(super) unsafe fn memory(
         &self,
         address: usize,
         length: usize,

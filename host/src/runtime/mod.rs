@@ -1,6 +1,7 @@
 //! [`StorageRuntime`]: its life cycle here, and its operations by subject in the modules below.
 
 mod allocate;
+mod copier;
 pub(crate) mod gate;
 mod maintain;
 mod names;
@@ -13,6 +14,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use copier::{Copier, LentMemory, Run};
 pub use names::ObjectInfo;
 use rustix_futex_sync::Mutex;
 use shared::Shared;

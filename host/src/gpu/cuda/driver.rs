@@ -91,7 +91,7 @@ pub(super) fn device(accel_id: i32) -> Result<CUdevice> {
     }
 }
 
-pub(super) fn check(action: &str, result: CUresult) -> Result<()> {
+pub(crate) fn check(action: &str, result: CUresult) -> Result<()> {
     let (code, remedy) = match result {
         CUresult::CUDA_SUCCESS => return Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => {

@@ -1,6 +1,7 @@
-//! Loading and launching the ring's kernel.
+//! Loading and launching the runtime's kernels.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -19,7 +20,8 @@ const THREADS: u32 = 512;
 pub(crate) struct Kernel {
     device: Arc<Device>,
     module: usize,
-    function: usize,
+    ring: usize,
+    copy: usize,
 }
 
 impl Kernel {
@@ -30,11 +32,15 @@ impl Kernel {
         let module = device.enter(|| unsafe {
             output(action, |out| sys::cuModuleLoadData(out, PTX.as_ptr().cast()))
         })?;
-        let mut kernel = Self { device: device.clone(), module: module as usize, function: 0 };
-        // SAFETY: the module was just loaded, and the call fills its output.
-        kernel.function = device.enter(|| unsafe {
-            output(action, |out| sys::cuModuleGetFunction(out, module, c"tutti_ring".as_ptr()))
-        })? as usize;
+        let mut kernel = Self { device: device.clone(), module: module as usize, ring: 0, copy: 0 };
+        let function = |name: &CStr| {
+            // SAFETY: the module was just loaded, and the call fills its output.
+            device.enter(|| unsafe {
+                output(action, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))
+            })
+        };
+        kernel.ring = function(c"tutti_ring")? as usize;
+        kernel.copy = function(c"tutti_copy")? as usize;
         Ok(kernel)
     }
 
@@ -48,10 +54,43 @@ impl Kernel {
         blocks: u32,
         mut launch: Launch,
     ) -> Result<()> {
-        let mut arguments = [(&raw mut launch).cast()];
-        let (function, arguments) = (self.function as _, arguments.as_mut_ptr());
+        // SAFETY: the kernel's one parameter is a `Launch`, and the caller vouches for the rest.
+        unsafe { self.start(self.ring, stream, blocks, &mut [(&raw mut launch).cast()]) }
+    }
+
+    /// Copies the `segments` that the table at the device address `table` lists, in `blocks` blocks
+    /// at most. Each segment is a source, a destination and a length.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of this context. The table and its ranges must stay valid
+    /// until the kernel has ended, and each pair of addresses must be equal modulo 16. No block may
+    /// get more segments than a slot of the ring has.
+    pub(crate) unsafe fn copy(
+        &self,
+        stream: CUstream,
+        mut table: usize,
+        segments: u32,
+        blocks: u32,
+    ) -> Result<()> {
+        let each = segments.div_ceil(blocks);
+        let (mut words, mut share) = (3 * segments, 3 * each);
+        let mut arguments: [*mut c_void; 3] =
+            [(&raw mut table).cast(), (&raw mut words).cast(), (&raw mut share).cast()];
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the rest.
+        unsafe { self.start(self.copy, stream, segments.div_ceil(each), &mut arguments) }
+    }
+
+    unsafe fn start(
+        &self,
+        function: usize,
+        stream: CUstream,
+        blocks: u32,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let (function, arguments) = (function as _, arguments.as_mut_ptr());
         self.device.enter(|| {
-            // SAFETY: the kernel's one parameter is a `Launch`, which the driver copies here.
+            // SAFETY: the caller passes the function's parameters, which the driver copies here.
             let launched = unsafe {
                 sys::cuLaunchKernel(
                     function,

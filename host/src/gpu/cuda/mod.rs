@@ -3,6 +3,7 @@
 mod capture;
 mod device;
 mod driver;
+mod event;
 mod kernel;
 mod memory;
 mod side_stream;
@@ -10,7 +11,9 @@ mod stream;
 
 pub(super) use capture::Capture;
 pub(crate) use device::Device;
+pub(super) use driver::check;
 pub use driver::{Accelerator, accelerators};
+pub use event::Event;
 pub(super) use kernel::Kernel;
 pub(crate) use memory::{DeviceAllocation, PinnedPages, Registration};
 pub(super) use side_stream::SideStream;

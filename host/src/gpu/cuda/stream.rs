@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUstream};
 
 use super::driver::{check, output};
-use super::{Capture, Device};
+use super::{Capture, Device, Event};
 use crate::fork::Local;
 use crate::{Code, Result};
 
@@ -26,6 +26,16 @@ struct Inner {
 impl Stream {
     pub(crate) fn create(device: &Arc<Device>) -> Result<Self> {
         let raw = device.new_stream()? as usize;
+        Ok(Self(Local::new(Inner { device: device.clone(), raw, owned: true })))
+    }
+
+    /// A stream whose kernels get the next multiprocessor that comes free.
+    pub(crate) fn create_urgent(device: &Arc<Device>) -> Result<Self> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call fills its output, and raises a priority that is too low a number.
+        let raw = device.enter(|| unsafe {
+            output("cannot make a stream", |out| sys::cuStreamCreateWithPriority(out, flags, -100))
+        })? as usize;
         Ok(Self(Local::new(Inner { device: device.clone(), raw, owned: true })))
     }
 
@@ -60,6 +70,19 @@ impl Stream {
         let Inner { device, raw, .. } = self.0.get()?;
         // SAFETY: the stream lives as long as `self`.
         device.enter(|| check("the stream failed", unsafe { sys::cuStreamSynchronize(*raw as _) }))
+    }
+
+    /// Marks the end of the work that is on the stream now.
+    #[doc(hidden)]
+    pub fn mark(&self) -> Result<Event> {
+        let device = &self.0.get()?.device;
+        if self.for_launch(device)?.1.is_some() {
+            return Err(Code::Unsupported.error(
+                "the stream is capturing a CUDA graph; make this call outside the capture",
+            ));
+        }
+        let event = Event::new(device)?;
+        event.record(self).map(|()| event)
     }
 
     /// The stream, if it is for `device`, and the graph that it is capturing.

@@ -147,3 +147,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) tutti_ring(Launch launch) 
     }
     if (leader) leave_run(launch, run);
 }
+
+// For a Copier: moves the segments of one table and ends. Each block takes `share` of its words.
+extern "C" __global__ void __launch_bounds__(THREADS) tutti_copy(const u64 *all, u32 total, u32 share) {
+    __shared__ u64 table[TABLE_WORDS];
+    const u32 first = blockIdx.x * share, words = min(share, total - first);
+    for (u32 i = threadIdx.x; i < words; i += THREADS) table[i] = __ldcv(all + first + i);
+    __syncthreads();
+    copy_segments(table, words);
+}

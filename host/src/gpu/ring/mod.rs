@@ -29,5 +29,5 @@ pub(super) use board::{BLOCKS_MAX, Launch};
 pub(super) use plan::{VECTOR_BYTES, blocks_for};
 pub(super) use poller::{Drives, Event, Poller};
 pub(super) use pool::{Arena, Block, Boards};
-pub(super) use slots::{STAGING_BYTES, Slots};
+pub(super) use slots::{SEGMENT_WORDS, SEGMENTS_MAX, STAGING_BYTES, Slots};
 pub(super) use station::{Owner, Station, Work};

@@ -14,9 +14,9 @@ pub(crate) const STAGING_BYTES: usize = STAGING_SLOTS * SLOT_BYTES;
 /// Background chunks wait long for their drives, and must leave slots for the others.
 const BACKGROUND_SLOTS_MAX: usize = STAGING_SLOTS / 2;
 /// The kernel keeps a table in shared memory.
-pub(super) const SEGMENTS_MAX: usize = 256;
+pub(crate) const SEGMENTS_MAX: usize = 256;
 /// A segment is a source, a destination and a length.
-pub(super) const SEGMENT_WORDS: usize = 3;
+pub(crate) const SEGMENT_WORDS: usize = 3;
 pub(super) const TABLE_WORDS: usize = SEGMENTS_MAX * SEGMENT_WORDS;
 
 /// Chunks of one class wait for the same slots. They are served in this order, as the first may have

@@ -1,0 +1,117 @@
+//! Copies between a pinned buffer and scattered device memory, beside the application's kernels.
+//!
+//! The ring's kernel stays on the GPU while a drive works, and slows matrix products by 5% or more.
+//! Here long runs go by the copy engines, which take no multiprocessor. Those manage a quarter of
+//! the link's rate with 8 KiB runs, so short ones go by a kernel that lasts only for the copy.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cudarc::driver::sys;
+
+use super::Gpu;
+use super::cuda::{Device, Event, Kernel, Stream, check};
+use super::ring::{Block, SEGMENT_WORDS, SEGMENTS_MAX, VECTOR_BYTES};
+use crate::{Direction, Result};
+
+/// The mean length from which the copy engines fill the link.
+const ENGINE_RUN_BYTES_MIN: usize = 48 << 10;
+const KERNEL_BLOCKS: usize = 8;
+const KERNEL_SEGMENTS_MAX: usize = KERNEL_BLOCKS * SEGMENTS_MAX;
+/// With two, one's copy starts while the other's ends.
+const READ_STREAMS: usize = 2;
+
+pub(crate) struct DeviceCopier {
+    device: Arc<Device>,
+    kernel: Arc<Kernel>,
+    /// By direction. Copiers share them, as the GPU has few hardware queues.
+    streams: [Arc<Stream>; 2],
+    copied: Event,
+    table: Block,
+}
+
+impl Gpu {
+    pub(crate) fn copiers(&self, count: usize) -> Result<Vec<DeviceCopier>> {
+        let streams = (0..=READ_STREAMS).map(|_| Stream::create_urgent(&self.device).map(Arc::new));
+        let streams = streams.collect::<Result<Vec<_>>>()?;
+        let copier = |number: usize| {
+            Ok(DeviceCopier {
+                device: self.device.clone(),
+                kernel: self.kernel.clone(),
+                streams: [streams[number % READ_STREAMS].clone(), streams[READ_STREAMS].clone()],
+                copied: Event::new(&self.device)?,
+                table: self.boards.take(KERNEL_SEGMENTS_MAX * SEGMENT_WORDS * 8)?,
+            })
+        };
+        (0..count).map(copier).collect()
+    }
+}
+
+impl DeviceCopier {
+    /// Copies each segment, which is a source, a destination and a length, and waits. Even after a
+    /// failure, the GPU has finished with them.
+    ///
+    /// # Safety
+    ///
+    /// Every range must be mapped for the GPU, at that address, until this returns.
+    pub(crate) unsafe fn copy(&mut self, direction: Direction, all: &[[usize; 3]]) -> Result<()> {
+        let stream = &self.streams[direction as usize];
+        all.chunks(KERNEL_SEGMENTS_MAX).try_for_each(|segments| {
+            let bytes: usize = segments.iter().map(|[.., length]| length).sum();
+            let suits_kernel = bytes / segments.len() < ENGINE_RUN_BYTES_MIN
+                && segments.iter().all(|[from, to, _]| from % VECTOR_BYTES == to % VECTOR_BYTES);
+            // SAFETY: the caller vouches for the ranges, and the copy is waited for below.
+            let started = unsafe {
+                match suits_kernel {
+                    true => self.start_kernel(stream, segments),
+                    false => self.start_engines(stream, segments),
+                }
+            };
+            let ended = self.copied.record(stream).and_then(|()| self.copied.wait());
+            started.and(ended.or_else(|error| stream.synchronize().and(Err(error))))
+        })
+    }
+
+    unsafe fn start_kernel(&self, stream: &Stream, segments: &[[usize; 3]]) -> Result<()> {
+        let words = self.table.words(0..segments.len() * SEGMENT_WORDS).iter();
+        words.zip(segments.as_flattened()).for_each(|(word, &to)| word.store(to as u64, Relaxed));
+        let (table, count) = (self.table.device_address(), segments.len() as u32);
+        // SAFETY: the caller checked the alignment, passes few enough segments, and waits before it
+        // writes the table again.
+        unsafe { self.kernel.copy(stream.as_raw().cast(), table, count, KERNEL_BLOCKS as u32) }
+    }
+
+    unsafe fn start_engines(&self, stream: &Stream, segments: &[[usize; 3]]) -> Result<()> {
+        let column = |at: usize| segments.iter().map(move |segment| segment[at]);
+        let [mut from, mut to] = [0, 1].map(|at| column(at).map(|n| n as u64).collect::<Vec<_>>());
+        let mut lengths: Vec<_> = column(2).collect();
+        let anywhere = sys::CUmemLocation {
+            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID,
+            id: 0,
+        };
+        let mut attributes = sys::CUmemcpyAttributes {
+            srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            srcLocHint: anywhere,
+            dstLocHint: anywhere,
+            flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
+        };
+        self.device.enter(|| {
+            // SAFETY: the three lists have this length, one attribute covers them from index 0, and
+            // the caller vouches for the ranges.
+            check("cannot copy to or from the GPU", unsafe {
+                sys::cuMemcpyBatchAsync(
+                    to.as_mut_ptr(),
+                    from.as_mut_ptr(),
+                    lengths.as_mut_ptr(),
+                    segments.len(),
+                    &mut attributes,
+                    &mut 0,
+                    1,
+                    &mut 0,
+                    stream.as_raw().cast(),
+                )
+            })
+        })
+    }
+}
