@@ -31,6 +31,10 @@ pub(crate) struct Buffer<'py> {
 pub(crate) struct Storage(Py<PyAny>, Range<usize>);
 
 impl Storage {
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.0.is(&other.0)
+    }
+
     pub(crate) fn has_moved(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(storage_extent(self.0.bind(py))? != self.1)
     }

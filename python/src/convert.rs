@@ -39,6 +39,7 @@ pub(crate) fn wrong_type(what: &str, found: &Bound<'_, PyAny>, wanted: &str) -> 
 }
 
 /// An integer, or text such as `100GiB`.
+#[pyfunction(name = "parse_size")]
 pub(crate) fn byte_size(what: &str, size: &Bound<'_, PyAny>) -> PyResult<u64> {
     let parsed = size.str()?.to_cow()?.parse::<ByteSize>();
     Ok(parsed.map_err(|error| error.context(what)).or_raise(size.py())?.0)

@@ -11,9 +11,11 @@ mod event;
 mod lending;
 mod location;
 mod mailbox;
+mod paged;
 mod pending;
 mod region;
 mod runtime;
+mod sharing;
 mod store;
 mod target;
 mod transfers;
@@ -30,11 +32,14 @@ mod _native {
     #[pymodule_export]
     use super::{
         checkpoint::parse_safetensors_header,
+        convert::byte_size,
         event::EventFd,
         mailbox::{close_mailbox, deliver, wait_for_mail},
+        paged::{PagedCache, Transfer},
         pending::{Batch, Pending},
         region::Region,
         runtime::Runtime,
+        sharing::{Lookups, Pin, SharedStore},
         store::Store,
         target::Target,
     };

@@ -1,6 +1,6 @@
 //! Work in flight: a store's keys, and a runtime's requests.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
@@ -17,7 +17,7 @@ use crate::transfers;
 const SIGNAL_DELAY: Duration = Duration::from_millis(100);
 
 /// Calls `wait` in slices until it succeeds, a signal's handler raises, or `timeout` has passed.
-fn wait<T: Send>(
+pub(crate) fn wait<T: Send>(
     py: Python<'_>,
     timeout: Option<f64>,
     wait: impl Fn(Duration) -> Result<T> + Sync,
@@ -61,26 +61,29 @@ fn objects(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<Py<PyAny>
 pub(crate) enum Keys {
     Put(tutti_store::Pending<()>),
     Get(tutti_store::Pending<bool>),
+    Pages(Arc<tutti_store::Transfer>),
 }
 
-/// Calls the same method of either kind.
+/// Calls the same method of any kind.
 macro_rules! either {
     ($keys:expr, $($call:tt)+) => {
         match $keys {
             Keys::Put(pending) => pending.$($call)+,
             Keys::Get(pending) => pending.$($call)+,
+            Keys::Pages(pending) => pending.$($call)+,
         }
     };
 }
 
 /// A store's put or get. Dropping it cancels nothing, and its buffers stay alive.
-#[pyclass(frozen, module = "tutti_storage")]
+#[pyclass(frozen, subclass, module = "tutti_storage")]
 pub(crate) struct Pending(pub(crate) Keys);
 
 impl Pending {
     fn ended(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Result<bool>>> {
         wait(py, timeout, |time| match &self.0 {
             Keys::Get(pending) => pending.wait_timeout(time),
+            Keys::Pages(pending) => pending.wait_timeout(time),
             Keys::Put(pending) => {
                 let results = pending.wait_timeout(time)?.into_iter();
                 Ok(results.map(|result| result.map(|()| true)).collect())

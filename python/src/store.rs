@@ -13,6 +13,7 @@ use crate::convert::{self, OrRaise, byte_size, invalid, report, wrong_type};
 use crate::detached::Detached;
 use crate::lending::Lending;
 use crate::mailbox::call;
+use crate::paged::PagedCache;
 use crate::pending::{Keys, Pending, bools};
 use crate::region::Region;
 use crate::runtime::{self, Runtime};
@@ -181,6 +182,12 @@ impl Store {
     /// Registers a buffer once, for use in slices.
     fn register(&self, buffer: &Object<'_>) -> PyResult<Region> {
         runtime::register(&self.0.runtime, buffer)
+    }
+
+    /// Describes a paged cache, as an array or a tensor for each layer with a row for each block.
+    fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
+        let Open { store, runtime, .. } = &*this.get().0;
+        PagedCache::new(this.as_any(), runtime, layers, |layers| store.register_pages(layers))
     }
 
     /// Its state, and its counts since it was opened.

@@ -15,7 +15,7 @@ from ._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from ._native import Batch, EventFd, Pending, Region, Runtime, Store, Target, __version__
+from ._native import Batch, EventFd, PagedCache, Pending, Region, Runtime, Store, Target, Transfer, __version__
 from ._safetensors import load_safetensors
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "NotFoundError",
     "NotReadyError",
     "OutOfRangeError",
+    "PagedCache",
     "Pending",
     "Region",
     "ResourceExhaustedError",
@@ -38,6 +39,7 @@ __all__ = [
     "Store",
     "Target",
     "TimeoutError",
+    "Transfer",
     "UnsupportedError",
     "__version__",
     "load_safetensors",

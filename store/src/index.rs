@@ -1,14 +1,14 @@
 //! What is stored where. A key costs a 32-byte [`Record`] and a 17-byte bucket.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::format::KeyHash;
-use crate::format::entry::Entry;
+use crate::entries::EntrySource;
+use crate::format::entry::{self, Entry};
 use crate::format::page::{self, PAIR_BYTES};
+use crate::format::{KeyHash, Prefix};
 use crate::journal::Journal;
 use crate::site::Object;
 
@@ -19,7 +19,7 @@ const JOURNAL_PAGES_MAX: u32 = 1 << 19;
 pub(crate) struct Index {
     places: HashMap<KeyHash, Place>,
     /// For each key that is being written, the one write that may still publish it.
-    claims: HashMap<KeyHash, Ticket>,
+    claims: HashMap<KeyHash, (Ticket, Prefix)>,
     tickets: u64,
     pub(crate) segments: Slab<Segment>,
     /// Keys into `segments`, oldest first. The last is the head, which takes new values.
@@ -31,7 +31,8 @@ pub(crate) struct Ticket(u64);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Place {
-    segment: u32,
+    /// A key into [`Index::segments`].
+    pub(crate) segment: u32,
     record: u32,
 }
 
@@ -53,6 +54,8 @@ pub(crate) struct Segment {
     /// Values that were replaced or deleted stay here, with no place pointing at them.
     pub(crate) records: Vec<Record>,
     shapes: Vec<Box<[u32]>>,
+    /// Each run of records in one namespace, with the number of its first.
+    namespaces: Vec<(u32, Prefix)>,
     pub(crate) journal: Journal,
     /// Where the next value goes.
     pub(crate) data_end: u64,
@@ -60,16 +63,11 @@ pub(crate) struct Segment {
     pub(crate) turns: u32,
     /// Journal pages set aside for the writes in flight, so it is 0 when there are none.
     pub(crate) promised_pages: u32,
+    /// How many lookups need its keys to stay present.
+    pub(crate) pins: u32,
     /// How many pages hold every entry that replaces or deletes a value.
     pub(crate) cancelling_pages: u32,
     pub(crate) needs_flush: bool,
-}
-
-impl Record {
-    pub(crate) fn entry_position(&self) -> Range<usize> {
-        let start = self.entry_position as usize;
-        start..start + usize::from(self.entry_bytes)
-    }
 }
 
 impl Segment {
@@ -78,7 +76,9 @@ impl Segment {
             object: Arc::new(object),
             records: Vec::new(),
             shapes: Vec::new(),
+            namespaces: Vec::new(),
             journal,
+            pins: 0,
             data_end: 0,
             turns: 0,
             promised_pages: 0,
@@ -121,7 +121,24 @@ impl Segment {
         }
     }
 
+    pub(crate) fn entry_source(&self, record: &Record) -> EntrySource {
+        let start = record.entry_position as usize;
+        let position = start..start + usize::from(record.entry_bytes);
+        match self.journal.unwritten(&position) {
+            Some(entry) => EntrySource::Unwritten(entry.to_vec()),
+            None => EntrySource::Journal(position),
+        }
+    }
+
+    fn namespace(&self, record: u32) -> &Prefix {
+        &self.namespaces[self.namespaces.partition_point(|&(first, _)| first <= record) - 1].1
+    }
+
     fn record(&mut self, entry: &Entry<'_>, position: usize) -> u32 {
+        let prefix = entry::prefix_of(entry.key);
+        if self.namespaces.last().is_none_or(|(_, last)| *last != prefix) {
+            self.namespaces.push((self.records.len() as u32, prefix));
+        }
         let sizes = entry.parts().map(|part| part.bytes);
         let mut shape = sizes.clone().next().unwrap_or(0);
         let uneven = sizes.clone().any(|size| size != shape);
@@ -165,6 +182,19 @@ impl Index {
     /// Whether `hash` still leads to `place`, in the segment with this number.
     pub(crate) fn holds(&self, hash: KeyHash, place: Place, number: u64) -> bool {
         self.find(hash) == Some(place) && self.at(place).0.object.number == number
+    }
+
+    /// Whether a key is present or being written.
+    pub(crate) fn is_taken(&self, hash: KeyHash) -> bool {
+        self.places.contains_key(&hash) || self.claims.contains_key(&hash)
+    }
+
+    /// The keys of a namespace that are present or being written.
+    pub(crate) fn in_namespace(&self, prefix: &Prefix) -> Vec<KeyHash> {
+        let live = self.order.iter().flat_map(|&key| self.live(key));
+        let present = live.filter(|(place, _)| self.at(*place).0.namespace(place.record) == prefix);
+        let claimed = self.claims.iter().filter(|(_, (_, claimed))| claimed == prefix);
+        present.map(|(_, record)| record.hash).chain(claimed.map(|(&hash, _)| hash)).collect()
     }
 
     /// Whether an absent key may have a value on the drives, behind a page that the open misread.
@@ -216,15 +246,16 @@ impl Index {
         self.places.remove(&hash).is_some() | self.claims.remove(&hash).is_some()
     }
 
-    pub(crate) fn claim(&mut self, hash: KeyHash) -> Ticket {
+    pub(crate) fn claim(&mut self, hash: KeyHash, key: &[u8]) -> Ticket {
         self.tickets += 1;
-        self.claims.insert(hash, Ticket(self.tickets));
+        self.claims.insert(hash, (Ticket(self.tickets), entry::prefix_of(key)));
         Ticket(self.tickets)
     }
 
     /// Ends a claim, and says whether it still stood.
     pub(crate) fn release(&mut self, hash: KeyHash, ticket: Ticket) -> bool {
-        self.claims.get(&hash) == Some(&ticket) && self.claims.remove(&hash).is_some()
+        let stands = self.claims.get(&hash).is_some_and(|claim| claim.0 == ticket);
+        stands && self.claims.remove(&hash).is_some()
     }
 }
 

@@ -22,6 +22,7 @@
 //! ```
 
 mod crc;
+mod entries;
 mod finisher;
 mod format;
 #[cfg(any(test, fuzzing))]
@@ -30,11 +31,14 @@ mod index;
 mod journal;
 mod lock;
 mod options;
+mod paged;
 mod pending;
+mod protocol;
 mod read;
 mod recover;
 mod scratch;
 mod shared;
+mod sharing;
 mod site;
 mod space;
 mod statistics;
@@ -43,7 +47,10 @@ mod value;
 mod write;
 
 pub use options::Options;
+pub use paged::{Layer, PagedCache, Transfer};
 pub use pending::Pending;
+#[doc(hidden)]
+pub use sharing::{Lookups, Pin, SharedStore};
 pub use statistics::Statistics;
 pub use store::Store;
 pub use value::{Span, Value};

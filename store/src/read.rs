@@ -1,20 +1,17 @@
 //! Gets. The index gives enough to read a value and its entry at once, and they are compared after.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use tutti::{Code, Error, Outcome, Request, Result};
 
+use crate::entries::{self, Entries, EntryReads, EntrySource};
 use crate::format::KeyHash;
 use crate::format::entry::{Entry, Part};
-use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
 use crate::index::{Index, Place};
-use crate::journal::{self, Pairs};
-use crate::scratch::Scratch;
 use crate::shared::{Shared, State};
 use crate::site::Object;
-use crate::{Span, Value};
+use crate::{Span, Value, journal};
 
 /// The key, with its prefix, whose verified bytes are now in the value's memory. `None` is a miss.
 pub(crate) type Verdict = Result<Option<Vec<u8>>>;
@@ -24,9 +21,7 @@ pub(crate) struct Fetch {
     shared: Arc<Shared>,
     /// For each key, in order.
     found: Vec<Result<Option<Found>>>,
-    /// The journal pages to read, once each.
-    pages: Vec<(Arc<Object>, u32)>,
-    page_memory: Option<Span>,
+    entries: EntryReads,
 }
 
 struct Found {
@@ -37,14 +32,8 @@ struct Found {
     offset: u64,
     first_part: usize,
     sizes: Vec<u32>,
-    entry: Source,
+    entry: EntrySource,
     value: Value,
-}
-
-enum Source {
-    Unwritten(Vec<u8>),
-    /// Its position in the journal, and indices into [`Fetch::pages`].
-    Pages(Range<usize>, Vec<usize>),
 }
 
 /// The wanted parts: from the first, up to the second or to the end.
@@ -60,34 +49,17 @@ impl Fetch {
         state.reads += 1;
         let found =
             wanted.iter_mut().map(|(hash, value)| find(&mut state.index, *hash, value, parts));
-        let mut found: Vec<_> = found.collect();
+        let found = found.collect();
         drop(state);
-        let (mut pages, mut seen) = (Vec::new(), HashMap::new());
-        for Found { object, entry, .. } in found.iter_mut().flatten().flatten() {
-            let Source::Pages(position, pairs) = entry else { continue };
-            for page in position.start / PAYLOAD_BYTES..position.end.div_ceil(PAYLOAD_BYTES) {
-                pairs.push(*seen.entry((object.number, page)).or_insert_with(|| {
-                    pages.push((object.clone(), page as u32));
-                    pages.len() - 1
-                }));
-            }
-        }
-        let bytes = pages.len() * PAIR_BYTES as usize;
-        let mut fetch = Self { shared: shared.clone(), found, pages, page_memory: None };
-        if bytes > 0 {
-            fetch.page_memory = Some(Scratch::zeroed(&shared.site.runtime, bytes)?);
-        }
+        let mut fetch = Self { shared: shared.clone(), found, entries: EntryReads::default() };
+        let sources = fetch.found.iter().flatten().flatten().map(|one| (&one.object, &one.entry));
+        fetch.entries = EntryReads::new(&shared.site.runtime, sources)?;
         Ok(fetch)
     }
 
     /// The pages, and then the pieces of each value.
     pub(crate) fn requests(&self) -> Vec<Request<'_>> {
-        let mut requests = Vec::with_capacity(2 * self.pages.len() + self.found.len());
-        if let Some(memory) = &self.page_memory {
-            for (pair, (object, page)) in self.pages.iter().enumerate() {
-                requests.extend(journal::read_pair(object, *page, memory, pair));
-            }
-        }
+        let mut requests = self.entries.requests();
         for found in self.found.iter().flatten().flatten() {
             let mut offset = found.offset;
             for (_, span, range) in found.pieces() {
@@ -104,8 +76,8 @@ impl Fetch {
     /// verdict comes with the number of bytes that were read for it.
     pub(crate) fn conclude(self, outcome: &Outcome) -> Vec<(Verdict, u64)> {
         let results = journal::results(outcome);
-        let payloads = self.payloads(&results);
-        let mut next_request = 2 * self.pages.len();
+        let entries = self.entries.conclude(self.shared.id, &results);
+        let mut next_request = self.entries.request_count();
         let mut verdict = |found: &Found| {
             let mut parts: Vec<_> =
                 found.sizes.iter().map(|&bytes| Part { bytes, crc: 0 }).collect();
@@ -116,10 +88,9 @@ impl Fetch {
                 parts[part].crc = tutti::join_checksums(parts[part].crc, piece, range.len());
                 next_request += 1;
             }
-            match failure.cloned().map_or_else(|| found.verify(&payloads, &parts), Err) {
+            match failure.cloned().map_or_else(|| found.verify(&entries, &parts), Err) {
                 Ok(key) => (Ok(Some(key)), found.value.bytes()),
-                // A segment that has been cut short is damaged too.
-                Err(error) if matches!(error.code(), Code::DataLoss | Code::OutOfRange) => {
+                Err(error) if entries::is_damage(&error) => {
                     self.drop_damaged(found, &error);
                     (Ok(None), 0)
                 }
@@ -134,32 +105,17 @@ impl Fetch {
         verdicts.collect()
     }
 
-    fn payloads(&self, results: &[Result<(), &Error>]) -> Vec<Result<Vec<u8>>> {
-        let Some(memory) = &self.page_memory else { return Vec::new() };
-        let payloads = self.pages.iter().enumerate().map(|(pair, (object, page))| {
-            let at = Address { store: self.shared.id, segment: object.number, page: *page };
-            let bytes = &memory.memory.bytes()?;
-            Ok(Pairs { memory, bytes, results }.page(pair, at, |_| true)?.0.payload.to_vec())
-        });
-        payloads.collect()
-    }
-
     fn drop_damaged(&self, found: &Found, cause: &Error) {
-        let mut state = self.shared.state();
-        if state.index.holds(found.hash, found.place, found.object.number) {
-            state.counts.damaged += 1;
-            self.shared.delete(&mut state, &[found.hash]);
-            drop(state);
-            let (uri, offset) = (found.object.target.uri(), found.offset);
-            tracing::warn!("dropped the value at byte {offset} of {uri}: {}", cause.message());
-        }
+        self.shared.drop_damaged(found.hash, found.object.number, cause.message(), |index| {
+            index.holds(found.hash, found.place, found.object.number).then_some(found.offset)
+        });
     }
 }
 
 impl Drop for Fetch {
     fn drop(&mut self) {
         self.found.clear();
-        self.pages.clear();
+        self.entries = EntryReads::default();
         self.shared.state().reads -= 1;
         self.shared.progress.notify_all();
     }
@@ -193,11 +149,7 @@ fn find(
             "{what} {needed} bytes and the buffer has {given}; pass a buffer of the stored size"
         )));
     }
-    let position = record.entry_position();
-    let entry = match segment.journal.unwritten(&position) {
-        Some(entry) => Source::Unwritten(entry.to_vec()),
-        None => Source::Pages(position, Vec::new()),
-    };
+    let entry = segment.entry_source(record);
     let (object, value) = (segment.object.clone(), std::mem::take(value));
     index.note_hit(place);
     Ok(Some(Found { hash, place, object, offset, first_part: start, sizes, entry, value }))
@@ -222,28 +174,13 @@ impl Found {
     }
 
     /// Gives the stored key, if the entry agrees with the `parts` that were read.
-    fn verify(&self, payloads: &[Result<Vec<u8>>], parts: &[Part]) -> Result<Vec<u8>> {
-        let mut joined = Vec::new();
-        let bytes = match &self.entry {
-            Source::Unwritten(bytes) => bytes,
-            Source::Pages(position, pairs) => {
-                let mut skip = position.start % PAYLOAD_BYTES;
-                for &pair in pairs {
-                    let rest = &payloads[pair].as_ref().map_err(Error::clone)?[skip..];
-                    joined.extend(&rest[..rest.len().min(position.len() - joined.len())]);
-                    skip = 0;
-                }
-                &joined
-            }
-        };
+    fn verify(&self, entries: &Entries<'_>, parts: &[Part]) -> Result<Vec<u8>> {
+        let bytes = entries.bytes(self.object.number, &self.entry)?;
         let agrees = |entry: &Entry<'_>| {
             let stored = entry.parts().skip(self.first_part).take(parts.len());
             entry.hash == self.hash && stored.eq(parts.iter().copied())
         };
-        let entry = Entry::decode(bytes).filter(agrees).ok_or_else(|| {
-            Code::DataLoss
-                .error("its checksum does not match; unless a crash tore it, check the drive")
-        })?;
+        let entry = Entry::decode(&bytes).filter(agrees).ok_or_else(entries::mismatch)?;
         Ok(entry.key.to_vec())
     }
 }

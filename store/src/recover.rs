@@ -119,8 +119,7 @@ pub(crate) fn index(site: &Site, label: &Label) -> Result<(Index, u64)> {
 
 /// Adds a segment to the index, unless its journal is empty.
 fn replay(site: &Site, id: StoreId, number: u64, salt: u32, index: &mut Index) -> Result<bool> {
-    let target = site.runtime.open(&site.segment_uri(number))?;
-    let object = Object { number, bytes: target.size()?, target };
+    let object = site.open_segment(number)?;
     let pages = Pages::read(site, id, &object)?;
     if pages.count() == 0 {
         return Ok(false);

@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use tutti::{Code, Error, Result};
 
-use crate::Statistics;
 use crate::finisher::Finisher;
 use crate::format::{KeyHash, StoreId};
 use crate::index::Index;
 use crate::site::Site;
 use crate::write::Job;
+use crate::{Pending, Statistics, pending};
 
 pub(crate) struct Shared {
     pub(crate) site: Site,
@@ -81,6 +81,41 @@ impl Shared {
         present
     }
 
+    /// A [`delete`](Self::delete) that the statistics count.
+    pub(crate) fn delete_for_caller(&self, state: &mut State, hashes: &[KeyHash]) -> Vec<bool> {
+        let present = self.delete(state, hashes);
+        state.counts.deletes += present.iter().filter(|&&present| present).count() as u64;
+        present
+    }
+
+    /// Deletes a key whose value failed its checks, if `offset` says that it still has that value.
+    pub(crate) fn drop_damaged(
+        &self,
+        hash: KeyHash,
+        segment: u64,
+        cause: &str,
+        offset: impl FnOnce(&Index) -> Option<u64>,
+    ) {
+        let mut state = self.state();
+        let Some(offset) = offset(&state.index) else { return };
+        state.counts.damaged += 1;
+        self.delete(&mut state, &[hash]);
+        drop(state);
+        let uri = self.site.segment_uri(segment);
+        tracing::warn!("dropped the value at byte {offset} of {uri}: {cause}");
+    }
+
+    pub(crate) fn flush(&self) -> Result<Pending<()>> {
+        let (promise, flushed) = pending::pair(1);
+        self.enqueue(&mut *self.open_state()?, Job::Flush(promise));
+        Ok(flushed)
+    }
+
+    pub(crate) fn statistics(&self) -> Result<Statistics> {
+        let state = self.open_state()?;
+        Ok(Statistics { keys: state.index.len() as u64, ..state.counts.clone() })
+    }
+
     pub(crate) fn note_unjournalled(&self, state: &mut State) {
         if state.unjournalled_since.is_none() {
             state.unjournalled_since = Some(Instant::now());
@@ -92,10 +127,14 @@ impl Shared {
 impl State {
     pub(crate) fn check_open(&self) -> Result<()> {
         if self.is_closing {
-            return Err(Code::NotReady.error("the store is closed; open it again"));
+            return Err(closed());
         }
         Ok(())
     }
+}
+
+pub(crate) fn closed() -> Error {
+    Code::NotReady.error("the store is closed; open it again")
 }
 
 /// A panic under one of these locks must not make every later call panic too.

@@ -10,6 +10,7 @@ use crate::{Options, Span};
 
 const NAME_BYTES_MAX: usize = 128;
 
+#[derive(Clone)]
 pub(crate) struct Site {
     pub(crate) runtime: Arc<StorageRuntime>,
     /// The start of its objects' URIs, such as `file://kv`.
@@ -17,6 +18,8 @@ pub(crate) struct Site {
     pub(crate) is_durable: bool,
     /// Whether a kill of the process loses what has not been flushed.
     pub(crate) holds_writes: bool,
+    /// Whether several processes can write one object at once, and each read what the others wrote.
+    pub(crate) is_shareable: bool,
     /// The drives, if the backend names them and they are directories.
     pub(crate) directories: Vec<PathBuf>,
     pub(crate) space: Space,
@@ -40,14 +43,19 @@ impl Site {
             )));
         }
         let (index, backend) = choose(&runtime, options.scheme.as_deref())?;
-        let drives = runtime.statistics()?.swap_remove(index).drives;
-        let paths = drives.into_iter().map(|drive| PathBuf::from(drive.path));
+        let statistics = runtime.statistics()?.swap_remove(index);
+        let paths = statistics.drives.into_iter().map(|drive| PathBuf::from(drive.path));
+        let directories: Vec<_> = paths.filter(|path| path.is_dir()).collect();
         Ok(Self {
             stem: format!("{}://{name}", backend.scheme),
             is_durable: backend.supports(Capability::DURABLE),
             holds_writes: backend.supports(Capability::DURABLE)
                 && !backend.supports(Capability::WRITE_THROUGH),
-            directories: paths.filter(|path| path.is_dir()).collect(),
+            // Under passthrough on XFS, two runtimes lock each other out of a file.
+            is_shareable: backend.supports(Capability::WRITE_THROUGH)
+                && !directories.is_empty()
+                && statistics.engine != "passthrough",
+            directories,
             space: Space::new(&runtime, backend),
             runtime,
         })
@@ -81,6 +89,11 @@ impl Site {
                 "no {what} follows {count}; remove {label} and the segments to start an empty store"
             ))
         })
+    }
+
+    pub(crate) fn open_segment(&self, number: u64) -> Result<Object> {
+        let target = self.runtime.open(&self.segment_uri(number))?;
+        Ok(Object { number, bytes: target.size()?, target })
     }
 
     /// Makes a segment, in place of any that an earlier failure to do so left.

@@ -2,12 +2,13 @@
 
 use std::fmt::Write;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use serde::Serialize;
 
 macro_rules! statistics {
     ($($kind:ident $name:ident: $help:literal,)+) => {
         /// A store's state, and its counts since it was opened.
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, BorshSerialize, BorshDeserialize)]
         #[non_exhaustive]
         pub struct Statistics {
             $(#[doc = $help] pub $name: u64,)+

@@ -1,6 +1,6 @@
 //! One change: a value that was stored, or a tombstone.
 
-use super::{KeyHash, take};
+use super::{KeyHash, Prefix, take};
 
 pub(crate) const KEY_BYTES_MAX: usize = 1024;
 pub(crate) const PARTS_MAX: usize = 4096;
@@ -45,6 +45,11 @@ pub(crate) fn encode(turn: u32, hash: KeyHash, offset: u64, key: &[u8], parts: &
         bytes.extend(part.crc.to_le_bytes());
     }
     bytes
+}
+
+/// The namespace's prefix at the front of a stored key.
+pub(crate) fn prefix_of(key: &[u8]) -> Prefix {
+    key.first_chunk().copied().unwrap_or_default()
 }
 
 pub(crate) fn tombstone(turn: u32, hash: KeyHash) -> Vec<u8> {

@@ -7,6 +7,7 @@ pub(crate) mod entry;
 pub(crate) mod label;
 pub(crate) mod page;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use siphasher::{sip::SipHasher13, sip128};
 
 /// Every write starts and ends on a multiple of this, so none touches a block that holds older data.
@@ -14,7 +15,7 @@ pub(crate) const BLOCK_BYTES: u64 = 4096;
 
 /// A store's random identity. It keys the hashes and salts the journal's checksums, so neither
 /// another store's pages nor a caller's bytes can pass for this one's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct StoreId(pub(crate) [u8; 16]);
 
 /// What the index knows a key by. Two keys that share one displace each other, and nothing worse.

@@ -12,12 +12,15 @@ use tutti::{ByteSize, Code, Result, StorageRuntime};
 use crate::finisher::Finisher;
 use crate::format::entry::KEY_BYTES_MAX;
 use crate::format::{KeyHash, Prefix};
+use crate::index::Index;
 use crate::lock::Lock;
+use crate::paged::Pools;
+use crate::protocol::{Link, Owner};
 use crate::shared::{Shared, State, check_process, lock, spawn};
 use crate::site::Site;
 use crate::space::Filesystems;
-use crate::write::{Budget, Job, Writer};
-use crate::{Options, Statistics, Value, pending, recover};
+use crate::write::{Budget, Writer};
+use crate::{Layer, Options, PagedCache, Statistics, Value, recover};
 
 /// Values by key, within a capacity. Keys are 1 to 1024 bytes.
 ///
@@ -31,6 +34,7 @@ pub struct Store {
     options: Options,
     prefix: Prefix,
     budget: Budget,
+    pools: Pools,
     process: u32,
     /// `None` once it is closed.
     running: Mutex<Option<Running>>,
@@ -47,33 +51,46 @@ impl Store {
     ///
     /// The memory of its values must come from `runtime`.
     pub fn open(runtime: Arc<StorageRuntime>, options: &Options) -> Result<Self> {
-        let site = Site::new(runtime, options)?;
+        Self::open_at(Site::new(runtime, options)?, options, |_, _| {})
+    }
+
+    /// `adjust` may change the index and the capacity once the journals have been read.
+    pub(crate) fn open_at(
+        site: Site,
+        options: &Options,
+        adjust: impl FnOnce(&mut Index, &mut u64),
+    ) -> Result<Self> {
         let drives = Filesystems::of(&site.directories);
-        let budget = Budget::new(options.capacity_bytes, site.space.clone(), drives)?;
+        Budget::new(options.capacity_bytes, site.space.clone(), drives)?;
         let mut lock =
             Lock::take(&site, &options.name).map_err(|error| error.context(&site.stem))?;
         let (label_target, label) = recover::label(&site)?;
         lock.take_by_id(&site, label.id).map_err(|error| error.context(&site.stem))?;
-        let (index, next_segment) = recover::index(&site, &label)?;
-        let counts = Statistics { capacity_bytes: options.capacity_bytes, ..Statistics::default() };
+        let (mut index, next_segment) = recover::index(&site, &label)?;
+        let mut capacity_bytes = options.capacity_bytes;
+        adjust(&mut index, &mut capacity_bytes);
+        let budget = Budget::new(capacity_bytes, site.space.clone(), drives)?;
+        let counts = Statistics { capacity_bytes, ..Statistics::default() };
         let state = Mutex::new(State { index, counts, ..State::default() });
         let (finisher, finisher_thread) = Finisher::start()?;
         let (id, work, progress) = (label.id, Condvar::new(), Condvar::new());
         let shared = Arc::new(Shared { site, id, finisher, state, work, progress });
         let writer =
             Writer::new(shared.clone(), budget.clone(), (label_target, label), next_segment)?;
-        let missing = options.capacity_bytes.saturating_sub(shared.state().counts.used_bytes);
+        let missing = capacity_bytes.saturating_sub(shared.state().counts.used_bytes);
         if let Some(drives) = drives.filter(|drives| drives.free_bytes < missing) {
             tracing::warn!(
                 "{}: the capacity is {}, and the drives have only {} free, so the store will fill \
                  them; lower the capacity, or make room",
                 shared.site.stem,
-                ByteSize(options.capacity_bytes),
+                ByteSize(capacity_bytes),
                 ByteSize(drives.free_bytes)
             );
         }
         let writer = spawn("tutti-store", move || writer.run())?;
+        let link = Link::here(Owner { shared: shared.clone(), budget: budget.clone() });
         Ok(Self {
+            pools: Pools::new(shared.site.clone(), link.into()),
             shared,
             options: options.clone(),
             prefix: id.prefix(&options.namespace),
@@ -81,6 +98,16 @@ impl Store {
             process: process::id(),
             running: Mutex::new(Some(Running { writer, finisher: finisher_thread, _lock: lock })),
         })
+    }
+
+    /// Describes a paged cache, so that its blocks can be moved by their numbers.
+    pub fn register_pages(&self, layers: Vec<Layer>) -> Result<PagedCache> {
+        check_process(self.process)?;
+        self.pools.register(layers, &self.options.namespace)
+    }
+
+    pub(crate) fn owner(&self) -> Owner {
+        Owner { shared: self.shared.clone(), budget: self.budget.clone() }
     }
 
     /// Whether each key is present. It does no I/O, so a get may still find the value damaged.
@@ -104,25 +131,20 @@ impl Store {
     /// Makes keys absent, and says whether each was present. It does no I/O.
     pub fn delete(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let hashes = self.hashes(keys)?;
-        let mut state = self.shared.open_state()?;
-        let present = self.shared.delete(&mut state, &hashes);
-        state.counts.deletes += present.iter().filter(|&&present| present).count() as u64;
-        Ok(present)
+        Ok(self.shared.delete_for_caller(&mut *self.shared.open_state()?, &hashes))
     }
 
     /// Waits for the puts submitted so far, and makes them and all deletes survive a power cut.
     pub fn flush(&self) -> Result<()> {
         check_process(self.process)?;
-        let (promise, flushed) = pending::pair(1);
-        self.shared.enqueue(&mut *self.shared.open_state()?, Job::Flush(promise));
-        flushed.wait().remove(0)
+        self.pools.wait_for_puts();
+        self.shared.flush()?.wait().remove(0)
     }
 
     /// Its state and counts now.
     pub fn statistics(&self) -> Result<Statistics> {
         check_process(self.process)?;
-        let state = self.shared.open_state()?;
-        Ok(Statistics { keys: state.index.len() as u64, ..state.counts.clone() })
+        self.shared.statistics()
     }
 
     /// [`statistics`](Self::statistics) in Prometheus's text format, labelled with the store's name
@@ -138,6 +160,7 @@ impl Store {
         check_process(self.process)?;
         let mut running = lock(&self.running);
         let Some(Running { writer, finisher, _lock }) = running.take() else { return Ok(()) };
+        self.pools.close();
         self.shared.state().is_closing = true;
         self.shared.work.notify_one();
         self.shared.progress.notify_all();
@@ -155,16 +178,18 @@ impl Store {
 
     fn hashes(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<KeyHash>> {
         check_process(self.process)?;
-        let hashes = keys.iter().map(AsRef::as_ref).enumerate().map(|(index, key)| {
-            if !(1..=KEY_BYTES_MAX).contains(&key.len()) {
-                return Err(Code::InvalidArgument.error(format!(
-                    "key {index} has {} bytes; use 1 to {KEY_BYTES_MAX}, such as a hash",
-                    key.len()
-                )));
-            }
-            Ok(self.shared.id.hash(&self.prefix, key))
-        });
-        hashes.collect()
+        check_keys(keys)?;
+        Ok(keys.iter().map(|key| self.shared.id.hash(&self.prefix, key.as_ref())).collect())
+    }
+}
+
+pub(crate) fn check_keys(keys: &[impl AsRef<[u8]>]) -> Result<()> {
+    let mut lengths = keys.iter().map(|key| key.as_ref().len()).enumerate();
+    match lengths.find(|(_, bytes)| !(1..=KEY_BYTES_MAX).contains(bytes)) {
+        None => Ok(()),
+        Some((index, bytes)) => Err(Code::InvalidArgument.error(format!(
+            "key {index} has {bytes} bytes; use 1 to {KEY_BYTES_MAX}, such as a hash"
+        ))),
     }
 }
 

@@ -6,9 +6,8 @@ use std::sync::mpsc::{Sender, channel};
 use tutti::{ByteSize, Code, Result, Stream};
 
 use super::{Store, check_values};
-use crate::format::entry::{self, PARTS_MAX};
 use crate::shared::State;
-use crate::write::{Group, Item, Job, Put};
+use crate::write::{Group, Item, Job, Origin, Put};
 use crate::{Pending, Value, pending, value};
 
 impl Store {
@@ -70,17 +69,9 @@ impl Store {
         state.counts.queued_bytes += weight;
         let items = keys.into_iter().zip(hashes).zip(values).enumerate();
         let items = items.map(|(index, ((key, hash), value))| {
-            let (replaces, ticket) = (state.index.forget(hash), state.index.claim(hash));
-            Item {
-                index,
-                key,
-                hash,
-                ticket,
-                replaces,
-                is_rescue: false,
-                bytes: value.bytes(),
-                value,
-            }
+            let (replaces, ticket) = (state.index.forget(hash), state.index.claim(hash, &key));
+            let (origin, bytes, parts) = (Origin::Put, value.bytes(), value.parts().len());
+            Item { index, key, hash, ticket, replaces, origin, value, bytes, parts }
         });
         let (promise, pending) = pending::pair(items.len());
         let put = Put { items: items.collect(), launcher, promise: Arc::new(promise) };
@@ -89,16 +80,6 @@ impl Store {
     }
 
     fn check_storable(&self, key: &[u8], value: &Value) -> Result<()> {
-        let parts = value.parts().len();
-        if !(1..=PARTS_MAX).contains(&parts) {
-            return Err(Code::InvalidArgument
-                .error(format!("the value has {parts} parts; give it 1 to {PARTS_MAX}")));
-        }
-        if let Some(bytes) = value.parts().map(value::bytes).find(|&bytes| bytes > u32::MAX.into())
-        {
-            return Err(Code::OutOfRange
-                .error(format!("a part has {bytes} bytes; cut it into parts below 4 GiB")));
-        }
-        self.budget.check_fits(value.bytes(), entry::encoded_bytes(key.len(), parts))
+        self.budget.check_storable(key.len(), value.parts().map(value::bytes))
     }
 }

@@ -3,6 +3,7 @@
 use tutti::{ByteSize, Code, Result};
 
 use crate::format::BLOCK_BYTES;
+use crate::format::entry::{self, PARTS_MAX};
 use crate::format::label::LABEL_BYTES;
 use crate::format::page::{self, PAIR_BYTES};
 use crate::space::{Filesystems, Space};
@@ -60,8 +61,25 @@ impl Budget {
         Ok(Self { capacity_bytes, label_cost, space, usual_bytes, whole_bytes })
     }
 
-    pub(crate) fn check_fits(&self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
-        if room(value_bytes, entry_bytes) <= self.whole_bytes {
+    /// Whether a value can be stored whose parts have these sizes.
+    pub(crate) fn check_storable(
+        &self,
+        key_bytes: usize,
+        part_bytes: impl ExactSizeIterator<Item = u64>,
+    ) -> Result<()> {
+        let (parts, mut value_bytes) = (part_bytes.len(), 0);
+        if !(1..=PARTS_MAX).contains(&parts) {
+            return Err(Code::InvalidArgument
+                .error(format!("the value has {parts} parts; give it 1 to {PARTS_MAX}")));
+        }
+        for bytes in part_bytes {
+            if bytes > u32::MAX.into() {
+                return Err(Code::OutOfRange
+                    .error(format!("a part has {bytes} bytes; cut it into parts below 4 GiB")));
+            }
+            value_bytes += bytes;
+        }
+        if room(value_bytes, entry::encoded_bytes(key_bytes, parts)) <= self.whole_bytes {
             return Ok(());
         }
         Err(Code::OutOfRange.error(format!(

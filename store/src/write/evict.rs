@@ -134,8 +134,8 @@ impl Writer {
     pub(super) fn evict(&mut self) -> Result<bool> {
         self.removal.finish()?;
         let mut state = self.shared.wait_until(|state| {
-            let index = &state.index;
-            index.order.front().is_none_or(|&oldest| index.segments[oldest].promised_pages == 0)
+            let oldest = state.index.order.front().map(|&oldest| &state.index.segments[oldest]);
+            oldest.is_none_or(|oldest| oldest.promised_pages == 0 && oldest.pins == 0)
         });
         let Some((Segment { object, .. }, keys)) = state.index.pop_segment() else {
             return Ok(false);
@@ -215,7 +215,7 @@ impl Writer {
             if let Some((key, value)) = read
                 && state.index.holds(hot.hash, hot.place, number)
             {
-                let ticket = state.index.claim(hot.hash);
+                let ticket = state.index.claim(hot.hash, &key);
                 items.push_back(Item::rescued(items.len(), key, hot.hash, ticket, value));
             }
         }

@@ -23,6 +23,17 @@ const PACKED_ALIGNMENT: u64 = 16;
 /// What a value counts for at least, in bounds on bytes.
 const ITEM_WEIGHT_MIN: u64 = 256;
 
+/// Who moves a value's bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The store, from the caller's memory.
+    Put,
+    /// Eviction, which is copying it forward.
+    Rescue,
+    /// Whoever reserved its place, perhaps in another process.
+    Reservation,
+}
+
 /// One key of a put.
 pub(crate) struct Item {
     /// Its number in its put.
@@ -33,10 +44,11 @@ pub(crate) struct Item {
     pub(crate) ticket: Ticket,
     /// The key may have an older value on the drives.
     pub(crate) replaces: bool,
-    /// Eviction is copying it forward.
-    pub(crate) is_rescue: bool,
+    pub(crate) origin: Origin,
+    /// Empty for a reservation.
     pub(crate) value: Value,
     pub(crate) bytes: u64,
+    pub(crate) parts: usize,
 }
 
 impl Item {
@@ -47,8 +59,8 @@ impl Item {
         ticket: Ticket,
         value: Value,
     ) -> Self {
-        let bytes = value.bytes();
-        Self { index, key, hash, ticket, replaces: false, is_rescue: true, value, bytes }
+        let (origin, bytes, parts) = (Origin::Rescue, value.bytes(), value.parts().len());
+        Self { index, key, hash, ticket, replaces: false, origin, value, bytes, parts }
     }
 
     pub(crate) fn weight(value_bytes: u64) -> u64 {
@@ -56,16 +68,19 @@ impl Item {
     }
 
     pub(super) fn entry_bytes(&self) -> usize {
-        entry::encoded_bytes(self.key.len(), self.value.parts().len())
+        entry::encoded_bytes(self.key.len(), self.parts)
     }
 
     fn alignment(&self) -> u64 {
-        let is_packed = self.bytes < PACKED_BYTES_MAX && !self.bytes.is_multiple_of(BLOCK_BYTES);
+        // Reserved values are written one by one, so no two may share a block.
+        let is_packed = self.bytes < PACKED_BYTES_MAX
+            && !self.bytes.is_multiple_of(BLOCK_BYTES)
+            && self.origin != Origin::Reservation;
         if is_packed || self.bytes == 0 { PACKED_ALIGNMENT } else { BLOCK_BYTES }
     }
 
     pub(super) fn count(&self, counts: &mut Statistics, is_stored: bool) {
-        if self.is_rescue {
+        if self.origin == Origin::Rescue {
             counts.rescues += u64::from(is_stored);
             return;
         }
@@ -118,7 +133,7 @@ impl Group {
         let segment = *state.index.order.back()?;
         let head = &mut state.index.segments[segment];
         let first = put.items.front()?;
-        let spare = if first.is_rescue { 0 } else { SPARE_PAGES };
+        let spare = if first.origin == Origin::Rescue { 0 } else { SPARE_PAGES };
         let blocks = |end: u64| end.next_multiple_of(BLOCK_BYTES);
         let mut start = head.data_end.next_multiple_of(edge);
         if !head.fits(blocks(start + first.bytes), page::count(first.entry_bytes()) + spare) {
@@ -142,8 +157,9 @@ impl Group {
             if head.fits(padded, promised_pages + spare) { padded } else { blocks(end) };
         head.promised_pages += promised_pages;
         let (object, extent) = (Some(head.object.clone()), start..head.data_end);
-        // A stream may not reach its batch for a long time, and others must not wait for that.
-        let window_bytes = if put.launcher.is_some() { 0 } else { weight };
+        // A stream or another process may take a long time, and others must not wait for that.
+        let is_unhurried = put.launcher.is_some() || placed[0].item.origin == Origin::Reservation;
+        let window_bytes = if is_unhurried { 0 } else { weight };
         state.writing_bytes += window_bytes;
         let (shared, promise, results) = (shared.clone(), put.promise.clone(), Vec::new());
         Some(Self {
@@ -161,6 +177,22 @@ impl Group {
 
     pub(super) fn value_bytes(&self) -> u64 {
         self.placed.iter().map(|placed| placed.item.bytes).sum()
+    }
+
+    pub(crate) fn object(&self) -> &Arc<Object> {
+        self.object.as_ref().expect("only `drop` takes the object")
+    }
+
+    /// The number in its put and the offset of each value.
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.placed.iter().map(|placed| (placed.item.index, placed.offset))
+    }
+
+    /// Ends a reservation with the parts of each value that was written. The others are dropped.
+    pub(crate) fn commit(mut self, mut written: impl Iterator<Item = Option<Vec<Part>>>) {
+        let unwritten = || Code::NotReady.error("the reserved value was not written");
+        let result = |_| written.next().flatten().ok_or_else(unwritten);
+        self.results = self.placed.iter().map(result).collect();
     }
 
     pub(crate) fn launch(mut self, stream: Option<&Stream>) {
@@ -212,7 +244,10 @@ impl Drop for Group {
         self.shared.note_unjournalled(&mut state);
         drop(state);
         self.shared.progress.notify_all();
-        if let Some(error) = self.results.iter().find_map(|result| result.as_ref().err()) {
+        // Whoever made a reservation knows why it failed.
+        if self.placed[0].item.origin != Origin::Reservation
+            && let Some(error) = self.results.iter().find_map(|result| result.as_ref().err())
+        {
             tracing::warn!("{}: cannot store values: {error}", self.shared.site.stem);
         }
     }

@@ -15,10 +15,11 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 pub(crate) use budget::Budget;
-pub(crate) use group::{Group, Item};
+pub(crate) use group::{Group, Item, Origin};
 use removal::Removal;
 use tutti::{Error, Result, Target};
 
+use crate::Statistics;
 use crate::format::KeyHash;
 use crate::format::label::Label;
 use crate::pending::Promise;
@@ -38,6 +39,8 @@ const YIELDING_GROUP_BYTES: u64 = 2 << 20;
 
 pub(crate) enum Job {
     Put(Put),
+    /// Wants places for as many of the put's first items as fit one segment.
+    Reserve(Put, Sender<Result<Group>>),
     Delete(Vec<KeyHash>),
     Flush(Promise<()>),
 }
@@ -110,6 +113,7 @@ impl Writer {
         while let Some(job) = self.next_job() {
             match job {
                 Job::Put(put) => self.put(put),
+                Job::Reserve(put, reply) => drop(reply.send(self.reserve(put))),
                 Job::Delete(hashes) => {
                     self.owed.extend(hashes);
                     let settled = self.settle();
@@ -158,24 +162,43 @@ impl Writer {
 
     fn put(&mut self, mut put: Put) {
         let mut left_bytes: u64 = put.items.iter().map(|item| item.bytes).sum();
-        while let Some(first) = put.items.front() {
-            let (bytes, entry_bytes) = (first.bytes, first.entry_bytes());
+        while !put.items.is_empty() {
             self.commit_if_due();
             let limit = if put.launcher.is_some() { u64::MAX } else { self.await_turn() };
-            if let Err(error) = self.settle().and_then(|()| self.make_room(bytes, entry_bytes)) {
-                return self.refuse(put, &error);
-            }
-            let Some(group) = Group::place(&self.shared, &mut put, limit, left_bytes) else {
-                continue;
+            let Ok(group) = self.place(&mut put, limit, left_bytes) else {
+                // If this fails the tombstones stay owed, and the next change or flush says why.
+                return drop(self.settle());
             };
-            self.is_failing = false;
             left_bytes -= group.value_bytes();
-            self.rescue_bytes =
-                self.budget.rescue_bytes_max().min(self.rescue_bytes + group.value_bytes());
             match &put.launcher {
                 // If the caller has gone, dropping the group fails its keys.
                 Some(launcher) => drop(launcher.send(group)),
                 None => group.launch(None),
+            }
+        }
+    }
+
+    /// The items that get no place are given up, for the caller to ask again.
+    fn reserve(&mut self, mut put: Put) -> Result<Group> {
+        let bytes = put.items.iter().map(|item| item.bytes).sum();
+        let group = self.place(&mut put, u64::MAX, bytes)?;
+        self.give_up(&mut put, |item, counts| counts.queued_bytes -= Item::weight(item.bytes));
+        Ok(group)
+    }
+
+    /// Makes room for the first item, and takes as many as then fit. A failure ends the whole put.
+    fn place(&mut self, put: &mut Put, limit_bytes: u64, left_bytes: u64) -> Result<Group> {
+        let (bytes, entry_bytes) = (put.items[0].bytes, put.items[0].entry_bytes());
+        loop {
+            if let Err(error) = self.settle().and_then(|()| self.make_room(bytes, entry_bytes)) {
+                self.refuse(put, &error);
+                return Err(error);
+            }
+            if let Some(group) = Group::place(&self.shared, put, limit_bytes, left_bytes) {
+                self.is_failing = false;
+                self.rescue_bytes =
+                    self.budget.rescue_bytes_max().min(self.rescue_bytes + group.value_bytes());
+                return Ok(group);
             }
         }
     }
@@ -190,19 +213,23 @@ impl Writer {
     }
 
     /// Fails the rest of a put, which has no place in the log.
-    fn refuse(&mut self, put: Put, error: &Error) {
+    fn refuse(&mut self, put: &mut Put, error: &Error) {
+        put.items.iter().for_each(|item| put.promise.set(item.index, Err(error.clone())));
+        self.report("cannot store values", Some(error));
+        self.give_up(put, |item, counts| item.count(counts, false));
+    }
+
+    /// Ends the claims of the items that are left, and cancels the values that they replaced.
+    fn give_up(&mut self, put: &mut Put, count: impl Fn(&Item, &mut Statistics)) {
+        let items = std::mem::take(&mut put.items);
         let mut state = self.shared.state();
-        for item in &put.items {
+        for item in &items {
             state.index.release(item.hash, item.ticket);
             self.owed.extend(item.replaces.then_some(item.hash));
-            item.count(&mut state.counts, false);
-            put.promise.set(item.index, Err(error.clone()));
+            count(item, &mut state.counts);
         }
         drop(state);
         self.shared.progress.notify_all();
-        self.report("cannot store values", Some(error));
-        // If this fails the tombstones stay owed, and the next change or flush says why.
-        let _ = self.settle();
     }
 
     /// Logs the first failure of a run.

@@ -33,7 +33,7 @@ fn fill_the_disk(script: &Script) {
     script.on(Hook::Create, || Err(Code::ResourceExhausted.error("no space left")));
 }
 
-fn fail(script: &Script, direction: Direction) {
+pub(crate) fn fail(script: &Script, direction: Direction) {
     script.serve_with(move |request| match request.direction() == direction {
         true => request.complete(Err(Code::DeviceError.error("EIO"))),
         false => serve(request),
@@ -41,7 +41,7 @@ fn fail(script: &Script, direction: Direction) {
 }
 
 /// Holds requests for values, which are large in these tests, and serves those for the journal.
-fn hold(script: &'static Script, direction: Direction) {
+pub(crate) fn hold(script: &'static Script, direction: Direction) {
     script.serve_with(move |request| {
         let is_held = request.direction() == direction && request.len() > 16 * KIB;
         if is_held { script.keep(request) } else { serve(request) }

@@ -7,6 +7,8 @@ mod damage;
 mod faults;
 mod format;
 mod inputs;
+mod paged;
+mod sharing;
 mod space;
 
 use std::process::ExitCode;
@@ -19,7 +21,8 @@ tutti_sdk::link_plugin!(tutti_tests::scripted::plugin);
 
 fn main() -> ExitCode {
     let scripted = [crashes::TESTS, damage::TESTS, faults::TESTS, format::TESTS, inputs::TESTS];
-    let scripted = scripted.into_iter().chain([space::TESTS]).flatten();
+    let scripted =
+        scripted.into_iter().chain([paged::TESTS, sharing::TESTS, space::TESTS]).flatten();
     let trial = |&(name, test): &(&str, fn())| {
         Trial::test(name, move || {
             test();
@@ -28,7 +31,8 @@ fn main() -> ExitCode {
     };
     let mut trials: Vec<_> = scripted.map(trial).collect();
     for (name, make) in Backend::STANDARD {
-        trials.extend(backends::TESTS.iter().map(|&(test_name, test)| {
+        let tests = backends::TESTS.iter().chain(paged::BACKEND_TESTS);
+        trials.extend(tests.map(|&(test_name, test)| {
             Trial::ignorable_test(format!("{name}::{test_name}"), move || {
                 let backend = make();
                 match StorageRuntime::new(&backend.spec) {

@@ -1,0 +1,192 @@
+//! Paged caches.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tutti::{Direction, Result, StorageRuntime, Stream};
+use tutti_store::Layer;
+
+use crate::buffer::{Storage, current_stream};
+use crate::convert::{self, OrRaise, invalid, wrong_type};
+use crate::lending::Lending;
+use crate::mailbox::call;
+use crate::pending::{self, Keys, Pending};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A cache whose blocks go to and from a store by their numbers.
+#[pyclass(frozen, module = "tutti_storage")]
+pub(crate) struct PagedCache {
+    cache: tutti_store::PagedCache,
+    backing: Arc<Backing>,
+}
+
+struct Backing {
+    runtime: Arc<StorageRuntime>,
+    gpu: Option<i32>,
+    is_writable: bool,
+    storages: Vec<Arc<Storage>>,
+    /// A store that nothing refers to closes.
+    _store: Py<PyAny>,
+}
+
+/// A paged cache's put or get.
+#[pyclass(frozen, extends = Pending, module = "tutti_storage")]
+pub(crate) struct Transfer(Arc<tutti_store::Transfer>);
+
+type Submit = fn(
+    &tutti_store::PagedCache,
+    &[Vec<u8>],
+    &[u32],
+    Option<&Stream>,
+) -> Result<tutti_store::Transfer>;
+
+impl PagedCache {
+    pub(crate) fn new(
+        store: &Object<'_>,
+        runtime: &Arc<StorageRuntime>,
+        layers: &Object<'_>,
+        register: impl FnOnce(Vec<Layer>) -> Result<tutti_store::PagedCache> + Send,
+    ) -> PyResult<Self> {
+        let py = store.py();
+        let describe = py.import("tutti_storage._pages")?.getattr("describe")?;
+        let mut lending = Lending::new(py, runtime, Direction::Write)?;
+        let (mut described, mut storages) = (Vec::new(), Vec::<Arc<Storage>>::new());
+        let (mut gpu, mut is_writable) = (None, true);
+        for (number, layer) in layers.try_iter()?.enumerate() {
+            let (bytes, blocks, page_bytes, stride_bytes): (Object<'_>, usize, usize, usize) =
+                describe.call1((number, layer?))?.extract()?;
+            let region = lending.region(&bytes, &|| format!("layer {number}"))?;
+            let empty = || invalid(py, format!("layer {number} is empty; leave it out"));
+            let layer = Layer::new(region.memory.as_ref().ok_or_else(empty)?, blocks, page_bytes);
+            described.push(layer.strided(region.range.start, stride_bytes));
+            (gpu, is_writable) = (gpu.or(region.gpu), is_writable && region.is_writable);
+            let is_new = |new: &Arc<Storage>| !storages.iter().any(|known| known.is(new));
+            storages.extend(region.storage.clone().filter(is_new));
+        }
+        let (runtime, _store) = (runtime.clone(), store.clone().unbind());
+        let backing = Arc::new(Backing { runtime, gpu, is_writable, storages, _store });
+        Ok(Self { cache: call(py, || register(described))?, backing })
+    }
+
+    fn submit<'py>(
+        &self,
+        submit: Submit,
+        keys: &Object<'py>,
+        blocks: &Object<'py>,
+        after_stream: bool,
+    ) -> PyResult<Bound<'py, Transfer>> {
+        let (py, Backing { runtime, gpu, storages, .. }) = (keys.py(), &*self.backing);
+        for storage in storages {
+            if storage.has_moved(py)? {
+                let fault = "a layer's tensor has since been resized or shared; register it again";
+                return Err(invalid(py, fault));
+            }
+        }
+        let (keys, blocks) = (convert::keys(keys)?, block_numbers(blocks)?);
+        let stream = gpu.filter(|_| after_stream).map(|gpu| current_stream(py, runtime, gpu));
+        let stream = stream.transpose()?;
+        let transfer = Arc::new(call(py, || submit(&self.cache, &keys, &blocks, stream.as_ref()))?);
+        let pending = PyClassInitializer::from(Pending(Keys::Pages(transfer.clone())));
+        Bound::new(py, pending.add_subclass(Transfer(transfer)))
+    }
+}
+
+fn block_numbers(blocks: &Object<'_>) -> PyResult<Vec<u32>> {
+    let list = match blocks.getattr_opt(pyo3::intern!(blocks.py(), "tolist"))? {
+        Some(to_list) => to_list.call0()?,
+        None => blocks.clone(),
+    };
+    let wanted = "a list or an array of block numbers, from 0";
+    list.extract().map_err(|_| wrong_type("`blocks`, or one of them,", blocks, wanted))
+}
+
+/// Ctrl-C cancels it, so that the caller never gets back blocks that are still in use.
+fn finish(transfer: &Bound<'_, Transfer>) -> PyResult<Vec<bool>> {
+    let (py, inner) = (transfer.py(), &transfer.get().0);
+    transfer.as_super().get().wait(py, None).inspect_err(|_| {
+        inner.cancel();
+        py.detach(|| inner.wait());
+    })
+}
+
+#[pymethods]
+impl PagedCache {
+    /// Stores a block for each key, and waits. Unless it may `replace`, a key that is present is left
+    /// alone.
+    #[pyo3(signature = (keys, blocks, *, replace=true))]
+    fn put(&self, keys: &Object<'_>, blocks: &Object<'_>, replace: bool) -> PyResult<Vec<bool>> {
+        finish(&self.submit_put(keys, blocks, replace)?)
+    }
+
+    /// Fills a block for each key, and waits. `True` is a hit, whose bytes have been verified.
+    fn get(&self, keys: &Object<'_>, blocks: &Object<'_>) -> PyResult<Vec<bool>> {
+        finish(&self.submit_get(keys, blocks, false, true)?)
+    }
+
+    /// Starts a `put`, and never blocks.
+    #[pyo3(signature = (keys, blocks, *, replace=true))]
+    fn submit_put<'py>(
+        &self,
+        keys: &Object<'py>,
+        blocks: &Object<'py>,
+        replace: bool,
+    ) -> PyResult<Bound<'py, Transfer>> {
+        use tutti_store::PagedCache as Cache;
+        self.submit(
+            if replace { Cache::submit_put } else { Cache::submit_insert },
+            keys,
+            blocks,
+            true,
+        )
+    }
+
+    /// Starts a `get`, with the first layers of every block first if it is `by_layer`.
+    #[pyo3(signature = (keys, blocks, *, by_layer=false, after_stream=true))]
+    fn submit_get<'py>(
+        &self,
+        keys: &Object<'py>,
+        blocks: &Object<'py>,
+        by_layer: bool,
+        after_stream: bool,
+    ) -> PyResult<Bound<'py, Transfer>> {
+        use tutti_store::PagedCache as Cache;
+        if !self.backing.is_writable {
+            return Err(invalid(
+                keys.py(),
+                "a layer is read-only; register ones that can be filled",
+            ));
+        }
+        let submit = if by_layer { Cache::submit_get_by_layer } else { Cache::submit_get };
+        self.submit(submit, keys, blocks, after_stream)
+    }
+
+    /// The same cache, with its keys in another namespace of the store.
+    fn in_namespace(&self, namespace: &str) -> Self {
+        Self { cache: self.cache.in_namespace(namespace), backing: self.backing.clone() }
+    }
+}
+
+#[pymethods]
+impl Transfer {
+    /// Blocks until a get has dealt with this layer and all before it. `False` says that some key has
+    /// missed or failed.
+    #[pyo3(signature = (layer, timeout=None))]
+    fn wait_for_layer(&self, py: Python<'_>, layer: usize, timeout: Option<f64>) -> PyResult<bool> {
+        let waited = pending::wait(py, timeout, |time| match self.0.wait_for_layer(layer, time) {
+            Err(error) if error.code() == tutti::Code::Timeout => Err(error),
+            ended => Ok(ended),
+        });
+        waited?.or_raise(py)
+    }
+
+    /// Ends it as soon as no copy is touching the cache, even if a drive hangs.
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    /// The bytes that have been read or written so far.
+    fn moved_bytes(&self) -> u64 {
+        self.0.moved_bytes()
+    }
+}

@@ -1,0 +1,121 @@
+//! The store that a server's processes share. Only the package's own adapters use it.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use tutti::StorageRuntime;
+use tutti_store::Options;
+
+use crate::convert::{self, report};
+use crate::detached::Detached;
+use crate::mailbox::call;
+use crate::paged::PagedCache;
+use crate::runtime::Runtime;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A store for paged caches that any number of processes open at once.
+#[pyclass(frozen, module = "tutti_storage._native")]
+pub(crate) struct SharedStore(Detached<(tutti_store::SharedStore, Arc<StorageRuntime>)>);
+
+/// The index of a `SharedStore`, for a process that moves no bytes.
+#[pyclass(frozen, module = "tutti_storage._native")]
+pub(crate) struct Lookups(tutti_store::Lookups);
+
+/// Keeps keys from being evicted while it lives.
+#[pyclass(frozen, module = "tutti_storage._native")]
+pub(crate) struct Pin {
+    _pin: Mutex<tutti_store::Pin>,
+}
+
+fn options(capacity: u64, name: &str, scheme: Option<&str>) -> Options {
+    scheme.into_iter().fold(Options::new(capacity).name(name), Options::scheme)
+}
+
+#[pymethods]
+impl SharedStore {
+    #[new]
+    fn new(
+        runtime: &Bound<'_, Runtime>,
+        capacity: u64,
+        name: &str,
+        scheme: Option<&str>,
+        may_shrink: bool,
+    ) -> PyResult<Self> {
+        let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
+        let options = options(capacity, name, scheme);
+        let store =
+            call(py, || tutti_store::SharedStore::open(runtime.clone(), &options, may_shrink))?;
+        Ok(Self(Detached::new((store, runtime))))
+    }
+
+    #[staticmethod]
+    fn can_share(runtime: &Bound<'_, Runtime>, name: &str, scheme: Option<&str>) -> PyResult<bool> {
+        let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
+        call(py, || tutti_store::SharedStore::can_share(runtime, &options(0, name, scheme)))
+    }
+
+    #[getter]
+    fn id(&self) -> &str {
+        self.0.0.id()
+    }
+
+    #[getter]
+    fn address(&self) -> &OsStr {
+        self.0.0.address().as_os_str()
+    }
+
+    fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
+        let (store, runtime) = &*this.get().0;
+        PagedCache::new(this.as_any(), runtime, layers, |layers| store.register_pages(layers))
+    }
+
+    fn delete(&self, namespace: String, keys: &Object<'_>) -> PyResult<()> {
+        let (py, keys) = (keys.py(), convert::keys(keys)?);
+        call(py, || self.0.0.delete(namespace, keys))
+    }
+
+    fn clear(&self, py: Python<'_>, namespace: String) -> PyResult<()> {
+        call(py, || self.0.0.clear(namespace))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || self.0.0.close())
+    }
+}
+
+#[pymethods]
+impl Lookups {
+    #[new]
+    fn new(py: Python<'_>, address: PathBuf, timeout: f64) -> PyResult<Self> {
+        let timeout = convert::timeout(py, Some(timeout))?;
+        call(py, || tutti_store::Lookups::attach(address, timeout)).map(Self)
+    }
+
+    #[getter]
+    fn id(&self) -> &str {
+        self.0.id()
+    }
+
+    fn contains(&self, namespace: String, keys: &Object<'_>) -> PyResult<Vec<bool>> {
+        let (py, keys) = (keys.py(), convert::keys(keys)?);
+        call(py, || self.0.contains(namespace, keys))
+    }
+
+    fn touch(
+        &self,
+        namespace: String,
+        keys: &Object<'_>,
+        pin: bool,
+    ) -> PyResult<(Vec<bool>, Option<Pin>)> {
+        let (py, keys) = (keys.py(), convert::keys(keys)?);
+        let (present, pin) = call(py, || self.0.touch(namespace, keys, pin))?;
+        Ok((present, pin.map(|pin| Pin { _pin: pin.into() })))
+    }
+
+    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        report(py, &call(py, || self.0.statistics())?)
+    }
+}

@@ -1,0 +1,115 @@
+//! Reading the journal entries of values, which have their keys and checksums.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use tutti::{Code, Error, Request, Result, StorageRuntime};
+
+use crate::Span;
+use crate::format::StoreId;
+use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
+use crate::journal::{self, Pairs};
+use crate::scratch::Scratch;
+use crate::site::Object;
+
+#[derive(BorshSerialize, BorshDeserialize)]
+pub(crate) enum EntrySource {
+    Unwritten(Vec<u8>),
+    /// Its position in its segment's journal.
+    Journal(Range<usize>),
+}
+
+/// The journal pages that some entries are in, each to be read once.
+#[derive(Default)]
+pub(crate) struct EntryReads {
+    pages: Vec<(Arc<Object>, u32)>,
+    /// Indices into `pages`, by segment and page.
+    numbers: HashMap<(u64, u32), usize>,
+    memory: Option<Span>,
+}
+
+/// What the reads brought.
+pub(crate) struct Entries<'a> {
+    reads: &'a EntryReads,
+    payloads: Vec<Result<Vec<u8>>>,
+}
+
+fn pages(position: &Range<usize>) -> Range<u32> {
+    (position.start / PAYLOAD_BYTES) as u32..position.end.div_ceil(PAYLOAD_BYTES) as u32
+}
+
+impl EntryReads {
+    pub(crate) fn new<'a>(
+        runtime: &StorageRuntime,
+        sources: impl Iterator<Item = (&'a Arc<Object>, &'a EntrySource)>,
+    ) -> Result<Self> {
+        let mut reads = Self::default();
+        for (object, source) in sources {
+            let EntrySource::Journal(position) = source else { continue };
+            for page in pages(position) {
+                reads.numbers.entry((object.number, page)).or_insert_with(|| {
+                    reads.pages.push((object.clone(), page));
+                    reads.pages.len() - 1
+                });
+            }
+        }
+        if !reads.pages.is_empty() {
+            reads.memory = Some(Scratch::zeroed(runtime, reads.pages.len() * PAIR_BYTES as usize)?);
+        }
+        Ok(reads)
+    }
+
+    pub(crate) fn request_count(&self) -> usize {
+        2 * self.pages.len()
+    }
+
+    pub(crate) fn requests(&self) -> Vec<Request<'_>> {
+        let Some(memory) = &self.memory else { return Vec::new() };
+        let pages = self.pages.iter().enumerate();
+        pages
+            .flat_map(|(pair, (object, page))| journal::read_pair(object, *page, memory, pair))
+            .collect()
+    }
+
+    /// `results` starts with those of [`Self::requests`].
+    pub(crate) fn conclude(&self, store: StoreId, results: &[Result<(), &Error>]) -> Entries<'_> {
+        let payload = |memory: &Span, (pair, (object, page)): (usize, &(Arc<Object>, u32))| {
+            let at = Address { store, segment: object.number, page: *page };
+            let bytes = &memory.memory.bytes()?;
+            Ok(Pairs { memory, bytes, results }.page(pair, at, |_| true)?.0.payload.to_vec())
+        };
+        let payloads = self.memory.iter().flat_map(|memory| {
+            self.pages.iter().enumerate().map(move |page| payload(memory, page))
+        });
+        Entries { reads: self, payloads: payloads.collect() }
+    }
+}
+
+impl Entries<'_> {
+    /// The encoded entry, for a source that the reads were made with.
+    pub(crate) fn bytes<'a>(&self, segment: u64, source: &'a EntrySource) -> Result<Cow<'a, [u8]>> {
+        let position = match source {
+            EntrySource::Unwritten(bytes) => return Ok(bytes.into()),
+            EntrySource::Journal(position) => position,
+        };
+        let (mut joined, mut skip) = (Vec::new(), position.start % PAYLOAD_BYTES);
+        for page in pages(position) {
+            let payload = self.payloads[self.reads.numbers[&(segment, page)]].as_ref();
+            let rest = &payload.map_err(Error::clone)?[std::mem::take(&mut skip)..];
+            joined.extend(&rest[..rest.len().min(position.len() - joined.len())]);
+        }
+        Ok(joined.into())
+    }
+}
+
+pub(crate) fn mismatch() -> Error {
+    Code::DataLoss.error("its checksum does not match; unless a crash tore it, check the drive")
+}
+
+/// Whether a get's failure is the value's own. A segment that has been cut short is damaged too.
+pub(crate) fn is_damage(error: &Error) -> bool {
+    matches!(error.code(), Code::DataLoss | Code::OutOfRange)
+}

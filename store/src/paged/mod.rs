@@ -1,0 +1,196 @@
+//! Moving the blocks of a paged cache. A block is one value, and each layer's page is a part of it.
+//!
+//! The caller only queues a transfer. A [`pool`] of threads does the rest, each with a staging buffer
+//! that fits its core's cache: in [`get`] it reads a few pages, checks them and then scatters them,
+//! and [`put`] is the reverse.
+
+mod get;
+mod layout;
+mod pool;
+mod put;
+mod transfer;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub use layout::Layer;
+use layout::Layout;
+use pool::Pool;
+use transfer::Job;
+pub use transfer::Transfer;
+use tutti::{Code, Direction, Result, Stream};
+
+use crate::protocol::Link;
+use crate::shared::{check_process, lock};
+use crate::site::Site;
+use crate::store::check_keys;
+
+/// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
+///
+/// Each call takes a key and a block for each value, and returns at once. With a stream as `after`,
+/// the blocks are touched only once the work that is on it now has ended. Later work on the stream
+/// does not wait, so wait for the [`Transfer`] before using or changing them.
+#[derive(Clone)]
+pub struct PagedCache {
+    pool: Arc<Pool>,
+    layout: Arc<Layout>,
+    namespace: Arc<str>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Get,
+    GetByLayer,
+    Put,
+    Insert,
+}
+
+impl PagedCache {
+    /// Stores blocks. Each key gets its new value at some time before the transfer ends.
+    pub fn submit_put(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        blocks: &[u32],
+        after: Option<&Stream>,
+    ) -> Result<Transfer> {
+        self.submit(Kind::Put, keys, blocks, after)
+    }
+
+    /// Like [`submit_put`](Self::submit_put), for keys that name their content. One that is present,
+    /// or is being stored already, is left alone and counts as stored.
+    pub fn submit_insert(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        blocks: &[u32],
+        after: Option<&Stream>,
+    ) -> Result<Transfer> {
+        self.submit(Kind::Insert, keys, blocks, after)
+    }
+
+    /// Fills blocks, of which no two may be the same. `true` is a hit. A page reaches the cache only
+    /// after it has passed its check, though a block that misses may have got some of its pages.
+    pub fn submit_get(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        blocks: &[u32],
+        after: Option<&Stream>,
+    ) -> Result<Transfer> {
+        self.submit(Kind::Get, keys, blocks, after)
+    }
+
+    /// Like [`submit_get`](Self::submit_get), but the first layers of every block come first, for
+    /// [`Transfer::wait_for_layer`].
+    pub fn submit_get_by_layer(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        blocks: &[u32],
+        after: Option<&Stream>,
+    ) -> Result<Transfer> {
+        self.submit(Kind::GetByLayer, keys, blocks, after)
+    }
+
+    /// The same cache, with its keys in another namespace of the store.
+    #[must_use]
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self.clone() }
+    }
+
+    fn submit(
+        &self,
+        kind: Kind,
+        keys: &[impl AsRef<[u8]>],
+        blocks: &[u32],
+        after: Option<&Stream>,
+    ) -> Result<Transfer> {
+        check_process(self.pool.process)?;
+        check_keys(keys)?;
+        let is_get = matches!(kind, Kind::Get | Kind::GetByLayer);
+        self.check_blocks(keys.len(), blocks, is_get)?;
+        self.pool.check_open()?;
+        let memories = self.layout.layers.iter().map(|layer| &*layer.memory);
+        let direction = if is_get { Direction::Read } else { Direction::Write };
+        let lent = self.pool.site.runtime.lend(memories, direction)?;
+        let steps = self.layout.steps(self.pool.staging_bytes, kind == Kind::GetByLayer);
+        let work = transfer::Work {
+            layout: self.layout.clone(),
+            namespace: self.namespace.clone(),
+            keys: keys.iter().map(|key| key.as_ref().to_vec()).collect(),
+            blocks: blocks.to_vec(),
+            steps,
+            after: after.map(Stream::mark).transpose()?,
+        };
+        let (job, transfer) = Job::start(work, lent);
+        match kind {
+            Kind::Get | Kind::GetByLayer => self.pool.add_get(&job, kind == Kind::GetByLayer),
+            Kind::Put | Kind::Insert => self.pool.add_put(job, kind == Kind::Put),
+        }?;
+        Ok(transfer)
+    }
+
+    fn check_blocks(&self, keys: usize, blocks: &[u32], must_differ: bool) -> Result<()> {
+        let count = self.layout.blocks();
+        if keys != blocks.len() {
+            return Err(Code::InvalidArgument.error(format!(
+                "there are {keys} keys and {} blocks; pass one block for each key",
+                blocks.len()
+            )));
+        }
+        if let Some(block) = blocks.iter().find(|&&block| block as usize >= count) {
+            return Err(Code::OutOfRange
+                .error(format!("there is no block {block}; choose from 0 to {}", count - 1)));
+        }
+        let mut sorted = if must_differ { blocks.to_vec() } else { Vec::new() };
+        sorted.sort_unstable();
+        match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            None => Ok(()),
+            Some(pair) => Err(Code::InvalidArgument
+                .error(format!("two keys have block {}; give each a block of its own", pair[0]))),
+        }
+    }
+}
+
+impl fmt::Debug for PagedCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (layers, blocks) = (self.layout.layers.len(), self.layout.blocks());
+        f.debug_struct("PagedCache").field("layers", &layers).field("blocks", &blocks).finish()
+    }
+}
+
+/// A store's pools. Caches share one, if its buffers suit them.
+pub(crate) struct Pools {
+    site: Site,
+    link: Arc<Link>,
+    /// `None` once it is closed.
+    all: Mutex<Option<Vec<Arc<Pool>>>>,
+}
+
+impl Pools {
+    pub(crate) fn new(site: Site, link: Arc<Link>) -> Self {
+        Self { site, link, all: Mutex::new(Some(Vec::new())) }
+    }
+
+    pub(crate) fn register(&self, layers: Vec<Layer>, namespace: &str) -> Result<PagedCache> {
+        let mut all = lock(&self.all);
+        let all = all.as_mut().ok_or_else(crate::shared::closed)?;
+        let layout = Arc::new(Layout::new(&self.site.runtime, layers)?);
+        let pool = match all.iter().find(|pool| pool.suits(&layout)) {
+            Some(pool) => pool.clone(),
+            None => {
+                all.push(Pool::start(self.site.clone(), self.link.clone(), &layout)?);
+                all[all.len() - 1].clone()
+            }
+        };
+        Ok(PagedCache { pool, layout, namespace: namespace.into() })
+    }
+
+    pub(crate) fn wait_for_puts(&self) {
+        let all = lock(&self.all).clone();
+        all.iter().flatten().for_each(|pool| pool.wait_for_puts());
+    }
+
+    /// Refuses new transfers, and waits for the others.
+    pub(crate) fn close(&self) {
+        let all = lock(&self.all).take();
+        all.iter().flatten().for_each(|pool| pool.close());
+    }
+}

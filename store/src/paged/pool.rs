@@ -1,0 +1,265 @@
+//! The threads that move pages, and the order in which they take work.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::JoinHandle;
+
+use tutti::{Copier, Result};
+
+use super::{Job, Layout, get, put};
+use crate::format::BLOCK_BYTES;
+use crate::protocol::Link;
+use crate::shared::{closed, lock, spawn};
+use crate::site::Site;
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// A core copies 3 to 4 GB/s out of the page cache, so this many fill a PCIe 5 link.
+const THREADS: usize = 16;
+/// tmpfs is read twice as fast into buffers that stay in their cores' caches. The two blocks more
+/// are for reads that start and end inside blocks.
+const STAGING_BYTES: usize = (2 << 20) + 2 * BLOCK_BYTES as usize;
+/// Pages larger than the usual buffer get fewer threads.
+const ALL_STAGING_BYTES_MAX: usize = 512 << 20;
+/// A drive wants several writes at once, but more than a few only wait for a tmpfs file's lock.
+const WRITERS_PER_SEGMENT_MAX: usize = 4;
+/// How far reservations run ahead of their writes, so that several segments are written at once.
+const RESERVED_BYTES_MAX: usize = 1 << 30;
+
+pub(super) struct Pool {
+    pub(super) site: Site,
+    pub(super) link: Arc<Link>,
+    pub(super) staging_bytes: usize,
+    pub(super) process: u32,
+    is_for_device: bool,
+    /// Half of the threads are always free for gets, even if writes hang.
+    writers_max: usize,
+    state: Mutex<State>,
+    /// Wakes the threads that move pages.
+    work: Condvar,
+    /// Wakes the thread that reserves places.
+    room: Condvar,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+/// Lower goes first: a get's rank, its number, and a task's place in it. No two tasks share one.
+pub(super) type Order = (u64, u64, (usize, usize, usize));
+
+#[derive(Default)]
+struct State {
+    reads: BTreeMap<Order, get::Task>,
+    readers: usize,
+    gets: u64,
+    /// A get's rank is this at its submission plus its size. So a short one passes a long one, but
+    /// none is passed for ever.
+    read_bytes: u64,
+    /// Puts that have no places yet, each with whether it replaces.
+    unplaced: VecDeque<(Arc<Job>, bool)>,
+    is_placing: bool,
+    puts: Vec<Weak<Job>>,
+    writes: VecDeque<put::Task>,
+    /// The segment of each write that is under way.
+    writers: Vec<u64>,
+    reserved_bytes: usize,
+    is_closing: bool,
+}
+
+enum Task {
+    Read(get::Task),
+    Write(put::Task),
+}
+
+impl Pool {
+    pub(super) fn start(site: Site, link: Arc<Link>, layout: &Layout) -> Result<Arc<Self>> {
+        let staging_bytes = layout.staging_bytes_min().max(tune("X_STAGE", STAGING_BYTES));
+        let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, tune("X_THREADS", THREADS));
+        let is_for_device = layout.is_on_device();
+        let copiers = site.runtime.copiers(count, staging_bytes, is_for_device)?;
+        let (state, work, room, threads) = Default::default();
+        let (process, writers_max) = (std::process::id(), count / 2);
+        let pool = Arc::new(Self {
+            site,
+            link,
+            staging_bytes,
+            process,
+            is_for_device,
+            writers_max,
+            state,
+            work,
+            room,
+            threads,
+        });
+        let placer = pool.clone();
+        let movers = copiers.into_iter().map(|copier| {
+            let pool = pool.clone();
+            spawn("tutti-pages", move || pool.move_pages(copier))
+        });
+        for thread in [spawn("tutti-places", move || placer.place_puts())].into_iter().chain(movers)
+        {
+            let thread = thread.inspect_err(|_| pool.close())?;
+            lock(&pool.threads).push(thread);
+        }
+        Ok(pool)
+    }
+
+    pub(super) fn suits(&self, layout: &Layout) -> bool {
+        self.is_for_device == layout.is_on_device()
+            && self.staging_bytes >= layout.staging_bytes_min()
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        self.open_state().map(drop)
+    }
+
+    fn open_state(&self) -> Result<MutexGuard<'_, State>> {
+        Some(lock(&self.state)).filter(|state| !state.is_closing).ok_or_else(closed)
+    }
+
+    pub(super) fn add_get(&self, job: &Arc<Job>, by_layer: bool) -> Result<()> {
+        let mut state = self.open_state()?;
+        let bytes = job.work.keys.len() * job.work.layout.value_bytes();
+        state.gets += 1;
+        let rank = (state.read_bytes + bytes as u64, state.gets);
+        self.queue_reads(state, get::Task::first(job, rank, by_layer));
+        Ok(())
+    }
+
+    pub(super) fn add_reads(&self, tasks: Vec<(Order, get::Task)>) {
+        self.queue_reads(lock(&self.state), tasks);
+    }
+
+    fn queue_reads(&self, mut state: MutexGuard<'_, State>, tasks: Vec<(Order, get::Task)>) {
+        let count = tasks.len();
+        state.reads.extend(tasks);
+        drop(state);
+        (0..count.min(2 * self.writers_max)).for_each(|_| self.work.notify_one());
+    }
+
+    pub(super) fn add_put(&self, job: Arc<Job>, replace: bool) -> Result<()> {
+        let mut state = self.open_state()?;
+        // While a drive hangs, cancelled puts would pile up.
+        state.unplaced.retain(|(job, _)| !job.has_ended());
+        state.puts.retain(|job| job.strong_count() > 0);
+        state.puts.push(Arc::downgrade(&job));
+        state.unplaced.push_back((job, replace));
+        self.room.notify_one();
+        Ok(())
+    }
+
+    /// Queues the writes of a reservation, and returns when there is room for another.
+    pub(super) fn add_writes(&self, tasks: Vec<put::Task>) {
+        let mut state = lock(&self.state);
+        state.reserved_bytes += tasks.iter().map(put::Task::bytes).sum::<usize>();
+        (0..tasks.len().min(self.writers_max)).for_each(|_| self.work.notify_one());
+        state.writes.extend(tasks);
+        drop(self.room.wait_while(state, |state| state.reserved_bytes >= RESERVED_BYTES_MAX));
+    }
+
+    pub(super) fn wait_for_puts(&self) {
+        let puts = lock(&self.state).puts.clone();
+        puts.iter().filter_map(Weak::upgrade).for_each(|job| job.wait());
+    }
+
+    pub(super) fn close(&self) {
+        lock(&self.state).is_closing = true;
+        self.work.notify_all();
+        self.room.notify_all();
+        std::mem::take(&mut *lock(&self.threads)).into_iter().for_each(|thread| _ = thread.join());
+    }
+
+    /// Reserving may wait for an eviction, so it has a thread of its own.
+    fn place_puts(&self) {
+        loop {
+            let is_idle = |state: &mut State| state.unplaced.is_empty() && !state.is_closing;
+            let waited = self.room.wait_while(lock(&self.state), is_idle);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            let Some((job, replace)) = state.unplaced.pop_front() else {
+                return self.work.notify_all();
+            };
+            state.is_placing = true;
+            drop(state);
+            contain(&job, || put::place(self, &job, replace));
+            lock(&self.state).is_placing = false;
+        }
+    }
+
+    fn move_pages(&self, mut copier: Copier) {
+        // The application's own threads, which feed its GPU, go first.
+        let thread = Some(rustix::thread::gettid());
+        let nice = rustix::process::getpriority_process(thread);
+        let _ = nice.and_then(|nice| {
+            rustix::process::setpriority_process(thread, nice + tune("X_NICE", 5) as i32)
+        });
+        while let Some(task) = self.next_task() {
+            match task {
+                Task::Read(task) => {
+                    let (job, bytes) = (task.job().clone(), task.bytes());
+                    contain(&job, || task.run(self, &mut copier));
+                    let mut state = lock(&self.state);
+                    (state.readers, state.read_bytes) =
+                        (state.readers - 1, state.read_bytes + bytes as u64);
+                    if state.readers == 0 && !state.writes.is_empty() {
+                        self.work.notify_all();
+                    }
+                }
+                Task::Write(task) => {
+                    let (job, bytes, segment) = (task.job().clone(), task.bytes(), task.segment());
+                    contain(&job, || task.run(self, &mut copier));
+                    let mut state = lock(&self.state);
+                    let ours = state.writers.iter().position(|&other| other == segment);
+                    state.writers.swap_remove(ours.expect("`next_task` added it"));
+                    state.reserved_bytes -= bytes;
+                    self.room.notify_one();
+                }
+            }
+        }
+    }
+
+    fn next_task(&self) -> Option<Task> {
+        let mut state = lock(&self.state);
+        loop {
+            // While there are gets, one write at a time keeps puts moving.
+            let has_gets = state.readers > 0 || !state.reads.is_empty();
+            if state.writers.len() < if has_gets { 1 } else { self.writers_max }
+                && let Some(task) = state.take_write()
+            {
+                return Some(Task::Write(task));
+            }
+            if let Some((_, task)) = state.reads.pop_first() {
+                state.readers += 1;
+                return Some(Task::Read(task));
+            }
+            let has_puts =
+                state.is_placing || !state.unplaced.is_empty() || !state.writes.is_empty();
+            if state.is_closing && !has_gets && !has_puts {
+                self.work.notify_all();
+                return None;
+            }
+            state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl State {
+    /// The oldest write whose segment has the fewest writers.
+    fn take_write(&mut self) -> Option<put::Task> {
+        let writers =
+            |task: &put::Task| self.writers.iter().filter(|&&n| n == task.segment()).count();
+        let counts = self.writes.iter().map(writers).enumerate();
+        let open = counts.filter(|&(_, writers)| writers < WRITERS_PER_SEGMENT_MAX);
+        let task = self.writes.remove(open.min_by_key(|&(_, writers)| writers)?.0)?;
+        self.writers.push(task.segment());
+        Some(task)
+    }
+}
+
+/// After a panic, nobody may be left waiting for the job.
+fn contain(job: &Job, work: impl FnOnce()) {
+    if catch_unwind(AssertUnwindSafe(work)).is_err() {
+        tracing::error!("a transfer of pages panicked");
+        job.cancel();
+    }
+}

@@ -1,0 +1,227 @@
+//! One call's blocks: how far they have got, and whether their memory may still be touched.
+
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tutti::{Code, Copier, Error, LentMemory, Result, Run, StreamMark};
+
+use super::Layout;
+use crate::Pending;
+use crate::pending::{self, Promise};
+use crate::shared::{check_process, lock};
+
+/// Blocks on their way to or from a [`PagedCache`](crate::PagedCache). It is a [`Pending`] with a
+/// result for each key, and dropping it cancels nothing.
+#[must_use = "keys may fail or miss; wait for the results"]
+pub struct Transfer {
+    pending: Pending<bool>,
+    job: Arc<Job>,
+    process: u32,
+}
+
+pub(super) struct Work {
+    pub(super) layout: Arc<Layout>,
+    pub(super) namespace: Arc<str>,
+    pub(super) keys: Vec<Vec<u8>>,
+    pub(super) blocks: Vec<u32>,
+    /// The runs of layers that move together.
+    pub(super) steps: Vec<Range<usize>>,
+    pub(super) after: Option<StreamMark>,
+}
+
+pub(super) struct Job {
+    pub(super) work: Work,
+    progress: Mutex<Progress>,
+    advanced: Condvar,
+}
+
+struct Progress {
+    /// For each key, its first failure or miss so far, and how many of its steps are left.
+    keys: Vec<(Result<bool>, usize)>,
+    /// For each step, how many keys have yet to get through it.
+    keys_left: Vec<usize>,
+    all_hit: bool,
+    moved_bytes: u64,
+    /// How many threads are touching the cache's memory.
+    copies: usize,
+    is_cancelled: bool,
+    /// `None` once it has ended.
+    open: Option<(Arc<LentMemory>, Promise<bool>)>,
+}
+
+pub(super) fn cancelled() -> Error {
+    Code::NotReady.error("the transfer was cancelled")
+}
+
+impl Job {
+    pub(super) fn start(work: Work, lent: LentMemory) -> (Arc<Self>, Transfer) {
+        let (keys, steps) = (work.keys.len(), work.steps.len());
+        let (promise, pending) = pending::pair(keys);
+        let progress = Mutex::new(Progress {
+            keys: vec![(Ok(true), steps); keys],
+            keys_left: vec![keys; steps],
+            all_hit: true,
+            moved_bytes: 0,
+            copies: 0,
+            is_cancelled: false,
+            open: Some((lent.into(), promise)),
+        });
+        let job = Arc::new(Self { work, progress, advanced: Condvar::new() });
+        job.end_if_due(lock(&job.progress));
+        (job.clone(), Transfer { pending, job, process: std::process::id() })
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        lock(&self.progress).is_cancelled
+    }
+
+    pub(super) fn cancel(&self) {
+        let mut progress = lock(&self.progress);
+        progress.is_cancelled = true;
+        self.end_if_due(progress);
+    }
+
+    pub(super) fn wait_for_stream(&self) -> Result<()> {
+        self.work.after.as_ref().map_or(Ok(()), StreamMark::wait)
+    }
+
+    /// Copies between a buffer and the cache. It fails if a cancel came before the copy's end, as the
+    /// caller may have changed the blocks since.
+    pub(super) fn copy(&self, copier: &mut Copier, runs: impl Iterator<Item = Run>) -> Result<()> {
+        let mut progress = lock(&self.progress);
+        let open = progress.open.as_ref().filter(|_| !progress.is_cancelled);
+        let lent = open.ok_or_else(cancelled)?.0.clone();
+        progress.copies += 1;
+        drop(progress);
+        let copied = copier.copy(&lent, runs);
+        drop(lent);
+        let mut progress = lock(&self.progress);
+        progress.copies -= 1;
+        if !progress.is_cancelled {
+            return copied;
+        }
+        self.end_if_due(progress);
+        Err(cancelled())
+    }
+
+    /// Notes that some keys have got through `steps`, and how.
+    pub(super) fn record(
+        &self,
+        steps: Range<usize>,
+        moved_bytes: usize,
+        results: impl Iterator<Item = (usize, Result<bool>)>,
+    ) {
+        let (mut progress, mut count) = (lock(&self.progress), 0);
+        for (key, result) in results {
+            progress.all_hit &= result == Ok(true);
+            let (so_far, steps_left) = &mut progress.keys[key];
+            (*steps_left, count) = (*steps_left - steps.len(), count + 1);
+            if *so_far == Ok(true) {
+                *so_far = result;
+            }
+        }
+        progress.moved_bytes += moved_bytes as u64;
+        let keys_left = &mut progress.keys_left[steps];
+        keys_left.iter_mut().for_each(|left| *left -= count);
+        if keys_left.contains(&0) {
+            self.end_if_due(progress);
+        }
+    }
+
+    /// Notes the whole results of keys that were never in any step.
+    pub(super) fn settle(&self, results: impl Iterator<Item = (usize, Result<bool>)>) {
+        self.record(0..self.work.steps.len(), 0, results);
+    }
+
+    /// Each key's result so far.
+    pub(super) fn results(&self, keys: Range<usize>) -> Vec<Result<bool>> {
+        lock(&self.progress).keys[keys].iter().map(outcome).collect()
+    }
+
+    pub(super) fn wait(&self) {
+        let waited = self.advanced.wait_while(lock(&self.progress), |it| it.open.is_some());
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        lock(&self.progress).open.is_none()
+    }
+
+    fn end_if_due(&self, mut progress: MutexGuard<'_, Progress>) {
+        let is_due = match progress.is_cancelled {
+            true => progress.copies == 0,
+            false => progress.keys_left.iter().all(|&left| left == 0),
+        };
+        let ending = progress.open.take_if(|_| is_due);
+        if let Some((_, promise)) = &ending {
+            progress.keys.iter().enumerate().for_each(|(key, it)| promise.set(key, outcome(it)));
+            progress.all_hit &= progress.keys_left.iter().all(|&left| left == 0);
+        }
+        drop(progress);
+        // The memory is given back before the promise ends.
+        drop(ending);
+        self.advanced.notify_all();
+    }
+}
+
+fn outcome((so_far, steps_left): &(Result<bool>, usize)) -> Result<bool> {
+    if *steps_left > 0 && *so_far == Ok(true) { Err(cancelled()) } else { so_far.clone() }
+}
+
+impl Transfer {
+    /// Blocks until a get has dealt with this layer and all before it, for every key. `true` says
+    /// that their pages are in the cache, and `false` that some key has missed or failed.
+    ///
+    /// [`Code::Timeout`] cancels nothing, and waiting again is fine.
+    pub fn wait_for_layer(&self, layer: usize, timeout: Duration) -> Result<bool> {
+        check_process(self.process)?;
+        let Job { work, progress, advanced } = &*self.job;
+        let Some(step) = work.steps.iter().position(|layers| layers.contains(&layer)) else {
+            let last = work.layout.layers.len() - 1;
+            return Err(Code::OutOfRange
+                .error(format!("there is no layer {layer}; choose from 0 to {last}")));
+        };
+        let is_behind = |progress: &mut Progress| {
+            progress.open.is_some() && progress.keys_left[..=step].iter().any(|&left| left > 0)
+        };
+        let waited = advanced.wait_timeout_while(lock(progress), timeout, is_behind);
+        let (mut progress, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if is_behind(&mut progress) {
+            let fault = format!("layer {layer} is still in flight after {timeout:?}; wait again");
+            return Err(Code::Timeout.error(fault));
+        }
+        Ok(progress.all_hit)
+    }
+
+    /// Ends it as soon as no copy is touching the cache, even if a drive hangs. Keys that are not done
+    /// fail with [`Code::NotReady`].
+    ///
+    /// The blocks of a put may be changed as soon as this returns. One of its keys that fails may
+    /// still be stored, and then has what its block held before the cancel.
+    pub fn cancel(&self) {
+        if check_process(self.process).is_ok() {
+            self.job.cancel();
+        }
+    }
+
+    /// The bytes that have been read or written so far.
+    pub fn moved_bytes(&self) -> u64 {
+        check_process(self.process).map_or(0, |()| lock(&self.job.progress).moved_bytes)
+    }
+}
+
+impl Deref for Transfer {
+    type Target = Pending<bool>;
+
+    fn deref(&self) -> &Pending<bool> {
+        &self.pending
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Transfer").field(&self.pending).finish()
+    }
+}

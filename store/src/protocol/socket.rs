@@ -1,0 +1,96 @@
+//! Messages on a Unix socket, whose path may be of any length.
+//!
+//! Each side starts with [`MAGIC`] and its version, as a little-endian `u32`. A message is then its
+//! length, in the same form, and its Borsh encoding.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use rustix::fs::OFlags;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::message::VERSION;
+
+const MAGIC: [u8; 8] = *b"TUTTI-IX";
+/// Room for a million keys of 64 bytes.
+const MESSAGE_BYTES_MAX: usize = 128 << 20;
+
+pub(crate) struct Connection(pub(super) UnixStream);
+
+/// A socket's address has room for 107 bytes, so a path is reached through a descriptor.
+fn short_path(path: &Path) -> io::Result<(File, String)> {
+    let file = File::options().read(true).custom_flags(OFlags::PATH.bits() as i32).open(path)?;
+    let short = format!("/proc/self/fd/{}", file.as_raw_fd());
+    Ok((file, short))
+}
+
+/// Listens at `path`, in place of any socket that an earlier owner left.
+pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
+    let (_directory, short) = short_path(path.parent().unwrap_or(path))?;
+    let temporary = format!("{short}/.{:016x}.sock", getrandom::u64().map_err(io::Error::other)?);
+    let listener = UnixListener::bind(&temporary)?;
+    fs::rename(&temporary, path).inspect_err(|_| _ = fs::remove_file(&temporary))?;
+    Ok(listener)
+}
+
+impl Connection {
+    pub(super) fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
+        let (_file, short) = short_path(path)?;
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        let mut connection = Self(socket.into());
+        // This bounds the connect too, which blocks once a stopped owner's backlog is full.
+        connection.set_timeout(Some(timeout))?;
+        net::connect(&connection.0, &SocketAddrUnix::new(short)?)?;
+        connection.greet().map(|()| connection)
+    }
+
+    pub(super) fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.set_read_timeout(timeout).and(self.0.set_write_timeout(timeout))
+    }
+
+    pub(super) fn greet(&mut self) -> io::Result<()> {
+        self.0.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        let (mut magic, mut version) = ([0; 8], [0; 4]);
+        self.0.read_exact(&mut magic).and_then(|()| self.0.read_exact(&mut version))?;
+        let fault = match (magic, u32::from_le_bytes(version)) {
+            (MAGIC, VERSION) => return Ok(()),
+            (MAGIC, theirs) => format!("it has protocol {theirs}, and this release has {VERSION}"),
+            _ => "it is not a store".into(),
+        };
+        Err(io::Error::new(ErrorKind::Unsupported, fault))
+    }
+
+    pub(super) fn send(&mut self, message: &impl BorshSerialize) -> io::Result<()> {
+        let mut bytes = vec![0; 4];
+        message.serialize(&mut bytes)?;
+        let length = check_length(bytes.len() - 4)?;
+        bytes[..4].copy_from_slice(&length.to_le_bytes());
+        self.0.write_all(&bytes)
+    }
+
+    pub(super) fn receive<T: BorshDeserialize>(&mut self) -> io::Result<T> {
+        let length = check_length(u32::deserialize_reader(&mut self.0)? as usize)?;
+        let mut bytes = Vec::new();
+        (&self.0).take(length.into()).read_to_end(&mut bytes)?;
+        borsh::from_slice(&bytes)
+    }
+
+    /// Waits until there is something to receive, or the other side has gone. `false` is a timeout.
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
+        let mut wanted = [rustix::event::PollFd::new(&self.0, rustix::event::PollFlags::IN)];
+        let timeout = timeout.try_into().ok();
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)
+    }
+}
+
+fn check_length(bytes: usize) -> io::Result<u32> {
+    let fault = || io::Error::new(ErrorKind::InvalidInput, "the message is too long");
+    (bytes <= MESSAGE_BYTES_MAX).then_some(bytes as u32).ok_or_else(fault)
+}

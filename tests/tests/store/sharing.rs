@@ -1,0 +1,179 @@
+//! Stores that several runtimes have open, as several processes would.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tutti::{Code, StorageRuntime};
+use tutti_store::{Lookups, Options, PagedCache, SharedStore};
+use tutti_tests::Store as Backend;
+
+use crate::cache::{KIB, MIB, key};
+use crate::paged::{Pages, hits, keys, table};
+
+const BLOCKS: usize = 100;
+
+crate::tests! { fn();
+    what_one_stores_the_other_gets_within_one_capacity,
+    another_takes_over_when_the_owner_closes,
+    a_clear_empties_one_namespace_for_good,
+    touched_and_pinned_keys_outlast_others,
+    a_reader_with_a_small_capacity_evicts_nothing,
+    backends_with_one_writer_serve_only_lookups,
+    a_path_may_be_longer_than_a_sockets,
+    a_stranger_on_the_socket_is_dropped,
+}
+
+struct Member {
+    store: SharedStore,
+    runtime: Arc<StorageRuntime>,
+}
+
+impl Member {
+    fn open(backend: &Backend, capacity_bytes: u64) -> Self {
+        let runtime = Arc::new(backend.start());
+        let store =
+            SharedStore::open(runtime.clone(), &Options::new(capacity_bytes), true).unwrap();
+        Self { store, runtime }
+    }
+
+    fn pages(&self, seed: u64) -> (Pages, PagedCache) {
+        let pages = Pages::new(&self.runtime, &[16 * KIB; 2], BLOCKS, seed);
+        let cache = self.store.register_pages(pages.layers()).unwrap();
+        (pages, cache)
+    }
+
+    fn lookups(&self) -> Lookups {
+        Lookups::attach(self.store.address().into(), Duration::from_secs(60)).unwrap()
+    }
+
+    fn has(&self, namespace: &str, numbers: std::ops::Range<u64>) -> Vec<bool> {
+        self.lookups().contains(namespace.into(), raw(numbers)).unwrap()
+    }
+}
+
+fn raw(numbers: std::ops::Range<u64>) -> Vec<Vec<u8>> {
+    numbers.map(|number| key(number).into()).collect()
+}
+
+fn what_one_stores_the_other_gets_within_one_capacity() {
+    for backend in [Backend::local("auto"), Backend::striped(3, 8192)] {
+        let (owner, other) = (Member::open(&backend, 32 * MIB), Member::open(&backend, 4 * MIB));
+        assert_eq!(owner.store.id(), other.lookups().id());
+        for (from, to, first) in [(&owner, &other, 0), (&other, &owner, 100)] {
+            let (keys, blocks) = (keys(first..first + 100), table(0..100));
+            assert_eq!(
+                hits(from.pages(first).1.submit_insert(&keys, &blocks, None)),
+                [true; BLOCKS]
+            );
+            let (pages, cache) = to.pages(5000);
+            assert_eq!(hits(cache.submit_get(&keys, &blocks, None)), [true; BLOCKS]);
+            assert!((0..BLOCKS).all(|block| pages.holds(block, first + block as u64)));
+        }
+        let counts = other.lookups().statistics().unwrap();
+        assert_eq!((counts.keys, counts.capacity_bytes), (200, 32 * MIB));
+    }
+}
+
+fn another_takes_over_when_the_owner_closes() {
+    let backend = Backend::local("auto");
+    let [owner, second, third] = [32, 4, 4].map(|mib| Member::open(&backend, mib * MIB));
+    let lookups = third.lookups();
+    hits(second.pages(0).1.submit_put(&keys(0..100), &table(0..100), None));
+    drop(owner);
+    let (pages, cache) = third.pages(5000);
+    while cache.submit_get(&keys(0..100), &table(0..100), None).unwrap().wait()
+        != vec![Ok(true); BLOCKS]
+    {}
+    assert!((0..BLOCKS).all(|block| pages.holds(block, block as u64)));
+    while lookups.statistics().is_err() {}
+    assert_eq!(lookups.statistics().unwrap().capacity_bytes, 32 * MIB);
+}
+
+fn a_clear_empties_one_namespace_for_good() {
+    let backend = Backend::local("auto");
+    let (owner, other) = (Member::open(&backend, 32 * MIB), Member::open(&backend, 32 * MIB));
+    let (_, cache) = other.pages(0);
+    for (namespace, numbers) in [("a", 0..3), ("b", 0..3), ("a", 3..6)] {
+        hits(cache.in_namespace(namespace).submit_put(&keys(numbers), &table(0..3), None));
+    }
+    other.store.clear("a".into()).unwrap();
+    assert_eq!((owner.has("a", 0..6), owner.has("b", 0..3)), (vec![false; 6], vec![true; 3]));
+    drop((other, owner));
+    let again = Member::open(&backend, 32 * MIB);
+    assert_eq!((again.has("a", 0..6), again.has("b", 0..3)), (vec![false; 6], vec![true; 3]));
+    again.store.clear("b".into()).unwrap();
+    assert_eq!(again.has("b", 0..3), [false; 3]);
+}
+
+fn touched_and_pinned_keys_outlast_others() {
+    let backend = Backend::local("auto");
+    let member = Member::open(&backend, 4 * MIB);
+    let (lookups, (_, cache)) = (member.lookups(), member.pages(0));
+    for first in (0..600).step_by(20) {
+        hits(cache.submit_put(&keys(first..first + 20), &table(0..20), None));
+        lookups.touch(String::new(), raw(0..2), false).unwrap();
+    }
+    assert_eq!(member.has("", 0..4), [true, true, false, false]);
+
+    let (present, pin) = lookups.touch(String::new(), raw(560..600), true).unwrap();
+    assert_eq!(present, [true; 40]);
+    let blocks: Vec<_> = (0..1000).map(|number| number % 100).collect();
+    let put = cache.submit_put(&keys(1000..2000), &blocks, None).unwrap();
+    assert_eq!(put.wait_timeout(Duration::from_millis(300)).unwrap_err().code(), Code::Timeout);
+    assert_eq!(member.has("", 560..600), [true; 40]);
+    drop(pin);
+    assert_eq!(hits(Ok(put)), [true; 1000]);
+}
+
+fn a_reader_with_a_small_capacity_evicts_nothing() {
+    let backend = Backend::local("auto");
+    hits(Member::open(&backend, 32 * MIB).pages(0).1.submit_put(
+        &keys(0..100),
+        &table(0..100),
+        None,
+    ));
+    let runtime = Arc::new(backend.start());
+    let store = SharedStore::open(runtime.clone(), &Options::new(MIB), false).unwrap();
+    assert_eq!(Member { store, runtime }.has("", 0..100), [true; 100]);
+}
+
+fn backends_with_one_writer_serve_only_lookups() {
+    for backend in [Backend::memfs(), Backend::erasure(2, 1, 4096)] {
+        let (member, options) = (Member::open(&backend, 16 * MIB), Options::new(16 * MIB));
+        assert_eq!(SharedStore::can_share(member.runtime.clone(), &options), Ok(false));
+        let second = SharedStore::open(member.runtime.clone(), &options, true);
+        assert_eq!(second.err().map(|error| error.code()), Some(Code::Busy));
+        hits(member.pages(0).1.submit_put(&keys(0..1), &[0], None));
+        assert_eq!(member.has("", 0..2), [true, false]);
+        let address = member.store.address().to_owned();
+        drop(member);
+        assert!(!address.exists());
+    }
+}
+
+fn a_path_may_be_longer_than_a_sockets() {
+    let parent = tempfile::TempDir::with_prefix("x".repeat(200)).unwrap();
+    let backend = Backend::local_in(parent.path(), "auto");
+    let (owner, other) = (Member::open(&backend, 8 * MIB), Member::open(&backend, 8 * MIB));
+    hits(other.pages(0).1.submit_put(&keys(0..1), &[0], None));
+    assert_eq!(owner.has("", 0..1), [true]);
+}
+
+fn a_stranger_on_the_socket_is_dropped() {
+    let backend = Backend::local("auto");
+    let member = Member::open(&backend, 8 * MIB);
+    for message in [
+        &b"TUTTI-IX\x02\0\0\0"[..],
+        b"TUTTI-IX\x01\0\0\0\xff\xff\xff\xff",
+        b"TUTTI-IX\x01\0\0\0\x01\0\0\0\x63",
+    ] {
+        let (mut socket, mut answer) =
+            (UnixStream::connect(member.store.address()).unwrap(), Vec::new());
+        socket.write_all(message).unwrap();
+        socket.read_to_end(&mut answer).unwrap();
+        assert_eq!(answer, b"TUTTI-IX\x01\0\0\0");
+    }
+    assert_eq!(member.has("", 0..1), [false]);
+}
