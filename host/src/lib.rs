@@ -42,7 +42,7 @@ pub use memory::{Memory, MemoryKind, View};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};
 pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Submission};
 #[doc(hidden)]
-pub use runtime::{Copier, LentMemory, Run};
+pub use runtime::{Copier, LentMemory, Run, Staging};
 pub use spec::{CpuList, EffectiveSpec, Profile, Spec, SpecEntry};
 pub use target::Target;
 #[doc(hidden)]

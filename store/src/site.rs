@@ -20,6 +20,7 @@ pub(crate) struct Site {
     pub(crate) holds_writes: bool,
     /// Whether several processes can write one object at once, and each read what the others wrote.
     pub(crate) is_shareable: bool,
+    pub(crate) is_on_tmpfs: bool,
     /// The drives, if the backend names them and they are directories.
     pub(crate) directories: Vec<PathBuf>,
     pub(crate) space: Space,
@@ -55,6 +56,7 @@ impl Site {
             is_shareable: backend.supports(Capability::WRITE_THROUGH)
                 && !directories.is_empty()
                 && statistics.engine != "passthrough",
+            is_on_tmpfs: !directories.is_empty() && directories.iter().all(is_on_tmpfs),
             directories,
             space: Space::new(&runtime, backend),
             runtime,
@@ -118,6 +120,10 @@ impl Site {
         let request = Request::write(target, offset, &span.memory, span.range.clone());
         self.runtime.run(&[request])?.status()
     }
+}
+
+fn is_on_tmpfs(directory: &PathBuf) -> bool {
+    rustix::fs::statfs(directory).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
 }
 
 fn choose<'a>(

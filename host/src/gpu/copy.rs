@@ -2,7 +2,8 @@
 //!
 //! The ring's kernel stays on the GPU while a drive works, and slows matrix products by 5% or more.
 //! Here long runs go by the copy engines, which take no multiprocessor. Those manage a quarter of
-//! the link's rate with 8 KiB runs, so short ones go by a kernel that lasts only for the copy.
+//! the link's rate with 8 KiB runs, so a backlog of those goes by a kernel that lasts only for the
+//! copy.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -13,38 +14,32 @@ use cudarc::driver::sys;
 use super::Gpu;
 use super::cuda::{Device, Event, Kernel, Stream, check};
 use super::ring::{Block, SEGMENT_WORDS, SEGMENTS_MAX, VECTOR_BYTES};
-use crate::{Direction, Result};
+use crate::Result;
 
 /// The mean length from which the copy engines fill the link.
 const ENGINE_RUN_BYTES_MIN: usize = 48 << 10;
+/// A kernel may have to wait for the application's, so fewer runs than this are not worth one.
+const KERNEL_SEGMENTS_MIN: usize = 256;
 const KERNEL_BLOCKS: usize = 8;
 const KERNEL_SEGMENTS_MAX: usize = KERNEL_BLOCKS * SEGMENTS_MAX;
-/// With two, one's copy starts while the other's ends.
-const READ_STREAMS: usize = 2;
 
 pub(crate) struct DeviceCopier {
     device: Arc<Device>,
     kernel: Arc<Kernel>,
-    /// By direction. Copiers share them, as the GPU has few hardware queues.
-    streams: [Arc<Stream>; 2],
+    stream: Stream,
     copied: Event,
     table: Block,
 }
 
 impl Gpu {
-    pub(crate) fn copiers(&self, count: usize) -> Result<Vec<DeviceCopier>> {
-        let streams = (0..=READ_STREAMS).map(|_| Stream::create_urgent(&self.device).map(Arc::new));
-        let streams = streams.collect::<Result<Vec<_>>>()?;
-        let copier = |number: usize| {
-            Ok(DeviceCopier {
-                device: self.device.clone(),
-                kernel: self.kernel.clone(),
-                streams: [streams[number % READ_STREAMS].clone(), streams[READ_STREAMS].clone()],
-                copied: Event::new(&self.device)?,
-                table: self.boards.take(KERNEL_SEGMENTS_MAX * SEGMENT_WORDS * 8)?,
-            })
-        };
-        (0..count).map(copier).collect()
+    pub(crate) fn copier(&self) -> Result<DeviceCopier> {
+        Ok(DeviceCopier {
+            device: self.device.clone(),
+            kernel: self.kernel.clone(),
+            stream: Stream::create_urgent(&self.device)?,
+            copied: Event::new(&self.device, false)?,
+            table: self.boards.take(KERNEL_SEGMENTS_MAX * SEGMENT_WORDS * 8)?,
+        })
     }
 }
 
@@ -55,11 +50,12 @@ impl DeviceCopier {
     /// # Safety
     ///
     /// Every range must be mapped for the GPU, at that address, until this returns.
-    pub(crate) unsafe fn copy(&mut self, direction: Direction, all: &[[usize; 3]]) -> Result<()> {
-        let stream = &self.streams[direction as usize];
+    pub(crate) unsafe fn copy(&mut self, all: &[[usize; 3]]) -> Result<()> {
+        let stream = &self.stream;
         all.chunks(KERNEL_SEGMENTS_MAX).try_for_each(|segments| {
             let bytes: usize = segments.iter().map(|[.., length]| length).sum();
-            let suits_kernel = bytes / segments.len() < ENGINE_RUN_BYTES_MIN
+            let suits_kernel = segments.len() >= KERNEL_SEGMENTS_MIN
+                && bytes / segments.len() < ENGINE_RUN_BYTES_MIN
                 && segments.iter().all(|[from, to, _]| from % VECTOR_BYTES == to % VECTOR_BYTES);
             // SAFETY: the caller vouches for the ranges, and the copy is waited for below.
             let started = unsafe {

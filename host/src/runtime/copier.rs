@@ -11,12 +11,15 @@ use crate::gpu::{DeviceCopier, PinnedPages};
 use crate::memory::{Claim, Loan, Purpose};
 use crate::{Code, Direction, Memory, MemoryKind, Result};
 
-/// A host buffer, and the means to copy between it and either host or device memory.
-pub struct Copier {
-    staging: Memory,
-    /// With the buffer's device address.
-    gpu: Option<(DeviceCopier, usize)>,
+/// A host buffer that a [`Copier`] can reach.
+pub struct Staging {
+    memory: Memory,
+    /// Set if it is for device memory.
+    device_address: Option<usize>,
 }
+
+/// Copies between staging buffers and either host or device memory, one batch at a time.
+pub struct Copier(Option<DeviceCopier>);
 
 /// Memories that count as in use by requests of one direction, as long as this lives.
 pub struct LentMemory {
@@ -28,7 +31,7 @@ pub struct LentMemory {
 /// One contiguous copy.
 #[derive(Clone, Copy)]
 pub struct Run {
-    /// Where it starts in the copier's buffer.
+    /// Where it starts in its staging buffer.
     pub staged_at: usize,
     /// An index into the lent memories.
     pub memory: usize,
@@ -39,29 +42,34 @@ pub struct Run {
 }
 
 impl StorageRuntime {
-    /// Makes copiers with buffers of `bytes` each, for device memory or for host memory.
+    /// Makes buffers of `bytes` each, for device memory or for host memory.
     #[doc(hidden)]
-    pub fn copiers(&self, count: usize, bytes: usize, for_device: bool) -> Result<Vec<Copier>> {
-        let core = self.core()?;
-        let total = count.saturating_mul(bytes);
-        let (mut memory, mut gpus) = (None, Vec::new());
-        if for_device {
-            let gpu = core.gpu()?;
-            let pages = PinnedPages::new(&gpu.device, total)?;
-            let addresses = (pages.device_address()..).step_by(bytes);
-            gpus = gpu.copiers(count)?.into_iter().zip(addresses).collect();
-            let address = pages.address();
+    pub fn staging(&self, count: usize, bytes: usize, for_device: bool) -> Result<Vec<Staging>> {
+        let (core, total) = (self.core()?, count.saturating_mul(bytes));
+        let (mut memory, device_address) = if for_device {
+            let pages = PinnedPages::new(&core.gpu()?.device, total)?;
+            let (address, device_address) = (pages.address(), pages.device_address());
             // SAFETY: `pages` keeps this new allocation alive, and nothing else knows its address.
-            memory =
-                Some(unsafe { core.memory(address, total, MemoryKind::Pinned, Box::new(pages)) });
+            let memory =
+                unsafe { core.memory(address, total, MemoryKind::Pinned, Box::new(pages)) };
+            (memory, Some(device_address))
+        } else {
+            (self.allocate(total, MemoryKind::Host)?, None)
+        };
+        let mut all = Vec::with_capacity(count);
+        for at in (1..count).rev().map(|number| number * bytes) {
+            let device_address = device_address.map(|start| start + at);
+            all.push(Staging { memory: memory.split_off(at)?, device_address });
         }
-        let mut memory = memory.map_or_else(|| self.allocate(total, MemoryKind::Host), Ok)?;
-        let mut copiers = Vec::with_capacity(count);
-        for number in (1..count).rev() {
-            copiers.push(Copier { staging: memory.split_off(number * bytes)?, gpu: gpus.pop() });
-        }
-        copiers.push(Copier { staging: memory, gpu: gpus.pop() });
-        Ok(copiers)
+        all.push(Staging { memory, device_address });
+        Ok(all)
+    }
+
+    /// Makes a copier for device memory or for host memory.
+    #[doc(hidden)]
+    pub fn copier(&self, for_device: bool) -> Result<Copier> {
+        let core = self.core()?;
+        for_device.then(|| core.gpu()?.copier()).transpose().map(Copier)
     }
 
     /// Lends memories for copiers to fill (`Read`) or to copy from (`Write`).
@@ -80,40 +88,52 @@ impl StorageRuntime {
     }
 }
 
-impl Copier {
+impl Staging {
     /// The buffer, for requests to read into and write from.
-    pub fn staging(&mut self) -> &mut Memory {
-        &mut self.staging
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
-    /// Copies each run between the buffer and its memory, in the direction of the loan, and waits.
-    pub fn copy(&mut self, lent: &LentMemory, runs: impl Iterator<Item = Run>) -> Result<()> {
-        // This fails if a request is using the buffer.
-        let host_start = self.staging.bytes_mut()?.as_ptr() as usize;
-        let start = self.gpu.as_ref().map_or(host_start, |&(_, address)| address);
-        let buffer = self.staging.claim()?;
-        let segment = |run: Run| {
-            let claim = &lent.claims[run.memory].0;
-            if !Arc::ptr_eq(&claim.region.shared, &buffer.region.shared)
-                || claim.region.kind.needs_stream() != self.gpu.is_some()
-            {
-                return Err(Code::InvalidArgument.error("the copier is for other memory"));
+    /// Its bytes, unless a request is using them.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.memory.bytes_mut()
+    }
+}
+
+impl Copier {
+    /// Copies each buffer's runs to or from their memories, as the loan has it, and waits.
+    pub fn copy<'a>(
+        &mut self,
+        lent: &LentMemory,
+        batch: impl Iterator<Item = (&'a mut Staging, &'a [Run])>,
+    ) -> Result<()> {
+        let mut segments = Vec::new();
+        for (staging, runs) in batch {
+            let host_start = staging.bytes_mut()?.as_ptr() as usize;
+            let (buffer, start) = (staging.memory.claim()?, staging.device_address);
+            for run in runs {
+                let claim = &lent.claims[run.memory].0;
+                if !Arc::ptr_eq(&claim.region.shared, &buffer.region.shared)
+                    || [claim.region.kind.needs_stream(), start.is_some()] != [self.0.is_some(); 2]
+                {
+                    return Err(Code::InvalidArgument.error("the copier is for other memory"));
+                }
+                let within = buffer.locate(run.staged_at, run.bytes)? - host_start;
+                let (staged, other) =
+                    (start.unwrap_or(host_start) + within, claim.locate(run.at, run.bytes)?);
+                segments.push(match lent.direction {
+                    Direction::Read => [staged, other, run.bytes],
+                    Direction::Write => [other, staged, run.bytes],
+                });
             }
-            let staged = buffer.locate(run.staged_at, run.bytes)? - host_start + start;
-            let other = claim.locate(run.at, run.bytes)?;
-            Ok(match lent.direction {
-                Direction::Read => [staged, other, run.bytes],
-                Direction::Write => [other, staged, run.bytes],
-            })
-        };
-        let segments = runs.map(segment).collect::<Result<Vec<_>>>()?;
-        if let Some((gpu, _)) = &mut self.gpu {
-            // SAFETY: every range was located in the pinned buffer or in device memory of this
-            // runtime, and both are borrowed until the call returns.
-            return unsafe { gpu.copy(lent.direction, &segments) };
+        }
+        if let Some(gpu) = &mut self.0 {
+            // SAFETY: every range was located in a pinned buffer or in device memory of one runtime,
+            // and both are borrowed until the call returns.
+            return unsafe { gpu.copy(&segments) };
         }
         for [from, to, bytes] in segments {
-            // SAFETY: every range was located in the buffer, which is ours alone, or in host memory
+            // SAFETY: every range was located in a buffer that is ours alone, or in host memory
             // whose loan rules out a conflicting view. The copy tolerates other requests.
             unsafe { copy_shared(from as *const u8, to as *mut u8, bytes) };
         }

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use copier::{Copier, LentMemory, Run};
+pub use copier::{Copier, LentMemory, Run, Staging};
 pub use names::ObjectInfo;
 use rustix_futex_sync::Mutex;
 use shared::Shared;

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tutti::{Code, Copier, Error, Request, Result};
+use tutti::{Code, Copier, Error, Request, Result, Run, Staging};
 
-use super::Job;
 use super::pool::{Order, Pool};
+use super::{Job, checksum};
 use crate::entries::{self, Entries, EntryReads};
 use crate::format::entry::Entry;
 use crate::format::{BLOCK_BYTES, Prefix};
@@ -43,6 +43,15 @@ pub(super) struct Found {
     values: Vec<Value>,
     channel: Channel,
     has_warned: AtomicBool,
+}
+
+/// One step of some values, read and checked, and waiting to be scattered.
+pub(super) struct Checked {
+    found: Arc<Found>,
+    step: usize,
+    results: Vec<(usize, Result<bool>)>,
+    /// Of the values that passed.
+    runs: Vec<Run>,
 }
 
 struct Value {
@@ -80,7 +89,8 @@ impl Task {
         values.len() * work.layout.extent(&work.steps[*step]).len()
     }
 
-    pub(super) fn run(self, pool: &Pool, copier: &mut Copier) {
+    /// Gives what it has left in the buffer, if anything.
+    pub(super) fn run(self, pool: &Pool, staging: &Staging) -> Option<Checked> {
         match self {
             _ if self.job().is_cancelled() => {}
             Self::Find { job, keys, rank, by_layer } => {
@@ -93,20 +103,36 @@ impl Task {
                 }
             }
             Self::Read { found, values, step } => {
-                let values = &found.values[values];
-                let results = found.read(pool, copier, values, step);
+                let (values, mut runs) = (&found.values[values], Vec::new());
+                let results = found.read(pool, staging, values, step, &mut runs);
                 let results = results.unwrap_or_else(|error| vec![Err(error); values.len()]);
-                let work = &found.job.work;
-                let hits = results.iter().filter(|result| result.is_ok()).count();
                 let judge = |(value, result): (&Value, Result<()>)| {
-                    let failed =
-                        |error| found.judge(pool, value.key, &value.object, value.offset, error);
-                    (value.key, result.map_or_else(failed, |()| Ok(true)))
+                    let Value { key, ref object, offset, .. } = *value;
+                    let failed = |error| found.judge(pool, key, object, offset, error);
+                    (key, result.map_or_else(failed, |()| Ok(true)))
                 };
-                let results: Vec<_> = values.iter().zip(results).map(judge).collect();
-                let bytes = hits * work.layout.extent(&work.steps[step]).len();
-                found.job.record(step..step + 1, bytes, results.into_iter());
+                let results = values.iter().zip(results).map(judge).collect();
+                return Some(Checked { found, step, results, runs });
             }
+        }
+        None
+    }
+}
+
+impl Checked {
+    pub(super) fn job(&self) -> &Arc<Job> {
+        &self.found.job
+    }
+
+    /// Scatters buffers of one job in one go.
+    pub(super) fn scatter(copier: &mut Copier, batch: &mut [(Self, Staging)]) {
+        let job = batch[0].0.job().clone();
+        let copies = batch.iter_mut().map(|(checked, staging)| (staging, &checked.runs[..]));
+        let copied = job.copy(copier, copies);
+        for (Self { step, results, runs, .. }, _) in batch {
+            let bytes = runs.iter().filter(|_| copied.is_ok()).map(|run| run.bytes).sum();
+            let results = results.drain(..).map(|(key, result)| (key, copied.clone().and(result)));
+            job.record(*step..*step + 1, bytes, results);
         }
     }
 }
@@ -178,15 +204,16 @@ impl Found {
         tasks
     }
 
-    /// Reads one step of some values, and scatters those that pass their checks.
+    /// Reads one step of some values, and adds to `runs` the pages of those that pass their checks.
     fn read(
         &self,
         pool: &Pool,
-        copier: &mut Copier,
+        staging: &Staging,
         values: &[Value],
         step: usize,
+        runs: &mut Vec<Run>,
     ) -> Result<Vec<Result<()>>> {
-        let (work, staging) = (&self.job.work, &*copier.staging());
+        let (work, staging) = (&self.job.work, staging.memory());
         let (layers, mut filled) = (&work.steps[step], 0);
         let extent = work.layout.extent(layers);
         let (mut requests, mut starts) = (Vec::with_capacity(values.len()), Vec::new());
@@ -207,23 +234,17 @@ impl Found {
             // One read past the end of a segment that has been cut short refuses the whole batch.
             Err(_) => requests.iter().map(|&request| runtime.run(&[request])?.status()).collect(),
         };
-        let runs = |(value, &start): (&Value, &usize)| {
-            work.layout.runs(work.blocks[value.key], layers.clone(), start)
-        };
         let staged = staging.bytes()?;
-        for (one, result) in values.iter().zip(&starts).zip(&mut results) {
-            let is_intact = |run: tutti::Run| {
-                crc_fast::crc32_iscsi(&staged[run.staged_at..][..run.bytes])
-                    == one.0.checksums[run.memory]
-            };
-            if result.is_ok() && !runs(one).all(is_intact) {
-                *result = Err(entries::mismatch());
+        self.job.wait_for_stream()?;
+        for ((value, start), result) in values.iter().zip(starts).zip(&mut results) {
+            let pages = || work.layout.runs(work.blocks[value.key], layers.clone(), start);
+            let is_intact = |run: Run| checksum(&staged, run) == value.checksums[run.memory];
+            match result {
+                Ok(()) if pages().all(is_intact) => runs.extend(pages()),
+                Ok(()) => *result = Err(entries::mismatch()),
+                Err(_) => {}
             }
         }
-        drop(staged);
-        let passed = values.iter().zip(&starts).zip(&results).filter(|(_, result)| result.is_ok());
-        self.job.wait_for_stream()?;
-        self.job.copy(copier, passed.flat_map(|(one, _)| runs(one)))?;
         Ok(results)
     }
 

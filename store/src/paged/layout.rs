@@ -143,7 +143,8 @@ impl Layout {
     /// Cuts the layers into runs that each fit a buffer, and `by_layer` into enough to overlap.
     pub(super) fn steps(&self, staging_bytes: usize, by_layer: bool) -> Vec<Range<usize>> {
         let most = staging_bytes - 2 * BLOCK_BYTES as usize;
-        let enough = if by_layer { STEP_BYTES_MIN.max(self.value_bytes() / STEPS) } else { most };
+        let even = self.value_bytes() / self.value_bytes().div_ceil(most);
+        let enough = if by_layer { STEP_BYTES_MIN.max(self.value_bytes() / STEPS) } else { even };
         let mut steps: Vec<Range<usize>> = Vec::new();
         for layer in 0..self.layers.len() {
             let has_room = |step: &&mut Range<usize>| {

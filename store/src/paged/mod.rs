@@ -1,8 +1,8 @@
 //! Moving the blocks of a paged cache. A block is one value, and each layer's page is a part of it.
 //!
-//! The caller only queues a transfer. A [`pool`] of threads does the rest, each with a staging buffer
-//! that fits its core's cache: in [`get`] it reads a few pages, checks them and then scatters them,
-//! and [`put`] is the reverse.
+//! The caller only queues a transfer. A [`pool`] of threads does the rest, through staging buffers
+//! that stay in the processor's caches: in [`get`] a thread reads a few pages and checks them before
+//! they are scattered, and [`put`] is the reverse.
 
 mod get;
 mod layout;
@@ -18,7 +18,7 @@ use layout::Layout;
 use pool::Pool;
 use transfer::Job;
 pub use transfer::Transfer;
-use tutti::{Code, Direction, Result, Stream};
+use tutti::{Code, Direction, Result, Run, Stream};
 
 use crate::protocol::Link;
 use crate::shared::{check_process, lock};
@@ -147,6 +147,11 @@ impl PagedCache {
                 .error(format!("two keys have block {}; give each a block of its own", pair[0]))),
         }
     }
+}
+
+/// The CRC32C of a page in a staging buffer.
+fn checksum(staged: &[u8], page: Run) -> u32 {
+    crc_fast::crc32_iscsi(&staged[page.staged_at..][..page.bytes])
 }
 
 impl fmt::Debug for PagedCache {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 
-use tutti::{Copier, Result};
+use tutti::{Copier, Result, Staging};
 
 use super::{Job, Layout, get, put};
 use crate::format::BLOCK_BYTES;
@@ -17,13 +17,19 @@ fn tune(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
-/// A core copies 3 to 4 GB/s out of the page cache, so this many fill a PCIe 5 link.
+/// A core reads and checks 4 to 5 GB/s from tmpfs, so this many fill a PCIe 5 link.
 const THREADS: usize = 16;
-/// tmpfs is read twice as fast into buffers that stay in their cores' caches. The two blocks more
+/// The threads go on reading while the GPU empties the rest.
+const BUFFERS: usize = 48;
+/// tmpfs is read twice as fast into buffers that stay in the processor's caches. The two blocks more
 /// are for reads that start and end inside blocks.
-const STAGING_BYTES: usize = (2 << 20) + 2 * BLOCK_BYTES as usize;
-/// Pages larger than the usual buffer get fewer threads.
+const STAGING_BYTES: usize = (1280 << 10) + 2 * BLOCK_BYTES as usize;
+/// Pages larger than the usual buffer get fewer buffers.
 const ALL_STAGING_BYTES_MAX: usize = 512 << 20;
+/// Threads that each copy their own buffer queue up in the CUDA driver. So two at a time scatter
+/// whatever is ready, and one's copy starts while the other's ends.
+const SCATTERERS: usize = 2;
+const SCATTER_BUFFERS_MAX: usize = 8;
 /// A drive wants several writes at once, but more than a few only wait for a tmpfs file's lock.
 const WRITERS_PER_SEGMENT_MAX: usize = 4;
 /// How far reservations run ahead of their writes, so that several segments are written at once.
@@ -34,8 +40,9 @@ pub(super) struct Pool {
     pub(super) link: Arc<Link>,
     pub(super) staging_bytes: usize,
     pub(super) process: u32,
+    pub(super) gatherer: Mutex<Copier>,
     is_for_device: bool,
-    /// Half of the threads are always free for gets, even if writes hang.
+    /// Half of the threads and the buffers are always free for gets, even if writes hang.
     writers_max: usize,
     state: Mutex<State>,
     /// Wakes the threads that move pages.
@@ -50,8 +57,14 @@ pub(super) type Order = (u64, u64, (usize, usize, usize));
 
 #[derive(Default)]
 struct State {
+    /// The last one freed goes out first, as it may be in a cache.
+    buffers: Vec<Staging>,
     reads: BTreeMap<Order, get::Task>,
     readers: usize,
+    checked: VecDeque<(get::Checked, Staging)>,
+    /// Those that no thread has.
+    scatterers: Vec<Copier>,
+    batch: usize,
     gets: u64,
     /// A get's rank is this at its submission plus its size. So a short one passes a long one, but
     /// none is passed for ever.
@@ -68,23 +81,34 @@ struct State {
 }
 
 enum Task {
-    Read(get::Task),
-    Write(put::Task),
+    Read(get::Task, Staging),
+    Scatter(Copier, Vec<(get::Checked, Staging)>),
+    Write(put::Task, Staging),
 }
 
 impl Pool {
     pub(super) fn start(site: Site, link: Arc<Link>, layout: &Layout) -> Result<Arc<Self>> {
         let staging_bytes = layout.staging_bytes_min().max(tune("X_STAGE", STAGING_BYTES));
-        let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, tune("X_THREADS", THREADS));
-        let is_for_device = layout.is_on_device();
-        let copiers = site.runtime.copiers(count, staging_bytes, is_for_device)?;
-        let (state, work, room, threads) = Default::default();
+        let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, tune("X_BUFS", BUFFERS));
+        let (runtime, is_for_device) = (&site.runtime, layout.is_on_device());
+        let state = Mutex::new(State {
+            buffers: runtime.staging(count, staging_bytes, is_for_device)?,
+            scatterers: (0..tune("X_SC", SCATTERERS))
+                .map(|_| runtime.copier(is_for_device))
+                .collect::<Result<_>>()?,
+            batch: tune("X_BATCH", SCATTER_BUFFERS_MAX),
+            ..State::default()
+        });
+        let (gatherer, count) =
+            (runtime.copier(is_for_device)?.into(), count.min(tune("X_THREADS", THREADS)));
+        let (work, room, threads) = Default::default();
         let (process, writers_max) = (std::process::id(), count / 2);
         let pool = Arc::new(Self {
             site,
             link,
             staging_bytes,
             process,
+            gatherer,
             is_for_device,
             writers_max,
             state,
@@ -93,9 +117,9 @@ impl Pool {
             threads,
         });
         let placer = pool.clone();
-        let movers = copiers.into_iter().map(|copier| {
+        let movers = (0..count).map(|_| {
             let pool = pool.clone();
-            spawn("tutti-pages", move || pool.move_pages(copier))
+            spawn("tutti-pages", move || pool.move_pages())
         });
         for thread in [spawn("tutti-places", move || placer.place_puts())].into_iter().chain(movers)
         {
@@ -132,10 +156,8 @@ impl Pool {
     }
 
     fn queue_reads(&self, mut state: MutexGuard<'_, State>, tasks: Vec<(Order, get::Task)>) {
-        let count = tasks.len();
         state.reads.extend(tasks);
-        drop(state);
-        (0..count.min(2 * self.writers_max)).for_each(|_| self.work.notify_one());
+        self.work.notify_one();
     }
 
     pub(super) fn add_put(&self, job: Arc<Job>, replace: bool) -> Result<()> {
@@ -153,7 +175,7 @@ impl Pool {
     pub(super) fn add_writes(&self, tasks: Vec<put::Task>) {
         let mut state = lock(&self.state);
         state.reserved_bytes += tasks.iter().map(put::Task::bytes).sum::<usize>();
-        (0..tasks.len().min(self.writers_max)).for_each(|_| self.work.notify_one());
+        self.work.notify_one();
         state.writes.extend(tasks);
         drop(self.room.wait_while(state, |state| state.reserved_bytes >= RESERVED_BYTES_MAX));
     }
@@ -186,64 +208,104 @@ impl Pool {
         }
     }
 
-    fn move_pages(&self, mut copier: Copier) {
+    fn move_pages(&self) {
         // The application's own threads, which feed its GPU, go first.
         let thread = Some(rustix::thread::gettid());
         let nice = rustix::process::getpriority_process(thread);
         let _ = nice.and_then(|nice| {
             rustix::process::setpriority_process(thread, nice + tune("X_NICE", 5) as i32)
         });
-        while let Some(task) = self.next_task() {
-            match task {
-                Task::Read(task) => {
-                    let (job, bytes) = (task.job().clone(), task.bytes());
-                    contain(&job, || task.run(self, &mut copier));
-                    let mut state = lock(&self.state);
-                    (state.readers, state.read_bytes) =
-                        (state.readers - 1, state.read_bytes + bytes as u64);
-                    if state.readers == 0 && !state.writes.is_empty() {
-                        self.work.notify_all();
-                    }
-                }
-                Task::Write(task) => {
-                    let (job, bytes, segment) = (task.job().clone(), task.bytes(), task.segment());
-                    contain(&job, || task.run(self, &mut copier));
-                    let mut state = lock(&self.state);
-                    let ours = state.writers.iter().position(|&other| other == segment);
-                    state.writers.swap_remove(ours.expect("`next_task` added it"));
-                    state.reserved_bytes -= bytes;
-                    self.room.notify_one();
-                }
+        let mut state = lock(&self.state);
+        loop {
+            if let Some(task) = state.take_task(self.writers_max) {
+                // Each thread that finds work calls another, if that one may find some too.
+                let has_more = !state.buffers.is_empty()
+                    && state.reads.len() + state.writes.len() > 0
+                    || !state.scatterers.is_empty() && !state.checked.is_empty();
+                drop(state);
+                has_more.then(|| self.work.notify_one());
+                state = self.run(task);
+            } else if state.is_closing && !state.has_gets() && !state.has_puts() {
+                return self.work.notify_all();
+            } else {
+                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
             }
         }
     }
 
-    fn next_task(&self) -> Option<Task> {
-        let mut state = lock(&self.state);
-        loop {
-            // While there are gets, one write at a time keeps puts moving.
-            let has_gets = state.readers > 0 || !state.reads.is_empty();
-            if state.writers.len() < if has_gets { 1 } else { self.writers_max }
-                && let Some(task) = state.take_write()
-            {
-                return Some(Task::Write(task));
+    fn run(&self, task: Task) -> MutexGuard<'_, State> {
+        match task {
+            Task::Read(task, staging) => {
+                let (job, bytes) = (task.job().clone(), task.bytes());
+                let checked = contain(&job, || task.run(self, &staging)).flatten();
+                drop(job);
+                let mut state = lock(&self.state);
+                (state.readers, state.read_bytes) =
+                    (state.readers - 1, state.read_bytes + bytes as u64);
+                match checked {
+                    Some(checked) => state.checked.push_back((checked, staging)),
+                    None => state.buffers.push(staging),
+                }
+                state
             }
-            if let Some((_, task)) = state.reads.pop_first() {
-                state.readers += 1;
-                return Some(Task::Read(task));
+            Task::Scatter(mut copier, mut batch) => {
+                contain(&batch[0].0.job().clone(), || {
+                    get::Checked::scatter(&mut copier, &mut batch)
+                });
+                let buffers: Vec<_> = batch.into_iter().map(|(_, staging)| staging).collect();
+                let mut state = lock(&self.state);
+                state.buffers.extend(buffers);
+                state.scatterers.push(copier);
+                state.readers -= 1;
+                state
             }
-            let has_puts =
-                state.is_placing || !state.unplaced.is_empty() || !state.writes.is_empty();
-            if state.is_closing && !has_gets && !has_puts {
-                self.work.notify_all();
-                return None;
+            Task::Write(task, mut staging) => {
+                let (bytes, segment) = (task.bytes(), task.segment());
+                contain(&task.job().clone(), || task.run(self, &mut staging));
+                let mut state = lock(&self.state);
+                let ours = state.writers.iter().position(|&other| other == segment);
+                state.writers.swap_remove(ours.expect("`take_write` added it"));
+                state.buffers.push(staging);
+                state.reserved_bytes -= bytes;
+                self.room.notify_one();
+                state
             }
-            state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
 }
 
 impl State {
+    fn has_gets(&self) -> bool {
+        self.readers > 0 || !self.reads.is_empty() || !self.checked.is_empty()
+    }
+
+    fn has_puts(&self) -> bool {
+        self.is_placing || !self.unplaced.is_empty() || !self.writes.is_empty()
+    }
+
+    fn take_task(&mut self, writers_max: usize) -> Option<Task> {
+        if let Some(job) = self.checked.front().map(|(checked, _)| checked.job().clone())
+            && let Some(copier) = self.scatterers.pop()
+        {
+            let is_alike = |(next, _): &mut (get::Checked, _)| Arc::ptr_eq(next.job(), &job);
+            let most = self.batch;
+            let batch = std::iter::from_fn(|| self.checked.pop_front_if(is_alike));
+            let batch = batch.take(most).collect();
+            self.readers += 1;
+            return Some(Task::Scatter(copier, batch));
+        }
+        self.buffers.last()?;
+        // While there are gets, one write at a time keeps puts moving.
+        if self.writers.len() < if self.has_gets() { 1 } else { writers_max }
+            && let Some(task) = self.take_write()
+        {
+            return Some(Task::Write(task, self.buffers.pop()?));
+        }
+        let (_, task) = self.reads.pop_first()?;
+        self.readers += 1;
+        Some(Task::Read(task, self.buffers.pop()?))
+    }
+
     /// The oldest write whose segment has the fewest writers.
     fn take_write(&mut self) -> Option<put::Task> {
         let writers =
@@ -257,9 +319,11 @@ impl State {
 }
 
 /// After a panic, nobody may be left waiting for the job.
-fn contain(job: &Job, work: impl FnOnce()) {
-    if catch_unwind(AssertUnwindSafe(work)).is_err() {
+fn contain<T>(job: &Job, work: impl FnOnce() -> T) -> Option<T> {
+    let result = catch_unwind(AssertUnwindSafe(work)).ok();
+    if result.is_none() {
         tracing::error!("a transfer of pages panicked");
         job.cancel();
     }
+    result
 }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use tutti::{Copier, Error, Request, Result};
+use tutti::{Direction, Error, Request, Result, Staging};
 
-use super::Job;
 use super::pool::Pool;
 use super::transfer::cancelled;
+use super::{Job, checksum};
 use crate::format::BLOCK_BYTES;
 use crate::protocol::{self, Channel, Keys, Reply, Reserved};
 use crate::shared::lock;
@@ -119,9 +119,9 @@ impl Task {
         self.values.len() * work.layout.extent(&work.steps[self.step]).len()
     }
 
-    pub(super) fn run(self, pool: &Pool, copier: &mut Copier) {
+    pub(super) fn run(self, pool: &Pool, staging: &mut Staging) {
         let layers = self.job().work.steps[self.step].clone();
-        let results = self.write(pool, copier);
+        let results = self.write(pool, staging);
         let results = results.unwrap_or_else(|error| vec![Err(error); self.values.len()]);
         let all = &mut lock(&self.reservation.written)[self.values.clone()];
         for (written, result) in all.iter_mut().zip(results) {
@@ -136,7 +136,7 @@ impl Task {
     }
 
     /// Gives the checksums of each value's pages.
-    fn write(&self, pool: &Pool, copier: &mut Copier) -> Result<Vec<Result<Vec<u32>>>> {
+    fn write(&self, pool: &Pool, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
         let (job, block) = (self.job(), BLOCK_BYTES as usize);
         let (work, places) = (&job.work, &self.reservation.places[self.values.clone()]);
         let layers = &work.steps[self.step];
@@ -144,27 +144,42 @@ impl Task {
         // A drive takes the bytes directly if they are as far into a block here as they will be there.
         let (within, is_last) = (extent.start % block, layers.end == work.layout.layers.len());
         let each = (within + extent.len()).next_multiple_of(block);
-        let runs = |(number, &(key, _)): (usize, &(usize, u64))| {
+        let pages = places.iter().enumerate().flat_map(|(number, &(key, _))| {
             work.layout.runs(work.blocks[key], layers.clone(), number * each + within)
-        };
-        job.copy(copier, places.iter().enumerate().flat_map(runs))?;
-        let staged = copier.staging().bytes_mut()?;
-        let mut checksums = Vec::with_capacity(places.len());
-        for (place, bytes) in places.iter().enumerate().zip((0..).step_by(each)) {
-            let checksum =
-                |run: tutti::Run| crc_fast::crc32_iscsi(&staged[run.staged_at..][..run.bytes]);
-            checksums.push(runs(place).map(checksum).collect());
-            // The padding would otherwise store what the buffer held before.
-            staged[bytes + within + extent.len()..bytes + each].fill(0);
-        }
-        let (staging, target) = (&*copier.staging(), &self.reservation.object().target);
+        });
+        let pages: Vec<_> = pages.collect();
+        job.copy(&mut lock(&pool.gatherer), [(&mut *staging, &pages[..])].into_iter())?;
+        let staged = staging.bytes_mut()?;
+        // The padding would otherwise store what the buffer held before.
+        staged
+            .chunks_mut(each)
+            .take(places.len())
+            .for_each(|one| one[within + extent.len()..].fill(0));
+        let checksums = pages.chunks(layers.len());
+        let checksums: Vec<Vec<_>> = checksums
+            .map(|pages| pages.iter().map(|&page| checksum(staged, page)).collect())
+            .collect();
+        let target = &self.reservation.object().target;
         let end = if is_last { each } else { within + extent.len() };
-        let request = |(number, &(_, offset)): (usize, &(usize, u64))| {
-            let range = number * each + within..number * each + end;
-            Request::write(target, offset + extent.start as u64, staging, range)
+        let run = |direction| {
+            let request = |(number, &(_, offset)): (usize, &(usize, u64))| {
+                let range = number * each + within..number * each + end;
+                Request::new(
+                    direction,
+                    target,
+                    offset + extent.start as u64,
+                    staging.memory(),
+                    range,
+                )
+            };
+            pool.site.runtime.run(&places.iter().enumerate().map(request).collect::<Vec<_>>())
         };
-        let outcome =
-            pool.site.runtime.run(&places.iter().enumerate().map(request).collect::<Vec<_>>())?;
+        let outcome = run(Direction::Write)?;
+        if pool.site.is_on_tmpfs {
+            // A page's first read moves it between the kernel's lists, under one lock. Left to a get,
+            // whose threads all do that at once, it would cut the get's rate to a third.
+            drop(run(Direction::Read));
+        }
         let results = outcome.results().zip(checksums);
         Ok(results
             .map(|(result, checksums)| result.map(|()| checksums).map_err(Error::clone))

@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tutti::{Code, Copier, Error, LentMemory, Result, Run, StreamMark};
+use tutti::{Code, Copier, Error, LentMemory, Result, Run, Staging, StreamMark};
 
 use super::Layout;
 use crate::Pending;
@@ -87,15 +87,19 @@ impl Job {
         self.work.after.as_ref().map_or(Ok(()), StreamMark::wait)
     }
 
-    /// Copies between a buffer and the cache. It fails if a cancel came before the copy's end, as the
+    /// Copies between buffers and the cache. It fails if a cancel came before the copy's end, as the
     /// caller may have changed the blocks since.
-    pub(super) fn copy(&self, copier: &mut Copier, runs: impl Iterator<Item = Run>) -> Result<()> {
+    pub(super) fn copy<'a>(
+        &self,
+        copier: &mut Copier,
+        batch: impl Iterator<Item = (&'a mut Staging, &'a [Run])>,
+    ) -> Result<()> {
         let mut progress = lock(&self.progress);
         let open = progress.open.as_ref().filter(|_| !progress.is_cancelled);
         let lent = open.ok_or_else(cancelled)?.0.clone();
         progress.copies += 1;
         drop(progress);
-        let copied = copier.copy(&lent, runs);
+        let copied = copier.copy(&lent, batch);
         drop(lent);
         let mut progress = lock(&self.progress);
         progress.copies -= 1;

@@ -10,7 +10,7 @@ use super::{Device, Stream};
 use crate::Result;
 use crate::fork::Local;
 
-/// A point in a stream's work. Waiting for it puts the thread to sleep.
+/// A point in a stream's work.
 pub struct Event(Local<Inner>);
 
 struct Inner {
@@ -19,13 +19,10 @@ struct Inner {
 }
 
 impl Event {
-    pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
-            | if std::env::var("X_SPIN").is_ok() {
-                0
-            } else {
-                CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
-            };
+    /// Unless it `sleeps`, a wait for it spins, which ends tens of microseconds sooner.
+    pub(crate) fn new(device: &Arc<Device>, sleeps: bool) -> Result<Self> {
+        let waiting = if sleeps { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | waiting;
         // SAFETY: the call fills its output.
         let raw = device.enter(|| unsafe {
             output("cannot make an event", |out| sys::cuEventCreate(out, flags))

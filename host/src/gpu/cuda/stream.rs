@@ -81,7 +81,7 @@ impl Stream {
                 "the stream is capturing a CUDA graph; make this call outside the capture",
             ));
         }
-        let event = Event::new(device)?;
+        let event = Event::new(device, true)?;
         event.record(self).map(|()| event)
     }
 
