@@ -17,4 +17,5 @@ install() {
 }
 install -r python/tests/serving-requirements.txt
 # Their own lists of requirements are mostly CUDA too.
-install --no-deps vllm==0.35.0 lmcache==0.5.7.post1 xgrammar==0.2.9 apache-tvm-ffi==0.1.16
+install --no-deps vllm==0.35.0 lmcache==0.5.7.post1 xgrammar==0.2.9 apache-tvm-ffi==0.1.16 \
+    compressed-tensors==0.20.1

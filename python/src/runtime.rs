@@ -58,6 +58,11 @@ impl Runtime {
 
 #[pymethods]
 impl Runtime {
+    #[pyo3(name = "_backends")]
+    fn backends<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        report(py, &self.0.backends().collect::<Vec<_>>())
+    }
+
     #[new]
     #[pyo3(signature = (location, *, read_only=false))]
     fn new(location: &Bound<'_, PyAny>, read_only: bool) -> PyResult<Self> {

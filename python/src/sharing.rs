@@ -89,9 +89,10 @@ impl SharedStore {
 #[pymethods]
 impl Lookups {
     #[new]
-    fn new(py: Python<'_>, address: PathBuf, timeout: f64) -> PyResult<Self> {
+    fn new(py: Python<'_>, address: PathBuf, timeout: f64, start_timeout: f64) -> PyResult<Self> {
+        let start_timeout = convert::timeout(py, Some(start_timeout))?;
         let timeout = convert::timeout(py, Some(timeout))?;
-        call(py, || tutti_store::Lookups::attach(address, timeout)).map(Self)
+        call(py, || tutti_store::Lookups::attach(address, timeout, start_timeout)).map(Self)
     }
 
     #[getter]

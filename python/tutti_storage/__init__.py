@@ -15,7 +15,18 @@ from ._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from ._native import Batch, EventFd, PagedCache, Pending, Region, Runtime, Store, Target, Transfer, __version__
+from ._native import (
+    Batch,
+    EventFd,
+    PagedCache,
+    Pending,
+    Region,
+    Runtime,
+    Store,
+    Target,
+    Transfer,
+    __version__,
+)
 from ._safetensors import load_safetensors
 
 __all__ = [

@@ -232,10 +232,10 @@ pub struct Pin {
 }
 
 impl Lookups {
-    /// Every call fails that takes longer than `timeout`.
-    pub fn attach(address: PathBuf, timeout: Duration) -> Result<Self> {
-        let link = Arc::new(Link::at(address, timeout));
-        Ok(Self { id: name_of(link.attach()?.1), link })
+    /// This fails after `start_timeout`, and each later call after `timeout`.
+    pub fn attach(address: PathBuf, timeout: Duration, start_timeout: Duration) -> Result<Self> {
+        let id = name_of(Link::at(address.clone(), start_timeout).attach()?.1);
+        Ok(Self { link: Link::at(address, timeout).into(), id })
     }
 
     /// As [`SharedStore::id`].

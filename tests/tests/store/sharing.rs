@@ -45,7 +45,8 @@ impl Member {
     }
 
     fn lookups(&self) -> Lookups {
-        Lookups::attach(self.store.address().into(), Duration::from_secs(60)).unwrap()
+        let patience = Duration::from_secs(60);
+        Lookups::attach(self.store.address().into(), patience, patience).unwrap()
     }
 
     fn has(&self, namespace: &str, numbers: std::ops::Range<u64>) -> Vec<bool> {

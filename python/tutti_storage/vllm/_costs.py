@@ -1,0 +1,87 @@
+"""How long the engine takes to compute KV and the drives to load it, and so how much of a hit to load."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+
+# A token's attention costs as much as the rest of its layers at about this many tokens of context
+# for each hidden dimension.
+_CROSSOVER_PER_HIDDEN = 6
+# Shorter steps and loads mostly measure their overheads.
+_STEP_TOKENS_MIN, _LOAD_BYTES_MIN, _LOAD_SECONDS_MIN = 256, 16 << 20, 0.05
+# What is left of the earlier loads' weight after each new one.
+_DECAY = 0.6
+# Drives that lost to recomputing are tried again after this long, with a load of this size at most.
+_RETRY_SECONDS, _TRIAL_BYTES = 30.0, 128 << 20
+# A layer-wise load overlaps with compute but for its first or its last part.
+_EXPOSED_SHARE = 1 / 8
+# Computing delays the other requests, and a load does not. Beyond this many, the drives' queue decides.
+_DELAYED_MAX = 3
+_CANDIDATES_MAX = 32
+
+
+class Costs:
+    def __init__(self, hidden_size: int, overlapped_tokens: int) -> None:
+        """`overlapped_tokens` are computed during a load: one step's if it is layer-wise, or none."""
+        self._crossover = _CROSSOVER_PER_HIDDEN * hidden_size
+        self._overlapped_tokens = overlapped_tokens
+        self._steps: deque[tuple[float, float]] = deque(maxlen=16)
+        self._seconds_per_work = 0.0
+        self._load_bytes = self._load_seconds = self._loaded_at = 0.0
+
+    def work(self, start: int, end: int) -> float:
+        """Of computing the tokens at these positions, in tokens with no context."""
+        return (end - start) * (1 + (start + end) / 2 / self._crossover)
+
+    def note_step(self, tokens: int, work: float, seconds: float) -> None:
+        if tokens >= _STEP_TOKENS_MIN:
+            self._steps.append((work, seconds))
+            # The largest steps have the least overhead, and a median ignores one that compiled a kernel.
+            enough = max(self._steps)[0] / 2
+            rates = [seconds / work for work, seconds in self._steps if work >= enough]
+            self._seconds_per_work = statistics.median_low(rates)
+
+    def note_load(self, moved_bytes: int, seconds: float) -> None:
+        if moved_bytes >= _LOAD_BYTES_MIN or seconds >= _LOAD_SECONDS_MIN:
+            now = time.monotonic()
+            kept = _DECAY if now - self._loaded_at < _RETRY_SECONDS else 0
+            self._load_bytes = kept * self._load_bytes + max(moved_bytes, 1)
+            self._load_seconds = kept * self._load_seconds + seconds
+            self._loaded_at = now
+
+    def choose(
+        self,
+        lengths: list[int],
+        tokens: range,
+        size: Callable[[int], int],
+        others: int,
+        queued_bytes: int,
+    ) -> int:
+        """The one of `lengths`, longest first, to load up to. `tokens.start` is to load nothing.
+
+        `tokens` are those that the request lacks, and `size` gives the bytes of a load.
+        """
+        if not self._load_bytes:
+            return lengths[0]
+        seconds_per_byte = self._load_seconds / self._load_bytes
+        if not self._seconds_per_work:
+            # A server that only hits would never time its engine. So a slow load leaves it a part.
+            is_slow = size(lengths[0]) * seconds_per_byte > 5 * _LOAD_SECONDS_MIN
+            most = lengths[0] - is_slow * max(_STEP_TOKENS_MIN, (lengths[0] - tokens.start) // 8)
+            return next((length for length in lengths if length <= most), lengths[0])
+        weight = 1 if self._overlapped_tokens else 1 + min(others, _DELAYED_MAX)
+
+        def seconds(length: int) -> float:
+            compute = self._seconds_per_work * self.work(length, tokens.stop)
+            if length == tokens.start:
+                return weight * compute
+            load = (queued_bytes + size(length)) * seconds_per_byte
+            beside = self.work(length, min(tokens.stop, length + self._overlapped_tokens))
+            hidden = min(load, self._seconds_per_work * beside) * (1 - _EXPOSED_SHARE)
+            return load + weight * compute - hidden
+
+        best = min([*lengths[:: 1 + len(lengths) // _CANDIDATES_MAX], tokens.start], key=seconds)
+        if best == tokens.start and time.monotonic() - self._loaded_at > _RETRY_SECONDS:
+            return next((length for length in lengths if size(length) <= _TRIAL_BYTES), lengths[-1])
+        return best

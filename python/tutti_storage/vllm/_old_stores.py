@@ -1,0 +1,50 @@
+"""The stores `NAME-dpN` of TuttiTier. Their keys omit the weights, so nothing may load from them."""
+
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+from .._native import Runtime, Store
+from ._log import logger
+from ._settings import Settings
+
+_GIB = 1 << 30
+# Enough for a store on any backend.
+_CAPACITY_MIN = 64 << 20
+
+
+def find(runtime: Runtime, name: str) -> dict[str, int]:
+    """The bytes of each, by the start of its URIs."""
+    found: dict[str, int] = {}
+    for backend in runtime._backends():
+        start = f"{backend['scheme']}://{name}-dp"
+        for uri, size in runtime.list(start).items() if "list" in backend["capabilities"] else ():
+            if match := re.fullmatch(rf"({re.escape(start)}\d+)\.(label|\d+\.segment)", uri):
+                found[match[1]] = found.get(match[1], 0) + size
+    return found
+
+
+def report(runtime: Runtime, settings: Settings) -> None:
+    if found := find(runtime, settings.name):
+        words = ["python", "-m", __package__, "remove-old-stores", *settings.paths]
+        logger.warning(
+            "The stores %s are left from TuttiTier. They take %.1f GiB beside the capacity, and are "
+            "never used; remove them with: %s",
+            ", ".join(found),
+            sum(found.values()) / _GIB,
+            shlex.join([*words, "--name", settings.name]),
+        )
+
+
+def remove(runtime: Runtime, store: str, size: int) -> None:
+    """Fails if a server has it open."""
+    scheme, name = store.split("://")
+    Store(runtime, max(size, _CAPACITY_MIN), name=name, scheme=scheme).close()
+    for uri in runtime.list(f"{store}."):
+        if uri.endswith((".segment", ".label")):
+            runtime.remove(uri)
+    for backend in runtime.statistics():
+        for drive in backend["drives"]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                Path(drive["path"], f"{name}.lock").unlink()

@@ -1,0 +1,152 @@
+"""Saves, from the step that computes their blocks until every rank has reported.
+
+A save holds its blocks, so that no other request overwrites them while they are copied. It is sent
+only once its step has ended, and so once every rank's loads in that step have passed.
+"""
+
+import itertools
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._events import Announcement, Events
+from ._messages import Blocks, Orders, Save, SaveResult
+from ._metrics import Recorder
+
+# When the engine runs short of blocks, a save may hold some that are otherwise free for this long.
+_GRACE_SECONDS = 0.25
+# A drive that takes longer than this over a save would keep the engine from ever being idle.
+_DEADLINE_SECONDS = 30.0
+# After a save that stored nothing in its time, new ones are dropped for this long.
+_PAUSE_SECONDS = 1.0
+_FREE_SHARE_MIN = 0.02
+
+
+@dataclass
+class _Job:
+    save: Save
+    held: list[Any] = field(default_factory=list)
+    announcements: list[Announcement] = field(default_factory=list)
+    sent_at: float = 0.0
+    results: list[SaveResult] = field(default_factory=list)
+
+    def holds_free_blocks(self) -> bool:
+        return any(block.ref_cnt == 1 for block in self.held)
+
+
+class Saves:
+    def __init__(self, pool: Any, ranks: int, events: Events, recorder: Recorder) -> None:
+        self._pool, self._ranks, self._events, self._recorder = pool, ranks, events, recorder
+        self._numbers = itertools.count()
+        # A job goes through these four in turn.
+        self._planned: dict[tuple[str, int], _Job] = {}
+        self._computing: deque[list[_Job]] = deque()
+        self._ready: list[_Job] = []
+        self._sent: dict[int, _Job] = {}
+        self._keys: set[bytes] = set()
+        self._is_short = False
+        self._paused_until = 0.0
+
+    def has_work(self) -> bool:
+        return bool(self._planned or self._ready or self._sent or any(self._computing))
+
+    def add(
+        self, namespace: str, group: int, key: bytes, block: Any, announcement: Announcement | None
+    ) -> None:
+        """For a block that will be complete when the step that is being planned ends."""
+        if key in self._keys:
+            return
+        if self._paused_until and time.monotonic() < self._paused_until:
+            return self._recorder.count("dropped_saves", 1)
+        if (job := self._planned.get((namespace, group))) is None:
+            job = _Job(Save(next(self._numbers), namespace, Blocks(group)))
+            self._planned[namespace, group] = job
+        self._keys.add(key)
+        self._pool.touch([block])
+        job.held.append(block)
+        job.save.blocks.keys.append(key)
+        job.save.blocks.numbers.append(block.block_id)
+        if announcement:
+            job.announcements.append(announcement)
+
+    def note_shortage(self) -> bool:
+        """An allocation has failed. Says whether blocks will come free as saves end."""
+        self._is_short = True
+        return any(job.holds_free_blocks() for job in [*self._unsent(), *self._sent.values()])
+
+    def plan_step(self, orders: Orders) -> None:
+        self._computing.append(list(self._planned.values()))
+        self._planned = {}
+        now, is_short = (
+            time.monotonic(),
+            self._is_short or self._pool.get_usage() > 1 - _FREE_SHARE_MIN,
+        )
+        self._is_short = False
+        for number, job in self._sent.items():
+            age = now - job.sent_at
+            is_in_the_way = is_short and age > _GRACE_SECONDS and job.holds_free_blocks()
+            if job.held and (is_in_the_way or age > _DEADLINE_SECONDS):
+                # This step's blocks are allocated already, and the workers see the cancel before
+                # the next step writes anything.
+                orders.cancelled.append(number)
+                self._release(job)
+        orders.saves = self._send(self._ready)
+        self._ready = []
+
+    def end_step(self) -> None:
+        self._ready += self._computing.popleft()
+
+    def take_result(self, result: SaveResult) -> None:
+        job = self._sent[result.number]
+        job.results.append(result)
+        if len(job.results) < self._ranks:
+            return
+        del self._sent[result.number]
+        dropped = {index for one in job.results for index in one.dropped}
+        if not job.held and len(dropped) == len(job.save.blocks.keys):
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        self._release(job)
+        self._recorder.count("saved_bytes", sum(one.moved_bytes for one in job.results))
+        self._recorder.count("dropped_saves", len(dropped))
+        self._recorder.observe("save_seconds", max(one.seconds for one in job.results))
+        stored = [one for index, one in enumerate(job.announcements) if index not in dropped]
+        self._events.announce(job.save.namespace, stored)
+
+    def drop_unsent(self) -> None:
+        for job in self._unsent():
+            self._recorder.count("dropped_saves", len(job.held))
+            self._release(job)
+        self._planned, self._ready = {}, []
+        for jobs in self._computing:
+            jobs.clear()
+
+    def send_early(self) -> list[Save]:
+        """Takes the saves whose steps have all ended, for a caller that cannot wait for the next."""
+        jobs, self._ready = self._ready, []
+        if not self._computing:
+            jobs += self._planned.values()
+            self._planned = {}
+        return self._send(jobs)
+
+    def release_all(self) -> None:
+        """Once the workers have ended every save. Some of their reports may still be on the way."""
+        self.drop_unsent()
+        for job in self._sent.values():
+            self._release(job)
+
+    def _unsent(self) -> list[_Job]:
+        return [*self._planned.values(), *itertools.chain(*self._computing), *self._ready]
+
+    def _send(self, jobs: list[_Job]) -> list[Save]:
+        for job in jobs:
+            job.sent_at = time.monotonic()
+            self._sent[job.save.number] = job
+        return [job.save for job in jobs]
+
+    def _release(self, job: _Job) -> None:
+        if job.held:
+            self._keys.difference_update(job.save.blocks.keys)
+            # The GPU's cache evicts a prefix from its end.
+            self._pool.free_blocks(reversed(job.held))
+            job.held = []

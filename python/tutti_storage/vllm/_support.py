@@ -1,0 +1,56 @@
+"""What the connector cannot serve correctly, and so refuses at the start."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+
+from .. import _vllm_plugin
+from .._errors import UnsupportedError
+from ._settings import Settings
+
+_MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
+_WITHOUT = "run this model without the connector"
+ASYNC_INSTEAD = 'leave out "load": "layerwise"'
+
+
+def refuse(what: str, remedy: str) -> UnsupportedError:
+    return UnsupportedError(f"TuttiConnector does not support {what}; {remedy}")
+
+
+def is_full_attention(cache_config: Any) -> bool:
+    """Whether one block table has every token's KV, so that vLLM can tell failed blocks apart."""
+    return [group.manager_cls for group in cache_config.kv_cache_groups] == [FullAttentionManager]
+
+
+def check(config: Any, cache_config: Any, settings: Settings) -> None:
+    if _vllm_plugin.fault:
+        raise UnsupportedError(f"TuttiConnector cannot start: {_vllm_plugin.fault}")
+    for what, remedy in _faults(config, cache_config, settings):
+        raise refuse(what, remedy)
+
+
+def _faults(config: Any, cache_config: Any, settings: Settings) -> Iterator[tuple[str, str]]:
+    parallel = config.parallel_config
+    if config.model_config.is_diffusion:
+        yield "diffusion models, which rewrite their KV", _WITHOUT
+    if not cache_config.kv_cache_groups:
+        yield "models with no KV cache", _WITHOUT
+    if parallel.enable_elastic_ep:
+        yield "elastic expert parallelism", "leave out --enable-elastic-ep"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        yield "external_launcher, whose schedulers could disagree on hits", "use mp or ray"
+    for group in cache_config.kv_cache_groups:
+        if group.manager_cls is MambaManager and not config.cache_config.enable_prefix_caching:
+            yield "Mamba layers without prefix caching", "add --enable-prefix-caching"
+        is_plain = group.prefix_cacheable and group.enable_kv_transfer and not group.host_resident
+        if group.manager_cls not in _MANAGERS or not is_plain:
+            yield f"this model's cache of the kind {group.manager_cls.__name__}", _WITHOUT
+    # vLLM ignores or mishandles every other report of a failed synchronous load.
+    if settings.is_layerwise and not is_full_attention(cache_config):
+        yield "layer-wise loads with sliding windows, Mamba or hybrid models", ASYNC_INSTEAD

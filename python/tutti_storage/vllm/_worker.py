@@ -1,0 +1,235 @@
+"""A worker's side: it moves its own shard of each block between its KV cache and its node's store."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.parallel_state import get_node_count
+
+from .._errors import DeviceError, Error
+from .._location import existing
+from .._native import PagedCache, Runtime, SharedStore, Transfer
+from . import _fingerprint, _layout, _old_stores
+from ._layerwise import STALL_SECONDS, Layerwise
+from ._log import logger
+from ._messages import Blocks, Load, LoadResult, Orders, Rank, Results, Save, SaveResult, shard_keys
+from ._settings import Settings
+from ._support import is_full_attention, refuse
+
+# How long a reset or a sleep waits for the saves in flight.
+_DRAIN_SECONDS = 10.0
+
+
+@dataclass
+class _Loading:
+    load: Load
+    transfers: list[tuple[Blocks, Transfer]]
+    started: float
+    # When it last moved any bytes, and how many it had moved by then.
+    progress: tuple[float, int]
+
+    def moved_bytes(self) -> int:
+        return sum(transfer.moved_bytes() for _, transfer in self.transfers)
+
+
+class Worker:
+    def __init__(self, settings: Settings, config: Any, cache_config: Any) -> None:
+        self._settings, self._cache_config = settings, cache_config
+        parallel = config.parallel_config
+        rank = parallel.rank % parallel.world_size
+        self._shard = rank // cache_config.kv_tp_replicas
+        self._runtime = Runtime(existing(settings.location))
+        self._store = self._open(parallel, rank)
+        if rank == 0 and parallel.data_parallel_index == 0:
+            _old_stores.report(self._runtime, settings)
+        self._reports_blocks = is_full_attention(cache_config)
+        # vLLM frees a block once its step has ended, when a drafter may still be writing to it.
+        self._loads_wait_for_stream = config.speculative_config is not None
+        self._layers: dict[int, dict[str, Any]] = {}
+        self._caches: dict[int, PagedCache] = {}
+        self._layout = ""
+        self.layerwise: Layerwise | None = None
+        self._loads: list[_Loading] = []
+        self._busy_until = 0.0
+        self._saves: dict[int, Transfer] = {}
+        self._bad_blocks: set[int] = set()
+        self._results = Results()
+        self._is_dropping = False
+
+    def _open(self, parallel: Any, rank: int) -> SharedStore:
+        settings, runtime = self._settings, self._runtime
+        if SharedStore.can_share(runtime, settings.name, settings.scheme):
+            name, shares = settings.name, max(parallel.nnodes, get_node_count())
+        elif parallel.data_parallel_index == 0 and parallel.data_parallel_size == 1:
+            name, shares = f"{settings.name}-rank{rank}", parallel.world_size
+        else:
+            what = "data parallelism on a backend that only one process can write"
+            raise refuse(what, "use directories, with no erasure coding or passthrough")
+        capacity = settings.capacity_bytes // shares
+        return SharedStore(runtime, capacity, name, settings.scheme, settings.saves)
+
+    def register(self, tensors: dict[str, Any]) -> None:
+        self._layers = _layout.pages(self._cache_config, tensors)
+        self._layout = _fingerprint.digest(_layout.describe(self._cache_config, tensors))
+        # Groups share the buffers that are made for the first, if those are large enough.
+        for group in sorted(self._layers, key=lambda group: -max(self._page_bytes(group))):
+            self._caches[group] = self._store.register_pages(self._layers[group].values())
+        if self._settings.is_layerwise:
+            self.layerwise = Layerwise(list(self._layers[0]))
+
+    def _page_bytes(self, group: int) -> list[int]:
+        return [pages.shape[1] for pages in self._layers[group].values()]
+
+    def close(self) -> None:
+        self.drain(finish=True)
+        self._store.close()
+
+    # What the engine core calls between steps.
+
+    def describe(self) -> tuple[Rank, str]:
+        """With a digest of how its pages are laid out."""
+        block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
+        return Rank(self._shard, self._store.id, self._store.address, block_bytes), self._layout
+
+    def drain(self, finish: bool, more: tuple[Save, ...] = ()) -> Results | None:
+        """Ends every save. If they are to `finish`, they get some time first."""
+        for save in more:
+            self._start_save(save)
+        deadline = time.monotonic() + finish * _DRAIN_SECONDS
+        for transfer in self._saves.values():
+            with contextlib.suppress(TimeoutError):
+                transfer.results(max(0, deadline - time.monotonic()))
+            transfer.cancel()
+            transfer.results()
+        self._poll_saves()
+        saves, self._results.saves = self._results.saves, []
+        return Results(saves=saves)
+
+    def clear(self, namespace: str) -> bool:
+        try:
+            self._store.clear(namespace)
+        except Error as error:
+            logger.error("Cannot empty the store: %s", error)
+            return False
+        return True
+
+    def cancel_all(self) -> None:
+        """Returns once nothing touches the KV cache."""
+        loads = [transfer for one in self._loads for _, transfer in one.transfers]
+        for transfer in [*loads, *self._saves.values()]:
+            transfer.cancel()
+            transfer.results()
+
+    # What vLLM calls in a step.
+
+    def start_step(self, orders: Orders) -> None:
+        for number in orders.cancelled:
+            if transfer := self._saves.get(number):
+                transfer.cancel()
+        for load in orders.loads:
+            self._start_load(load)
+        for save in orders.saves:
+            self._start_save(save)
+        if self.layerwise:
+            self.layerwise.start([transfer for one in self._loads for _, transfer in one.transfers])
+
+    def end_forward(self) -> None:
+        if self.layerwise and not self.layerwise.finish():
+            self._bad_blocks.update(n for one in self._loads for n in one.load.blocks[0].numbers)
+
+    def poll(self) -> tuple[set[str], set[str]]:
+        """The requests whose asynchronous loads have ended, and those to be recomputed whole."""
+        self._poll_saves()
+        finished, failed, now = set(), set(), time.monotonic()
+        for loading in list(self._loads):
+            if all(transfer.done() for _, transfer in loading.transfers):
+                finished.add(loading.load.request_id)
+                if not self._end_load(loading) and not self._reports_blocks:
+                    failed.add(loading.load.request_id)
+        self._cancel_stalled_loads(now)
+        return (set(), set()) if self.layerwise else (finished, failed)
+
+    def take_bad_blocks(self) -> set[int]:
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks if self._reports_blocks else set()
+
+    def take_results(self) -> Results | None:
+        if not (self._results.loads or self._results.saves):
+            return None
+        results, self._results = self._results, Results()
+        return results
+
+    def _start_load(self, load: Load) -> None:
+        by_layer, transfers = self.layerwise is not None, []
+        for blocks in load.blocks:
+            if cache := self._caches.get(blocks.group):
+                transfer = cache.in_namespace(load.namespace).submit_get(
+                    shard_keys(self._shard, blocks.keys),
+                    blocks.numbers,
+                    by_layer=by_layer,
+                    # vLLM may have just queued the zeroing of a synchronous load's blocks.
+                    after_stream=by_layer or self._loads_wait_for_stream,
+                )
+                transfers.append((blocks, transfer))
+        now = time.monotonic()
+        self._loads.append(_Loading(load, transfers, now, (now, 0)))
+
+    def _end_load(self, loading: _Loading) -> bool:
+        bad = self._bad_blocks.intersection(n for one, _ in loading.transfers for n in one.numbers)
+        for blocks, transfer in loading.transfers:
+            results = transfer.results()
+            bad.update(n for n, hit in zip(blocks.numbers, results, strict=True) if hit is not True)
+            self._forget_unreadable(loading.load.namespace, blocks, results)
+        self._bad_blocks |= bad
+        seconds = max((transfer.elapsed() for _, transfer in loading.transfers), default=0)
+        ended, busy_since = loading.started + seconds, max(self._loads[0].started, self._busy_until)
+        self._busy_until = max(ended, self._busy_until)
+        self._loads.remove(loading)
+        request_id, moved = loading.load.request_id, loading.moved_bytes()
+        result = LoadResult(request_id, not bad, moved, seconds, max(0, ended - busy_since))
+        self._results.loads.append(result)
+        return not bad
+
+    def _forget_unreadable(
+        self, namespace: str, blocks: Blocks, results: list[bool | Error]
+    ) -> None:
+        """Then the recomputed blocks are saved in their place, and later requests do not fail on them."""
+        pairs = zip(blocks.keys, results, strict=True)
+        keys = [key for key, result in pairs if isinstance(result, DeviceError)]
+        if keys and self._settings.saves:
+            with contextlib.suppress(Error):
+                self._store.delete(namespace, shard_keys(self._shard, keys))
+
+    def _cancel_stalled_loads(self, now: float) -> None:
+        """Loads wait for each other, so they are stalled only if none of them moves."""
+        for loading in self._loads:
+            if (moved := loading.moved_bytes()) != loading.progress[1]:
+                loading.progress = now, moved
+        if not self._loads:
+            return
+        moved_at = [one.progress[0] for one in self._loads if one.progress[1]]
+        if now - max(self._loads[0].started, self._busy_until, *moved_at) > STALL_SECONDS:
+            logger.warning("No load has moved for %d s, so they are recomputed", STALL_SECONDS)
+            for loading in self._loads:
+                for _, transfer in loading.transfers:
+                    transfer.cancel()
+
+    def _start_save(self, save: Save) -> None:
+        if cache := self._caches.get(save.blocks.group):
+            keys = shard_keys(self._shard, save.blocks.keys)
+            cache = cache.in_namespace(save.namespace)
+            self._saves[save.number] = cache.submit_put(keys, save.blocks.numbers, replace=False)
+        else:
+            self._results.saves.append(SaveResult(save.number, [], 0, 0))
+
+    def _poll_saves(self) -> None:
+        for number in [number for number, transfer in self._saves.items() if transfer.done()]:
+            transfer = self._saves.pop(number)
+            results = transfer.results()
+            dropped = [index for index, result in enumerate(results) if result is not True]
+            if dropped and not self._is_dropping:
+                logger.warning("Dropping saves until the drives keep up: %s", results[dropped[0]])
+            self._is_dropping = bool(dropped)
+            result = SaveResult(number, dropped, transfer.moved_bytes(), transfer.elapsed())
+            self._results.saves.append(result)
