@@ -113,11 +113,12 @@ def flip():
 def documented(tmp_path):
     """The arguments of the manual's command for a server, with its store moved into `tmp_path`."""
 
-    def documented(program):
-        page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
-        [command] = re.findall(rf"mkdir /mnt/nvme0/kv\n({program} .*?)```", page, re.DOTALL)
+    def documented(program, number=0, capacity="32MiB"):
+        pages = [Path(__file__).parents[2] / f"docs/{name}.md" for name in ("vllm", "serving")]
+        text = "".join(page.read_text() for page in pages if page.exists())
+        command = re.findall(rf"mkdir /mnt/nvme0/kv\n({program} .*?)```", text, re.DOTALL)[number]
         (tmp_path / "kv").mkdir(exist_ok=True)
         command = command.replace("/mnt/nvme0/kv", str(tmp_path / "kv"))
-        return shlex.split(command.replace("500GiB", "32MiB"))
+        return shlex.split(command.replace("500GiB", capacity))
 
     return documented

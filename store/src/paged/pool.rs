@@ -13,10 +13,6 @@ use crate::protocol::Link;
 use crate::shared::{closed, lock, spawn};
 use crate::site::Site;
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
 /// A core reads and checks 4 to 5 GB/s from tmpfs, so this many fill a PCIe 5 link.
 const THREADS: usize = 16;
 /// The threads go on reading while the GPU empties the rest.
@@ -34,6 +30,8 @@ const SCATTER_BUFFERS_MAX: usize = 8;
 const WRITERS_PER_SEGMENT_MAX: usize = 4;
 /// How far reservations run ahead of their writes, so that several segments are written at once.
 const RESERVED_BYTES_MAX: usize = 1 << 30;
+/// The application's own threads, which feed its GPU, go first.
+const NICENESS: i32 = 5;
 
 pub(super) struct Pool {
     pub(super) site: Site,
@@ -64,7 +62,6 @@ struct State {
     checked: VecDeque<(get::Checked, Staging)>,
     /// Those that no thread has.
     scatterers: Vec<Copier>,
-    batch: usize,
     gets: u64,
     /// A get's rank is this at its submission plus its size. So a short one passes a long one, but
     /// none is passed for ever.
@@ -88,19 +85,17 @@ enum Task {
 
 impl Pool {
     pub(super) fn start(site: Site, link: Arc<Link>, layout: &Layout) -> Result<Arc<Self>> {
-        let staging_bytes = layout.staging_bytes_min().max(tune("X_STAGE", STAGING_BYTES));
-        let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, tune("X_BUFS", BUFFERS));
+        let staging_bytes = layout.staging_bytes_min().max(STAGING_BYTES);
+        let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, BUFFERS);
         let (runtime, is_for_device) = (&site.runtime, layout.is_on_device());
         let state = Mutex::new(State {
             buffers: runtime.staging(count, staging_bytes, is_for_device)?,
-            scatterers: (0..tune("X_SC", SCATTERERS))
+            scatterers: (0..SCATTERERS)
                 .map(|_| runtime.copier(is_for_device))
                 .collect::<Result<_>>()?,
-            batch: tune("X_BATCH", SCATTER_BUFFERS_MAX),
             ..State::default()
         });
-        let (gatherer, count) =
-            (runtime.copier(is_for_device)?.into(), count.min(tune("X_THREADS", THREADS)));
+        let (gatherer, count) = (runtime.copier(is_for_device)?.into(), count.min(THREADS));
         let (work, room, threads) = Default::default();
         let (process, writers_max) = (std::process::id(), count / 2);
         let pool = Arc::new(Self {
@@ -209,12 +204,9 @@ impl Pool {
     }
 
     fn move_pages(&self) {
-        // The application's own threads, which feed its GPU, go first.
         let thread = Some(rustix::thread::gettid());
         let nice = rustix::process::getpriority_process(thread);
-        let _ = nice.and_then(|nice| {
-            rustix::process::setpriority_process(thread, nice + tune("X_NICE", 5) as i32)
-        });
+        let _ = nice.and_then(|nice| rustix::process::setpriority_process(thread, nice + NICENESS));
         let mut state = lock(&self.state);
         loop {
             if let Some(task) = state.take_task(self.writers_max) {
@@ -288,9 +280,8 @@ impl State {
             && let Some(copier) = self.scatterers.pop()
         {
             let is_alike = |(next, _): &mut (get::Checked, _)| Arc::ptr_eq(next.job(), &job);
-            let most = self.batch;
             let batch = std::iter::from_fn(|| self.checked.pop_front_if(is_alike));
-            let batch = batch.take(most).collect();
+            let batch = batch.take(SCATTER_BUFFERS_MAX).collect();
             self.readers += 1;
             return Some(Task::Scatter(copier, batch));
         }

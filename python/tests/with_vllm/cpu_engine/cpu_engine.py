@@ -128,7 +128,11 @@ def register():
 
     if vars(_cpu_ops).items() >= KERNELS.items():
         return
+    from vllm.v1.attention.backends import cpu_attn
+
     vars(_cpu_ops).update(KERNELS)
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = staticmethod(lambda _: True)
+    cpu_attn._get_attn_isa = lambda *_: "vec"
     torch.ops._C.init_cpu_memory_env = lambda _: None
     # vLLM has a runner without Triton, and on x86 insists on Triton all the same.
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)

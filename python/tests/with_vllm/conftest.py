@@ -1,0 +1,60 @@
+"""Whole vLLM engines: on the GPU if there is one, and otherwise on the CPU with `cpu_engine`."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM, from scripts/make_serving_env.sh", allow_module_level=True)
+
+import torch
+
+os.environ.update(
+    VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_USE_FLASHINFER_SAMPLER="0"
+)
+if not torch.cuda.is_available():
+    sys.path.append(str(Path(__file__).with_name("cpu_engine")))
+    os.environ.update(
+        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]])),
+        VLLM_TARGET_DEVICE="cpu",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        OMP_NUM_THREADS="1",
+        TORCHDYNAMO_DISABLE="1",
+    )
+
+import engines
+
+
+@pytest.fixture
+def kv(tmp_path):
+    (tmp_path / "kv").mkdir(exist_ok=True)
+    return tmp_path / "kv"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return engines.write_model(tmp_path / "model")
+
+
+@pytest.fixture
+def start(kv, model, monkeypatch):
+    """Starts an engine in this process, after stopping the one before."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    if not engines.HAS_GPU:
+        # vLLM's many full collections would take most of each test's time.
+        monkeypatch.setattr("gc.collect", lambda *_: 0)
+    running = []
+
+    def start(model=model, settings={}, **arguments):  # noqa: B006
+        if running:
+            running.pop().close()
+        arguments.setdefault("kv_transfer_config", engines.connector(kv, **settings))
+        running.append(engines.Engine(model, **arguments))
+        return running[0]
+
+    yield start
+    for engine in running:
+        engine.close()

@@ -1,0 +1,194 @@
+"""Loads and saves in a whole engine, on drives that work and on drives that do not."""
+
+import os
+import resource
+import signal
+
+import pytest
+from engines import BLOCK, connector, damage, is_same, prompt, sampling
+
+FULL = 6 * BLOCK
+# A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
+SMALL = {"capacity": "4MiB"}
+
+
+@pytest.mark.parametrize("load", ["async", "layerwise"])
+def test_a_hit_gives_the_uncached_answer(start, load):
+    engine = start(settings={"load": load})
+    first = engine.ask(prompt(0))
+    again = engine.ask_drives(prompt(0))
+    assert (first.cached_tokens, again.cached_tokens) == (0, FULL) and is_same(first, again)
+
+    fork = prompt(0)[: 3 * BLOCK + 5] + prompt(1)
+    partial = engine.ask_drives(fork)
+    assert partial.cached_tokens == 3 * BLOCK and is_same(partial, engine.ask_uncached(fork))
+    # The GPU has the first three blocks, and the drives the rest.
+    both = engine.ask(prompt(0))
+    assert both.cached_tokens == FULL and is_same(first, both)
+
+    assert engine.ask_drives(prompt(0), cache_salt="a").cached_tokens == 0
+    assert engine.ask_drives(prompt(0), cache_salt="a").cached_tokens == FULL
+    assert engine.ask_drives(prompt(0), cache_salt="b").cached_tokens == 0
+
+    engine.llm.reset_prefix_cache()
+    for answer in engine.ask_all(4 * [prompt(0)]):
+        assert answer.cached_tokens == FULL and is_same(first, answer)
+
+
+def test_a_hit_needs_no_prefix_caching_on_the_gpu(start):
+    engine = start(enable_prefix_caching=False)
+    first, again = engine.ask(prompt(0)), engine.ask(prompt(0))
+    assert again.cached_tokens == FULL and is_same(first, again)
+
+
+def test_a_damaged_block_is_recomputed_and_saved_again(start, kv):
+    engine = start()
+    first = engine.ask(prompt(0))
+    damage(kv)
+    for hit_tokens in (0, FULL):
+        assert is_same(first, engine.ask_drives(prompt(0)))
+        assert engine.metrics("damaged") == engine.metrics("failed_loads") == [1]
+        assert engine.metrics("hit_tokens") == [hit_tokens]
+
+
+@pytest.mark.parametrize("fault", ["truncated", "removed"])
+def test_an_unreadable_segment_costs_one_recompute(start, kv, fault):
+    first = start().ask(prompt(0))
+    engine = start()
+    for segment in kv.glob("*.segment"):
+        os.truncate(segment, 0) if fault == "truncated" else segment.unlink()
+    answers = [engine.ask_drives(prompt(0)) for _ in range(3)]
+    assert all(is_same(first, answer) for answer in answers)
+    assert answers[1].cached_tokens == FULL and engine.metrics("failed_loads") <= [1]
+
+
+def test_a_layerwise_load_of_a_damaged_block_emits_and_saves_nothing(start, kv):
+    longer = prompt(0) + prompt(1)
+    engine = start(settings={"load": "layerwise"})
+    engine.ask(prompt(0))
+    damage(kv)
+    failed = engine.ask_drives(longer)
+    assert (failed.finish_reason, failed.logprobs) == ("error", [])
+    # With the damaged block stored again, the blocks that were computed from it would be in reach.
+    engine.ask(prompt(0))
+    engine = start(settings={"load": "layerwise"})
+    answer = engine.ask(longer)
+    assert answer.cached_tokens == FULL and is_same(answer, engine.ask_uncached(longer))
+
+
+def test_a_full_drive_drops_saves(start):
+    engine = start()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        first = engine.ask(prompt(0))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert engine.metrics("dropped_saves") == [6]
+    answers = [engine.ask_drives(prompt(0)) for _ in range(2)]
+    assert [answer.cached_tokens for answer in answers] == [0, FULL]
+    assert all(is_same(first, answer) for answer in answers)
+
+
+@pytest.mark.parametrize("load", ["async", "layerwise"])
+def test_preempted_requests_resume_from_the_drives_and_save_only_their_own_kv(start, load):
+    prompts = [prompt(seed, 2) for seed in range(4)]
+    engine = start(settings={"load": load}, num_gpu_blocks_override=14, max_model_len=256)
+    crowded = engine.ask_all(prompts, tokens=3 * BLOCK)
+    [preemptions] = [one for one in engine.llm.get_metrics() if one.name == "vllm:num_preemptions"]
+    assert preemptions.value > 0 and engine.metrics("hit_tokens") > [0]
+    for one, answer in zip(prompts, crowded, strict=True):
+        hit, uncached = engine.ask_drives(one), engine.ask_uncached(one)
+        assert hit.cached_tokens == 2 * BLOCK and is_same(hit, uncached)
+        answer.logprobs = answer.logprobs[:3]
+        assert is_same(answer, uncached)
+
+
+@pytest.mark.parametrize("load", ["async", "layerwise"])
+def test_an_abort_at_any_step_frees_every_block(start, load):
+    engine = start(settings={"load": load}, max_num_batched_tokens=2 * BLOCK)
+    engine.ask(prompt(0))
+    inner, pool = engine.llm.llm_engine, engine.core.scheduler.kv_cache_manager.block_pool
+    for steps in range(1, 7):
+        longer = prompt(0) + prompt(steps)
+        assert engine.llm.reset_prefix_cache()
+        inner.add_request(str(steps), {"prompt_token_ids": longer}, sampling(100))
+        for _ in range(steps):
+            inner.step()
+        inner.abort_request([str(steps)])
+        engine.settle()
+        assert pool.get_usage() == 0
+        assert is_same(engine.ask_drives(longer), engine.ask_uncached(longer))
+
+
+def test_a_prefix_that_always_hits_in_the_gpu_outlives_one_off_blocks(start):
+    engine = start(settings=SMALL)
+    for seed in range(1, 50):
+        engine.ask(prompt(0), tokens=1)
+        engine.ask(prompt(seed), tokens=1)
+    # A save would put the prefix back, and so hide its eviction.
+    [saved], [evictions] = engine.metrics("saved_bytes"), engine.metrics("evictions")
+    engine.ask(prompt(50), tokens=1)
+    assert evictions > 0 and 50 * engine.metrics("saved_bytes")[0] == 51 * saved
+    engine = start(settings=SMALL)
+    assert [engine.ask(prompt(seed)).cached_tokens for seed in (0, 1)] == [FULL, 0]
+
+
+def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv):
+    start().ask_all([prompt(seed) for seed in range(40)], tokens=1)
+    reader = start(settings={"access_mode": "read", **SMALL})
+    before = {path: path.read_bytes() for path in kv.glob("*.segment")}
+    assert [reader.ask(prompt(seed)).cached_tokens for seed in (0, 39, 40)] == [FULL, FULL, 0]
+    assert reader.llm.reset_prefix_cache(reset_connector=True)
+    writer = start(settings={"access_mode": "write"})
+    assert before == {path: path.read_bytes() for path in kv.glob("*.segment")} != {}
+    assert writer.ask(prompt(0)).cached_tokens == 0
+
+
+def test_two_stores_are_both_in_the_metrics(start, kv, tmp_path):
+    (tmp_path / "other").mkdir()
+    both = {"connectors": [connector(kv), connector(tmp_path / "other", capacity="64MiB")]}
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    engine = start(kv_transfer_config=multi | {"kv_connector_extra_config": both})
+    engine.ask(prompt(0))
+    assert engine.ask_drives(prompt(0)).cached_tokens == FULL
+    assert engine.metrics("keys") == [6, 6]
+    assert engine.metrics("capacity_bytes") == [256 << 20, 64 << 20]
+    assert engine.metrics("hit_tokens") == [FULL, 0]
+    assert engine.metrics("loaded_bytes")[0] == engine.metrics("saved_bytes")[0] > 0
+    assert engine.metrics("load_seconds")[0] == 1
+
+
+def test_every_backend_serves(start, location):
+    for directory in location if isinstance(location, list) else []:
+        directory.mkdir()
+    paths = [str(one) for one in location] if isinstance(location, list) else str(location)
+    config = connector("")
+    config["kv_connector_extra_config"] = {"path": paths, "capacity": "64MiB"}
+    engine = start(kv_transfer_config=config)
+    first, again = engine.ask(prompt(0)), engine.ask_drives(prompt(0))
+    assert again.cached_tokens == FULL and is_same(first, again)
+
+
+def test_events_follow_what_the_drives_hold(start, tmp_path, monkeypatch):
+    from vllm.config import KVEventsConfig
+    from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+    config = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"ipc://{tmp_path}/events")
+    engine, events = start(settings=SMALL, kv_events_config=config), []
+    publisher = engine.core.scheduler.kv_event_publisher
+    monkeypatch.setattr(publisher, "publish", lambda batch: events.extend(batch.events))
+
+    def hashes(kind, medium):
+        chosen = (one for one in events if isinstance(one, kind) and one.medium == medium)
+        return [block for one in chosen for block in one.block_hashes]
+
+    engine.ask(prompt(0))
+    assert hashes(BlockStored, "STORAGE") == hashes(BlockStored, "GPU") != []
+    engine.ask_all([prompt(seed) for seed in range(1, 40)], tokens=1)
+    held = set(hashes(BlockStored, "STORAGE")) - set(hashes(BlockRemoved, "STORAGE"))
+    assert [len(held)] == engine.metrics("keys") < [6 * 40]
+    engine.llm.reset_prefix_cache(reset_connector=True)
+    engine.settle()
+    assert sorted(hashes(BlockStored, "STORAGE")) == sorted(hashes(BlockRemoved, "STORAGE"))

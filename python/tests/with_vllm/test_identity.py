@@ -1,0 +1,260 @@
+"""No block is ever served to other weights or settings than those that it came from."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from engines import (
+    BLOCK,
+    HAS_GPU,
+    IMAGE_TOKEN,
+    connector,
+    is_same,
+    prompt,
+    sampling,
+    write_adapter,
+    write_image_model,
+    write_model,
+)
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+FULL = 6 * BLOCK
+
+
+def assert_fresh(engine, old, text=prompt(0), **options):  # noqa: B008
+    """The prompt misses, has a new answer, and then hits with that."""
+    new = engine.ask(text, **options)
+    assert new.cached_tokens == 0 and not is_same(old, new)
+    assert is_same(new, engine.ask_uncached(text, **options))
+    again = engine.ask_drives(text, **options)
+    assert again.cached_tokens == FULL and is_same(new, again)
+
+
+def edit_weights(model, edit):
+    tensors = load_file(model / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, model / "model.safetensors")
+
+
+def update(engine, path):
+    engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return write_model(tmp_path / "tuned", seed=1)
+
+
+def test_the_same_model_hits_under_another_path_name_and_size_of_cache(start, model, tmp_path):
+    first = start().ask(prompt(0))
+    copy = shutil.copytree(model, tmp_path / "copy")
+    other = {"served_model_name": "other", "seed": 7, "max_num_seqs": 2}
+    again = start(copy, kv_cache_memory_bytes=16 << 20, **other).ask(prompt(0))
+    assert again.cached_tokens == FULL and is_same(first, again)
+
+
+def test_a_fine_tune_at_the_same_path_misses(start, model):
+    old = start().ask(prompt(0))
+    write_model(model, seed=1)
+    assert_fresh(start(), old)
+
+
+def test_one_changed_weight_misses(start, model):
+    start().ask(prompt(0))
+    edit_weights(model, lambda all: all["model.layers.0.mlp.up_proj.weight"][77, 5].neg_())
+    assert start().ask(prompt(0)).cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}},
+        {"hf_overrides": {"rms_norm_eps": 0.5}},
+        {"kv_cache_dtype": "fp8"},
+        {"quantization": "fp8"} if HAS_GPU else {"dtype": "bfloat16"},
+    ],
+    ids=["rope", "epsilon", "fp8-kv", "quantization"],
+)
+def test_another_setting_misses(start, change):
+    old = start().ask(prompt(0))
+    engine = start(**change)
+    new, again = engine.ask(prompt(0)), engine.ask_drives(prompt(0))
+    assert (new.cached_tokens, again.cached_tokens) == (0, FULL)
+    assert new.logprobs != old.logprobs and again.logprobs == engine.ask(prompt(0)).logprobs
+
+
+def test_another_namespace_misses(start):
+    start().ask(prompt(0))
+    assert start(settings={"namespace": "../tenant\n"}).ask(prompt(0)).cached_tokens == 0
+
+
+def test_other_fp8_scales_alone_miss(start):
+    def rescale(model):
+        for layer in engine.core.vllm_config.compilation_config.static_forward_context.values():
+            layer._v_scale_float = 0.001
+
+    engine = start(kv_cache_dtype="fp8")
+    engine.ask(prompt(0))
+    engine.llm.apply_model(rescale)
+    assert engine.ask_drives(prompt(0)).cached_tokens == 0
+
+
+@pytest.mark.parametrize("is_reset", [False, True], ids=["no-reset", "reset"])
+def test_an_update_and_then_a_restart_from_the_old_checkpoint(start, model, tuned, is_reset):
+    engine, longer = start(), prompt(0) + prompt(1)
+    old = engine.ask(prompt(0))
+    update(engine, tuned)
+    if is_reset:
+        assert engine.llm.reset_prefix_cache(reset_connector=True)
+    # With no reset, vLLM alone would compute this from the old blocks in its own cache.
+    new = engine.ask(longer)
+    assert new.cached_tokens == 0 and is_same(new, engine.ask_uncached(longer))
+
+    engine = start(model)
+    answer = engine.ask(longer)
+    assert answer.cached_tokens == FULL and is_same(answer, engine.ask_uncached(longer))
+    assert is_same(old, engine.ask_drives(prompt(0))) and not is_same(answer, new)
+    answer = start(tuned).ask(longer)
+    assert answer.cached_tokens == 2 * FULL and is_same(answer, new)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_request_that_runs_through_an_update_leaves_nothing_wrong(start, model, tuned, steps):
+    engine = start(max_num_batched_tokens=2 * BLOCK)
+    inner = engine.llm.llm_engine
+    inner.add_request("through", {"prompt_token_ids": prompt(0)}, sampling())
+    for _ in range(steps):
+        inner.step()
+    update(engine, tuned)
+    engine.settle()
+    for weights in (tuned, model):
+        update(engine, weights)
+        assert is_same(engine.ask(prompt(0)), engine.ask_uncached(prompt(0)))
+
+
+def test_weights_changed_with_no_call_are_noticed_at_the_reset(start):
+    engine = start()
+    old = engine.ask(prompt(0))
+    model = engine.core.model_executor.driver_worker.get_model()
+    with torch.inference_mode():
+        for weight in model.parameters():
+            weight.copy_(weight.flip(0))
+    assert engine.llm.reset_prefix_cache()
+    assert_fresh(engine, old)
+
+
+def test_a_reset_empties_this_model_alone_and_drops_its_saves(start, model, tuned):
+    start(tuned).ask(prompt(0))
+    engine = start(model)
+    engine.ask(prompt(0))
+    engine.llm.generate({"prompt_token_ids": prompt(1)}, sampling(1), use_tqdm=False)
+    assert engine.llm.reset_prefix_cache(reset_connector=True)
+    engine.settle()
+    engine = start(model)
+    assert [engine.ask(prompt(seed)).cached_tokens for seed in (0, 1)] == [0, 0]
+    assert start(tuned).ask(prompt(0)).cached_tokens == FULL
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_keeps_the_blocks_of_unchanged_weights(start, model, tuned, level):
+    engine = start(enable_sleep_mode=HAS_GPU)
+    old = engine.ask(prompt(0))
+    engine.llm.sleep(level)
+    engine.llm.wake_up()
+    if level == 2:
+        update(engine, model)
+    again = engine.ask(prompt(0))
+    assert again.cached_tokens == FULL and is_same(old, again)
+
+    engine.llm.sleep(level)
+    engine.llm.wake_up(["weights"])
+    update(engine, tuned)
+    engine.llm.wake_up()
+    assert_fresh(engine, old)
+
+
+def test_vllms_cpu_tier_beside_it_serves_nothing_stale(start, kv, tuned):
+    ram = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    ram["kv_connector_extra_config"] = {"cpu_bytes_to_use": 32 << 20}
+    both = {"kv_connector_extra_config": {"connectors": [ram, connector(kv)]}}
+    engine = start(kv_transfer_config=ram | both | {"kv_connector": "MultiConnector"})
+    old = engine.ask(prompt(0))
+    update(engine, tuned)
+    assert_fresh(engine, old)
+
+
+class TestAdapters:
+    @pytest.fixture
+    def adapter(self, tmp_path):
+        from vllm.lora.request import LoRARequest
+
+        def adapter(number=1, name="tenant", **options):
+            return LoRARequest(name, number, str(tmp_path / name), **options)
+
+        write_adapter(tmp_path / "tenant", seed=0)
+        return adapter
+
+    @pytest.fixture
+    def start(self, start):
+        return lambda: start(enable_lora=True, max_lora_rank=8, dtype="bfloat16")
+
+    def test_one_overwritten_and_not_reloaded_is_saved_as_the_old(self, start, adapter, tmp_path):
+        engine = start()
+        base = engine.ask(prompt(1))
+        assert_fresh(engine, base, prompt(1), adapter=adapter())
+        write_adapter(tmp_path / "tenant", seed=1)
+        old = engine.ask(prompt(0), adapter=adapter())
+        assert_fresh(start(), old, adapter=adapter())
+        write_adapter(tmp_path / "tenant", seed=0)
+        again = start().ask(prompt(0), adapter=adapter(number=5))
+        assert again.cached_tokens == FULL and is_same(old, again)
+
+    @pytest.mark.parametrize("how", ["unloaded", "in place", "evicted", "new id"])
+    def test_one_overwritten_and_reloaded_misses(self, start, adapter, tmp_path, how):
+        engine = start()
+        old = engine.ask(prompt(0), adapter=adapter())
+        write_adapter(tmp_path / "tenant", seed=1)
+        if how == "unloaded":
+            engine.llm.llm_engine.remove_lora(1)
+        elif how == "in place":
+            engine.llm.llm_engine.add_lora(adapter(load_inplace=True))
+        elif how == "evicted":
+            write_adapter(tmp_path / "other", seed=2)
+            engine.ask(prompt(1), adapter=adapter(2, "other"))
+        assert_fresh(engine, old, adapter=adapter(3 if how == "new id" else 1))
+
+
+def test_other_draft_weights_alone_miss(start, tuned, monkeypatch):
+    def engine():
+        if HAS_GPU:
+            draft = {"method": "draft_model", "model": str(tuned), "num_speculative_tokens": 2}
+            return start(speculative_config=draft)
+        # No drafter runs on the CPU, so the worker is only made to hold one.
+        held = transformers.AutoModelForCausalLM.from_pretrained(tuned)
+        monkeypatch.setattr("vllm.v1.worker.gpu_worker.Worker.get_draft_model", lambda _: held)
+        return start()
+
+    first, again = engine().ask(prompt(0), tokens=8), engine().ask(prompt(0), tokens=8)
+    assert again.cached_tokens >= FULL - BLOCK and is_same(first, again)
+    write_model(tuned, seed=2)
+    assert engine().ask(prompt(0)).cached_tokens == 0
+
+
+@pytest.mark.parametrize("ids", ["counters", "the client's", "hashes"])
+def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
+    model = write_image_model(tmp_path / "llava")
+    common = {"skip_tokenizer_init": False, "model_impl": "transformers"}
+    counted = {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}
+    text = [*prompt(0, 2), IMAGE_TOKEN, *prompt(1, 2)]
+
+    def ask(colour):
+        engine = start(model, **common, **counted if ids == "counters" else {})
+        image = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}}
+        return engine.ask(text, **image, multi_modal_uuids={"image": ["1"]} if "'" in ids else None)
+
+    red, blue, red_again = ask("red"), ask("blue"), ask("red")
+    assert blue.cached_tokens == 2 * BLOCK and not is_same(red, blue)
+    assert red_again.cached_tokens == (4 if ids == "hashes" else 2) * BLOCK
+    assert is_same(red, red_again)

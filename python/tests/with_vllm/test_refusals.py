@@ -1,0 +1,98 @@
+"""Settings and set-ups that the connector refuses at the start, and the stores of the former tier."""
+
+import subprocess
+import sys
+
+import pytest
+import tutti_storage as tutti
+from engines import FAMILIES, connector, write_model
+from tutti_storage.vllm import _settings
+from vllm.config import KVTransferConfig
+
+
+def read(**settings):
+    return _settings.read(KVTransferConfig(**connector("kv", **settings)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"Capacity": 1}, "`Capacity` is not a setting; write `capacity`"),
+        ({"capacity": None}, "`capacity` is missing"),
+        ({"capacity": "lots"}, "`capacity`"),
+        ({"capacity": True}, "`capacity`"),
+        ({"load": "sync"}, "write one of async, layerwise"),
+        ({"namespace": 7}, "write text"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises((tutti.Error, TypeError), match=message):
+        read(**settings)
+
+
+def test_case_and_spacing_do_not_matter():
+    assert read(load=" LayerWise", capacity="1 gib") == read(load="layerwise", capacity=1 << 30)
+
+
+def test_a_missing_directory_is_not_made(start, tmp_path):
+    with pytest.raises(tutti.Error, match="mount its drive"):
+        start(kv_transfer_config=connector(tmp_path / "gone"))
+    assert not (tmp_path / "gone").exists()
+
+
+def test_it_does_not_start_without_its_plugin(start, monkeypatch):
+    start()
+    monkeypatch.setattr("tutti_storage._vllm_plugin.fault", "the plugin is not loaded")
+    with pytest.raises(tutti.UnsupportedError, match="the plugin is not loaded"):
+        start()
+
+
+def test_the_plugin_leaves_another_version_of_vllm_alone(run):
+    done = run("""
+        import types
+        from tutti_storage import _vllm_plugin
+        print(_vllm_plugin.fault)
+        sys.modules["vllm"] = types.SimpleNamespace(__version__="0.351.0")
+        _vllm_plugin.register()
+        print(_vllm_plugin.fault)
+    """)
+    assert "if VLLM_PLUGINS is set" in done.stdout and "this is 0.351.0" in done.stdout
+
+
+@pytest.mark.parametrize("fault", ["sliding windows", "policy `recompute`", "another connector"])
+def test_layerwise_loads_refuse_what_could_emit_a_wrong_token(start, kv, tmp_path, fault):
+    config = connector(kv, load="layerwise")
+    family = FAMILIES["window-and-full"] if "window" in fault else {}
+    if "policy" in fault:
+        config["kv_load_failure_policy"] = "recompute"
+    if "connector" in fault:
+        both = {"connectors": [config, connector(kv, name="second")]}
+        config = {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": both,
+        }
+    with pytest.raises(tutti.UnsupportedError, match=fault):
+        start(write_model(tmp_path / "family", **family), kv_transfer_config=config)
+
+
+def test_the_former_tiers_stores_are_reported_and_removed(start, kv, caplog, monkeypatch):
+    for name in ("vllm-dp0", "vllm-dp1", "vllm-dp1x", "other-dp0"):
+        with tutti.Store(kv, "16MiB", name=name) as store:
+            store.put(["key"], [b"value"])
+    from tutti_storage.vllm._log import logger
+
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    start()
+    assert "file://vllm-dp0, file://vllm-dp1 are left" in caplog.text
+    assert f"python -m tutti_storage.vllm remove-old-stores {kv} --name vllm" in caplog.text
+    subprocess.run(
+        [sys.executable, "-m", "tutti_storage.vllm", "remove-old-stores", kv], check=True
+    )
+    left = {path.name.partition(".")[0] for path in kv.iterdir()}
+    assert left - {""} == {"vllm", "vllm-dp1x", "other-dp0"}
+
+
+def test_the_former_tier_names_its_successor():
+    with pytest.raises(ImportError, match="use TuttiConnector"):
+        from tutti_storage.vllm import TuttiTier  # noqa: F401

@@ -1,0 +1,167 @@
+"""Whole `vllm serve` processes, started with the manual's commands."""
+
+import json
+import shutil
+import time
+
+import pytest
+from engines import ARGUMENTS, BLOCK, HAS_GPU, damage, is_same, prompt, write_model
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from vllm_server import Server
+
+FULL = 6 * BLOCK
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="is sized for a CPU")
+
+
+@pytest.fixture(scope="module")
+def smol():
+    files = ["*.json", "*.safetensors", "*.txt"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+
+
+@pytest.fixture
+def launch(documented, tmp_path):
+    """Returns before the server is ready."""
+    servers = []
+
+    def launch(model, *arguments, command=0, settings={}, environment={}):  # noqa: B006
+        *_, flag, text = documented("vllm", command, "1GiB")
+        config = json.loads(text.replace("17179869184", str(64 << 20)))
+        config["kv_connector_extra_config"] |= settings
+        ours = [model, flag, json.dumps(config), "--dtype=float32", "--enforce-eager"]
+        ours += ["--max-model-len=1024", "--max-num-seqs=4", f"--block-size={BLOCK}"]
+        ours += ["--kv-cache-memory-bytes=128M", "-cc", json.dumps(ARGUMENTS["compilation_config"])]
+        log = tmp_path / f"server{len(servers)}.log"
+        servers.append(Server([*ours, *arguments], log, environment))
+        return servers[-1]
+
+    yield launch
+    for server in servers:
+        server.kill()
+        print(server.log.read_text())
+
+
+def ready(*servers):
+    for server in servers:
+        server.wait_until_ready()
+    return servers if servers[1:] else servers[0]
+
+
+def ask(server, text, **options):
+    return server.complete(text, 3, **options)
+
+
+def metric(server, name):
+    return sum(server.metric(f"vllm:kv_offload_tutti_{name}"))
+
+
+def wait_for(server, name, value):
+    """With no request, as an idle server must finish its saves too."""
+    deadline = time.monotonic() + 60
+    while metric(server, name) != value:
+        assert time.monotonic() < deadline, f"{name} stays at {metric(server, name)}"
+        time.sleep(0.05)
+
+
+def test_hits_after_a_restart_and_after_sigkill(launch, smol, kv, tmp_path):
+    server = ready(launch(smol))
+    uncached = [ask(server, prompt(0))]
+    assert "kv_load_failure_policy is `recompute`" in server.log.read_text()
+    server.stop()
+
+    server = ready(launch(smol))
+    uncached.append(ask(server, prompt(1)))
+    again = ask(server, prompt(0))
+    assert again.cached_tokens == FULL and is_same(uncached[0], again)
+    wait_for(server, "keys", 12)
+    # The store's promise after a crash is for what it has had a second to sync.
+    time.sleep(2)
+    server.kill()
+
+    copy = shutil.copytree(smol, tmp_path / "copy")
+    server = ready(launch(copy, "--distributed-executor-backend=mp"))
+    for seed, first in enumerate(uncached):
+        again = ask(server, prompt(seed))
+        assert (first.cached_tokens, again.cached_tokens) == (0, FULL) and is_same(first, again)
+    wait_for(server, "hit_tokens_total", 2 * FULL)
+
+    damage(kv)
+    server.reset()
+    assert all(is_same(first, ask(server, prompt(seed))) for seed, first in enumerate(uncached))
+    wait_for(server, "damaged_total", 1)
+
+
+def test_a_sibling_that_was_not_updated_keeps_its_own_kv(launch, smol, tmp_path):
+    tuned = shutil.copytree(smol, tmp_path / "tuned")
+    weights = load_file(tuned / "model.safetensors")
+    weights["model.layers.0.self_attn.v_proj.weight"] *= 1.5
+    save_file(weights, tuned / "model.safetensors")
+    updated, sibling = ready(launch(smol), launch(smol))
+    for seed, (path, is_reset) in enumerate([(tuned, False), (smol, None), (tuned, True)]):
+        updated.post(
+            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
+        )
+        if is_reset:
+            updated.reset(connector=True)
+        ours, theirs = prompt(seed, 2), prompt(10 + seed, 2)
+        answers = [ask(updated, ours), ask(sibling, theirs)]
+        # A reset of the GPU's cache alone waits for the saves.
+        updated.reset(), sibling.reset()
+        crossed = [ask(sibling, ours), ask(updated, theirs)]
+        for one, other in zip(answers, crossed, strict=True):
+            assert other.cached_tokens == (2 * BLOCK if path == smol else 0)
+            assert is_same(one, other) == (path == smol)
+    # One of the two is the store's owner. Whichever it is, the survivor has the blocks.
+    sibling.kill()
+    updated.reset()
+    again = ask(updated, ours)
+    assert again.cached_tokens == 2 * BLOCK and is_same(answers[0], again)
+
+
+def test_layerwise_damage_and_then_a_restart(launch, smol, kv):
+    server, longer = ready(launch(smol, settings={"load": "layerwise"})), prompt(0) + prompt(1, 2)
+    ask(server, prompt(0))
+    server.reset()
+    damage(kv)
+    with pytest.raises(OSError, match="request failed"):
+        ask(server, longer)
+    ask(server, prompt(0))
+    server.reset()
+    server.stop()
+    server = ready(launch(smol, settings={"load": "layerwise"}))
+    answer = ask(server, longer)
+    assert answer.cached_tokens == FULL and is_same(answer, ask(server, longer, cache_salt="new"))
+
+
+def test_vllms_cpu_tier_goes_first_and_the_drives_hold_the_rest(launch, smol):
+    server = ready(launch(smol, command=1))
+    first = ask(server, prompt(0))
+    for others, from_drives in [([], 0), ([prompt(1, 24), prompt(2, 24)], FULL)]:
+        for other in others:
+            server.complete(other)
+        server.reset()
+        again = ask(server, prompt(0))
+        assert again.cached_tokens == FULL and is_same(first, again)
+        wait_for(server, "hit_tokens_total", from_drives)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
+def test_two_ranks_share_one_store(launch, tmp_path, kv, kind):
+    model = write_model(tmp_path / "model")
+    server = ready(launch(model, f"--{kind}-parallel-size=2", "--skip-tokenizer-init"))
+    first = ask(server, prompt(0))
+    server.reset()
+    # Data-parallel replicas take requests in turn.
+    for _ in range(4):
+        again = ask(server, prompt(0))
+        assert again.cached_tokens == FULL and is_same(first, again)
+        server.reset()
+    assert set(server.metric("vllm:kv_offload_tutti_capacity_bytes")) == {1 << 30}
+    assert [path.name for path in kv.glob("*.label")] == ["vllm.label"]
+    damage(kv)
+    assert is_same(first, ask(server, prompt(0)))
+    wait_for(server, "failed_loads_total", 1)
+    server.reset()
+    assert is_same(first, ask(server, prompt(0)))
+    wait_for(server, "hit_tokens_total", 5 * FULL)
