@@ -12,15 +12,15 @@ import json
 import mmap
 import os
 import re
-import time
+import timeit
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
-from runs import GIB, KIB, MIB, run_script, scratch, write_noise
+import tutti_storage as tutti
+from runs import GIB, KIB, run_script, scratch, write_noise
 from vllm_server import Server
 from vllm_workloads import BLOCK_TOKENS, STREAMS, VOCABULARY, Workloads
 
@@ -147,20 +147,12 @@ def measure(name: str, workloads: Workloads) -> Iterator[tuple[str, float]]:
 
 
 def raw_read_seconds(directory: Path, size: int) -> float:
-    """Direct reads of 1 MiB, 16 at a time."""
-    with scratch([directory]) as [folder], ThreadPoolExecutor(16) as pool:
+    """The quickest of three direct reads of one file, with no checksums, into host memory."""
+    with scratch([directory]) as [folder], tutti.Runtime(folder) as runtime:
         write_noise(folder / "noise", size)
-        file = os.open(folder / "noise", os.O_RDONLY | os.O_DIRECT)
-
-        def read(first: int) -> None:
-            with mmap.mmap(-1, MIB) as buffer:
-                for at in range(first * MIB, size, 16 * MIB):
-                    os.preadv(file, [buffer], at)
-
-        start = time.perf_counter()
-        list(pool.map(read, range(16)))
-        os.close(file)
-        return time.perf_counter() - start
+        buffer = runtime.register(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        requests = [(runtime.open("file://noise"), 0, buffer)]
+        return min(timeit.repeat(lambda: runtime.read(requests), number=1, repeat=3))
 
 
 def run_sides(options: argparse.Namespace, model: Path) -> Iterator[tuple[str, float]]:

@@ -97,7 +97,7 @@ class Workloads:
         for prefix in prefixes:
             self.server.complete(prefix)
         self.settle()
-        length, rates = self.tokens // 64, {}
+        length, rates = self.tokens // 64, dict[str, list[float]]()
         for name, beside in [("warm-up", []), *2 * [("decode", []), ("decode beside", prefixes)]]:
             prompts, ended = [self.text(BLOCK_TOKENS) for _ in range(STREAMS)], threading.Event()
             body = {"prompt": prompts, "max_tokens": length, "ignore_eos": True, "temperature": 0}

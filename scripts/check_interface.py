@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Compares what Tutti promises with its snapshot in tests/fixtures/interface, a promise a line.
+"""Checks that all which the last release documented is still there, a promise a line.
 
-A line that has gone is a break. `--add` puts new lines into the snapshot, and never takes one out.
+The snapshot is in tests/fixtures/interface. What was added since is free to change, until `--release`
+takes a new snapshot.
 """
 
 import ast
@@ -142,11 +143,15 @@ def python() -> Iterator[str]:
 
     package = ROOT / "python/tutti_storage"
     exported = re.findall(r'^    "(\w+)",$', (package / "__init__.py").read_text(), re.MULTILINE)
-    for path in package.glob("*.py*"):
-        is_public = not path.name.startswith("_")
-        for line in items(path.stem if is_public else "", ast.parse(path.read_text()).body):
-            if is_public or re.split(r"\W", line)[1] in exported:
+    for path in package.glob("_*.py*"):
+        for line in items("", ast.parse(path.read_text()).body):
+            if re.split(r"\W", line)[1] in exported:
                 yield line.lstrip(".")
+    # A config names an adapter's class. Its methods are the other project's interface.
+    for module, source in [("lmcache", "lmcache.py"), ("vllm", "vllm/_connector.py")]:
+        for node in ast.parse((package / source).read_text()).body:
+            if isinstance(node, ast.ClassDef) and node.name.startswith("Tutti"):
+                yield f"{module}.{node.name}"
 
 
 def rpc() -> Iterator[str]:
@@ -170,13 +175,13 @@ def main() -> None:
     for kind in kinds:
         path = SNAPSHOTS / f"{kind.__name__}.txt"
         promised, found = set(path.read_text().splitlines()), set(kind())
-        faults += [f"broken, so restore it: {line}" for line in sorted(promised - found)]
-        if sys.argv[1:] == ["--add"]:
-            path.write_text("".join(f"{line}\n" for line in sorted(promised | found)))
+        if sys.argv[1:] == ["--release"]:
+            path.write_text("".join(f"{line}\n" for line in sorted(found)))
         else:
-            faults += [
-                f"new, so hide it or run with --add: {line}" for line in sorted(found - promised)
-            ]
+            faults += [f"{path.name}: {line}" for line in sorted(promised - found)]
+    if faults:
+        print("These were released, and are gone. Restore each, or if users gain by the break, put")
+        print("the upgrade step in CHANGELOG.md and take the line out of the snapshot.")
     sys.exit("\n".join(faults) or None)
 
 

@@ -115,7 +115,7 @@ def documented(tmp_path):
 
     def documented(program, number=0, capacity="32MiB"):
         pages = [Path(__file__).parents[2] / f"docs/{name}.md" for name in ("vllm", "serving")]
-        text = "".join(page.read_text() for page in pages if page.exists())
+        text = "".join(page.read_text() for page in pages)
         command = re.findall(rf"mkdir /mnt/nvme0/kv\n({program} .*?)```", text, re.DOTALL)[number]
         (tmp_path / "kv").mkdir(exist_ok=True)
         command = command.replace("/mnt/nvme0/kv", str(tmp_path / "kv"))

@@ -15,6 +15,8 @@ import torch
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_USE_FLASHINFER_SAMPLER="0"
 )
+# Each of a server's processes would otherwise compile vLLM's source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not torch.cuda.is_available():
     sys.path.append(str(Path(__file__).with_name("cpu_engine")))
     os.environ.update(

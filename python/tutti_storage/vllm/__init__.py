@@ -1,4 +1,4 @@
-"""A KV connector that serves vLLM from the drives. `docs/serving.md` has its config."""
+"""A KV connector that serves vLLM from the drives. `docs/vllm.md` has its config."""
 
 from ._connector import TuttiConnector
 

@@ -14,11 +14,22 @@ from ._support import ASYNC_INSTEAD, refuse
 
 # Any other call on the workers, such as a worker extension's, may have changed the weights.
 _KEEP_EVERYTHING = frozenset(
-    """
-    execute_model sample_tokens take_draft_token_ids synchronize_device check_health list_loras
-    get_kv_connector_handshake_metadata get_supported_tasks has_incomplete_weight_update profile
-    reset_encoder_cache reset_mm_cache set_kv_cache_reclaimable compute_weight_checksums
-    """.split()
+    [
+        "execute_model",
+        "sample_tokens",
+        "take_draft_token_ids",
+        "synchronize_device",
+        "check_health",
+        "list_loras",
+        "get_kv_connector_handshake_metadata",
+        "get_supported_tasks",
+        "has_incomplete_weight_update",
+        "profile",
+        "reset_encoder_cache",
+        "reset_mm_cache",
+        "set_kv_cache_reclaimable",
+        "compute_weight_checksums",
+    ]
 )
 # Dummy batches unload the adapters.
 _KEEP_WEIGHTS = frozenset(

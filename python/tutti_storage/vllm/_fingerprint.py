@@ -26,30 +26,79 @@ _PIECE_BYTES = 32 << 20
 # The settings are hashed whole, so that one which vLLM adds can only cost hits. These are known to
 # leave a block's bytes alone, or say where the weights came from, which are hashed themselves.
 _IGNORED = frozenset(
-    """
-    model model_weights served_model_name revision hf_config_path hf_token config_format subfolder
-    tokenizer tokenizer_mode tokenizer_revision skip_tokenizer_init draft_load_config
-    _name_or_path _commit_hash transformers_version
-    seed enforce_eager max_logprobs logprobs_mode generation_config override_generation_config
-    logits_processors allowed_local_media_path allowed_media_domains renderer_num_workers
-    enable_sleep_mode enable_cumem_allocator sleep_preserve_parameter_names
-    mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_buffer_name limit_per_prompt
-    target_model_config target_parallel_config draft_parallel_config
-    gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks num_gpu_blocks_override
-    num_cpu_blocks kv_cache_size_tokens kv_cache_max_concurrency user_specified_block_size
-    enable_extensible_kv_cache _extensible_kv_cache_resolved enable_prefix_caching
-    prefix_cache_retention_interval kv_offloading_size kv_offloading_backend
-    max_loras max_cpu_loras default_mm_loras
-    """.split()
+    [
+        "model",
+        "model_weights",
+        "served_model_name",
+        "revision",
+        "hf_config_path",
+        "hf_token",
+        "config_format",
+        "subfolder",
+        "tokenizer",
+        "tokenizer_mode",
+        "tokenizer_revision",
+        "skip_tokenizer_init",
+        "draft_load_config",
+        "_name_or_path",
+        "_commit_hash",
+        "transformers_version",
+        "seed",
+        "enforce_eager",
+        "max_logprobs",
+        "logprobs_mode",
+        "generation_config",
+        "override_generation_config",
+        "logits_processors",
+        "allowed_local_media_path",
+        "allowed_media_domains",
+        "renderer_num_workers",
+        "enable_sleep_mode",
+        "enable_cumem_allocator",
+        "sleep_preserve_parameter_names",
+        "mm_processor_cache_gb",
+        "mm_processor_cache_type",
+        "mm_shm_cache_buffer_name",
+        "limit_per_prompt",
+        "target_model_config",
+        "target_parallel_config",
+        "draft_parallel_config",
+        "gpu_memory_utilization",
+        "kv_cache_memory_bytes",
+        "num_gpu_blocks",
+        "num_gpu_blocks_override",
+        "num_cpu_blocks",
+        "kv_cache_size_tokens",
+        "kv_cache_max_concurrency",
+        "user_specified_block_size",
+        "enable_extensible_kv_cache",
+        "_extensible_kv_cache_resolved",
+        "enable_prefix_caching",
+        "prefix_cache_retention_interval",
+        "kv_offloading_size",
+        "kv_offloading_backend",
+        "max_loras",
+        "max_cpu_loras",
+        "default_mm_loras",
+    ]
 )
-_CONFIGS = """
-    model_config cache_config attention_config mamba_config engram_config speculative_config
-    num_hash_lookahead_tokens additional_config
-    """.split()
-_PARALLEL = """
-    tensor_parallel_size pipeline_parallel_size prefill_context_parallel_size
-    decode_context_parallel_size cp_kv_cache_interleave_size
-    """.split()
+_CONFIGS = [
+    "model_config",
+    "cache_config",
+    "attention_config",
+    "mamba_config",
+    "engram_config",
+    "speculative_config",
+    "num_hash_lookahead_tokens",
+    "additional_config",
+]
+_PARALLEL = [
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "decode_context_parallel_size",
+    "cp_kv_cache_interleave_size",
+]
 _VARIABLES = ["VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_BATCH_INVARIANT"]
 # An image's id is a hash of its pixels before these have been applied.
 _PROCESSOR_FILES = [
@@ -109,7 +158,7 @@ def of_models(models: Iterable[torch.nn.Module]) -> str | None:
             backend = type(getattr(module, "impl", None))
             # Attention kernels take fp8 scales from these, and not from the buffers beside them.
             scales = [getattr(module, f"_{part}_scale_float", None) for part in "qkv"]
-            facts.append([name, _code(type(module)), backend.__name__, *scales])
+            facts.append([name, _code(module.__class__), backend.__name__, *scales])
             tensors.update({f"{name}.{part}": held for part, held in _tensors_of(name, module)})
     if any(tensor.is_meta for tensor in tensors.values()):
         return None
@@ -118,7 +167,8 @@ def of_models(models: Iterable[torch.nn.Module]) -> str | None:
 
 def of_adapter(adapter: Any, config: Any) -> str:
     """Of the copy in memory, which vLLM goes on using when the files change."""
-    tensors, facts = {}, {}
+    tensors: dict[str, Any] = {}
+    facts: dict[str, Any] = {}
     for name, layer in [*adapter.loras.items(), *adapter.modules_to_save.items()]:
         for part, value in vars(layer).items():
             for at, item in enumerate(value if isinstance(value, list) else [value]):
@@ -127,7 +177,7 @@ def of_adapter(adapter: Any, config: Any) -> str:
 
 
 @functools.cache
-def _code(kind: type) -> str:
+def _code(kind: Any) -> str:
     """A layer's class, with its source, as `trust_remote_code` takes that from the model's folder."""
     source = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or os.devnull)
     return f"{kind.__qualname__} {hashlib.sha256(source.read_bytes()).hexdigest()}"

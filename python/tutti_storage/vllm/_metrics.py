@@ -92,13 +92,14 @@ class Exporter(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         labels = [*self._labelnames, "store"]
+        kinds: list[tuple[Any, dict[str, str], dict[str, object]]] = [
+            (self._counter_cls, _COUNTERS, {}),
+            (self._gauge_cls, _GAUGES, {"multiprocess_mode": "mostrecent"}),
+            (self._histogram_cls, _HISTOGRAMS, {"buckets": _BUCKET_SECONDS}),
+        ]
         self._metrics = {
             name: kind(name=_PREFIX + name, documentation=meaning, labelnames=labels, **options)
-            for kind, meanings, options in [
-                (self._counter_cls, _COUNTERS, {}),
-                (self._gauge_cls, _GAUGES, {"multiprocess_mode": "mostrecent"}),
-                (self._histogram_cls, _HISTOGRAMS, {"buckets": _BUCKET_SECONDS}),
-            ]
+            for kind, meanings, options in kinds
             for name, meaning in meanings.items()
         }
 

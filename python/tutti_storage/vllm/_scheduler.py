@@ -154,7 +154,7 @@ class Scheduler:
         if not tokens:
             return
         self._pins += pins
-        end, wanted, announcements = state.have_tokens + tokens, [], []
+        end, wanted, announcements = state.have_tokens + tokens, [], list[Announcement]()
         for group, keys, table in zip(self._groups, state.keys, tables, strict=True):
             blocks = [at for at in group.needed(state.have_tokens, end) if not table[at].is_null]
             wanted.append(

@@ -40,7 +40,7 @@ pub(super) struct Pool {
     pub(super) process: u32,
     pub(super) gatherer: Mutex<Copier>,
     is_for_device: bool,
-    /// Half of the threads and the buffers are always free for gets, even if writes hang.
+    /// A quarter of the threads are always free for gets, even if writes hang.
     writers_max: usize,
     state: Mutex<State>,
     /// Wakes the threads that move pages.
@@ -97,7 +97,7 @@ impl Pool {
         });
         let (gatherer, count) = (runtime.copier(is_for_device)?.into(), count.min(THREADS));
         let (work, room, threads) = Default::default();
-        let (process, writers_max) = (std::process::id(), count / 2);
+        let (process, writers_max) = (std::process::id(), count * 3 / 4);
         let pool = Arc::new(Self {
             site,
             link,
