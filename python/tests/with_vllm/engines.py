@@ -97,6 +97,11 @@ def connector(path, **settings):
     }
 
 
+def together(*connectors):
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    return multi | {"kv_connector_extra_config": {"connectors": list(connectors)}}
+
+
 def damage(directory):
     """Flips a bit about the middle of what is stored."""
     data = {path: np.fromfile(path, np.uint8) for path in directory.glob("*.segment")}
@@ -179,15 +184,27 @@ class Engine:
         del self.llm, self.core
         forget_engine()
 
-    def settle(self):
-        """Steps on until the saves have ended, as a server does."""
+    def begin(self, prompt, steps, tokens=3, adapter=None):
+        """Leaves a request under way."""
+        inner, name = self.llm.llm_engine, secrets.token_hex()
+        inner.add_request(
+            name, {"prompt_token_ids": prompt}, sampling(tokens), lora_request=adapter
+        )
+        for _ in range(steps):
+            inner.step()
+        return name
+
+    def finish(self):
+        """Steps on until the saves have ended too, as a server does, and gives the new answers."""
+        outputs = []
         while self.core.scheduler.has_requests():
-            self.llm.llm_engine.step()
+            outputs += self.llm.llm_engine.step()
+        return [Answer.of(output) for output in outputs if output.finished]
 
     def ask_all(self, prompts, tokens=3, adapter=None, **more):
         prompts = [{"prompt_token_ids": one, **more} for one in prompts]
         outputs = self.llm.generate(prompts, sampling(tokens), lora_request=adapter, use_tqdm=False)
-        self.settle()
+        self.finish()
         return [Answer.of(output) for output in outputs]
 
     def ask(self, prompt, **options):

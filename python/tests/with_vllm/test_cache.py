@@ -5,7 +5,7 @@ import resource
 import signal
 
 import pytest
-from engines import BLOCK, connector, damage, is_same, prompt, sampling
+from engines import BLOCK, FAMILIES, connector, damage, is_same, prompt, together, write_model
 
 FULL = 6 * BLOCK
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
@@ -113,13 +113,40 @@ def test_an_abort_at_any_step_frees_every_block(start, load):
     for steps in range(1, 7):
         longer = prompt(0) + prompt(steps)
         assert engine.llm.reset_prefix_cache()
-        inner.add_request(str(steps), {"prompt_token_ids": longer}, sampling(100))
-        for _ in range(steps):
-            inner.step()
-        inner.abort_request([str(steps)])
-        engine.settle()
+        inner.abort_request([engine.begin(longer, steps, tokens=100)])
+        engine.finish()
         assert pool.get_usage() == 0
         assert is_same(engine.ask_drives(longer), engine.ask_uncached(longer))
+
+
+def test_an_abort_during_another_connectors_load_saves_nothing(start, kv):
+    first = start().ask(prompt(0))
+    damage(kv)
+    engine = start(kv_transfer_config=together(connector(kv), connector(kv, name="second")))
+    engine.llm.llm_engine.abort_request([engine.begin(prompt(0), steps=1)])
+    engine.finish()
+    again = start(settings={"name": "second"}).ask(prompt(0))
+    assert again.cached_tokens == 0 and is_same(first, again)
+
+
+def test_a_pause_keeps_the_blocks_and_a_request_that_is_loading(start):
+    engine = start()
+    first = engine.ask(prompt(0))
+    engine.llm.reset_prefix_cache()
+    engine.begin(prompt(0), steps=1)
+    engine.core.pause_scheduler("keep")
+    engine.core.resume_scheduler()
+    assert is_same(first, *engine.finish())
+    assert engine.metrics("keys") == [6] and engine.metrics("failed_loads") == [0]
+
+
+def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("tutti_storage.vllm._scheduler._LOOKUP_SECONDS", 1000)
+    model = write_model(tmp_path / "window", **FAMILIES["sliding-window"])
+    engine, text = start(model, settings={"access_mode": "read"}), prompt(0)[: BLOCK - 1]
+    engine.begin(text, steps=4, tokens=8)
+    engine.llm.reset_prefix_cache(reset_running_requests=True)
+    assert is_same(*engine.finish(), engine.ask(text, tokens=8))
 
 
 def test_a_prefix_that_always_hits_in_the_gpu_outlives_one_off_blocks(start):
@@ -148,9 +175,8 @@ def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv):
 
 def test_two_stores_are_both_in_the_metrics(start, kv, tmp_path):
     (tmp_path / "other").mkdir()
-    both = {"connectors": [connector(kv), connector(tmp_path / "other", capacity="64MiB")]}
-    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
-    engine = start(kv_transfer_config=multi | {"kv_connector_extra_config": both})
+    both = together(connector(kv), connector(tmp_path / "other", capacity="64MiB"))
+    engine = start(kv_transfer_config=both)
     engine.ask(prompt(0))
     assert engine.ask_drives(prompt(0)).cached_tokens == FULL
     assert engine.metrics("keys") == [6, 6]
@@ -190,5 +216,5 @@ def test_events_follow_what_the_drives_hold(start, tmp_path, monkeypatch):
     held = set(hashes(BlockStored, "STORAGE")) - set(hashes(BlockRemoved, "STORAGE"))
     assert [len(held)] == engine.metrics("keys") < [6 * 40]
     engine.llm.reset_prefix_cache(reset_connector=True)
-    engine.settle()
+    engine.finish()
     assert sorted(hashes(BlockStored, "STORAGE")) == sorted(hashes(BlockRemoved, "STORAGE"))

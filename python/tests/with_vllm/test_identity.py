@@ -13,6 +13,7 @@ from engines import (
     is_same,
     prompt,
     sampling,
+    together,
     write_adapter,
     write_image_model,
     write_model,
@@ -123,12 +124,9 @@ def test_an_update_and_then_a_restart_from_the_old_checkpoint(start, model, tune
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_request_that_runs_through_an_update_leaves_nothing_wrong(start, model, tuned, steps):
     engine = start(max_num_batched_tokens=2 * BLOCK)
-    inner = engine.llm.llm_engine
-    inner.add_request("through", {"prompt_token_ids": prompt(0)}, sampling())
-    for _ in range(steps):
-        inner.step()
+    engine.begin(prompt(0), steps)
     update(engine, tuned)
-    engine.settle()
+    engine.finish()
     for weights in (tuned, model):
         update(engine, weights)
         assert is_same(engine.ask(prompt(0)), engine.ask_uncached(prompt(0)))
@@ -151,7 +149,7 @@ def test_a_reset_empties_this_model_alone_and_drops_its_saves(start, model, tune
     engine.ask(prompt(0))
     engine.llm.generate({"prompt_token_ids": prompt(1)}, sampling(1), use_tqdm=False)
     assert engine.llm.reset_prefix_cache(reset_connector=True)
-    engine.settle()
+    engine.finish()
     engine = start(model)
     assert [engine.ask(prompt(seed)).cached_tokens for seed in (0, 1)] == [0, 0]
     assert start(tuned).ask(prompt(0)).cached_tokens == FULL
@@ -178,8 +176,7 @@ def test_sleep_keeps_the_blocks_of_unchanged_weights(start, model, tuned, level)
 def test_vllms_cpu_tier_beside_it_serves_nothing_stale(start, kv, tuned):
     ram = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
     ram["kv_connector_extra_config"] = {"cpu_bytes_to_use": 32 << 20}
-    both = {"kv_connector_extra_config": {"connectors": [ram, connector(kv)]}}
-    engine = start(kv_transfer_config=ram | both | {"kv_connector": "MultiConnector"})
+    engine = start(kv_transfer_config=together(ram, connector(kv)))
     old = engine.ask(prompt(0))
     update(engine, tuned)
     assert_fresh(engine, old)
@@ -198,7 +195,7 @@ class TestAdapters:
 
     @pytest.fixture
     def start(self, start):
-        return lambda: start(enable_lora=True, max_lora_rank=8, dtype="bfloat16")
+        return lambda **more: start(enable_lora=True, max_lora_rank=8, dtype="bfloat16", **more)
 
     def test_one_overwritten_and_not_reloaded_is_saved_as_the_old(self, start, adapter, tmp_path):
         engine = start()
@@ -210,6 +207,18 @@ class TestAdapters:
         write_adapter(tmp_path / "tenant", seed=0)
         again = start().ask(prompt(0), adapter=adapter(number=5))
         assert again.cached_tokens == FULL and is_same(old, again)
+
+    def test_loads_do_not_evict_a_running_one(self, start, adapter, tmp_path):
+        engine, others = start(max_loras=2), [adapter(n, str(n)) for n in (2, 3)]
+        for number, other in enumerate(others):
+            write_adapter(tmp_path / other.name, seed=1 + number)
+            engine.ask(prompt(1), adapter=other)
+        engine.llm.reset_prefix_cache()
+        engine.begin(prompt(0), steps=3, tokens=30, adapter=adapter())
+        shutil.rmtree(tmp_path / "tenant")
+        for other in others:
+            engine.begin(prompt(1), steps=0, adapter=other)
+        assert [answer.finish_reason for answer in engine.finish()] == 3 * ["length"]
 
     @pytest.mark.parametrize("how", ["unloaded", "in place", "evicted", "new id"])
     def test_one_overwritten_and_reloaded_misses(self, start, adapter, tmp_path, how):
@@ -258,3 +267,17 @@ def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     assert blue.cached_tokens == 2 * BLOCK and not is_same(red, blue)
     assert red_again.cached_tokens == (4 if ids == "hashes" else 2) * BLOCK
     assert is_same(red, red_again)
+
+
+def test_an_images_embedding_does_not_outlive_its_weights(start, tmp_path):
+    def change(model):
+        for name, weight in model.named_parameters():
+            weight.data.mul_(-1 if "projector" in name else 1)
+
+    model, text = write_image_model(tmp_path / "llava"), [IMAGE_TOKEN, *prompt(1, 2)]
+    image = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), "red")}}
+    engine = start(model, skip_tokenizer_init=False, model_impl="transformers")
+    old = engine.ask(text, **image)
+    engine.llm.apply_model(change)
+    new = engine.ask(text, **image)
+    assert new.cached_tokens == 0 and not is_same(old, new)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import tutti_storage as tutti
-from engines import FAMILIES, connector, write_model
+from engines import FAMILIES, connector, together, write_model
 from tutti_storage.vllm import _settings
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, PoolerConfig
 
 
 def read(**settings):
@@ -40,6 +40,16 @@ def test_a_missing_directory_is_not_made(start, tmp_path):
     assert not (tmp_path / "gone").exists()
 
 
+def test_a_path_that_is_another_file_is_named(start, model):
+    with pytest.raises(tutti.InvalidArgumentError, match="`path`, .*config.json: "):
+        start(kv_transfer_config=connector(model / "config.json"))
+
+
+def test_pooling_over_every_token_is_refused(start):
+    with pytest.raises(tutti.UnsupportedError, match="pooling"):
+        start(runner="pooling", convert="embed", pooler_config=PoolerConfig(pooling_type="MEAN"))
+
+
 def test_it_does_not_start_without_its_plugin(start, monkeypatch):
     start()
     monkeypatch.setattr("tutti_storage._vllm_plugin.fault", "the plugin is not loaded")
@@ -66,12 +76,7 @@ def test_layerwise_loads_refuse_what_could_emit_a_wrong_token(start, kv, tmp_pat
     if "policy" in fault:
         config["kv_load_failure_policy"] = "recompute"
     if "connector" in fault:
-        both = {"connectors": [config, connector(kv, name="second")]}
-        config = {
-            "kv_connector": "MultiConnector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": both,
-        }
+        config = together(config, connector(kv, name="second"))
     with pytest.raises(tutti.UnsupportedError, match=fault):
         start(write_model(tmp_path / "family", **family), kv_transfer_config=config)
 

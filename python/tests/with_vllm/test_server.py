@@ -25,7 +25,7 @@ def launch(documented, tmp_path):
     """Returns before the server is ready."""
     servers = []
 
-    def launch(model, *arguments, command=0, settings={}, environment={}):  # noqa: B006
+    def launch(model, *arguments, command=0, settings={}):  # noqa: B006
         *_, flag, text = documented("vllm", command, "1GiB")
         config = json.loads(text.replace("17179869184", str(64 << 20)))
         config["kv_connector_extra_config"] |= settings
@@ -33,7 +33,7 @@ def launch(documented, tmp_path):
         ours += ["--max-model-len=1024", "--max-num-seqs=4", f"--block-size={BLOCK}"]
         ours += ["--kv-cache-memory-bytes=128M", "-cc", json.dumps(ARGUMENTS["compilation_config"])]
         log = tmp_path / f"server{len(servers)}.log"
-        servers.append(Server([*ours, *arguments], log, environment))
+        servers.append(Server([*ours, *arguments], log))
         return servers[-1]
 
     yield launch
@@ -149,7 +149,9 @@ def test_vllms_cpu_tier_goes_first_and_the_drives_hold_the_rest(launch, smol):
 @pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
 def test_two_ranks_share_one_store(launch, tmp_path, kv, kind):
     model = write_model(tmp_path / "model")
-    server = ready(launch(model, f"--{kind}-parallel-size=2", "--skip-tokenizer-init"))
+    server = ready(
+        launch(model, f"--{kind}-parallel-size=2", "--skip-tokenizer-init", "--api-server-count=1")
+    )
     first = ask(server, prompt(0))
     server.reset()
     # Data-parallel replicas take requests in turn.

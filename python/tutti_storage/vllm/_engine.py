@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.request import RequestStatus
 
 from ._connector import TuttiConnector
 from ._identity import Identity, Origin
@@ -71,7 +72,9 @@ class Engine:
         self.identity.refresh()
         # Whether the other connectors may hold KV of earlier weights is told by this falling behind.
         self._changes_reset = self.identity.changes
-        self.is_going_to_sleep = False
+        self._encoder_reset = self.identity.changes
+        # How many pauses and sleeps are under way.
+        self.pauses = 0
         self._ours = [
             connector.attach(self, functools.partial(self._call_workers, _on_worker, position))
             for position, connector in enumerate(ours)
@@ -80,8 +83,8 @@ class Engine:
         _wrap(core.scheduler, "schedule", self._schedule)
         _wrap(core.scheduler, "update_from_output", self._end_step)
         _wrap(core.scheduler, "reset_prefix_cache", self._reset)
-        _wrap(core, "sleep", self._sleep)
-        _wrap(core, "release_kv_cache_memory", self._sleep)
+        for name in ("sleep", "release_kv_cache_memory", "pause_scheduler"):
+            _wrap(core, name, self._pause)
 
     def admit(self, request: Any) -> Origin | None:
         origin = self.identity.admit(request)
@@ -89,6 +92,10 @@ class Engine:
             # vLLM takes no connector's hit for a request with a limit, whatever that is.
             request.prefix_cache_hit_limit = request.get_max_cache_hit_length()
         return origin
+
+    def has_stale_encoder_outputs(self) -> bool:
+        """Whether vLLM's cache of images' embeddings may have some of earlier weights."""
+        return self._encoder_reset != self.identity.changes
 
     def request(self, request_id: str) -> Any:
         return self._scheduler.requests[request_id]
@@ -101,9 +108,9 @@ class Engine:
 
     def _choose_failure_policy(self, ours: list[TuttiConnector]) -> None:
         config = self._scheduler.vllm_config.kv_transfer_config
+        self._recomputes_synchronous_loads = self._scheduler.recompute_kv_load_failures
         if not any(connector.settings.is_layerwise for connector in ours):
             config.kv_load_failure_policy = "recompute"
-            self._scheduler.recompute_kv_load_failures = True
             logger.info("kv_load_failure_policy is `recompute`, so a failed load fails no request")
         elif config.kv_load_failure_policy != "fail":
             what = (
@@ -131,15 +138,29 @@ class Engine:
             self._changes_reset = identity.changes
             for connector in self._others:
                 connector.reset_cache()
+        # Requests with images wait for this, so those that use the old embeddings soon end.
+        encoder = self._scheduler.encoder_cache_manager
+        if self.has_stale_encoder_outputs() and not encoder.request_cached_ids:
+            self._encoder_reset = identity.changes
+            if encoder.cached:
+                self._scheduler.reset_encoder_cache()
+                self._executor.reset_encoder_cache()
         return inner(*arguments, **options)
 
     def _refresh(self) -> None:
         if not self._executor.is_sleeping:
             self.identity.refresh()
 
-    def _end_step(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        outputs = inner(*arguments, **options)
+    def _end_step(self, inner: Callable[..., Any], step: Any, output: Any) -> Any:
+        # `recompute` is safe only for asynchronous loads, so others keep the user's policy.
+        recomputes = self._recomputes_synchronous_loads or not step.has_sync_kv_loads
+        self._scheduler.recompute_kv_load_failures = recomputes
+        transfers = output.kv_connector_output
+        is_bad = step.has_sync_kv_loads and transfers and bool(transfers.invalid_block_ids)
+        outputs = inner(step, output)
         for scheduler in self._ours:
+            if is_bad:
+                scheduler.drop_bad_step()
             scheduler.end_step()
         return outputs
 
@@ -154,17 +175,28 @@ class Engine:
         self._refresh()
         # vLLM refuses to reset while blocks are held.
         for scheduler in self._ours:
-            scheduler.end_saves(finish=self.is_going_to_sleep or not reset_connector)
+            scheduler.end_saves(finish=bool(self.pauses) or not reset_connector)
+            for request in scheduler.abandon_loads() if reset_running_requests else ():
+                self._unload(request)
         return inner(reset_running_requests, reset_connector)
 
-    def _sleep(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Sleep resets the connector, perhaps later, though the user asked for no such thing."""
-        self.is_going_to_sleep, result = True, None
+    def _unload(self, request: Any) -> None:
+        """Leaves it as a load that failed whole would, as vLLM preempts only requests that run."""
+        if request.status is RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+        self._scheduler.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0
+        self._scheduler._refresh_queued_workload(request)
+
+    def _pause(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """A pause resets the connector, perhaps later, though the user asked for no such thing."""
+
+        def end(_: object = None) -> None:
+            self.pauses -= 1
+
+        self.pauses, result = self.pauses + 1, None
         try:
             result = inner(*arguments, **options)
         finally:
-            if isinstance(result, Future):
-                result.add_done_callback(lambda _: setattr(self, "is_going_to_sleep", False))
-            else:
-                self.is_going_to_sleep = False
+            result.add_done_callback(end) if isinstance(result, Future) else end()
         return result

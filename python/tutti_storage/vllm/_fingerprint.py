@@ -40,6 +40,7 @@ _IGNORED = frozenset(
         "tokenizer_revision",
         "skip_tokenizer_init",
         "draft_load_config",
+        "trust_remote_code",
         "_name_or_path",
         "_commit_hash",
         "transformers_version",

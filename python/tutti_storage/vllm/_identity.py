@@ -90,7 +90,11 @@ class Identity:
         requests = [request for request in requests if request.lora_request is not None]
         wanted = {request.lora_request.lora_int_id: request.lora_request for request in requests}
         if not wanted.keys() <= self._held.keys():
-            answers = self._call_workers(_weights.adapters, list(wanted.values()))
+            # A worker drops the adapter that it used longest ago, which must not be a running one.
+            running = (request.lora_request for request in self._scheduler.running)
+            kept = {lora.lora_int_id: lora for lora in running if lora is not None}
+            order = [lora for number, lora in kept.items() if number not in wanted]
+            answers = self._call_workers(_weights.adapters, [*order, *wanted.values()])
             numbers = set.intersection(*map(set, answers))
             self._held = {n: _fingerprint.digest([held[n] for held in answers]) for n in numbers}
         for request in requests:
@@ -134,7 +138,7 @@ class Identity:
         request.update_block_hashes()
 
     def _tokens_max(self, request: Any) -> int:
-        """Up to the first image or sound whose id is a counter, or a name that a client chose."""
+        """Up to the first image or sound whose id does not name its embedding."""
         config = self._scheduler.vllm_config
         media = config.model_config.multimodal_config
         for feature in request.mm_features or ():
@@ -142,7 +146,9 @@ class Identity:
             are_numbered = (
                 media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching
             )
-            if are_numbered or not _CONTENT_HASH.fullmatch(feature.identifier):
+            # An encoder in another process may have other weights.
+            is_remote = config.ec_transfer_config is not None
+            if are_numbered or is_remote or not _CONTENT_HASH.fullmatch(feature.identifier):
                 return int(max(0, feature.mm_position.offset - config.num_hash_lookahead_tokens))
         return _NO_LIMIT
 

@@ -43,6 +43,9 @@ class _Request:
     have_tokens: int = 0
     hit_tokens: int = 0
     offered_tokens: int = 0
+    is_loaded_here: bool = False
+    # Until then, vLLM's count of its computed tokens includes those that any connector is loading.
+    has_run: bool = False
 
 
 @dataclass
@@ -110,6 +113,8 @@ class Scheduler:
         if have_tokens and changes != self._identity.changes:
             # The GPU's hit was found before its blocks were known to be stale.
             return None
+        if request.mm_features and self._engine.has_stale_encoder_outputs():
+            return None
         self._offered.add(request.request_id)
         if origin is None:
             self._requests.pop(request.request_id, None)
@@ -154,6 +159,7 @@ class Scheduler:
         if not tokens:
             return
         self._pins += pins
+        state.is_loaded_here = True
         end, wanted, announcements = state.have_tokens + tokens, [], list[Announcement]()
         for group, keys, table in zip(self._groups, state.keys, tables, strict=True):
             blocks = [at for at in group.needed(state.have_tokens, end) if not table[at].is_null]
@@ -177,6 +183,8 @@ class Scheduler:
         for request, tokens in zip(running, step.num_scheduled_tokens.values(), strict=True):
             end = request.num_computed_tokens + tokens
             work += self._costs.work(end - tokens, end) if tokens > 1 else 1
+            if state := self._requests.get(request.request_id):
+                state.has_run = True
             self._save_blocks(request, end)
         for request_id, states in step.kv_connector_block_state.boundary_state_offloads.items():
             self._save_mamba_states(request_id, states)
@@ -212,7 +220,7 @@ class Scheduler:
                 self._end_load(self._loading.pop(load.request_id))
 
     def finish(self, request: Any) -> None:
-        if request.request_id not in self._loading:
+        if (state := self._requests.get(request.request_id)) and state.has_run:
             self._save_blocks(request, request.num_computed_tokens - request.num_in_flight_tokens)
         self._requests.pop(request.request_id, None)
         self._failed.discard(request.request_id)
@@ -229,8 +237,22 @@ class Scheduler:
                 self.take_results(results)
             self.saves.release_all()
 
+    def abandon_loads(self) -> list[Any]:
+        """Gives the requests that have been loaded and have not run. Nothing touches their blocks."""
+        if self._loading:
+            self._call_workers("abandon_loads")
+        return [s.request for s in self._requests.values() if s.is_loaded_here and not s.has_run]
+
+    def drop_bad_step(self) -> None:
+        """After a step that ran on a failed load, of any connector.
+
+        vLLM drops the blocks of the requests that it fails, but not of one that was aborted meanwhile.
+        """
+        self.saves.drop_unsent()
+        self._identity.empty_gpu_cache()
+
     def reset(self) -> bool:
-        if self._engine.is_going_to_sleep or not self._settings.saves or not self._identity.model:
+        if self._engine.pauses or not self._settings.saves or not self._identity.model:
             return True
         self.end_saves(finish=False)
         self.events.retract_all()
@@ -258,14 +280,7 @@ class Scheduler:
     def _look_up(self, request: Any, origin: Origin) -> _Request:
         """Every block counts as used, so that a prefix which the GPU always hits stays on the drives."""
         state, now = self._requests.get(request.request_id), time.monotonic()
-        is_recent = state is not None and now - state.looked_up_at < _LOOKUP_SECONDS
-        if (
-            state
-            and is_recent
-            and state.origin == origin
-            and not self._settings.is_layerwise
-            and not any(state.saved_blocks)
-        ):
+        if state and state.origin == origin and self._is_current(state, now):
             return state
         namespace = self._namespace(origin.model)
         state = _Request(request, origin, namespace, [], [], now, [], [0] * len(self._groups))
@@ -281,6 +296,11 @@ class Scheduler:
             state.present.append(found if found and is_known else [False] * len(keys))
         self._requests[request.request_id] = state
         return state
+
+    def _is_current(self, state: _Request, now: float) -> bool:
+        """Whether its lookup serves again. One that has run has more blocks, and pins are not kept."""
+        has_moved_on = state.has_run or state.is_loaded_here or self._settings.is_layerwise
+        return not has_moved_on and now - state.looked_up_at < _LOOKUP_SECONDS
 
     def _hashed_tokens(self, state: _Request) -> int:
         hashed: int = len(state.request.block_hashes) * self._manager.block_pool.hash_block_size
@@ -323,10 +343,7 @@ class Scheduler:
             self._failed.add(request_id)
             state.present, state.looked_up_at = [[] for _ in self._groups], 0.0
         if self._settings.is_layerwise:
-            # The step has run on bad KV. vLLM drops the blocks of the requests that it fails, but not
-            # of one that was aborted meanwhile.
-            self.saves.drop_unsent()
-            self._identity.empty_gpu_cache()
+            self.drop_bad_step()
 
     def _drop_stale_saves(self) -> None:
         if self._changes != self._identity.changes:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
@@ -39,6 +42,11 @@ def _faults(config: Any, cache_config: Any, settings: Settings) -> Iterator[tupl
     parallel = config.parallel_config
     if config.model_config.is_diffusion:
         yield "diffusion models, which rewrite their KV", _WITHOUT
+    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
+        yield "pooling that needs every token of the prompt computed", _WITHOUT
+    layers = config.compilation_config.static_forward_context.values()
+    if any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers):
+        yield "prefix language models, whose KV depends on later tokens", _WITHOUT
     if not cache_config.kv_cache_groups:
         yield "models with no KV cache", _WITHOUT
     if parallel.enable_elastic_ep:

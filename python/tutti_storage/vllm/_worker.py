@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from ._settings import Settings
 from ._support import is_full_attention, refuse
 
 # How long a reset or a sleep waits for the saves in flight.
-_DRAIN_SECONDS = 10.0
+_DRAIN_SECONDS = 2.0
 
 
 @dataclass
@@ -28,6 +29,7 @@ class _Loading:
     started: float
     # When it last moved any bytes, and how many it had moved by then.
     progress: tuple[float, int]
+    is_abandoned: bool = False
 
     def moved_bytes(self) -> int:
         return sum(transfer.moved_bytes() for _, transfer in self.transfers)
@@ -39,7 +41,10 @@ class Worker:
         parallel = config.parallel_config
         rank = parallel.rank % parallel.world_size
         self._shard = rank // cache_config.kv_tp_replicas
-        self._runtime = Runtime(existing(settings.location))
+        try:
+            self._runtime = Runtime(existing(settings.location))
+        except Error as error:
+            raise type(error)(f"TuttiConnector's `path`, {settings.location}: {error}") from None
         self._store = self._open(parallel, rank)
         if rank == 0 and parallel.data_parallel_index == 0:
             _old_stores.report(self._runtime, settings)
@@ -56,6 +61,8 @@ class Worker:
         self._bad_blocks: set[int] = set()
         self._results = Results()
         self._is_dropping = False
+        # A delete waits for the store's owner, and a step must not.
+        self._deletes = ThreadPoolExecutor(1, "tutti-deletes")
 
     def _open(self, parallel: Any, rank: int) -> SharedStore:
         settings, runtime = self._settings, self._runtime
@@ -83,6 +90,7 @@ class Worker:
 
     def close(self) -> None:
         self.drain(finish=True)
+        self._deletes.shutdown(cancel_futures=True)
         self._store.close()
 
     # What the engine core calls between steps.
@@ -113,6 +121,13 @@ class Worker:
             logger.error("Cannot empty the store: %s", error)
             return False
         return True
+
+    def abandon_loads(self) -> None:
+        """They end with no failure, as their blocks may be another request's by then."""
+        for loading in self._loads:
+            loading.is_abandoned = True
+        self._bad_blocks.clear()
+        self.cancel_all()
 
     def cancel_all(self) -> None:
         """Returns once nothing touches the KV cache."""
@@ -177,7 +192,7 @@ class Worker:
 
     def _end_load(self, loading: _Loading) -> bool:
         bad = self._bad_blocks.intersection(n for one, _ in loading.transfers for n in one.numbers)
-        for blocks, transfer in loading.transfers:
+        for blocks, transfer in [] if loading.is_abandoned else loading.transfers:
             results = transfer.results()
             bad.update(n for n, hit in zip(blocks.numbers, results, strict=True) if hit is not True)
             self._forget_unreadable(loading.load.namespace, blocks, results)
@@ -198,8 +213,7 @@ class Worker:
         pairs = zip(blocks.keys, results, strict=True)
         keys = [key for key, result in pairs if isinstance(result, DeviceError)]
         if keys and self._settings.saves:
-            with contextlib.suppress(Error):
-                self._store.delete(namespace, shard_keys(self._shard, keys))
+            self._deletes.submit(self._store.delete, namespace, shard_keys(self._shard, keys))
 
     def _cancel_stalled_loads(self, now: float) -> None:
         """Loads wait for each other, so they are stalled only if none of them moves."""
