@@ -8,12 +8,13 @@ from pathlib import Path
 PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
 # A bar's label, the first cell of its row, and the column of its ratio.
 BARS = [
+    ("First token from tmpfs, against recomputing", "32k from tmpfs", 4),
+    ("The same, against vLLM's file tier", "32k from tmpfs, against the file tier", 4),
+    ("The same, against vLLM's CPU tier", "32k from tmpfs, against the CPU tier", 4),
     ("Disk to 4 KiB GPU blocks, against cuFile", "4 KiB blocks, adjacent on disk", 2),
     ("Disk to 32 KiB GPU blocks, against cuFile", "32 KiB blocks, adjacent on disk", 2),
     ("Disk to 512 KiB GPU blocks, against cuFile", "512 KiB blocks, adjacent on disk", 2),
     ("Memory to 4 KiB GPU blocks, against one copy", "memfs to 4 KiB blocks", 2),
-    ("64 KiB stores, against vLLM's file tier", "64 KiB stores", 3),
-    ("64 KiB loads, against vLLM's file tier", "64 KiB loads", 3),
     ("Disk to 4 KiB blocks, against fio", "Disk, adjacent 4 KiB blocks to scattered memory", 3),
     ("1 MiB reads, against fio", "Disk, 1 MiB reads", 3),
     ("4 KiB random reads, against fio", "Disk, 4 KiB random reads at depth 64", 3),

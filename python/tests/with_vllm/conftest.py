@@ -23,7 +23,8 @@ if not torch.cuda.is_available():
         PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]])),
         VLLM_TARGET_DEVICE="cpu",
         VLLM_CPU_OMP_THREADS_BIND="nobind",
-        VLLM_CPU_SIM_MULTI_NUMA="1",
+        # With any value ranks may share a NUMA node, and with this one their threads stay unbound.
+        VLLM_CPU_SIM_MULTI_NUMA="0",
         OMP_NUM_THREADS="1",
         TORCHDYNAMO_DISABLE="1",
     )
