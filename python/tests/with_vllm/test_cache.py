@@ -1,11 +1,14 @@
 """Loads and saves in a whole engine, on drives that work and on drives that do not."""
 
+import collections
+import dataclasses
 import os
 import resource
 import signal
 
 import pytest
 from engines import BLOCK, FAMILIES, connector, damage, is_same, prompt, together, write_model
+from tutti_storage.vllm._worker import Worker
 
 FULL = 6 * BLOCK
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
@@ -103,6 +106,24 @@ def test_preempted_requests_resume_from_the_drives_and_save_only_their_own_kv(st
         assert hit.cached_tokens == 2 * BLOCK and is_same(hit, uncached)
         answer.logprobs = answer.logprobs[:3]
         assert is_same(answer, uncached)
+
+
+def test_a_slow_save_keeps_a_preempted_requests_blocks_from_the_next(start, monkeypatch):
+    late, start_step = collections.deque([[]] * 30), Worker.start_step
+
+    def start_saves_late(worker, orders):
+        late.append(orders.saves)
+        start_step(worker, dataclasses.replace(orders, saves=late.popleft()))
+
+    monkeypatch.setattr(Worker, "start_step", start_saves_late)
+    monkeypatch.setattr("tutti_storage.vllm._saves._GRACE_SECONDS", 1000)
+    # The cache is full after the prompts, and each needs another block two tokens later.
+    prompts = [prompt(seed, 3)[:-3] for seed in range(4)]
+    engine = start(num_gpu_blocks_override=13, max_model_len=256)
+    engine.ask_all(prompts, tokens=BLOCK)
+    for one in prompts:
+        hit = engine.ask_drives(one)
+        assert hit.cached_tokens == 2 * BLOCK and is_same(hit, engine.ask_uncached(one))
 
 
 @pytest.mark.parametrize("load", ["async", "layerwise"])

@@ -48,5 +48,7 @@ def hit_lengths(
             sparse.append((group, [0, *itertools.accumulate(found)]))
     for tokens in range(tokens_max // step * step, have_tokens, -step):
         spans = ((group.needed(have_tokens, tokens), counts) for group, counts in sparse)
-        if all(counts[span.stop] - counts[span.start] == len(span) for span, counts in spans):
+        if not sparse or all(
+            counts[span.stop] - counts[span.start] == len(span) for span, counts in spans
+        ):
             yield tokens

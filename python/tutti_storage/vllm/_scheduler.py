@@ -104,6 +104,7 @@ class Scheduler:
         self._loading: dict[str, _Loading] = {}
         self._steps: deque[_Step] = deque()
         self._step_ended_at = self._statistics_at = 0.0
+        self._has_old_statistics = False
         self._read_statistics()
 
     def offer(self, request: Any, have_tokens: int) -> int | None:
@@ -262,15 +263,15 @@ class Scheduler:
         return all(self._call_workers("clear", self._namespace(self._identity.model)))
 
     def take_stats(self) -> Stats | None:
-        if (
-            self._recorder.has_news()
-            or time.monotonic() - self._statistics_at > _STATISTICS_SECONDS
-        ):
+        """The step waits for the store's figures, so a busy engine seldom asks for them."""
+        self._has_old_statistics |= self._recorder.has_news()
+        is_last_step = self._has_old_statistics and not self._engine.count_requests()
+        if is_last_step or time.monotonic() - self._statistics_at > _STATISTICS_SECONDS:
             self._read_statistics()
         return self._recorder.take()
 
     def _read_statistics(self) -> None:
-        self._statistics_at = time.monotonic()
+        self._statistics_at, self._has_old_statistics = time.monotonic(), False
         if (statistics := self._index.statistics()) and self._recorder.note_store(statistics):
             self.events.note_removals()
 
