@@ -153,12 +153,13 @@ def test_an_abort_during_another_connectors_load_saves_nothing(start, kv):
 def test_a_pause_keeps_the_blocks_and_a_request_that_is_loading(start):
     engine = start()
     first = engine.ask(prompt(0))
+    saved = engine.metrics("saved_bytes")
     engine.llm.reset_prefix_cache()
     engine.begin(prompt(0), steps=1)
     engine.core.pause_scheduler("keep")
     engine.core.resume_scheduler()
     assert is_same(first, *engine.finish())
-    assert engine.metrics("keys") == [6] and engine.metrics("failed_loads") == [0]
+    assert engine.metrics("saved_bytes") == saved and engine.metrics("failed_loads") == [0]
 
 
 def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +10,12 @@ from .._native import Pin
 from . import _fingerprint
 from ._costs import Costs
 from ._events import Announcement, Events
-from ._groups import Group, hit_lengths
+from ._groups import Group
 from ._identity import Origin
 from ._index import Index
 from ._messages import Blocks, Load, LoadResult, Orders, Results
 from ._metrics import Recorder, Stats
+from ._prefix import Prefix, Unsaved
 from ._saves import Saves
 from ._settings import Settings
 from ._support import ASYNC_INSTEAD, refuse
@@ -25,27 +26,6 @@ if TYPE_CHECKING:
 # A request that waits for blocks is asked about at every step, and this long a lookup serves again.
 _LOOKUP_SECONDS = 0.1
 _STATISTICS_SECONDS = 1.0
-
-
-@dataclass
-class _Request:
-    request: Any
-    origin: Origin
-    namespace: str
-    # For each group: the keys of the blocks that were looked up, and whether the store has them.
-    keys: list[list[bytes]]
-    present: list[list[bool]]
-    looked_up_at: float
-    pins: list[Pin]
-    # For each group, how many blocks have been considered for saving.
-    saved_blocks: list[int]
-    # What the GPU's own cache has of it, and how far the store could take it.
-    have_tokens: int = 0
-    hit_tokens: int = 0
-    offered_tokens: int = 0
-    is_loaded_here: bool = False
-    # Until then, vLLM's count of its computed tokens includes those that any connector is loading.
-    has_run: bool = False
 
 
 @dataclass
@@ -90,13 +70,12 @@ class Scheduler:
             Group(number, its, sum(rank.block_bytes.get(number, 0) for rank in ranks))
             for number, its in enumerate(manager.coordinator.single_type_managers)
         ]
-        self._step_tokens = manager.coordinator.scheduler_block_size
         overlapped = settings.is_layerwise * config.scheduler_config.max_num_batched_tokens
         self._costs = Costs(config.model_config.get_hidden_size(), overlapped)
         self._recorder = Recorder(settings.label)
         self.events = Events(manager, self._index)
         self.saves = Saves(manager.block_pool, self._ranks, self.events, self._recorder)
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, Prefix] = {}
         # Requests that get no second load, which could fail for ever.
         self._failed: set[str] = set()
         self._offered: set[str] = set()
@@ -128,11 +107,7 @@ class Scheduler:
             or request.request_id in self._failed
         ):
             return 0
-        most = min(request.num_tokens - 1, self._hashed_tokens(state))
-        lengths = list(
-            hit_lengths(self._groups, state.present, have_tokens, most, self._step_tokens)
-        )
-        self._mark_shared_prefix(state, max(lengths, default=have_tokens), most)
+        lengths = state.hit_lengths()
         if not lengths:
             return 0
         if self._is_being_loaded(state):
@@ -186,9 +161,10 @@ class Scheduler:
             work += self._costs.work(end - tokens, end) if tokens > 1 else 1
             if state := self._requests.get(request.request_id):
                 state.has_run = True
-            self._save_blocks(request, end)
+                self._save(state, state.unsaved_blocks(end))
         for request_id, states in step.kv_connector_block_state.boundary_state_offloads.items():
-            self._save_mamba_states(request_id, states)
+            if state := self._requests.get(request_id):
+                self._save(state, state.mamba_states(states))
         if self._offered:
             # These were asked about, and then got no blocks.
             self.saves.note_shortage()
@@ -221,9 +197,9 @@ class Scheduler:
                 self._end_load(self._loading.pop(load.request_id))
 
     def finish(self, request: Any) -> None:
-        if (state := self._requests.get(request.request_id)) and state.has_run:
-            self._save_blocks(request, request.num_computed_tokens - request.num_in_flight_tokens)
-        self._requests.pop(request.request_id, None)
+        if (state := self._requests.pop(request.request_id, None)) and state.has_run:
+            computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
+            self._save(state, state.unsaved_blocks(computed_tokens))
         self._failed.discard(request.request_id)
 
     def has_work(self) -> bool:
@@ -278,57 +254,34 @@ class Scheduler:
     def _namespace(self, model: str) -> str:
         return f"vllm/{model}/{self._layout}"
 
-    def _look_up(self, request: Any, origin: Origin) -> _Request:
-        """Every block counts as used, so that a prefix which the GPU always hits stays on the drives."""
-        state, now = self._requests.get(request.request_id), time.monotonic()
-        if state and state.origin == origin and self._is_current(state, now):
+    def _look_up(self, request: Any, origin: Origin) -> Prefix:
+        state = self._requests.get(request.request_id)
+        if state and state.origin == origin and self._is_current(state):
             return state
         namespace = self._namespace(origin.model)
-        state = _Request(request, origin, namespace, [], [], now, [], [0] * len(self._groups))
-        pins = state.pins if self._settings.is_layerwise else None
-        for group in self._groups:
-            keys = group.keys(
-                request, origin, range(self._hashed_tokens(state) // group.block_tokens)
-            )
-            found = self._index.find(namespace, Blocks(group.number, keys), touch=True, pins=pins)
-            state.keys.append(keys)
-            # After a failure some rank lacks a block, perhaps one that the index does not cover.
-            is_known = found is not None and request.request_id not in self._failed
-            state.present.append(found if found and is_known else [False] * len(keys))
+        state = Prefix(request, origin, namespace, self._groups, self._manager)
+        # After a failure some rank lacks a block, perhaps one that the index does not cover.
+        if request.request_id not in self._failed:
+            state.look_up(self._index, pin=self._settings.is_layerwise)
         self._requests[request.request_id] = state
         return state
 
-    def _is_current(self, state: _Request, now: float) -> bool:
+    def _is_current(self, state: Prefix) -> bool:
         """Whether its lookup serves again. One that has run has more blocks, and pins are not kept."""
         has_moved_on = state.has_run or state.is_loaded_here or self._settings.is_layerwise
-        return not has_moved_on and now - state.looked_up_at < _LOOKUP_SECONDS
-
-    def _hashed_tokens(self, state: _Request) -> int:
-        hashed: int = len(state.request.block_hashes) * self._manager.block_pool.hash_block_size
-        return min(hashed, state.origin.tokens_max)
+        return not has_moved_on and time.monotonic() - state.looked_up_at < _LOOKUP_SECONDS
 
     def _size(self, have_tokens: int, tokens: int) -> int:
         return sum(
             len(group.needed(have_tokens, tokens)) * group.block_bytes for group in self._groups
         )
 
-    def _is_being_loaded(self, state: _Request) -> bool:
+    def _is_being_loaded(self, state: Prefix) -> bool:
         """Whether another request is loading its next block, which it can then share on the GPU."""
         group = self._groups[0]
         key = state.keys[0][state.have_tokens // group.block_tokens]
         firsts = (loading.load.blocks[0].keys[:1] for loading in self._loading.values())
         return bool(self._manager.enable_caching) and [key] in firsts
-
-    def _mark_shared_prefix(self, state: _Request, hit_tokens: int, most: int) -> None:
-        """Where only a window or a state is missing, has vLLM keep it this time, so that it is saved."""
-        full = [at for at, group in enumerate(self._groups) if group.is_full_attention]
-        if 0 < len(full) < len(self._groups):
-            groups, present = [self._groups[at] for at in full], [state.present[at] for at in full]
-            shared = next(
-                hit_lengths(groups, present, state.have_tokens, most, self._step_tokens), 0
-            )
-            if shared > max(hit_tokens, state.request.shared_prefix_boundary):
-                state.request.shared_prefix_boundary = shared
 
     def _end_load(self, loading: _Loading) -> None:
         request_id, results = loading.load.request_id, loading.results
@@ -342,7 +295,7 @@ class Scheduler:
         self._recorder.count("failed_loads", 1)
         if state := self._requests.get(request_id):
             self._failed.add(request_id)
-            state.present, state.looked_up_at = [[] for _ in self._groups], 0.0
+            state.forget_hits()
         if self._settings.is_layerwise:
             self.drop_bad_step()
 
@@ -352,40 +305,8 @@ class Scheduler:
             self.saves.drop_unsent()
             self.events.retract_all()
 
-    def _saving(self, request_id: str) -> _Request | None:
-        state = self._requests.get(request_id) if self._settings.saves else None
-        return state if state and not self._identity.is_mixed(state.request) else None
-
-    def _save_blocks(self, request: Any, computed_tokens: int) -> None:
-        """Those that are full, of tokens that are confirmed, and not known to be on the drives."""
-        if not (state := self._saving(request.request_id)):
-            return
-        tokens = min(computed_tokens, request.num_tokens, self._hashed_tokens(state))
-        tokens = self._manager.coordinator.get_num_cacheable_tokens(tokens)
-        for group, present in zip(self._groups, state.present, strict=True):
-            blocks = range(state.saved_blocks[group.number], tokens // group.block_tokens)
-            if not blocks or group.is_mamba:
-                continue
-            state.saved_blocks[group.number], table = blocks.stop, group.table(request)
-            # vLLM hashes only those blocks of a window that a later hit can use.
-            needs_hash = self._manager.enable_caching and not group.is_full_attention
-            keys = group.keys(request, state.origin, blocks)
-            for at, key, block in zip(
-                blocks, keys, table[blocks.start : blocks.stop], strict=False
-            ):
-                is_wanted = not block.is_null and (block.block_hash is not None or not needs_hash)
-                if is_wanted and not (at < len(present) and present[at]):
-                    self._save(state, group, at, key, block)
-
-    def _save_mamba_states(self, request_id: str, states: list[tuple[int, int, int]]) -> None:
-        """vLLM moves them about in the block table, and so names the block of each."""
-        for number, block, tokens in states if (state := self._saving(request_id)) else ():
-            group = self._groups[number]
-            at, rest = divmod(tokens - group.block_tokens, group.block_tokens)
-            if state and block and not rest and tokens <= self._hashed_tokens(state):
-                [key] = group.keys(state.request, state.origin, range(at, at + 1))
-                self._save(state, group, at, key, self._manager.block_pool.blocks[block])
-
-    def _save(self, state: _Request, group: Group, at: int, key: bytes, block: Any) -> None:
-        announcement = self.events.prepare(state.request, group, at, key)
-        self.saves.add(state.namespace, group.number, key, block, announcement)
+    def _save(self, state: Prefix, blocks: Iterable[Unsaved]) -> None:
+        if self._settings.saves and not self._identity.is_mixed(state.request):
+            for group, at, key, block in blocks:
+                announcement = self.events.prepare(state.request, group, at, key)
+                self.saves.add(state.namespace, group.number, key, block, announcement)
