@@ -31,7 +31,7 @@ pub(crate) struct Channel {
 }
 
 enum Peer {
-    Local(Session),
+    Local(Box<Session>),
     Remote(Connection),
 }
 
@@ -65,7 +65,7 @@ impl Link {
         // An idle connection has something to read only if its owner has gone.
         let mut idle = std::iter::from_fn(|| lock(&self.idle).pop());
         let peer = match owner {
-            Some(owner) => Peer::Local(Session::new(owner)),
+            Some(owner) => Peer::Local(Session::new(owner).into()),
             None => match idle.find(|connection| !connection.wait(Duration::ZERO)) {
                 Some(connection) => Peer::Remote(connection),
                 None => Peer::Remote(self.connect()?),

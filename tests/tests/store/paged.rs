@@ -25,7 +25,9 @@ crate::tests! { fn();
     bad_layers_and_block_tables_are_refused,
 }
 
-pub(crate) const BACKEND_TESTS: &[(&str, fn(&Backend, Arc<StorageRuntime>))] =
+type BackendTest = fn(&Backend, Arc<StorageRuntime>);
+
+pub(crate) const BACKEND_TESTS: &[(&str, BackendTest)] =
     &[("blocks_of_any_shape_come_back", blocks_of_any_shape_come_back)];
 
 /// A cache whose layers are interleaved, with a gap after each block.
