@@ -81,11 +81,13 @@ class Workloads:
             self.settle(1 / 8)
             return answer.first_token_seconds
 
-        places = {"partial GPU hit s": False} | {"partial hit s": True}
-        return {
-            name: statistics.median(first_token(is_reset) for _ in range(self.rounds))
-            for name, is_reset in list(places.items())[: 1 + bool(self.settle_seconds)]
-        }
+        def median(is_reset: bool) -> float:
+            return statistics.median(first_token(is_reset) for _ in range(self.rounds))
+
+        figures = {"partial GPU hit s": median(is_reset=False)}
+        if self.settle_seconds:
+            figures["partial hit s"] = median(is_reset=True)
+        return figures
 
     def decode(self) -> dict[str, float]:
         """Many streams, alone and beside requests for cached prefixes. Their own blocks are saved.

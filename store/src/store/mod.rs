@@ -61,6 +61,7 @@ impl Store {
         adjust: impl FnOnce(&mut Index, &mut u64),
     ) -> Result<Self> {
         let drives = Filesystems::of(&site.directories);
+        // A capacity that cannot work is refused before the lock or the label is made.
         Budget::new(options.capacity_bytes, site.space.clone(), drives)?;
         let mut lock =
             Lock::take(&site, &options.name).map_err(|error| error.context(&site.stem))?;
