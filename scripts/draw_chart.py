@@ -21,13 +21,13 @@ BARS = [
     ("4 striped drives, against one", "1 MiB reads, 4 limited drives", 3),
     ("8+3 encode with CRC, against ISA-L", "GFNI: encode with CRC32C, streaming", 4),
 ]
-LEFT, UNIT, ROW = 330, 44, 26
+LEFT, UNIT, ROW = 330, 42, 26
 
 
 def draw(page: str) -> str:
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines())
     by_name = {row[0]: row for row in rows if row}
-    width, bottom = LEFT + 10 * UNIT, 12 + ROW * len(BARS)
+    width, bottom = LEFT + 11 * UNIT, 12 + ROW * len(BARS)
     parts = [
         (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 28}" '

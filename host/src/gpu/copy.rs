@@ -37,6 +37,7 @@ impl Gpu {
             device: self.device.clone(),
             kernel: self.kernel.clone(),
             stream: Stream::create_urgent(&self.device)?,
+            // A wait that sleeps spares a core, but makes gets 10 to 25% slower.
             copied: Event::new(&self.device, false)?,
             table: self.boards.take(KERNEL_SEGMENTS_MAX * SEGMENT_WORDS * 8)?,
         })
