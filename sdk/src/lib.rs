@@ -27,6 +27,8 @@ compile_error!("Tutti runs on 64-bit Linux only");
 
 #[doc(hidden)]
 pub mod abi;
+#[doc(hidden)]
+pub mod access;
 mod buffer;
 mod capability;
 pub mod config;
