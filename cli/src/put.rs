@@ -86,7 +86,9 @@ fn check_destination<'a>(
     }
     // Other errors are about the old object, and storing it again is how a damaged one is mended.
     match runtime.open(uri) {
-        Err(error) if error.code() == Code::InvalidArgument => Err(error),
+        Err(error) if matches!(error.code(), Code::InvalidArgument | Code::PermissionDenied) => {
+            Err(error)
+        }
         _ => Ok(&backend.scheme),
     }
 }

@@ -47,7 +47,9 @@ impl Listener {
 fn failed(error: io::Error) -> Error {
     let (code, remedy) = match error.kind() {
         ErrorKind::AddrInUse => (Code::Busy, "stop the program that has it, or choose another"),
-        ErrorKind::PermissionDenied => (Code::InvalidArgument, "choose one that this user may use"),
+        ErrorKind::PermissionDenied => {
+            (Code::PermissionDenied, "choose one that this user may use")
+        }
         _ => (Code::InvalidArgument, "check the endpoint"),
     };
     code.error(format!("{error}; {remedy}"))

@@ -210,7 +210,7 @@ def test_a_closed_store_says_so(store):
 
 def test_each_status_has_a_class_that_pickles():
     kinds = tutti.Error.__subclasses__()
-    assert len({kind.status for kind in kinds}) == 12
+    assert len({kind.status for kind in kinds}) == 13
     for kind in kinds:
         copy = pickle.loads(pickle.dumps(kind("cause")))
         assert type(copy) is getattr(tutti, kind.__name__) and str(copy) == "cause"

@@ -82,6 +82,12 @@ class AlreadyExistsError(Error, FileExistsError):
     status = "ALREADY_EXISTS"
 
 
+class PermissionDeniedError(Error, PermissionError):
+    """This user may not do that, or the file, mount, store or runtime is read-only."""
+
+    status = "PERMISSION_DENIED"
+
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 for _kind in (Error, *_BY_STATUS.values()):
     _kind.__module__ = "tutti_storage"

@@ -34,9 +34,11 @@ pub enum Code {
     Internal = 11,
     /// The name to be created is taken.
     AlreadyExists = 12,
+    /// This user may not do that, or the file, mount or backend is read-only.
+    PermissionDenied = 13,
 }
 
-const CODES: [(Code, &str); 12] = [
+const CODES: [(Code, &str); 13] = [
     (Code::InvalidArgument, "INVALID_ARGUMENT"),
     (Code::OutOfRange, "OUT_OF_RANGE"),
     (Code::NotFound, "NOT_FOUND"),
@@ -49,6 +51,7 @@ const CODES: [(Code, &str); 12] = [
     (Code::DataLoss, "DATA_LOSS"),
     (Code::Internal, "INTERNAL"),
     (Code::AlreadyExists, "ALREADY_EXISTS"),
+    (Code::PermissionDenied, "PERMISSION_DENIED"),
 ];
 
 impl Code {
@@ -121,8 +124,11 @@ fn classify(error: &io::Error) -> (Code, &'static str) {
         }
         (NotFound, _) => (Code::NotFound, "check the name"),
         (AlreadyExists, _) => (Code::AlreadyExists, "remove it first or choose another name"),
-        (PermissionDenied, _) => (Code::InvalidArgument, "check its owner and permissions"),
-        (ReadOnlyFilesystem, _) => (Code::InvalidArgument, "mount the filesystem read-write"),
+        (PermissionDenied, _) => (Code::PermissionDenied, "check its owner and permissions"),
+        (ReadOnlyFilesystem, _) => (
+            Code::PermissionDenied,
+            "mount the filesystem read-write, and if it was, look for a fault in `dmesg`",
+        ),
         (IsADirectory | NotADirectory | DirectoryNotEmpty | InvalidFilename | InvalidInput, _)
         | (_, Some(ELOOP)) => (Code::InvalidArgument, "check the name"),
         (StorageFull | QuotaExceeded | FileTooLarge, _) => {
@@ -168,7 +174,16 @@ mod tests {
             assert_eq!(code.name(), name);
         }
         assert_eq!(Code::from_number(0), None);
-        assert_eq!(Code::from_number(13), None);
+        assert_eq!(Code::from_number(14), None);
+    }
+
+    #[test]
+    fn permission_and_read_only_faults_have_their_own_kind() {
+        let (eperm, eacces, erofs) = (1, 13, 30);
+        for number in [eperm, eacces, erofs] {
+            let error = Error::from(io::Error::from_raw_os_error(number));
+            assert_eq!(error.code(), Code::PermissionDenied, "{error}");
+        }
     }
 
     #[test]

@@ -23,10 +23,14 @@ const MERGE_KEY: &str = "<<";
 const EXPAND_LESS: &str = "use fewer aliases and values";
 
 /// As [`read`], for a config file. It also gives the directory where the config's relative paths
-/// start, which a pipe does not have. Every failure is [`Code::InvalidArgument`].
+/// start, which a pipe does not have. A file that this user may not read is
+/// [`Code::PermissionDenied`], and every other failure is [`Code::InvalidArgument`].
 pub fn read_file(path: &Path) -> Result<(Value, Option<&Path>)> {
     let place = format!("cannot read the config {}", path.display());
-    let unreadable = |error| Code::InvalidArgument.error(Error::io(&place, &error).message());
+    let unreadable = |error| match Error::io(&place, &error) {
+        denied if denied.code() == Code::PermissionDenied => denied,
+        other => Code::InvalidArgument.error(other.message()),
+    };
     let file = File::open(path).map_err(unreadable)?;
     let mut bytes = Vec::new();
     // One byte more than the limit shows that it is passed.

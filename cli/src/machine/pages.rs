@@ -55,7 +55,7 @@ impl Pool {
         let written = opened.and_then(|mut file| file.write_all(format!("{pages}\n").as_bytes()));
         let action = format!("cannot write {}", self.file().display());
         written.map_err(|error| match error.kind() {
-            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Code::Unsupported
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => Code::PermissionDenied
                 .error(format!("{action}: {error}; run this as root, outside any container")),
             _ => Error::io(&action, &error),
         })?;

@@ -61,7 +61,7 @@ impl Place {
             ));
         }
         if self.root.read_only && error.kind() == io::ErrorKind::ReadOnlyFilesystem {
-            return Code::InvalidArgument.error(format!(
+            return Code::PermissionDenied.error(format!(
                 "cannot {verb} {self}: the drive was granted for reading; turn off \
                  `provider.read_only`"
             ));

@@ -104,7 +104,7 @@ impl File {
             true => "run `blockdev --setrw` on it, and start again",
             false => "change its permissions or its mount, and open it again",
         };
-        Err(Code::InvalidArgument.error(format!("{} is read-only; {remedy}", self.place())))
+        Err(Code::PermissionDenied.error(format!("{} is read-only; {remedy}", self.place())))
     }
 
     pub(crate) fn error(&self, verb: &str, error: impl Into<io::Error>) -> Error {

@@ -68,7 +68,7 @@ impl Spec {
     /// at the file's directory or, for a pipe, at the working directory.
     ///
     /// This checks the keys that the host owns; [`validate`](Self::validate) checks the rest.
-    /// Every failure, a missing file too, is [`Code::InvalidArgument`].
+    /// Every failure but [`Code::PermissionDenied`], a missing file too, is [`Code::InvalidArgument`].
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let (document, dir) = yaml::read_file(path.as_ref())?;
         Self::from_document(&document, dir)

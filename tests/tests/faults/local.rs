@@ -136,9 +136,9 @@ fn with_a_read_only_file(drive: &Path) {
     become_ordinary(&local_yaml(&provider(drive), ""));
     let runtime = start(drive, "auto").unwrap();
     let target = runtime.open("file://a").unwrap();
-    refused(write(&runtime, &target, 0, b"x"), Code::InvalidArgument, "read-only");
-    refused(target.resize(0), Code::InvalidArgument, "read-only");
-    refused(target.discard(0, 1), Code::InvalidArgument, "read-only");
+    refused(write(&runtime, &target, 0, b"x"), Code::PermissionDenied, "read-only");
+    refused(target.resize(0), Code::PermissionDenied, "read-only");
+    refused(target.discard(0, 1), Code::PermissionDenied, "read-only");
     refused(runtime.open("file://fifo"), Code::InvalidArgument, "not a regular file");
     assert_eq!(read(&runtime, &target, 0, 4).unwrap(), b"kept");
 }

@@ -216,7 +216,7 @@ pub(crate) fn a_read_only_xfs_file_opens_twice() {
     assert_eq!(read(&runtime, &first, 0..5).unwrap(), b"bytes");
     let second = runtime.open("file://a").unwrap();
     assert_eq!(read(&runtime, &second, 0..5).unwrap(), b"bytes");
-    refused(write(&runtime, &second, 0, b"x"), Code::InvalidArgument, "is read-only");
+    refused(write(&runtime, &second, 0, b"x"), Code::PermissionDenied, "is read-only");
 }
 
 pub(crate) fn the_wrong_device_is_refused() {

@@ -125,14 +125,14 @@ pub(crate) fn a_read_only_drive_is_only_read() {
         sh(format!("blockdev --setrw {}", devices[0]));
         started
     };
-    refused(read_only(), Code::InvalidArgument, "is read-only");
+    refused(read_only(), Code::PermissionDenied, "is read-only");
     let runtime = config.start();
     write(&runtime, &runtime.open("raw://0").unwrap(), 0, b"kept").unwrap();
     drop(runtime);
     let runtime = read_only().unwrap();
     let target = runtime.open("raw://0").unwrap();
-    refused(write(&runtime, &target, 0, &[1; 4096]), Code::InvalidArgument, "is read-only");
-    refused(target.discard(0, 4096), Code::InvalidArgument, "is read-only");
+    refused(write(&runtime, &target, 0, &[1; 4096]), Code::PermissionDenied, "is read-only");
+    refused(target.discard(0, 4096), Code::PermissionDenied, "is read-only");
     assert_eq!(read(&runtime, &target, 0..4).unwrap(), b"kept");
 }
 

@@ -125,9 +125,9 @@ fn a_read_only_drive_is_read_and_never_changed() {
     let runtime = StorageRuntime::new(&local_yaml(&resource, "")).unwrap();
     let target = runtime.open("file://a").unwrap();
     assert!(write(&runtime, &target, 0, b"lost").is_err() && target.resize(0).is_err());
-    refused(runtime.create("file://b/c", 1), Code::InvalidArgument, "provider.read_only");
-    refused(runtime.rename("file://a", "file://b"), Code::InvalidArgument, "provider.read_only");
-    refused(runtime.remove("file://a"), Code::InvalidArgument, "provider.read_only");
+    refused(runtime.create("file://b/c", 1), Code::PermissionDenied, "provider.read_only");
+    refused(runtime.rename("file://a", "file://b"), Code::PermissionDenied, "provider.read_only");
+    refused(runtime.remove("file://a"), Code::PermissionDenied, "provider.read_only");
     assert_eq!(get(&runtime, "file://a").unwrap(), b"kept");
     assert_eq!(tree(drive.path()), ["a"]);
 }
