@@ -100,12 +100,24 @@ impl Error {
         &self.0.1
     }
 
+    /// Whether space ran out, and not the memory, descriptors or threads that share its code.
+    #[doc(hidden)]
+    pub fn is_out_of_space(&self) -> bool {
+        let remedies = [MORE_DESCRIPTORS, MORE_THREADS, MORE_MEMORY];
+        self.code() == Code::ResourceExhausted
+            && !remedies.iter().any(|remedy| self.message().contains(remedy))
+    }
+
     /// Puts `place` in front of the message and keeps the code.
     #[must_use]
     pub fn context(self, place: impl fmt::Display) -> Self {
         self.code().error(format!("{place}: {}", self.message()))
     }
 }
+
+const MORE_DESCRIPTORS: &str = "raise the descriptor limit (`ulimit -n`)";
+const MORE_THREADS: &str = "raise the limit on threads (`ulimit -u`)";
+const MORE_MEMORY: &str = "free some memory or ask for less";
 
 fn classify(error: &io::Error) -> (Code, &'static str) {
     use io::ErrorKind::*;
@@ -115,13 +127,9 @@ fn classify(error: &io::Error) -> (Code, &'static str) {
     const ELOOP: i32 = 40;
     const ECANCELED: i32 = 125;
     match (error.kind(), error.raw_os_error()) {
-        (_, Some(ENFILE | EMFILE)) => {
-            (Code::ResourceExhausted, "raise the descriptor limit (`ulimit -n`)")
-        }
+        (_, Some(ENFILE | EMFILE)) => (Code::ResourceExhausted, MORE_DESCRIPTORS),
         // This is io_uring's answer when it cannot start a worker.
-        (_, Some(ECANCELED)) => {
-            (Code::ResourceExhausted, "raise the limit on threads (`ulimit -u`)")
-        }
+        (_, Some(ECANCELED)) => (Code::ResourceExhausted, MORE_THREADS),
         (NotFound, _) => (Code::NotFound, "check the name"),
         (AlreadyExists, _) => (Code::AlreadyExists, "remove it first or choose another name"),
         (PermissionDenied, _) => (Code::PermissionDenied, "check its owner and permissions"),
@@ -134,7 +142,7 @@ fn classify(error: &io::Error) -> (Code, &'static str) {
         (StorageFull | QuotaExceeded | FileTooLarge, _) => {
             (Code::ResourceExhausted, "free some space or ask for less")
         }
-        (OutOfMemory, _) => (Code::ResourceExhausted, "free some memory or ask for less"),
+        (OutOfMemory, _) => (Code::ResourceExhausted, MORE_MEMORY),
         (ResourceBusy | ExecutableFileBusy | WouldBlock, _) => (Code::Busy, "retry later"),
         (TimedOut, _) => (Code::Timeout, "check the device and retry"),
         (Unsupported, _) => (Code::Unsupported, "use a kernel and filesystem that support it"),

@@ -39,6 +39,8 @@ mod error;
 mod maintenance;
 mod parcel;
 mod plugin;
+#[doc(hidden)]
+pub mod private_fd;
 mod queue;
 mod request;
 mod resolver;

@@ -109,7 +109,7 @@ pub(crate) fn mismatch() -> Error {
     Code::DataLoss.error("its checksum does not match; unless a crash tore it, check the drive")
 }
 
-/// Whether a get's failure is the value's own. A segment that has been cut short is damaged too.
+/// Whether a get's failure may be the value's own, as when its segment has been cut short.
 pub(crate) fn is_damage(error: &Error) -> bool {
     matches!(error.code(), Code::DataLoss | Code::OutOfRange)
 }

@@ -1,7 +1,7 @@
 //! For `fuzz/targets/store.rs`: a store's objects, with any contents under valid checksums.
 
 use crate::format::entry::{self, Part};
-use crate::format::label::{Label, Mark};
+use crate::format::label::{Label, Listing};
 use crate::format::page::{self, Address, PAIR_BYTES, PAYLOAD_BYTES, Page};
 use crate::format::{BLOCK_BYTES, StoreId};
 
@@ -39,8 +39,12 @@ pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec
         let change = &mut segment.changes[at % count];
         match kind % 13 {
             0 => label.generation = value,
-            1 => label.marks.push(Mark { segment: value, pages: at as u32 }),
-            2 => label.marks.clear(),
+            1 => label.listings.push(Listing {
+                segment: value,
+                pages_at_open: which.checked_sub(1).map(u32::from),
+                marked_pages: at as u32,
+            }),
+            2 => (label.next_segment, label.listings) = (value, Vec::new()),
             3 => segment.number = value,
             4 => segment.bytes = value % SEGMENT_BYTES_MAX,
             5 => segment.patches.push((at, value as u8)),
@@ -58,7 +62,10 @@ pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec
 
 /// The segments hold the keys 3 to 5, then 5, 0 and 1, and then 1 to 3.
 fn sound() -> (Label, [Segment; 3]) {
-    let label = Label { generation: 1, id: ID, marks: vec![Mark { segment: 2, pages: 1 }] };
+    let listing =
+        |segment| Listing { segment, pages_at_open: None, marked_pages: segment as u32 - 1 };
+    let listings = [1, 2].map(listing).into();
+    let label = Label { generation: 1, next_segment: 3, listings, ..Label::new(ID) };
     (label, [1, 2, 3].map(Segment::sound))
 }
 

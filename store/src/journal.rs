@@ -20,9 +20,11 @@ pub(crate) struct Journal {
     tail: Vec<u8>,
     /// The pages of the tail that start with an entry, in order.
     starts: Vec<u32>,
-    /// Random, if the journal was read at the open. Pages may lie beyond the end that was found, and
-    /// a new page that equalled the one before them would let them join.
+    /// The label's salt, if the journal was read at the open. Pages may lie beyond the end that was
+    /// found, and a new page that equalled the one before them would let them join.
     salt: Option<u32>,
+    /// How many pages the open found.
+    pub(crate) pages_at_open: Option<u32>,
 }
 
 /// Pages that are ready to be written.
@@ -34,11 +36,13 @@ pub(crate) struct Commit {
 
 impl Journal {
     pub(crate) fn resume(pages_written: u32, chain: u32, salt: u32) -> Self {
-        Self { pages_written, chain, salt: Some(salt), ..Self::default() }
-    }
-
-    pub(crate) fn is_resumed(&self) -> bool {
-        self.salt.is_some()
+        Self {
+            pages_written,
+            chain,
+            salt: Some(salt),
+            pages_at_open: Some(pages_written),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn has_tail(&self) -> bool {
@@ -78,7 +82,7 @@ impl Journal {
         let pairs = scratch.push_zeros(length).rchunks_mut(PAIR_BYTES as usize);
         let payloads = self.tail.chunks(PAYLOAD_BYTES);
         for ((pair, payload), page) in pairs.zip(payloads).zip(self.pages_written..) {
-            let starts = self.starts.binary_search(&page).map_or(0, |_| self.salt.unwrap_or(0) | 1);
+            let starts = self.starts.binary_search(&page).map_or(0, |_| self.salt.unwrap_or(1));
             let at = Address { store, segment: object.number, page };
             chain = Page { previous: chain, starts, payload }.encode(at, pair);
         }

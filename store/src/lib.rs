@@ -22,6 +22,7 @@
 //! ```
 
 mod crc;
+mod damage;
 mod entries;
 mod finisher;
 mod format;
@@ -29,6 +30,7 @@ mod format;
 pub mod fuzzing;
 mod index;
 mod journal;
+mod label;
 mod lock;
 mod options;
 mod paged;

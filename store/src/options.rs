@@ -4,7 +4,8 @@
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) capacity_bytes: u64,
+    pub(crate) capacity_bytes: Option<u64>,
+    pub(crate) is_read_only: bool,
     pub(crate) name: String,
     pub(crate) namespace: String,
     pub(crate) scheme: Option<String>,
@@ -15,8 +16,27 @@ impl Options {
     /// A store that takes at most this much of its drives, metadata and parity included. Opening
     /// with less than it holds evicts the oldest values.
     pub fn new(capacity_bytes: u64) -> Self {
-        let (name, namespace) = ("kv".into(), String::new());
-        Self { capacity_bytes, name, namespace, scheme: None, write_queue_bytes: 4 << 30 }
+        Self { capacity_bytes: Some(capacity_bytes), ..Self::existing() }
+    }
+
+    /// A store that exists, with the capacity that it was last given. If there is none, the open
+    /// gives [`Code::NotFound`](tutti::Code::NotFound) and creates nothing.
+    pub fn existing() -> Self {
+        Self {
+            capacity_bytes: None,
+            is_read_only: false,
+            name: "kv".into(),
+            namespace: String::new(),
+            scheme: None,
+            write_queue_bytes: 4 << 30,
+        }
+    }
+
+    /// Opens a store that exists and changes nothing, whatever the capacity. Puts and deletes give
+    /// [`Code::PermissionDenied`](tutti::Code::PermissionDenied). Any number of readers can have a
+    /// store open, while no writer has.
+    pub fn read_only(self, is_read_only: bool) -> Self {
+        Self { is_read_only, ..self }
     }
 
     /// Tells apart stores that share drives: 1 to 128 ASCII letters, digits, `-` and `_`. The

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti::{Code, Error, Outcome, Request, Result};
+use tutti::{Code, Outcome, Request, Result};
 
 use crate::entries::{self, Entries, EntryReads, EntrySource};
 use crate::format::KeyHash;
 use crate::format::entry::{Entry, Part};
-use crate::index::{Index, Place};
+use crate::index::Index;
 use crate::shared::{Shared, State};
 use crate::site::Object;
 use crate::{Span, Value, journal};
@@ -26,7 +26,6 @@ pub(crate) struct Fetch {
 
 struct Found {
     hash: KeyHash,
-    place: Place,
     object: Arc<Object>,
     /// Of the first part that is wanted.
     offset: u64,
@@ -91,10 +90,13 @@ impl Fetch {
             match failure.cloned().map_or_else(|| found.verify(&entries, &parts), Err) {
                 Ok(key) => (Ok(Some(key)), found.value.bytes()),
                 Err(error) if entries::is_damage(&error) => {
-                    self.drop_damaged(found, &error);
+                    self.shared.drop_if_damaged(found.hash);
                     (Ok(None), 0)
                 }
-                Err(error) => (Err(error), 0),
+                Err(error) => {
+                    self.shared.suspect_loss(&mut self.shared.state(), &error);
+                    (Err(error), 0)
+                }
             }
         };
         let verdicts = self.found.iter().map(|found| match found {
@@ -103,12 +105,6 @@ impl Fetch {
             Err(error) => (Err(error.clone()), 0),
         });
         verdicts.collect()
-    }
-
-    fn drop_damaged(&self, found: &Found, cause: &Error) {
-        self.shared.drop_damaged(found.hash, found.object.number, cause.message(), |index| {
-            index.holds(found.hash, found.place, found.object.number).then_some(found.offset)
-        });
     }
 }
 
@@ -152,7 +148,7 @@ fn find(
     let entry = segment.entry_source(record);
     let (object, value) = (segment.object.clone(), std::mem::take(value));
     index.note_hit(place);
-    Ok(Some(Found { hash, place, object, offset, first_part: start, sizes, entry, value }))
+    Ok(Some(Found { hash, object, offset, first_part: start, sizes, entry, value }))
 }
 
 impl Found {

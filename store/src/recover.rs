@@ -1,11 +1,11 @@
-//! Opening a store: the label, and then the index from the journals. No value is read.
+//! Building the index from the journals. No value is read, and nothing is changed.
 
-use tutti::{Code, Error, Request, Result, Target};
+use tutti::{Code, Error, Result};
 
 use crate::format::entry::Entry;
-use crate::format::label::{LABEL_BYTES, Label, SLOT_BYTES};
+use crate::format::label::Label;
 use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
-use crate::format::{BLOCK_BYTES, StoreId};
+use crate::format::{BLOCK_BYTES, KeyHash, StoreId};
 use crate::index::{Index, Segment};
 use crate::journal::{self, Journal, Pairs};
 use crate::scratch::Scratch;
@@ -14,95 +14,40 @@ use crate::site::{Object, Site};
 /// A journal is read in windows that double up to this many pages.
 const WINDOW_PAGES_MAX: u32 = 512;
 
-/// Whether an error is about the stored bytes, so that trying later would not help.
-fn is_damage(error: &Error) -> bool {
-    matches!(error.code(), Code::DataLoss | Code::NotFound)
+pub(crate) struct Recovered {
+    pub(crate) index: Index,
+    pub(crate) next_segment: u64,
+    /// The segments that are not in the index, oldest first.
+    pub(crate) useless: Vec<u64>,
 }
 
-fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| {
-        Code::Unsupported.error(format!("cannot get random bytes: {error}; allow `getrandom`"))
-    })?;
-    Ok(bytes)
-}
-
-/// Reads the label, or writes a new one if there is none.
-pub(crate) fn label(site: &Site) -> Result<(Target, Label)> {
-    let (runtime, uri) = (&site.runtime, site.label_uri());
-    match runtime.open(&uri) {
-        Ok(target) => match read_label(site, &target).map_err(|error| error.context(&uri))? {
-            Some(label) => return Ok((target, label)),
-            None => runtime.remove(&uri)?,
-        },
-        Err(error) if error.code() == Code::NotFound => {}
-        Err(error) => return Err(error),
-    }
-    if !site.segments()?.is_empty() {
-        tracing::warn!("{uri} is missing or blank, so the store's values are dropped");
-    }
-    let id = StoreId(random()?);
-    let target = runtime.create(&uri, LABEL_BYTES)?;
-    let mut label = Label { generation: 0, id, marks: Vec::new() };
-    // One slot at a time, so that a crash leaves one that is intact or one that is blank.
-    write_label(site, &target, &label)?;
-    label.generation += 1;
-    write_label(site, &target, &label)?;
-    Ok((target, label))
-}
-
-fn read_label(site: &Site, target: &Target) -> Result<Option<Label>> {
-    let length = target.size()?.min(LABEL_BYTES) as usize;
-    let span = Scratch::zeroed(&site.runtime, length)?;
-    let slots = (0..length).step_by(SLOT_BYTES).map(|at| {
-        Request::read(target, at as u64, &span.memory, span.cut(at, SLOT_BYTES.min(length - at)))
-    });
-    let status = site.runtime.run(&slots.collect::<Vec<_>>())?.status();
-    match Label::decode(&span.memory.bytes()?[span.range.clone()]) {
-        Ok(Some(label)) if length as u64 == LABEL_BYTES => Ok(Some(label)),
-        // It was cut short. Marks could not be written to it.
-        Ok(Some(label)) => target.resize(LABEL_BYTES).map(|()| Some(label)),
-        other => status.and(other),
-    }
-}
-
-pub(crate) fn write_label(site: &Site, target: &Target, label: &Label) -> Result<()> {
-    let mut slot = Scratch::with_capacity(SLOT_BYTES);
-    slot.push_zeros(SLOT_BYTES).copy_from_slice(&label.encode());
-    site.write(target, label.offset(), &slot.register(&site.runtime)?)?;
-    target.flush()
-}
-
-/// Builds the index, removes the segments that are of no use, and gives the next one's number.
-pub(crate) fn index(site: &Site, label: &Label) -> Result<(Index, u64)> {
-    let (numbers, salt) = (site.segments()?, u32::from_le_bytes(random()?));
+/// `salt` is what new pages of these journals will have.
+pub(crate) fn index(site: &Site, label: &Label, salt: u32) -> Result<Recovered> {
+    let numbers: Vec<_> = site.segments()?.into_keys().collect();
     let (mut index, mut useless) = (Index::default(), Vec::new());
     for &number in &numbers {
-        match replay(site, label.id, number, salt, &mut index) {
-            Ok(true) => continue,
-            Ok(false) => {}
-            Err(error) if is_damage(&error) => tracing::warn!("dropping a segment: {error}"),
-            // Opening without it would lose its values, or bring back those deleted meanwhile.
-            Err(error) => {
-                let uri = site.segment_uri(number);
-                return Err(error
-                    .context(format!("cannot open the store until {uri} is readable or removed")));
-            }
+        let is_ours = number >= label.next_segment || label.listing(number).is_some();
+        // Opening without a segment would lose its values, or bring back those deleted meanwhile.
+        let refused = |error: Error| {
+            let uri = site.segment_uri(number);
+            error.context(format!("cannot open the store until {uri} is readable or removed"))
+        };
+        if !is_ours || !replay(site, label, number, salt, &mut index).map_err(refused)? {
+            useless.push(number);
         }
-        useless.push(number);
     }
     let pages = |number| {
         let mut segments = index.segments.iter().map(|(_, segment)| segment);
         segments.find(|s| s.object.number == number).map_or(0, |s| s.journal.pages_written)
     };
-    if let Some(lost) = label.marks.iter().rfind(|mark| pages(mark.segment) < mark.pages) {
+    if let Some(lost) = label.listings.iter().rfind(|one| pages(one.segment) < one.marked_pages) {
         let mut keys = 0;
         while let Some(&oldest) = index.order.front()
             && index.segments[oldest].object.number <= lost.segment
-            && let Some((segment, dropped)) = index.pop_segment()
         {
+            let segment = index.remove_segment(oldest);
             useless.push(segment.object.number);
-            keys += dropped;
+            keys += segment.keys();
         }
         if keys > 0 {
             let uri = site.segment_uri(lost.segment);
@@ -112,22 +57,39 @@ pub(crate) fn index(site: &Site, label: &Label) -> Result<(Index, u64)> {
         }
     }
     useless.sort_unstable();
-    useless.into_iter().try_for_each(|number| site.remove_segment(number))?;
-    let last = numbers.last().into_iter().chain(label.marks.last().map(|mark| &mark.segment)).max();
-    Ok((index, last.map_or(1, |number| number.saturating_add(1))))
+    let last = numbers.last().max(label.listings.last().map(|listing| &listing.segment));
+    let next_segment = last.map_or(1, |number| number.saturating_add(1)).max(label.next_segment);
+    Ok(Recovered { index, next_segment, useless })
 }
 
-/// Adds a segment to the index, unless its journal is empty.
-fn replay(site: &Site, id: StoreId, number: u64, salt: u32, index: &mut Index) -> Result<bool> {
-    let object = site.open_segment(number)?;
-    let pages = Pages::read(site, id, &object)?;
+/// The key of each entry in a journal, unless fewer than `pages` of it can be read.
+pub(crate) fn changed_keys(
+    site: &Site,
+    id: StoreId,
+    object: &Object,
+    pages: u32,
+) -> Option<Vec<KeyHash>> {
+    let read = Pages::read(site, id, object, None).ok().filter(|read| read.count() >= pages)?;
+    Some(read.entries().iter().map(|(entry, _)| entry.hash).collect())
+}
+
+/// Adds a segment to the index, unless it is lost or its journal is empty.
+fn replay(site: &Site, label: &Label, number: u64, salt: u32, index: &mut Index) -> Result<bool> {
+    let uri = site.segment_uri(number);
+    let Some(target) = site.open_unless_lost(&uri)? else {
+        tracing::warn!("dropping {uri}, of which some part is missing");
+        return Ok(false);
+    };
+    let object = Object { number, bytes: target.size()?, target };
+    let end = label.listing(number).and_then(|listing| listing.pages_at_open);
+    let pages = Pages::read(site, label.id, &object, end.map(|page| (page, label.salt)))?;
     if pages.count() == 0 {
         return Ok(false);
     }
     let mut entries = pages.entries();
     entries.sort_by_key(|(entry, _)| entry.turn);
     let mut segment = Segment::new(object, Journal::resume(pages.count(), pages.chain, salt));
-    segment.records.reserve_exact(entries.len());
+    segment.reserve_records(entries.iter().filter(|(entry, _)| !entry.is_tombstone()).count());
     let key = index.push_segment(segment);
     for (entry, position) in entries {
         // A value that cannot be in its segment is lost, but it still replaces an older one.
@@ -160,23 +122,40 @@ impl Pages {
         (self.payload.len() / PAYLOAD_BYTES) as u32
     }
 
-    fn read(site: &Site, store: StoreId, object: &Object) -> Result<Self> {
+    /// `resumed` is a page, and the salt that it must have.
+    fn read(
+        site: &Site,
+        store: StoreId,
+        object: &Object,
+        resumed: Option<(u32, u32)>,
+    ) -> Result<Self> {
         let pages_max = u32::try_from(object.bytes / PAIR_BYTES).unwrap_or(u32::MAX);
-        let mut pages = Self::default();
-        while pages.count() < pages_max {
+        // The page that seemed to end the journal. It is read again, in case it was misread.
+        let (mut pages, mut doubted) = (Self::default(), None);
+        'windows: while pages.count() < pages_max {
             let first = pages.count();
-            let window = first..pages_max.min(first + first.clamp(16, WINDOW_PAGES_MAX));
+            let length = if doubted == Some(first) { 1 } else { first.clamp(16, WINDOW_PAGES_MAX) };
+            let window = first..pages_max.min(first + length);
             let memory = &Scratch::zeroed(&site.runtime, window.len() * PAIR_BYTES as usize)?;
             let pairs = window.enumerate();
             let read = |(pair, page)| journal::read_pair(object, page, memory, pair);
             let outcome = site.runtime.run(&pairs.clone().flat_map(read).collect::<Vec<_>>())?;
             let (bytes, results) = (&memory.memory.bytes()?, &journal::results(&outcome));
-            for (pair, page) in pairs {
-                let at = Address { store, segment: object.number, page };
-                let read = Pairs { memory, bytes, results };
-                let (page, crc) = match read.page(pair, at, |page| page.previous == pages.chain) {
+            for (pair, number) in pairs {
+                let at = Address { store, segment: object.number, page: number };
+                let salt = resumed.filter(|&(page, _)| page == number).map(|(_, salt)| salt);
+                let found = Pairs { memory, bytes, results }.page(pair, at, |page| {
+                    page.previous == pages.chain && salt.is_none_or(|salt| page.starts == salt)
+                });
+                let (page, crc) = match found {
                     Ok(found) => found,
-                    Err(error) if is_damage(&error) => return Ok(pages),
+                    Err(_) if doubted.replace(number) != Some(number) => continue 'windows,
+                    Err(error)
+                        if error.code() == Code::DataLoss
+                            && (outcome.status().is_ok() || site.has_every_drive()) =>
+                    {
+                        return Ok(pages);
+                    }
                     Err(error) => return Err(error),
                 };
                 pages.starts.extend((page.starts != 0).then_some(pages.payload.len()));

@@ -1,6 +1,7 @@
 //! What callers, the writer and the finisher share. Nobody does I/O while holding its lock.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::process;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use tutti::{Code, Error, Result};
 
+use crate::damage::may_be_loss;
 use crate::finisher::Finisher;
 use crate::format::{KeyHash, StoreId};
 use crate::index::Index;
@@ -18,6 +20,8 @@ use crate::{Pending, Statistics, pending};
 pub(crate) struct Shared {
     pub(crate) site: Site,
     pub(crate) id: StoreId,
+    /// There is no writer, and nothing may be queued for one.
+    pub(crate) is_read_only: bool,
     pub(crate) finisher: Finisher,
     pub(crate) state: Mutex<State>,
     /// Wakes the writer when it has nothing to do.
@@ -37,6 +41,10 @@ pub(crate) struct State {
     pub(crate) writing_bytes: u64,
     /// Since when some journal has had entries that are not written.
     pub(crate) unjournalled_since: Option<Instant>,
+    /// An error has hinted that files are gone, so the writer should look for them all.
+    pub(crate) suspects_loss: bool,
+    /// From the first to the last of a run of reads that the backend reported as lost.
+    pub(crate) outage: Option<Range<Instant>>,
     pub(crate) is_closing: bool,
     pub(crate) counts: Statistics,
 }
@@ -50,6 +58,23 @@ impl Shared {
     pub(crate) fn open_state(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.state();
         state.check_open().map(|()| state)
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_read_only { Err(read_only()) } else { Ok(()) }
+    }
+
+    /// The state, for starting a change.
+    pub(crate) fn writable_state(&self) -> Result<MutexGuard<'_, State>> {
+        self.check_writable().and_then(|()| self.open_state())
+    }
+
+    /// Has the writer look for its files, if `error` could come from their removal.
+    pub(crate) fn suspect_loss(&self, state: &mut State, error: &Error) {
+        if may_be_loss(error) {
+            state.suspects_loss = true;
+            self.work.notify_one();
+        }
     }
 
     /// Waits for I/O to end until `is_ready`.
@@ -70,12 +95,11 @@ impl Shared {
     /// was present.
     pub(crate) fn delete(&self, state: &mut State, hashes: &[KeyHash]) -> Vec<bool> {
         let (mut present, mut stored) = (Vec::with_capacity(hashes.len()), Vec::new());
-        let may_hide_keys = state.index.may_hide_keys();
         for &hash in hashes {
             present.push(state.index.find(hash).is_some());
-            stored.extend((state.index.forget(hash) || may_hide_keys).then_some(hash));
+            stored.extend(state.index.forget(hash).then_some(hash));
         }
-        if !stored.is_empty() {
+        if !stored.is_empty() && !self.is_read_only {
             self.enqueue(state, Job::Delete(stored));
         }
         present
@@ -88,26 +112,13 @@ impl Shared {
         present
     }
 
-    /// Deletes a key whose value failed its checks, if `offset` says that it still has that value.
-    pub(crate) fn drop_damaged(
-        &self,
-        hash: KeyHash,
-        segment: u64,
-        cause: &str,
-        offset: impl FnOnce(&Index) -> Option<u64>,
-    ) {
-        let mut state = self.state();
-        let Some(offset) = offset(&state.index) else { return };
-        state.counts.damaged += 1;
-        self.delete(&mut state, &[hash]);
-        drop(state);
-        let uri = self.site.segment_uri(segment);
-        tracing::warn!("dropped the value at byte {offset} of {uri}: {cause}");
-    }
-
     pub(crate) fn flush(&self) -> Result<Pending<()>> {
         let (promise, flushed) = pending::pair(1);
-        self.enqueue(&mut *self.open_state()?, Job::Flush(promise));
+        let mut state = self.open_state()?;
+        match self.is_read_only {
+            true => promise.set(0, Ok(())),
+            false => self.enqueue(&mut state, Job::Flush(promise)),
+        }
         Ok(flushed)
     }
 
@@ -135,6 +146,10 @@ impl State {
 
 pub(crate) fn closed() -> Error {
     Code::NotReady.error("the store is closed; open it again")
+}
+
+pub(crate) fn read_only() -> Error {
+    Code::PermissionDenied.error("the store is read-only; open it without `read_only` to change it")
 }
 
 /// A panic under one of these locks must not make every later call panic too.

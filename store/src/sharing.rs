@@ -1,19 +1,19 @@
 //! A store that several processes have open, by way of the [protocol](crate::protocol).
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use tutti::{ByteSize, Code, Result, StorageRuntime};
+use tutti::{ByteSize, Code, Error, Result, StorageRuntime};
 
-use crate::format::label::LABEL_BYTES;
-use crate::index::Index;
 use crate::paged::Pools;
 use crate::protocol::{Channel, Connection, Keys, Link, Reply, Request, Server, Welcome};
 use crate::shared::{check_process, lock, spawn};
 use crate::site::Site;
+use crate::store::Mode;
 use crate::{Layer, Options, PagedCache, Statistics, Store};
 
 /// How long an open waits for a process that has the lock and does not listen, as it may be reading
@@ -25,11 +25,13 @@ const RETRY: Duration = Duration::from_millis(50);
 
 /// A store for paged caches that any number of processes open at once. When the owner ends, one of
 /// the others takes over, and their transfers fail meanwhile.
+///
+/// A read-only process never owns the store. While nobody does, it serves itself from an index of
+/// its own, which is safe for keys that name their content.
 pub struct SharedStore {
     member: Arc<Member>,
     pools: Pools,
     id: String,
-    address: PathBuf,
     process: u32,
     /// It ends with the store that this process owns, if it has come to own it.
     watcher: Mutex<Option<JoinHandle<Option<Owned>>>>,
@@ -38,6 +40,10 @@ pub struct SharedStore {
 struct Member {
     site: Site,
     link: Arc<Link>,
+    /// The socket of the store's owner.
+    address: PathBuf,
+    /// For a read-only process, a socket of its own, or else a link to the owner's.
+    private_address: Option<PathBuf>,
     is_closing: AtomicBool,
 }
 
@@ -50,6 +56,8 @@ struct Owned {
 enum Role {
     Owner(Box<Owned>),
     Attached(Connection),
+    /// Read-only, with no owner to attach to.
+    Alone(Box<Owned>),
 }
 
 impl SharedStore {
@@ -59,48 +67,50 @@ impl SharedStore {
     }
 
     /// Opens a store, or attaches to the process that has. A store that is open keeps its capacity.
-    /// Unless it `may_shrink`, so does one that holds more than this capacity.
-    pub fn open(runtime: Arc<StorageRuntime>, options: &Options, may_shrink: bool) -> Result<Self> {
+    /// Unless it `may_resize`, so does any store that exists.
+    pub fn open(runtime: Arc<StorageRuntime>, options: &Options, may_resize: bool) -> Result<Self> {
         let site = Site::new(runtime, options)?;
-        let address = match site.directories.first() {
-            Some(directory) => {
-                std::path::absolute(directory.join(format!("{}.sock", options.name)))
-            }
-            None => getrandom::u64()
-                .map(|number| format!("/dev/shm/tutti-store-{number:016x}.sock").into())
-                .map_err(std::io::Error::other),
+        let unnamed = |error| Error::io("cannot name the socket", &error);
+        let private = || match getrandom::u64() {
+            Ok(number) => Ok(PathBuf::from(format!("/dev/shm/tutti-store-{number:016x}.sock"))),
+            Err(error) => Err(unnamed(std::io::Error::other(error))),
         };
-        let address =
-            address.map_err(|error| tutti::Error::io("cannot name the socket", &error))?;
-        let link = Arc::new(Link::at(address.clone(), REPLY_TIMEOUT));
-        let member =
-            Arc::new(Member { site: site.clone(), link: link.clone(), is_closing: false.into() });
+        let address = site.directories.first().map_or_else(private, |directory| {
+            std::path::absolute(directory.join(format!("{}.sock", options.name))).map_err(unnamed)
+        })?;
+        let member = Arc::new(Member {
+            site: site.clone(),
+            link: Link::at(address.clone(), REPLY_TIMEOUT).read_only(options.is_read_only).into(),
+            address,
+            private_address: options.is_read_only.then(private).transpose()?,
+            is_closing: false.into(),
+        });
         let start = Instant::now();
         let (role, welcome) = loop {
-            match member.join(options, &address, may_shrink) {
+            match member.join(options, may_resize) {
                 Err(error) if error.code() == Code::Busy && site.is_shareable => {
                     (start.elapsed() < OPEN_PATIENCE).then(|| thread::sleep(RETRY)).ok_or(error)?;
                 }
                 joined => break joined?,
             }
         };
-        if may_shrink && welcome.capacity_bytes != options.capacity_bytes {
-            let (live, asked) =
-                (ByteSize(welcome.capacity_bytes), ByteSize(options.capacity_bytes));
+        if let Some(asked) = options.capacity_bytes.filter(|_| may_resize && !options.is_read_only)
+            && asked != welcome.capacity_bytes
+        {
+            let (live, asked) = (ByteSize(welcome.capacity_bytes), ByteSize(asked));
             tracing::warn!(
                 "{}: another process has the store open with a capacity of {live}, so {asked} is \
                  ignored; to change it, stop all of them first",
                 site.stem
             );
         }
-        let (watching, at) = (member.clone(), address.clone());
-        let options = Options { capacity_bytes: welcome.capacity_bytes, ..options.clone() };
-        let watcher = spawn("tutti-store-own", move || watching.watch(role, &options, &at))?;
+        let watching = member.clone();
+        let options = Options { capacity_bytes: Some(welcome.capacity_bytes), ..options.clone() };
+        let watcher = spawn("tutti-store-own", move || watching.watch(role, &options))?;
         Ok(Self {
+            pools: Pools::new(site, member.link.clone()),
             member,
-            pools: Pools::new(site, link),
             id: name_of(welcome),
-            address,
             process: std::process::id(),
             watcher: Mutex::new(Some(watcher)),
         })
@@ -113,7 +123,7 @@ impl SharedStore {
 
     /// What [`Lookups::attach`] takes.
     pub fn address(&self) -> &Path {
-        &self.address
+        self.member.private_address.as_ref().unwrap_or(&self.member.address)
     }
 
     /// As [`Store::register_pages`]. Choose a namespace with [`PagedCache::in_namespace`].
@@ -141,7 +151,9 @@ impl SharedStore {
         let Some(watcher) = lock(&self.watcher).take() else { return Ok(()) };
         self.pools.close();
         self.member.is_closing.store(true, Relaxed);
-        let Ok(Some(Owned { server, store })) = watcher.join() else { return Ok(()) };
+        let owned = watcher.join();
+        self.member.private_address.iter().for_each(|path| _ = fs::remove_file(path));
+        let Ok(Some(Owned { server, store })) = owned else { return Ok(()) };
         drop(server);
         store.close()
     }
@@ -149,44 +161,69 @@ impl SharedStore {
 
 impl Member {
     /// Takes the lock, or else attaches. [`Code::Busy`] is neither.
-    fn join(&self, options: &Options, address: &Path, may_shrink: bool) -> Result<(Role, Welcome)> {
-        let adjust = |index: &mut Index, capacity_bytes: &mut u64| {
-            // A process that was attached to the last owner may still write where it had reserved.
-            index.head().into_iter().for_each(|head| head.data_end = head.object.bytes);
-            if !may_shrink {
-                let sizes = index.segments.iter().map(|(_, segment)| segment.object.bytes);
-                let costs = sizes.chain([LABEL_BYTES]).map(|bytes| self.site.space.cost(bytes));
-                *capacity_bytes = costs.fold(0, u64::saturating_add).max(*capacity_bytes);
-            }
+    fn join(&self, options: &Options, may_resize: bool) -> Result<(Role, Welcome)> {
+        if let Some(private) = &self.private_address {
+            return match self.attach() {
+                Ok(attached) => Ok(attached),
+                Err(_) => self.serve(options, private, Role::Alone),
+            };
+        }
+        let existing = Options { capacity_bytes: None, ..options.clone() };
+        let serve = |options| self.serve(options, &self.address, Role::Owner);
+        let served = match serve(if may_resize { options } else { &existing }) {
+            Err(error) if error.code() == Code::NotFound && !may_resize => serve(options),
+            served => served,
         };
-        match Store::open_at(self.site.clone(), options, adjust) {
-            Ok(store) => {
-                let (owner, capacity_bytes) = (store.owner(), store.statistics()?.capacity_bytes);
-                let welcome = Welcome { id: owner.shared.id, capacity_bytes };
-                let server = Server::start(address, owner.clone())?;
-                self.link.take_over(owner);
-                Ok((Role::Owner(Box::new(Owned { server, store })), welcome))
-            }
-            Err(busy) if busy.code() == Code::Busy && self.site.is_shareable => {
-                match self.link.attach() {
-                    Ok((connection, welcome)) => Ok((Role::Attached(connection), welcome)),
-                    Err(error) if error.code() == Code::NotReady => Err(busy),
-                    Err(error) => Err(error),
-                }
-            }
-            Err(error) => Err(error),
+        match served {
+            Err(busy) if busy.code() == Code::Busy && self.site.is_shareable => self
+                .attach()
+                .map_err(|error| if error.code() == Code::NotReady { busy } else { error }),
+            served => served,
         }
     }
 
+    /// Opens the store in this process, and answers others at `address`.
+    fn serve(
+        &self,
+        options: &Options,
+        address: &Path,
+        role: fn(Box<Owned>) -> Role,
+    ) -> Result<(Role, Welcome)> {
+        let store = Store::open_at(self.site.clone(), options, Mode::Shared)?;
+        let (owner, capacity_bytes) = (store.owner(), store.statistics()?.capacity_bytes);
+        let welcome = Welcome { id: owner.shared.id, capacity_bytes };
+        let server = Server::start(address, owner.clone())?;
+        self.link.set_owner(Some(owner));
+        Ok((role(Box::new(Owned { server, store })), welcome))
+    }
+
+    fn attach(&self) -> Result<(Role, Welcome)> {
+        if !self.site.is_shareable {
+            return Err(Code::Unsupported.error("one process at a time can use this backend"));
+        }
+        let (connection, welcome) = self.link.attach()?;
+        if let Some(private) = &self.private_address {
+            let _ = fs::remove_file(private);
+            std::os::unix::fs::symlink(&self.address, private)
+                .map_err(|error| Error::io(format!("cannot make {}", private.display()), &error))?;
+        }
+        self.link.set_owner(None);
+        Ok((Role::Attached(connection), welcome))
+    }
+
     /// Joins again each time that the owner ends, until this process owns the store or closes it.
-    fn watch(&self, role: Role, options: &Options, address: &Path) -> Option<Owned> {
+    fn watch(&self, role: Role, options: &Options) -> Option<Owned> {
         let (mut role, mut is_reported) = (Some(role), false);
         loop {
             role = match role {
                 Some(Role::Owner(owned)) => return Some(*owned),
                 _ if self.is_closing.load(Relaxed) => return None,
                 Some(Role::Attached(owner)) if !owner.wait(RETRY) => Some(Role::Attached(owner)),
-                _ => match self.join(options, address, false) {
+                Some(Role::Alone(own)) => {
+                    thread::sleep(RETRY);
+                    Some(self.attach().map_or(Role::Alone(own), |(attached, _)| attached))
+                }
+                _ => match self.join(options, false) {
                     Ok((role, _)) => Some(role),
                     Err(error) => {
                         let is_passing = error.code() == Code::Busy;

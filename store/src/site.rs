@@ -1,9 +1,12 @@
 //! Where a store lives: its backend, and the names of its objects.
 
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tutti::{BackendInfo, Capability, Code, Request, Result, StorageRuntime, Target};
+use tutti_sdk::access::Access;
 
 use crate::space::Space;
 use crate::{Options, Span};
@@ -43,7 +46,7 @@ impl Site {
                  `-` and `_`"
             )));
         }
-        let (index, backend) = choose(&runtime, options.scheme.as_deref())?;
+        let (index, backend) = choose(&runtime, options)?;
         let statistics = runtime.statistics()?.swap_remove(index);
         let paths = statistics.drives.into_iter().map(|drive| PathBuf::from(drive.path));
         let directories: Vec<_> = paths.filter(|path| path.is_dir()).collect();
@@ -71,16 +74,36 @@ impl Site {
         format!("{}.{number:010}.segment", self.stem)
     }
 
-    /// The numbers of the segments that exist, in order.
-    pub(crate) fn segments(&self) -> Result<Vec<u64>> {
+    /// The size of each segment that exists, by its number.
+    pub(crate) fn segments(&self) -> Result<BTreeMap<u64, u64>> {
         let objects = self.runtime.list(&format!("{}.", self.stem))?;
         let number = |uri: &str| {
             let number = uri.strip_suffix(".segment")?.rsplit('.').next()?.parse().ok()?;
             (uri == self.segment_uri(number)).then_some(number)
         };
-        let mut numbers: Vec<_> = objects.iter().filter_map(|object| number(&object.uri)).collect();
-        numbers.sort_unstable();
-        Ok(numbers)
+        Ok(objects.iter().filter_map(|object| Some((number(&object.uri)?, object.size))).collect())
+    }
+
+    /// Takes the world's access from those of the store's files that are plain files in its
+    /// directories. Backends that keep objects in folders of their own do that themselves.
+    pub(crate) fn tighten_modes(&self, name: &str) -> Result<()> {
+        let segments = self.segments()?.into_keys().map(|number| self.segment_uri(number));
+        let uris = segments.chain([self.label_uri(), format!("{}.lock", self.stem)]);
+        let files: Vec<_> = uris.map(|uri| uri.replacen(&self.stem, name, 1)).collect();
+        for directory in &self.directories {
+            let Ok(access) = Access::of_directory(directory) else { continue };
+            let paths = files.iter().map(|file| directory.join(file));
+            let failures = paths.filter_map(|path| Some((access.tighten_at(&path).err()?, path)));
+            let failures = failures.filter(|(error, _)| error.kind() != ErrorKind::NotFound);
+            if let [(error, path), ..] = &failures.collect::<Vec<_>>()[..] {
+                tracing::warn!(
+                    "every user can read {}, and its mode cannot be changed: {error}; open the \
+                     store once as its owner",
+                    path.display()
+                );
+            }
+        }
+        Ok(())
     }
 
     /// The next value of a stored counter. One that wrapped would put new changes before old ones.
@@ -98,19 +121,54 @@ impl Site {
         Ok(Object { number, bytes: target.size()?, target })
     }
 
-    /// Makes a segment, in place of any that an earlier failure to do so left.
-    pub(crate) fn create_segment(&self, number: u64, bytes: u64) -> Result<Target> {
-        let create = || self.runtime.create(&self.segment_uri(number), bytes);
+    /// `None` if the object does not exist, or will never open again.
+    pub(crate) fn open_unless_lost(&self, uri: &str) -> Result<Option<Target>> {
+        match self.runtime.open(uri) {
+            Err(error) if error.code() == Code::NotFound => Ok(None),
+            // A passing fault looks the same, so it gets a second try.
+            Err(error) if error.code() == Code::DataLoss && self.has_every_drive() => {
+                match self.runtime.open(uri) {
+                    Err(error) if error.code() == Code::DataLoss => Ok(None),
+                    opened => opened.map(Some),
+                }
+            }
+            opened => opened.map(Some),
+        }
+    }
+
+    /// Whether a segment's name no longer leads to all of it.
+    pub(crate) fn is_lost(&self, segment: &Object) -> bool {
+        let is_whole = |target: Target| target.size().ok().is_none_or(|size| size == segment.bytes);
+        let opened = self.open_unless_lost(&self.segment_uri(segment.number));
+        opened.is_ok_and(|target| !target.is_some_and(is_whole))
+    }
+
+    /// What a backend with redundancy reports as lost may come back with a drive that is away.
+    pub(crate) fn has_every_drive(&self) -> bool {
+        let scheme = self.stem.split(':').next().unwrap_or_default();
+        match self.runtime.health(scheme) {
+            Ok(health) => health.drives.iter().all(|drive| drive.problem.is_none()),
+            Err(error) => error.code() == Code::Unsupported,
+        }
+    }
+
+    /// Makes an object, in place of any that a failure or a cleaner has left in pieces.
+    pub(crate) fn create(&self, uri: &str, bytes: u64) -> Result<Target> {
+        let create = || self.runtime.create(uri, bytes);
         match create() {
             Err(error) if error.code() == Code::AlreadyExists => {
-                self.remove_segment(number).and_then(|()| create())
+                self.remove(uri).and_then(|()| create())
             }
             created => created,
         }
     }
 
     pub(crate) fn remove_segment(&self, number: u64) -> Result<()> {
-        match self.runtime.remove(&self.segment_uri(number)) {
+        self.remove(&self.segment_uri(number))
+    }
+
+    fn remove(&self, uri: &str) -> Result<()> {
+        match self.runtime.remove(uri) {
             Err(error) if error.code() == Code::NotFound => Ok(()),
             result => result,
         }
@@ -126,10 +184,8 @@ fn is_on_tmpfs(directory: &PathBuf) -> bool {
     rustix::fs::statfs(directory).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
 }
 
-fn choose<'a>(
-    runtime: &'a StorageRuntime,
-    scheme: Option<&str>,
-) -> Result<(usize, &'a BackendInfo)> {
+fn choose<'a>(runtime: &'a StorageRuntime, options: &Options) -> Result<(usize, &'a BackendInfo)> {
+    let scheme = options.scheme.as_deref();
     let named =
         |backend: &BackendInfo| scheme.is_none_or(|s| s.eq_ignore_ascii_case(&backend.scheme));
     let found: Vec<_> =
@@ -141,8 +197,9 @@ fn choose<'a>(
             schemes.join(", ")
         )));
     };
-    let needs = [Capability::READ, Capability::WRITE, Capability::CREATE, Capability::LIST];
-    match needs.into_iter().find(|&capability| !backend.supports(capability)) {
+    let needs = [Capability::READ, Capability::LIST, Capability::WRITE, Capability::CREATE];
+    let needs = &needs[..if options.is_read_only { 2 } else { 4 }];
+    match needs.iter().find(|&&capability| !backend.supports(capability)) {
         None => Ok((index, backend)),
         Some(capability) => Err(Code::Unsupported.error(format!(
             "a store needs `{capability}`, which the backend `{}` lacks; use another backend",

@@ -6,21 +6,23 @@ use super::{StoreId, take};
 use crate::crc;
 
 const MAGIC: [u8; 8] = *b"TUTTI-KV";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 pub(crate) const SLOT_BYTES: usize = 16 << 10;
 pub(crate) const LABEL_BYTES: u64 = 2 * SLOT_BYTES as u64;
 /// `magic, version: u32, crc of the version and the rest of the slot: u32`. No version may change
 /// this or the slots, so that damage is told from a version that is not known.
 const HEAD_BYTES: usize = 16;
-/// What fits after `generation: u64, id, marks: u32`.
-const MARKS_MAX: usize = (SLOT_BYTES - HEAD_BYTES - 28) / 12;
 
-/// Says that this many of a segment's pages were durable, and that they replace or delete values.
-/// If they are gone, older values may be stale.
+/// What the label knows of one segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Mark {
+pub(crate) struct Listing {
     pub(crate) segment: u64,
-    pub(crate) pages: u32,
+    /// How many pages the last open found in its journal, if the segment is older than that open.
+    /// The next page counts only if it has the label's salt, so pages that were misread stay lost.
+    pub(crate) pages_at_open: Option<u32>,
+    /// This many pages were durable, and they hold every entry that replaces or deletes a value.
+    /// If they are gone, values in older segments may be stale.
+    pub(crate) marked_pages: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,8 +30,14 @@ pub(crate) struct Label {
     /// The higher one wins. Its lowest bit is its slot.
     pub(crate) generation: u64,
     pub(crate) id: StoreId,
+    /// The last one that was given. Version 1 has none.
+    pub(crate) capacity_bytes: Option<u64>,
+    /// Random and odd. Each open that may write chooses its own.
+    pub(crate) salt: u32,
+    /// A segment with a lower number is part of the store only if it is listed.
+    pub(crate) next_segment: u64,
     /// Oldest first.
-    pub(crate) marks: Vec<Mark>,
+    pub(crate) listings: Vec<Listing>,
 }
 
 /// The version and the body of a slot that is intact.
@@ -40,17 +48,42 @@ fn open_slot(slot: &[u8]) -> Option<(u32, &[u8])> {
 }
 
 impl Label {
+    pub(crate) fn new(id: StoreId) -> Self {
+        Self { generation: 0, id, capacity_bytes: None, salt: 0, next_segment: 0, listings: vec![] }
+    }
+
     pub(crate) fn offset(&self) -> u64 {
         self.generation % 2 * SLOT_BYTES as u64
     }
 
+    pub(crate) fn listing(&self, segment: u64) -> Option<&Listing> {
+        let found = self.listings.binary_search_by_key(&segment, |listing| listing.segment);
+        found.ok().map(|index| &self.listings[index])
+    }
+
+    pub(crate) fn marked_pages(&self, segment: u64) -> u32 {
+        self.listing(segment).map_or(0, |listing| listing.marked_pages)
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let marks = &self.marks[self.marks.len().saturating_sub(MARKS_MAX)..];
         let mut rest = [&self.generation.to_le_bytes()[..], &self.id.0].concat();
-        rest.extend((marks.len() as u32).to_le_bytes());
-        for mark in marks {
-            rest.extend(mark.segment.to_le_bytes());
-            rest.extend(mark.pages.to_le_bytes());
+        rest.extend(self.capacity_bytes.unwrap_or(0).to_le_bytes());
+        rest.extend(self.salt.to_le_bytes());
+        rest.extend(self.next_segment.to_le_bytes());
+        // The newest go first. Should the oldest not fit, the next open evicts them, which is safe.
+        let mut later = self.next_segment;
+        for listing in self.listings.iter().rev() {
+            let mut bytes = Vec::new();
+            let pages = listing.pages_at_open.map_or(0, |pages| u64::from(pages) + 1);
+            for number in [later.wrapping_sub(listing.segment), pages, listing.marked_pages.into()]
+            {
+                leb128::write::unsigned(&mut bytes, number).expect("a vector takes any write");
+            }
+            if rest.len() + bytes.len() > SLOT_BYTES - HEAD_BYTES {
+                break;
+            }
+            rest.extend(bytes);
+            later = listing.segment;
         }
         rest.resize(SLOT_BYTES - HEAD_BYTES, 0);
         let crc = crc::of(&[&VERSION.to_le_bytes(), &rest]);
@@ -64,10 +97,12 @@ impl Label {
             unwritten |= slot.iter().all(|&byte| byte == 0);
             match open_slot(slot) {
                 None => {}
-                Some((VERSION, body)) => intact.extend(Self::decode_body(body)),
+                Some((version @ 1..=VERSION, body)) => {
+                    intact.extend(Self::decode_body(version, body));
+                }
                 Some((version, _)) => {
                     return Err(Code::Unsupported.error(format!(
-                        "the store has format {version}, and this release knows only {VERSION}; \
+                        "the store has format {version}, and this release knows 1 to {VERSION}; \
                          upgrade, or use another directory or name"
                     )));
                 }
@@ -82,13 +117,47 @@ impl Label {
         Ok(intact.into_iter().max_by_key(|label| label.generation))
     }
 
-    fn decode_body(mut bytes: &[u8]) -> Option<Self> {
+    fn decode_body(version: u32, mut bytes: &[u8]) -> Option<Self> {
         let generation = u64::from_le_bytes(take(&mut bytes)?);
-        let id = StoreId(take(&mut bytes)?);
-        let marks = (0..u32::from_le_bytes(take(&mut bytes)?)).map(|_| {
-            let segment = u64::from_le_bytes(take(&mut bytes)?);
-            Some(Mark { segment, pages: u32::from_le_bytes(take(&mut bytes)?) })
-        });
-        Some(Self { generation, id, marks: marks.collect::<Option<_>>()? })
+        let mut label = Self { generation, ..Self::new(StoreId(take(&mut bytes)?)) };
+        if version == 1 {
+            for _ in 0..u32::from_le_bytes(take(&mut bytes)?) {
+                let segment = u64::from_le_bytes(take(&mut bytes)?);
+                let marked_pages = u32::from_le_bytes(take(&mut bytes)?);
+                label.listings.push(Listing { segment, pages_at_open: None, marked_pages });
+            }
+            return Some(label);
+        }
+        label.capacity_bytes = Some(u64::from_le_bytes(take(&mut bytes)?)).filter(|&n| n != 0);
+        label.salt = u32::from_le_bytes(take(&mut bytes)?);
+        label.next_segment = u64::from_le_bytes(take(&mut bytes)?);
+        let (mut segment, mut next) =
+            (label.next_segment, || leb128::read::unsigned(&mut bytes).ok());
+        while let Some(step @ 1..) = next() {
+            segment = segment.checked_sub(step)?;
+            let pages_at_open = u32::try_from(next()?).ok()?.checked_sub(1);
+            let marked_pages = next()?.try_into().ok()?;
+            label.listings.push(Listing { segment, pages_at_open, marked_pages });
+        }
+        label.listings.reverse();
+        Some(label)
+    }
+}
+
+#[test]
+fn a_label_that_overflows_lists_its_newest_segments() {
+    let listing = |segment: u64| Listing {
+        segment,
+        pages_at_open: segment.is_multiple_of(2).then_some(1 << 19),
+        marked_pages: 1 << 19,
+    };
+    for (count, kept) in [(0, 0), (2300, 2300), (5000, 2720)] {
+        let listings: Vec<_> = (1..=count).map(listing).collect();
+        let (capacity_bytes, next_segment) = (Some(1 << 40), count + 1);
+        let new = Label::new(StoreId([7; 16]));
+        let mut label = Label { capacity_bytes, salt: 9, next_segment, listings, ..new };
+        let decoded = Label::decode(&label.encode()).unwrap().unwrap();
+        label.listings.drain(..(count - kept) as usize);
+        assert!(decoded == label, "{} of {count}", decoded.listings.len());
     }
 }

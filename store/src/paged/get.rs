@@ -107,9 +107,8 @@ impl Task {
                 let results = found.read(pool, staging, values, step, &mut runs);
                 let results = results.unwrap_or_else(|error| vec![Err(error); values.len()]);
                 let judge = |(value, result): (&Value, Result<()>)| {
-                    let Value { key, ref object, offset, .. } = *value;
-                    let failed = |error| found.judge(pool, key, object, offset, error);
-                    (key, result.map_or_else(failed, |()| Ok(true)))
+                    let failed = |error| found.judge(pool, value.key, error);
+                    (value.key, result.map_or_else(failed, |()| Ok(true)))
                 };
                 let results = values.iter().zip(results).map(judge).collect();
                 return Some(Checked { found, step, results, runs });
@@ -175,9 +174,7 @@ impl Found {
                         found.values.push(Value { key, object, offset, checksums })
                     }
                     Ok(None) => settled.push((key, Ok(false))),
-                    Err(error) => {
-                        settled.push((key, found.judge(pool, key, &object, offset, error)))
-                    }
+                    Err(error) => settled.push((key, found.judge(pool, key, error))),
                 },
             }
         }
@@ -248,22 +245,14 @@ impl Found {
         Ok(results)
     }
 
-    /// A damaged value is dropped and is a miss. Any other failure is the key's result.
-    fn judge(
-        &self,
-        pool: &Pool,
-        key: usize,
-        object: &Object,
-        offset: u64,
-        error: Error,
-    ) -> Result<bool> {
+    /// A value that fails its checks is a miss. Any other failure is the key's result.
+    fn judge(&self, pool: &Pool, key: usize, error: Error) -> Result<bool> {
         if !entries::is_damage(&error) {
             return Err(self.warn(pool, error));
         }
         let keys = Keys::new(&self.job.work.namespace, &self.job.work.keys[key..=key]);
-        let (segment, cause) = (object.number, error.message().into());
         // If the owner has gone, the next get finds the damage again.
-        let _ = pool.link.tell(protocol::Request::Discard { keys, segment, offset, cause });
+        let _ = pool.link.tell(protocol::Request::Verify(keys));
         Ok(false)
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tutti::{Code, Error, Result};
 
 use super::{Connection, Counts, Owner, Reply, Request, Session, Welcome};
-use crate::shared::lock;
+use crate::shared::{lock, read_only};
 use crate::site::{Object, Site};
 
 const IDLE_CONNECTIONS_MAX: usize = 16;
@@ -18,6 +18,7 @@ pub(crate) struct Link {
     owner: Mutex<Option<Owner>>,
     address: PathBuf,
     timeout: Duration,
+    is_read_only: bool,
     idle: Mutex<Vec<Connection>>,
 }
 
@@ -42,11 +43,23 @@ impl Link {
 
     /// To whoever listens at `address`. A reply that takes longer than `timeout` is a failure.
     pub(crate) fn at(address: PathBuf, timeout: Duration) -> Self {
-        Self { owner: Mutex::default(), address, timeout, idle: Mutex::default() }
+        Self {
+            owner: Mutex::default(),
+            address,
+            timeout,
+            is_read_only: false,
+            idle: Mutex::default(),
+        }
     }
 
-    pub(crate) fn take_over(&self, owner: Owner) {
-        *lock(&self.owner) = Some(owner);
+    /// Then it refuses changes itself, as the owner may be one that takes them.
+    pub(crate) fn read_only(self, is_read_only: bool) -> Self {
+        Self { is_read_only, ..self }
+    }
+
+    /// Later sessions are with `owner` in this process or, with none, go through the socket.
+    pub(crate) fn set_owner(&self, owner: Option<Owner>) {
+        *lock(&self.owner) = owner;
         lock(&self.idle).clear();
     }
 
@@ -61,6 +74,11 @@ impl Link {
 
     /// Starts a session with `request`.
     pub(crate) fn start(self: &Arc<Self>, request: Request) -> Result<(Channel, Reply)> {
+        if self.is_read_only
+            && matches!(request, Request::Reserve { .. } | Request::Delete(_) | Request::Clear(_))
+        {
+            return Err(read_only());
+        }
         let owner = lock(&self.owner).clone();
         // An idle connection has something to read only if its owner has gone.
         let mut idle = std::iter::from_fn(|| lock(&self.idle).pop());
@@ -96,7 +114,10 @@ impl Link {
             }
             ErrorKind::Unsupported => (Code::Unsupported, "run the same release in both"),
             ErrorKind::InvalidInput => (Code::OutOfRange, "pass fewer keys"),
-            ErrorKind::PermissionDenied => (Code::InvalidArgument, "run both as the same user"),
+            ErrorKind::PermissionDenied => (
+                Code::PermissionDenied,
+                "run both as one user, or in a group that may write to the directory",
+            ),
             _ => (Code::NotReady, "try again once another process has taken over"),
         };
         let address = self.address.display();

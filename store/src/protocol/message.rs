@@ -29,13 +29,8 @@ pub(crate) enum Request {
     Contains(Keys),
     /// Where values are. It holds their segments, which stay readable even if they are evicted.
     Locate(Keys),
-    /// Deletes a value that failed its checks, if it is still at this offset of this segment.
-    Discard {
-        keys: Keys,
-        segment: u64,
-        offset: u64,
-        cause: String,
-    },
+    /// Has the owner read values that failed a get's checks, and drop those that are damaged.
+    Verify(Keys),
     /// Asks for places, in one segment, for the first values. It holds them.
     Reserve {
         keys: Keys,

@@ -1,42 +1,76 @@
 //! The owner's socket, with a thread for each connection.
 
+use std::fs::Metadata;
 use std::io;
 use std::net::Shutdown;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tutti::{Error, Result};
 
 use super::{Connection, Owner, Request, Session, socket};
-use crate::shared::spawn;
+use crate::shared::{lock, spawn};
 
 /// How long a silent client, such as a stopped one, may keep eviction waiting.
 const HOLD_MAX: Duration = Duration::from_secs(60);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// How often the owner looks for its socket's file, which a cleaner may have removed.
+const SOCKET_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Dropping it ends every session.
 pub(crate) struct Server {
-    path: PathBuf,
-    listener: Arc<UnixListener>,
+    socket: Arc<Socket>,
     thread: Option<JoinHandle<()>>,
+}
+
+struct Socket {
+    path: PathBuf,
+    /// With the inode of its file. `None` once the server is stopping.
+    listener: Mutex<Option<(Arc<UnixListener>, u64)>>,
 }
 
 impl Server {
     pub(crate) fn start(path: &Path, owner: Owner) -> Result<Self> {
         let failed = |error| Error::io(format!("cannot listen at {}", path.display()), &error);
-        let listener = Arc::new(socket::listen(path).map_err(failed)?);
-        let accepting = listener.clone();
+        let listener = Mutex::new(Some(listen(path).map_err(failed)?));
+        let socket = Arc::new(Socket { path: path.into(), listener });
+        let accepting = socket.clone();
         let thread = Some(spawn("tutti-store-srv", move || accept(&accepting, &owner))?);
-        Ok(Self { path: path.into(), listener, thread })
+        Ok(Self { socket, thread })
     }
 }
 
-fn accept(listener: &UnixListener, owner: &Owner) {
+fn listen(path: &Path) -> io::Result<(Arc<UnixListener>, u64)> {
+    Ok((socket::listen(path)?.into(), path.symlink_metadata()?.ino()))
+}
+
+impl Socket {
+    /// The listener, once it has a connection waiting. `None` if the server is stopping.
+    fn wait(&self, owner: &Owner) -> Option<Arc<UnixListener>> {
+        loop {
+            let listener = lock(&self.listener).as_ref()?.0.clone();
+            if socket::wait_for(&listener, SOCKET_CHECK_PERIOD) {
+                return Some(listener);
+            }
+            let mut current = lock(&self.listener);
+            if current.is_some()
+                && self.path.symlink_metadata().is_err()
+                && owner.shared.open_state().is_ok()
+                && let Ok(new) = listen(&self.path)
+            {
+                *current = Some(new);
+            }
+        }
+    }
+}
+
+fn accept(socket: &Socket, owner: &Owner) {
     let mut clients: Vec<(UnixStream, JoinHandle<()>)> = Vec::new();
-    loop {
+    while let Some(listener) = socket.wait(owner) {
         let accepted = listener.accept();
         clients.retain(|(_, thread)| !thread.is_finished());
         match accepted.and_then(|(stream, _)| Ok((stream.try_clone()?, Connection(stream)))) {
@@ -76,8 +110,13 @@ fn serve(connection: &mut Connection, mut session: Session) -> io::Result<()> {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        if let Some((listener, inode)) = lock(&self.socket.listener).take() {
+            let is_ours = |found: Metadata| !found.is_symlink() && found.ino() == inode;
+            if self.socket.path.symlink_metadata().is_ok_and(is_ours) {
+                let _ = std::fs::remove_file(&self.socket.path);
+            }
+            let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
+        }
         drop(self.thread.take().map(JoinHandle::join));
     }
 }

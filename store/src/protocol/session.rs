@@ -94,21 +94,15 @@ impl Session {
                     *total = total.saturating_add(more);
                 }
             }
-            Request::Discard { keys, segment, offset, cause } => {
-                for hash in self.hashes(&keys)?.1 {
-                    shared.drop_damaged(hash, segment, &cause, |index| {
-                        let (found, record) = index.at(index.find(hash)?);
-                        (found.object.number == segment && record.offset == offset)
-                            .then_some(offset)
-                    });
-                }
+            Request::Verify(keys) => {
+                self.hashes(&keys)?.1.into_iter().for_each(|hash| shared.drop_if_damaged(hash));
             }
             Request::Delete(keys) => {
                 let hashes = self.hashes(&keys)?.1;
-                shared.delete_for_caller(&mut *shared.open_state()?, &hashes);
+                shared.delete_for_caller(&mut *shared.writable_state()?, &hashes);
             }
             Request::Clear(namespace) => {
-                let mut state = shared.open_state()?;
+                let mut state = shared.writable_state()?;
                 let hashes = state.index.in_namespace(&shared.id.prefix(&namespace));
                 shared.delete_for_caller(&mut state, &hashes);
             }
@@ -164,7 +158,7 @@ impl Session {
         let longest = keys.keys.iter().map(Vec::len).max().unwrap_or(0);
         budget.check_storable(prefix.len() + longest, sizes.clone())?;
         let (bytes, parts, mut items) = (sizes.sum(), part_bytes.len(), VecDeque::new());
-        let mut state = shared.open_state()?;
+        let mut state = shared.writable_state()?;
         for (index, (key, hash)) in keys.keys.iter().zip(hashes).enumerate() {
             if replace || !state.index.is_taken(hash) {
                 let key = [&prefix[..], key].concat();

@@ -5,15 +5,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tutti_sdk::access::{Access, NEW_FILE_MODE};
 
 use super::message::VERSION;
 
@@ -34,17 +35,27 @@ fn short_path(path: &Path) -> io::Result<(File, String)> {
 pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
     let (_directory, short) = short_path(path.parent().unwrap_or(path))?;
     let temporary = format!("{short}/.{:016x}.sock", getrandom::u64().map_err(io::Error::other)?);
-    let listener = UnixListener::bind(&temporary)?;
-    fs::rename(&temporary, path).inspect_err(|_| _ = fs::remove_file(&temporary))?;
-    Ok(listener)
+    let socket = new_socket()?;
+    // Its file gets this mode, so no other user can connect before the directory's group is let in.
+    rustix::fs::fchmod(&socket, Mode::from_raw_mode(NEW_FILE_MODE))?;
+    net::bind(&socket, &SocketAddrUnix::new(&temporary)?)?;
+    let finish = || {
+        net::listen(&socket, -1)?;
+        Access::of_directory(short.as_ref())?.grant_at(temporary.as_ref())?;
+        fs::rename(&temporary, path)
+    };
+    finish().inspect_err(|_| _ = fs::remove_file(&temporary))?;
+    Ok(socket.into())
+}
+
+fn new_socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?)
 }
 
 impl Connection {
     pub(super) fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
         let (_file, short) = short_path(path)?;
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let mut connection = Self(socket.into());
+        let mut connection = Self(new_socket()?.into());
         // This bounds the connect too, which blocks once a stopped owner's backlog is full.
         connection.set_timeout(Some(timeout))?;
         net::connect(&connection.0, &SocketAddrUnix::new(short)?)?;
@@ -84,10 +95,15 @@ impl Connection {
 
     /// Waits until there is something to receive, or the other side has gone. `false` is a timeout.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        let mut wanted = [rustix::event::PollFd::new(&self.0, rustix::event::PollFlags::IN)];
-        let timeout = timeout.try_into().ok();
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)
+        wait_for(&self.0, timeout)
     }
+}
+
+/// Waits until a socket has something to give, or has been shut down. `false` is a timeout.
+pub(super) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
+    let mut wanted = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
+    let timeout = timeout.try_into().ok();
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)
 }
 
 fn check_length(bytes: usize) -> io::Result<u32> {

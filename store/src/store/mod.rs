@@ -1,26 +1,25 @@
 //! [`Store`]: its life cycle and index here, and puts and gets in the modules below.
 
 mod get;
+mod open;
 mod put;
 
-use std::sync::{Arc, Condvar, Mutex};
+use std::fmt;
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::{fmt, process};
 
-use tutti::{ByteSize, Code, Result, StorageRuntime};
+pub(crate) use open::Mode;
+use tutti::{Code, Result, StorageRuntime};
 
-use crate::finisher::Finisher;
 use crate::format::entry::KEY_BYTES_MAX;
 use crate::format::{KeyHash, Prefix};
-use crate::index::Index;
 use crate::lock::Lock;
 use crate::paged::Pools;
-use crate::protocol::{Link, Owner};
-use crate::shared::{Shared, State, check_process, lock, spawn};
+use crate::protocol::Owner;
+use crate::shared::{Shared, check_process, lock};
 use crate::site::Site;
-use crate::space::Filesystems;
-use crate::write::{Budget, Writer};
-use crate::{Layer, Options, PagedCache, Statistics, Value, recover};
+use crate::write::Budget;
+use crate::{Layer, Options, PagedCache, Statistics, Value};
 
 /// Values by key, within a capacity. Keys are 1 to 1024 bytes.
 ///
@@ -41,9 +40,10 @@ pub struct Store {
 }
 
 struct Running {
-    writer: JoinHandle<Result<()>>,
+    /// `None` if the store is read-only.
+    writer: Option<JoinHandle<Result<()>>>,
     finisher: JoinHandle<()>,
-    _lock: Lock,
+    _lock: Arc<Mutex<Lock>>,
 }
 
 impl Store {
@@ -51,54 +51,7 @@ impl Store {
     ///
     /// The memory of its values must come from `runtime`.
     pub fn open(runtime: Arc<StorageRuntime>, options: &Options) -> Result<Self> {
-        Self::open_at(Site::new(runtime, options)?, options, |_, _| {})
-    }
-
-    /// `adjust` may change the index and the capacity once the journals have been read.
-    pub(crate) fn open_at(
-        site: Site,
-        options: &Options,
-        adjust: impl FnOnce(&mut Index, &mut u64),
-    ) -> Result<Self> {
-        let drives = Filesystems::of(&site.directories);
-        // A capacity that cannot work is refused before the lock or the label is made.
-        Budget::new(options.capacity_bytes, site.space.clone(), drives)?;
-        let mut lock =
-            Lock::take(&site, &options.name).map_err(|error| error.context(&site.stem))?;
-        let (label_target, label) = recover::label(&site)?;
-        lock.take_by_id(&site, label.id).map_err(|error| error.context(&site.stem))?;
-        let (mut index, next_segment) = recover::index(&site, &label)?;
-        let mut capacity_bytes = options.capacity_bytes;
-        adjust(&mut index, &mut capacity_bytes);
-        let budget = Budget::new(capacity_bytes, site.space.clone(), drives)?;
-        let counts = Statistics { capacity_bytes, ..Statistics::default() };
-        let state = Mutex::new(State { index, counts, ..State::default() });
-        let (finisher, finisher_thread) = Finisher::start()?;
-        let (id, work, progress) = (label.id, Condvar::new(), Condvar::new());
-        let shared = Arc::new(Shared { site, id, finisher, state, work, progress });
-        let writer =
-            Writer::new(shared.clone(), budget.clone(), (label_target, label), next_segment)?;
-        let missing = capacity_bytes.saturating_sub(shared.state().counts.used_bytes);
-        if let Some(drives) = drives.filter(|drives| drives.free_bytes < missing) {
-            tracing::warn!(
-                "{}: the capacity is {}, and the drives have only {} free, so the store will fill \
-                 them; lower the capacity, or make room",
-                shared.site.stem,
-                ByteSize(capacity_bytes),
-                ByteSize(drives.free_bytes)
-            );
-        }
-        let writer = spawn("tutti-store", move || writer.run())?;
-        let link = Link::here(Owner { shared: shared.clone(), budget: budget.clone() });
-        Ok(Self {
-            pools: Pools::new(shared.site.clone(), link.into()),
-            shared,
-            options: options.clone(),
-            prefix: id.prefix(&options.namespace),
-            budget,
-            process: process::id(),
-            running: Mutex::new(Some(Running { writer, finisher: finisher_thread, _lock: lock })),
-        })
+        Self::open_at(Site::new(runtime, options)?, options, Mode::Alone)
     }
 
     /// Describes a paged cache, so that its blocks can be moved by their numbers.
@@ -132,7 +85,7 @@ impl Store {
     /// Makes keys absent, and says whether each was present. It does no I/O.
     pub fn delete(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let hashes = self.hashes(keys)?;
-        Ok(self.shared.delete_for_caller(&mut *self.shared.open_state()?, &hashes))
+        Ok(self.shared.delete_for_caller(&mut *self.shared.writable_state()?, &hashes))
     }
 
     /// Waits for the puts submitted so far, and makes them and all deletes survive a power cut.
@@ -165,8 +118,8 @@ impl Store {
         self.shared.state().is_closing = true;
         self.shared.work.notify_one();
         self.shared.progress.notify_all();
-        let flushed = writer.join();
-        // Only after a panic of the writer can any I/O be left.
+        let flushed = writer.map_or(Ok(Ok(())), JoinHandle::join);
+        // Any I/O that is left is of a read-only store, or of a writer that panicked.
         let mut state = self.shared.wait_until(|state| {
             state.reads == 0 && state.index.segments.iter().all(|(_, s)| s.promised_pages == 0)
         });

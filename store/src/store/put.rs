@@ -49,6 +49,7 @@ impl Store {
         waits: bool,
     ) -> Result<Pending<()>> {
         let hashes = self.hashes(keys)?;
+        self.shared.check_writable()?;
         let keys: Vec<_> = keys.iter().map(|key| [&self.prefix, key.as_ref()].concat()).collect();
         let storable = |index: usize| self.check_storable(&keys[index], &values[index]);
         check_values(&self.shared.site.runtime, keys.len(), &values, launcher.is_some(), storable)?;

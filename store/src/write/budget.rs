@@ -15,11 +15,14 @@ pub(super) const SPARE_PAGES: u32 = 1;
 
 #[derive(Clone)]
 pub(crate) struct Budget {
-    pub(super) capacity_bytes: u64,
-    pub(super) label_cost: u64,
+    pub(crate) capacity_bytes: u64,
     space: Space,
     /// The size of a segment of small values.
-    usual_bytes: u64,
+    pub(super) usual_bytes: u64,
+    /// Segments of this size are few enough for the label to list them all.
+    listable_bytes: u64,
+    /// The cost of the smallest object, which is about what the backend adds to each.
+    overhead_bytes: u64,
     /// The size of one segment that takes the whole capacity.
     pub(super) whole_bytes: u64,
 }
@@ -31,14 +34,18 @@ pub(super) fn room(value_bytes: u64, entry_bytes: usize) -> u64 {
 }
 
 impl Budget {
+    /// The smallest capacity that a backend allows.
+    pub(crate) fn capacity_bytes_min(space: &Space) -> u64 {
+        let segments = space.cost(space.round_up(SEGMENT_BYTES_MIN)).saturating_mul(4);
+        segments.saturating_add(space.cost(LABEL_BYTES))
+    }
+
     pub(crate) fn new(
         capacity_bytes: u64,
         space: Space,
         drives: Option<Filesystems>,
     ) -> Result<Self> {
-        let label_cost = space.cost(LABEL_BYTES);
-        let least = space.cost(space.round_up(SEGMENT_BYTES_MIN)).saturating_mul(4);
-        let least = least.saturating_add(label_cost);
+        let (label_cost, least) = (space.cost(LABEL_BYTES), Self::capacity_bytes_min(&space));
         if !(least..=CAPACITY_BYTES_MAX).contains(&capacity_bytes) {
             return Err(Code::InvalidArgument.error(format!(
                 "a store on this backend cannot have a capacity of {capacity_bytes} bytes; give it \
@@ -58,7 +65,8 @@ impl Budget {
         {
             usual_bytes *= 2;
         }
-        Ok(Self { capacity_bytes, label_cost, space, usual_bytes, whole_bytes })
+        let (listable_bytes, overhead_bytes) = (reach / 2048, space.cost(space.round_up(1)));
+        Ok(Self { capacity_bytes, space, usual_bytes, listable_bytes, overhead_bytes, whole_bytes })
     }
 
     /// Whether a value can be stored whose parts have these sizes.
@@ -88,13 +96,29 @@ impl Budget {
         )))
     }
 
-    /// The size of a new segment whose first value is this one.
+    /// The size of a new segment whose first value takes `each` of [`room`]. Where the backend allows,
+    /// it has at most `slack_bytes` more. `last_each` is for the first value of the segment before.
     ///
     /// Values of one size are the rule, so it is cut to hold a whole number of them.
-    pub(super) fn segment_bytes(&self, value_bytes: u64, entry_bytes: usize) -> u64 {
-        let (usual, each) = (self.usual_bytes, room(value_bytes, entry_bytes));
-        let bytes = if each <= usual / 32 { usual } else { (usual / each).max(1) * each };
-        self.space.round_up(bytes).min(self.whole_bytes)
+    pub(super) fn segment_bytes(&self, each: u64, slack_bytes: u64, last_each: u64) -> u64 {
+        let mut most =
+            each.saturating_add(slack_bytes).min(self.usual_bytes).max(SEGMENT_BYTES_MIN);
+        // A fitted segment wastes about half the overhead on each value, and a roomy one about half
+        // a value. Striping and parity can make the first the greater.
+        let largest = each.max(last_each);
+        let roomy = largest.saturating_mul(8).min(self.whole_bytes / 16);
+        if self.overhead_bytes > SEGMENT_BYTES_MIN / 8
+            && u128::from(largest).pow(2) < u128::from(self.overhead_bytes) * u128::from(roomy)
+        {
+            most = most.max(roomy);
+        }
+        let bytes = if each <= most / 32 { most } else { (most / each).max(1) * each };
+        self.fitted_bytes(bytes.max(self.listable_bytes.next_multiple_of(each)))
+    }
+
+    /// The size of a segment that is to hold `bytes` and no more.
+    pub(super) fn fitted_bytes(&self, bytes: u64) -> u64 {
+        self.space.round_up(bytes.max(self.listable_bytes)).min(self.whole_bytes)
     }
 
     /// The most that eviction copies forward before puts have paid for more.

@@ -71,12 +71,12 @@ impl Item {
         entry::encoded_bytes(self.key.len(), self.parts)
     }
 
-    fn alignment(&self) -> u64 {
+    pub(super) fn alignment(bytes: u64, origin: Origin) -> u64 {
         // Reserved values are written one by one, so no two may share a block.
-        let is_packed = self.bytes < PACKED_BYTES_MAX
-            && !self.bytes.is_multiple_of(BLOCK_BYTES)
-            && self.origin != Origin::Reservation;
-        if is_packed || self.bytes == 0 { PACKED_ALIGNMENT } else { BLOCK_BYTES }
+        let is_packed = bytes < PACKED_BYTES_MAX
+            && !bytes.is_multiple_of(BLOCK_BYTES)
+            && origin != Origin::Reservation;
+        if is_packed || bytes == 0 { PACKED_ALIGNMENT } else { BLOCK_BYTES }
     }
 
     pub(super) fn count(&self, counts: &mut Statistics, is_stored: bool) {
@@ -141,7 +141,7 @@ impl Group {
         }
         let (mut placed, mut end, mut entry_bytes, mut weight) = (Vec::new(), start, 0, 0);
         while let Some(item) = put.items.front() {
-            let offset = end.next_multiple_of(item.alignment());
+            let offset = end.next_multiple_of(Item::alignment(item.bytes, item.origin));
             let pages = page::count(entry_bytes + item.entry_bytes());
             if weight >= limit_bytes || !head.fits(blocks(offset + item.bytes), pages + spare) {
                 break;
@@ -237,6 +237,7 @@ impl Drop for Group {
                 state.index.publish(self.segment, &entry, position);
             }
             item.count(&mut state.counts, result.is_ok());
+            result.as_ref().err().inspect(|error| self.shared.suspect_loss(&mut state, error));
             self.promise.set(item.index, result.as_ref().map(drop).map_err(Clone::clone));
         }
         state.index.segments[self.segment].promised_pages -= self.promised_pages;

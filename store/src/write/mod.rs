@@ -3,33 +3,39 @@
 //! It may block, to make room or to flush. Gets never wait for it.
 
 mod budget;
-mod evict;
 mod group;
+mod losses;
 mod removal;
+mod rescue;
+mod room;
 mod sync;
 mod transfers;
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 pub(crate) use budget::Budget;
 pub(crate) use group::{Group, Item, Origin};
+use losses::Scope;
 use removal::Removal;
-use tutti::{Error, Result, Target};
+use tutti::{Error, Result};
 
 use crate::Statistics;
 use crate::format::KeyHash;
 use crate::format::label::Label;
+use crate::label::LabelFile;
+use crate::lock::Lock;
 use crate::pending::Promise;
 use crate::shared::Shared;
-use crate::site::Object;
 
 /// How long an entry may wait for others to share its journal page.
 const JOURNAL_DELAY: Duration = Duration::from_millis(200);
 /// How long the journal may stay unflushed, where a kill would lose it.
 const FLUSH_DELAY: Duration = Duration::from_secs(5);
+/// How often the store looks for all its files, even when it is idle.
+const LISTING_PERIOD: Duration = Duration::from_secs(5);
 /// Enough writes in flight to keep several drives busy.
 const WINDOW_BYTES: u64 = 64 << 20;
 /// The most that one batch of writes carries, unless it is one value.
@@ -56,9 +62,21 @@ pub(crate) struct Put {
 pub(crate) struct Writer {
     shared: Arc<Shared>,
     budget: Budget,
-    label: Label,
-    label_target: Target,
+    lock: Arc<Mutex<Lock>>,
+    label: LabelFile,
     next_segment: u64,
+    /// How much a new segment could risk leaving empty, when the head was made.
+    slack_bytes: u64,
+    /// The room that the head's first value needed.
+    first_room_bytes: u64,
+    /// When the backend last listed the segments.
+    listed_at: Instant,
+    /// The head's number and the end of its values, when its file was last seen.
+    seen_head: (u64, u64),
+    /// The label still lists a segment whose file has been removed.
+    has_lost_segments: bool,
+    /// Set once another writer has taken over. Nothing may be written after that.
+    displaced: Option<Error>,
     /// Tombstones that have no place yet. Nothing later is logged until they have.
     owed: Vec<KeyHash>,
     removal: Removal,
@@ -73,32 +91,42 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// Evicts what a smaller capacity than the last has no room for.
+    /// Evicts what a smaller capacity than the last has no room for, and records this open in the
+    /// label, with its `salt` and the capacity that it was given.
     pub(crate) fn new(
         shared: Arc<Shared>,
         budget: Budget,
-        (label_target, label): (Target, Label),
+        (lock, label): (Arc<Mutex<Lock>>, LabelFile),
         next_segment: u64,
+        (salt, capacity_bytes): (u32, Option<u64>),
     ) -> Result<Self> {
-        let mut state = shared.state();
-        let objects = state.index.segments.iter().map(|(_, segment)| &*segment.object);
-        let cost = |object: &Object| shared.site.space.cost(object.bytes);
-        state.counts.used_bytes = objects.map(cost).fold(budget.label_cost, u64::saturating_add);
-        drop(state);
+        let head = shared.state().index.head().map(|head| (head.object.number, head.data_end));
         let mut writer = Self {
             removal: Removal::new(shared.clone()),
             shared,
             rescue_bytes: budget.rescue_bytes_max(),
+            slack_bytes: budget.usual_bytes,
+            first_room_bytes: 0,
             budget,
+            lock,
             label,
-            label_target,
             next_segment,
+            listed_at: Instant::now(),
+            seen_head: head.unwrap_or_default(),
+            has_lost_segments: false,
+            displaced: None,
             owed: Vec::new(),
             full_since: None,
             unflushed_since: None,
             is_failing: false,
         };
-        writer.evict_for(0)?;
+        writer.evict_excess()?;
+        let old = &writer.label.label;
+        let label = writer.list_segments(|segment| old.marked_pages(segment.object.number));
+        writer.label.stage(Label { salt, capacity_bytes, ..label });
+        // A store on a full or failing drive still opens. The first change tries this again.
+        let stored = writer.label.ensure_stored(&writer.shared.site);
+        writer.report("cannot write the label", stored.err().as_ref());
         if let keys @ 1.. = writer.shared.state().counts.evictions {
             tracing::warn!(
                 "{}: evicted {keys} values to fit a smaller capacity",
@@ -127,7 +155,7 @@ impl Writer {
 
     fn next_job(&mut self) -> Option<Job> {
         loop {
-            self.commit_if_due();
+            self.do_what_is_due();
             let mut state = self.shared.state();
             if let Some(job) = state.queue.pop_front() {
                 return Some(job);
@@ -138,7 +166,9 @@ impl Writer {
                 return self.shared.wait_until(|state| state.reads == 0).queue.pop_front();
             }
             let patience = time_left(state.unjournalled_since, JOURNAL_DELAY)
-                .min(time_left(self.unflushed_since, FLUSH_DELAY));
+                .min(time_left(self.unflushed_since, FLUSH_DELAY))
+                .min(time_left(Some(self.listed_at), LISTING_PERIOD));
+            let patience = if state.suspects_loss { Duration::ZERO } else { patience };
             drop(
                 self.shared
                     .work
@@ -148,14 +178,19 @@ impl Writer {
         }
     }
 
-    fn commit_if_due(&mut self) {
+    fn do_what_is_due(&mut self) {
+        let is_suspicious = self.shared.state().suspects_loss;
+        if is_suspicious || self.listed_at.elapsed() >= LISTING_PERIOD {
+            let checked = self.check_files(Scope::All);
+            self.report("cannot look for the store's files", checked.err().as_ref());
+        }
         let since = self.shared.state().unjournalled_since;
         if time_left(since, JOURNAL_DELAY).is_zero() {
-            let committed = self.commit();
+            let committed = self.despite_full_disk(Self::write_journals);
             self.report("cannot write the journal", committed.err().as_ref());
         }
         if time_left(self.unflushed_since, FLUSH_DELAY).is_zero() {
-            let flushed = self.flush_segments();
+            let flushed = self.despite_full_disk(Self::flush_journals);
             self.report("cannot flush the journal", flushed.err().as_ref());
         }
     }
@@ -163,7 +198,7 @@ impl Writer {
     fn put(&mut self, mut put: Put) {
         let mut left_bytes: u64 = put.items.iter().map(|item| item.bytes).sum();
         while !put.items.is_empty() {
-            self.commit_if_due();
+            self.do_what_is_due();
             let limit = if put.launcher.is_some() { u64::MAX } else { self.await_turn() };
             let Ok(group) = self.place(&mut put, limit, left_bytes) else {
                 // If this fails the tombstones stay owed, and the next change or flush says why.
@@ -190,7 +225,10 @@ impl Writer {
     fn place(&mut self, put: &mut Put, limit_bytes: u64, left_bytes: u64) -> Result<Group> {
         let (bytes, entry_bytes) = (put.items[0].bytes, put.items[0].entry_bytes());
         loop {
-            if let Err(error) = self.settle().and_then(|()| self.make_room(bytes, entry_bytes)) {
+            let is_usual = self.displaced.is_none() && self.head_fits(bytes, entry_bytes);
+            let checked = if is_usual { Ok(()) } else { self.check_files(Scope::Head) };
+            let settled = checked.and_then(|()| self.settle());
+            if let Err(error) = settled.and_then(|()| self.make_room(bytes, entry_bytes)) {
                 self.refuse(put, &error);
                 return Err(error);
             }

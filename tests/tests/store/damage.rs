@@ -1,5 +1,7 @@
 //! Stored bytes that change or go missing.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use tutti_sdk::{Code, Direction};
 use tutti_store::{Span, Value};
 use tutti_tests::scripted::{Script, serve};
@@ -14,6 +16,11 @@ crate::tests! { fn();
     losing_a_segment_of_new_keys_loses_only_those,
     a_bad_sector_in_a_journal_loses_nothing,
     a_delete_holds_for_a_key_that_a_bad_read_hid,
+    one_bad_read_hides_nothing,
+    a_value_that_bad_reads_hid_stays_lost,
+    a_segment_that_was_away_at_an_open_stays_lost,
+    a_get_whose_buffer_is_overwritten_drops_nothing,
+    a_loss_that_passes_drops_nothing,
     a_page_that_is_written_again_cuts_off_those_after_it,
     swapped_segments_and_those_of_another_store_never_hit,
 }
@@ -134,6 +141,88 @@ fn a_delete_holds_for_a_key_that_a_bad_read_hid() {
         let reveal = |all: &mut Objects| drop(all.insert(FIRST.into(), intact[FIRST].clone()));
         assert_eq!(changed(script, &script.objects(), reveal).hits(0..2, KIB), [0]);
     }
+}
+
+/// Keys 0 and 1 are in the first two pages of the first segment. With `sealed`, key 2 is in another.
+fn two_pages(script: &Script, sealed: bool) {
+    let cache = Cache::on(script, CAPACITY);
+    for number in 0..2 {
+        cache.fill(number..number + 1, KIB);
+        cache.flush().unwrap();
+    }
+    cache.fill(2..2 + u64::from(sealed), 100 * KIB);
+}
+
+/// The next `count` reads of the copies of that second page succeed, and bring nothing.
+fn misread_second_page(script: &Script, count: usize) {
+    let (end, seen) = (script.objects()[FIRST].len() as u64, AtomicUsize::new(0));
+    let page = end - 16 * KIB as u64..end - 8 * KIB as u64;
+    script.serve_with(move |request| {
+        let is_page = request.direction() == Direction::Read && page.contains(&request.offset());
+        match is_page && seen.fetch_add(1, Relaxed) < count {
+            true => request.complete(Ok(())),
+            false => serve(request),
+        }
+    });
+}
+
+fn one_bad_read_hides_nothing() {
+    let script = Script::new();
+    two_pages(script, false);
+    misread_second_page(script, 2);
+    assert_eq!(Cache::on(script, CAPACITY).hits(0..2, KIB), [0, 1]);
+}
+
+fn a_value_that_bad_reads_hid_stays_lost() {
+    for sealed in [false, true] {
+        let script = Script::new();
+        two_pages(script, sealed);
+        misread_second_page(script, usize::MAX);
+        assert_eq!(Cache::on(script, CAPACITY).contains(&[key(1)]).unwrap(), [false]);
+        script.behave();
+        (0..2).for_each(|_| assert_eq!(Cache::on(script, CAPACITY).hits(0..2, KIB), [0]));
+    }
+}
+
+fn a_segment_that_was_away_at_an_open_stays_lost() {
+    let script = Script::new();
+    Cache::on(script, CAPACITY).fill(0..3, 100 * KIB);
+    let whole = script.objects();
+    changed(script, &whole, |all| drop(all.remove(SECOND))).delete(&[key(1)]).unwrap();
+    script.put(SECOND, &whole[SECOND]);
+    assert_eq!(Cache::on(script, CAPACITY).hits(0..3, 100 * KIB), [0, 2]);
+}
+
+fn a_get_whose_buffer_is_overwritten_drops_nothing() {
+    let script = Script::new();
+    let cache = Cache::on(script, CAPACITY);
+    cache.fill(0..2, 64 * KIB);
+    let into = cache.memory(&[0; 64 * KIB]);
+    let get = |n| cache.submit_get(&[key(n)], vec![Span::new(&into, 0..64 * KIB).into()], ..);
+    cache.get(&[key(1)], vec![Span::new(&into, 0..64 * KIB).into()], ..).unwrap();
+    // The buffer has another value's bytes by the time that this get's checksum is taken.
+    let is_first = AtomicUsize::new(0);
+    script.serve_with(move |request| {
+        match request.len() == 64 * KIB && is_first.fetch_add(1, Relaxed) == 0 {
+            true => request.complete(Ok(())),
+            false => serve(request),
+        }
+    });
+    assert_eq!(get(0).unwrap().wait(), [Ok(false)]);
+    assert_eq!((cache.hits(0..2, 64 * KIB), cache.statistics().unwrap().damaged), (vec![0, 1], 0));
+}
+
+fn a_loss_that_passes_drops_nothing() {
+    let script = Script::new();
+    let cache = Cache::on(script, CAPACITY);
+    cache.fill(0..2, 64 * KIB);
+    script.serve_with(|request| match request.len() == 64 * KIB {
+        true => request.complete(Err(Code::DataLoss.error("too few drives are left"))),
+        false => serve(request),
+    });
+    (0..3).for_each(|_| assert_eq!(cache.hits(0..2, 64 * KIB), [0; 0]));
+    script.behave();
+    assert_eq!(cache.hits(0..2, 64 * KIB), [0, 1]);
 }
 
 fn a_page_that_is_written_again_cuts_off_those_after_it() {

@@ -11,6 +11,8 @@ use crate::cache::{Cache, KIB, MIB, bytes, key};
 crate::tests! { fn();
     a_full_disk_fails_the_put_and_leaves_the_key_absent,
     deletes_work_on_a_full_disk,
+    deletes_work_where_a_write_needs_space,
+    running_out_of_descriptors_evicts_nothing,
     deletes_of_keys_that_cannot_be_stored_write_nothing,
     a_disk_that_stays_full_becomes_the_capacity,
     a_read_error_fails_the_open_and_loses_nothing,
@@ -77,6 +79,37 @@ fn deletes_work_on_a_full_disk() {
     }
     drop(cache);
     assert_eq!(Cache::on(script, CAPACITY).statistics().unwrap().keys, 0);
+}
+
+/// As on erasure-coded drives, and on filesystems that copy on write.
+fn deletes_work_where_a_write_needs_space() {
+    let script = Script::new();
+    let cache = Cache::on(script, CAPACITY);
+    cache.fill(0..6, 100 * KIB);
+    cache.flush().unwrap();
+    let objects = script.objects().len();
+    script.serve_with(move |request| {
+        match request.direction() == Direction::Write && script.objects().len() >= objects {
+            true => request.complete(Err(Code::ResourceExhausted.error("no space left"))),
+            false => serve(request),
+        }
+    });
+    cache.delete(&[key(3)]).and_then(|_| cache.close()).unwrap();
+    assert_eq!(Cache::on(script, CAPACITY).hits(0..6, 100 * KIB), [1, 2, 4, 5]);
+}
+
+fn running_out_of_descriptors_evicts_nothing() {
+    let script = Script::new();
+    let cache = Cache::on(script, CAPACITY);
+    cache.fill(0..3000, 100);
+    script.on(Hook::Create, || Err(std::io::Error::from_raw_os_error(libc::EMFILE).into()));
+    cache.delete(&(2000..3000).map(key).collect::<Vec<_>>()).unwrap();
+    cache.delete(&(1000..2000).map(key).collect::<Vec<_>>()).unwrap();
+    (0..20).for_each(|n| _ = cache.delete(&[key(999 - n)]).and_then(|_| cache.flush()));
+    assert_eq!(cache.flush().unwrap_err().code(), Code::ResourceExhausted);
+    script.behave();
+    cache.close().unwrap();
+    assert_eq!(Cache::on(script, CAPACITY).statistics().unwrap().keys, 980);
 }
 
 fn deletes_of_keys_that_cannot_be_stored_write_nothing() {

@@ -15,7 +15,7 @@ fn an_unknown_version_or_a_foreign_label_is_refused_untouched() {
     let script = Script::new();
     Cache::on(script, 4 * MIB).fill(0..3, 100);
     let mut newer = script.objects().remove("kv.label").unwrap();
-    newer[8] = 2;
+    newer[8] = 3;
     let crc = crc_fast::crc32_iscsi(&[&newer[8..12], &newer[16..16 << 10]].concat());
     newer[12..16].copy_from_slice(&crc.to_le_bytes());
     for (label, code) in [(&newer[..], Code::Unsupported), (b"my notes", Code::DataLoss)] {

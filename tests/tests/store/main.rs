@@ -7,7 +7,10 @@ mod damage;
 mod faults;
 mod format;
 mod inputs;
+mod locks;
+mod losses;
 mod paged;
+mod reopening;
 mod sharing;
 mod space;
 
@@ -20,9 +23,20 @@ use tutti_tests::Store as Backend;
 tutti_sdk::link_plugin!(tutti_tests::scripted::plugin);
 
 fn main() -> ExitCode {
-    let scripted = [crashes::TESTS, damage::TESTS, faults::TESTS, format::TESTS, inputs::TESTS];
-    let scripted =
-        scripted.into_iter().chain([paged::TESTS, sharing::TESTS, space::TESTS]).flatten();
+    let modules = [
+        crashes::TESTS,
+        damage::TESTS,
+        faults::TESTS,
+        format::TESTS,
+        inputs::TESTS,
+        locks::TESTS,
+        losses::TESTS,
+        paged::TESTS,
+        reopening::TESTS,
+        sharing::TESTS,
+        space::TESTS,
+    ];
+    let scripted = modules.into_iter().flatten();
     let trial = |&(name, test): &(&str, fn())| {
         Trial::test(name, move || {
             test();

@@ -20,6 +20,8 @@ crate::tests! { fn();
     a_clear_empties_one_namespace_for_good,
     touched_and_pinned_keys_outlast_others,
     a_reader_with_a_small_capacity_evicts_nothing,
+    a_read_only_process_follows_the_owners_that_come_and_go,
+    a_socket_that_is_removed_comes_back,
     backends_with_one_writer_serve_only_lookups,
     a_path_may_be_longer_than_a_sockets,
     a_stranger_on_the_socket_is_dropped,
@@ -138,6 +140,45 @@ fn a_reader_with_a_small_capacity_evicts_nothing() {
     let runtime = Arc::new(backend.start());
     let store = SharedStore::open(runtime.clone(), &Options::new(MIB), false).unwrap();
     assert_eq!(Member { store, runtime }.has("", 0..100), [true; 100]);
+}
+
+fn a_read_only_process_follows_the_owners_that_come_and_go() {
+    let backend = Backend::local("auto");
+    let put = |member: &Member, first| {
+        hits(member.pages(first).1.submit_put(&keys(first..first + 10), &table(0..10), None))
+    };
+    put(&Member::open(&backend, 32 * MIB), 0);
+    let (runtime, before) = (Arc::new(backend.start()), crate::reopening::files(&backend));
+    let options = Options::new(MIB).read_only(true);
+    let reader =
+        Member { store: SharedStore::open(runtime.clone(), &options, true).unwrap(), runtime };
+    let (lookups, (pages, cache)) = (reader.lookups(), reader.pages(5000));
+    let wait_for_hits = |first| {
+        let get = || cache.submit_get(&keys(first..first + 10), &table(0..10), None);
+        while lookups.contains(String::new(), raw(first..first + 10)) != Ok(vec![true; 10]) {}
+        while get().unwrap().wait() != vec![Ok(true); 10] {}
+        assert!((0..10).all(|block| pages.holds(block, first + block as u64)));
+    };
+    wait_for_hits(0);
+    assert_eq!(reader.store.clear(String::new()).unwrap_err().code(), Code::PermissionDenied);
+    assert!(crate::reopening::files(&backend) == before);
+    for first in [10, 20] {
+        let writer = Member::open(&backend, 32 * MIB);
+        put(&writer, first);
+        wait_for_hits(first);
+        assert_eq!(reader.store.clear(String::new()).unwrap_err().code(), Code::PermissionDenied);
+        let refused = cache.submit_put(&keys(0..1), &[0], None).unwrap().wait().remove(0);
+        assert_eq!(refused.unwrap_err().code(), Code::PermissionDenied);
+        drop(writer);
+        wait_for_hits(0);
+    }
+}
+
+fn a_socket_that_is_removed_comes_back() {
+    let backend = Backend::local("auto");
+    let owner = Member::open(&backend, 8 * MIB);
+    std::fs::remove_file(owner.store.address()).unwrap();
+    assert_eq!(Member::open(&backend, 8 * MIB).store.id(), owner.store.id());
 }
 
 fn backends_with_one_writer_serve_only_lookups() {

@@ -1,5 +1,7 @@
 //! Capacity and eviction.
 
+use tutti_store::Options;
+use tutti_tests::Store as Backend;
 use tutti_tests::scripted::Script;
 
 use crate::cache::{Cache, KIB, MIB, bytes, key};
@@ -9,6 +11,8 @@ crate::tests! { fn();
     puts_go_on_when_every_value_is_hit,
     eviction_never_brings_back_an_old_value,
     most_of_the_capacity_holds_values,
+    no_mix_of_sizes_leaves_much_of_the_capacity_empty,
+    a_large_put_evicts_little_more_than_its_size,
     a_value_may_take_nearly_all_of_it,
     restarts_waste_no_segment,
     a_smaller_capacity_evicts_the_oldest,
@@ -68,6 +72,59 @@ fn most_of_the_capacity_holds_values() {
         assert!(results.iter().all(Result::is_ok));
         let kept = cache.statistics().unwrap().keys;
         assert!(kept * 100 >= fitting * 85 && held_bytes(script) <= 64 * MIB, "{size}: {kept}");
+    }
+}
+
+fn no_mix_of_sizes_leaves_much_of_the_capacity_empty() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut between = |low, high| (0..97).map(|_| random.usize(low * KIB..high * KIB)).collect();
+    let mixes: [Vec<usize>; 7] = [
+        vec![512 * KIB],
+        vec![4 * KIB, 1024 * KIB],
+        vec![300 * KIB, 900 * KIB],
+        vec![8 * KIB, 8 * KIB, 8 * KIB, 4200 * KIB],
+        between(1, 1024),
+        between(400, 700),
+        between(100, 4000),
+    ];
+    // A stripe of the second is 512 KiB.
+    let backends: [fn() -> Backend; 2] = [Backend::memfs, || Backend::striped(4, 128 << 10)];
+    for (make, sizes) in backends.iter().flat_map(|make| mixes.iter().map(move |mix| (make, mix))) {
+        let backend = make();
+        let cache = Cache::open(&backend.start().into(), &Options::new(64 * MIB)).unwrap();
+        let (memory, mut put_bytes) = (cache.memory(&bytes(0, 4200 * KIB)), 0);
+        let mut keys = Vec::new();
+        for (number, &size) in (0..).zip(sizes.iter().cycle()) {
+            keys.push(key(number));
+            let value = tutti_store::Span::new(&memory, 0..size).into();
+            assert_eq!(cache.put(&[key(number)], vec![value]).unwrap(), [Ok(())]);
+            put_bytes += size as u64;
+            if put_bytes > 96 * MIB {
+                break;
+            }
+        }
+        let live: u64 = cache.part_sizes(&keys).unwrap().into_iter().flatten().flatten().sum();
+        let percent = live * 100 / (64 * MIB);
+        assert!(
+            percent >= 75,
+            "{} with {:?}: {percent}%",
+            backend.scheme,
+            &sizes[..2.min(sizes.len())]
+        );
+    }
+}
+
+fn a_large_put_evicts_little_more_than_its_size() {
+    for large in [240 * KIB, 256 * KIB, 300 * KIB, 2048 * KIB] {
+        let cache = Cache::on(Script::new(), 16 * MIB);
+        cache.fill(0..1200, 16 * KIB);
+        let is_hit = |&number: &u64| cache.hits(number..number + 1, 16 * KIB).len() == 1;
+        let hot: Vec<_> = (0..1200).step_by(8).filter(is_hit).collect();
+        let before = cache.statistics().unwrap().keys;
+        cache.set("large", &bytes(0, large)).unwrap();
+        let evicted = before + 1 - cache.statistics().unwrap().keys;
+        assert!(evicted as usize <= large / (16 * KIB) * 3 / 2 + 32, "{large}: {evicted}");
+        assert!(hot.len() > 100 && hot.iter().all(is_hit), "{large}");
     }
 }
 

@@ -29,6 +29,14 @@ pub(crate) struct Index {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Ticket(u64);
 
+/// Tells a key's value from all its earlier and later ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ValueId {
+    segment: u64,
+    entry_position: u32,
+}
+
+/// Where a record is. It holds only until the index next loses a key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Place {
     /// A key into [`Index::segments`].
@@ -36,23 +44,28 @@ pub(crate) struct Place {
     record: u32,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Record {
     pub(crate) hash: KeyHash,
     pub(crate) offset: u64,
     entry_position: u32,
-    entry_bytes: u16,
+    pub(crate) entry_bytes: u16,
     parts: u16,
     /// The size of each part or, if they are `uneven`, an index into [`Segment::shapes`].
     shape: u32,
     uneven: bool,
     /// It was read since it was written, so eviction keeps it.
     pub(crate) was_hit: bool,
+    /// Its key still leads to it.
+    is_live: bool,
 }
 
 pub(crate) struct Segment {
     pub(crate) object: Arc<Object>,
-    /// Values that were replaced or deleted stay here, with no place pointing at them.
-    pub(crate) records: Vec<Record>,
+    records: Vec<Record>,
+    /// How many records are of values that were replaced or deleted.
+    dead_records: usize,
+    pub(crate) has_hits: bool,
     shapes: Vec<Box<[u32]>>,
     /// Each run of records in one namespace, with the number of its first.
     namespaces: Vec<(u32, Prefix)>,
@@ -75,6 +88,8 @@ impl Segment {
         Self {
             object: Arc::new(object),
             records: Vec::new(),
+            dead_records: 0,
+            has_hits: false,
             shapes: Vec::new(),
             namespaces: Vec::new(),
             journal,
@@ -85,6 +100,30 @@ impl Segment {
             cancelling_pages: 0,
             needs_flush: true,
         }
+    }
+
+    pub(crate) fn reserve_records(&mut self, count: usize) {
+        self.records.reserve_exact(count);
+    }
+
+    /// How many keys lead here.
+    pub(crate) fn keys(&self) -> usize {
+        self.records.len() - self.dead_records
+    }
+
+    /// The records that keys still lead to.
+    pub(crate) fn live(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().filter(|record| record.is_live)
+    }
+
+    pub(crate) fn id(&self, record: &Record) -> ValueId {
+        ValueId { segment: self.object.number, entry_position: record.entry_position }
+    }
+
+    /// What neither values nor the journal have taken.
+    pub(crate) fn free_bytes(&self) -> u64 {
+        let pages = self.journal.pages_with(0) + self.promised_pages;
+        self.object.bytes.saturating_sub(self.data_end + u64::from(pages) * PAIR_BYTES)
     }
 
     pub(crate) fn next_turn(&mut self) -> u32 {
@@ -131,38 +170,65 @@ impl Segment {
     }
 
     fn namespace(&self, record: u32) -> &Prefix {
-        &self.namespaces[self.namespaces.partition_point(|&(first, _)| first <= record) - 1].1
+        namespace_of(&self.namespaces, record)
     }
 
-    fn record(&mut self, entry: &Entry<'_>, position: usize) -> u32 {
-        let prefix = entry::prefix_of(entry.key);
+    /// Appends a record of a value whose parts have these sizes, and gives its number.
+    fn push(
+        &mut self,
+        mut record: Record,
+        prefix: Prefix,
+        sizes: impl Iterator<Item = u32> + Clone,
+    ) -> u32 {
         if self.namespaces.last().is_none_or(|(_, last)| *last != prefix) {
             self.namespaces.push((self.records.len() as u32, prefix));
         }
-        let sizes = entry.parts().map(|part| part.bytes);
-        let mut shape = sizes.clone().next().unwrap_or(0);
-        let uneven = sizes.clone().any(|size| size != shape);
-        if uneven {
+        if record.uneven {
             // An engine has a few shapes at most, so the last few are all that is worth searching.
             let mut recent = self.shapes.iter().enumerate().rev().take(8);
             let known = recent.find(|(_, shape)| shape.iter().copied().eq(sizes.clone()));
-            shape = known.map_or(self.shapes.len(), |(index, _)| index) as u32;
+            record.shape = known.map_or(self.shapes.len(), |(index, _)| index) as u32;
             if known.is_none() {
-                self.shapes.push(sizes.clone().collect());
+                self.shapes.push(sizes.collect());
             }
         }
-        self.records.push(Record {
+        self.records.push(record);
+        self.records.len() as u32 - 1
+    }
+
+    fn record(&mut self, entry: &Entry<'_>, position: usize) -> u32 {
+        let sizes = entry.parts().map(|part| part.bytes);
+        let shape = sizes.clone().next().unwrap_or(0);
+        let record = Record {
             hash: entry.hash,
             offset: entry.offset,
             entry_position: position as u32,
             entry_bytes: entry.encoded_bytes() as u16,
             parts: sizes.len() as u16,
             shape,
-            uneven,
+            uneven: sizes.clone().any(|size| size != shape),
             was_hit: false,
-        });
-        self.records.len() as u32 - 1
+            is_live: true,
+        };
+        self.push(record, entry::prefix_of(entry.key), sizes)
     }
+
+    /// Frees the dead records, and gives the others new numbers.
+    fn compact(&mut self) {
+        let live = Vec::with_capacity(self.keys());
+        let records = std::mem::replace(&mut self.records, live);
+        let shapes = std::mem::take(&mut self.shapes);
+        let namespaces = std::mem::take(&mut self.namespaces);
+        for (number, record) in (0..).zip(records).filter(|(_, record)| record.is_live) {
+            let sizes = if record.uneven { &shapes[record.shape as usize][..] } else { &[] };
+            self.push(record, *namespace_of(&namespaces, number), sizes.iter().copied());
+        }
+        self.dead_records = 0;
+    }
+}
+
+fn namespace_of(runs: &[(u32, Prefix)], record: u32) -> &Prefix {
+    &runs[runs.partition_point(|&(first, _)| first <= record) - 1].1
 }
 
 impl Index {
@@ -179,9 +245,10 @@ impl Index {
         (segment, &segment.records[place.record as usize])
     }
 
-    /// Whether `hash` still leads to `place`, in the segment with this number.
-    pub(crate) fn holds(&self, hash: KeyHash, place: Place, number: u64) -> bool {
-        self.find(hash) == Some(place) && self.at(place).0.object.number == number
+    /// Whether a key still has this value.
+    pub(crate) fn holds(&self, hash: KeyHash, value: ValueId) -> bool {
+        let found = self.find(hash).map(|place| self.at(place));
+        found.is_some_and(|(segment, record)| segment.id(record) == value)
     }
 
     /// Whether a key is present or being written.
@@ -191,19 +258,15 @@ impl Index {
 
     /// The keys of a namespace that are present or being written.
     pub(crate) fn in_namespace(&self, prefix: &Prefix) -> Vec<KeyHash> {
-        let live = self.order.iter().flat_map(|&key| self.live(key));
-        let present = live.filter(|(place, _)| self.at(*place).0.namespace(place.record) == prefix);
+        let is_in = |place: &Place| self.at(*place).0.namespace(place.record) == prefix;
+        let present = self.places.iter().filter(|(_, place)| is_in(place)).map(|(&hash, _)| hash);
         let claimed = self.claims.iter().filter(|(_, (_, claimed))| claimed == prefix);
-        present.map(|(_, record)| record.hash).chain(claimed.map(|(&hash, _)| hash)).collect()
-    }
-
-    /// Whether an absent key may have a value on the drives, behind a page that the open misread.
-    pub(crate) fn may_hide_keys(&self) -> bool {
-        self.order.front().is_some_and(|&oldest| self.segments[oldest].journal.is_resumed())
+        present.chain(claimed.map(|(&hash, _)| hash)).collect()
     }
 
     pub(crate) fn note_hit(&mut self, place: Place) {
-        self.segments[place.segment as usize].records[place.record as usize].was_hit = true;
+        let segment = &mut self.segments[place.segment as usize];
+        (segment.records[place.record as usize].was_hit, segment.has_hits) = (true, true);
     }
 
     pub(crate) fn head(&mut self) -> Option<&mut Segment> {
@@ -219,31 +282,45 @@ impl Index {
         key
     }
 
-    /// The records of a segment that keys still lead to.
-    pub(crate) fn live(&self, key: usize) -> impl Iterator<Item = (Place, &Record)> {
-        let places = (0..).map(move |record| Place { segment: key as u32, record });
-        let records = places.zip(&self.segments[key].records);
-        records.filter(|(place, record)| self.find(record.hash) == Some(*place))
-    }
-
-    /// Takes out the oldest segment, and gives it with the number of keys that went with it.
-    pub(crate) fn pop_segment(&mut self) -> Option<(Segment, usize)> {
-        let key = self.order.pop_front()?;
-        let hashes: Vec<_> = self.live(key).map(|(_, record)| record.hash).collect();
-        hashes.iter().for_each(|hash| _ = self.places.remove(hash));
-        Some((self.segments.remove(key), hashes.len()))
+    /// Takes out a segment, and makes its keys absent.
+    pub(crate) fn remove_segment(&mut self, key: usize) -> Segment {
+        let was_head = self.order.back() == Some(&key);
+        self.order.retain(|&other| other != key);
+        if let Some(head) = self.head().filter(|_| was_head) {
+            // A segment that has had a successor never takes values again.
+            head.data_end = head.object.bytes;
+        }
+        let segment = self.segments.remove(key);
+        segment.live().for_each(|record| _ = self.places.remove(&record.hash));
+        segment
     }
 
     /// Makes a value visible, and says whether it took the place of another.
     pub(crate) fn publish(&mut self, segment: usize, entry: &Entry<'_>, position: usize) -> bool {
         let record = self.segments[segment].record(entry, position);
-        self.places.insert(entry.hash, Place { segment: segment as u32, record }).is_some()
+        let replaced = self.places.insert(entry.hash, Place { segment: segment as u32, record });
+        replaced.inspect(|&place| self.retire(place)).is_some()
+    }
+
+    /// Marks a record as dead. Once a third of its segment's are, they are freed, so that memory
+    /// follows the keys and not the puts.
+    fn retire(&mut self, place: Place) {
+        let segment = &mut self.segments[place.segment as usize];
+        segment.records[place.record as usize].is_live = false;
+        segment.dead_records += 1;
+        if segment.dead_records > segment.keys() / 2 {
+            segment.compact();
+            for (record, live) in (0..).zip(&segment.records) {
+                self.places.insert(live.hash, Place { record, ..place });
+            }
+        }
     }
 
     /// Makes a key absent, and keeps any write in flight from publishing it. Says whether it had a
     /// value, visible or on its way, that the journal must now cancel.
     pub(crate) fn forget(&mut self, hash: KeyHash) -> bool {
-        self.places.remove(&hash).is_some() | self.claims.remove(&hash).is_some()
+        let removed = self.places.remove(&hash).inspect(|&place| self.retire(place));
+        removed.is_some() | self.claims.remove(&hash).is_some()
     }
 
     pub(crate) fn claim(&mut self, hash: KeyHash, key: &[u8]) -> Ticket {
@@ -260,3 +337,6 @@ impl Index {
 }
 
 const _: () = assert!(size_of::<Record>() == 32);
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+//! One writer at a time, whatever happens to the lock's file.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Barrier, mpsc};
+use std::thread;
+
+use tutti::Code;
+use tutti_store::Options;
+use tutti_tests::Store as Backend;
+use tutti_tests::scripted::{Hook, Script};
+
+use crate::cache::{Cache, KIB, MIB, key, restore};
+
+crate::tests! { fn();
+    reading_or_removing_the_lock_file_lets_nobody_in,
+    of_two_that_open_at_once_one_succeeds,
+    with_no_directories_the_label_is_made_under_a_lock,
+    a_writer_that_the_locks_missed_stops_the_first,
+}
+
+fn open(backend: &Backend) -> tutti::Result<Cache> {
+    Cache::open(&backend.start().into(), &Options::new(16 * MIB))
+}
+
+/// Whether any process has a write lock on the file, as the kernel lists them.
+fn is_locked(path: &std::path::Path) -> bool {
+    let inode = format!(":{} ", path.metadata().unwrap().ino());
+    let locks = fs::read_to_string("/proc/locks").unwrap();
+    locks.lines().any(|line| line.contains("WRITE") && line.contains(&inode))
+}
+
+fn reading_or_removing_the_lock_file_lets_nobody_in() {
+    for backend in [Backend::local("auto"), Backend::striped(2, 4096), Backend::erasure(2, 1, 4096)]
+    {
+        let cache = open(&backend).unwrap();
+        let files: Vec<_> = backend.drives.iter().map(|drive| drive.join("kv.lock")).collect();
+        assert!(files.iter().all(|file| fs::read(file).is_ok() && is_locked(file)));
+        for _ in 0..2 {
+            files.iter().for_each(|file| fs::remove_file(file).unwrap());
+            assert_eq!(open(&backend).err().map(|error| error.code()), Some(Code::Busy));
+            cache.flush().unwrap();
+            assert!(files.iter().all(|file| is_locked(file)));
+        }
+        drop(cache);
+        open(&backend).unwrap();
+    }
+}
+
+fn of_two_that_open_at_once_one_succeeds() {
+    for _ in 0..10 {
+        let (backend, barrier) = (Backend::local("auto"), Barrier::new(2));
+        let open = || {
+            let runtime = backend.start().into();
+            barrier.wait();
+            Cache::open(&runtime, &Options::new(16 * MIB))
+        };
+        let both =
+            thread::scope(|scope| [scope.spawn(open), scope.spawn(open)].map(|it| it.join()));
+        assert_eq!(both.iter().flatten().flatten().count(), 1);
+    }
+}
+
+fn with_no_directories_the_label_is_made_under_a_lock() {
+    let (script, (sender, creating)) = (Script::new(), mpsc::channel());
+    // The first opener lingers where it has made its label and not yet written it.
+    script.on(Hook::Open, move || {
+        sender
+            .send(())
+            .into_iter()
+            .for_each(|()| thread::sleep(std::time::Duration::from_millis(200)));
+        Ok(())
+    });
+    let open = || Cache::open(&script.start().into(), &Options::new(4 * MIB));
+    let first = thread::scope(|scope| {
+        let first = scope.spawn(open);
+        creating.recv().unwrap();
+        drop(creating);
+        assert_eq!(open().err().map(|error| error.code()), Some(Code::Busy));
+        first.join().unwrap().unwrap()
+    });
+    first.fill(0..1, KIB);
+    drop(first);
+    assert_eq!(open().unwrap().hits(0..1, KIB), [0]);
+}
+
+/// Containers that share no `/dev/shm` cannot see each other's lock on such a backend.
+fn a_writer_that_the_locks_missed_stops_the_first() {
+    let (script, other) = (Script::new(), Script::new());
+    other.undeclare(tutti::Capability::DURABLE);
+    let first = Cache::on(script, 4 * MIB);
+    first.fill(0..2, KIB);
+    first.flush().unwrap();
+    restore(other, &script.objects());
+    Cache::on(other, 4 * MIB).delete(&[key(0)]).unwrap();
+    let theirs = other.objects();
+    restore(script, &theirs);
+    first.delete(&[key(1)]).unwrap();
+    assert_eq!(first.flush().unwrap_err().code(), Code::NotReady);
+    assert_eq!(first.contains(&[key(0)]).unwrap_err().code(), Code::NotReady);
+    drop(first);
+    assert!(script.objects() == theirs);
+}

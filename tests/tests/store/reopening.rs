@@ -1,0 +1,106 @@
+//! Opening a store that exists: with no capacity, only to read, and with other users about.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
+
+use tutti::Code;
+use tutti_store::{Options, SharedStore};
+use tutti_tests::Store as Backend;
+use tutti_tests::scripted::Script;
+
+use crate::cache::{Cache, KIB, MIB, key};
+
+crate::tests! { fn();
+    a_store_remembers_its_capacity,
+    with_no_capacity_or_read_only_nothing_is_created,
+    a_reader_changes_nothing_even_in_a_damaged_store,
+    readers_share_a_store_and_keep_writers_out,
+    the_world_loses_its_access_and_a_chosen_group_keeps_it,
+}
+
+/// The mode and the bytes of each file in the first drive.
+pub(crate) fn files(backend: &Backend) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+    let paths = fs::read_dir(&backend.drives[0]).unwrap().map(|entry| entry.unwrap().path());
+    let describe = |path: PathBuf| {
+        let (mode, bytes) = (path.metadata().unwrap().mode() & 0o777, fs::read(&path));
+        (path, (mode, bytes.unwrap_or_default()))
+    };
+    paths.map(describe).collect()
+}
+
+fn open(backend: &Backend, options: &Options) -> tutti::Result<Cache> {
+    Cache::open(&backend.start().into(), options)
+}
+
+fn set_modes(backend: &Backend, mode: u32) {
+    let set = |path| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+    files(backend).into_keys().for_each(set);
+}
+
+fn a_store_remembers_its_capacity() {
+    let script = Script::new();
+    for capacity_bytes in [4 * MIB, 8 * MIB] {
+        Cache::on(script, capacity_bytes).fill(0..10, 100 * KIB);
+        for _ in 0..2 {
+            let cache = Cache::open(&script.start().into(), &Options::existing()).unwrap();
+            assert_eq!(cache.statistics().unwrap().capacity_bytes, capacity_bytes);
+            assert_eq!(cache.hits(0..10, 100 * KIB).len(), 10);
+        }
+    }
+}
+
+fn with_no_capacity_or_read_only_nothing_is_created() {
+    let backend = Backend::local("auto");
+    for options in [Options::existing(), Options::new(4 * MIB).read_only(true)] {
+        assert_eq!(open(&backend, &options).err().map(|error| error.code()), Some(Code::NotFound));
+        assert!(files(&backend).is_empty());
+    }
+}
+
+fn a_reader_changes_nothing_even_in_a_damaged_store() {
+    let backend = Backend::local("auto");
+    open(&backend, &Options::new(8 * MIB)).unwrap().fill(0..40, 100 * KIB);
+    let first = backend.drives[0].join("kv.0000000001.segment");
+    let mut damaged = fs::read(&first).unwrap();
+    damaged[5] ^= 1;
+    fs::write(first, damaged).unwrap();
+    fs::write(backend.drives[0].join("kv.0000000099.segment"), [0; 8192]).unwrap();
+    fs::remove_file(backend.drives[0].join("kv.lock")).unwrap();
+    set_modes(&backend, 0o644);
+    let before = files(&backend);
+    let cache = open(&backend, &Options::new(MIB).read_only(true)).unwrap();
+    assert_eq!(cache.hits(0..40, 100 * KIB), (1..40).collect::<Vec<_>>());
+    assert_eq!(cache.set("k", b"new").unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(cache.delete(&[key(1)]).unwrap_err().code(), Code::PermissionDenied);
+    cache.flush().and_then(|()| cache.close()).unwrap();
+    assert!(files(&backend) == before);
+}
+
+fn readers_share_a_store_and_keep_writers_out() {
+    let (backend, reading) = (Backend::local("auto"), Options::existing().read_only(true));
+    let refusal = |options| open(&backend, options).err().map(|error| error.code());
+    let writer = open(&backend, &Options::new(4 * MIB)).unwrap();
+    assert_eq!(refusal(&reading), Some(Code::Busy));
+    drop(writer);
+    let (_readers, writing) =
+        ([(); 2].map(|()| open(&backend, &reading).unwrap()), Options::existing());
+    for _ in 0..2 {
+        assert_eq!(refusal(&writing), Some(Code::Busy));
+        fs::remove_file(backend.drives[0].join("kv.lock")).unwrap();
+    }
+}
+
+fn the_world_loses_its_access_and_a_chosen_group_keeps_it() {
+    for (directory, expected) in [(0o755, 0o600), (0o2770, 0o660)] {
+        let backend = Backend::local("auto");
+        fs::set_permissions(&backend.drives[0], Permissions::from_mode(directory)).unwrap();
+        let modes = || Vec::from_iter(files(&backend).into_values().map(|(mode, _)| mode));
+        open(&backend, &Options::new(4 * MIB)).unwrap().fill(0..2, 100 * KIB);
+        assert_eq!(modes(), [expected; 4]);
+        set_modes(&backend, 0o644);
+        let _with_socket = SharedStore::open(backend.start().into(), &Options::existing(), true);
+        assert_eq!(modes(), [expected; 5]);
+    }
+}
