@@ -161,3 +161,26 @@ fn the_standard_backends_refuse_bad_settings_by_path() {
         assert!(error.message().starts_with(&format!("storage.{start}")), "{start} in: {error}");
     }
 }
+
+#[test]
+fn a_striped_backend_as_later_tutti_cpp_writes_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = "
+        storage:
+          resources: [{id: r, type: nvme, provider: {type: directory, paths: [a, b], create: true}}]
+          resolvers: [{id: n, type: local-file, scheme: file, config: {}}]
+          datapaths: [{id: d, type: striped-local-nvme}]
+          backends:
+            - {id: b, contract: striped-local-nvme, resource: r, resolver: n, datapath: d, config: {}}";
+    let path = dir.path().join("config.yaml");
+    fs::write(&path, config).unwrap();
+    store_an_object_in_each_backend(&StorageRuntime::from_file(&path).unwrap());
+    assert!(dir.path().join("b/striped/a.shard1").exists());
+
+    assert!(
+        dump(config).contains("type = \"striped-file\"\nstorage.resolvers[0].scheme = \"file\"")
+    );
+    dump(&config.replace("scheme: file", "scheme: file+wide"));
+    let other = Spec::from_yaml(&config.replace("scheme: file", "scheme: files")).unwrap();
+    assert!(other.validate().unwrap_err().message().contains("needs a `striped-file` resolver"));
+}

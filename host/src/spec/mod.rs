@@ -1,5 +1,6 @@
 //! Specs: which backends a runtime has, as read from YAML or built in code.
 
+mod cpp;
 mod cpus;
 mod dump;
 mod effective;

@@ -38,7 +38,8 @@ impl fmt::Display for Profile {
 /// The profile and `accel_id` with their defaults, if they agree.
 pub(super) fn accelerator(profile: Option<&str>, accel_id: Option<i32>) -> Result<(Profile, i32)> {
     let profile: Option<Profile> = parse("accelerator.profile", &profile.into())?;
-    let profile = profile.unwrap_or_default();
+    let names_a_gpu = accel_id.is_some_and(|id| id >= 0);
+    let profile = profile.unwrap_or(if names_a_gpu { Profile::Cuda } else { Profile::Host });
     let fault = match (profile, accel_id) {
         (Profile::Host, None | Some(-1)) => return Ok((profile, -1)),
         (_, Some(id @ ..-1)) => {

@@ -6,8 +6,8 @@ use std::hash::Hash;
 use tutti_sdk::abi::message::ContractRow;
 use tutti_sdk::config::suggest;
 
-use super::invalid;
 use super::schema::{At, Entries};
+use super::{cpp, invalid};
 use crate::Result;
 
 /// The indexes of a backend's components in their lists.
@@ -112,12 +112,17 @@ pub(super) fn contract_holds(
         return broken("resource", slice_range(row), format!("{} has {slices}", resource.path));
     }
     let scheme = &resolver.entry.scheme.0;
-    let suffix = scheme.strip_prefix(&row.scheme);
-    if !suffix.is_some_and(|rest| rest.is_empty() || (rest.starts_with('+') && rest != "+")) {
+    if !has_scheme(scheme, &row.scheme) && !cpp::is_later_scheme(&row.name, scheme) {
         let need = format!("the scheme `{0}` or `{0}+suffix`", row.scheme);
         return broken("resolver", need, format!("{}.scheme is `{scheme}`", resolver.path));
     }
     Ok(())
+}
+
+/// Whether `scheme` is `base`, with or without a suffix such as `+fast`.
+pub(super) fn has_scheme(scheme: &str, base: &str) -> bool {
+    let suffix = scheme.strip_prefix(base);
+    suffix.is_some_and(|rest| rest.is_empty() || (rest.starts_with('+') && rest != "+"))
 }
 
 fn slice_range(row: &ContractRow) -> String {

@@ -6,14 +6,15 @@ use tutti_sdk::abi::message::{Component, Kind};
 use super::effective::{BackendPlan, EffectiveSpec, Plan};
 use super::relations::{self, Links};
 use super::schema::{At, Backend, Entries, Id, Text};
-use super::{Spec, dump, invalid, profile};
+use super::{Spec, cpp, dump, invalid, profile};
 use crate::Result;
 use crate::plugins::Registry;
 
 pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
     let (profile, accel_id) = profile::accelerator(spec.profile.as_deref(), spec.accel_id)?;
     spec.placement.validate()?;
-    let entries = Entries::parse(&spec.storage)?;
+    let mut entries = Entries::parse(&spec.storage)?;
+    cpp::translate(&mut entries);
     let checker = Checker { spec, registry: spec.registry() };
     let components = checker.components(&entries)?;
     relations::ids_are_unique(&entries)?;

@@ -37,7 +37,7 @@ fn validation_is_enough_without_the_parser() {
     let tuple_keys = HashMap::from([((1, 2), 3)]);
     for (spec, start) in [
         (Spec::new(), "storage.backends: the list is empty"),
-        (spec_with(rack()).accel_id(0), "runtime.accel_id: 0 names an accelerator"),
+        (spec_with(rack()).profile(Profile::Host).accel_id(0), "runtime.accel_id: 0 names an"),
         (spec_with(rack()).builtin_plugins(false), "storage.resources[0].type: unknown resource"),
         (spec_with(SpecEntry::new("", "shelf")), "storage.resources[0].id: the text is empty"),
         (spec_with(rack().set("id", "a".repeat(256))), "storage.resources[0].id: it has 256 bytes"),

@@ -33,7 +33,7 @@ fn the_first_broken_rule_is_the_one_reported() {
     - {id: rack3, type: shelf, config: {bays: 1}}\n  resolvers:";
     let faults: [(Edit<'_>, &str); 12] = [
         (("storage:", "accelerator: {profile: TPU}\nstorage:"), "accelerator.profile: "),
-        (("storage:", "runtime: {accel_id: 0}\nstorage:"), "runtime.accel_id: "),
+        (("storage:", "runtime: {accel_id: -2}\nstorage:"), "runtime.accel_id: "),
         (("bays: 1", "bays: 0"), "storage.resources[0].config.bays: "),
         (("scheme: toy}", "scheme: toy, config: {a: 1}}"), "storage.resolvers[0].config: "),
         (("id: io, type: cart", "id: io, type: cat"), "storage.datapaths[0].type: "),
@@ -60,6 +60,9 @@ fn the_profile_and_the_accelerator_agree() {
         ("accelerator:\nruntime:", "HOST", -1),
         ("accelerator: {profile: host}\nruntime: {accel_id: -1}", "HOST", -1),
         ("accelerator: {profile: Cuda}", "CUDA", 0),
+        ("runtime: {accel_id: -1}", "HOST", -1),
+        ("runtime: {accel_id: 0}", "CUDA", 0),
+        ("accelerator:\nruntime: {accel_id: 3}", "CUDA", 3),
         ("accelerator: {profile: MUSA}\nruntime: {accel_id: 7}", "MUSA", 7),
         ("accelerator: {profile: maca}", "MACA", 0),
     ] {
@@ -70,7 +73,10 @@ fn the_profile_and_the_accelerator_agree() {
         ("accelerator: {profile: CUDDA}", "accelerator.profile: unknown value `CUDDA`; did you m"),
         ("accelerator: {profile: ''}", "accelerator.profile: unknown value ``; use one of `HOST`"),
         ("runtime: {accel_id: -2}", "runtime.accel_id: -2 is below -1"),
-        ("runtime: {accel_id: 0}", "runtime.accel_id: 0 names an accelerator, but the profile is"),
+        (
+            "accelerator: {profile: HOST}\nruntime: {accel_id: 0}",
+            "runtime.accel_id: 0 names an acc",
+        ),
         ("accelerator: {profile: CUDA}\nruntime: {accel_id: -1}", "runtime.accel_id: -1 means no"),
     ] {
         assert_starts(&refusal(dump(head)), start);
