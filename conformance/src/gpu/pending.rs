@@ -160,7 +160,7 @@ fn many_streams_wait_at_once(f: &Fixture) -> Checked {
     let mut model = Model::pair(f, Device, STREAMS * BLOCK)?;
     let lanes = (0..STREAMS).map(|_| Lane::new(f)).collect::<Checked<Vec<_>>>()?;
     let read = |n| [Move::read(n * BLOCK, n * BLOCK, BLOCK)];
-    let start = lanes[0].kernels.event()?;
+    let (start, mut were_all_waiting) = (lanes[0].kernels.event()?, false);
     // A library may wait for running kernels when it first meets a stream.
     for is_warm in [false, true] {
         let stall = lanes[0].stall_for(Duration::from_secs(1))?;
@@ -173,6 +173,7 @@ fn many_streams_wait_at_once(f: &Fixture) -> Checked {
                 stall.meanwhile(|| {
                     let ended = batches.iter().any(|batch| batch.try_wait().is_some());
                     ensure!(!ended, "a batch ended before its stream reached it");
+                    were_all_waiting = true;
                     Ok(())
                 })?;
             }
@@ -180,6 +181,10 @@ fn many_streams_wait_at_once(f: &Fixture) -> Checked {
         for (n, batch) in batches.iter().enumerate() {
             model.settle(&read(n), &batch.wait())?;
         }
+    }
+    if were_all_waiting && f.supports(Capability::DEVICE_MEMORY) {
+        let staged = (2 * STREAMS * BLOCK) as u64 - f.statistics()?.unstaged_bytes;
+        ensure!(staged > 0, "waiting streams shared one of the host's, which can deadlock them");
     }
     model.verify()
 }

@@ -52,6 +52,8 @@ impl Gpu {
                 "a submitted batch runs once, so it cannot join a CUDA graph; use `prepare`";
             return Err(Code::Unsupported.error(fault));
         };
+        // SAFETY: `for_launch` checked the stream, which is held.
+        let side = unsafe { self.side_or_stage(raw_stream, &mut admission.ops) };
         admission.sort();
         let Admission { mut ops, holds, requests, rejected, .. } = admission;
         let board = self.board(requests, ring::blocks_for(&ops))?;
@@ -59,11 +61,11 @@ impl Gpu {
         let mut enqueued = Vec::new();
         for backend in holds.backends() {
             backend.count_stream_batch();
-            if backend.takes_device_memory {
+            if let Some(side) = side.as_ref().filter(|_| backend.takes_device_memory) {
                 let is_its =
                     |op: &mut Op| op.way == Way::Enqueued && op.backend as usize == backend.index;
                 let its = ops.extract_if(.., is_its).collect();
-                enqueued.extend(self.enqueue(raw_stream, backend.index, its));
+                enqueued.extend(self.enqueue(raw_stream, side.clone(), backend.index, its));
             }
         }
         let has_enqueued = !enqueued.is_empty();
@@ -85,11 +87,40 @@ impl Gpu {
         Ok(board)
     }
 
-    fn enqueue(&self, stream: CUstream, backend: usize, ops: Vec<Op>) -> Option<Enqueued> {
+    /// The side stream for the ops that plugins would put on `stream`, if there are any. When none
+    /// is free, those ops are staged instead.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be live, and on this GPU.
+    unsafe fn side_or_stage(
+        &self,
+        stream: CUstream,
+        ops: &mut [Op],
+    ) -> Option<Result<Arc<SideStream>>> {
+        let is_wanted = self.backends.iter().any(|backend| backend.takes_device_memory)
+            && ops.iter().any(|op| op.way == Way::Enqueued);
+        if !is_wanted {
+            return None;
+        }
+        // SAFETY: the caller vouches for the stream.
+        let side = unsafe { SideStream::beside(&self.device, stream) }.transpose();
+        if side.is_none() {
+            ops.iter_mut().filter(|op| op.way == Way::Enqueued).for_each(|op| op.way = Way::Staged);
+            ops.sort_by_key(Op::kind);
+        }
+        side
+    }
+
+    fn enqueue(
+        &self,
+        stream: CUstream,
+        side: Result<Arc<SideStream>>,
+        backend: usize,
+        ops: Vec<Op>,
+    ) -> Option<Enqueued> {
         let backend = self.backends.get(backend).filter(|_| !ops.is_empty())?.clone();
         let requests: Vec<RawRequest> = ops.iter().map(|op| op.raw).collect();
-        // SAFETY: `submit` checked the stream, and holds it.
-        let side = unsafe { SideStream::beside(&self.device, stream) };
         let transfers = backend.shared.with_live(|live| {
             let (side, datapath) = (side.clone()?, &backend.parts(live).datapath);
             // SAFETY: the ops are this backend's. The batch keeps their memory, their targets and

@@ -33,36 +33,39 @@ pub(crate) struct SideStream {
 }
 
 impl Sides {
-    /// Streams that are in use at once get one each, so that none waits for another's work. Past the
-    /// limit they share.
+    /// Streams that are in use at once get one each, or none past the limit. Sharing one would
+    /// order two streams that the application keeps apart, and deadlock if the first waits for the
+    /// second.
     fn choose(
         &mut self,
         ordinal: i32,
         stream: u64,
         create: impl FnOnce() -> Result<usize>,
-    ) -> Result<Arc<SideStream>> {
-        let own = self.0.iter().filter(|(side, _)| side.ordinal == ordinal).count();
-        let is_full = self.0.len() >= SIDES_MAX && own >= SIDES_ASSURED;
+    ) -> Result<Option<Arc<SideStream>>> {
         let usable = self.0.iter_mut().filter(|(side, serves)| {
-            side.ordinal == ordinal
-                && (*serves == stream || Arc::strong_count(side) == 1 || is_full)
+            side.ordinal == ordinal && (*serves == stream || Arc::strong_count(side) == 1)
         });
-        let best = usable.min_by_key(|(side, serves)| (*serves != stream, Arc::strong_count(side)));
-        if let Some((side, serves)) = best {
+        if let Some((side, serves)) = usable.min_by_key(|(_, serves)| *serves != stream) {
             *serves = stream;
-            return Ok(side.clone());
+            return Ok(Some(side.clone()));
+        }
+        let own = self.0.iter().filter(|(side, _)| side.ordinal == ordinal).count();
+        if self.0.len() >= SIDES_MAX && own >= SIDES_ASSURED {
+            return Ok(None);
         }
         let side = Arc::new(SideStream { ordinal, raw: create()?, turn: Mutex::new(()) });
         self.0.push((side.clone(), stream));
-        Ok(side)
+        Ok(Some(side))
     }
 }
 
 impl SideStream {
+    /// A side stream that serves `stream` alone, or `None` if all are serving others.
+    ///
     /// # Safety
     ///
     /// `stream` must be live, and on `device`.
-    pub(crate) unsafe fn beside(device: &Device, stream: CUstream) -> Result<Arc<Self>> {
+    pub(crate) unsafe fn beside(device: &Device, stream: CUstream) -> Result<Option<Arc<Self>>> {
         // A handle would not do: it may be reused, and every thread's default stream has the same.
         // SAFETY: the caller vouches for the stream, and the call fills its output.
         let stream = device.enter(|| unsafe {
@@ -125,9 +128,13 @@ mod tests {
     use super::*;
 
     /// A new side stream's handle is its place in the list.
-    fn choose(sides: &mut Sides, ordinal: i32, stream: usize) -> Arc<SideStream> {
+    fn try_choose(sides: &mut Sides, ordinal: i32, stream: usize) -> Option<Arc<SideStream>> {
         let next = sides.0.len();
         sides.choose(ordinal, stream as u64, || Ok(next)).unwrap()
+    }
+
+    fn choose(sides: &mut Sides, ordinal: i32, stream: usize) -> Arc<SideStream> {
+        try_choose(sides, ordinal, stream).unwrap()
     }
 
     #[test]
@@ -142,12 +149,15 @@ mod tests {
     }
 
     #[test]
-    fn streams_past_the_limit_share_evenly_and_on_their_own_gpu() {
+    fn streams_past_the_limit_never_share() {
         let mut sides = Sides(Vec::new());
-        let held: Vec<_> = (0..3 * SIDES_MAX).map(|stream| choose(&mut sides, 0, stream)).collect();
-        let holders = |raw| held.iter().filter(|side| side.raw == raw).count();
-        assert_eq!((0..sides.0.len()).map(holders).collect::<Vec<_>>(), [3; SIDES_MAX]);
-        let others = [100, 101, 102, 103, 104].map(|stream| choose(&mut sides, 1, stream));
-        assert_eq!(others.map(|side| side.raw - SIDES_MAX), [0, 1, 2, 3, 0]);
+        let mut held: Vec<_> = (0..SIDES_MAX).map(|stream| choose(&mut sides, 0, stream)).collect();
+        assert!(try_choose(&mut sides, 0, 99).is_none());
+        assert_eq!(choose(&mut sides, 0, 7).raw, 7);
+        drop(held.remove(5));
+        assert_eq!(choose(&mut sides, 0, 99).raw, 5);
+        let others = [100, 101, 102, 103, 104].map(|stream| try_choose(&mut sides, 1, stream));
+        let places = others.map(|side| side.map(|side| side.raw - SIDES_MAX));
+        assert_eq!(places, [Some(0), Some(1), Some(2), Some(3), None]);
     }
 }
