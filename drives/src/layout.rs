@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_sdk::{Capability, Target};
+use tutti_sdk::{Capability, Direction, Result, Target};
 
 use crate::{File, Io};
 
@@ -24,6 +24,8 @@ pub trait Layout: Target {
     const DATAPATH: &'static str;
     /// What its datapath declares.
     const CAPABILITIES: &'static [Capability] = Io::CAPABILITIES;
+    /// Whether [`revalidate`](Self::revalidate) does anything.
+    const CAN_GO_STALE: bool = false;
 
     /// The object's files, one per drive, in the order of the drives.
     fn files(&self) -> &[Arc<File>];
@@ -33,4 +35,11 @@ pub trait Layout: Target {
 
     /// The size as this runtime last saw or set it.
     fn known_size(&self) -> u64;
+
+    /// Looks for changes from outside that a request's own file would not show. It updates the known
+    /// size, and fails if a write would be lost. Unlike the other hooks it may make system calls: a
+    /// queue asks when it has been idle, and seldom otherwise.
+    fn revalidate(&self, _: Direction) -> Result<()> {
+        Ok(())
+    }
 }

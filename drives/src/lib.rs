@@ -34,7 +34,7 @@ pub use config::DataPathConfig;
 pub use crew::{Chore, Crew};
 pub use cufile::probe_cufile;
 pub use datapath::FileDataPath;
-pub use directory::{Directory, LockFile, Place};
+pub use directory::{Directory, LockFile, Place, create_directories};
 pub use file::{Caching, Device, EdgeLock, File, Files, OpeningSize};
 pub use io::Io;
 pub use layout::{Extent, Layout};

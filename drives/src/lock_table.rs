@@ -40,7 +40,7 @@ impl LockTable {
                 refusal = Errno::from_io_error(&error);
                 place.open(OFlags::NONBLOCK)
             }
-            Err(_) if create => place.with_parents(|| place.open(OFlags::RDWR | OFlags::CREATE)),
+            Err(_) if create => place.with_parents(|| place.open_or_create()),
             opened => opened,
         };
         let fd = PrivateFd::new(open).map_err(|error| place.error("open", &error))?;

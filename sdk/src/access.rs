@@ -40,10 +40,14 @@ pub struct Access {
 impl Access {
     /// What the directory with this metadata passes on.
     pub fn of(directory: &Metadata) -> Self {
-        let mode = directory.mode();
+        Self::of_mode(directory.mode(), directory.gid())
+    }
+
+    /// What a directory with this mode and group passes on.
+    pub fn of_mode(mode: u32, gid: u32) -> Self {
         let is_on_purpose = mode & SETGID != 0 || (mode & GROUP) >> 3 & !mode != 0;
         let bits = if is_on_purpose { mode & (GROUP | SETGID) } else { 0 };
-        Self { gid: directory.gid(), bits }
+        Self { gid, bits }
     }
 
     /// What the directory at `path` passes on.

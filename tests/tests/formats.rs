@@ -14,9 +14,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{fs, thread};
 
-use support::{get, put, same, tree, write};
+use support::{get, put, refused, same, tree, write};
 use tempfile::TempDir;
-use tutti::{Memory, StorageRuntime};
+use tutti::{Code, Memory, StorageRuntime};
 use tutti_store::{Options, Span, Store, Value};
 
 const ARCHIVES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats");
@@ -151,5 +151,30 @@ fn a_store_has_its_last_values() {
             assert_eq!(cache.get(&[key], whole, ..).unwrap(), [Ok(true)]);
             same(&into.bytes().unwrap(), &expected);
         }
+    }
+}
+
+#[test]
+fn a_striped_drive_that_is_away_stops_every_change() {
+    for (root, drive) in (0..3).flat_map(|drive| unpacked().map(move |root| (root, drive))) {
+        let (here, away) = (root.path().join(format!("striped{drive}")), root.path().join("away"));
+        fs::rename(&here, &away).unwrap();
+        let runtime = start(root.path());
+        refused(runtime.create("striped://new", 1), Code::NotReady, "not mounted");
+        refused(runtime.open("striped://moved"), Code::NotReady, "not mounted");
+        fs::remove_dir(&here).and_then(|()| fs::rename(&away, &here)).unwrap();
+        same(&get(&start(root.path()), "striped://moved").unwrap(), &pattern(5, 30_000));
+    }
+}
+
+#[test]
+fn an_interrupted_rename_ends_after_a_drive_was_emptied() {
+    for root in unpacked() {
+        let runtime = start(root.path());
+        put(&runtime, "striped://labels", b"");
+        fs::remove_dir_all(root.path().join("striped1/striped")).unwrap();
+        refused(runtime.open("striped://moved"), Code::DataLoss, "is missing");
+        runtime.remove("striped://moved").unwrap();
+        assert_eq!(runtime.list("striped://mov").unwrap().len(), 0);
     }
 }

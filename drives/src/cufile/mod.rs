@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use library::Arguments;
 pub(crate) use library::{Library, Registered};
-use tutti_sdk::{Code, DeviceBatch, DeviceRequest, Enqueued, Result};
+use tutti_sdk::{Code, DeviceBatch, DeviceRequest, Direction, Enqueued, Result};
 
 use crate::file::Handle;
 use crate::{File, Layout};
@@ -38,7 +38,7 @@ pub(crate) fn enqueue<L: Layout>(
     library: &'static Library,
     batch: &DeviceBatch<'_, L>,
 ) -> Box<dyn Enqueued> {
-    let mut last: Option<(&L, Result<u64>)> = None;
+    let mut last: Option<(&L, Direction, Result<u64>)> = None;
     let start = |request: DeviceRequest<'_, L>, size: Result<u64>| {
         let mut transfers = Vec::new();
         let result =
@@ -47,8 +47,10 @@ pub(crate) fn enqueue<L: Layout>(
     };
     let started = batch.requests().map(|request| {
         // Another handle may have shrunk the object, and a write must not lengthen it again.
-        last.take_if(|(target, _)| !std::ptr::eq(*target, request.target));
-        let size = last.get_or_insert_with(|| (request.target, request.target.size())).1.clone();
+        let (target, direction) = (request.target, request.direction);
+        last.take_if(|last| !std::ptr::eq(last.0, target) || last.1 != direction);
+        let look = || target.revalidate(direction).and_then(|()| target.size());
+        let size = last.get_or_insert_with(|| (target, direction, look())).2.clone();
         start(request, size)
     });
     Box::new(Batch(started.collect()))

@@ -20,20 +20,21 @@ impl Directory {
         }
         let mut entries = Vec::new();
         let mut folders = vec![(self.folder(spelt)?, spelt.to_owned())];
+        let mut is_first = true;
         while let Some((folder, spelt)) = folders.pop() {
             match scan(&folder, &spelt, std::mem::take(&mut start), &mut folders, &mut entries) {
+                // A folder that this user may not enter, such as `lost+found`, hides no other.
+                Err(error) if error.raw_os_error() == Some(libc::EACCES) && !is_first => {}
                 Err(error) if !is_absent(&error) => return Err(folder.error("list", &error)),
-                _ => {}
+                _ => is_first = false,
             }
         }
         Ok(entries)
     }
 }
 
-/// Whether the folder has nothing that this user could open: `lost+found` is one such.
 fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
-        || error.raw_os_error() == Some(libc::EACCES)
 }
 
 fn scan(
@@ -43,7 +44,8 @@ fn scan(
     folders: &mut Vec<(Place, String)>,
     entries: &mut Vec<Entry>,
 ) -> io::Result<()> {
-    let dir = folder.dir();
+    let root = folder.root.current();
+    let dir = &root.dir;
     let open = || if folder.is_root() { dir.entries() } else { dir.read_dir(&folder.path) };
     for child in folder.patiently(open)? {
         let child = child?;

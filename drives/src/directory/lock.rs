@@ -23,7 +23,7 @@ impl LockFile {
     pub fn exclusive(slots: &[(Place, u32)]) -> Result<Self> {
         let mut wanted = Vec::new();
         for (place, slot) in slots {
-            let open = || PrivateFd::new(|| place.open(OFlags::RDWR | OFlags::CREATE));
+            let open = || PrivateFd::new(|| place.open_or_create());
             let opened = place.patiently(|| place.with_parents(open));
             let found = opened.and_then(|fd| Ok((rustix::fs::fstat(&fd)?, fd)));
             let (stat, fd) = found.map_err(|error| place.error("lock", &error))?;

@@ -6,54 +6,19 @@
 mod list;
 mod lock;
 mod place;
+mod root;
+mod tighten;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use cap_std::fs::Dir;
 pub use lock::LockFile;
 pub use place::Place;
-use tutti_sdk::{Code, Error, Result};
+use root::Root;
+pub use root::create_directories;
+use tutti_sdk::{Code, Result};
 
 use crate::{Files, ResolverSlice, SliceKind};
-
-struct Root {
-    dir: Dir,
-    path: PathBuf,
-    /// The device and inode numbers.
-    identity: (u64, u64),
-    read_only: bool,
-    /// Whose idle descriptors make way when the process has none to spare.
-    files: Arc<Files>,
-}
-
-impl Root {
-    fn open(path: &Path, read_only: bool, files: &Arc<Files>) -> Result<Arc<Self>> {
-        let open = || {
-            let dir = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
-            let stat = rustix::fs::fstat(&dir)?;
-            let identity = (stat.st_dev, stat.st_ino);
-            Ok(Arc::new(Self { dir, path: path.into(), identity, read_only, files: files.clone() }))
-        };
-        open().map_err(|error| Error::io(format!("cannot open {}", path.display()), &error))
-    }
-
-    /// The rest of the absolute `path` after this directory, however that is spelt.
-    fn strip<'a>(&self, path: &'a Path) -> Option<&'a Path> {
-        if let Ok(rest) = path.strip_prefix(&self.path) {
-            return Some(rest);
-        }
-        let (mut rest, mut start) = (path.components(), PathBuf::new());
-        loop {
-            start.push(rest.next()?);
-            let found = start.metadata().ok()?;
-            if (found.dev(), found.ino()) == self.identity {
-                return Some(rest.as_path());
-            }
-        }
-    }
-}
 
 /// One drive's names. A short name starts at its view; a long one is an absolute path inside its
 /// view or its backing mount.
@@ -87,6 +52,32 @@ impl Directory {
     /// Where short names start.
     pub fn path(&self) -> &Path {
         &self.view.path
+    }
+
+    /// Whether the drive was granted for reading only.
+    pub fn is_read_only(&self) -> bool {
+        self.view.read_only
+    }
+
+    /// Tells the directory where short names start from every other, whatever it holds and wherever
+    /// it is mounted. On some filesystems it changes with the device's number.
+    pub fn fingerprint(&self) -> Result<String> {
+        self.view.fingerprint()
+    }
+
+    /// Fails with `NOT_READY` if the drive was unmounted or moved since it was opened.
+    pub fn expect_mounted(&self) -> Result<()> {
+        self.view.expect_mounted()
+    }
+
+    /// If the directory was deleted and has been made again, goes on in the new one and says so.
+    pub fn reopen_if_deleted(&self) -> Result<bool> {
+        self.view.reopen_if_deleted(false)
+    }
+
+    /// The same, but it makes the directory if nobody else has.
+    pub fn remake_if_deleted(&self) -> Result<bool> {
+        self.view.reopen_if_deleted(true)
     }
 
     /// The place of the file with a short or long name. It need not exist.

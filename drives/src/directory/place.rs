@@ -5,12 +5,13 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use cap_std::fs::{DirBuilder, DirBuilderExt, OpenOptions, OpenOptionsExt};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
+use tutti_sdk::access::{NEW_DIRECTORY_MODE, NEW_FILE_MODE};
 use tutti_sdk::{Code, Error, Result};
 
-use super::Root;
+use super::root::{OpenDirectory, Root};
 
 /// A path inside a granted directory. It displays as an absolute path.
 #[derive(Clone)]
@@ -25,13 +26,9 @@ impl Place {
         self.path.as_os_str().is_empty()
     }
 
-    pub(super) fn dir(&self) -> &Dir {
-        &self.root.dir
-    }
-
     /// The directory, for a change. One that was granted for reading acts as a read-only mount.
-    fn writable_dir(&self) -> io::Result<&Dir> {
-        if self.root.read_only { Err(Errno::ROFS.into()) } else { Ok(self.dir()) }
+    fn writable_root(&self) -> io::Result<Arc<OpenDirectory>> {
+        if self.root.read_only { Err(Errno::ROFS.into()) } else { Ok(self.root.current()) }
     }
 
     /// Runs a call that needs descriptors of its own.
@@ -48,6 +45,17 @@ impl Place {
     pub fn join(&self, path: &str) -> Self {
         assert!(Path::new(path).components().all(|step| matches!(step, Component::Normal(_))));
         Self { root: self.root.clone(), path: self.path.join(path) }
+    }
+
+    /// The place beside this one whose name ends in `.extension` instead.
+    #[must_use]
+    pub fn with_extension(&self, extension: &str) -> Self {
+        Self { root: self.root.clone(), path: self.path.with_extension(extension) }
+    }
+
+    /// Fails with `NOT_READY` if the drive was unmounted or moved since it was opened.
+    pub(crate) fn expect_mounted(&self) -> Result<()> {
+        self.root.expect_mounted()
     }
 
     /// Describes a failure to `verb` this place.
@@ -73,25 +81,52 @@ impl Place {
         Code::InvalidArgument.error(format!("{self} is not a regular file; name one that is"))
     }
 
+    /// Opens what is here already.
     pub(crate) fn open(&self, flags: OFlags) -> io::Result<OwnedFd> {
-        let mut options = OpenOptions::new();
-        options.read(true).write(flags.contains(OFlags::RDWR));
-        options.custom_flags((flags | OFlags::NOCTTY).bits() as i32);
-        let changes = flags.intersects(OFlags::RDWR | OFlags::CREATE);
-        let dir = if changes { self.writable_dir()? } else { self.dir() };
-        Ok(dir.open_with(&self.path, &options)?.into_std().into())
+        self.open_file(flags).map(OwnedFd::from)
+    }
+
+    fn open_file(&self, flags: OFlags) -> io::Result<std::fs::File> {
+        let (mut options, writes) = (OpenOptions::new(), flags.contains(OFlags::RDWR));
+        options.read(true).write(writes).create_new(flags.contains(OFlags::CREATE));
+        options.mode(NEW_FILE_MODE).custom_flags((flags | OFlags::NOCTTY).bits() as i32);
+        let root = if writes { self.writable_root()? } else { self.root.current() };
+        Ok(root.dir.open_with(&self.path, &options)?.into_std())
+    }
+
+    /// Makes an empty file with the access that the granted directory passes on, and opens it for
+    /// reading and writing.
+    pub(crate) fn create(&self) -> io::Result<OwnedFd> {
+        let access = self.root.current().access()?;
+        let file = self.open_file(OFlags::RDWR | OFlags::CREATE)?;
+        access.grant(&file).inspect_err(|_| drop(self.unlink()))?;
+        Ok(file.into())
+    }
+
+    /// Opens the file for reading and writing, after making it if it is not there.
+    pub(crate) fn open_or_create(&self) -> io::Result<OwnedFd> {
+        match self.open(OFlags::RDWR) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match self.create() {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    self.open(OFlags::RDWR)
+                }
+                made => made,
+            },
+            opened => opened,
+        }
     }
 
     /// The device and inode numbers of what is here. It needs no descriptor, but is not confined:
     /// use it only to recognise a file that is known already.
     pub(crate) fn identity(&self) -> Option<(u64, u64)> {
-        let stat = rustix::fs::statat(self.dir(), &self.path, AtFlags::empty()).ok()?;
+        let stat =
+            rustix::fs::statat(&self.root.current().dir, &self.path, AtFlags::empty()).ok()?;
         Some((stat.st_dev, stat.st_ino))
     }
 
     /// Fails unless a regular file is here.
     pub(crate) fn expect_file(&self, verb: &str) -> Result<()> {
-        let found = self.patiently(|| self.dir().metadata(&self.path));
+        let found = self.patiently(|| self.root.current().dir.metadata(&self.path));
         let found = found.map_err(|error| self.error(verb, &error))?;
         if found.is_file() { Ok(()) } else { Err(self.not_regular()) }
     }
@@ -105,11 +140,11 @@ impl Place {
     }
 
     pub(crate) fn unlink(&self) -> io::Result<()> {
-        self.writable_dir()?.remove_file(&self.path)
+        self.writable_root()?.dir.remove_file(&self.path)
     }
 
     pub(crate) fn rename(&self, to: &Self) -> io::Result<()> {
-        self.writable_dir()?.rename(&self.path, to.dir(), &to.path)
+        self.writable_root()?.dir.rename(&self.path, &to.root.current().dir, &to.path)
     }
 
     /// The directories between here and the root, innermost first, without the root.
@@ -132,28 +167,41 @@ impl Place {
         }
         if result.is_err() {
             // One that another call has filled meanwhile refuses to go, as it should.
-            made.iter().rev().for_each(|parent| drop(self.dir().remove_dir(parent)));
+            made.iter().rev().for_each(|parent| drop(self.root.current().dir.remove_dir(parent)));
         }
         result
     }
 
     fn make_parents<'a>(&'a self, made: &mut Vec<&'a Path>) -> io::Result<()> {
+        let (root, mut builder) = (self.writable_root()?, DirBuilder::new());
+        builder.mode(NEW_DIRECTORY_MODE);
         for parent in self.parents().collect::<Vec<_>>().into_iter().rev() {
-            match self.writable_dir()?.create_dir(parent) {
-                Ok(()) => made.push(parent),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                Err(error) => return Err(error),
+            match root.dir.create_dir_with(parent, &builder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                result => result?,
             }
+            made.push(parent);
+            root.access()?.grant(&self.open_directory(parent)?)?;
         }
         Ok(())
+    }
+
+    fn open_directory(&self, path: &Path) -> io::Result<std::fs::File> {
+        let mut options = OpenOptions::new();
+        options.read(true).custom_flags(libc::O_DIRECTORY);
+        Ok(self.root.current().dir.open_with(path, &options)?.into_std())
+    }
+
+    /// Whether a directory is here.
+    pub fn is_folder(&self) -> bool {
+        let found = self.patiently(|| self.root.current().dir.metadata(&self.path));
+        found.is_ok_and(|found| found.is_dir())
     }
 
     /// Makes the presence or absence of this name durable, with the directories that lead to it.
     pub fn sync_name(&self) -> Result<()> {
         for parent in self.parents().chain([Path::new(".")]) {
-            let mut options = OpenOptions::new();
-            options.read(true).custom_flags(libc::O_DIRECTORY);
-            match self.patiently(|| self.dir().open_with(parent, &options)?.sync_all()) {
+            match self.patiently(|| self.open_directory(parent)?.sync_all()) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
                     return Err(self.error("sync the directories of", &error));
                 }

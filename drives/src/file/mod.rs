@@ -95,6 +95,26 @@ impl File {
         self.alignment != Alignment::NONE
     }
 
+    /// Whether a transfer may have any offset, length and address that are multiples of `bytes`.
+    pub fn takes_multiples_of(&self, bytes: usize) -> bool {
+        self.alignment.block.max(self.alignment.memory) as usize <= bytes
+    }
+
+    /// Fails with `NOT_READY` if the file's drive was unmounted or moved since it was opened.
+    pub fn expect_mounted(&self) -> Result<()> {
+        self.name.lock().place.expect_mounted()
+    }
+
+    /// Whether the file has lost its last name, so that what is written to it goes when it closes.
+    /// It opens no descriptor, so a file that has none counts as lost once it has been moved.
+    pub fn is_unlinked(&self) -> bool {
+        let name = self.name.lock();
+        match &*self.handle.load() {
+            Some(handle) => rustix::fs::fstat(handle).is_ok_and(|stat| stat.st_nlink == 0),
+            None => name.place.identity() != Some(self.key.inode),
+        }
+    }
+
     /// Fails if the file is open for reading only.
     pub fn expect_writable(&self) -> Result<()> {
         if self.key.writable {
@@ -189,11 +209,15 @@ impl File {
 
     /// Whether `opened` is this evicted file, and not a later one with its inode number.
     fn is(&self, opened: &Opened, name: &Name) -> bool {
-        (opened.key, opened.birth, opened.alignment) == (self.key, self.birth, self.alignment)
+        (opened.key, opened.birth) == (self.key, self.birth)
             && sys::generation(&opened.fd) == name.generation
     }
 
     fn install(self: &Arc<Self>, opened: Opened, name: &mut Name, place: &Place) -> Arc<Handle> {
+        if !self.is_direct() && opened.alignment != Alignment::NONE {
+            // Requests are planned by the first open's rules. Clearing this flag cannot fail.
+            let _ = rustix::fs::fcntl_setfl(&opened.fd, rustix::fs::OFlags::empty());
+        }
         let handle = Handle::new(opened.fd, &self.table, Arc::downgrade(self));
         self.handle.store(Some(handle.clone()));
         name.place = place.clone();

@@ -11,9 +11,11 @@ use rustix_futex_sync::Mutex;
 use super::handle::Descriptor;
 use crate::{Place, sysfs};
 
-/// What direct I/O needs where the filesystem does not say.
-const ALIGNMENT_DEFAULT: u32 = 4096;
+/// The least that direct I/O is taken to need where the filesystem does not say.
+const UNREPORTED_BYTES_MIN: u32 = 4096;
 pub(crate) const BLOCK_BYTES_MAX: u32 = 64 << 10;
+/// `STATX_DIO_READ_ALIGN`, from Linux 6.14.
+const DIO_READ_ALIGN: StatxFlags = StatxFlags::from_bits_retain(0x2_0000);
 
 /// What a file's transfers must be multiples of, in bytes. All are powers of two, and 1 for a file
 /// that is read and written through the page cache.
@@ -31,6 +33,22 @@ pub(crate) struct Alignment {
 
 impl Alignment {
     pub(crate) const NONE: Self = Self { block: 1, memory: 1, page: 1, run: 1 };
+
+    /// The rules of a file that is open for direct I/O, or [`NONE`](Self::NONE) if it cannot be used
+    /// so. `reported` is what its filesystem asks of offsets and of addresses, if it says.
+    fn of(reported: Option<(u32, u32)>, preferred_bytes: u32, memory_page: u32) -> Self {
+        let preferred = preferred_bytes.min(BLOCK_BYTES_MAX).next_power_of_two();
+        // A filesystem that does not say may need whole blocks of its own, which fit in a page.
+        let unreported = preferred.min(memory_page).max(UNREPORTED_BYTES_MIN);
+        let (block, memory) = reported.unwrap_or((unreported, unreported));
+        // A block of 0 means that the filesystem took the flag but ignores it.
+        if !block.is_power_of_two() || block.max(memory) > BLOCK_BYTES_MAX {
+            return Self::NONE;
+        }
+        // Drives may take less, but the kernel cannot always split such a command at a block's edge.
+        let memory = memory.max(block.min(memory_page));
+        Self { block, memory, page: preferred.max(block).max(memory_page), run: 1 }
+    }
 
     /// Some kernels check a transfer in registered memory page by page, and fail it unless
     /// each page's share is whole blocks. `memory` sees to that where a block fits in a page.
@@ -147,19 +165,12 @@ impl Opened {
     fn inspect(fd: Descriptor, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {
         // Asking for no change time spares the next write from updating it finely.
         let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;
-        let wanted = wanted | StatxFlags::BTIME | StatxFlags::DIOALIGN;
+        let wanted = wanted | StatxFlags::BTIME | StatxFlags::DIOALIGN | DIO_READ_ALIGN;
         let stat = fs::statx(&fd, c"", AtFlags::EMPTY_PATH, wanted)?;
-        let (block, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
-            0 => (ALIGNMENT_DEFAULT, ALIGNMENT_DEFAULT),
-            _ => (stat.stx_dio_offset_align, stat.stx_dio_mem_align),
-        };
-        // A block of 0 means that the filesystem took the flag but ignores it.
-        let usable = block.is_power_of_two() && block.max(memory) <= BLOCK_BYTES_MAX;
+        let reported = (stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0)
+            .then(|| (offset_alignment(&fd, &stat), stat.stx_dio_mem_align));
         let memory_page = rustix::param::page_size() as u32;
-        // Drives may take less, but the kernel cannot always split such a command at a block's edge.
-        let memory = memory.max(block.min(memory_page));
-        let page = stat.stx_blksize.min(BLOCK_BYTES_MAX).next_power_of_two();
-        let page = page.max(block).max(memory_page);
+        let alignment = Alignment::of(reported, stat.stx_blksize, memory_page);
         let inode = (fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
         Ok(Self {
             fd,
@@ -167,10 +178,34 @@ impl Opened {
             kind: FileType::from_raw_mode(stat.stx_mode.into()),
             birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             size: stat.stx_size,
-            alignment: match direct && usable {
-                true => Alignment { block, memory, page, run: run_bytes_min(inode.0) },
+            alignment: match direct && alignment != Alignment::NONE {
+                true => Alignment { run: run_bytes_min(inode.0), ..alignment },
                 false => Alignment::NONE,
             },
         })
     }
+}
+
+/// What offsets must be multiples of. Once a file has been cloned, XFS reports its own block size
+/// for writes, though it still takes whole sectors. Runtimes must agree on a file's block, as each
+/// writes whole ones without a lock, so this stays the sector.
+fn offset_alignment(fd: &Descriptor, stat: &fs::Statx) -> u32 {
+    let (writes, reads) = (stat.stx_dio_offset_align, stat.stx_dio_read_offset_align);
+    let is_raised = stat.stx_mask & DIO_READ_ALIGN.bits() != 0
+        && (1..writes).contains(&reads)
+        && fs::fstatfs(fd).is_ok_and(|found| found.f_type == libc::XFS_SUPER_MAGIC);
+    if is_raised { reads } else { writes }
+}
+
+#[test]
+fn a_filesystem_that_does_not_say_gets_its_own_block_up_to_a_page() {
+    const LARGE: u32 = 64 << 10;
+    for (preferred, page, expected) in
+        [(LARGE, LARGE, LARGE), (4096, LARGE, 4096), (1 << 20, 4096, 4096), (512, 4096, 4096)]
+    {
+        let Alignment { block, memory, .. } = Alignment::of(None, preferred, page);
+        assert_eq!((block, memory), (expected, expected));
+    }
+    let reported = Alignment::of(Some((512, 4)), 4096, LARGE);
+    assert_eq!(reported, Alignment { block: 512, memory: 512, page: LARGE, run: 1 });
 }

@@ -21,13 +21,40 @@ pub(super) struct Durability {
     pub(super) failure: Option<Error>,
 }
 
-/// Lengthens a file, reserving the space so that writes cannot run out of it.
-pub(super) fn grow(fd: impl AsFd, from: u64, to: u64) -> io::Result<()> {
-    match reserve(&fd, from..to, FallocateFlags::empty()) {
-        Err(Errno::OPNOTSUPP) => Ok(fs::ftruncate(&fd, to)?),
-        // It may have got part of the way.
-        result => Ok(result.inspect_err(|_| _ = fs::ftruncate(&fd, from))?),
+/// Gives a new file, which is not open for direct I/O, its size and the space for all of it.
+pub(super) fn grow_new(fd: BorrowedFd<'_>, size: u64) -> io::Result<()> {
+    match reserve(fd, 0..size, FallocateFlags::empty()) {
+        Err(Errno::OPNOTSUPP) => write_zeros(fd, 0..size).and_then(|()| take_space(fd)),
+        result => Ok(result?),
     }
+}
+
+/// Has the filesystem find space for what was written to the page cache in place of a reservation.
+/// A network filesystem reports a lack of it only now.
+fn take_space(buffered: BorrowedFd<'_>) -> io::Result<()> {
+    retry_on_intr(|| fs::fdatasync(buffered))?;
+    let _ = fs::fadvise(buffered, 0, None, fs::Advice::DontNeed);
+    Ok(())
+}
+
+/// Writes each page of `bytes` that reads as zeros, as it may be a hole.
+fn fill_holes(buffered: BorrowedFd<'_>, bytes: Range<u64>) -> io::Result<()> {
+    const PAGE_BYTES: u64 = 4096;
+    let mut page = [0; PAGE_BYTES as usize];
+    let mut at = bytes.start;
+    while at < bytes.end {
+        let page = &mut page[..(PAGE_BYTES - at % PAGE_BYTES).min(bytes.end - at) as usize];
+        let read = retry_on_intr(|| rustix::io::pread(buffered, &mut *page, at))?;
+        let moved = match page[..read].iter().all(|&byte| byte == 0) {
+            true => retry_on_intr(|| rustix::io::pwrite(buffered, &page[..read], at))?,
+            false => read,
+        };
+        if moved == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        at += moved as u64;
+    }
+    take_space(buffered)
 }
 
 /// Reserves space past the file's end, if the filesystem can, and leaves its size alone.
@@ -81,9 +108,31 @@ impl File {
         if size < old || self.mapped.get().is_some() {
             return self.set_length(size);
         }
-        grow(self.handle()?, old, size).map_err(|error| self.error("resize", error))?;
+        let handle = self.handle()?;
+        let grown = match reserve(&handle, old..size, FallocateFlags::empty()) {
+            Err(Errno::OPNOTSUPP) => self.grow_by_writing(&handle, old..size),
+            result => result.map_err(|error| self.error("resize", error)),
+        };
+        // It may have got part of the way.
+        grown.inspect_err(|_| _ = fs::ftruncate(&handle, old))?;
         self.known_size.store(size, Relaxed);
         Ok(())
+    }
+
+    /// Adds `bytes` as zeros, for a filesystem that has no other way to reserve them.
+    fn grow_by_writing(self: &Arc<Self>, handle: &Handle, bytes: Range<u64>) -> Result<()> {
+        let failed = |error| self.error("resize", error);
+        let (buffered, page) = (handle.side().map_err(failed)?.as_fd(), self.alignment.page.into());
+        let [head, ..] = split(bytes.clone(), page);
+        if !head.is_empty() {
+            // A write to the old bytes of this page could otherwise be undone.
+            let start = head.start / page * page;
+            let _lock = self.lock(start..start + page)?;
+            write_zeros(buffered, head.clone()).map_err(failed)?;
+        }
+        write_zeros(buffered, head.end..bytes.end)
+            .and_then(|()| take_space(buffered))
+            .map_err(failed)
     }
 
     /// Changes the size, reserving no space for added bytes.
@@ -100,15 +149,17 @@ impl File {
         Ok(())
     }
 
-    /// Reserves space for `bytes`, which are inside the file, if the filesystem can.
+    /// Reserves space for `bytes`, which are inside the file. Nothing may write them meanwhile.
     pub fn reserve(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
         if self.mapped.get().is_some() {
             return Ok(());
         }
-        match reserve(self.handle()?, bytes, FallocateFlags::empty()) {
-            Err(Errno::OPNOTSUPP) => Ok(()),
-            result => result.map_err(|error| self.error("reserve space in", error)),
-        }
+        let handle = self.handle()?;
+        let reserved = match reserve(&handle, bytes.clone(), FallocateFlags::empty()) {
+            Err(Errno::OPNOTSUPP) => handle.side().and_then(|side| fill_holes(side.as_fd(), bytes)),
+            result => result.map_err(io::Error::from),
+        };
+        reserved.map_err(|error| self.error("reserve space in", error))
     }
 
     /// Makes `bytes`, which are inside the file, read as zeros, and frees their whole blocks.

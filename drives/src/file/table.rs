@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix_futex_sync::{Mutex, RwLock};
@@ -96,10 +96,10 @@ impl Files {
         caching: Caching,
     ) -> Result<Arc<File>> {
         self.make_room(1);
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let create = || {
-            let fd = place.open(flags)?;
-            let opened = space::grow(&fd, 0, size).and_then(|()| Opened::created(fd, caching));
+            let fd = place.create()?;
+            let opened =
+                space::grow_new(fd.as_fd(), size).and_then(|()| Opened::created(fd, caching));
             opened.inspect_err(|_| drop(place.unlink()))
         };
         let made = self.with_descriptor(|| place.with_parents(create));

@@ -1,9 +1,9 @@
 //! The requests that a queue owns, and which of their bytes have yet to move.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use tutti_sdk::{Code, Direction, Error, Request, Result};
@@ -14,6 +14,8 @@ use crate::{File, Layout};
 
 /// Requests are cut into pieces only as the drives catch up, so a huge one needs little memory.
 const PIECES_MAX: usize = 8192;
+/// How long a queue that is never idle goes without revalidating an object.
+const VALID_FOR: Duration = Duration::from_millis(10);
 
 struct Open<L> {
     request: Request<L>,
@@ -49,6 +51,9 @@ pub(super) struct Ledger<L> {
     chains: Slab<(Piece, Option<usize>)>,
     commands: usize,
     planner: Planner,
+    /// The address of each object that was revalidated lately, and whether that was for a write.
+    valid: HashSet<(usize, bool)>,
+    valid_since: Instant,
     /// Whether a request has completed since this was last cleared.
     pub(super) has_completed: bool,
 }
@@ -56,10 +61,26 @@ pub(super) struct Ledger<L> {
 impl<L: Layout> Ledger<L> {
     pub(super) fn new() -> Self {
         let (requests, uncut, unplanned, chains, planner) = Default::default();
-        Self { requests, uncut, unplanned, chains, commands: 0, planner, has_completed: false }
+        let (valid, valid_since, has_completed) = (HashSet::new(), Instant::now(), false);
+        Self {
+            requests,
+            uncut,
+            unplanned,
+            chains,
+            commands: 0,
+            planner,
+            valid,
+            valid_since,
+            has_completed,
+        }
     }
 
     pub(super) fn admit(&mut self, mut request: Request<L>) {
+        if L::CAN_GO_STALE
+            && let Err(error) = self.revalidate(&request)
+        {
+            return request.complete(Err(error));
+        }
         // Another handle may have shrunk the object since the host looked.
         if end_of(&request) > request.target().known_size()
             && let Err(error) = check_range(&request)
@@ -69,6 +90,18 @@ impl<L: Layout> Ledger<L> {
         let (address, unsettled) = (request.expose() as usize, request.len());
         let key = self.requests.insert(Open { request, address, cut: 0, unsettled, error: None });
         self.uncut.push_back(key);
+    }
+
+    fn revalidate(&mut self, request: &Request<L>) -> Result<()> {
+        if self.requests.is_empty() {
+            self.valid.clear();
+        }
+        let (target, direction) = (request.target(), request.direction());
+        let key = (std::ptr::from_ref(target) as usize, direction == Direction::Write);
+        if self.valid.insert(key) {
+            target.revalidate(direction).inspect_err(|_| _ = self.valid.remove(&key))?;
+        }
+        Ok(())
     }
 
     pub(super) fn request(&self, piece: &Piece) -> &Request<L> {
@@ -92,6 +125,10 @@ impl<L: Layout> Ledger<L> {
 
     /// Cuts and plans what there is room for, and passes on the commands.
     pub(super) fn plan(&mut self, tally: &mut Tally, mut ready: impl FnMut(Command)) {
+        if L::CAN_GO_STALE && self.valid_since.elapsed() > VALID_FOR {
+            self.valid.clear();
+            self.valid_since = Instant::now();
+        }
         self.cut();
         if self.unplanned.is_empty() {
             return;

@@ -39,6 +39,18 @@ impl LocalFiles {
         let long_name = place.to_string();
         Ok(Resolved::new(Parcel::private(Object::new(open(place)?))).with_long_name(long_name))
     }
+
+    /// Runs `call`, and again if it found nothing because the directory was deleted and made anew.
+    fn following<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+        match call() {
+            Err(error)
+                if error.code() == Code::NotFound && self.directory.reopen_if_deleted()? =>
+            {
+                call()
+            }
+            result => result,
+        }
+    }
 }
 
 impl Resolver for LocalFiles {
@@ -47,26 +59,28 @@ impl Resolver for LocalFiles {
     }
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
-        self.at(name, |place| self.files.open(place))
+        self.following(|| self.at(name, |place| self.files.open(place)))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
+        self.directory.remake_if_deleted()?;
         self.at(name, |place| self.files.create(place, size))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
         let place = self.directory.place(name)?;
-        self.files.remove(&place)?;
+        self.following(|| self.files.remove(&place))?;
         place.sync_name()
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let (from, to) = (self.directory.place(from)?, self.directory.place(to)?);
-        self.files.rename(&from, &to)?;
+        self.following(|| self.files.rename(&from, &to))?;
         Files::sync_rename(&from, &to)
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
+        self.directory.reopen_if_deleted()?;
         self.directory.list(prefix)
     }
 }

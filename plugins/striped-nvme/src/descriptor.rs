@@ -77,6 +77,5 @@ impl Descriptor {
 }
 
 pub(crate) fn damaged(cause: String) -> Error {
-    Code::DataLoss
-        .error(format!("{cause}; check that the right drive is mounted, or remove the object"))
+    Code::DataLoss.error(format!("{cause}; restore that file, or remove the object"))
 }

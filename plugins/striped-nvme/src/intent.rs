@@ -94,6 +94,7 @@ fn read(site: &Site, drive: usize) -> Result<Option<Intent>> {
 /// Ends the change that was left at `site`, unless someone else gets there first.
 fn settle(site: &Site) -> Result<()> {
     let attempt = || {
+        site.drives.prepare_change(&site.devs)?;
         let seen = read(site, 0)?;
         let change = seen.clone().map(|intent| Change::resume(site, intent)).transpose()?;
         let mut sites = change.as_ref().map_or_else(Vec::new, Change::sites);
@@ -224,8 +225,11 @@ impl<'a> Change<'a> {
             }
         }
         for drive in 1..self.intent.drives {
-            if read(&self.from, drive)? != Some(self.for_drive(drive)) {
-                return Err(other_drives(&self.from, drive));
+            match read(&self.from, drive)? {
+                Some(copy) if copy == self.for_drive(drive) => {}
+                // Every drive is known to be there, so this one has lost its copy for good.
+                None if self.from.is_in_own_devs() => {}
+                _ => return Err(other_drives(&self.from, drive)),
             }
         }
         // The process that wrote them may have died before it could sync them.

@@ -5,6 +5,7 @@
 mod descriptor;
 mod geometry;
 mod intent;
+mod membership;
 mod name;
 mod object;
 mod raw;
@@ -12,6 +13,7 @@ mod record;
 mod resolver;
 mod shards;
 mod site;
+mod unlabelled;
 
 use std::ops::RangeInclusive;
 

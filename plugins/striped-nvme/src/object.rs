@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
 use tutti_drives::{Extent, File, Layout, OpeningSize};
-use tutti_sdk::{Code, ParcelType, Result, Target};
+use tutti_sdk::{Code, Direction, ParcelType, Result, Target};
 
 use crate::descriptor::Descriptor;
-use crate::record::Record;
+use crate::record::{Record, STEP_BYTES};
 use crate::shards::{RESIZE_LOCK, Shards};
+use crate::site::intent_beside;
 use tutti_drives::{on_drive, on_each};
 
 /// What the open targets of each object share, by the address of the first file that they share.
@@ -20,6 +21,8 @@ pub(crate) struct Registry(Mutex<HashMap<usize, Weak<State>>>);
 struct State {
     /// The shards are padded, so only this keeps one target from reading past another's shrink.
     known_size: AtomicU64,
+    /// Of the first descriptor when a queue last read the size from it, or above every CRC.
+    descriptor_crc: AtomicU64,
     /// Held while the size is read or changed, so that an older one never replaces a newer.
     sizing: Mutex<()>,
     /// Whether this runtime has made padding that it has not written.
@@ -57,6 +60,7 @@ impl Object {
         let state = entry.upgrade().unwrap_or_else(|| {
             Arc::new(State {
                 known_size: AtomicU64::new(shards.size),
+                descriptor_crc: AtomicU64::new(u64::MAX),
                 sizing: Mutex::default(),
                 has_new_padding: AtomicBool::new(is_new),
                 file: file.clone(),
@@ -85,6 +89,44 @@ impl Object {
             Descriptor::read(first)
         });
         Ok(read.map_err(on_drive(0))?.size)
+    }
+
+    /// Updates the known size if the first descriptor has changed. Padding hides another runtime's
+    /// shrink from the shards.
+    fn follow_resize(&self) -> Result<()> {
+        let Some(first) = self.shards.descriptors.first() else { return Ok(()) };
+        let crc = u64::from(crc_fast::crc32_iscsi(first.read_record(&mut [0; STEP_BYTES])?));
+        // A resize that has the lock sets the size itself, and may be waiting for this very queue.
+        if self.state.descriptor_crc.load(Relaxed) != crc
+            && let Some(_sizing) = self.state.sizing.try_lock()
+        {
+            self.state.known_size.store(Descriptor::read(first)?.size, Relaxed);
+            self.state.descriptor_crc.store(crc, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Fails if a drive is away, or if the object has lost some of its shards or of `records`. One
+    /// that has lost them all was removed, and like an open file it works until it is closed.
+    fn expect_files(&self, records: &[Arc<File>]) -> Result<()> {
+        let data = &self.shards.data;
+        let mut drives = data.iter().enumerate();
+        drives.try_for_each(|(drive, file)| file.expect_mounted().map_err(on_drive(drive)))?;
+        let files = || data.iter().enumerate().chain(records.iter().enumerate());
+        let lost = || {
+            let lost = files().find(|(_, file)| file.is_unlinked());
+            lost.filter(|_| !files().all(|(_, file)| file.is_unlinked()))
+        };
+        // A removal takes the files one by one, and has its intent there until it has them all.
+        if lost().is_none() || intent_beside(&data[0].place()).exists()? {
+            return Ok(());
+        }
+        lost().map_or(Ok(()), |(drive, file)| {
+            Err(on_drive(drive)(Code::DataLoss.error(format!(
+                "{} was deleted while in use, so the object is lost; remove it and store it again",
+                file.place()
+            ))))
+        })
     }
 
     /// Gives every drive the size in `wanted`, durably. The first `kept` bytes stay as they are.
@@ -138,6 +180,7 @@ impl Target for Object {
             ));
         };
         self.shards.data.iter().try_for_each(|file| file.expect_writable())?;
+        self.expect_files(&self.shards.descriptors)?;
         let _sizing = self.state.sizing.lock();
         let _lock = first.lock(RESIZE_LOCK)?;
         let old = Descriptor::read(first)?;
@@ -157,7 +200,8 @@ impl Target for Object {
     }
 
     fn discard(&self, offset: u64, length: u64) -> Result<()> {
-        let Shards { geometry, data, .. } = &self.shards;
+        let Shards { geometry, data, descriptors, .. } = &self.shards;
+        self.expect_files(descriptors)?;
         data.iter().enumerate().try_for_each(|(drive, file)| {
             let bytes = geometry.share(drive, offset)..geometry.share(drive, offset + length);
             file.discard(bytes).map_err(on_drive(drive))
@@ -166,6 +210,7 @@ impl Target for Object {
 
     fn flush(&self) -> Result<()> {
         let Shards { data, descriptors, .. } = &self.shards;
+        self.expect_files(descriptors)?;
         if self.state.has_new_padding.swap(false, Relaxed) {
             self.write_padding()
                 .inspect_err(|_| self.state.has_new_padding.store(true, Relaxed))?;
@@ -173,12 +218,14 @@ impl Target for Object {
         on_each(data.len(), |drive| {
             data[drive].flush()?;
             descriptors.get(drive).map_or(Ok(()), File::flush)
-        })
+        })?;
+        self.expect_files(descriptors)
     }
 }
 
 impl Layout for Object {
     const DATAPATH: &'static str = "striped-local-nvme";
+    const CAN_GO_STALE: bool = true;
 
     fn files(&self) -> &[Arc<File>] {
         &self.shards.data
@@ -190,5 +237,11 @@ impl Layout for Object {
 
     fn known_size(&self) -> u64 {
         self.state.known_size.load(Relaxed)
+    }
+
+    fn revalidate(&self, direction: Direction) -> Result<()> {
+        // A request needs only its shards, so it goes on if the descriptor cannot be read.
+        let _ = self.follow_resize();
+        if direction == Direction::Write { self.expect_files(&[]) } else { Ok(()) }
     }
 }

@@ -17,13 +17,11 @@ use crate::name::{self, Name};
 use crate::object::{Object, Registry};
 use crate::record::Record;
 use crate::shards::{Expected, Shards};
-use crate::site::{DESCRIPTOR, Drives, FOLDER, INTENT, Site, Survey};
+use crate::site::{Drives, Site};
 use crate::{StripedLocalNvme, intent};
 use tutti_drives::on_drive;
 
-/// A listing reads this many drives, so that an object that has lost one can still be found.
-const DRIVES_LISTED: usize = 2;
-/// After this it takes a name as it is, in mid-change.
+/// After this a listing takes a name as it is, in mid-change.
 const LISTING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub(crate) struct StripedFiles {
@@ -78,18 +76,12 @@ impl StripedFiles {
         }
     }
 
-    /// The names under `prefix` that have a descriptor or an intent.
+    /// The names under `prefix` that have a file on any drive, as the others may have been emptied.
     fn candidates(&self, prefix: &str, devs: &[Place]) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
-        for (drive, dev) in devs.iter().enumerate().take(DRIVES_LISTED) {
-            let folder = format!("{dev}/{FOLDER}/");
-            let files = self.drives.directories[drive].list(&format!("{folder}{prefix}"));
-            for file in files.map_err(on_drive(drive))? {
-                let path = &file.name[folder.len()..];
-                let name = path.strip_suffix(DESCRIPTOR).or_else(|| path.strip_suffix(INTENT));
-                let is_wanted = |name: &&str| name.starts_with(prefix) && !name.contains('?');
-                names.extend(name.filter(is_wanted).map(String::from));
-            }
+        for (drive, dev) in devs.iter().enumerate() {
+            let files = self.drives.list(drive, dev, prefix).map_err(on_drive(drive))?;
+            names.extend(files.into_iter().map(|file| file.0).filter(|name| !name.contains('?')));
         }
         Ok(names)
     }
@@ -98,7 +90,7 @@ impl StripedFiles {
 /// The size and rotation of the object at `site`, which are 0 and unknown if it is too damaged.
 fn glance(site: &Site) -> Result<Option<(u64, Option<u64>)>> {
     let mut seen = Ok(None);
-    for drive in 0..DRIVES_LISTED {
+    for drive in 0..site.count() {
         let Some(file) = site.open_record(site.descriptor(drive))? else { continue };
         match Descriptor::load(&file) {
             Ok(Some(descriptor)) => return Ok(Some((descriptor.size, Some(descriptor.rotation)))),
@@ -106,7 +98,10 @@ fn glance(site: &Site) -> Result<Option<(u64, Option<u64>)>> {
             Err(error) => seen = Err(error),
         }
     }
-    seen
+    match seen {
+        Ok(None) if site.has_labelled_shard()? => Ok(Some((0, None))),
+        seen => seen,
+    }
 }
 
 impl Resolver for StripedFiles {
@@ -123,13 +118,29 @@ impl Resolver for StripedFiles {
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
         let (site, expected) = self.site(name)?;
-        let shards =
-            intent::steadily(&site, LockFile::PATIENCE, || Shards::open(&site, &expected))?;
+        let open =
+            || intent::steadily(&site, LockFile::PATIENCE, || Shards::open(&site, &expected));
+        let shards = open().or_else(|error| match error.code() {
+            // A caller may delete what is lost, so a drive that is only away must not look like it.
+            Code::DataLoss => {
+                self.drives.reopen_deleted()?;
+                self.drives.expect_none_away(&site.devs).and_then(|()| open())
+            }
+            Code::NotFound if self.drives.reopen_deleted()? => open(),
+            Code::NotFound if !self.drives.were_all_seen.load(Relaxed) => {
+                self.drives.expect_none_away(&site.devs).and(Err(error))
+            }
+            _ => Err(error),
+        })?;
+        if !self.drives.were_all_seen.load(Relaxed) && site.is_in_own_devs() {
+            self.drives.note_whole_object();
+        }
         Ok(self.resolved(&site, shards, false))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
         let (site, expected) = self.site(name)?;
+        self.drives.prepare_change(&site.devs)?;
         let _lock = intent::lock(&[&site])?;
         let survey = site.survey()?;
         if survey.has_descriptors || survey.has_shards {
@@ -145,9 +156,12 @@ impl Resolver for StripedFiles {
 
     fn remove(&self, name: &str) -> Result<()> {
         let (site, expected) = self.site(name)?;
+        self.drives.prepare_change(&site.devs)?;
         let _lock = intent::lock(&[&site])?;
         let survey = site.survey()?;
-        if !(survey.has_descriptors || survey.has_shards && expected.is_long) {
+        let is_reached = survey.has_descriptors
+            || survey.has_shards && (expected.is_long || site.has_labelled_shard()?);
+        if !is_reached {
             return Err(expected.not_found(&site, survey.has_shards));
         }
         intent::remove(&site, survey.has_descriptors)
@@ -155,6 +169,7 @@ impl Resolver for StripedFiles {
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let ((from, expected), (to, wanted)) = (self.site(from)?, self.site(to)?);
+        self.drives.prepare_change(&from.devs)?;
         let _lock = intent::lock(&[&from, &to])?;
         let shards = Shards::open(&from, &expected)?;
         let described = !shards.descriptors.is_empty();
@@ -167,17 +182,14 @@ impl Resolver for StripedFiles {
         if from.name == to.name && from.devs == to.devs {
             return Ok(());
         }
-        if let Survey { has_descriptors: true, bare_drive: Some(drive), .. } = to.survey()? {
-            return Err(Code::DataLoss.error(format!(
-                "drive {drive} has nothing of the object to be replaced, as if unmounted; mount \
-                 it, or remove that object first"
-            )));
-        }
+        // This fails if what is there must not be replaced from here.
+        to.survey()?;
         intent::rename(&from, &to, described)
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         let (path, devs, expected) = self.parse(prefix)?;
+        self.drives.reopen_deleted()?;
         let mut entries = Vec::new();
         for name in self.candidates(path, &devs)? {
             let Ok(site) = self.drives.site(&name, devs.clone()) else { continue };

@@ -147,7 +147,8 @@ impl Shards {
     /// By the rules of Tutti C++, if no drive has a descriptor.
     fn open_bare(site: &Site, expected: &Expected) -> Result<Self> {
         let survey = site.survey()?;
-        if survey.has_descriptors {
+        let is_short = !expected.is_long;
+        if survey.has_descriptors || survey.has_shards && is_short && site.has_labelled_shard()? {
             return Err(on_drive(0)(missing(&site.descriptor(0))));
         }
         if !(survey.has_shards && expected.is_long) {

@@ -1,6 +1,7 @@
 //! The files that one name stands for on each drive.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::{Caching, Directory, File, Files, Place, ResolverView};
@@ -11,15 +12,43 @@ use crate::record::Record;
 use tutti_drives::on_drive;
 
 pub(crate) const FOLDER: &str = "striped";
-pub(crate) const DESCRIPTOR: &str = ".stripe";
-pub(crate) const INTENT: &str = ".intent";
+const DESCRIPTOR: &str = ".stripe";
+const INTENT: &str = ".intent";
 const SHARD: &str = ".shard";
-const LOCKS: &str = "striped/.lock";
+pub(crate) const LOCKS: &str = "striped/.lock";
 
 /// The granted drives, in shard order.
 pub(crate) struct Drives {
     pub(crate) directories: Vec<Directory>,
     pub(crate) files: Arc<Files>,
+    /// Every open directory has been seen to be its drive, so one that is empty now was emptied.
+    pub(crate) were_all_seen: AtomicBool,
+}
+
+/// What a file is to its object.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Shard(usize),
+    Descriptor,
+    Intent,
+}
+
+impl Role {
+    /// The name of the object that the file at `path` is of, and its role.
+    fn of(path: &str) -> Option<(&str, Self)> {
+        let (name, suffix) = path.split_at(path.rfind('.')?);
+        let role = match suffix {
+            DESCRIPTOR => Self::Descriptor,
+            INTENT => Self::Intent,
+            _ => Self::Shard(suffix.strip_prefix(SHARD)?.parse().ok()?),
+        };
+        Some((name, role))
+    }
+}
+
+/// Where drive 0's intent is, given where shard 0 is.
+pub(crate) fn intent_beside(shard: &Place) -> Place {
+    shard.with_extension(&INTENT[1..])
 }
 
 /// An object's name, and the directory on each drive that holds its `striped` folder.
@@ -44,7 +73,28 @@ impl Drives {
         let files = Files::new();
         let open = |(drive, slice)| Directory::open_for(slice, &files).map_err(on_drive(drive));
         let directories = view.slices.iter().enumerate().map(open).collect::<Result<_>>()?;
-        Ok(Self { directories, files })
+        let this = Self { directories, files, were_all_seen: false.into() };
+        this.own_devs()?.iter().for_each(|dev| dev.join(FOLDER).tighten_folder());
+        Ok(this)
+    }
+
+    /// The directories where short names start.
+    pub(crate) fn own_devs(&self) -> Result<Vec<Place>> {
+        self.devs(None::<&[&str]>)
+    }
+
+    /// The files in one drive's `dev` of the objects whose names start with `prefix`.
+    pub(crate) fn list(
+        &self,
+        drive: usize,
+        dev: &Place,
+        prefix: &str,
+    ) -> Result<Vec<(String, Role)>> {
+        let folder = format!("{dev}/{FOLDER}/");
+        let files = self.directories[drive].list(&format!("{folder}{prefix}"))?;
+        let roles = files.iter().filter_map(|file| Role::of(&file.name[folder.len()..]));
+        let wanted = roles.filter(|(name, _)| name.starts_with(prefix));
+        Ok(wanted.map(|(name, role)| (name.into(), role)).collect())
     }
 
     /// The directories that `devs` names, or those where short names start.
@@ -148,17 +198,29 @@ impl<'a> Site<'a> {
         if_found(self.files().remove(place)).map(drop)
     }
 
+    /// Whether this is in the directories that the drives' labels vouch for.
+    pub(crate) fn is_in_own_devs(&self) -> bool {
+        self.drives.own_devs().is_ok_and(|own| own == self.devs)
+    }
+
+    /// Whether a shard has a label, which shows that the object was made with descriptors.
+    pub(crate) fn has_labelled_shard(&self) -> Result<bool> {
+        for drive in 0..self.count() {
+            let Some(file) = self.open_record(self.shard(drive))? else { continue };
+            if file.label()?.is_some_and(|label| !label.is_empty()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// What is stored under this name, whole or not. Fails if it must not be changed from here:
     /// because its format is unknown, or the drives are not those that it was made on.
     pub(crate) fn survey(&self) -> Result<Survey> {
-        let mut survey = Survey { has_descriptors: false, has_shards: false, bare_drive: None };
+        let mut survey = Survey { has_descriptors: false, has_shards: false };
         let mut visit = |drive| {
-            let has_shard = self.shard(drive).exists()?;
-            survey.has_shards |= has_shard;
-            let Some(file) = self.open_record(self.descriptor(drive))? else {
-                survey.bare_drive = survey.bare_drive.or((!has_shard).then_some(drive));
-                return Ok(());
-            };
+            survey.has_shards |= self.shard(drive).exists()?;
+            let Some(file) = self.open_record(self.descriptor(drive))? else { return Ok(()) };
             survey.has_descriptors = true;
             let found = Descriptor::load(&file)?;
             found.map_or(Ok(()), |found| found.expect_position(&file, drive, self.count()))
@@ -171,8 +233,6 @@ impl<'a> Site<'a> {
 pub(crate) struct Survey {
     pub(crate) has_descriptors: bool,
     pub(crate) has_shards: bool,
-    /// The first that has neither.
-    pub(crate) bare_drive: Option<usize>,
 }
 
 pub(crate) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {

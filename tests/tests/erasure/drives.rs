@@ -74,23 +74,55 @@ fn an_empty_directory_is_missing_until_it_is_named_as_a_replacement() {
 
 #[test]
 fn a_rebuild_goes_on_beside_reads_and_writes() {
+    assert!((0..20).any(rebuild_under_load), "no write came in mid-rebuild");
+}
+
+/// Says whether the rebuild repaired bytes both before and after some write.
+fn rebuild_under_load(seed: u64) -> bool {
     let store = Store::erasure(3, 2, UNIT).without(&[0, 1]);
     let (runtime, mut bytes) = (store.start(), noise(1, 8 << 20));
     let target = put(&runtime, "ec://a", &bytes);
     store.drives[..2].iter().for_each(|drive| fs::create_dir(drive).unwrap());
-    std::thread::scope(|scope| {
-        let task = Maintenance::Replace(store.drives[..2].to_vec());
-        let rebuild = scope.spawn(|| maintain(&runtime, &{ task }));
-        let mut rng = fastrand::Rng::with_seed(1);
-        while !rebuild.is_finished() {
-            let (at, length) = (rng.usize(..7 << 20), rng.usize(1..100_000));
-            same(&read(&runtime, &target, at as u64, length).unwrap(), &bytes[at..][..length]);
-            rng.fill(&mut bytes[at..][..length]);
-            write(&runtime, &target, at as u64, &bytes[at..][..length]).unwrap();
-        }
+    let rebuild = |next_round: &dyn Fn()| {
+        next_round();
+        maintain(&runtime, &Maintenance::Replace(store.drives[..2].to_vec()));
+    };
+    let (mut rng, repaired) =
+        (fastrand::Rng::with_seed(seed), || counter(&runtime, "repaired_bytes"));
+    let mut rounds = Vec::new();
+    beside(rebuild, || {
+        let (at, length, before) = (rng.usize(..7 << 20), rng.usize(1..100_000), repaired());
+        same(&read(&runtime, &target, at as u64, length).unwrap(), &bytes[at..][..length]);
+        rng.fill(&mut bytes[at..][..length]);
+        write(&runtime, &target, at as u64, &bytes[at..][..length]).unwrap();
+        rounds.push((before, repaired()));
     });
+    let total = repaired();
     drop((target, runtime));
     is_whole(&store, &bytes);
+    rounds.iter().any(|&(before, after)| before > 0 && after < total)
+}
+
+#[test]
+fn drives_that_are_emptied_under_an_open_object_keep_no_writes() {
+    for (emptied, is_kept) in [(2, true), (3, false)] {
+        let (store, mut bytes) = filled();
+        let runtime = store.start();
+        let target = runtime.open("ec://a").unwrap();
+        write(&runtime, &target, 0, b"new").unwrap();
+        bytes[..3].copy_from_slice(b"new");
+        for drive in &store.drives[..emptied] {
+            fs::remove_dir_all(drive.join("erasure")).unwrap();
+        }
+        if is_kept {
+            target.flush().unwrap();
+            assert_eq!(counter(&runtime, "evicted_shards"), 2);
+            drop((target, runtime));
+            same(&get(&store.start(), "ec://a").unwrap(), &bytes);
+        } else {
+            refused(target.flush(), Code::DataLoss, "/d2");
+        }
+    }
 }
 
 #[test]

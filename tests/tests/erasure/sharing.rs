@@ -20,6 +20,24 @@ fn an_object_has_readers_or_one_writer() {
 }
 
 #[test]
+fn deleting_the_lock_files_lets_no_second_writer_in() {
+    let (store, mut bytes) = filled();
+    let one = store.start();
+    let mine = one.open("ec://a").unwrap();
+    write(&one, &mine, 7, b"new").unwrap();
+    store.drives.iter().for_each(|drive| fs::remove_file(drive.join("erasure/locks")).unwrap());
+    let two = store.start();
+    refused(two.open("ec://a"), Code::Busy, "another runtime");
+    drop(put(&one, "ec://b", b"more"));
+    maintain(&one, &Maintenance::Scrub);
+    mine.flush().unwrap();
+    drop(mine);
+    bytes[7..10].copy_from_slice(b"new");
+    same(&get(&two, "ec://a").unwrap(), &bytes);
+    assert!(two.health("ec").unwrap().is_healthy());
+}
+
+#[test]
 fn runtimes_that_start_and_name_objects_at_once_lose_none() {
     let store = Store::erasure(2, 1, UNIT);
     std::thread::scope(|scope| {

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tutti::{Code, Error, Result, StorageRuntime, Target};
 use tutti_tests::Store;
 
 use crate::Make;
-use crate::sandbox::{deny_everywhere, deny_io_uring, needs, own_mounts, skip};
+use crate::sandbox::{deny, deny_everywhere, deny_io_uring, needs, own_mounts, skip};
 use crate::support::{get, noise, put, read, same, tree, write};
 
 const BYTES: usize = 4 << 20;
@@ -53,6 +54,88 @@ pub(crate) fn full(make: Make) {
     (1..4).for_each(|number| runtime.remove(&uri(number)).unwrap());
     drop(store_one(1).unwrap());
     (0..2).for_each(|number| same(&get(&runtime, &uri(number)).unwrap(), &noise(number, BYTES)));
+}
+
+pub(crate) fn space_is_reserved_without_fallocate(make: Make) {
+    let root = own_mounts();
+    needs(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
+    deny(libc::SYS_fallocate, &[], libc::EOPNOTSUPP);
+    let store = make();
+    let runtime = store.start();
+    is_clear(
+        &runtime.create(&store.uri("huge"), 50 << 20).unwrap_err(),
+        &[Code::ResourceExhausted],
+    );
+    let [created, grown] = [("created", BYTES), ("grown", 1001)]
+        .map(|(name, size)| runtime.create(&store.uri(name), size as u64).unwrap());
+    grown.resize(BYTES as u64).unwrap();
+    let free = || rustix::fs::statvfs(&root).map(|found| found.f_bfree * found.f_frsize).unwrap();
+    // The erasure backend's maps take their space as they are written.
+    let spare = if store.scheme == "ec" { 1 << 20 } else { 0 };
+    fs::write(root.join("ballast"), vec![1; (free() - spare) as usize]).unwrap();
+
+    is_clear(&runtime.create(&store.uri("more"), 2 << 20).unwrap_err(), &[Code::ResourceExhausted]);
+    is_clear(&created.resize(2 * BYTES as u64).unwrap_err(), &[Code::ResourceExhausted]);
+    for (target, seed) in [(&created, 1), (&grown, 2)] {
+        write(&runtime, target, 0, &noise(seed, BYTES)).and_then(|()| target.flush()).unwrap();
+        same(&get(&runtime, target.uri()).unwrap(), &noise(seed, BYTES));
+    }
+}
+
+/// Mounts a new XFS with these sectors and blocks on the temporary directory.
+pub(crate) fn on_xfs(sector_bytes: u32, block_bytes: u32) -> PathBuf {
+    if !rustix::process::geteuid().is_root() {
+        skip("a loop device needs root");
+    }
+    let root = own_mounts();
+    let image = root.join("image");
+    File::create(&image).and_then(|file| file.set_len(320 << 20)).unwrap();
+    let [sector, block] = [sector_bytes, block_bytes].map(|bytes| format!("size={bytes}"));
+    let options = ["-q", "-m", "reflink=1", "-s", &sector, "-b", &block];
+    needs(Command::new("mkfs.xfs").args(options).arg(&image));
+    let options = ["--find", "--show", "--sector-size", &sector_bytes.to_string()];
+    let device = needs(Command::new("losetup").args(options).arg(&image));
+    let mounted = Command::new("mount").arg(&device).arg(&root).output();
+    // A device that is mounted is detached when its mount ends.
+    needs(Command::new("losetup").args(["--detach", &device]));
+    if !mounted.is_ok_and(|output| output.status.success()) {
+        skip(format!("this kernel cannot mount XFS with blocks of {block_bytes} bytes"));
+    }
+    root
+}
+
+pub(crate) fn clone_file(from: &Path, to: &Path) {
+    rustix::fs::ioctl_ficlone(File::create(to).unwrap(), File::open(from).unwrap()).unwrap();
+}
+
+/// As `cp -a` does there.
+pub(crate) fn cloned_on_xfs(make: Make) {
+    let root = on_xfs(512, 4096);
+    let (store, runtime, target) = with_an_object(make);
+    drop((target, runtime));
+    let files =
+        store.drives.iter().flat_map(|drive| tree(drive).into_iter().map(|f| drive.join(f)));
+    files.enumerate().for_each(|(number, file)| clone_file(&file, &root.join(number.to_string())));
+    takes_small_writes(&store);
+}
+
+fn takes_small_writes(store: &Store) {
+    let (runtime, mut bytes) = (store.start(), noise(0, BYTES));
+    let target = runtime.open(&store.uri("object")).unwrap();
+    for (at, length) in [(5, 10), (512, 512), (20_480, 4096), (100_000, 100_000)] {
+        bytes[at..][..length].fill(7);
+        write(&runtime, &target, at as u64, &bytes[at..][..length]).unwrap();
+    }
+    target.flush().unwrap();
+    same(&get(&runtime, target.uri()).unwrap(), &bytes);
+}
+
+/// Direct I/O needs more than 4096 bytes there, as it may where pages are 64 KiB.
+pub(crate) fn with_large_sectors(make: Make) {
+    on_xfs(16 << 10, 16 << 10);
+    let (store, runtime, target) = with_an_object(make);
+    drop((target, runtime));
+    takes_small_writes(&store);
 }
 
 fn with_an_object(make: Make) -> (Store, StorageRuntime, Target) {

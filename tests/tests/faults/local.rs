@@ -7,12 +7,16 @@ use std::path::Path;
 use rustix::process::Resource;
 use tutti::{Code, Request, Result, StorageRuntime};
 
+use crate::access;
+use crate::drives::{clone_file, on_xfs};
 use crate::sandbox::{become_ordinary, deny, deny_io_uring, deny_o_direct, limit, skip};
 use crate::support::*;
 
 type Case = (&'static str, fn(&Path));
 
-pub(crate) const CASES: [Case; 11] = [
+pub(crate) const CASES: [Case; 13] = [
+    ("created_directories_follow_their_parent", access::created_directories_follow_their_parent),
+    ("a_file_that_xfs_has_cloned_is_still_itself", with_a_clone_on_xfs),
     ("without_io_uring_threads_stand_in", without_io_uring),
     ("without_o_direct_the_page_cache_stands_in", without_o_direct),
     ("with_little_memlock_buffers_stay_unregistered", with_little_memlock),
@@ -127,6 +131,31 @@ fn with_few_descriptors(drive: &Path) {
     assert_eq!(runtime.list("file://").unwrap().len(), 200);
     runtime.rename("file://0", "file://sub/0").unwrap();
     runtime.remove("file://1").unwrap();
+}
+
+/// A clone makes XFS report a larger alignment for the original.
+fn with_a_clone_on_xfs(_: &Path) {
+    let drive = on_xfs(512, 4096);
+    let runtime =
+        StorageRuntime::new(&local_yaml(&provider(&drive), "handle_cache_capacity: 2")).unwrap();
+    let mut bytes = noise(1, 1 << 20);
+    let target = put(&runtime, "file://a", &bytes);
+    clone_file(&drive.join("a"), &drive.join("clone"));
+    let create = |n| runtime.create(&format!("file://{n}"), 1).unwrap();
+    drop((0..20).map(create).collect::<Vec<_>>());
+    same(&read(&runtime, &target, 0, bytes.len()).unwrap(), &bytes);
+    assert!(counter(&runtime, "descriptor_cache_misses") > 0);
+
+    // A runtime that rewrote the whole block could undo the first one's writes to its other sectors.
+    let later = start(&drive, "auto").unwrap();
+    for (runtime, at) in [(&runtime, 512), (&later, 1024)] {
+        write(runtime, &runtime.open("file://a").unwrap(), at as u64, &[7; 512]).unwrap();
+        bytes[at..][..512].fill(7);
+    }
+    let rewritten = |runtime| counter(runtime, "read_modify_write_blocks");
+    assert_eq!(rewritten(&later), rewritten(&runtime));
+    same(&get(&later, "file://a").unwrap(), &bytes);
+    same(&fs::read(drive.join("clone")).unwrap(), &noise(1, 1 << 20));
 }
 
 fn with_a_read_only_file(drive: &Path) {

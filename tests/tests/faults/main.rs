@@ -1,6 +1,7 @@
 //! Backends on a machine that refuses or breaks something. Each case runs in a child process, with a
 //! temporary directory of its own, and must end with right bytes or a clear error.
 
+mod access;
 mod drives;
 mod large;
 mod local;
@@ -52,6 +53,13 @@ fn cases() -> Vec<Case> {
         drives::failing_calls,
         drives::a_device_that_dies,
         drives::truncated_under_a_reader,
+        drives::space_is_reserved_without_fallocate,
+        drives::cloned_on_xfs,
+        drives::with_large_sectors,
+        access::new_files_follow_their_directory_and_not_the_umask,
+        access::old_files_lose_world_access_unless_they_are_the_users,
+        access::a_second_user_needs_the_directorys_group,
+        access::group_rights_go_to_no_other_group,
     ];
     let mut cases = Vec::<Case>::new();
     for (backend, make) in BACKENDS {

@@ -67,8 +67,12 @@ pub(crate) fn signals_interrupt_nothing(make: Make) {
             thread::sleep(Duration::from_micros(200));
         }
     });
-    while CAUGHT.load(Relaxed) < 2000 {
+    // Only signals that come during the work count.
+    let mut caught = 0;
+    while caught < 2000 {
+        let before = CAUGHT.load(Relaxed);
         exercise(&store, 4, (2 << 20) + 77);
+        caught += CAUGHT.load(Relaxed) - before;
     }
     DONE.store(true, Relaxed);
 }

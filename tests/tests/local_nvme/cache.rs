@@ -106,14 +106,15 @@ fn a_reused_descriptor_number_reaches_the_new_file() {
 fn reads_race_with_renames_and_evictions() {
     let (_drive, runtime) = start(1, "auto");
     let targets = [1, 2, 3].map(|n| (put(&runtime, &format!("file://{n}-0"), &[n; 4096]), n));
-    std::thread::scope(|scope| {
-        let renamer = scope.spawn(|| {
-            for step in 0..40 {
-                let name = |step| format!("file://1-{step}");
-                runtime.rename(&name(step), &name(step + 1)).unwrap();
-            }
-        });
-        for (target, byte) in targets.iter().cycle().take_while(|_| !renamer.is_finished()) {
+    let renames = |next_round: &dyn Fn()| {
+        for step in 0..40 {
+            let name = |step| format!("file://1-{step}");
+            next_round();
+            runtime.rename(&name(step), &name(step + 1)).unwrap();
+        }
+    };
+    beside(renames, || {
+        for (target, byte) in &targets {
             same(&read(&runtime, target, 0, 4096).unwrap(), &[*byte; 4096]);
         }
     });

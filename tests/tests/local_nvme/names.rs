@@ -7,7 +7,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use tutti::Code;
 use tutti_tests::Store;
 
-use crate::support::{get, put, refused, tree};
+use crate::support::{get, local_yaml, provider, put, refused, tree};
 
 #[test]
 fn short_and_long_names_reach_one_file() {
@@ -103,4 +103,21 @@ fn listing_goes_by_prefix_at_any_depth() {
     let drive = drive.to_str().unwrap();
     assert_eq!(names(&format!("{drive}/b")), [format!("{drive}/b 1")]);
     assert_eq!(names(drive).len(), 4);
+}
+
+#[test]
+fn a_deleted_directory_is_followed_or_made_again() {
+    let root = tempfile::tempdir().unwrap();
+    let drive = root.path().join("above/drive");
+    fs::create_dir_all(&drive).unwrap();
+    let runtime = tutti::StorageRuntime::new(&local_yaml(&provider(&drive), "")).unwrap();
+    fs::remove_dir_all(root.path().join("above")).unwrap();
+    refused(runtime.open("file://a"), Code::NotFound, "cannot open");
+    assert!(!drive.exists(), "looking makes nothing");
+    put(&runtime, "file://a", b"made again").flush().unwrap();
+    assert_eq!(fs::read(drive.join("a")).unwrap(), b"made again");
+
+    fs::remove_dir_all(&drive).and_then(|()| fs::create_dir(&drive)).unwrap();
+    fs::write(drive.join("b"), b"followed").unwrap();
+    assert_eq!(get(&runtime, "file://b").unwrap(), b"followed");
 }

@@ -3,6 +3,7 @@
 
 use std::fmt::Debug;
 use std::path::Path;
+use std::sync::mpsc::{self, TrySendError};
 
 use tutti::{Code, Memory, MemoryKind, Request, Result, Spec, StorageRuntime, Target};
 
@@ -69,6 +70,18 @@ pub(crate) fn refused<T>(result: Result<T>, code: Code, text: &str) {
 pub(crate) fn same<T: PartialEq + Debug>(found: &[T], expected: &[T]) {
     let first = found.iter().zip(expected).position(|(found, expected)| found != expected);
     assert_eq!((first, found.len()), (None, expected.len()), "first difference, and length");
+}
+
+/// Repeats `round` while another thread does `work`. The function that `work` is given waits for a
+/// round to begin, so however the threads are scheduled, a whole round runs between two calls.
+pub(crate) fn beside(work: impl FnOnce(&dyn Fn()) + Send, mut round: impl FnMut()) {
+    std::thread::scope(|scope| {
+        let (begins, begun) = mpsc::sync_channel(0);
+        scope.spawn(move || work(&|| begun.recv().expect("a round failed")));
+        while begins.try_send(()) != Err(TrySendError::Disconnected(())) {
+            round();
+        }
+    });
 }
 
 /// A local backend with the resource's keys and the datapath's config in flow-style YAML.

@@ -77,16 +77,22 @@ fn a_lone_shard_that_was_copied_without_its_label() {
 }
 
 #[test]
-fn an_object_is_not_replaced_while_a_drive_is_a_bare_mount_point() {
+fn a_damaged_version() {
+    for version in [" 1 ", " 3 ", " 0 "] {
+        harmed(|_, descriptor| edit(descriptor, " 2 ", version), "is damaged");
+    }
+}
+
+#[test]
+fn an_object_that_has_lost_every_descriptor_can_be_found_and_removed() {
     let store = Store::striped(2, UNIT);
-    put(&store.start(), "striped://a", b"kept");
-    let away = store.drives[1].with_extension("away");
-    fs::rename(&store.drives[1], &away).unwrap();
     let runtime = store.start();
-    put(&runtime, "striped://new", b"new");
-    refused(runtime.rename("striped://new", "striped://a"), Code::DataLoss, "as if unmounted");
-    fs::remove_dir_all(&store.drives[1]).and_then(|()| fs::rename(away, &store.drives[1])).unwrap();
-    assert_eq!(get(&store.start(), "striped://a").unwrap(), b"kept");
+    put(&runtime, "striped://a", b"lost");
+    (0..2).for_each(|drive| fs::remove_file(file(&store, drive, "a.stripe")).unwrap());
+    refused(runtime.open("striped://a"), Code::DataLoss, "a.stripe is missing");
+    assert_eq!(runtime.list("striped://").unwrap()[0].uri, "striped://a");
+    runtime.remove("striped://a").unwrap();
+    assert_eq!(files(&store), [""; 0]);
 }
 
 #[test]
@@ -116,13 +122,19 @@ fn untouchable(store: &Store, runtime: &tutti::StorageRuntime, code: Code, cause
 fn other_drives_or_another_order() {
     let store = Store::striped(3, UNIT);
     put(&store.start(), "striped://a", b"kept");
+    let fewer = start_on(&store.drives[..2], UNIT);
+    untouchable(&store, &fewer, Code::InvalidArgument, "shard 0 of 3, but this is drive 0 of 2");
     for (order, cause) in [
-        (&[0, 2, 1][..], "shard 2 of 3, but this is drive 1 of 3"),
-        (&[1, 0, 2], "shard 1 of 3, but this is drive 0 of 3"),
-        (&[0, 1], "shard 0 of 3, but this is drive 0 of 2"),
+        ([0, 2, 1], "shard 2 of 3, but this is drive 1 of 3"),
+        ([1, 0, 2], "shard 1 of 3, but this is drive 0 of 3"),
+        ([1, 2, 0], "shard 1 of 3, but this is drive 0 of 3"),
     ] {
-        let drives: Vec<_> = order.iter().map(|&drive| store.drives[drive].clone()).collect();
-        untouchable(&store, &start_on(&drives, UNIT), Code::InvalidArgument, cause);
+        let before = files(&store);
+        let runtime = start_on(&order.map(|drive| store.drives[drive].clone()), UNIT);
+        refused(runtime.open("striped://a"), Code::InvalidArgument, cause);
+        refused(runtime.remove("striped://a"), Code::InvalidArgument, "their first order");
+        refused(runtime.create("striped://b", 1), Code::InvalidArgument, "their first order");
+        assert_eq!(files(&store), before);
     }
     assert_eq!(get(&store.start(), "striped://a").unwrap(), b"kept");
 }
@@ -132,9 +144,13 @@ fn an_unknown_version() {
     let store = Store::striped(2, UNIT);
     let runtime = store.start();
     put(&runtime, "striped://a", b"kept");
-    edit(&file(&store, 1, "a.stripe"), " 1 ", " 2 ");
-    untouchable(&store, &runtime, Code::Unsupported, "version 2");
-    edit(&file(&store, 1, "a.stripe"), " 2 ", " 1 ");
+    let descriptor = file(&store, 1, "a.stripe");
+    let ours = fs::read_to_string(&descriptor).unwrap();
+    let json = ours.splitn(4, ' ').last().unwrap().trim_end();
+    let crc = crc_fast::crc32_iscsi(format!("tutti-stripe 3 {json}").as_bytes());
+    fs::write(&descriptor, format!("tutti-stripe 3 {crc:08x} {json}\n")).unwrap();
+    untouchable(&store, &runtime, Code::Unsupported, "version 3");
+    fs::write(&descriptor, &ours).unwrap();
     fs::write(file(&store, 0, "a.intent"), "tutti-intent 7 anything").unwrap();
     untouchable(&store, &runtime, Code::Unsupported, "version 7");
 }

@@ -126,14 +126,16 @@ fn a_long_request_is_one_command_for_each_drive() {
 }
 
 #[test]
-fn bytes_written_past_another_runtimes_shrink_never_come_back() {
+fn requests_past_another_runtimes_shrink_are_refused() {
     let store = Store::striped(2, UNIT);
     let (first, second) = (store.start(), store.start());
     let stale = put(&first, "striped://a", &[1; 9000]);
     let target = second.open("striped://a").unwrap();
+    // Both requests are inside the padding.
+    target.resize(5000).unwrap();
+    refused(read(&first, &stale, 6000, 100), Code::OutOfRange, "shrunk");
     target.resize(10).unwrap();
-    // It may land in the padding.
-    let _ = write(&first, &stale, 100, &[2; 100]);
+    refused(write(&first, &stale, 100, &[2; 100]), Code::OutOfRange, "shrunk");
     assert_eq!(stale.size().unwrap(), 10);
     target.resize(9000).unwrap();
     same(&read(&first, &stale, 10, 8990).unwrap(), &[0; 8990]);

@@ -1,5 +1,6 @@
 //! What is particular to the striped-nvme backend. The conformance suite covers the rest.
 
+mod drives;
 mod faults;
 mod layout;
 mod names;
@@ -31,8 +32,8 @@ fn file(store: &Store, drive: usize, name: &str) -> PathBuf {
     store.drives[drive].join("striped").join(name)
 }
 
-/// Every file on the drives but the lock file.
+/// Every file on the drives but the lock file and the drives' labels.
 fn files(store: &Store) -> Vec<String> {
     let all = support::tree(store.drives[0].parent().unwrap());
-    all.into_iter().filter(|path| !path.ends_with("/.lock")).collect()
+    all.into_iter().filter(|path| !path.ends_with("/.lock") && !path.contains("/.drive-")).collect()
 }

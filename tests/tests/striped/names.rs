@@ -101,21 +101,22 @@ fn opens_race_with_another_runtimes_resizes_and_crossed_renames() {
     let settled = |result: tutti::Result<()>| {
         assert!(result.as_ref().err().is_none_or(|e| e.code() == Code::NotFound), "{result:?}")
     };
-    std::thread::scope(|scope| {
-        let resizer =
-            scope.spawn(|| (0..20).for_each(|n| target.resize(4 + n % 2 * 99_999).unwrap()));
-        for (from, to) in [("striped://a", "striped://b"), ("striped://b", "striped://a")] {
-            let runtime = &runtimes[0];
-            scope.spawn(move || (0..10).for_each(|_| settled(runtime.rename(from, to))));
-        }
-        for uri in ["striped://a", "striped://b"].iter().cycle() {
-            let opened = runtimes[1].open(uri);
-            settled(
-                opened.map(|target| same(&read(&runtimes[1], &target, 0, 4).unwrap(), b"kept")),
-            );
-            if resizer.is_finished() {
-                break;
+    let changes = |next_round: &dyn Fn()| {
+        std::thread::scope(|scope| {
+            for (from, to) in [("striped://a", "striped://b"), ("striped://b", "striped://a")] {
+                let runtime = &runtimes[0];
+                scope.spawn(move || (0..10).for_each(|_| settled(runtime.rename(from, to))));
             }
+            for n in 0..20 {
+                next_round();
+                target.resize(4 + n % 2 * 99_999).unwrap();
+            }
+        });
+    };
+    beside(changes, || {
+        for uri in ["striped://a", "striped://b"] {
+            let check = |target| same(&read(&runtimes[1], &target, 0, 4).unwrap(), b"kept");
+            settled(runtimes[1].open(uri).map(check));
         }
     });
     assert_eq!((runtimes[2].list("striped://").unwrap().len(), files(&store).len()), (1, 6));

@@ -48,14 +48,17 @@ def write(data):
         (folder / f"{name}.shard{index}").write_bytes(shards[index])
         if action == "described":
             text = json.dumps(fields(identity, index, len(data)))
-            line = f"tutti-stripe 1 {crc32c(text.encode()):08x} {text}"
+            # Records of both versions must be read, even within one object.
+            version, covered = [(1, text), (2, f"tutti-stripe 2 {text}")][index % 2]
+            line = f"tutti-stripe {version} {crc32c(covered.encode()):08x} {text}"
             (folder / f"{name}.stripe").write_text(line.ljust(255) + "\n")
 
 
 def descriptor(folder):
     line = (folder / f"{name}.stripe").read_bytes()
     kind, version, crc, text = line.rstrip().split(b" ", 3)
-    assert (len(line), kind, version, int(crc, 16)) == (256, b"tutti-stripe", b"1", crc32c(text))
+    assert (len(line), kind, version) == (256, b"tutti-stripe", b"2")
+    assert int(crc, 16) == crc32c(b"tutti-stripe 2 " + text)
     return json.loads(text)
 
 

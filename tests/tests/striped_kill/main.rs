@@ -162,7 +162,10 @@ fn kill(change: &Change) -> Completion {
 /// No file is left over, and no byte from past an object's end.
 fn check_rest(runtime: &StorageRuntime, root: &Path, found: &Objects, case: (usize, usize)) {
     // Drives in the wrong order may keep a copy of a record that is no longer in force.
-    let is_spare = |path: &str| path.ends_with(".lock") || case.1 == 2 && path.ends_with(".intent");
+    let is_spare = |path: &str| {
+        let is_shared = path.ends_with(".lock") || path.contains("/.drive-");
+        is_shared || case.1 == 2 && path.ends_with(".intent")
+    };
     let files: Vec<_> = tree(root).into_iter().filter(|path| !is_spare(path)).collect();
     assert_eq!(files.len(), 6 * found.len(), "{case:?}: {files:?}");
     for (name, bytes) in found {

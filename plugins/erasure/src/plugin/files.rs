@@ -2,15 +2,19 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
-use tutti_drives::{Batcher, Caching, Directory, Files, Io, LockTable, Place, ResolverSlice};
+use tutti_drives::{Batcher, Caching, Directory, Files, Io, Place, ResolverSlice};
 use tutti_sdk::{Code, Direction, Result};
 
+use super::drive_locks::DriveLocks;
 use crate::disk::{Block, Disk, Drive, File, Hold, Pages, Part};
+use crate::geometry::SECTOR_BYTES;
+use crate::object::CATALOG;
 
+const FOLDER: &str = "erasure";
 const LABEL: &str = "erasure/label";
 const NEXT_LABEL: &str = "erasure/label.new";
 const LOCKS: &str = "erasure/locks";
@@ -30,6 +34,11 @@ impl Directories {
     pub(super) fn new(slices: Vec<ResolverSlice>) -> Result<Self> {
         let attached = Mutex::new(vec![None; slices.len()]);
         Ok(Self { slices, attached, files: Files::new(), io: Io::on_threads()? })
+    }
+
+    /// Removes world access from the set's files on each drive that is there.
+    pub(super) fn tighten(&self) {
+        (0..self.slices.len()).flat_map(|index| self.attach(index)).for_each(|one| one.tighten());
     }
 
     /// The index of the drive whose directory is `path`, however that is spelt.
@@ -69,9 +78,10 @@ impl Disk for Directories {
         let directory = Directory::open_for(&self.slices[index], &self.files)?;
         let locks = directory.place(LOCKS)?;
         let known = &mut self.attached.lock()[index];
-        known.take_if(|known| !known.locks.get().is_some_and(|table| table.is_at(&locks)));
+        known
+            .take_if(|known| !known.locks.lock().as_ref().is_some_and(|table| table.is_at(&locks)));
         let new =
-            || Arc::new(Folder { directory, files: self.files.clone(), locks: OnceLock::new() });
+            || Arc::new(Folder { directory, files: self.files.clone(), locks: Mutex::default() });
         Ok(known.get_or_insert_with(new).clone())
     }
 
@@ -126,13 +136,25 @@ pub(super) struct Folder {
     directory: Directory,
     files: Arc<Files>,
     /// Opened at the first lock, so that looking at a directory puts nothing in it.
-    locks: OnceLock<LockTable>,
+    locks: Mutex<Option<DriveLocks>>,
 }
 
 impl Folder {
     fn place(&self, object: u64, part: Part) -> Result<Place> {
         let ending = if part == Part::Data { "data" } else { "meta" };
         self.directory.place(&format!("{OBJECTS}{object:016x}.{ending}"))
+    }
+
+    fn tighten(&self) {
+        self.directory.folder(FOLDER).iter().for_each(Place::tighten_folder);
+    }
+
+    /// Sectors go through the page cache where direct I/O needs larger blocks.
+    fn for_sectors(&self, file: ShardFile) -> Result<ShardFile> {
+        match file.takes_multiples_of(SECTOR_BYTES) {
+            true => Ok(file),
+            false => self.files.open_as(file.place(), Caching::Buffered),
+        }
     }
 }
 
@@ -158,18 +180,22 @@ impl Drive for Folder {
     }
 
     fn lock(&self, object: u64, hold: Hold) -> Result<bool> {
-        if self.locks.get().is_none() {
-            let _ = self.locks.set(LockTable::open(self.directory.place(LOCKS)?, true)?);
+        let mut locks = self.locks.lock();
+        if locks.is_none() {
+            // The drive may have been away at the start.
+            self.tighten();
+            let catalog = self.place(CATALOG, Part::Data)?;
+            *locks = Some(DriveLocks::open(self.directory.place(LOCKS)?, catalog)?);
         }
-        self.locks.get().expect("it was just set").set(object, hold)
+        locks.as_mut().expect("it was just set").set(object, hold)
     }
 
     fn open(&self, object: u64, part: Part) -> Result<ShardFile> {
-        self.files.open(self.place(object, part)?)
+        self.for_sectors(self.files.open(self.place(object, part)?)?)
     }
 
     fn create(&self, object: u64, part: Part) -> Result<ShardFile> {
-        self.files.create(self.place(object, part)?, 0)
+        self.for_sectors(self.files.create(self.place(object, part)?, 0)?)
     }
 
     fn remove(&self, object: u64, part: Part) -> Result<()> {
@@ -209,8 +235,16 @@ impl File for ShardFile {
         self.discard(bytes.start..bytes.end.min(self.size()?).max(bytes.start))
     }
 
+    /// A file that was deleted still takes writes, but must not count among those that keep them.
     fn sync(&self) -> Result<()> {
-        self.sync_data()
+        self.sync_data()?;
+        if !self.is_unlinked() {
+            return Ok(());
+        }
+        Err(Code::DataLoss.error(format!(
+            "{} was deleted while in use; run `tutti status` for the remedy",
+            self.place()
+        )))
     }
 
     fn sync_name(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod config;
 mod datapath;
+mod drive_locks;
 mod files;
 mod queue;
 mod resolver;

@@ -34,6 +34,7 @@ impl ResolverFactory for ErasureFiles {
         let codec =
             config.codec().map_err(|error| Code::InvalidArgument.error(error.to_string()))?;
         let set = Set::start(Array::new(Directories::new(slices)?, geometry, codec))?;
+        set.array.disk.tighten();
         for (drive, fault) in set.absentees()? {
             tracing::warn!("the erasure set is degraded: {drive} {fault}");
         }

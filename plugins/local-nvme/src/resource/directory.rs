@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use tutti_drives::ResolverSlice;
+use tutti_drives::{ResolverSlice, create_directories};
 use tutti_sdk::{Code, Error, ResourceContext, Result};
 
 use super::{Config, Nvme};
@@ -27,7 +27,7 @@ fn grant_making<'a>(
     for (index, path) in config.provider.paths.iter().flatten().enumerate() {
         let drive = format!("drive {index} ({})", path.display());
         if config.provider.create == Some(true) {
-            make(path, made)
+            create_directories(path, None, made)
                 .map_err(|error| Error::io(format!("cannot create {drive}"), &error))?;
         }
         let missing = match fs::metadata(path) {
@@ -56,18 +56,4 @@ fn grant_making<'a>(
         slice.read_only = config.provider.read_only == Some(true);
     }
     Ok(Nvme::unleased(names, config.queues() as u32))
-}
-
-/// Makes `path` and its parents durably, since flushing an object syncs nothing above its drive.
-fn make<'a>(path: &'a Path, made: &mut Vec<&'a Path>) -> io::Result<()> {
-    let absent: Vec<_> = path.ancestors().take_while(|directory| !directory.exists()).collect();
-    for directory in absent.into_iter().rev() {
-        match fs::create_dir(directory) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
-            result => result?,
-        }
-        made.push(directory);
-        fs::File::open(directory.join(".."))?.sync_all()?;
-    }
-    Ok(())
 }

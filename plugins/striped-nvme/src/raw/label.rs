@@ -40,9 +40,11 @@ impl Record for Label {
 }
 
 #[test]
-fn version_1_is_read_and_written() {
-    let line = r#"tutti-raw 1 ef8b6334 {"id":"ab","number":1,"numbers":2,"shard":0,"shards":2,"unit":4096,"bytes":8192,"ready":true}"#;
-    let stored = format!("{line:255}\n").into_bytes();
+fn version_1_is_read_and_version_2_written_and_neither_passes_for_another() {
+    let json = r#"{"id":"ab","number":1,"numbers":2,"shard":0,"shards":2,"unit":4096,"bytes":8192,"ready":true}"#;
+    let stored = |version, crc| {
+        format!("{:255}\n", format!("tutti-raw {version} {crc} {json}")).into_bytes()
+    };
     let label = Label {
         id: "ab".into(),
         number: 1,
@@ -53,6 +55,11 @@ fn version_1_is_read_and_written() {
         bytes: 8192,
         ready: true,
     };
-    assert_eq!(label.encode(), stored);
-    assert_eq!(Label::decode(&stored, &"the drive"), Ok(Some(label)));
+    assert_eq!(label.encode(), stored(2, "b8f37a7d"));
+    for (written, crc) in [(1, "ef8b6334"), (2, "b8f37a7d")] {
+        for found in 0..10 {
+            let expected = (found == written).then(|| label.clone());
+            assert_eq!(Label::decode(&stored(found, crc), &"the drive"), Ok(expected));
+        }
+    }
 }

@@ -1,0 +1,63 @@
+//! One drive's locks on objects, between runtimes.
+//!
+//! Each lock is taken twice. Every release locks the file `erasure/locks`, but deleting that would
+//! let a second writer in. So the lock is also taken on the catalog's data file, which cannot go
+//! without the set's data.
+
+use std::collections::HashMap;
+
+use tutti_drives::{Hold, LockTable, Place};
+use tutti_sdk::Result;
+
+use crate::disk::is_shortage;
+
+/// Every id but the catalog's has this bit. It keeps the catalog's lock clear of the file's bytes,
+/// parts of which are locked while they are freed.
+const PAST_THE_DATA: u64 = 1 << 62;
+
+pub(super) struct DriveLocks {
+    lock_file: LockTable,
+    /// `None` until the drive has a catalog.
+    catalog: Option<LockTable>,
+    catalog_place: Place,
+    /// What to go back to if only the first of the two locks can be changed.
+    holds: HashMap<u64, Hold>,
+}
+
+impl DriveLocks {
+    pub(super) fn open(lock_file: Place, catalog_place: Place) -> Result<Self> {
+        let lock_file = LockTable::open(lock_file, true)?;
+        Ok(Self { lock_file, catalog: None, catalog_place, holds: HashMap::new() })
+    }
+
+    /// Whether `lock_file` still leads to the file that was opened.
+    pub(super) fn is_at(&self, lock_file: &Place) -> bool {
+        self.lock_file.is_at(lock_file)
+    }
+
+    /// Changes the hold on an object, unless another runtime is in the way.
+    pub(super) fn set(&mut self, object: u64, hold: Hold) -> Result<bool> {
+        if self.catalog.is_none() && hold != Hold::Free {
+            match LockTable::open(self.catalog_place.clone(), false) {
+                Err(error) if is_shortage(&error) && !self.holds.contains_key(&object) => {
+                    return Err(error);
+                }
+                opened => self.catalog = opened.ok(),
+            }
+        }
+        if !self.lock_file.set(object, hold)? {
+            return Ok(false);
+        }
+        let second = self.catalog.as_ref().map(|table| table.set(object | PAST_THE_DATA, hold));
+        let second = second.unwrap_or(Ok(true));
+        match (second == Ok(true), hold) {
+            (_, Hold::Free) => _ = self.holds.remove(&object),
+            (true, _) => _ = self.holds.insert(object, hold),
+            (false, _) => {
+                self.lock_file
+                    .set(object, self.holds.get(&object).copied().unwrap_or(Hold::Free))?;
+            }
+        }
+        second
+    }
+}
