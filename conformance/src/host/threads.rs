@@ -1,6 +1,6 @@
 //! Many threads on one runtime.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, TrySendError};
 
 use tutti::{Code, MemoryKind::Host, Request};
 
@@ -97,26 +97,26 @@ fn one_creator_of_a_name_wins(f: &Fixture) -> Checked {
 /// Version `n` of the object is `n` pages of the byte `n`.
 fn a_replaced_name_always_opens_a_whole_object(f: &Fixture) -> Checked {
     let version = |number: usize| vec![number as u8; number * BLOCK];
-    let (current, done) = (f.uri("current"), AtomicBool::new(false));
+    let (current, mut last) = (f.uri("current"), 0);
     drop(f.object_with("current", &version(1))?);
     let replace = |number| -> Checked {
         Ok(f.runtime.rename(f.object_with("next", &version(number))?.uri(), &current)?)
     };
-    in_parallel(2, |thread| {
-        if thread == 0 {
-            let replaced = (2..12).try_for_each(replace);
-            done.store(true, Relaxed);
-            return replaced;
+    let mut look = || -> Checked {
+        let target = f.runtime.open(&current)?;
+        let number = target.size()? as usize / BLOCK;
+        ensure!((last..12).contains(&number), "version {number} came after version {last}");
+        last = number;
+        f.expect(&target, &version(number))
+    };
+    // Each replacement waits for a look to begin, so none goes unwatched.
+    std::thread::scope(|scope| {
+        let (begins, begun) = mpsc::sync_channel(0);
+        let replacer = scope.spawn(move || (2..12).zip(begun).try_for_each(|(n, ())| replace(n)));
+        while begins.try_send(()) != Err(TrySendError::Disconnected(())) {
+            look()?;
         }
-        let mut last = 0;
-        while !done.load(Relaxed) {
-            let target = f.runtime.open(&current)?;
-            let number = target.size()? as usize / BLOCK;
-            ensure!((last..12).contains(&number), "version {number} came after version {last}");
-            f.expect(&target, &version(number))?;
-            last = number;
-        }
-        Ok(())
+        replacer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
     f.expect(&f.runtime.open(&current)?, &version(11))
 }

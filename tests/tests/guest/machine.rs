@@ -17,6 +17,19 @@ pub(crate) fn sh(script: impl AsRef<str>) -> String {
     text.trim().to_owned()
 }
 
+/// What a test unwinds with when this kernel cannot set it up.
+pub(crate) struct Skipped(pub(crate) String);
+
+/// Runs a script, and skips the test if it fails, as the kernel then lacks `feature`.
+pub(crate) fn needs(feature: &str, script: impl AsRef<str>) {
+    let output = Command::new("sh").args(["-ec", script.as_ref()]).output().unwrap();
+    if !output.status.success() {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let reason = format!("this kernel lacks {feature}: {}", errors.trim());
+        std::panic::resume_unwind(Box::new(Skipped(reason)));
+    }
+}
+
 #[track_caller]
 pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();

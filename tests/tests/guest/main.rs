@@ -12,6 +12,7 @@ mod remote;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Trial};
+use machine::Skipped;
 
 macro_rules! named {
     ($($module:ident::$test:ident),* $(,)?) => {
@@ -62,8 +63,11 @@ fn main() -> ExitCode {
                 return Ok(Completion::ignored_with("needs a guest: run scripts/test_nvme.sh"));
             }
             machine::unmount_all();
-            test();
-            Ok(Completion::Completed)
+            match std::panic::catch_unwind(test).map_err(|panic| panic.downcast::<Skipped>()) {
+                Ok(()) => Ok(Completion::Completed),
+                Err(Ok(skipped)) => Ok(Completion::ignored_with(skipped.0)),
+                Err(Err(panic)) => std::panic::resume_unwind(panic),
+            }
         })
     };
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit_code()

@@ -7,7 +7,7 @@ use serde_json::json;
 use tutti::{Code, StorageRuntime};
 
 use crate::machine::{Config, EXT4, blank, directories, expect_clean, mount, refused, sh};
-use crate::machine::{eventually, unmount_all};
+use crate::machine::{eventually, needs, unmount_all};
 use crate::model::{exercise, noise, read, write};
 
 fn config(directory: &str) -> Config {
@@ -97,10 +97,12 @@ pub(crate) fn a_fragmented_file_verifies() {
 pub(crate) fn an_encrypted_file_is_refused() {
     let device = blank(0);
     let directory = mount(&device, &format!("{EXT4} -O encrypt"));
-    sh(format!(
-        "umount {directory}; mount -o test_dummy_encryption,inlinecrypt {device} {directory}"
-    ));
-    fs::create_dir(format!("{directory}/secret")).unwrap();
+    sh(format!("umount {directory}"));
+    let set_up = format!(
+        "mount -o test_dummy_encryption,inlinecrypt {device} {directory}
+         mkdir {directory}/secret; echo text >{directory}/secret/plain"
+    );
+    needs("inline encryption for ext4", set_up);
     refused(
         config(&directory).start().create("file://secret/a", 8192),
         Code::Unsupported,

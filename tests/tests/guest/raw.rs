@@ -41,8 +41,8 @@ pub(crate) fn drives_in_use_are_refused_until_claimed() {
     assert_eq!(read(&runtime, &runtime.open("raw://0").unwrap(), 7..11).unwrap(), b"kept");
     drop(runtime);
     refused(raw(&devices[..1], "auto").try_start(), Code::InvalidArgument, "one of 2 striped");
-    sh(format!("printf 'tutti-raw 2' | dd of={} conv=fsync", devices[0]));
-    refused(claiming.try_start(), Code::Unsupported, "format version 2");
+    sh(format!("printf 'tutti-raw 3 00000000' | dd of={} conv=fsync", devices[0]));
+    refused(claiming.try_start(), Code::Unsupported, "format version 3");
     sh(format!("{EXT4} -q {}", devices[1]));
     refused(
         raw(&devices[1..], "auto").with("resources", "provider.claim", json!([token])).try_start(),
@@ -97,21 +97,20 @@ pub(crate) fn blocks_may_straddle_pages_of_registered_memory() {
 
 pub(crate) fn a_discard_keeps_writes_beside_it() {
     let runtime = raw(&[blank(4)], "auto").start();
-    let (target, is_over) = (runtime.open("raw://0").unwrap(), AtomicBool::new(false));
+    let target = runtime.open("raw://0").unwrap();
     let is_lost = |round: &u8| {
         write(&runtime, &target, 2048, &[*round; 512]).unwrap();
         read(&runtime, &target, 2048..2560).unwrap() != [*round; 512]
     };
+    // Each write waits for a discard to begin.
     let lost = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Relaxed) {
+        let ((begins, begun), target) = (std::sync::mpsc::sync_channel(0), &target);
+        scope.spawn(move || {
+            while begins.send(()).is_ok() {
                 target.discard(0, 512).unwrap();
-                std::thread::sleep(std::time::Duration::from_micros(200));
             }
         });
-        let lost = (1..100).filter(is_lost).count();
-        is_over.store(true, Relaxed);
-        lost
+        (1..100).zip(begun).filter(|(round, ())| is_lost(round)).count()
     });
     assert_eq!(lost, 0);
 }
