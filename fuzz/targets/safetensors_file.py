@@ -90,7 +90,7 @@ def check(folder: Path, data: bytes) -> None:
     except tutti.Error:
         return
     if first == INDEX:
-        assert found.items() <= described(safetensors.torch.load(SHARD)).items()
+        assert found == described(safetensors.torch.load(SHARD))
     else:
         assert found == described(safetensors.torch.load_file(path))
 

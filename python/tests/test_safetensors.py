@@ -44,7 +44,7 @@ def test_a_sharded_checkpoint_loads_through_a_hubs_links(tmp_path, device):
     shards = {f"{n}.safetensors": {f"{n}.{m}": torch.randn(99) for m in "ab"} for n in range(3)}
     (snapshot := tmp_path / "snapshot").mkdir()
     for file, tensors in shards.items():
-        reference.save_file({**tensors, "unlisted": torch.ones(1)}, tmp_path / file[0])
+        reference.save_file(tensors, tmp_path / file[0])
         (snapshot / file).symlink_to(tmp_path / file[0])
     index = {"weight_map": {name: file for file in shards for name in shards[file]}}
     path = snapshot / "model.safetensors.index.json"
@@ -102,6 +102,7 @@ def test_a_malformed_file_is_refused(tmp_path, contents):
     [
         ("{", tutti.InvalidArgumentError, "not a checkpoint's index"),
         ("[]", tutti.InvalidArgumentError, "no `weight_map`"),
+        ({}, tutti.InvalidArgumentError, "no `weight_map`"),
         ({"a": "../a.safetensors"}, tutti.InvalidArgumentError, "not a file in its directory"),
         ({"a": "/a.safetensors"}, tutti.InvalidArgumentError, "not a file in its directory"),
         ({"a": "\ude00"}, tutti.InvalidArgumentError, "not a file in its directory"),
@@ -128,3 +129,169 @@ def test_a_directory_must_hold_one_checkpoint(tmp_path):
         tutti.load_safetensors(tmp_path)
     with pytest.raises(tutti.UnsupportedError, match="F6_E2M3"):
         tutti.load_safetensors(tmp_path / "b.safetensors")
+
+
+def shard(number, count=2, stem="model"):
+    return f"{stem}-{number:05}-of-{count:05}.safetensors"
+
+
+ONE, TWO, WHOLE, INDEX = shard(1), shard(2), "model.safetensors", "model.safetensors.index.json"
+SHARDS = {ONE: "a", TWO: "b"}
+INDEXED = SHARDS | {INDEX: {"a": ONE, "b": TWO}}
+UNET = "diffusion_pytorch_model"
+
+
+def write(directory, files):
+    """A string is a file's tensors, named by a letter each, and a dict is an index's map."""
+    for name, content in files.items():
+        (path := directory / name).parent.mkdir(exist_ok=True)
+        if isinstance(content, str):
+            reference.save_file({letter: torch.ones(4) for letter in content}, path)
+        elif isinstance(content, dict):
+            path.write_text(json.dumps({"metadata": {}, "weight_map": content}))
+        else:
+            path.write_bytes(content)
+
+
+def renamed(stem, index):
+    one, two = shard(1, stem=stem), shard(2, stem=stem)
+    return {one: "c", two: "d", index: {"c": one, "d": two}}
+
+
+def config(weights):
+    return {"config.json": json.dumps({"transformers_weights": weights}).encode()}
+
+
+UNET_INDEX = f"{UNET}.safetensors.index.json"
+HALF = renamed("model.fp16", "model.safetensors.index.fp16.json")
+DIRECTORIES = {
+    "shards with no index": (SHARDS, "ab"),
+    "shards from 0": (SHARDS | {shard(0): "z"}, "abz"),
+    "shards of another name": ({"w_1_of_2.safetensors": "a", "w_2_of_2.safetensors": "b"}, "ab"),
+    "an index with no shards left": ({WHOLE: "w", INDEX: INDEXED[INDEX]}, "w"),
+    "a broken index beside the whole": ({WHOLE: "w", INDEX: b"{"}, "w"),
+    "a tensor that the index omits": (INDEXED | {TWO: "bz"}, "abz"),
+    "a tensor in the other shard": (INDEXED | {ONE: "b", TWO: "a"}, "ab"),
+    "equal copies of a tensor": (INDEXED | {TWO: "ab"}, "ab"),
+    "a shard removed from the index too": ({ONE: "a", INDEX: {"a": ONE}}, "a"),
+    "an index that adds to the whole": (
+        {WHOLE: "w", "mtp.safetensors": "m", INDEX: {"w": WHOLE, "m": "mtp.safetensors"}},
+        "mw",
+    ),
+    "a whole variant": ({WHOLE: "w", "model.fp16.safetensors": "h"}, "w"),
+    "a sharded variant": ({WHOLE: "w"} | HALF, "w"),
+    "only a variant": (HALF, "cd"),
+    "a pickle too": ({WHOLE: "w", "pytorch_model.bin": b""}, "w"),
+    "macOS's attributes": ({"w.safetensors": "w", "._w.safetensors": b"\0"}, "w"),
+    "a configured file": (config("sub/w.safetensors") | {"sub/w.safetensors": "w"} | HALF, "w"),
+    "a config that is not JSON": ({WHOLE: "w", "config.json": b"\xff"}, "w"),
+    "diffusers' variants": ({f"{UNET}.safetensors": "w", f"{UNET}.ema.safetensors": "e"}, "w"),
+    "diffusers' stale index": ({f"{UNET}.safetensors": "w", UNET_INDEX: {"a": ONE}}, "w"),
+}
+
+
+@pytest.mark.parametrize("files, names", DIRECTORIES.values(), ids=DIRECTORIES)
+def test_a_directory_gives_its_whole_checkpoint(tmp_path, caplog, files, names):
+    write(tmp_path, files)
+    assert sorted(tutti.load_safetensors(tmp_path)) == list(names)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "files, names, left_out",
+    [
+        (INDEXED | {WHOLE: "w"}, "w", ONE),
+        (INDEXED | {"consolidated.safetensors": "c"}, "ab", "consolidated"),
+        (SHARDS | {"adapter_model.safetensors": "l"}, "ab", "adapter_model"),
+        (SHARDS | {INDEX: {"a": ONE}}, "a", TWO),
+        (INDEXED | {shard(1, 3): "o"}, "ab", shard(1, 3)),
+        ({WHOLE: "w"} | renamed("other", "other.safetensors.index.json"), "w", "other-00001"),
+        ({f"{UNET}.safetensors": "w"} | renamed(UNET, UNET_INDEX), "cd", f"{UNET}.safetensors"),
+    ],
+)
+def test_files_that_are_left_out_are_named(tmp_path, caplog, files, names, left_out):
+    write(tmp_path, files)
+    assert sorted(tutti.load_safetensors(tmp_path)) == list(names)
+    assert f"does not include {left_out}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"model.fp16.safetensors": "cd"},
+        HALF,
+        {f"model-0000{n}-of-00002.fp16.safetensors": name for n, name in enumerate("cd", 1)},
+        renamed(f"{UNET}.fp16", f"{UNET}.safetensors.index.fp16.json"),
+        renamed("other", f"{UNET}.safetensors.fp16.index.json"),
+    ],
+)
+def test_a_variant_is_chosen_by_name(tmp_path, files):
+    write(tmp_path, files | {WHOLE: "w"})
+    assert sorted(tutti.load_safetensors(tmp_path, variant="fp16")) == ["c", "d"]
+    with pytest.raises(tutti.NotFoundError, match="no variant 'bf16', only .*fp16"):
+        tutti.load_safetensors(tmp_path, variant="bf16")
+    with pytest.raises(tutti.InvalidArgumentError, match="leave out `variant`"):
+        tutti.load_safetensors(tmp_path / WHOLE, variant="fp16")
+
+
+@pytest.mark.parametrize(
+    "files, cause",
+    [
+        ({ONE: "a"}, "lacks shard 2 of 2"),
+        ({TWO: "b"}, "lacks shard 1 of 2"),
+        ({shard(1, 3): "a", shard(3, 3): "c"}, "lacks shard 2 of 3"),
+        ({shard(0): "z", ONE: "a"}, "lacks shard 2 of 2"),
+        ({shard(1, 10**30): "a"}, "lacks shard 2 of"),
+        ({"model.safetensors-00001-of-00002.safetensors": "a"}, "lacks shard 2 of 2"),
+        ({"weights-1-of-2.fp16.safetensors": "a"}, "lacks shard 2 of 2"),
+        ({ONE: "a", "consolidated.safetensors": "c"}, "lacks shard 2 of 2"),
+        ({ONE: "a", shard(2, stem="model.fp16"): "b"}, "lacks shard 2 of 2"),
+        (SHARDS | {shard(3, 3): "c"}, "shards of different saves"),
+        (SHARDS | {"model-1-of-2.safetensors": "c"}, "shards of different saves"),
+        (SHARDS | {TWO: "ab"}, "'a' is in both"),
+        (SHARDS | {TWO: b""}, "has only 0 bytes"),
+        ({ONE: "a", INDEX: INDEXED[INDEX]}, f"index.json needs .*{TWO}, which is missing"),
+        ({WHOLE: "w", INDEX: {"w": WHOLE, "b": TWO}}, f"needs .*{TWO}, which is missing"),
+        (config("w.safetensors") | {WHOLE: "w"}, "needs w.safetensors, which is missing"),
+        (config("../w.safetensors") | {WHOLE: "w"}, "name a file in its directory"),
+        ({"adapter_model.safetensors": "l", "pytorch_model.bin": b""}, "in pytorch_model.bin"),
+        ({"model.fp16.safetensors": "h", "model.bf16.safetensors": "b"}, "give a `variant`"),
+    ],
+)
+def test_an_incomplete_or_ambiguous_directory_is_refused(tmp_path, files, cause):
+    write(tmp_path, files)
+    with pytest.raises(tutti.Error, match=cause):
+        tutti.load_safetensors(tmp_path)
+
+
+def test_a_link_to_a_shard_that_never_came_is_refused(tmp_path):
+    write(tmp_path, {ONE: "a"})
+    (tmp_path / TWO).symlink_to("blob")
+    with pytest.raises(tutti.NotFoundError, match=f"{TWO}, which is missing"):
+        tutti.load_safetensors(tmp_path)
+
+
+@pytest.mark.parametrize("copy", [torch.tensor([1.0, 1, 1, 2]), torch.ones(2, 2)])
+def test_copies_of_a_tensor_that_differ_are_refused(tmp_path, copy):
+    write(tmp_path, INDEXED)
+    reference.save_file({"a": copy, "b": torch.ones(4)}, tmp_path / TWO)
+    with pytest.raises(tutti.InvalidArgumentError, match=f"'a' is in both .*{ONE} and .*{TWO}"):
+        tutti.load_safetensors(tmp_path)
+
+
+def test_a_shards_own_path_loads_that_file(tmp_path):
+    write(tmp_path, INDEXED)
+    assert list(tutti.load_safetensors(tmp_path / TWO)) == ["b"]
+
+
+def test_each_save_over_another_loads_as_from_pretrained_does(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    settings = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **shape)
+    saves = [("4KB", None), ("2KB", None), ("4KB", "fp16"), ("1GB", None), ("4KB", None)]
+    for size, variant in [*saves, ("1GB", "fp16")]:
+        model = transformers.LlamaForCausalLM(settings)
+        model.save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        expected = type(model).from_pretrained(tmp_path, variant=variant).state_dict()
+        found = tutti.load_safetensors(tmp_path, variant=variant)
+        assert_same(found, expected, torch.device("cpu"))
