@@ -1,95 +1,241 @@
 """A connector for LMCache's `native_plugin` L2 adapter. `docs/serving.md` has its config."""
 
+import functools
+import hashlib
 import itertools
 import logging
 import os
+import sys
 import threading
+import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from ._errors import Error
+from . import _lmcache_hooks as hooks
+from ._errors import Error, InvalidArgumentError, TimeoutError
 from ._location import Location, existing
 from ._native import EventFd, Pending, Store
 
 __all__ = ["TuttiConnector"]
 
+# It starts the store's namespace, so that values under another scheme of keys are never found.
+_KEY_SCHEME = "lmcache-2"
+# The layout of plain bytes, such as the output of LMCache's serializers.
+_BYTES = ""
+_log = logging.getLogger("tutti_storage")
+
 # A batch's id, whether it had no failure, the first failure's message, and a bool for each key.
 _Completion = tuple[int, bool, str, list[bool] | None]
 
 
+@dataclass
+class _Batch:
+    results: list[bool | Error]
+    pending: Pending | None = None
+    # The places in `results` of the keys that `pending` has.
+    submitted: list[int] = field(default_factory=list)
+    # LMCache's objects, whose memory `pending` uses.
+    held: list[Any] = field(default_factory=list)
+
+    def release(self) -> None:
+        while self.held:
+            hooks.release(self.held.pop())
+
+
 class TuttiConnector:
-    """Keeps LMCache's objects in a `Store`. Any thread may call it, and only `close` blocks."""
+    """Keeps LMCache's objects in a `Store`. Any thread may call it, and only `close` blocks.
+
+    `namespace` names the weights. Without it, objects are served only until the connector closes or
+    another engine attaches for their model.
+    """
 
     def __init__(
         self,
         path: Location,
         capacity: int | str,
         *,
-        namespace: str = "",
+        namespace: str | None = None,
         name: str = "lmcache",
         scheme: str | None = None,
     ) -> None:
+        if not isinstance(namespace, str | None):
+            raise InvalidArgumentError(f"`namespace` is {namespace!r}; write it as a string")
+        if "lmcache" in sys.modules:
+            hooks.install()
         self._event = EventFd()
-        # Queued objects stay locked in LMCache's L1, so its size is bound enough.
+        # Queued objects stay in LMCache's L1, so its size is bound enough.
         self._store = Store(
             existing(path),
             capacity,
-            namespace=namespace,
+            namespace=f"{_KEY_SCHEME}:{namespace or uuid.uuid4().hex}",
             name=name,
             scheme=scheme,
             write_queue=1 << 62,
         )
+        self._are_weights_named = bool(namespace)
+        self._known_layouts: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._pending: dict[int, Pending] = {}
-        self._ended: list[_Completion] = []
+        self._batches: dict[int, _Batch] = {}
+        if not namespace:
+            _log.warning(
+                "LMCache's keys do not identify a model's weights, so what is stored now will not "
+                "be served after LMCache or the engine restarts; to keep it, set `namespace` in "
+                "`adapter_params` to a name for the weights, such as their revision"
+            )
 
     def event_fd(self) -> int:
         """A descriptor that is readable when `drain_completions` may have something."""
         return self._event.fileno()
 
     def submit_batch_set(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> int:
-        return self._submit(lambda: self._store.submit_put(keys, memoryviews), len(keys))
+        def start(batch: _Batch) -> None:
+            ours = self._object_keys(keys, memoryviews)
+            # A key names its content, so one that is present needs no second write.
+            stored = zip(self._store.part_sizes(ours), memoryviews, strict=True)
+            batch.results = [sizes == [view.nbytes] for sizes, view in stored]
+            _start_transfer(batch, self._store.submit_put, ours, memoryviews)
+
+        return self._submit(start, len(keys))
 
     def submit_batch_get(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> int:
-        return self._submit(lambda: self._store.submit_get(keys, memoryviews), len(keys))
+        def start(batch: _Batch) -> None:
+            ours = self._object_keys(keys, memoryviews)
+            _start_transfer(batch, self._store.submit_get, ours, memoryviews)
+
+        return self._submit(start, len(keys))
 
     def submit_batch_exists(self, keys: Sequence[str]) -> int:
-        return self._submit(lambda: self._store.contains(keys), len(keys))
+        return self._submit(functools.partial(self._ask, self._store.contains, keys), len(keys))
 
     def submit_batch_delete(self, keys: Sequence[str]) -> int:
-        return self._submit(lambda: self._store.delete(keys), len(keys))
-
-    def _submit(self, start: Callable[[], Pending | list[bool]], keys: int) -> int:
-        started: Pending | Sequence[bool | Error]
-        try:
-            started = start()
-        except Error as error:
-            # LMCache shows no completion's message.
-            logging.getLogger("tutti_storage").warning("refused a batch of LMCache's: %s", error)
-            started = [error] * keys
-        with self._lock:
-            batch = next(self._ids)
-            if isinstance(started, Pending):
-                self._pending[batch] = started
-                started.notify(self._event)
-            else:
-                self._ended.append(_completion(batch, started))
-                os.eventfd_write(self._event.fileno(), 1)
-        return batch
+        return self._submit(functools.partial(self._ask, self._store.delete, keys), len(keys))
 
     def drain_completions(self) -> list[_Completion]:
         """The batches that have ended since the last call. A miss is no failure."""
         with self._lock:
             self._event.take()
-            ended, self._ended = self._ended, []
-            done = [batch for batch, pending in self._pending.items() if pending.done()]
-            return ended + [_completion(id, self._pending.pop(id).results()) for id in done]
+            return [_completion(id, self._batches.pop(id)) for id in self._release_ended()]
 
     def close(self) -> None:
         """Waits for every batch, and flushes."""
-        self._store.close()
+        try:
+            self._store.close()
+        finally:
+            with self._lock:
+                self._release_ended()
+
+    def _submit(self, start: Callable[[_Batch], None], key_count: int) -> int:
+        batch = _Batch([False] * key_count)
+        try:
+            start(batch)
+        except Error as error:
+            # LMCache shows no completion's message.
+            _log.warning("refused a batch of LMCache's: %s", error)
+            batch.results = [error] * key_count
+        finally:
+            if batch.pending is None:
+                batch.release()
+        with self._lock:
+            id = next(self._ids)
+            self._batches[id] = batch
+            if batch.pending is None:
+                os.eventfd_write(self._event.fileno(), 1)
+            else:
+                batch.pending.notify(self._event)
+        return id
+
+    def _release_ended(self) -> list[int]:
+        """Gives LMCache back the memory of the batches that have ended, and returns their ids."""
+        ended = [id for id, one in self._batches.items() if not one.pending or one.pending.done()]
+        for id in ended:
+            self._batches[id].release()
+        return ended
+
+    def _object_keys(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> list[str]:
+        """The store's key for each object of a put or a get."""
+        if len(keys) != len(memoryviews):
+            raise InvalidArgumentError(
+                f"there are {len(keys)} keys and {len(memoryviews)} buffers; give one for each key"
+            )
+        task = hooks.current_task.get()
+        layouts = [_BYTES] * len(keys)
+        if task:
+            layouts = [_layout(one.get_shapes(), one.get_dtypes()) for one in task.objects]
+            with self._lock:
+                self._known_layouts |= set(layouts)
+        return [self._store_key(key, layout) for key, layout in zip(keys, layouts, strict=True)]
+
+    def _ask(
+        self, operation: Callable[[list[str]], list[bool]], keys: Sequence[str], batch: _Batch
+    ) -> None:
+        """Applies `operation` to each key in every layout that it may have, and notes if any hit.
+
+        A lookup usually names its layouts, though a serializer may have turned the objects into
+        plain bytes. Without a name, the layouts are those that this connector has moved.
+        """
+        task = hooks.current_task.get()
+        groups = task.layouts if task else {}
+        named = {group: {_layout(one.shapes, one.dtypes)} for group, one in groups.items()}
+        places, ours = [], []
+        for at, key in enumerate(keys):
+            layouts = named.get(task.keys[at].object_group_id) if task else None
+            for layout in {_BYTES, *(layouts or self._known_layouts)}:
+                places.append(at)
+                ours.append(self._store_key(key, layout))
+        for at in itertools.compress(places, operation(ours)):
+            batch.results[at] = True
+
+    def _store_key(self, key: str, layout: str) -> str:
+        """LMCache's key, and a digest of what else is known to set its content apart."""
+        model_name = key.partition("@")[0]
+        attachment_id = "" if self._are_weights_named else hooks.attachment_ids.get(model_name, "")
+        return key + _key_suffix(layout, attachment_id, hooks.reset_id)
 
 
-def _completion(batch: int, results: Sequence[bool | Error]) -> _Completion:
-    errors = [str(result) for result in results if isinstance(result, Error)]
-    return batch, not errors, "".join(errors[:1]), [result is True for result in results]
+def _layout(shapes: Sequence[Sequence[int]], dtypes: Sequence[object]) -> str:
+    """The dtypes and shapes of an object. Shapes tell tensor- from pipeline-parallel shards."""
+    tensors = [(str(dtype), list(shape)) for dtype, shape in zip(dtypes, shapes, strict=True)]
+    if all(dtype == "torch.uint8" and len(shape) == 1 for dtype, shape in tensors):
+        return _BYTES
+    return repr(tensors)
+
+
+@functools.lru_cache
+def _key_suffix(*facts: str) -> str:
+    if not any(facts):
+        return ""
+    # A key ends with a salt that the client chooses, and LMCache allows no NUL in that.
+    return "\0" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _start_transfer(
+    batch: _Batch,
+    submit: Callable[[list[str], list[memoryview]], Pending],
+    keys: list[str],
+    memoryviews: Sequence[memoryview],
+) -> None:
+    """Submits the keys that have not succeeded already, and holds LMCache's objects for them."""
+    task = hooks.current_task.get()
+    for at in range(len(keys)):
+        if batch.results[at]:
+            continue
+        if task:
+            if not hooks.hold(task.objects[at]):
+                batch.results[at] = TimeoutError(
+                    "LMCache freed an object before submitting it; raise its L1 locks' TTLs"
+                )
+                continue
+            batch.held.append(task.objects[at])
+        batch.submitted.append(at)
+    if places := batch.submitted:
+        batch.pending = submit([keys[at] for at in places], [memoryviews[at] for at in places])
+
+
+def _completion(id: int, batch: _Batch) -> _Completion:
+    if batch.pending:
+        for at, result in zip(batch.submitted, batch.pending.results(), strict=True):
+            batch.results[at] = result
+    errors = [str(result) for result in batch.results if isinstance(result, Error)]
+    return id, not errors, "".join(errors[:1]), [result is True for result in batch.results]
