@@ -19,3 +19,6 @@ install -r python/tests/serving-requirements.txt
 # Their own lists of requirements are mostly CUDA too.
 install --no-deps vllm==0.35.0 lmcache==0.5.7.post1 xgrammar==0.2.9 apache-tvm-ffi==0.1.16 \
     compressed-tensors==0.20.1
+# LMCache's connector needs an older vLLM than ours. Only the tests of whole LMCache servers see it.
+[ -d "$prefix/vllm-for-lmcache/vllm-0.33.0.dist-info" ] ||
+    install --no-deps --upgrade --target "$prefix/vllm-for-lmcache" vllm==0.33.0
