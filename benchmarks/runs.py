@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import resource
 import signal
 import statistics
@@ -19,6 +18,7 @@ from typing import Any
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SKIPPED = 77
+RELEASE = Path(__file__).resolve().parent.parent / "target/release/tutti"
 # `tutti bench` measures two rounds, so its peer does too.
 ROUNDS = 2
 # tutti's buffers are on transparent huge pages, which can double the rate of large transfers. fio
@@ -242,17 +242,45 @@ class Table:
 
 
 def byte_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+) ?(?:([KMG])(?:iB)?)?", text)
-    if not match:
-        raise argparse.ArgumentTypeError("write a size such as 64MiB")
-    return int(match[1]) * {None: 1, "K": KIB, "M": MIB, "G": GIB}[match[2]]
+    """Has Tutti read a size: its Python package if that is installed, and otherwise its binary."""
+    if text.isdecimal():
+        return int(text)
+    try:
+        from tutti_storage._native import parse_size
+    except ImportError:
+        return _checked_size(text)
+    try:
+        return parse_size("size", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _checked_size(text: str) -> int:
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--tutti", type=Path, default=RELEASE)
+    binary = finder.parse_known_args()[0].tutti.resolve()
+    if not binary.is_file():
+        sys.exit(f"{binary} is missing; run `cargo build --release`, or pass --tutti")
+    storage = {
+        "resources": [{"id": "r", "type": "memory", "config": {"capacity_bytes": text}}],
+        "resolvers": [{"id": "n", "type": "memfs", "scheme": "memfs"}],
+        "datapaths": [{"id": "d", "type": "memfs"}],
+        "backends": [
+            {"id": "b", "contract": "memfs", "resource": "r", "resolver": "n", "datapath": "d"}
+        ],
+    }
+    command, config = [binary, "check", "--json", "/dev/stdin"], json.dumps({"storage": storage})
+    done = subprocess.run(command, input=config, capture_output=True, text=True, check=False)
+    key = "storage.resources[0].config.capacity_bytes"
+    if done.returncode != 0:
+        raise argparse.ArgumentTypeError(done.stderr.rpartition(f"{key}: ")[2].strip())
+    return int(json.loads(done.stdout)[key])
 
 
 def common_options(description: str | None, size: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     option = parser.add_argument
-    release = Path(__file__).resolve().parent.parent / "target/release/tutti"
-    option("--tutti", type=Path, default=release, help="the binary (target/release/tutti)")
+    option("--tutti", type=Path, default=RELEASE, help="the binary (target/release/tutti)")
     option("--pairs", type=int, default=5, help="runs of each side for each case (5)")
     option("--size", type=byte_size, default=size, help=f"bytes stored ({size})")
     option("--seconds", type=float, default=3.0, help="of each round (3)")

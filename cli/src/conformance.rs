@@ -8,12 +8,13 @@ use tutti_conformance::{Report, Suite, Verdict};
 
 use crate::failure::{Failure, Outcome};
 use crate::output::{Format, escape, print};
+use crate::paths;
 use crate::{gpu, interrupt};
 
 #[derive(clap::Args)]
 pub(crate) struct Conformance {
     /// The YAML config, all of whose backends are checked
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: PathBuf,
     /// Run only the checks whose names contain this
     filter: Option<String>,

@@ -16,6 +16,7 @@ use tutti_daemon_protocol::Endpoint;
 
 use crate::failure::Outcome;
 use crate::output::print;
+use crate::paths;
 
 /// Where Tutti C++ keeps its config. All but the first are deprecated.
 const USUAL_PATHS: [&str; 3] =
@@ -25,7 +26,7 @@ const USUAL_PATHS: [&str; 3] =
 #[command(after_help = "TUTTI_VERBOSE=1 logs every grant, refusal and release.")]
 pub(crate) struct Daemon {
     /// The daemon's YAML config [default: config/local_nvme_config.yaml]
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: Option<PathBuf>,
     /// Validate the config and print it with its defaults filled in, touching nothing
     #[arg(long)]

@@ -9,6 +9,7 @@ use tutti::Error;
 
 use crate::Command;
 use crate::failure::Outcome;
+use crate::paths;
 
 const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Bash, "bash-completion/completions/tutti"),
@@ -19,6 +20,7 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 #[derive(clap::Args)]
 pub(crate) struct Generate {
     /// Where they go, such as ~/.local/share
+    #[arg(value_parser = paths::directory())]
     share: PathBuf,
 }
 

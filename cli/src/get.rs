@@ -11,7 +11,11 @@ use tutti::{Code, Error, Memory, Request, Result, StorageRuntime, Target};
 
 use crate::failure::Outcome;
 use crate::objects::{Config, transfer_buffer};
+use crate::paths;
 use crate::{interrupt, output, temporary};
+
+/// Objects are closed to other users, and so are their copies.
+const NEW_FILE_MODE: u32 = 0o660;
 
 #[derive(clap::Args)]
 pub(crate) struct Get {
@@ -20,6 +24,7 @@ pub(crate) struct Get {
     /// The object, such as file://models/a.bin
     uri: String,
     /// The file to create or replace, a pipe or device, or - for standard output
+    #[arg(value_parser = paths::file())]
     file: PathBuf,
 }
 
@@ -39,7 +44,8 @@ impl Get {
             Destination::File(path, old) => (path, old),
         };
         interrupt::defer()?;
-        let partial = partial_file(&path, old.as_ref()).map_err(|e| self.unwritable(e))?;
+        let partial =
+            partial_file(&path, old.as_ref(), NEW_FILE_MODE).map_err(|e| self.unwritable(e))?;
         self.copy(&runtime, &target, partial.as_file())?;
         // Otherwise a power cut could leave the name on a file with no contents.
         partial.as_file().sync_all().map_err(|e| self.unwritable(e))?;
@@ -118,12 +124,14 @@ pub(crate) fn parent(path: &Path) -> &Path {
 }
 
 /// A file beside `path` that removes itself, with the owner and mode of the one that it replaces.
+/// If it replaces none, it has `new_mode` less the umask.
 pub(crate) fn partial_file(
     path: &Path,
     old: Option<&Metadata>,
+    new_mode: u32,
 ) -> io::Result<tempfile::NamedTempFile> {
     temporary::sweep_directory(parent(path));
-    let mode = old.map_or(0o666, |old| old.mode() & 0o777);
+    let mode = old.map_or(new_mode, |old| old.mode() & 0o777);
     let create =
         |path: &Path| OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
     let partial = tempfile::Builder::new()

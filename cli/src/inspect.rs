@@ -6,11 +6,12 @@ use tutti::Spec;
 
 use crate::failure::Outcome;
 use crate::output::{Format, remark, table};
+use crate::paths;
 
 #[derive(clap::Args)]
 pub(crate) struct Plugins {
     /// Search as this config would, starting with its `plugins.dirs`
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
@@ -36,10 +37,10 @@ impl Plugins {
 #[derive(clap::Args)]
 pub(crate) struct Check {
     /// The YAML config
-    #[arg(value_name = "CONFIG", required_unless_present = "config", conflicts_with = "config")]
+    #[arg(value_name = "CONFIG", required_unless_present = "config", conflicts_with = "config", value_parser = paths::file())]
     path: Option<PathBuf>,
     /// The same, spelt as for the other commands
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: Option<PathBuf>,
     #[command(flatten)]
     format: Format,

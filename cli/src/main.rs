@@ -15,6 +15,7 @@ mod machine;
 mod maintain;
 mod objects;
 mod output;
+mod paths;
 mod put;
 mod temporary;
 

@@ -1,7 +1,6 @@
 //! `status`, `scrub` and `rebuild`, for any backend that declares them.
 
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -13,6 +12,7 @@ use crate::failure::{Failure, Outcome};
 use crate::interrupt;
 use crate::objects::{Config, backend_of};
 use crate::output::{Format, byte_progress, escape, table};
+use crate::paths::{self, Drives};
 
 #[derive(clap::Args)]
 pub(crate) struct Backends {
@@ -30,8 +30,8 @@ pub(crate) struct Rebuild {
     #[command(flatten)]
     backends: Backends,
     /// Take this empty directory in place of the drive that was there; may be repeated
-    #[arg(long, value_name = "DIR")]
-    replace: Vec<PathBuf>,
+    #[arg(long, value_name = "DIR", value_parser = paths::drives())]
+    replace: Vec<Drives>,
 }
 
 #[derive(Serialize)]
@@ -137,7 +137,7 @@ impl Rebuild {
     pub(crate) fn run(self) -> Outcome {
         let runtime = self.backends.config.start()?;
         let backends = self.backends.choose(&runtime, Capability::REBUILD)?;
-        let task = match self.replace {
+        let task = match paths::flatten(&self.replace) {
             paths if paths.is_empty() => Maintenance::Rebuild,
             paths if backends.len() == 1 => Maintenance::Replace(paths),
             _ => {

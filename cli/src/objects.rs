@@ -7,6 +7,7 @@ use tutti::{BackendInfo, ByteSize, Capability, Code, Memory, MemoryKind, Result,
 
 use crate::failure::Outcome;
 use crate::output::{Format, remark, table};
+use crate::paths;
 use crate::temporary::is_temporary;
 
 /// The most that `put` and `get` move in one batch. Two are in memory at a time.
@@ -15,7 +16,7 @@ const CHUNK_BYTES: u64 = 16 << 20;
 #[derive(clap::Args)]
 pub(crate) struct Config {
     /// The YAML config
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: PathBuf,
 }
 

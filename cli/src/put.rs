@@ -11,6 +11,7 @@ use tutti::{Batch, Capability, Code, Error, Request, Result, StorageRuntime, Tar
 
 use crate::failure::Outcome;
 use crate::objects::{Config, backend_of, transfer_buffer};
+use crate::paths;
 use crate::temporary::{self, Temporary};
 use crate::{interrupt, output};
 
@@ -19,6 +20,7 @@ pub(crate) struct Put {
     #[command(flatten)]
     config: Config,
     /// The file or pipe to store, or - for standard input
+    #[arg(value_parser = paths::file())]
     file: PathBuf,
     /// The object to create or replace, such as file://models/a.bin
     uri: String,

@@ -36,7 +36,7 @@ pub(crate) struct Open {
 impl Open {
     pub(super) fn run(self) -> Outcome {
         // Striped objects are padded to whole stripes, so keep those short.
-        let drives = self.storage.directories.len().max(1);
+        let drives = self.storage.directories().len().max(1);
         let stored_bytes = (self.objects * OBJECT_BYTES * drives) as u64;
         let needs = Needs { stored_bytes, stripe_unit: Some(OBJECT_BYTES), ..Needs::default() };
         let rig = Rig::new(&self.storage, &needs)?;

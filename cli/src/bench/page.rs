@@ -8,6 +8,7 @@ use tutti::{Error, Result};
 
 use super::report::rounded;
 use crate::output::{Format, table};
+use crate::paths;
 
 const STYLE: &str = "
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
@@ -27,7 +28,7 @@ pub(super) struct Outputs {
     #[command(flatten)]
     format: Format,
     /// Also write the report, with charts, as one HTML page
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = paths::file())]
     html: Option<PathBuf>,
 }
 

@@ -20,6 +20,7 @@ use super::system;
 use crate::failure::{Failure, Outcome};
 use crate::objects::backend_of;
 use crate::output;
+use crate::paths::{self, Drives};
 use crate::temporary::{self, Temporary};
 use crate::{gpu, interrupt};
 
@@ -31,16 +32,22 @@ const WINDOW_BYTES: usize = 8 << 20;
 #[group(skip)]
 pub(super) struct Storage {
     /// Use this config's backend, under temporary names [default: a scratch directory]
-    #[arg(short, long, conflicts_with = "directories")]
+    #[arg(short, long, conflicts_with = "directories", value_parser = paths::file())]
     pub(super) config: Option<PathBuf>,
     /// Which of the config's backends to use [default: the first]
     #[arg(long, requires = "config")]
     scheme: Option<String>,
     /// Where to make the scratch directory; repeat it to stripe [default: .]
-    #[arg(long = "directory", value_name = "DIRECTORY")]
-    pub(super) directories: Vec<PathBuf>,
+    #[arg(long = "directory", value_name = "DIRECTORY", value_parser = paths::drives())]
+    directories: Vec<Drives>,
     #[command(flatten)]
     pub(super) outputs: Outputs,
+}
+
+impl Storage {
+    pub(super) fn directories(&self) -> Vec<PathBuf> {
+        paths::flatten(&self.directories)
+    }
 }
 
 #[derive(clap::Args, serde::Serialize)]
@@ -116,8 +123,8 @@ impl Rig {
     pub(super) fn new(storage: &Storage, needs: &Needs) -> Outcome<Self> {
         let config = storage.config.as_ref().map(Spec::from_file).transpose()?;
         interrupt::defer()?;
-        let here = [PathBuf::from(".")];
-        let parents = match (&config, &storage.directories[..]) {
+        let (here, given) = ([PathBuf::from(".")], storage.directories());
+        let parents = match (&config, &given[..]) {
             (Some(_), _) => &[],
             (None, []) => &here[..],
             (None, given) => given,

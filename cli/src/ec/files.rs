@@ -103,6 +103,11 @@ pub(super) fn common_length(inputs: &[Input], remedy: &str) -> Result<u64> {
     }
 }
 
+/// The mode of a new output. It reveals the inputs, so others get only what every input gives them.
+pub(super) fn common_mode(inputs: &[Input]) -> u32 {
+    inputs.iter().fold(0o066, |mode, input| mode & input.at_start.mode()) | 0o600
+}
+
 pub(super) struct Output<'a> {
     pub(super) index: usize,
     pub(super) path: &'a Path,
@@ -113,7 +118,12 @@ pub(super) struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// Adds one to `outputs`, unless it is among them under any name.
-    pub(super) fn add(outputs: &mut Vec<Self>, index: usize, path: &'a Path) -> Result<()> {
+    pub(super) fn add(
+        outputs: &mut Vec<Self>,
+        index: usize,
+        path: &'a Path,
+        new_mode: u32,
+    ) -> Result<()> {
         let failed = |error| unwritable(path, error);
         let Destination::File(linked, old) = Destination::find(path).map_err(failed)? else {
             return Err(not_regular(path));
@@ -123,7 +133,7 @@ impl<'a> Output<'a> {
         if let Some(first) = outputs.iter().find(|output| output.real_path == real_path) {
             return Err(given_twice(first.path, path));
         }
-        let partial = partial_file(&real_path, old.as_ref()).map_err(failed)?;
+        let partial = partial_file(&real_path, old.as_ref(), new_mode).map_err(failed)?;
         outputs.push(Self { index, path, real_path, partial });
         Ok(())
     }

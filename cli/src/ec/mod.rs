@@ -10,6 +10,7 @@ use tutti::{Code, Error, Result};
 use tutti_ec::{Codec, ErrorKind};
 
 use crate::failure::{Failure, Outcome};
+use crate::paths;
 use crate::{interrupt, output};
 use files::{Input, Output};
 use record::{Checksums, Record};
@@ -31,7 +32,7 @@ pub(crate) struct Stripe {
     #[command(flatten)]
     shape: Shape,
     /// N data files and then K parity files, all of one size and always in the same order
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required = true, value_name = "FILE", value_parser = paths::file())]
     files: Vec<PathBuf>,
 }
 
@@ -89,8 +90,10 @@ impl Ec {
         let records = records.collect::<Result<Vec<_>>>()?;
 
         interrupt::defer()?;
-        let mut outputs = Vec::new();
-        written.iter().try_for_each(|&index| Output::add(&mut outputs, index, &paths[index]))?;
+        let (mut outputs, mode) = (Vec::new(), files::common_mode(&inputs));
+        written
+            .iter()
+            .try_for_each(|&index| Output::add(&mut outputs, index, &paths[index], mode))?;
         let (checksums, agree) = code(&codec, &inputs, &outputs, length)?;
         inputs.iter().try_for_each(Input::check_unchanged)?;
         records.iter().try_for_each(|record| record.check(&checksums, &inputs))?;

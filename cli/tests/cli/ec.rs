@@ -201,3 +201,13 @@ fn version_1_of_the_attribute_is_read() {
     sandbox.succeeds(recover);
     assert_eq!(sandbox.read("out/a"), b"123456789");
 }
+
+#[test]
+fn new_files_are_no_more_open_than_those_they_come_from() {
+    let script = format!(
+        r#"umask 022; cd out; echo 1 > a; echo 2 > b; echo 3 > c; chmod 640 b; cd ..
+        "$TUTTI" ec encode {STRIPE} && rm out/b && "$TUTTI" ec recover {STRIPE} >&2
+        stat -c %a out/b out/p out/q"#
+    );
+    assert_eq!(exited(Sandbox::new().shell(&script), 0, "").stdout, b"640\n640\n640\n");
+}

@@ -97,3 +97,27 @@ fn a_directory_that_cannot_be_listed_takes_a_file() {
     exited(fetched, 0, "");
     assert_eq!(sandbox.read("out/a"), b"new");
 }
+
+#[test]
+fn paths_are_read_as_they_are_in_a_config() {
+    let sandbox = Sandbox::new();
+    sandbox.write("drive/a", "bytes");
+    let get =
+        r#"HOME=$PWD "$TUTTI" get --config='~/local.yaml' file://a "file://$PWD/out/a,b%20c""#;
+    exited(sandbox.shell(get), 0, "");
+    assert_eq!(sandbox.read("out/a,b c"), b"bytes");
+    sandbox.fails("get -c local.yaml file://a file://b", 2, "the host `b`");
+    sandbox.fails("generate out/a,b", 2, "has a comma");
+    sandbox.fails("bench kv --directory drive,out", 2, "has a comma");
+    let both = r#""$TUTTI" bench kv --single --directory "$PWD/drive,$PWD/out""#;
+    exited(sandbox.shell(both), 2, "--single");
+    assert_eq!(sandbox.names("out"), ["a,b c"]);
+}
+
+#[test]
+fn a_new_file_is_closed_to_other_users() {
+    let sandbox = Sandbox::new();
+    sandbox.write("drive/a", "bytes");
+    let get = r#"umask 022; "$TUTTI" get -c local.yaml file://a out/a && stat -c %a out/a"#;
+    assert_eq!(exited(sandbox.shell(get), 0, "").stdout, b"640\n");
+}

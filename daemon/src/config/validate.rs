@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tutti_daemon_protocol::Endpoint;
-use tutti_sdk::config::literal_path;
+use tutti_sdk::config::parse_directory;
 use tutti_sdk::{Code, Result};
 
 use super::schema::{CANONICAL, LEGACY, Nvme, Root, Spelling};
@@ -119,7 +119,8 @@ impl Reader<'_> {
     }
 
     fn path(&mut self, place: &str, path: impl AsRef<Path>) -> Result<PathBuf> {
-        literal_path(path.as_ref()).or_else(|fault| invalid(place, fault))?;
+        let path =
+            parse_directory(path.as_ref(), self.dir).or_else(|fault| invalid(place, fault))?;
         let path: PathBuf = std::path::absolute(self.dir.join(path))
             .or_else(|error| invalid(place, format!("{error}; write an absolute path")))?
             .components()

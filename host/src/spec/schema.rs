@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tutti_sdk::config::{literal_path, nearest, parse};
+use tutti_sdk::config::{nearest, parse, parse_path};
 
 use super::Placement;
 use crate::Result;
@@ -44,7 +44,7 @@ impl TryFrom<PathBuf> for Directory {
     type Error = String;
 
     fn try_from(path: PathBuf) -> Result<Self, String> {
-        literal_path(&path).map(|()| Self(path))
+        parse_path(&path, "".as_ref()).map(Self)
     }
 }
 

@@ -124,7 +124,7 @@ fn an_id_has_at_most_255_bytes() {
 #[test]
 fn a_plugin_directory_is_taken_literally_or_refused() {
     refused_with("plugins: {dirs: [a, '']}", "plugins.dirs[1]: the path is empty");
-    refused_with("plugins: {dirs: [~/lib]}", "plugins.dirs[0]: `~` is not expanded");
+    refused_with("plugins: {dirs: [$HOME/lib]}", "plugins.dirs[0]: `$` is not expanded");
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn a_plugins_settings_are_reported_by_their_path() {
         ("bays: 1", "bays: -1", "resources[0].config.bays: found the number -1"),
         ("bays: 1", "bays: 1, tags: [a, {}]", "resources[0].config.tags[1]: found a mapping"),
         ("bays: 1", "bays: 1, path: ''", "resources[0].config.path: the path is empty"),
-        ("bays: 1", "bays: 1, path: ~/a", "resources[0].config.path: `~` is not expanded"),
+        ("bays: 1", "bays: 1, path: 'a,b'", "resources[0].config.path: `a,b` has a comma"),
         ("bays: 1", "bays: 1, path: $HOME/a", "resources[0].config.path: `$` is not expanded"),
         ("cart", "cart, config: {wheels: 256}", "datapaths[0].config.wheels: found the number"),
         ("narrow", "narrow, config: {unit: 1}", "backends[0].config: unknown key `unit`; remove"),

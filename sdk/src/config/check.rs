@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::parse_directory;
 use crate::abi::message::{Checked, Component};
 use crate::{Code, Error, Result};
 
@@ -51,11 +52,12 @@ impl Check {
     /// Makes the path at `key` absolute: from the config file's directory or, for a spec built in
     /// code, from the working directory.
     ///
-    /// An empty path is refused, and so is one that only a shell would expand (`~/a`, `$HOME/a`).
+    /// It reads `~/a` and `file:///a`. It refuses an empty path, and a new one that was likely meant
+    /// as something else, such as `$HOME/a` or `/a,/b`.
     pub fn absolute(&self, key: &str, path: &Path) -> Result<PathBuf> {
-        literal_path(path).map_err(|fault| self.invalid(key, fault))?;
-        let joined = self.base_dir.as_deref().unwrap_or(Path::new("")).join(path);
-        std::path::absolute(joined)
+        let base = self.base_dir.as_deref().unwrap_or(Path::new(""));
+        let path = parse_directory(path, base).map_err(|fault| self.invalid(key, fault))?;
+        std::path::absolute(base.join(path))
             .map_err(|error| self.invalid(key, format!("{error}; write an absolute path")))
     }
 
@@ -72,18 +74,5 @@ impl Check {
     fn at(&self, key: &str, text: impl Display) -> String {
         let dot = if key.is_empty() { "" } else { "." };
         format!("{}{dot}{key}: {text}", self.path)
-    }
-}
-
-/// Refuses a path that, taken as written, would name a place that its author did not mean.
-#[doc(hidden)]
-pub fn literal_path(path: &Path) -> Result<(), String> {
-    match path.as_os_str().as_encoded_bytes().first() {
-        None => Err("the path is empty; write one, or `.` for the config's directory".into()),
-        Some(&first @ (b'~' | b'$')) => Err(format!(
-            "`{}` is not expanded; write the path in full, or start it with `./`",
-            char::from(first)
-        )),
-        Some(_) => Ok(()),
     }
 }

@@ -12,11 +12,15 @@
 
 mod check;
 mod fault;
+mod home;
 mod node;
+mod path;
 mod size;
 
-pub use check::{Check, literal_path};
+pub use check::Check;
 pub use fault::{nearest, suggest};
+#[doc(hidden)]
+pub use path::{parse_directories, parse_directory, parse_path};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use size::ByteSize;
 

@@ -10,11 +10,14 @@ use crate::{Code, Error};
 
 const FORM: &str = "a byte count or a size such as `512KiB`, below 16EiB";
 const PREFIXES: [char; 6] = ['K', 'M', 'G', 'T', 'P', 'E'];
+/// A smaller fraction with no unit, such as `447.1`, is refused and not rounded.
+const ROUNDED_BYTES_MIN: u64 = 1 << 20;
 
-/// A number of bytes, written as an integer or as text such as `512KiB`, `1.5 GiB` or `10MB`.
+/// A number of bytes, written as a number or as text such as `512KiB`, `1.8 T`, `10MB` or `5e11`.
 ///
 /// `KiB` and a bare `K` are 1024 bytes, `KB` is 1000, and case does not matter. The arithmetic is
-/// exact: a size that is not a whole number of bytes is refused.
+/// exact, and the result is rounded down to a whole byte. Text that could mean two sizes, such as
+/// `1,024MiB`, is refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(transparent)]
 pub struct ByteSize(
@@ -22,34 +25,95 @@ pub struct ByteSize(
     pub u64,
 );
 
-fn parse(text: &str) -> Option<u64> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let scale: u128 = if matches!(unit, "" | "B") {
-        1
-    } else {
-        let power = PREFIXES.iter().position(|&prefix| unit.starts_with(prefix))? as u32 + 1;
-        match &unit[1..] {
-            "" | "I" | "IB" => 1024_u128.pow(power),
-            "B" => 1000_u128.pow(power),
-            _ => return None,
+/// Why some text is no size.
+enum Fault {
+    Malformed,
+    AmbiguousComma,
+    /// Its author most likely left out a unit.
+    PartOfAByte,
+}
+
+impl Fault {
+    fn describe(&self, text: &str) -> String {
+        match self {
+            Self::Malformed => format!("`{text}` is not a size; write {FORM}"),
+            Self::AmbiguousComma => format!(
+                "the comma in `{text}` could mark thousands or decimals; leave it out, or write a \
+                 point"
+            ),
+            Self::PartOfAByte => {
+                format!("`{text}` is not a whole number of bytes; add a unit, such as `GiB`")
+            }
         }
+    }
+}
+
+fn parse(text: &str) -> Result<u64, Fault> {
+    let text = text.trim().to_ascii_uppercase().replace('_', "");
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit_bytes = unit_bytes(&text[number.len()..]).ok_or(Fault::Malformed)?;
+    let number = number.strip_prefix('+').unwrap_or(number).trim_end();
+    let (mantissa, exponent) = number.split_once('E').unwrap_or((number, "0"));
+    let (whole, fraction) = split_decimals(mantissa, unit_bytes)?;
+    let (bytes, is_exact) =
+        multiply(whole, fraction, exponent, unit_bytes).ok_or(Fault::Malformed)?;
+    let is_too_small_to_round =
+        if unit_bytes == 1 { bytes < ROUNDED_BYTES_MIN } else { bytes == 0 };
+    if !is_exact && is_too_small_to_round {
+        return Err(Fault::PartOfAByte);
+    }
+    Ok(bytes)
+}
+
+fn unit_bytes(unit: &str) -> Option<u128> {
+    if matches!(unit, "" | "B" | "BYTE" | "BYTES") {
+        return Some(1);
+    }
+    let power = PREFIXES.iter().position(|&prefix| unit.starts_with(prefix))? as u32 + 1;
+    match &unit[1..] {
+        "" | "I" | "IB" => Some(1024_u128.pow(power)),
+        "B" => Some(1000_u128.pow(power)),
+        _ => None,
+    }
+}
+
+/// Splits a number at its decimal point, or at its decimal comma, as `df -h` prints in many locales.
+fn split_decimals(number: &str, unit_bytes: u128) -> Result<(&str, &str), Fault> {
+    let at_lone_comma = number.split_once(',').filter(|(_, rest)| !rest.contains(','));
+    match (number.split_once('.'), at_lone_comma) {
+        (Some(parts), _) => Ok(parts),
+        (None, Some(parts)) if ungroup(number).is_none() => Ok(parts),
+        (None, Some(_)) if unit_bytes > 1 => Err(Fault::AmbiguousComma),
+        (None, _) => Ok((number, "")),
+    }
+}
+
+/// Takes the separators out of a whole number, if they stand only between its thousands.
+fn ungroup(whole: &str) -> Option<String> {
+    let groups: Vec<_> = whole.split(|c: char| c == ',' || c.is_whitespace()).collect();
+    let (first, rest) = groups.split_first()?;
+    let leads = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    (rest.is_empty() || leads && rest.iter().all(|group| group.len() == 3)).then(|| groups.concat())
+}
+
+/// The bytes, rounded down, and whether that lost nothing.
+fn multiply(whole: &str, fraction: &str, exponent: &str, unit_bytes: u128) -> Option<(u64, bool)> {
+    let digits = Some(ungroup(whole)? + fraction).filter(|digits| !digits.starts_with('+'))?;
+    let product = digits.parse::<u128>().ok()?.checked_mul(unit_bytes)?;
+    let exponent = exponent.parse::<i32>().ok()?.checked_sub(fraction.len().try_into().ok()?)?;
+    let power = 10_u128.checked_pow(exponent.unsigned_abs())?;
+    let (bytes, is_exact) = match exponent {
+        0.. => (product.checked_mul(power)?, true),
+        _ => (product / power, product.is_multiple_of(power)),
     };
-    let number = number.trim_end();
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(scale)?;
-    let divisor = 10_u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
-    scaled.is_multiple_of(divisor).then(|| u64::try_from(scaled / divisor).ok())?
+    Some((bytes.try_into().ok()?, is_exact))
 }
 
 impl FromStr for ByteSize {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text).map(Self).ok_or_else(|| {
-            Code::InvalidArgument.error(format!("`{text}` is not a whole size; write {FORM}"))
-        })
+        parse(text).map(Self).map_err(|fault| Code::InvalidArgument.error(fault.describe(text)))
     }
 }
 
@@ -87,7 +151,14 @@ impl Visitor<'_> for SizeVisitor {
         Ok(ByteSize(bytes))
     }
 
+    fn visit_f64<E: de::Error>(self, bytes: f64) -> Result<ByteSize, E> {
+        self.visit_str(&bytes.to_string())
+    }
+
     fn visit_str<E: de::Error>(self, text: &str) -> Result<ByteSize, E> {
-        parse(text).map(ByteSize).ok_or_else(|| E::invalid_value(Unexpected::Str(text), &self))
+        parse(text).map(ByteSize).map_err(|fault| match fault {
+            Fault::Malformed => E::invalid_value(Unexpected::Str(text), &self),
+            fault => E::custom(fault.describe(text)),
+        })
     }
 }

@@ -108,7 +108,7 @@ impl Kv {
         let chunks = self.ctx_tokens / self.chunk_tokens;
         let (hits, tensor_bytes) = (chunks * self.hit_pct / 100, self.tensor_kb * 1024);
         let shape = Shape { layers: self.layers, chunks, hits, tensor_bytes };
-        let several = self.storage.directories.len() > 1;
+        let several = self.storage.directories().len() > 1;
         Err(Failure::Usage(if chunks == 0 {
             "--ctx-tokens is less than one chunk; raise it, or lower --chunk-tokens".into()
         } else if shape.tensors() > TENSORS_MAX {

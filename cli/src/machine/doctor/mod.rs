@@ -16,15 +16,16 @@ use super::needs::{Drive, Needs};
 use super::tree::Tree;
 use crate::failure::Outcome;
 use crate::output::{Format, table};
+use crate::paths::{self, Drives};
 
 #[derive(clap::Args)]
 pub(crate) struct Doctor {
     /// Also check this config, and the drives, GPU and daemon that it names
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = paths::file())]
     config: Option<PathBuf>,
     /// Check this directory as a drive; repeat it for several [default: the working directory]
-    #[arg(long, value_name = "DIR")]
-    directory: Vec<PathBuf>,
+    #[arg(long, value_name = "DIR", value_parser = paths::drives())]
+    directory: Vec<Drives>,
     #[command(flatten)]
     tree: Tree,
     #[command(flatten)]
@@ -55,9 +56,8 @@ impl Doctor {
         let spec = self.config.as_ref().map(Spec::from_file);
         let effective = spec.clone().map(|spec| spec?.validate());
         let mut needs = effective.iter().flatten().map(Needs::of).next().unwrap_or_default();
-        let drive =
-            |path: &PathBuf| Drive { path: path.clone(), create: false, passthrough: false };
-        needs.drives.extend(self.directory.iter().map(drive));
+        let drive = |path| Drive { path, create: false, passthrough: false };
+        needs.drives.extend(paths::flatten(&self.directory).into_iter().map(drive));
 
         let mut findings = vec![
             kernel::version(tree),
@@ -70,7 +70,7 @@ impl Doctor {
         findings.extend(needs.drives.iter().map(drives::direct_io));
         findings.extend(needs.drives.iter().filter_map(drives::passthrough));
         if self.config.is_none() && needs.drives.is_empty() {
-            findings.push(drives::direct_io(&drive(&".".into())).unless_needed(false));
+            findings.push(drives::direct_io(&drive(".".into())).unless_needed(false));
         }
         findings.extend(locality::devices(tree));
         findings.extend(locality::distances(tree, &needs));

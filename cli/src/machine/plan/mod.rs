@@ -18,6 +18,7 @@ use super::topology::Topology;
 use super::tree::Tree;
 use crate::failure::Outcome;
 use crate::output::{Format, remark};
+use crate::paths;
 
 /// The standard backends spread a batch over this many threads, unless told otherwise.
 const IO_THREADS_DEFAULT_MAX: usize = 16;
@@ -25,7 +26,7 @@ const IO_THREADS_DEFAULT_MAX: usize = 16;
 #[derive(clap::Args)]
 pub(crate) struct Plan {
     /// Stay near this config's drives and GPU [default: near every NVMe drive]
-    #[arg(short, long, conflicts_with = "cores")]
+    #[arg(short, long, conflicts_with = "cores", value_parser = paths::file())]
     config: Option<PathBuf>,
     /// Put the I/O threads on this NUMA node
     #[arg(long)]

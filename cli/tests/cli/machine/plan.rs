@@ -44,7 +44,9 @@ fn no_core_has_two_jobs_and_a_team_shares_one_cache() {
         };
         let list = |cores: &Value| cores.as_array().unwrap().iter().map(first_cpu).collect();
         let mut used: Vec<u32> = list(&plan["placement"]["io_threads"]);
-        for team in plan["teams"].as_array().unwrap() {
+        let teams = plan["teams"].as_array().unwrap();
+        assert!(!teams.is_empty(), "{plan}");
+        for team in teams {
             let (coordinator, workers) = (first_cpu(&team["coordinator"]), list(&team["workers"]));
             assert!(workers.iter().all(|core| core / per_l3 == coordinator / per_l3), "{team}");
             used.extend(workers.into_iter().chain([coordinator]));

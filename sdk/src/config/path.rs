@@ -1,0 +1,115 @@
+//! Paths, as people type them in a config, on the command line and in Python.
+//!
+//! A name that exists is taken as it is, however odd. A new one is refused if it was likely meant as
+//! something else, since making it would put data on the wrong drive. Each error is a cause and a
+//! remedy, and reading a result again gives the same path.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use percent_encoding::percent_decode;
+
+use super::home::home_of;
+
+/// Reads `~`, `~user` and `file:` URIs, and drops the spaces around a path. A relative result is
+/// left relative to `base`.
+pub fn parse_path(typed: &Path, base: &Path) -> Result<PathBuf, String> {
+    let text = bytes(typed).trim_ascii();
+    let first_name = text.split(|&byte| byte == b'/').next().unwrap_or_default();
+    if text.is_empty() {
+        return Err("the path is empty; write one".into());
+    }
+    if first_name != b"~" && exists(base, typed) {
+        return Ok(typed.into());
+    }
+    if let Some(user) = first_name.strip_prefix(b"~") {
+        let home = home_of(user).ok_or_else(|| {
+            let tilde = path(first_name).display();
+            format!(
+                "`{tilde}` has no home directory; write the path in full, or start it with `./`"
+            )
+        })?;
+        return Ok(path(&[bytes(&home), &text[first_name.len()..]].concat()).into());
+    }
+    match (first_name.strip_suffix(b":"), &text[first_name.len()..]) {
+        (Some(scheme), rest @ [b'/', ..]) if scheme.eq_ignore_ascii_case(b"file") => {
+            decode_file_uri(rest).map_err(|fault| format!("`{}` {fault}", typed.display()))
+        }
+        (Some(_), [b'/', b'/', ..]) => {
+            Err(format!("`{}` is a URI; write a path on this machine", typed.display()))
+        }
+        _ if text.starts_with(b"$") && !exists(base, path(first_name)) => Err(unexpanded(typed)),
+        _ => Ok(path(text).into()),
+    }
+}
+
+/// As [`parse_path`], for a directory or a device, whose new names may not look like a list or a
+/// shell's variable.
+pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
+    let directory = parse_path(typed, base)?;
+    let new = directory.ancestors().take_while(|ancestor| !exists(base, ancestor));
+    for (depth, ancestor) in new.enumerate() {
+        let name = ancestor.file_name().unwrap_or_default().as_bytes();
+        let (is_first, is_last) = (bytes(ancestor) == name, depth == 0);
+        let fault = match name {
+            [b'$', ..] if !bytes(&directory).starts_with(b"./") => return Err(unexpanded(typed)),
+            [mark @ (b'[' | b'"' | b'\''), ..] if is_first => {
+                format!("starts with `{}`", char::from(*mark))
+            }
+            _ if name.contains(&b',') => "has a comma".into(),
+            _ if name.contains(&b';') => "has a semicolon".into(),
+            [.., b':'] | [.., b':', b'~'] if !is_last => "has a colon before a path".into(),
+            [.., b' ' | b'\n'] | [.., b' ', b'~'] if !is_last => "has a space before a path".into(),
+            _ => continue,
+        };
+        return Err(format!(
+            "`{}` {fault}, so it may not be one path; give each drive as an item of a list, or make \
+             the directory first if that is its name",
+            typed.display()
+        ));
+    }
+    Ok(directory)
+}
+
+/// As [`parse_directory`] from the working directory, but full paths with commas between them are
+/// several directories.
+pub fn parse_directories(typed: &Path) -> Result<Vec<PathBuf>, String> {
+    let parse = |typed| parse_directory(typed, Path::new(""));
+    parse(typed).map(|one| vec![one]).or_else(|fault| {
+        let items = bytes(typed).split(|&byte| byte == b',');
+        let full = items.map(|item| parse(path(item)).ok().filter(|path| path.is_absolute()));
+        full.collect::<Option<_>>().ok_or(fault)
+    })
+}
+
+/// `rest` is what follows `file:`.
+fn decode_file_uri(rest: &[u8]) -> Result<PathBuf, String> {
+    let (host, encoded) = rest.strip_prefix(b"//").map_or((&[][..], rest), |rest| {
+        rest.split_at(rest.iter().position(|&byte| byte == b'/').unwrap_or(rest.len()))
+    });
+    if !(host.is_empty() || host.eq_ignore_ascii_case(b"localhost")) || encoded.is_empty() {
+        let host = path(host).display();
+        return Err(format!("is a URI with the host `{host}`; write a path, or `file:///PATH`"));
+    }
+    if encoded.contains(&b'?') || encoded.contains(&b'#') {
+        return Err("is a URI with a query or a fragment; write a plain path".into());
+    }
+    Ok(path(&percent_decode(encoded).collect::<Vec<_>>()).into())
+}
+
+fn unexpanded(typed: &Path) -> String {
+    format!("`$` is not expanded in `{}`; write the path in full", typed.display())
+}
+
+fn exists(base: &Path, path: &Path) -> bool {
+    base.join(path).symlink_metadata().is_ok()
+}
+
+fn bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}
+
+fn path(bytes: &[u8]) -> &Path {
+    OsStr::from_bytes(bytes).as_ref()
+}
