@@ -40,6 +40,9 @@ pub struct Region {
     pub address: usize,
     /// The length in bytes.
     pub length: usize,
+    /// Whether it also stays on the same physical pages until then. If not, pin its pages for one
+    /// request at most: between requests its owner may replace them, as `MADV_DONTNEED` does.
+    pub may_pin: bool,
 }
 
 /// The memory of a [`Request`](crate::Request), borrowed from it.

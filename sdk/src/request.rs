@@ -81,6 +81,7 @@ impl<T> Request<T> {
             id: self.raw.region_id,
             address: self.raw.region_address,
             length: self.raw.region_length,
+            may_pin: self.raw.flags & RawRequest::MAY_PIN != 0,
         }
     }
 

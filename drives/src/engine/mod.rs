@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod kernel_ring;
+mod reread;
 mod ring;
 mod threads;
 mod uring;
@@ -11,6 +12,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use reread::Rereading;
 use ring::PinBudget;
 pub(crate) use ring::Ring;
 use rustix_futex_sync::Mutex;
@@ -68,7 +70,7 @@ pub(crate) trait Engine: Send {
     /// # Safety
     ///
     /// The descriptor, the slice of segments and the memory that they describe must stay valid until
-    /// `wait` reports `tag`. At most [`DEPTH`] commands may be unreported.
+    /// `wait` reports `tag`. Tags are below [`DEPTH`], and no two unreported commands share one.
     unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, tally: &mut Tally);
 
     /// Reports the commands that have ended, waiting up to `timeout` for one. It may return early.
@@ -108,10 +110,12 @@ impl Engines {
     pub(crate) fn make(&self) -> Result<Box<dyn Engine>> {
         let first = self.first.lock().take();
         let ring = if first.is_none() && self.uses_rings { self.ring()? } else { first };
-        Ok(match ring {
+        let engine: Box<dyn Engine> = match ring {
             Some(ring) => Box::new(ring),
             None => Box::new(Threads::new(self.pool.clone())),
-        })
+        };
+        let rereads = reread::is_needed(&rustix::system::uname().release().to_string_lossy());
+        Ok(if rereads { Box::new(Rereading::new(engine)) } else { engine })
     }
 
     /// A new ring, or `None` if there can be none and threads may stand in.

@@ -26,6 +26,8 @@ const IN_WINDOW: u64 = 1 << 31;
 /// io_uring hands every command for tmpfs to a kernel thread. A caller that would sleep meanwhile
 /// makes up to this much of the copies itself, and so finds the bytes in its own core's cache.
 const INLINE_BYTES_MAX: usize = 4 << 20;
+/// Those copies would overrun a shorter timeout.
+const INLINE_TIMEOUT_MIN: Duration = Duration::from_millis(10);
 
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
@@ -118,7 +120,9 @@ impl Engine for Uring {
         let Transfer { direction, handle, through, address, segments, region, .. } = transfer;
         let fd = Fd(through.unwrap_or(handle.as_fd()).as_raw_fd());
         let window = match (segments, region) {
-            (&[segment], Some(region)) if !self.refuses_windows => self.use_memory(region, segment),
+            (&[segment], Some(region)) if region.may_pin && !self.refuses_windows => {
+                self.use_memory(region, segment)
+            }
             _ => None,
         };
         tally.add(Counter::RegisteredBufferCommands, window.is_some().into());
@@ -150,8 +154,8 @@ impl Engine for Uring {
         mut timeout: Option<Duration>,
         ended: &mut Vec<Completion>,
     ) -> io::Result<()> {
-        let is_inline =
-            std::mem::take(&mut self.held_bytes) <= INLINE_BYTES_MAX && timeout.is_none();
+        let is_inline = std::mem::take(&mut self.held_bytes) <= INLINE_BYTES_MAX
+            && timeout.is_none_or(|timeout| timeout >= INLINE_TIMEOUT_MIN);
         for (entry, call) in self.held.drain(..) {
             if is_inline {
                 ended.push(call.run());

@@ -1,4 +1,4 @@
-//! Descriptors that a forked child does not inherit.
+//! Noticing forks, and descriptors that a forked child does not inherit.
 //!
 //! A lock on an open file description lasts as long as any copy of its descriptor. If a child kept
 //! a copy, a parent that died with the lock would block everyone else until the child ended too.
@@ -8,20 +8,21 @@
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use slab::Slab;
 
 struct Registry {
     open: Slab<RawFd>,
-    /// How many forks this process and its ancestors have begun.
-    forks: u64,
     /// How many forks lie between the first process and this one.
     depth: u64,
 }
 
 // The standard mutex is a bare futex, so a child can unlock it without its parent's threads.
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { open: Slab::new(), forks: 0, depth: 0 });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { open: Slab::new(), depth: 0 });
+/// Goes up as each fork begins and again as it ends, so it is odd during one.
+static FORK_SEQUENCE: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static HELD_ACROSS_FORK: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
@@ -34,23 +35,25 @@ fn registry() -> MutexGuard<'static, Registry> {
 fn watch_forks() {
     static WATCH: Once = Once::new();
     WATCH.call_once(|| {
-        // SAFETY: the child's handler only closes descriptors and unlocks a futex, and a plugin is
-        // never unloaded.
+        // SAFETY: the child's handler only changes an atomic, closes descriptors and unlocks a
+        // futex, and a plugin is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
 }
 
 extern "C" fn before_fork() {
-    let mut registry = registry();
-    registry.forks += 1;
+    let registry = registry();
+    FORK_SEQUENCE.fetch_add(1, SeqCst);
     let _ = HELD_ACROSS_FORK.try_with(|held| held.set(Some(registry)));
 }
 
 extern "C" fn in_parent() {
+    FORK_SEQUENCE.fetch_add(1, SeqCst);
     let _ = HELD_ACROSS_FORK.try_with(Cell::take);
 }
 
 extern "C" fn in_child() {
+    FORK_SEQUENCE.fetch_add(1, SeqCst);
     let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(Cell::take) else { return };
     registry.depth += 1;
     for fd in registry.open.drain() {
@@ -58,6 +61,26 @@ extern "C" fn in_child() {
         // `depth` keeps it from closing the descriptor again.
         unsafe { libc::close(fd) };
     }
+}
+
+/// Tells whether the process has been forking at any time since its start.
+pub(crate) struct ForkWatch(u64);
+
+impl ForkWatch {
+    pub(crate) fn start() -> Self {
+        watch_forks();
+        Self(FORK_SEQUENCE.load(SeqCst))
+    }
+
+    pub(crate) fn has_seen_a_fork(&self) -> bool {
+        self.0 % 2 == 1 || self.0 != FORK_SEQUENCE.load(SeqCst)
+    }
+}
+
+/// Runs `work` while any thread that forks waits. It must not make or drop a [`PrivateFd`].
+pub(crate) fn without_forks<T>(work: impl FnOnce() -> T) -> T {
+    let _registry = registry();
+    work()
 }
 
 /// A descriptor that is closed in a forked child.
@@ -71,12 +94,11 @@ pub(crate) struct PrivateFd {
 impl PrivateFd {
     /// `open` must make a new open file description each time.
     pub(crate) fn new(mut open: impl FnMut() -> io::Result<OwnedFd>) -> io::Result<Self> {
-        watch_forks();
         loop {
-            let forks = registry().forks;
+            let watch = ForkWatch::start();
             let fd = Self::adopt(open()?);
             // Otherwise a child may have a copy that it was not told to close.
-            if registry().forks == forks {
+            if !watch.has_seen_a_fork() {
                 return Ok(fd);
             }
         }

@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 
-pub(crate) use fork::PrivateFd;
+pub(crate) use fork::{ForkWatch, PrivateFd, without_forks};
 pub(crate) use ioctl::{FileExtent, extents, namespace_id, run_nvme, xfs_geometry};
 pub(crate) use lease::{LeaseKind, end_lease, has_lease, on_lease_signal, take_lease};
 

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::fs::{self, File};
-use std::{io, ops::RangeInclusive, path::PathBuf};
+use std::{io, ops::RangeInclusive, os::unix::fs::OpenOptionsExt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tutti_sdk::config::{Check, Empty};
@@ -81,8 +81,10 @@ impl Resolver for Dirs {
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
         let (name, mut made) = (file_name(name)?, Vec::new());
+        let mut private = File::options();
+        private.read(true).write(true).create_new(true).mode(0o600);
         let files = self.each(|dir| {
-            let file = File::create_new(dir.join(&name))?;
+            let file = private.open(dir.join(&name))?;
             made.push(dir.join(&name));
             file.set_len(size).and_then(|()| File::open(dir)?.sync_all()).map(|()| file)
         });

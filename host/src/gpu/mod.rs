@@ -62,7 +62,7 @@ impl Drives for Backends {
         if let Some(slot) = staging.map(|offset| self.staging.address + offset) {
             ops.iter_mut().for_each(|op| op.set_memory(&self.staging, slot + op.raw.address));
         }
-        self.all[ops[0].backend as usize].run(ops, on_done);
+        self.all[ops[0].backend as usize].run(ops, None, on_done);
     }
 
     fn count(&self, backend: u32, tally: &Tally) {

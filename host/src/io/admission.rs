@@ -8,8 +8,6 @@ use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::RawRequest;
 
 use super::backend::Booking;
-use super::driver::Driver;
-use super::scheduler::Lease;
 use super::{Backend, BatchState, Op, Outcome, Report, Request, Way};
 use crate::gpu::PinUse;
 use crate::memory::{Loan, Purpose};
@@ -251,18 +249,6 @@ impl Admission {
         }
     }
 
-    /// Runs the batch to its end on the calling thread.
-    pub(crate) fn run_on(self, mut lease: Lease) -> Outcome {
-        let (mut driver, mut report) = (Driver::default(), Report::default());
-        self.ops.iter().for_each(|&op| driver.push(op, ()));
-        while !driver.is_empty() {
-            driver.progress(&mut lease, None, |(), op, answer| report.record(op, answer));
-        }
-        drop(lease);
-        self.holds.release(&report.abandoned);
-        Outcome::new(self.requests, report)
-    }
-
     /// Hands the batch to its backends' threads.
     pub(crate) fn dispatch(self, backends: &[Arc<Backend>], state: &Arc<BatchState>) {
         let parts: Vec<_> = match self.sole_backend() {
@@ -280,7 +266,8 @@ impl Admission {
         });
         for (index, ops) in parts {
             let join = join.clone();
-            backends[index].run(ops, Box::new(move |report| join.gathered.lock().0.merge(report)));
+            let on_done = Box::new(move |report| join.gathered.lock().0.merge(report));
+            backends[index].run(ops, Some(state.clone()), on_done);
         }
     }
 }

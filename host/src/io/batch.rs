@@ -48,6 +48,15 @@ impl Batch {
         self.outcome_within(Duration::ZERO)
     }
 
+    /// Fails with [`Code::NotReady`] the requests that no drive has been given yet, so that the batch
+    /// ends sooner. It never blocks, and the memory is in use until the batch has ended. A batch on a
+    /// stream runs on.
+    pub fn cancel(&self) {
+        if let Ok((state, _)) = self.inner.get() {
+            state.cancel();
+        }
+    }
+
     /// Adds 1 to `event_fd` when the batch ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
         self.inner.get().map(|(state, _)| state.notify(event_fd))

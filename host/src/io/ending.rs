@@ -1,5 +1,6 @@
 //! The end of a batch, and those who wait for it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ pub(crate) struct BatchState {
     outcome: OnceLock<Outcome>,
     listeners: Mutex<Listeners>,
     ended: Condvar,
+    is_cancelled: AtomicBool,
 }
 
 #[derive(Default)]
@@ -45,6 +47,14 @@ impl BatchState {
             drop(self.ended.wait_timeout_while(listeners, timeout, running));
         }
         self.outcome.get().cloned()
+    }
+
+    pub(super) fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
     }
 
     pub(super) fn notify(&self, event_fd: &EventFd) {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustix_futex_sync::Mutex;
 
 use super::driver::Answer;
-use super::{Op, Report};
-use crate::threads;
+use super::{BatchState, Op, Report};
+use crate::{Code, threads};
 
 /// The least work, by [`Op::weight`], that is worth waking another thread for.
 pub(super) const SHARE_WEIGHT_MIN: usize = 4 << 20;
@@ -18,6 +18,8 @@ pub(crate) type OnDone = Box<dyn FnOnce(Report) + Send>;
 /// worker must answer every op of a share that it took.
 pub(super) struct Job {
     pub(super) ops: Vec<Op>,
+    /// Set if the ops are of a batch that can be cancelled.
+    batch: Option<Arc<BatchState>>,
     pending: Mutex<(Report, Option<OnDone>)>,
 }
 
@@ -33,6 +35,7 @@ impl Job {
     pub(super) fn shares(
         mut ops: Vec<Op>,
         ways: usize,
+        batch: Option<Arc<BatchState>>,
         on_done: OnDone,
     ) -> impl Iterator<Item = Share> {
         if !ops.is_sorted_by_key(|op| op.background) {
@@ -40,7 +43,8 @@ impl Job {
         }
         let total = weight(&ops);
         let goal = total.div_ceil((total / SHARE_WEIGHT_MIN).clamp(1, ways));
-        let job = Arc::new(Self { ops, pending: Mutex::new((Report::default(), Some(on_done))) });
+        let pending = Mutex::new((Report::default(), Some(on_done)));
+        let job = Arc::new(Self { ops, batch, pending });
         let mut next = 0;
         std::iter::from_fn(move || {
             let (start, mut taken) = (next, 0_usize);
@@ -56,6 +60,19 @@ impl Job {
     pub(super) fn record(&self, op: &Op, answer: Answer) {
         if !answer.is_plain_success() {
             self.pending.lock().0.record(op, answer);
+        }
+    }
+}
+
+impl Share {
+    /// If its batch has been cancelled, fails the ops that are left and leaves it empty.
+    pub(super) fn fail_if_cancelled(&mut self) {
+        if self.job.batch.as_ref().is_some_and(|batch| batch.is_cancelled()) {
+            let error = Code::NotReady.error("the batch was cancelled; submit this request again");
+            for index in &mut self.ops {
+                let answer = Answer { result: Err(error.clone()), abandoned: false };
+                self.job.record(&self.job.ops[index], answer);
+            }
         }
     }
 }

@@ -64,7 +64,11 @@ impl Op {
     }
 
     pub(crate) fn set_direction(&mut self, direction: Direction) {
-        self.raw.flags = if direction == Direction::Write { RawRequest::WRITE } else { 0 };
+        self.set_flag(RawRequest::WRITE, direction == Direction::Write);
+    }
+
+    fn set_flag(&mut self, flag: u64, is_set: bool) {
+        self.raw.flags = self.raw.flags & !flag | if is_set { flag } else { 0 };
     }
 
     /// Ops can share one of the ring's chunks if these are equal.
@@ -82,6 +86,7 @@ impl Op {
         self.raw.region_id = region.id;
         self.raw.region_address = region.address;
         self.raw.region_length = region.length;
+        self.set_flag(RawRequest::MAY_PIN, region.may_pin);
         self.way = if region.kind.needs_stream() { Way::Staged } else { Way::Host };
     }
 

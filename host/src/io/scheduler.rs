@@ -15,7 +15,7 @@ use tutti_sdk::abi::QueueBox;
 
 use super::job::{Job, OnDone, SHARE_WEIGHT_MIN, Share, weight};
 use super::priority::now_ms;
-use super::{Backend, Op, worker};
+use super::{Backend, BatchState, Op, worker};
 use crate::runtime::shared::answer;
 use crate::{Code, Result, threads};
 
@@ -118,10 +118,16 @@ impl Backend {
         self.add_thread(&mut self.scheduler.state.lock())
     }
 
-    /// Serves `ops` on the backend's threads, then calls `on_done` on one of them.
-    pub(crate) fn run(self: &Arc<Self>, ops: Vec<Op>, on_done: OnDone) {
+    /// Serves `ops` on the backend's threads, then calls `on_done` on one of them. Cancelling `batch`
+    /// fails those that have yet to start.
+    pub(crate) fn run(
+        self: &Arc<Self>,
+        ops: Vec<Op>,
+        batch: Option<Arc<BatchState>>,
+        on_done: OnDone,
+    ) {
         let ways = self.limits.queues_per_batch.min(self.limits.queues) as usize;
-        self.offer(Job::shares(ops, ways, on_done).collect());
+        self.offer(Job::shares(ops, ways, batch, on_done).collect());
     }
 
     pub(super) fn offer(self: &Arc<Self>, shares: VecDeque<Share>) {

@@ -54,6 +54,7 @@ impl Worker {
                 self.has_lane |= backend.priority.park(share);
                 continue;
             }
+            share.fail_if_cancelled();
             let mut turn = 0;
             while turn < SHARE_WEIGHT_MIN
                 && self.has_room(1)

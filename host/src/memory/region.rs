@@ -13,12 +13,15 @@ pub(crate) struct Region {
     pub(crate) address: usize,
     pub(crate) length: usize,
     pub(crate) kind: MemoryKind,
+    /// Its pages are never replaced, so a datapath may keep them pinned between requests.
+    pub(crate) may_pin: bool,
     pub(crate) shared: Arc<Shared>,
     /// Keeps the bytes mapped. The mutex only spares it from having to be `Sync`.
     owner: Mutex<Box<dyn Send>>,
 }
 
 impl Region {
+    /// A region of the runtime's own memory, which may be pinned.
     pub(crate) fn new(
         shared: &Arc<Shared>,
         address: usize,
@@ -28,7 +31,8 @@ impl Region {
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { id, address, length, kind, shared: shared.clone(), owner: Mutex::new(owner) }
+        let (shared, owner) = (shared.clone(), Mutex::new(owner));
+        Self { id, address, length, kind, may_pin: true, shared, owner }
     }
 }
 

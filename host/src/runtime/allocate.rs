@@ -32,14 +32,15 @@ impl StorageRuntime {
             }
         };
         // SAFETY: `owner` keeps this new allocation alive, and nothing else knows its address.
-        Ok(unsafe { core.memory(address, length, kind, owner) })
+        Ok(unsafe { core.memory(Region::new(&core.shared, address, length, kind, owner)) })
     }
 
     /// Takes over a vector's bytes as host memory, without copying them.
     pub fn register(&self, mut bytes: Vec<u8>) -> Result<Memory> {
         let (address, length) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the vector is the owner, and moving it leaves its bytes where they are.
-        unsafe { self.register_raw(address, length, MemoryKind::Host, bytes) }
+        // Nothing else can reach them to replace their pages.
+        unsafe { self.register_raw_pinned(address, length, MemoryKind::Host, bytes) }
     }
 
     /// Whether `memory` was allocated or registered here, as that of its requests must be.
@@ -57,9 +58,9 @@ impl StorageRuntime {
     ///
     /// # Safety
     ///
-    /// Until `owner` is dropped, the range must stay mapped to the same pages, initialised, and
-    /// writable if it is ever read into or changed. Other uses of those bytes must not conflict
-    /// with a request in flight or with a view that [`Memory`] gave.
+    /// Until `owner` is dropped, the range must stay mapped, initialised, and writable if it is
+    /// ever read into or changed. Other uses of those bytes, and replacing their pages, must not
+    /// conflict with a request in flight or with a view that [`Memory`] gave.
     pub unsafe fn register_raw(
         &self,
         address: *mut u8,
@@ -68,18 +69,30 @@ impl StorageRuntime {
         owner: impl Send + 'static,
     ) -> Result<Memory> {
         let core = self.core()?;
-        core.check_new_memory(length)?;
-        let address = address as usize;
-        if address == 0 || address.checked_add(length).is_none() {
-            return Err(Code::InvalidArgument.error(format!(
-                "{length} bytes at {address:#x} cannot be memory; pass an allocation's address"
-            )));
-        }
-        if kind.needs_stream() || core.gpu.get().is_some() {
-            core.device()?.check_pointer(address, length, kind)?;
-        }
+        let mut region = core.foreign_region(address as usize, length, kind, Box::new(owner))?;
+        region.may_pin = false;
         // SAFETY: the caller makes the same promise.
-        Ok(unsafe { core.memory(address, length, kind, Box::new(owner)) })
+        Ok(unsafe { core.memory(region) })
+    }
+
+    /// As [`register_raw`](Self::register_raw), but backends may keep the pages pinned, as they do
+    /// those of allocated memory. That saves processor time on memory that is used over and over.
+    ///
+    /// # Safety
+    ///
+    /// As for `register_raw`. Also, the range must stay on the same pages until `owner` is dropped:
+    /// after `MADV_DONTNEED`, a punched hole or a new mapping over it, I/O would use the old ones.
+    pub unsafe fn register_raw_pinned(
+        &self,
+        address: *mut u8,
+        length: usize,
+        kind: MemoryKind,
+        owner: impl Send + 'static,
+    ) -> Result<Memory> {
+        let core = self.core()?;
+        let region = core.foreign_region(address as usize, length, kind, Box::new(owner))?;
+        // SAFETY: the caller makes the same promise.
+        Ok(unsafe { core.memory(region) })
     }
 
     /// Makes a CUDA stream on this runtime's GPU. It does not synchronize with the default stream.
@@ -109,6 +122,26 @@ impl Core {
         Ok(())
     }
 
+    /// Checks a range that the caller allocated.
+    fn foreign_region(
+        &self,
+        address: usize,
+        length: usize,
+        kind: MemoryKind,
+        owner: Box<dyn Send>,
+    ) -> Result<Region> {
+        self.check_new_memory(length)?;
+        if address == 0 || address.checked_add(length).is_none() {
+            return Err(Code::InvalidArgument.error(format!(
+                "{length} bytes at {address:#x} cannot be memory; pass an allocation's address"
+            )));
+        }
+        if kind.needs_stream() || self.gpu.get().is_some() {
+            self.device()?.check_pointer(address, length, kind)?;
+        }
+        Ok(Region::new(&self.shared, address, length, kind, owner))
+    }
+
     fn device(&self) -> Result<&Arc<Device>> {
         self.gpu().map(|gpu| &gpu.device)
     }
@@ -122,16 +155,9 @@ impl Core {
 
     /// # Safety
     ///
-    /// As for [`StorageRuntime::register_raw`].
-    pub(super) unsafe fn memory(
-        &self,
-        address: usize,
-        length: usize,
-        kind: MemoryKind,
-        owner: Box<dyn Send>,
-    ) -> Memory {
-        let device = self.device().ok().filter(|_| kind == MemoryKind::Device).cloned();
-        let region = Region::new(&self.shared, address, length, kind, owner);
+    /// As for [`StorageRuntime::register_raw`], or its pinned form if the region may be pinned.
+    pub(super) unsafe fn memory(&self, region: Region) -> Memory {
+        let device = self.device().ok().filter(|_| region.kind == MemoryKind::Device).cloned();
         // SAFETY: the caller vouches for the region.
         unsafe { Memory::new(region, device) }
     }

@@ -8,7 +8,7 @@ use tutti_sdk::abi::copy_shared;
 use super::StorageRuntime;
 use super::gate::Pass;
 use crate::gpu::{DeviceCopier, PinnedPages};
-use crate::memory::{Claim, Loan, Purpose};
+use crate::memory::{Claim, Loan, Purpose, Region};
 use crate::{Code, Direction, Memory, MemoryKind, Result};
 
 /// A host buffer that a [`Copier`] can reach.
@@ -49,10 +49,10 @@ impl StorageRuntime {
         let (mut memory, device_address) = if for_device {
             let pages = PinnedPages::new(&core.gpu()?.device, total)?;
             let (address, device_address) = (pages.address(), pages.device_address());
+            let region =
+                Region::new(&core.shared, address, total, MemoryKind::Pinned, Box::new(pages));
             // SAFETY: `pages` keeps this new allocation alive, and nothing else knows its address.
-            let memory =
-                unsafe { core.memory(address, total, MemoryKind::Pinned, Box::new(pages)) };
-            (memory, Some(device_address))
+            (unsafe { core.memory(region) }, Some(device_address))
         } else {
             (self.allocate(total, MemoryKind::Host)?, None)
         };

@@ -1,9 +1,10 @@
 //! The ways to start I/O.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Core, StorageRuntime};
-use crate::io::{Admission, BatchState, Route};
+use crate::io::{Admission, BatchState, InlineRun, Route};
 use crate::{Batch, Memory, Outcome, Prepared, Queue, Request, Result, Stream, Target};
 
 /// What [`StorageRuntime::try_submit`] did with each request.
@@ -75,10 +76,20 @@ impl StorageRuntime {
     pub fn run(&self, requests: &[Request<'_>]) -> Result<Outcome> {
         let core = self.core()?;
         let admission = core.admit(requests, Route::Host)?;
-        let backend = admission.sole_backend().map(|index| &core.backends[index]);
-        match backend.and_then(|backend| backend.lease_for(&admission.ops)) {
-            Some(lease) => Ok(admission.run_on(lease)),
+        match InlineRun::lease(&core.backends, &admission) {
+            Some(lease) => Ok(InlineRun::new(admission, lease).finish()),
             None => Ok(core.start(admission, None)?.wait()),
+        }
+    }
+
+    /// Like [`submit`](Self::submit), but a small batch first runs on the calling thread for up to
+    /// `patience`. It is as quick as [`run`](Self::run), for a caller that must be able to give up.
+    pub fn submit_inline(&self, requests: &[Request<'_>], patience: Duration) -> Result<Batch> {
+        let core = self.core()?;
+        let admission = core.admit(requests, Route::Host)?;
+        match InlineRun::lease(&core.backends, &admission) {
+            Some(lease) => Ok(InlineRun::new(admission, lease).into_batch(patience)),
+            None => core.start(admission, None),
         }
     }
 

@@ -191,6 +191,8 @@ pub struct RawRequest {
 
 impl RawRequest {
     pub const WRITE: u64 = 1;
+    /// See [`Region::may_pin`](crate::Region::may_pin).
+    pub const MAY_PIN: u64 = 2;
 
     pub fn direction(&self) -> Direction {
         if self.flags & Self::WRITE == 0 { Direction::Read } else { Direction::Write }

@@ -103,3 +103,28 @@ fn a_resize_and_requests_exclude_each_other() {
     assert!(!rig.target.is_busy() && !memory.is_busy());
     assert_eq!(code(rig.runtime.submit(&read)), Some(Code::OutOfRange));
 }
+
+#[test]
+fn a_backend_may_pin_only_memory_that_is_ours_or_promised() {
+    let rig = Rig::new();
+    let (mut bytes, runtime) = (BYTES.to_vec(), &rig.runtime);
+    let (address, kind) = (bytes.as_mut_ptr(), tutti::MemoryKind::Host);
+    #[allow(unsafe_code)]
+    // SAFETY: the vector is the owner, and nothing else can reach its bytes.
+    let promised = unsafe { runtime.register_raw_pinned(address, BYTES.len(), kind, bytes) };
+    rig.script.hold();
+    for (memory, may_pin) in [
+        (rig.memory(), true),
+        (runtime.register(BYTES.into()).unwrap(), true),
+        (promised.unwrap(), true),
+        (rig.watched_memory().0, false),
+    ] {
+        for direction in [tutti::Direction::Read, tutti::Direction::Write] {
+            let batch = runtime.submit(&[Request::new(direction, &rig.target, 0, &memory, ..)]);
+            let request = rig.script.take(1).remove(0);
+            assert_eq!((request.direction(), request.region().may_pin), (direction, may_pin));
+            request.complete(Ok(()));
+            ended(&batch.unwrap()).status().unwrap();
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! What the runtime does when a backend is slow, full or broken.
 
 mod backends;
+mod giving_up;
 mod lifetimes;
 mod limits;
 mod loans;

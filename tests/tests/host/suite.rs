@@ -36,7 +36,9 @@ fn a_correct_backend_passes_and_its_objects_are_untouched() {
     });
     script.put("tutti-conformance-mine", b"precious");
     let before = script.objects();
+    let mut passed = 0;
     for report in suite(script).run_all() {
+        passed += usize::from(matches!(report.verdict, Verdict::Passed));
         match report.verdict {
             Verdict::Passed => assert!(!report.check.needs_gpu, "{report:?}"),
             Verdict::Skipped(_) if report.check.name.starts_with("maintenance::") => {}
@@ -45,6 +47,7 @@ fn a_correct_backend_passes_and_its_objects_are_untouched() {
         }
         assert_eq!(script.objects(), before);
     }
+    assert!(passed > 0);
     assert_eq!(script.calls(Hook::Maintain), 0);
 }
 
@@ -214,7 +217,9 @@ fn a_hang_fails_by_timeout_and_still_cleans_up() {
 fn the_manual_names_only_checks_that_exist() {
     let suite = suite(Script::new());
     let quoted = include_str!("../../../docs/conformance.md").split('`').skip(1).step_by(2);
-    for name in quoted.filter(|text| text.contains("::") && !text.contains(' ')) {
+    let names: Vec<_> = quoted.filter(|text| text.contains("::") && !text.contains(' ')).collect();
+    assert!(!names.is_empty());
+    for name in names {
         assert!(suite.checks().iter().any(|check| check.name.starts_with(name)), "{name}");
     }
 }
