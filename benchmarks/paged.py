@@ -33,7 +33,7 @@ def plain_writes(directory: Path, source: torch.Tensor, files: int) -> Sample:
     """Into one file that exists, or into several whose making counts, as the store's does."""
     each = len(source) // files // PLAIN_WRITE_BYTES * PLAIN_WRITE_BYTES
     with scratch([directory]) as [folder], tutti.Runtime(folder) as runtime:
-        region = runtime.register(source)
+        region = runtime.register(source, pin=True)
         existing = [runtime.create("file://only", each)] if files == 1 else []
 
         def write() -> None:

@@ -82,7 +82,7 @@ def overfill(config: Path, capacity: int, first: int) -> tuple[int, int]:
     pool = mmap.mmap(-1, 8 * MIB)
     pool[:] = os.urandom(len(pool))
     with tutti.Store(config, capacity) as store:
-        region = store.register(pool)
+        region = store.register(pool, pin=True)
         chunks = [region[at : at + chunk] for at in range(0, len(pool), chunk)]
         for number in range(first, first + capacity // 2 // chunk, len(chunks)):
             if not all(store.put(keys(range(number, number + len(chunks))), chunks)):

@@ -150,7 +150,7 @@ def raw_read_seconds(directory: Path, size: int) -> float:
     """The quickest of three direct reads of one file, with no checksums, into host memory."""
     with scratch([directory]) as [folder], tutti.Runtime(folder) as runtime:
         write_noise(folder / "noise", size)
-        buffer = runtime.register(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        buffer = runtime.register(mmap.mmap(-1, size, mmap.MAP_PRIVATE), pin=True)
         requests = [(runtime.open("file://noise"), 0, buffer)]
         return min(timeit.repeat(lambda: runtime.read(requests), number=1, repeat=3))
 

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use tutti::{Memory, MemoryKind, StorageRuntime, Stream};
 
+use crate::autograd::Tensor;
 use crate::convert::{OrRaise, invalid, wrong_type};
 use crate::mailbox::{Hold, Mailbox};
 
@@ -28,15 +29,20 @@ pub(crate) struct Buffer<'py> {
 }
 
 /// A tensor's storage, and where its bytes were. Torch moves them to resize or share them.
-pub(crate) struct Storage(Py<PyAny>, Range<usize>);
+pub(crate) struct Storage {
+    object: Py<PyAny>,
+    extent: Range<usize>,
+    /// The view of it that the caller passed.
+    pub(crate) tensor: Tensor,
+}
 
 impl Storage {
     pub(crate) fn is(&self, other: &Self) -> bool {
-        self.0.is(&other.0)
+        self.object.is(&other.object)
     }
 
     pub(crate) fn has_moved(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(storage_extent(self.0.bind(py))? != self.1)
+        Ok(storage_extent(self.object.bind(py))? != self.extent)
     }
 }
 
@@ -114,7 +120,8 @@ impl<'py> Buffer<'py> {
         if !bytes.is_empty() && (bytes.start < stored.start.max(1) || bytes.end > stored.end) {
             return Err(no_bytes());
         }
-        let storage = Some(Arc::new(Storage(owner.clone().unbind(), stored)));
+        let (object, tensor) = (owner.clone().unbind(), Arc::new(tensor.clone().unbind()));
+        let storage = Some(Arc::new(Storage { object, extent: stored, tensor }));
         Ok(Self {
             owner,
             address: bytes.start,
@@ -125,21 +132,26 @@ impl<'py> Buffer<'py> {
         })
     }
 
-    /// `None` if it is empty. It must not be read into unless it `is_writable`.
+    /// `None` if it is empty. It must not be read into unless it `is_writable`. `pin` is the
+    /// caller's promise to leave it on the same pages.
     pub(crate) fn register(
         self,
         runtime: &StorageRuntime,
         mailbox: &Arc<Mailbox>,
+        pin: bool,
     ) -> PyResult<Option<Arc<Memory>>> {
         if self.length == 0 {
             return Ok(None);
         }
         let kind = if self.gpu.is_some() { MemoryKind::Device } else { MemoryKind::Host };
         let (py, owner) = (self.owner.py(), Hold::new(self.owner, mailbox));
-        // SAFETY: a memoryview pins its exporter's bytes, and a storage its own unless torch moves them,
+        let register =
+            if pin { StorageRuntime::register_raw_pinned } else { StorageRuntime::register_raw };
+        // SAFETY: a memoryview holds its exporter's bytes, and a storage its own unless torch moves them,
         // which each call checks and the manual rules out during I/O. Callers read only into writable
-        // buffers, and take no Rust view of them, so Python code that races with I/O garbles only them.
-        let memory = unsafe { runtime.register_raw(self.address as _, self.length, kind, owner) };
+        // buffers, and take no Rust view of them, so Python code that races with I/O garbles only them,
+        // as does code that breaks the promise of `pin`.
+        let memory = unsafe { register(runtime, self.address as _, self.length, kind, owner) };
         Ok(Some(Arc::new(memory.or_raise(py)?)))
     }
 }

@@ -8,8 +8,11 @@ use pyo3::types::{PyBytes, PyString};
 use serde::Serialize;
 use tutti::{ByteSize, Code, Error};
 
+use crate::exit::guard_thread;
+
 /// The exception for `error`, of the class that its code has.
 pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    guard_thread();
     let arguments = (error.code().name(), error.message());
     let errors = py.import("tutti_storage._errors");
     errors
@@ -38,9 +41,10 @@ pub(crate) fn wrong_type(what: &str, found: &Bound<'_, PyAny>, wanted: &str) -> 
     }
 }
 
-/// An integer, or text such as `100GiB`.
+/// A number, or text such as `100GiB`.
 #[pyfunction(name = "parse_size")]
 pub(crate) fn byte_size(what: &str, size: &Bound<'_, PyAny>) -> PyResult<u64> {
+    guard_thread();
     let parsed = size.str()?.to_cow()?.parse::<ByteSize>();
     Ok(parsed.map_err(|error| error.context(what)).or_raise(size.py())?.0)
 }
@@ -57,6 +61,7 @@ pub(crate) fn timeout(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duration
 
 /// Copies of keys, which are bytes or text.
 pub(crate) fn keys(keys: &Bound<'_, PyAny>) -> PyResult<Vec<Vec<u8>>> {
+    guard_thread();
     if keys.is_instance_of::<PyString>() || keys.is_instance_of::<PyBytes>() {
         return Err(wrong_type("`keys`", keys, "a list of keys, even for one"));
     }
@@ -75,6 +80,7 @@ pub(crate) fn keys(keys: &Bound<'_, PyAny>) -> PyResult<Vec<Vec<u8>>> {
 
 /// Dicts, lists, numbers and text.
 pub(crate) fn report<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound<'py, PyAny>> {
+    guard_thread();
     let text =
         serde_json::to_string(value).map_err(|error| Code::Internal.error(error.to_string()));
     py.import("json")?.call_method1("loads", (text.or_raise(py)?,))

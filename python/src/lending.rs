@@ -1,5 +1,6 @@
 //! The buffers of one call.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::intern;
@@ -8,10 +9,12 @@ use pyo3::types::{PyByteArray, PyBytes, PyList, PyMapping, PySet, PyTuple};
 use tutti::{Direction, StorageRuntime, Stream};
 use tutti_store::{Span, Value};
 
+use crate::autograd::{Filled, Tensor, check_fillable};
 use crate::buffer::{Buffer, Storage, current_stream};
 use crate::convert::{invalid, wrong_type};
 use crate::mailbox::{self, Mailbox};
 use crate::region::Region;
+use crate::unfinished;
 
 pub(crate) struct Lending<'a, 'py> {
     py: Python<'py>,
@@ -23,6 +26,19 @@ pub(crate) struct Lending<'a, 'py> {
     gpu: Option<i32>,
     /// The last storage that was found in place.
     checked: Option<Arc<Storage>>,
+    /// The caller has promised to leave its buffers on the same pages.
+    pub(crate) pin: bool,
+    addresses: Vec<Range<usize>>,
+    filled: Vec<(usize, Tensor)>,
+}
+
+/// What a call needs, besides its regions, once they have all been checked.
+pub(crate) struct Lent {
+    /// Torch's current stream, if any buffer is on a GPU.
+    pub(crate) stream: Option<Stream>,
+    /// The addresses that a read fills.
+    pub(crate) buffers: Vec<Range<usize>>,
+    pub(crate) filled: Filled,
 }
 
 impl<'a, 'py> Lending<'a, 'py> {
@@ -31,22 +47,42 @@ impl<'a, 'py> Lending<'a, 'py> {
         runtime: &'a StorageRuntime,
         direction: Direction,
     ) -> PyResult<Self> {
+        let mailbox = Mailbox::open(py)?;
         let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
         let torch = modules.call_method1(intern!(py, "get"), (intern!(py, "torch"),))?;
         let tensor_type = torch.getattr_opt(intern!(py, "Tensor"))?;
         Ok(Self {
             py,
             runtime,
-            mailbox: Mailbox::open(py)?,
+            mailbox,
             direction,
             tensor_type,
             gpu: None,
             checked: None,
+            pin: false,
+            addresses: Vec::new(),
+            filled: Vec::new(),
         })
     }
 
     /// `what` names the buffer in errors.
     pub(crate) fn region(
+        &mut self,
+        object: &Bound<'py, PyAny>,
+        what: &dyn Fn() -> String,
+    ) -> PyResult<Region> {
+        let region = self.register(object, what)?;
+        self.addresses.extend(region.addresses());
+        if let Some(storage) = region.storage.as_ref().filter(|_| self.direction == Direction::Read)
+            && !self.filled.last().is_some_and(|(_, last)| Arc::ptr_eq(last, &storage.tensor))
+        {
+            check_fillable(storage.tensor.bind(self.py), what)?;
+            self.filled.push((0, storage.tensor.clone()));
+        }
+        Ok(region)
+    }
+
+    fn register(
         &mut self,
         object: &Bound<'py, PyAny>,
         what: &dyn Fn() -> String,
@@ -62,7 +98,7 @@ impl<'a, 'py> Lending<'a, 'py> {
         };
         let (is_writable, gpu, storage) = (buffer.is_writable, buffer.gpu, buffer.storage.clone());
         self.admit(is_writable, gpu, what)?;
-        let memory = buffer.register(self.runtime, &self.mailbox)?;
+        let memory = buffer.register(self.runtime, &self.mailbox, self.pin)?;
         let range = 0..memory.as_ref().map_or(0, |memory| memory.len());
         Ok(Region { memory, range, is_writable, gpu, storage })
     }
@@ -120,9 +156,19 @@ impl<'a, 'py> Lending<'a, 'py> {
         values.inspect_err(|_| mailbox::release_objects(self.py))
     }
 
-    /// Torch's current stream, if any buffer is on a GPU.
-    pub(crate) fn stream(&self) -> PyResult<Option<Stream>> {
-        self.gpu.map(|gpu| current_stream(self.py, self.runtime, gpu)).transpose()
+    /// Call this just before the I/O starts.
+    pub(crate) fn finish(self) -> PyResult<Lent> {
+        let Self { py, runtime, mut addresses, .. } = self;
+        unfinished::wait_for_runtime(py, runtime)?;
+        unfinished::wait_for_buffers(py, &addresses)?;
+        if self.direction == Direction::Write {
+            addresses.clear();
+        }
+        let stream = self.gpu.map(|gpu| current_stream(py, runtime, gpu)).transpose()?;
+        let filled = Filled::start(py, self.filled)?;
+        // Later kernels wait for I/O on a stream, so a graph that is built from now on is right.
+        let filled = if stream.is_some() { Filled::default() } else { filled };
+        Ok(Lent { stream, buffers: addresses, filled })
     }
 }
 

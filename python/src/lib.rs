@@ -3,11 +3,14 @@
 //!
 //! No thread of the runtime ever takes the GIL. What they have for Python goes by [`mailbox`].
 
+mod autograd;
+mod blocking;
 mod buffer;
 mod checkpoint;
 mod convert;
 mod detached;
 mod event;
+mod exit;
 mod lending;
 mod location;
 mod mailbox;
@@ -19,6 +22,7 @@ mod sharing;
 mod store;
 mod target;
 mod transfers;
+mod unfinished;
 
 use pyo3::prelude::*;
 
@@ -34,6 +38,7 @@ mod _native {
         checkpoint::parse_safetensors_header,
         convert::byte_size,
         event::EventFd,
+        location::{parse_location, parse_path},
         mailbox::{close_mailbox, deliver, wait_for_mail},
         paged::{PagedCache, Transfer},
         pending::{Batch, Pending},

@@ -1,62 +1,117 @@
-//! From where a Python caller says that data is, to a spec.
+//! From where a Python caller says that data is, to a runtime.
 
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
-use tutti::{Code, Error, Result, Spec, SpecEntry};
+use tutti::{Code, Error, Result, Spec, SpecEntry, StorageRuntime};
+use tutti_sdk::config;
 
-use crate::convert::{invalid, wrong_type};
+use crate::convert::{OrRaise, invalid, wrong_type};
+use crate::exit::guard_thread;
+
+const WANTED: &str = "a directory, a list of directories or a YAML file";
 
 pub(crate) enum Location {
     Config(PathBuf),
     Directories(Vec<PathBuf>),
 }
 
-fn path(object: &Bound<'_, PyAny>) -> PyResult<PathBuf> {
-    let (py, wanted) = (object.py(), "a directory, a list of directories or a YAML file");
-    let text = py.import("os")?.call_method1("fsdecode", (object,));
-    let text = text.map_err(|_| wrong_type("the location", object, wanted))?;
+/// What a runtime may do to its directories.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// It makes those that are missing.
+    Create,
+    Read,
+}
+
+fn typed_path(what: &str, object: &Bound<'_, PyAny>, wanted: &str) -> PyResult<PathBuf> {
+    guard_thread();
+    let text = object.py().import("os")?.call_method1("fsdecode", (object,));
+    let text = text.map_err(|_| wrong_type(what, object, wanted))?;
     if !text.is_truthy()? {
-        return Err(invalid(py, format!("the location is empty; pass {wanted}")));
+        return Err(invalid(object.py(), format!("{what} is empty; pass {wanted}")));
     }
-    if text.contains("://")? {
-        return Err(invalid(py, format!("the location {text} is a URI; pass {wanted}")));
+    text.extract()
+}
+
+/// A location's paths, as the caller wrote them.
+pub(crate) fn typed_paths(location: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>> {
+    let path = |object: &Bound<'_, PyAny>| typed_path("the location", object, WANTED);
+    if !(location.is_instance_of::<PyList>() || location.is_instance_of::<PyTuple>()) {
+        return Ok(vec![path(location)?]);
     }
-    py.import("os.path")?.call_method1("expanduser", (text,))?.extract()
+    if location.is_empty()? {
+        return Err(invalid(location.py(), "the list is empty; name a directory for each drive"));
+    }
+    location.try_iter()?.map(|item| path(&item?)).collect()
+}
+
+/// The directories that `location` names, or its YAML file. `what` names it in errors.
+#[pyfunction]
+pub(crate) fn parse_location(what: &str, location: &Bound<'_, PyAny>) -> PyResult<Vec<OsString>> {
+    let parsed = Location::parse(&typed_paths(location)?).map_err(|error| error.context(what));
+    Ok(match parsed.or_raise(location.py())? {
+        Location::Config(path) => vec![path.into()],
+        Location::Directories(paths) => paths.into_iter().map(Into::into).collect(),
+    })
+}
+
+/// The one file or directory that `path` names.
+#[pyfunction]
+pub(crate) fn parse_path(path: &Bound<'_, PyAny>) -> PyResult<PathBuf> {
+    let typed = typed_path("the path", path, "text or a `Path`")?;
+    config::parse_path(&typed, Path::new("")).map_err(|fault| invalid(path.py(), fault))
+}
+
+fn is_config(path: &Path) -> bool {
+    let name = path.as_os_str().as_encoded_bytes().to_ascii_lowercase();
+    !path.is_dir() && (path.exists() || name.ends_with(b".yaml") || name.ends_with(b".yml"))
 }
 
 impl Location {
-    pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-            let paths =
-                object.try_iter()?.map(|item| path(&item?)).collect::<PyResult<Vec<_>>>()?;
-            if paths.is_empty() {
-                return Err(invalid(
-                    object.py(),
-                    "the list is empty; name a directory for each drive",
-                ));
-            }
-            return Ok(Self::Directories(paths));
+    pub(crate) fn parse(typed: &[PathBuf]) -> Result<Self> {
+        if let [one] = typed
+            && let Ok(path) = config::parse_path(one, Path::new(""))
+            && is_config(&path)
+        {
+            return Ok(Self::Config(path));
         }
-        let path = path(object)?;
-        let suffix = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let is_config = !path.is_dir() && (path.exists() || suffix == "yaml" || suffix == "yml");
-        Ok(if is_config { Self::Config(path) } else { Self::Directories(vec![path]) })
+        let mut paths = Vec::new();
+        for item in typed {
+            let parsed = config::parse_directories(item);
+            paths.extend(parsed.map_err(|fault| Code::InvalidArgument.error(fault))?);
+        }
+        Ok(Self::Directories(paths))
     }
 
-    pub(crate) fn spec(&self, read_only: bool) -> Result<Spec> {
-        let paths = match self {
-            Self::Config(_) if read_only => {
-                return Err(Code::InvalidArgument.error(
-                    "`read_only` is for directories; set `provider.read_only` in the config",
-                ));
+    pub(crate) fn absent_directories(&self) -> Vec<&PathBuf> {
+        match self {
+            Self::Config(_) => Vec::new(),
+            Self::Directories(paths) => paths.iter().filter(|path| !path.exists()).collect(),
+        }
+    }
+
+    pub(crate) fn start(&self, access: Access) -> Result<Arc<StorageRuntime>> {
+        let runtime = self.spec(access).and_then(|spec| StorageRuntime::new(&spec));
+        runtime.map(Arc::new).map_err(|error| match self {
+            // The caller may have meant a directory, so say what was read as a config.
+            Self::Config(path) if !error.message().starts_with("cannot read the config") => {
+                error.context(format_args!("the config {}", path.display()))
             }
+            _ => error,
+        })
+    }
+
+    fn spec(&self, access: Access) -> Result<Spec> {
+        let paths = match self {
             Self::Config(path) => return Spec::from_file(path),
             Self::Directories(paths) => paths,
         };
-        if !read_only {
+        if access == Access::Create {
             paths.iter().try_for_each(|path| check_parent(path))?;
         }
         let [resolver, scheme, datapath, contract] = match paths.len() {
@@ -66,8 +121,8 @@ impl Location {
         let drives = SpecEntry::new("drives", "nvme")
             .set("provider.type", "directory")
             .set("provider.paths", paths)
-            .set("provider.create", !read_only)
-            .set("provider.read_only", read_only);
+            .set("provider.create", access == Access::Create)
+            .set("provider.read_only", access == Access::Read);
         let backend = SpecEntry::new(scheme, contract)
             .set("resource", "drives")
             .set("resolver", "names")

@@ -14,6 +14,7 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::convert::OrRaise;
+use crate::exit::guard_thread;
 
 /// Records beyond this are counted and dropped.
 const RECORDS_MAX: usize = 4096;
@@ -44,6 +45,7 @@ impl Mailbox {
     /// This process's, with its thread started.
     pub(crate) fn open(py: Python<'_>) -> PyResult<Arc<Self>> {
         static SUBSCRIBE: Once = Once::new();
+        guard_thread();
         SUBSCRIBE.call_once(|| {
             let subscriber = tracing_subscriber::registry().with(LevelFilter::DEBUG).with(Forward);
             // This library has its own copy of `tracing`, and nothing else subscribes to it.
@@ -99,6 +101,7 @@ impl Drop for Hold {
 
 /// Lets go of the objects that I/O has done with.
 pub(crate) fn release_objects(_: Python<'_>) {
+    guard_thread();
     let objects = Mailbox::current().map(|mailbox| std::mem::take(&mut mailbox.lock().objects));
     drop(objects);
 }
@@ -106,6 +109,7 @@ pub(crate) fn release_objects(_: Python<'_>) {
 /// Does that, and passes the records to `logging`.
 #[pyfunction]
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
+    guard_thread();
     let Some(mailbox) = Mailbox::current() else { return Ok(()) };
     let mut mail = mailbox.lock();
     let Mail { mut records, lost_records: lost, objects, is_awaited, is_closed } =

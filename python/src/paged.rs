@@ -1,16 +1,20 @@
 //! Paged caches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tutti::{Direction, Result, StorageRuntime, Stream};
 use tutti_store::Layer;
 
+use crate::autograd::{Filled, Tensor, check_fillable};
 use crate::buffer::{Storage, current_stream};
 use crate::convert::{self, OrRaise, invalid, wrong_type};
+use crate::exit::guard_thread;
 use crate::lending::Lending;
 use crate::mailbox::call;
-use crate::pending::{self, Keys, Pending};
+use crate::pending::{Keys, Pending};
+use crate::{blocking, unfinished};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -26,6 +30,9 @@ struct Backing {
     gpu: Option<i32>,
     is_writable: bool,
     storages: Vec<Arc<Storage>>,
+    /// The layers that are tensors, with their numbers.
+    tensors: Vec<(usize, Tensor)>,
+    addresses: Vec<Range<usize>>,
     /// A store that nothing refers to closes.
     _store: Py<PyAny>,
 }
@@ -49,14 +56,18 @@ impl PagedCache {
         register: impl FnOnce(Vec<Layer>) -> Result<tutti_store::PagedCache> + Send,
     ) -> PyResult<Self> {
         let py = store.py();
-        let describe = py.import("tutti_storage._pages")?.getattr("describe")?;
         let mut lending = Lending::new(py, runtime, Direction::Write)?;
+        let describe = py.import("tutti_storage._pages")?.getattr("describe")?;
+        let (mut tensors, mut addresses) = (Vec::new(), Vec::new());
         let (mut described, mut storages) = (Vec::new(), Vec::<Arc<Storage>>::new());
         let (mut gpu, mut is_writable) = (None, true);
         for (number, layer) in layers.try_iter()?.enumerate() {
+            let layer = layer?;
             let (bytes, blocks, page_bytes, stride_bytes): (Object<'_>, usize, usize, usize) =
-                describe.call1((number, layer?))?.extract()?;
+                describe.call1((number, &layer))?.extract()?;
             let region = lending.region(&bytes, &|| format!("layer {number}"))?;
+            tensors.extend(region.storage.is_some().then(|| (number, Arc::new(layer.unbind()))));
+            addresses.extend(region.addresses());
             let empty = || invalid(py, format!("layer {number} is empty; leave it out"));
             let layer = Layer::new(region.memory.as_ref().ok_or_else(empty)?, blocks, page_bytes);
             described.push(layer.strided(region.range.start, stride_bytes));
@@ -65,18 +76,21 @@ impl PagedCache {
             storages.extend(region.storage.clone().filter(is_new));
         }
         let (runtime, _store) = (runtime.clone(), store.clone().unbind());
-        let backing = Arc::new(Backing { runtime, gpu, is_writable, storages, _store });
+        let backing =
+            Arc::new(Backing { runtime, gpu, is_writable, storages, tensors, addresses, _store });
         Ok(Self { cache: call(py, || register(described))?, backing })
     }
 
     fn submit<'py>(
         &self,
-        submit: Submit,
+        (direction, submit): (Direction, Submit),
         keys: &Object<'py>,
         blocks: &Object<'py>,
         after_stream: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
-        let (py, Backing { runtime, gpu, storages, .. }) = (keys.py(), &*self.backing);
+        guard_thread();
+        let (py, Backing { runtime, gpu, storages, tensors, addresses, .. }) =
+            (keys.py(), &*self.backing);
         for storage in storages {
             if storage.has_moved(py)? {
                 let fault = "a layer's tensor has since been resized or shared; register it again";
@@ -86,9 +100,15 @@ impl PagedCache {
         let (keys, blocks) = (convert::keys(keys)?, block_numbers(blocks)?);
         let stream = gpu.filter(|_| after_stream).map(|gpu| current_stream(py, runtime, gpu));
         let stream = stream.transpose()?;
+        unfinished::wait_for_buffers(py, addresses)?;
+        let filled = if direction == Direction::Read { tensors.clone() } else { Vec::new() };
+        for (number, tensor) in &filled {
+            check_fillable(tensor.bind(py), &|| format!("layer {number}"))?;
+        }
+        let filled = Filled::start(py, filled)?;
         let transfer = Arc::new(call(py, || submit(&self.cache, &keys, &blocks, stream.as_ref()))?);
-        let pending = PyClassInitializer::from(Pending(Keys::Pages(transfer.clone())));
-        Bound::new(py, pending.add_subclass(Transfer(transfer)))
+        let pending = Pending::new(Keys::Pages(transfer.clone()), direction, filled);
+        Bound::new(py, PyClassInitializer::from(pending).add_subclass(Transfer(transfer)))
     }
 }
 
@@ -133,12 +153,8 @@ impl PagedCache {
         replace: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
         use tutti_store::PagedCache as Cache;
-        self.submit(
-            if replace { Cache::submit_put } else { Cache::submit_insert },
-            keys,
-            blocks,
-            true,
-        )
+        let submit = if replace { Cache::submit_put } else { Cache::submit_insert };
+        self.submit((Direction::Write, submit), keys, blocks, true)
     }
 
     /// Starts a `get`, with the first layers of every block first if it is `by_layer`.
@@ -158,7 +174,7 @@ impl PagedCache {
             ));
         }
         let submit = if by_layer { Cache::submit_get_by_layer } else { Cache::submit_get };
-        self.submit(submit, keys, blocks, after_stream)
+        self.submit((Direction::Read, submit), keys, blocks, after_stream)
     }
 
     /// The same cache, with its keys in another namespace of the store.
@@ -172,12 +188,19 @@ impl Transfer {
     /// Blocks until a get has dealt with this layer and all before it. `False` says that some key has
     /// missed or failed.
     #[pyo3(signature = (layer, timeout=None))]
-    fn wait_for_layer(&self, py: Python<'_>, layer: usize, timeout: Option<f64>) -> PyResult<bool> {
-        let waited = pending::wait(py, timeout, |time| match self.0.wait_for_layer(layer, time) {
-            Err(error) if error.code() == tutti::Code::Timeout => Err(error),
-            ended => Ok(ended),
-        });
-        waited?.or_raise(py)
+    fn wait_for_layer(
+        this: &Bound<'_, Self>,
+        layer: usize,
+        timeout: Option<f64>,
+    ) -> PyResult<bool> {
+        let (py, transfer) = (this.py(), &this.get().0);
+        let waited =
+            blocking::wait(py, timeout, |time| match transfer.wait_for_layer(layer, time) {
+                Err(error) if error.code() == tutti::Code::Timeout => Err(error),
+                ended => Ok(ended),
+            });
+        let has_all = waited?.or_raise(py)?;
+        this.as_super().get().filled.end_up_to(py, layer).map(|()| has_all)
     }
 
     /// Ends it as soon as no copy is touching the cache, even if a drive hangs.

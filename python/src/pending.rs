@@ -1,45 +1,21 @@
 //! Work in flight: a store's keys, and a runtime's requests.
 
+use std::process;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tutti::{Code, Result};
+use tutti::{Code, Direction, Result};
 
-use crate::convert::{self, OrRaise, exception};
+use crate::autograd::Filled;
+use crate::blocking::wait;
+use crate::convert::{OrRaise, exception};
 use crate::event::EventFd;
-use crate::mailbox::deliver;
 use crate::region::Region;
 use crate::transfers;
 
-/// How long a wait goes without looking for Ctrl-C.
-const SIGNAL_DELAY: Duration = Duration::from_millis(100);
-
-/// Calls `wait` in slices until it succeeds, a signal's handler raises, or `timeout` has passed.
-pub(crate) fn wait<T: Send>(
-    py: Python<'_>,
-    timeout: Option<f64>,
-    wait: impl Fn(Duration) -> Result<T> + Sync,
-) -> PyResult<T> {
-    let (timeout, start) = (convert::timeout(py, timeout)?, Instant::now());
-    // Giving up the GIL can cost a switch interval, so work that has ended keeps it.
-    let mut ended = wait(Duration::ZERO);
-    while ended.is_err() {
-        let left = timeout.saturating_sub(start.elapsed());
-        if left.is_zero() {
-            let message = format!("the I/O is still in flight after {timeout:?}; wait again");
-            return Err(exception(py, &Code::Timeout.error(message)));
-        }
-        py.check_signals()?;
-        ended = py.detach(|| wait(left.min(SIGNAL_DELAY)));
-    }
-    deliver(py)?;
-    ended.or_raise(py)
-}
-
-/// A bool for each key. A fault of the caller's is raised, and one of the drive's is `False`.
-pub(crate) fn bools(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<bool>> {
+/// A bool for each key of a get. A fault of the caller's is raised, and any other is `False`.
+pub(crate) fn hits(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<bool>> {
     let judge = |(index, result): (usize, Result<bool>)| match result {
         Err(error) if matches!(error.code(), Code::InvalidArgument | Code::OutOfRange) => {
             Err(exception(py, &error.context(format_args!("key {index}"))))
@@ -77,18 +53,28 @@ macro_rules! either {
 
 /// A store's put or get. Dropping it cancels nothing, and its buffers stay alive.
 #[pyclass(frozen, subclass, module = "tutti_storage")]
-pub(crate) struct Pending(pub(crate) Keys);
+pub(crate) struct Pending {
+    keys: Keys,
+    direction: Direction,
+    pub(crate) filled: Filled,
+    process: u32,
+}
 
 impl Pending {
+    pub(crate) fn new(keys: Keys, direction: Direction, filled: Filled) -> Self {
+        Self { keys, direction, filled, process: process::id() }
+    }
+
     fn ended(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Result<bool>>> {
-        wait(py, timeout, |time| match &self.0 {
+        let results = wait(py, timeout, |time| match &self.keys {
             Keys::Get(pending) => pending.wait_timeout(time),
             Keys::Pages(pending) => pending.wait_timeout(time),
             Keys::Put(pending) => {
                 let results = pending.wait_timeout(time)?.into_iter();
                 Ok(results.map(|result| result.map(|()| true)).collect())
             }
-        })
+        })?;
+        self.filled.end(py).map(|()| results)
     }
 }
 
@@ -97,7 +83,12 @@ impl Pending {
     /// Blocks until it has ended, and gives what `put` or `get` would.
     #[pyo3(signature = (timeout=None))]
     pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<bool>> {
-        bools(py, self.ended(py, timeout)?)
+        let results = self.ended(py, timeout)?;
+        // A put's arguments were checked as it started. Only a fork can be the caller's fault since.
+        match self.direction == Direction::Write && self.process == process::id() {
+            true => Ok(results.into_iter().map(|result| result.unwrap_or(false)).collect()),
+            false => hits(py, results),
+        }
     }
 
     /// As `wait`, but each key that failed has its exception, and none is raised.
@@ -107,18 +98,19 @@ impl Pending {
     }
 
     /// Whether `wait` would return at once.
-    fn done(&self) -> bool {
-        either!(&self.0, is_done())
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        let is_done = either!(&self.keys, is_done());
+        is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
     }
 
     /// The seconds from its submission to its end, or to now.
     fn elapsed(&self) -> f64 {
-        either!(&self.0, elapsed().as_secs_f64())
+        either!(&self.keys, elapsed().as_secs_f64())
     }
 
     /// Makes `event` readable when it ends, or now if it has.
     fn notify(&self, py: Python<'_>, event: &EventFd) -> PyResult<()> {
-        either!(&self.0, notify(&event.0)).or_raise(py)
+        either!(&self.keys, notify(&event.0)).or_raise(py)
     }
 }
 
@@ -130,6 +122,7 @@ pub(crate) struct Batch {
     pub(crate) is_submitted: Vec<bool>,
     /// Kept until a wait sees the end, so that the waiter is the one to release them.
     pub(crate) regions: Mutex<Vec<Region>>,
+    pub(crate) filled: Filled,
 }
 
 impl Batch {
@@ -137,6 +130,7 @@ impl Batch {
         let outcome = wait(py, timeout, |time| self.batch.wait_timeout(time))?;
         let regions = self.regions.try_lock().map(|mut regions| std::mem::take(&mut *regions));
         drop(regions.ok());
+        self.filled.end(py)?;
         Ok(transfers::results(&outcome, &self.is_submitted))
     }
 }
@@ -156,8 +150,9 @@ impl Batch {
     }
 
     /// Whether `wait` would return at once.
-    fn done(&self) -> bool {
-        self.batch.try_wait().is_some()
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        let is_done = self.batch.try_wait().is_some();
+        is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
     }
 
     /// Makes `event` readable when it ends, or now if it has.

@@ -9,6 +9,7 @@ use tutti::{Code, Memory};
 
 use crate::buffer::Storage;
 use crate::convert::{exception, invalid, wrong_type};
+use crate::exit::guard_thread;
 use crate::mailbox::release_objects;
 
 /// A buffer that was registered once. Its slices, by bytes, are buffers that cost almost nothing.
@@ -21,6 +22,13 @@ pub(crate) struct Region {
     pub(crate) is_writable: bool,
     pub(crate) gpu: Option<i32>,
     pub(crate) storage: Option<Arc<Storage>>,
+}
+
+impl Region {
+    pub(crate) fn addresses(&self) -> Option<Range<usize>> {
+        let start = self.memory.as_ref()?.as_ptr().addr();
+        Some(start + self.range.start..start + self.range.end)
+    }
 }
 
 /// Whoever drops the last one can unmap or resize the buffer at once.
@@ -40,6 +48,7 @@ impl Region {
 
     /// Unlike a list's, a slice past the end is an error: a short block would be stored as whole.
     fn __getitem__(&self, slice: &Bound<'_, PyAny>) -> PyResult<Self> {
+        guard_thread();
         let py = slice.py();
         if !slice.is_instance_of::<PySlice>() {
             return Err(wrong_type("a region's index", slice, "a slice of bytes"));

@@ -7,52 +7,72 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tutti::{Direction, StorageRuntime};
 
-use crate::convert::{OrRaise, byte_size, report};
+use crate::blocking::{SIGNAL_DELAY, in_order, interruptible, sees_signals, start_and_wait};
+use crate::convert::{OrRaise, byte_size, invalid, report};
 use crate::detached::Detached;
-use crate::lending::Lending;
-use crate::location::Location;
+use crate::lending::{Lending, Lent};
+use crate::location::{Access, Location, typed_paths};
 use crate::mailbox::{Mailbox, call};
 use crate::pending::Batch;
 use crate::region::Region;
 use crate::target::Target;
 use crate::transfers::{self, Transfers};
+use crate::unfinished;
 
 /// Running backends, from a directory, a list of directories (striped) or a YAML file.
 #[pyclass(frozen, module = "tutti_storage")]
 pub(crate) struct Runtime(pub(crate) Detached<Arc<StorageRuntime>>);
 
-pub(crate) fn start(location: &Bound<'_, PyAny>, read_only: bool) -> PyResult<Arc<StorageRuntime>> {
-    let (py, location) = (location.py(), Location::new(location)?);
-    Mailbox::open(py)?;
-    call(py, || StorageRuntime::new(&location.spec(read_only)?)).map(Arc::new)
-}
-
-pub(crate) fn register(runtime: &StorageRuntime, buffer: &Bound<'_, PyAny>) -> PyResult<Region> {
-    Lending::new(buffer.py(), runtime, Direction::Write)?.region(buffer, &|| "the buffer".into())
+pub(crate) fn register(
+    runtime: &StorageRuntime,
+    buffer: &Bound<'_, PyAny>,
+    pin: bool,
+) -> PyResult<Region> {
+    if pin && buffer.is_instance_of::<Region>() {
+        return Err(invalid(buffer.py(), "a Region is registered already; pin its buffer"));
+    }
+    let mut lending = Lending::new(buffer.py(), runtime, Direction::Write)?;
+    lending.pin = pin;
+    lending.region(buffer, &|| "the buffer".into())
 }
 
 impl Runtime {
     fn submit(&self, direction: Direction, requests: &Bound<'_, PyAny>) -> PyResult<Batch> {
-        let lent = Transfers::lend(&self.0, direction, requests)?;
+        let (lent, Lent { stream, filled, .. }) = Transfers::lend(&self.0, direction, requests)?;
         let (py, requests) = (requests.py(), lent.requests());
-        let batch = call(py, || match &lent.stream {
+        let batch = call(py, || match &stream {
             Some(stream) => self.0.submit_on(stream, &requests),
             None => self.0.submit(&requests),
         })?;
-        Ok(Batch { batch, is_submitted: lent.is_submitted(), regions: lent.into_regions().into() })
+        let (is_submitted, regions) = (lent.is_submitted(), lent.into_regions().into());
+        Ok(Batch { batch, is_submitted, regions, filled })
     }
 
-    /// Ctrl-C waits too, so that the caller never gets back a buffer that is still in use.
     fn run(&self, direction: Direction, requests: &Bound<'_, PyAny>) -> PyResult<()> {
-        let lent = Transfers::lend(&self.0, direction, requests)?;
+        let (lent, Lent { stream, buffers, .. }) = Transfers::lend(&self.0, direction, requests)?;
         let (py, requests) = (requests.py(), lent.requests());
-        call(py, || {
-            let outcome = match &lent.stream {
-                Some(stream) => self.0.submit_on(stream, &requests)?.wait(),
-                None => self.0.run(&requests)?,
-            };
-            transfers::first_failure(transfers::results(&outcome, &lent.is_submitted()))
-        })
+        let start = || match &stream {
+            Some(stream) => self.0.submit_on(stream, &requests),
+            None => self.0.submit_inline(&requests, SIGNAL_DELAY),
+        };
+        let abandon = |batch: tutti::Batch, stop: &PyErr| {
+            batch.cancel();
+            unfinished::leave(py, stop, &self.0, buffers, move || batch.try_wait().is_some());
+        };
+        let outcome = match stream.is_some() || sees_signals() {
+            true => start_and_wait(py, start, tutti::Batch::wait_timeout, abandon)?,
+            false => call(py, || self.0.run(&requests))?,
+        };
+        transfers::first_failure(transfers::results(&outcome, &lent.is_submitted())).or_raise(py)
+    }
+
+    fn in_order<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&StorageRuntime) -> tutti::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let runtime = Arc::clone(&self.0);
+        in_order(py, &self.0, move || work(&runtime))
     }
 }
 
@@ -66,39 +86,47 @@ impl Runtime {
     #[new]
     #[pyo3(signature = (location, *, read_only=false))]
     fn new(location: &Bound<'_, PyAny>, read_only: bool) -> PyResult<Self> {
-        Ok(Self(Detached::new(start(location, read_only)?)))
+        let (py, typed) = (location.py(), typed_paths(location)?);
+        Mailbox::open(py)?;
+        let start = move || match Location::parse(&typed)? {
+            Location::Config(_) if read_only => Err(tutti::Code::InvalidArgument
+                .error("`read_only` is for directories; set `provider.read_only` in the config")),
+            location => location.start(if read_only { Access::Read } else { Access::Create }),
+        };
+        Ok(Self(Detached::new(interruptible(py, start)?)))
     }
 
     /// Opens an object.
-    fn open(&self, py: Python<'_>, uri: &str) -> PyResult<Target> {
-        Ok(Target::new(call(py, || self.0.open(uri))?, &self.0))
+    fn open(&self, py: Python<'_>, uri: String) -> PyResult<Target> {
+        Ok(Target::new(self.in_order(py, move |runtime| runtime.open(&uri))?, &self.0))
     }
 
     /// Creates and opens an object of zeros.
-    fn create(&self, py: Python<'_>, uri: &str, size: &Bound<'_, PyAny>) -> PyResult<Target> {
+    fn create(&self, py: Python<'_>, uri: String, size: &Bound<'_, PyAny>) -> PyResult<Target> {
         let size = byte_size("size", size)?;
-        Ok(Target::new(call(py, || self.0.create(uri, size))?, &self.0))
+        Ok(Target::new(self.in_order(py, move |runtime| runtime.create(&uri, size))?, &self.0))
     }
 
     /// Removes an object's name. Targets that are open on it keep working.
-    fn remove(&self, py: Python<'_>, uri: &str) -> PyResult<()> {
-        call(py, || self.0.remove(uri))
+    fn remove(&self, py: Python<'_>, uri: String) -> PyResult<()> {
+        self.in_order(py, move |runtime| runtime.remove(&uri))
     }
 
     /// Renames an object, atomically replacing any at `destination`.
-    fn rename(&self, py: Python<'_>, source: &str, destination: &str) -> PyResult<()> {
-        call(py, || self.0.rename(source, destination))
+    fn rename(&self, py: Python<'_>, source: String, destination: String) -> PyResult<()> {
+        self.in_order(py, move |runtime| runtime.rename(&source, &destination))
     }
 
     /// The size of each object whose URI starts with `prefix`, by URI.
-    fn list(&self, py: Python<'_>, prefix: &str) -> PyResult<BTreeMap<String, u64>> {
-        let objects = call(py, || self.0.list(prefix))?;
+    fn list(&self, py: Python<'_>, prefix: String) -> PyResult<BTreeMap<String, u64>> {
+        let objects = self.in_order(py, move |runtime| runtime.list(&prefix))?;
         Ok(objects.into_iter().map(|object| (object.uri, object.size)).collect())
     }
 
-    /// Registers a buffer once, for use in slices.
-    fn register(&self, buffer: &Bound<'_, PyAny>) -> PyResult<Region> {
-        register(&self.0, buffer)
+    /// Registers a buffer once, for use in slices. `pin` promises that it stays on the same pages.
+    #[pyo3(signature = (buffer, *, pin=false))]
+    fn register(&self, buffer: &Bound<'_, PyAny>, pin: bool) -> PyResult<Region> {
+        register(&self.0, buffer, pin)
     }
 
     /// Fills the buffer of each `(target, offset, buffer)`, and waits.
@@ -128,7 +156,8 @@ impl Runtime {
 
     /// Waits for all I/O, and releases the drives. Close its stores first.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.shutdown(Duration::MAX))
+        let runtime = Arc::clone(&self.0);
+        interruptible(py, move || runtime.shutdown(Duration::MAX))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

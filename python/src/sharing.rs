@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use tutti::StorageRuntime;
 use tutti_store::Options;
 
+use crate::blocking::interruptible;
 use crate::convert::{self, report};
 use crate::detached::Detached;
 use crate::mailbox::call;
@@ -46,9 +47,10 @@ impl SharedStore {
     ) -> PyResult<Self> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
         let options = options(capacity, name, scheme);
-        let store =
-            call(py, || tutti_store::SharedStore::open(runtime.clone(), &options, may_shrink))?;
-        Ok(Self(Detached::new((store, runtime))))
+        let open = move || {
+            Ok((tutti_store::SharedStore::open(runtime.clone(), &options, may_shrink)?, runtime))
+        };
+        Ok(Self(Detached::new(interruptible(py, open)?)))
     }
 
     #[staticmethod]
@@ -92,7 +94,8 @@ impl Lookups {
     fn new(py: Python<'_>, address: PathBuf, timeout: f64, start_timeout: f64) -> PyResult<Self> {
         let start_timeout = convert::timeout(py, Some(start_timeout))?;
         let timeout = convert::timeout(py, Some(timeout))?;
-        call(py, || tutti_store::Lookups::attach(address, timeout, start_timeout)).map(Self)
+        let attach = move || tutti_store::Lookups::attach(address, timeout, start_timeout);
+        interruptible(py, attach).map(Self)
     }
 
     #[getter]

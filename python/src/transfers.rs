@@ -1,17 +1,16 @@
 //! The `(target, offset, buffer)` tuples of one call on a runtime.
 
 use pyo3::prelude::*;
-use tutti::{Direction, Outcome, Request, Result, StorageRuntime, Stream};
+use tutti::{Direction, Outcome, Request, Result, StorageRuntime};
 
 use crate::convert::wrong_type;
-use crate::lending::Lending;
+use crate::lending::{Lending, Lent};
 use crate::region::Region;
 use crate::target::Target;
 
 pub(crate) struct Transfers {
     direction: Direction,
     lent: Vec<(Py<Target>, u64, Region)>,
-    pub(crate) stream: Option<Stream>,
 }
 
 impl Transfers {
@@ -19,7 +18,7 @@ impl Transfers {
         runtime: &StorageRuntime,
         direction: Direction,
         tuples: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
+    ) -> PyResult<(Self, Lent)> {
         let (mut lending, mut lent) = (Lending::new(tuples.py(), runtime, direction)?, Vec::new());
         for (index, tuple) in tuples.try_iter()?.enumerate() {
             let (tuple, form) = (tuple?, "a tuple of a Target, an offset from 0 and a buffer");
@@ -29,7 +28,7 @@ impl Transfers {
             let region = lending.region(&buffer, &|| format!("the buffer of request {index}"))?;
             lent.push((target, offset, region));
         }
-        Ok(Self { direction, lent, stream: lending.stream()? })
+        Ok((Self { direction, lent }, lending.finish()?))
     }
 
     /// For each, whether it has bytes. The runtime takes no others.

@@ -1,7 +1,9 @@
 """Damage, full disks, kills, forks, and buffers that go away."""
 
+import contextlib
 import gc
 import logging
+import mmap
 import os
 import random
 import shutil
@@ -14,6 +16,7 @@ import weakref
 
 import numpy as np
 import pytest
+import slow_drives
 import tutti_storage as tutti
 
 
@@ -141,11 +144,21 @@ def test_changes_outlive_a_later_kill_unflushed(run, location):
 
 def test_a_get_racing_eviction_gives_right_bytes_or_a_miss(tmp_path):
     with tutti.Store(tmp_path, "4MiB") as store:
-        writer = threading.Thread(target=lambda: [fill(store, [n]) for n in range(600)])
+        rounds = threading.Semaphore(0)
+
+        def write():
+            for number in range(600):
+                # Each put waits for a round of gets to start, so the two must overlap.
+                assert rounds.acquire(timeout=30)
+                fill(store, [number])
+
+        writer, found = threading.Thread(target=write), 0
         writer.start()
         while writer.is_alive():
+            rounds.release()
             newest = store.statistics()["puts"]
-            hits(store, range(max(newest - 110, 0), newest, 7))
+            found += len(hits(store, range(max(newest - 110, 0), newest, 7)))
+        assert found > 0
         counts = store.statistics()
         assert counts["evictions"] > 400 and counts["damaged"] == counts["failed_gets"] == 0
 
@@ -173,11 +186,14 @@ def test_use_after_fork_is_an_error_and_spares_the_parent(run):
         import threading
         store, runtime = tutti.Store("kv", "64MiB"), tutti.Runtime("objects")
         target, region, done = runtime.create("file://a", 1), store.register(b"v"), False
+        churning = threading.Event()
         def churn():
             while not done:
+                churning.set()
                 store.put([b"%d" % n for n in range(50)], [bytes(5000)] * 50)
         thread = threading.Thread(target=churn)
         thread.start()
+        churning.wait()
         for _ in range(40):
             pending = store.submit_put([b"k"], [region])
             if os.fork() == 0:
@@ -225,10 +241,13 @@ def test_exiting_with_io_in_flight_keeps_the_puts(run, tmp_path):
     done = run("""
         import random, threading
         store = tutti.Store("kv", "256MiB")
+        reading = threading.Event()
         def read():
             while True:
                 store.get(["0"], [bytearray(40_000)])
+                reading.set()
         threading.Thread(target=read, daemon=True).start()
+        reading.wait()
         for number in range(300):
             store.submit_put([str(number)], [random.Random(number).randbytes(40_000)])
     """)
@@ -281,3 +300,48 @@ def test_a_forked_child_keeps_no_segment_on_the_disk(run):
             os._exit(segments())
         assert (segments(), os.wait()[1]) == (1, 0)
     """)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/loop-control") or os.geteuid(), reason="needs root")
+def test_a_filesystem_that_goes_read_only_fails_puts_and_raises_nothing(tmp_path):
+    drive, page = tmp_path / "drive", np.ones((1, 4096), np.uint8)
+    with slow_drives.loop_drive(drive, 64 << 20):
+        store = tutti.Store(drive / "kv", "16MiB")
+        try:
+            assert fill(store, [0]) == [True]
+            store.flush()
+            subprocess.run(["mount", "-o", "remount,abort", drive], check=True)
+            assert fill(store, [1]) == store.submit_put(["2"], [page]).wait() == [False]
+            assert store.register_pages([page]).put(["3"], [0]) == [False]
+        finally:
+            with contextlib.suppress(tutti.Error):
+                store.close()
+
+
+@pytest.mark.parametrize("location", ["local", "striped", "erasure"], indirect=True)
+def test_io_follows_a_region_to_its_new_pages(location):
+    data, pool = value(0, 1 << 20), mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE)
+    with tutti.Store(location, "64MiB") as store:
+        region = store.register(pool)
+        store.put([b"k"], [data])
+        # Memory that may be pinned is pinned after a few uses.
+        for _ in range(30):
+            pool.madvise(mmap.MADV_DONTNEED)
+            assert store.get([b"k"], [region]) == [True] and pool[:] == data
+        pool.madvise(mmap.MADV_DONTNEED)
+        pool[:] = data[::-1]
+        assert store.put([b"k"], [region]) == store.get([b"k"], [into := bytearray(1 << 20)])
+        assert into == data[::-1]
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_only_a_promise_lets_a_region_be_pinned(tmp_path, pin):
+    with tutti.Runtime(tmp_path) as runtime:
+        target = runtime.create("file://a", "1MiB")
+        region = runtime.register(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE), pin=pin)
+        for _ in range(30):
+            runtime.write([(target, 0, region)])
+        [backend] = runtime.statistics()
+        if backend["engine"] != "io_uring" or backend["fallbacks"]:
+            pytest.skip("needs io_uring, and a memlock limit with room")
+        assert backend["counters"]["registered_buffer_bytes"] == pin << 20

@@ -107,3 +107,17 @@ def test_the_stubs_match_the_module(tmp_path):
 
 def test_importing_needs_no_other_package(run):
     run("sys.exit(any(name in sys.modules for name in ['torch', 'numpy', 'vllm', 'lmcache']))")
+
+
+def test_a_change_to_a_read_only_runtime_is_a_permission_error(tmp_path):
+    (tmp_path / "a").write_bytes(b"old")
+    with tutti.Runtime(tmp_path, read_only=True) as runtime:
+        for change in [
+            lambda: runtime.write([(runtime.open("file://a"), 0, b"new")]),
+            lambda: runtime.create("file://b", 1),
+            lambda: runtime.remove("file://a"),
+        ]:
+            with pytest.raises(PermissionError) as raised:
+                change()
+            assert raised.value.status == "PERMISSION_DENIED"
+    assert (tmp_path / "a").read_bytes() == b"old"

@@ -36,7 +36,8 @@ def test_every_dtype_is_just_bytes(torch, device, store):
         assert torch.equal(source, into)
     weight = torch.nn.Parameter(torch.tensor(0.0, device=device))
     store.put([b"k"], [torch.tensor(3.0)])
-    assert store.get([b"k"], [weight]) == [True] and weight.item() == 3
+    with torch.no_grad():
+        assert store.get([b"k"], [weight]) == [True] and weight.item() == 3
 
 
 def test_a_paged_cache_is_restored_layer_by_layer(torch, device, store):

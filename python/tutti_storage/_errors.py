@@ -93,5 +93,9 @@ for _kind in (Error, *_BY_STATUS.values()):
     _kind.__module__ = "tutti_storage"
 
 
+class InPlaceError(InvalidArgumentError, RuntimeError):
+    """Torch would refuse to write into this tensor too, with a `RuntimeError`."""
+
+
 def from_status(status: str, message: str) -> Error:
     return _BY_STATUS.get(status, Error)(message)

@@ -5,15 +5,21 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ._errors import NotReadyError
+from ._native import parse_location
 
 Location: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def existing(location: Location) -> Location:
+def existing(location: Location) -> list[str]:
     """Refuses to make a directory: a server that starts before its drive would fill the root disk."""
-    for path in location if isinstance(location, list | tuple) else [location]:
-        if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):
+    paths = parse_location("the location", location)
+    for path in paths:
+        try:
+            os.stat(path)
+        except FileNotFoundError:
             raise NotReadyError(
-                f"{os.fspath(path)!r} does not exist; mount its drive, or make that directory"
-            )
-    return location
+                f"{path!r} does not exist; mount its drive, or make that directory"
+            ) from None
+        except OSError:
+            pass  # Opening it names this fault, such as a missing permission.
+    return paths

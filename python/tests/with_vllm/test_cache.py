@@ -58,7 +58,9 @@ def test_a_damaged_block_is_recomputed_and_saved_again(start, kv):
 def test_an_unreadable_segment_costs_one_recompute(start, kv, fault):
     first = start().ask(prompt(0))
     engine = start()
-    for segment in kv.glob("*.segment"):
+    segments = list(kv.glob("*.segment"))
+    assert segments
+    for segment in segments:
         os.truncate(segment, 0) if fault == "truncated" else segment.unlink()
     answers = [engine.ask_drives(prompt(0)) for _ in range(3)]
     assert all(is_same(first, answer) for answer in answers)

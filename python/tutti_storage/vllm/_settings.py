@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .._native import parse_size
+from .._native import parse_location, parse_size
 
 _EXAMPLE = '{"path": "/mnt/nvme0/kv", "capacity": "500GiB"}'
 _TEXTS = {"namespace": "", "name": "vllm", "scheme": ""}
@@ -60,7 +60,7 @@ def read(transfer_config: Any) -> Settings:
     if not (loads or saves):
         raise _invalid("access_mode", f"is {access!r} and `kv_role` is {role!r}; use kv_both")
     return Settings(
-        paths=[os.fspath(path) for path in paths],
+        paths=parse_location("TuttiConnector's `path`", paths),
         capacity_bytes=parse_size("TuttiConnector's `capacity`", given["capacity"]),
         namespace=texts["namespace"],
         name=texts["name"],

@@ -1,0 +1,61 @@
+//! Keeps a daemon thread from aborting the process as the interpreter exits.
+//!
+//! Before Python 3.14, a thread that wants the GIL by then is ended with `pthread_exit`, which
+//! aborts if it unwinds into Rust. PyO3 guards its own requests for the GIL, but not those of Python
+//! code that we call, such as a generator or `logging`. So a cleanup handler stops the thread before
+//! any frame is unwound, and it sleeps until the process ends, as in later Pythons.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+/// Room for the C library's `struct _pthread_cleanup_buffer`.
+type CleanupBuffer = [usize; 4];
+
+unsafe extern "C" {
+    fn _pthread_cleanup_push(
+        buffer: *mut CleanupBuffer,
+        routine: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    );
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+}
+
+/// glibc runs a handler when the unwinding has passed its buffer. It counts a buffer on the heap as
+/// passed from the start.
+struct Handler(*mut CleanupBuffer);
+
+impl Handler {
+    fn push() -> Self {
+        let buffer = Box::into_raw(Box::default());
+        // SAFETY: the buffer stays where it is until this thread pops it.
+        unsafe { _pthread_cleanup_push(buffer, sleep_if_exiting, null_mut()) };
+        Self(buffer)
+    }
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        // SAFETY: this thread pushed the buffer, and is ending, so no later handler is left. Once it
+        // is popped, nothing else points to the box.
+        unsafe {
+            _pthread_cleanup_pop(self.0, 0);
+            drop(Box::from_raw(self.0));
+        }
+    }
+}
+
+extern "C" fn sleep_if_exiting(_: *mut c_void) {
+    // SAFETY: this call needs no GIL, and may be made at any time.
+    while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 {
+        std::thread::park();
+    }
+}
+
+/// Call this before running any Python code from Rust. It lasts for the rest of the thread's life.
+pub(crate) fn guard_thread() {
+    thread_local! {
+        static HANDLER: Handler = Handler::push();
+    }
+    let _ = HANDLER.try_with(|_| ());
+}
