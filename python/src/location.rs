@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
+use serde_json::json;
 use tutti::{Code, Error, Result, Spec, SpecEntry, StorageRuntime};
 use tutti_sdk::config;
 
@@ -25,6 +26,7 @@ pub(crate) enum Location {
 pub(crate) enum Access {
     /// It makes those that are missing.
     Create,
+    Write,
     Read,
 }
 
@@ -95,15 +97,44 @@ impl Location {
         }
     }
 
+    /// Refuses a location that can hold no store yet, since starting a runtime there may make
+    /// directories and label drives.
+    pub(crate) fn expect_contents(&self) -> Result<()> {
+        let path = match self {
+            Self::Directories(paths) => return expect_contents(paths, true),
+            Self::Config(path) => path,
+        };
+        let spec = Spec::from_file(path).and_then(|spec| spec.validate());
+        let fields = json!(spec.map_err(|error| self.name_in(error))?);
+        for (key, paths) in fields.as_object().into_iter().flatten() {
+            if let Some(provider) = key.strip_suffix(".paths")
+                && fields[format!("{provider}.type")] == "directory"
+            {
+                let paths: Vec<_> = serde_json::from_value(paths.clone()).unwrap_or_default();
+                let creates = fields[format!("{provider}.create")] == true;
+                // Another backend may hold the store, and then this one may well be empty.
+                let is_alone = fields["storage.backends[1].id"].is_null();
+                if is_alone || creates && !paths.iter().all(|path: &PathBuf| path.exists()) {
+                    expect_contents(&paths, creates)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn start(&self, access: Access) -> Result<Arc<StorageRuntime>> {
         let runtime = self.spec(access).and_then(|spec| StorageRuntime::new(&spec));
-        runtime.map(Arc::new).map_err(|error| match self {
-            // The caller may have meant a directory, so say what was read as a config.
+        runtime.map(Arc::new).map_err(|error| self.name_in(error))
+    }
+
+    /// The caller may have meant a directory, so an error says which file was read as a config.
+    fn name_in(&self, error: Error) -> Error {
+        match self {
             Self::Config(path) if !error.message().starts_with("cannot read the config") => {
                 error.context(format_args!("the config {}", path.display()))
             }
             _ => error,
-        })
+        }
     }
 
     fn spec(&self, access: Access) -> Result<Spec> {
@@ -133,6 +164,22 @@ impl Location {
             .datapath(SpecEntry::new("io", datapath))
             .backend(backend))
     }
+}
+
+/// Unless `needs_all`, some of the drives may be missing.
+fn expect_contents(drives: &[PathBuf], needs_all: bool) -> Result<()> {
+    let is_missing = |path: &&PathBuf| path.try_exists().is_ok_and(|exists| !exists);
+    let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
+    let (path, fault) = match (drives.iter().find(is_missing), drives.first()) {
+        (Some(missing), _) if needs_all => (missing, "does not exist"),
+        (None, Some(first)) if drives.iter().all(is_empty) => (first, "is empty"),
+        _ => return Ok(()),
+    };
+    Err(Code::NotFound.error(format!(
+        "there is no store to open, as {} {fault}; mount its drive, or create the store by giving a \
+         capacity and no `read_only`",
+        path.display()
+    )))
 }
 
 /// Only the last step of a path is made, so that a mistyped drive does not fill the root disk.

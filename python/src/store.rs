@@ -29,7 +29,8 @@ type Object<'py> = Bound<'py, PyAny>;
 const FULL_QUEUE_DELAY: Duration = Duration::from_millis(1);
 
 /// Values by key, checksummed, within a hard capacity. `location` is a directory, a list of
-/// directories (striped), a YAML file or a `Runtime`.
+/// directories (striped), a YAML file or a `Runtime`. With no `capacity`, or with `read_only`, it must
+/// exist already.
 #[pyclass(frozen, weakref, module = "tutti_storage")]
 pub(crate) struct Store(Detached<Arc<Open>>);
 
@@ -47,6 +48,9 @@ impl Open {
 
     fn at(typed: &[PathBuf], access: Access, options: &Options) -> tutti::Result<Self> {
         let location = Location::parse(typed)?;
+        if access != Access::Create {
+            location.expect_contents()?;
+        }
         let new = location.absent_directories();
         let open = Self::on(location.start(access)?, options).inspect_err(|error| {
             // A refused argument leaves nothing behind. Only an empty directory can be removed.
@@ -141,18 +145,25 @@ fn part_range(parts: Option<&Object<'_>>) -> PyResult<(Edge<usize>, Edge<usize>)
 #[pymethods]
 impl Store {
     #[new]
-    #[pyo3(signature = (location, capacity, *, namespace="", name="kv", scheme=None, write_queue=None))]
+    #[pyo3(signature = (location, capacity=None, *, read_only=false, namespace="", name="kv", scheme=None, write_queue=None))]
     fn new(
         location: &Object<'_>,
-        capacity: &Object<'_>,
+        capacity: Option<&Object<'_>>,
+        read_only: bool,
         namespace: &str,
         name: &str,
         scheme: Option<&str>,
         write_queue: Option<&Object<'_>>,
     ) -> PyResult<Py<Self>> {
         let py = location.py();
-        let mut options =
-            Options::new(byte_size("capacity", capacity)?).namespace(namespace).name(name);
+        let capacity = capacity.map(|size| byte_size("capacity", size)).transpose()?;
+        let access = match capacity {
+            _ if read_only => Access::Read,
+            Some(_) => Access::Create,
+            None => Access::Write,
+        };
+        let options = capacity.map_or_else(Options::existing, Options::new);
+        let mut options = options.read_only(read_only).namespace(namespace).name(name);
         if let Some(scheme) = scheme {
             options = options.scheme(scheme);
         }
@@ -167,7 +178,7 @@ impl Store {
             Err(_) => {
                 let typed = typed_paths(location)?;
                 Mailbox::open(py)?;
-                interruptible(py, move || Open::at(&typed, Access::Create, &options))?
+                interruptible(py, move || Open::at(&typed, access, &options))?
             }
         };
         let this = Py::new(py, Self(Detached::new(Arc::new(open))))?;

@@ -55,8 +55,9 @@ class Store:
     def __new__(
         cls,
         location: _Location | Runtime,
-        capacity: _Size,
+        capacity: _Size | None = None,
         *,
+        read_only: bool = False,
         namespace: str = "",
         name: str = "kv",
         scheme: str | None = None,

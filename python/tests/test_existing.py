@@ -1,0 +1,81 @@
+"""Opening a store that exists: with no capacity, or for reading alone."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tutti_storage as tutti
+
+on_drives = pytest.mark.parametrize("location", ["local", "striped", "erasure"], indirect=True)
+
+
+def snapshot(directory):
+    def describe(path):
+        status = path.stat()
+        return status.st_mode, status.st_mtime_ns, path.is_file() and path.read_bytes()
+
+    return {path: describe(path) for path in directory.rglob("*")}
+
+
+def fill(location):
+    with tutti.Store(location, "24MiB") as store:
+        assert store.put([b"k"], [b"value"]) == [True]
+
+
+@on_drives
+def test_with_no_capacity_a_store_keeps_its_last(location):
+    fill(location)
+    with tutti.Store(location) as store:
+        assert store.statistics()["capacity_bytes"] == 24 << 20
+        assert store.contains([b"k"]) == store.put([b"new"], [b"v"]) == [True]
+
+
+@pytest.mark.parametrize("location", ["local", "striped"], indirect=True)
+@pytest.mark.parametrize("capacity", [None, "1MiB"])
+def test_reading_changes_no_byte_and_no_mode(location, tmp_path, capacity):
+    fill(location)
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    before = snapshot(tmp_path)
+    with tutti.Store(location, capacity, read_only=True) as store:
+        assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
+        for change in [lambda: store.put([b"k"], [b"v"]), lambda: store.delete([b"k"])]:
+            with pytest.raises(tutti.PermissionDeniedError):
+                change()
+    assert snapshot(tmp_path) == before
+
+
+@on_drives
+@pytest.mark.parametrize("options", [{}, {"capacity": "24MiB", "read_only": True}])
+@pytest.mark.parametrize("state", ["no directories", "empty directories", "another store"])
+def test_a_store_that_is_absent_is_not_made(location, tmp_path, options, state):
+    if state != "no directories":
+        fill(location)
+    if state == "empty directories":
+        for drive in filter(os.path.isdir, list(tmp_path.iterdir())):
+            shutil.rmtree(drive)
+            drive.mkdir()
+    before = snapshot(tmp_path)
+    with pytest.raises(tutti.NotFoundError, match="there is no store"):
+        tutti.Store(location, name="absent", **options)
+    assert snapshot(tmp_path) == before
+
+
+@on_drives
+def test_a_store_on_a_read_only_mount_can_be_read(location, tmp_path):
+    script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+    mount = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    fill(location)
+    program = """if True:
+        import sys, pytest, tutti_storage as tutti
+        with tutti.Store(sys.argv[1:], read_only=True) as store:
+            assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
+        with pytest.raises(PermissionError):
+            tutti.Store(sys.argv[1:], "24MiB")
+    """
+    paths = location if isinstance(location, list) else [location]
+    subprocess.run([*mount, sys.executable, "-c", program, *paths], check=True, timeout=120)
