@@ -11,7 +11,7 @@ pub(crate) fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-fn scratch(name: &str) -> PathBuf {
+pub(crate) fn scratch(name: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugin-builds").join(name)
 }
 
@@ -24,18 +24,7 @@ pub(crate) fn build(source: &str, name: &str, patches: &[Patch<'_>]) -> PathBuf 
     let turn = File::create(root.join("lock")).unwrap();
     turn.lock().unwrap();
     copy(source, name, patches);
-    // Cargo keeps the versions that it finds here, all of which are already downloaded.
-    fs::copy(repository().join("Cargo.lock"), root.join("Cargo.lock")).unwrap();
-
-    let output = Command::new(env!("CARGO"))
-        .args(["build", "--offline", "--target-dir"])
-        .arg(scratch("target"))
-        .envs([("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_INCREMENTAL", "0")])
-        .current_dir(&root)
-        .output()
-        .unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !log.contains("generated"), "errors or warnings:\n{log}");
+    compile(&root, &repository().join("Cargo.lock"));
 
     // A link, because rewriting a file that another test has loaded would crash that test.
     let file = format!("libtutti_plugin_{name}.so");
@@ -44,6 +33,22 @@ pub(crate) fn build(source: &str, name: &str, patches: &[Patch<'_>]) -> PathBuf 
         std::os::unix::fs::symlink(Path::new("../../target/debug").join(file), link).unwrap();
     }
     root.join("plugins")
+}
+
+/// Builds the crate at `root` into the target directory that all of these share.
+pub(crate) fn compile(root: &Path, lock_file: &Path) {
+    // Cargo keeps the versions that it finds here, all of which are already downloaded.
+    fs::copy(lock_file, root.join("Cargo.lock")).unwrap();
+
+    let output = Command::new(env!("CARGO"))
+        .args(["build", "--offline", "--target-dir"])
+        .arg(scratch("target"))
+        .envs([("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_INCREMENTAL", "0")])
+        .current_dir(root)
+        .output()
+        .unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !log.contains("generated"), "errors or warnings:\n{log}");
 }
 
 /// Makes a patched copy of the crate at `source`, as a workspace of its own, and returns its path.
