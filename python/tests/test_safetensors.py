@@ -279,6 +279,13 @@ def test_copies_of_a_tensor_that_differ_are_refused(tmp_path, copy):
         tutti.load_safetensors(tmp_path)
 
 
+def test_a_path_may_be_a_uri_or_start_at_home(tmp_path, monkeypatch):
+    write(tmp_path, {"a,b/model.safetensors": "w"})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for path in ["~/a,b", f"file://{tmp_path}/a,b/", tmp_path / "a,b"]:
+        assert list(tutti.load_safetensors(path)) == ["w"]
+
+
 def test_a_shards_own_path_loads_that_file(tmp_path):
     write(tmp_path, INDEXED)
     assert list(tutti.load_safetensors(tmp_path / TWO)) == ["b"]

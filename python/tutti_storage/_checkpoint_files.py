@@ -45,7 +45,7 @@ class _Candidate:
 
 def find_checkpoint(runtime: Runtime, path: Path, variant: str | None) -> Checkpoint:
     """Refuses a checkpoint that lacks a file, and logs any files of tensors that it leaves out."""
-    if not os.path.exists(path):
+    if not path.exists():
         raise NotFoundError(f"{path} does not exist; check the path, or download the model first")
     if path.is_dir():
         checkpoint = _configured(runtime, path) or _choose(runtime, path, variant)

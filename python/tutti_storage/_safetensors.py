@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ._checkpoint_files import Checkpoint, find_checkpoint, open_file, read_bytes
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._native import Batch, Runtime, Target, parse_safetensors_header
+from ._native import Batch, Runtime, Target, parse_path, parse_safetensors_header
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +62,7 @@ def load_safetensors(
     import torch
 
     with Runtime("/", read_only=True) as runtime:
-        stored = _all_tensors(runtime, find_checkpoint(runtime, Path(path), variant))
+        stored = _all_tensors(runtime, find_checkpoint(runtime, parse_path(path), variant))
         tensors: dict[str, torch.Tensor] = {}
         batches: list[Batch] = []
         requests: list[tuple[Target, int, torch.Tensor]] = []
