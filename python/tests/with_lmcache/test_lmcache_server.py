@@ -52,7 +52,8 @@ def model(tmp_path, torch):
 @pytest.fixture
 def servers(documented, model, tmp_path):
     """Starts LMCache and then vLLM, gives the second, and stops both."""
-    paths = [VLLM, HERE, HERE.parent / "with_vllm/cpu_engine", os.environ.get("PYTHONPATH")]
+    plugins = [HERE / "plugin", HERE.parent / "with_vllm/cpu_engine"]
+    paths = [VLLM, *plugins, os.environ.get("PYTHONPATH")]
     environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
     @contextlib.contextmanager
