@@ -31,8 +31,9 @@ pub(crate) struct Pin {
     _pin: Mutex<tutti_store::Pin>,
 }
 
-fn options(capacity: u64, name: &str, scheme: Option<&str>) -> Options {
-    scheme.into_iter().fold(Options::new(capacity).name(name), Options::scheme)
+fn options(capacity: Option<u64>, name: &str, scheme: Option<&str>) -> Options {
+    let options = capacity.map_or_else(Options::existing, Options::new);
+    scheme.into_iter().fold(options.name(name), Options::scheme)
 }
 
 #[pymethods]
@@ -40,15 +41,16 @@ impl SharedStore {
     #[new]
     fn new(
         runtime: &Bound<'_, Runtime>,
-        capacity: u64,
+        capacity: Option<u64>,
         name: &str,
         scheme: Option<&str>,
-        may_shrink: bool,
+        may_resize: bool,
+        read_only: bool,
     ) -> PyResult<Self> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
-        let options = options(capacity, name, scheme);
+        let options = options(capacity, name, scheme).read_only(read_only);
         let open = move || {
-            Ok((tutti_store::SharedStore::open(runtime.clone(), &options, may_shrink)?, runtime))
+            Ok((tutti_store::SharedStore::open(runtime.clone(), &options, may_resize)?, runtime))
         };
         Ok(Self(Detached::new(interruptible(py, open)?)))
     }
@@ -56,7 +58,8 @@ impl SharedStore {
     #[staticmethod]
     fn can_share(runtime: &Bound<'_, Runtime>, name: &str, scheme: Option<&str>) -> PyResult<bool> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
-        call(py, || tutti_store::SharedStore::can_share(runtime, &options(0, name, scheme)))
+        let options = options(None, name, scheme).read_only(true);
+        call(py, || tutti_store::SharedStore::can_share(runtime, &options))
     }
 
     #[getter]

@@ -110,7 +110,13 @@ class Transfer(Pending):
 @final
 class SharedStore:
     def __new__(
-        cls, runtime: Runtime, capacity: int, name: str, scheme: str | None, may_shrink: bool
+        cls,
+        runtime: Runtime,
+        capacity: int | None,
+        name: str,
+        scheme: str | None,
+        may_resize: bool,
+        read_only: bool,
     ) -> Self: ...
     @staticmethod
     def can_share(runtime: Runtime, name: str, scheme: str | None) -> bool: ...

@@ -76,6 +76,8 @@ class TuttiConnector:
         self._are_weights_named = bool(namespace)
         self._known_layouts: frozenset[str] = frozenset()
         self._lock = threading.Lock()
+        # Keeps a lookup from finding a key that a put has just seen absent, and is about to hide.
+        self._lookup_lock = threading.Lock()
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}
         if not namespace:
@@ -92,10 +94,11 @@ class TuttiConnector:
     def submit_batch_set(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> int:
         def start(batch: _Batch) -> None:
             ours = self._object_keys(keys, memoryviews)
-            # A key names its content, so one that is present needs no second write.
-            stored = zip(self._store.part_sizes(ours), memoryviews, strict=True)
-            batch.results = [sizes == [view.nbytes] for sizes, view in stored]
-            _start_transfer(batch, self._store.submit_put, ours, memoryviews)
+            with self._lookup_lock:
+                # A key names its content, so one that is present needs no second write.
+                stored = zip(self._store.part_sizes(ours), memoryviews, strict=True)
+                batch.results = [sizes == [view.nbytes] for sizes, view in stored]
+                _start_transfer(batch, self._store.submit_put, ours, memoryviews)
 
         return self._submit(start, len(keys))
 
@@ -107,7 +110,8 @@ class TuttiConnector:
         return self._submit(start, len(keys))
 
     def submit_batch_exists(self, keys: Sequence[str]) -> int:
-        return self._submit(functools.partial(self._ask, self._store.contains, keys), len(keys))
+        with self._lookup_lock:
+            return self._submit(functools.partial(self._ask, self._store.contains, keys), len(keys))
 
     def submit_batch_delete(self, keys: Sequence[str]) -> int:
         return self._submit(functools.partial(self._ask, self._store.delete, keys), len(keys))

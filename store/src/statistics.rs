@@ -30,7 +30,7 @@ statistics! {
     gauge queued_bytes: "Bytes of puts that have not ended.",
     counter hits: "Keys that a get returned.",
     counter misses: "Keys that a get found absent or damaged.",
-    counter damaged: "Values that failed their checks and were dropped.",
+    counter damaged: "Values that were dropped because they failed their checks or lost their files.",
     counter failed_gets: "Keys whose get ended with an error.",
     counter puts: "Values stored.",
     counter failed_puts: "Keys whose put ended with an error.",

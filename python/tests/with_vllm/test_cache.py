@@ -7,6 +7,7 @@ import resource
 import signal
 
 import pytest
+import tutti_storage
 from engines import BLOCK, FAMILIES, connector, damage, is_same, prompt, together, write_model
 from tutti_storage.vllm._worker import Worker
 
@@ -164,9 +165,10 @@ def test_a_pause_keeps_the_blocks_and_a_request_that_is_loading(start):
     assert engine.metrics("saved_bytes") == saved and engine.metrics("failed_loads") == [0]
 
 
-def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, tmp_path, monkeypatch):
+def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, kv, tmp_path, monkeypatch):
     monkeypatch.setattr("tutti_storage.vllm._scheduler._LOOKUP_SECONDS", 1000)
     model = write_model(tmp_path / "window", **FAMILIES["sliding-window"])
+    tutti_storage.Store(kv, "8MiB", name="vllm").close()
     engine, text = start(model, settings={"access_mode": "read"}), prompt(0)[: BLOCK - 1]
     engine.begin(text, steps=4, tokens=8)
     engine.llm.reset_prefix_cache(reset_running_requests=True)
@@ -186,15 +188,41 @@ def test_a_prefix_that_always_hits_in_the_gpu_outlives_one_off_blocks(start):
     assert [engine.ask(prompt(seed)).cached_tokens for seed in (0, 1)] == [FULL, 0]
 
 
-def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv):
+@pytest.mark.parametrize("setting", [{"read_only": True}, {"access_mode": "read"}])
+def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv, setting):
+    def files():
+        return {path: (path.read_bytes(), path.stat().st_mode) for path in kv.iterdir()}
+
     start().ask_all([prompt(seed) for seed in range(40)], tokens=1)
-    reader = start(settings={"access_mode": "read", **SMALL})
-    before = {path: path.read_bytes() for path in kv.glob("*.segment")}
+    start(kv_transfer_config=None)
+    before = files()
+    reader = start(settings={**setting, **SMALL})
     assert [reader.ask(prompt(seed)).cached_tokens for seed in (0, 39, 40)] == [FULL, FULL, 0]
     assert reader.llm.reset_prefix_cache(reset_connector=True)
-    writer = start(settings={"access_mode": "write"})
-    assert before == {path: path.read_bytes() for path in kv.glob("*.segment")} != {}
+    assert before == files() != {}
+    writer = start(settings={"access_mode": "write", "capacity": None})
     assert writer.ask(prompt(0)).cached_tokens == 0
+    assert writer.metrics("capacity_bytes") == [256 << 20]
+
+
+def test_blocks_outlast_a_passing_failure_of_every_read(start, monkeypatch):
+    engine = start()
+    first = engine.ask(prompt(0))
+    forget = Worker._forget_unreadable
+    calls = []
+
+    def as_if_unreadable(worker, namespace, blocks, results):
+        calls.append(namespace)
+        forget(worker, namespace, blocks, [tutti_storage.DeviceError("EIO")] * len(results))
+        worker._deletes.submit(int).result()
+
+    monkeypatch.setattr(Worker, "_forget_unreadable", as_if_unreadable)
+    for _ in range(3):
+        answer = engine.ask_drives(prompt(0))
+        assert answer.cached_tokens == FULL and is_same(first, answer)
+    assert len(calls) == 3
+    monkeypatch.setattr("tutti_storage.vllm._worker._OUTAGE_SECONDS_MAX", 0)
+    assert [engine.ask_drives(prompt(0)).cached_tokens for _ in range(2)] == [FULL, 0]
 
 
 def test_two_stores_are_both_in_the_metrics(start, kv, tmp_path):

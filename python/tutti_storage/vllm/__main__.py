@@ -18,8 +18,8 @@ def main() -> None:
     try:
         with Runtime(existing(options.path if options.path[1:] else options.path[0])) as runtime:
             found = _old_stores.find(runtime, options.name)
-            for store, size in found.items():
-                _old_stores.remove(runtime, store, size)
+            for store in found:
+                _old_stores.remove(runtime, store)
                 print(f"removed {store}")
     except (Error, OSError) as error:
         sys.exit(f"error: {error}")

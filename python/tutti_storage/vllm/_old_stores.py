@@ -5,13 +5,12 @@ import re
 import shlex
 from pathlib import Path
 
+from .._errors import NotFoundError
 from .._native import Runtime, Store
 from ._log import logger
 from ._settings import Settings
 
 _GIB = 1 << 30
-# Enough for a store on any backend.
-_CAPACITY_MIN = 64 << 20
 
 
 def find(runtime: Runtime, name: str) -> dict[str, int]:
@@ -37,10 +36,11 @@ def report(runtime: Runtime, settings: Settings) -> None:
         )
 
 
-def remove(runtime: Runtime, store: str, size: int) -> None:
+def remove(runtime: Runtime, store: str) -> None:
     """Fails if a server has it open."""
     scheme, name = store.split("://")
-    Store(runtime, max(size, _CAPACITY_MIN), name=name, scheme=scheme).close()
+    with contextlib.suppress(NotFoundError):
+        Store(runtime, name=name, scheme=scheme, read_only=True).close()
     for uri in runtime.list(f"{store}."):
         if uri.endswith((".segment", ".label")):
             runtime.remove(uri)

@@ -1,6 +1,7 @@
 """What the user writes in `kv_connector_extra_config`."""
 
 import difflib
+import glob
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +12,19 @@ from .._native import parse_location, parse_size
 _EXAMPLE = '{"path": "/mnt/nvme0/kv", "capacity": "500GiB"}'
 _TEXTS = {"namespace": "", "name": "vllm", "scheme": ""}
 _CHOICES = {"load": ["async", "layerwise"], "access_mode": ["readwrite", "read", "write"]}
-_KEYS = ["path", "capacity", *_TEXTS, *_CHOICES]
+_KEYS = ["path", "capacity", "read_only", *_TEXTS, *_CHOICES]
 
 
 @dataclass(frozen=True)
 class Settings:
     paths: list[str]
-    capacity_bytes: int
+    # `None` is the capacity that the store has.
+    capacity_bytes: int | None
     namespace: str
     name: str
     scheme: str | None
     is_layerwise: bool
+    is_read_only: bool
     loads: bool
     saves: bool
 
@@ -42,9 +45,8 @@ def read(transfer_config: Any) -> Settings:
             close = difflib.get_close_matches(str(key).lower(), _KEYS, 1)
             remedy = f"write `{close[0]}`" if close else f"use only {', '.join(_KEYS)}"
             raise _invalid(key, f"is not a setting; {remedy}")
-    for key in ("path", "capacity"):
-        if given.get(key) is None:
-            raise _invalid(key, f"is missing; write, for example, {_EXAMPLE}")
+    if given.get("path") is None:
+        raise _invalid("path", f"is missing; write, for example, {_EXAMPLE}")
     paths = given["path"] if isinstance(given["path"], list | tuple) else [given["path"]]
     if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
         raise _invalid("path", "is not a directory, a list of them or a YAML file; write one")
@@ -52,23 +54,36 @@ def read(transfer_config: Any) -> Settings:
     for key, text in texts.items():
         if not isinstance(text, str):
             raise _invalid(key, f"is {text!r}; write text, in quotes")
-    access = choice(given, "access_mode")
-    loads, saves = (
-        access != "write" and role != "kv_producer",
-        access != "read" and role != "kv_consumer",
-    )
+    access, read_only = choice(given, "access_mode"), given.get("read_only", False)
+    if not isinstance(read_only, bool):
+        raise _invalid("read_only", f"is {read_only!r}; write true or false, with no quotes")
+    is_read_only = read_only or access == "read"
+    loads = access != "write" and role != "kv_producer"
+    saves = not is_read_only and role != "kv_consumer"
     if not (loads or saves):
-        raise _invalid("access_mode", f"is {access!r} and `kv_role` is {role!r}; use kv_both")
+        fault = f"is {access!r}, `read_only` is {read_only} and `kv_role` is {role!r}"
+        raise _invalid("access_mode", f"{fault}, so it would neither load nor save; use kv_both")
+    paths = parse_location("TuttiConnector's `path`", paths)
+    if (capacity := given.get("capacity")) is not None:
+        capacity = parse_size("TuttiConnector's `capacity`", capacity)
+    elif not is_read_only and not _may_have_a_store(paths[0]):
+        raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
     return Settings(
-        paths=parse_location("TuttiConnector's `path`", paths),
-        capacity_bytes=parse_size("TuttiConnector's `capacity`", given["capacity"]),
+        paths=paths,
+        capacity_bytes=capacity,
         namespace=texts["namespace"],
         name=texts["name"],
         scheme=texts["scheme"] or None,
         is_layerwise=choice(given, "load") == "layerwise",
+        is_read_only=is_read_only,
         loads=loads,
         saves=saves,
     )
+
+
+def _may_have_a_store(path: str) -> bool:
+    """A quick look, which spares most mistakes the wait for the model. The workers make sure."""
+    return os.path.isfile(path) or bool(glob.glob("*", root_dir=path))
 
 
 def choice(given: dict[str, Any], key: str) -> str:

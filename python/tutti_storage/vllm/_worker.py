@@ -1,6 +1,7 @@
 """A worker's side: it moves its own shard of each block between its KV cache and its node's store."""
 
 import contextlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from ._messages import Blocks, Load, LoadResult, Orders, Rank, Results, Save, Sa
 from ._settings import Settings
 from ._support import is_full_attention, refuse
 
+# Blocks that stay unreadable this long are given up. So many failed loads are remembered.
+_OUTAGE_SECONDS_MAX, _UNREADABLE_LOADS_MAX = 60.0, 1024
 # How long a reset or a sleep waits for the saves in flight.
 _DRAIN_SECONDS = 2.0
 
@@ -42,7 +45,10 @@ class Worker:
         rank = parallel.rank % parallel.world_size
         self._shard = rank // cache_config.kv_tp_replicas
         try:
-            self._runtime = Runtime(existing(settings.location))
+            paths = existing(settings.location)
+            # A config says itself whether its drives are read-only.
+            is_read_only = settings.is_read_only and os.path.isdir(paths[0])
+            self._runtime = Runtime(paths, read_only=is_read_only)
         except Error as error:
             raise type(error)(f"TuttiConnector's `path`, {settings.location}: {error}") from None
         self._store = self._open(parallel, rank)
@@ -59,6 +65,8 @@ class Worker:
         self._busy_until = 0.0
         self._saves: dict[int, Transfer] = {}
         self._bad_blocks: set[int] = set()
+        # When each load that met an I/O error first did, by its first unreadable key.
+        self._unreadable_since: dict[bytes, float] = {}
         self._results = Results()
         self._is_dropping = False
         # A delete waits for the store's owner, and a step must not.
@@ -73,8 +81,10 @@ class Worker:
         else:
             what = "data parallelism on a backend that only one process can write"
             raise refuse(what, "use directories, with no erasure coding or passthrough")
-        capacity = settings.capacity_bytes // shares
-        return SharedStore(runtime, capacity, name, settings.scheme, settings.saves)
+        capacity = settings.capacity_bytes and settings.capacity_bytes // shares
+        return SharedStore(
+            runtime, capacity, name, settings.scheme, settings.saves, settings.is_read_only
+        )
 
     def register(self, tensors: dict[str, Any]) -> None:
         self._layers = _layout.pages(self._cache_config, tensors)
@@ -209,10 +219,21 @@ class Worker:
     def _forget_unreadable(
         self, namespace: str, blocks: Blocks, results: list[bool | Error]
     ) -> None:
-        """Then the recomputed blocks are saved in their place, and later requests do not fail on them."""
+        """Then the recomputed blocks are saved in their place, and later requests do not fail on them.
+
+        If nothing could be read, the drive may be away for a moment, and would not take the saves.
+        Then the blocks stay, unless the same load has failed a while before.
+        """
         pairs = zip(blocks.keys, results, strict=True)
         keys = [key for key, result in pairs if isinstance(result, DeviceError)]
-        if keys and self._settings.saves:
+        if not keys or not self._settings.saves:
+            return
+        now = time.monotonic()
+        since = self._unreadable_since.setdefault(keys[0], now)
+        if len(self._unreadable_since) > _UNREADABLE_LOADS_MAX:
+            del self._unreadable_since[next(iter(self._unreadable_since))]
+        if True in results or now - since >= _OUTAGE_SECONDS_MAX:
+            self._unreadable_since.pop(keys[0], None)
             self._deletes.submit(self._store.delete, namespace, shard_keys(self._shard, keys))
 
     def _cancel_stalled_loads(self, now: float) -> None:
