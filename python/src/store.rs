@@ -10,7 +10,7 @@ use pyo3::types::{PyRange, PyRangeMethods};
 use tutti::{Code, Direction, StorageRuntime, Stream};
 use tutti_store::{Options, Value};
 
-use crate::blocking::{interruptible, sees_signals, start_and_wait};
+use crate::blocking::{SIGNAL_DELAY, interruptible, sees_signals, start_and_wait};
 use crate::convert::{self, OrRaise, byte_size, invalid, report, wrong_type};
 use crate::detached::Detached;
 use crate::exit::guard_thread;
@@ -213,9 +213,10 @@ impl Store {
         }
         let start = || match &stream {
             Some(stream) => store.submit_get_on(stream, &keys, values, parts),
-            None => store.submit_get(&keys, values, parts),
+            None => store.submit_get_inline(&keys, values, parts, SIGNAL_DELAY),
         };
         let abandon = |get: tutti_store::Pending<bool>, stop: &PyErr| {
+            get.cancel_reads();
             unfinished::leave(py, stop, runtime, buffers, move || get.is_done());
         };
         hits(py, start_and_wait(py, start, tutti_store::Pending::wait_timeout, abandon)?)

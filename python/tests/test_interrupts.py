@@ -84,6 +84,19 @@ def test_an_interrupted_get_cannot_overwrite_a_later_one(on_a_drive, count):
     """)
 
 
+def test_an_interrupted_get_starts_no_more_reads_and_drops_no_value(on_a_drive):
+    on_a_drive("""
+        # With one core, a batch gets one queue, which takes 32 MiB at a time.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        keys, into = [b"%d" % n for n in range(80)], buffers(80)
+        with tutti.Store("drive/narrow", "256MiB") as narrow:
+            assert all(narrow.put(keys, [b"a" * (1 << 20)] * 80))
+            with stalled():
+                interrupt(lambda: narrow.get(keys, into))
+            assert all(narrow.get(keys, buffers(80))) and into[-1][0] == 0
+    """)
+
+
 def test_an_interrupted_put_leaves_its_keys_absent(on_a_drive):
     on_a_drive("""
         assert store.put([b"first"], buffers(1)) == [True]

@@ -20,6 +20,8 @@ pub struct Pending<T> {
     slot: Arc<Slot<T>>,
     keys: usize,
     process: u32,
+    /// Cancels the reads of a get.
+    pub(crate) canceller: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 struct Slot<T> {
@@ -44,7 +46,7 @@ pub(crate) fn pair<T: Clone>(keys: usize) -> (Promise<T>, Pending<T>) {
     let state = State { results: vec![None; keys], took: None, task: None, event_fds: vec![] };
     let slot =
         Arc::new(Slot { state: Mutex::new(state), ended: Condvar::new(), start: Instant::now() });
-    (Promise(slot.clone()), Pending { slot, keys, process: process::id() })
+    (Promise(slot.clone()), Pending { slot, keys, process: process::id(), canceller: None })
 }
 
 impl<T> Promise<T> {
@@ -81,6 +83,12 @@ impl<T: Clone> Pending<T> {
             Code::Timeout
                 .error(format!("the keys are still in flight after {timeout:?}; wait again"))
         })
+    }
+
+    /// Keeps a get from starting more reads, so that it ends sooner and those keys fail.
+    #[doc(hidden)]
+    pub fn cancel_reads(&self) {
+        self.canceller.iter().for_each(|cancel| cancel());
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

@@ -93,6 +93,11 @@ impl Fetch {
                     self.shared.drop_if_damaged(found.hash);
                     (Ok(None), 0)
                 }
+                // The arguments have been checked, so this is the drive's fault. A plugin from SDK 1.0
+                // gives this code for a missing permission too.
+                Err(error) if error.code() == Code::InvalidArgument => {
+                    (Err(Code::DeviceError.error(error.message())), 0)
+                }
                 Err(error) => {
                     self.shared.suspect_loss(&mut self.shared.state(), &error);
                     (Err(error), 0)

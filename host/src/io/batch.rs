@@ -57,6 +57,13 @@ impl Batch {
         }
     }
 
+    /// [`cancel`](Self::cancel), for one who gives the batch itself away.
+    #[doc(hidden)]
+    pub fn canceller(&self) -> impl Fn() + Send + Sync + use<> {
+        let state = self.inner.peek().0.clone();
+        move || state.cancel()
+    }
+
     /// Adds 1 to `event_fd` when the batch ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
         self.inner.get().map(|(state, _)| state.notify(event_fd))

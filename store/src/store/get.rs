@@ -2,10 +2,12 @@
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tutti::{Batch, Outcome, Request, Result, Stream};
 
 use super::{Store, check_values};
+use crate::pending::Promise;
 use crate::read::Fetch;
 use crate::shared::Shared;
 use crate::{Pending, Value, pending, value};
@@ -43,6 +45,23 @@ impl Store {
     ) -> Result<Pending<bool>> {
         let get = self.prepare(keys, values, parts, false)?;
         self.start(get, |requests| self.shared.site.runtime.submit(requests))
+    }
+
+    /// Starts a [`get`](Self::get). A small one runs on this thread for up to `patience` first.
+    #[doc(hidden)]
+    pub fn submit_get_inline(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        values: Vec<Value>,
+        parts: impl RangeBounds<usize>,
+        patience: Duration,
+    ) -> Result<Pending<bool>> {
+        let get = self.prepare(keys, values, parts, false)?;
+        let batch = self.shared.site.runtime.submit_inline(&get.fetch.requests(), patience)?;
+        let Some(outcome) = batch.try_wait() else { return Ok(self.finish_later(get, batch)) };
+        let (promise, pending) = pending::pair(get.keys.len());
+        get.answer(&outcome, promise);
+        Ok(pending)
     }
 
     /// Starts a [`get`](Self::get) into any kind of memory, ordered on a GPU stream.
@@ -88,16 +107,23 @@ impl Store {
         submit: impl FnOnce(&[Request<'_>]) -> Result<Batch>,
     ) -> Result<Pending<bool>> {
         let batch = submit(&get.fetch.requests())?;
-        let (promise, pending) = pending::pair(get.keys.len());
-        self.shared.finisher.after(batch, move |outcome| {
-            let results = get.conclude(outcome).into_iter().enumerate();
-            results.for_each(|(index, result)| promise.set(index, result));
-        });
-        Ok(pending)
+        Ok(self.finish_later(get, batch))
+    }
+
+    fn finish_later(&self, get: Get, batch: Batch) -> Pending<bool> {
+        let (promise, mut pending) = pending::pair(get.keys.len());
+        pending.canceller = Some(Box::new(batch.canceller()));
+        self.shared.finisher.after(batch, move |outcome| get.answer(outcome, promise));
+        pending
     }
 }
 
 impl Get {
+    fn answer(self, outcome: &Outcome, promise: Promise<bool>) {
+        let results = self.conclude(outcome).into_iter().enumerate();
+        results.for_each(|(index, result)| promise.set(index, result));
+    }
+
     fn conclude(self, outcome: &Outcome) -> Vec<Result<bool>> {
         let verdicts = self.fetch.conclude(outcome).into_iter().zip(self.keys);
         let mut state = self.shared.state();
