@@ -91,3 +91,10 @@ def test_a_fault_in_a_config_names_the_file_once(tmp_path, text):
     with pytest.raises(tutti.InvalidArgumentError) as raised:
         tutti.Runtime("notes.txt")
     assert len(re.findall("notes.txt", str(raised.value))) == 1
+
+
+@pytest.mark.parametrize("typed", ["~/a,b.safetensors", "file://{home}/a,b.safetensors", "~/"])
+def test_a_checkpoint_takes_the_same_spellings(torch, tmp_path, typed):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+    save_file({"a": torch.ones(1)}, tmp_path / "a,b.safetensors")
+    assert tutti.load_safetensors(typed.format(home=tmp_path)) == {"a": 1}

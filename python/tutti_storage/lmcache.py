@@ -53,7 +53,7 @@ class TuttiConnector:
     def __init__(
         self,
         path: Location,
-        capacity: int | str,
+        capacity: float | str,
         *,
         namespace: str | None = None,
         name: str = "lmcache",
