@@ -97,8 +97,8 @@ impl Location {
         }
     }
 
-    /// Refuses a location that can hold no store yet, since starting a runtime there may make
-    /// directories and label drives.
+    /// Refuses a location that can hold no store yet, since starting a runtime there may label
+    /// the drives.
     pub(crate) fn expect_contents(&self) -> Result<()> {
         let path = match self {
             Self::Directories(paths) => return expect_contents(paths, true),
@@ -106,20 +106,13 @@ impl Location {
         };
         let spec = Spec::from_file(path).and_then(|spec| spec.validate());
         let fields = json!(spec.map_err(|error| self.name_in(error))?);
-        for (key, paths) in fields.as_object().into_iter().flatten() {
-            if let Some(provider) = key.strip_suffix(".paths")
-                && fields[format!("{provider}.type")] == "directory"
-            {
-                let paths: Vec<_> = serde_json::from_value(paths.clone()).unwrap_or_default();
-                let creates = fields[format!("{provider}.create")] == true;
-                // Another backend may hold the store, and then this one may well be empty.
-                let is_alone = fields["storage.backends[1].id"].is_null();
-                if is_alone || creates && !paths.iter().all(|path: &PathBuf| path.exists()) {
-                    expect_contents(&paths, creates)?;
-                }
-            }
+        let provider = |key| &fields[format!("storage.resources[0].provider.{key}")];
+        // Of several backends, any may hold the store, and the others may well be empty.
+        if provider("type") != "directory" || !fields["storage.backends[1].id"].is_null() {
+            return Ok(());
         }
-        Ok(())
+        let paths: Vec<_> = serde_json::from_value(provider("paths").clone()).unwrap_or_default();
+        expect_contents(&paths, false)
     }
 
     pub(crate) fn start(&self, access: Access) -> Result<Arc<StorageRuntime>> {
@@ -139,7 +132,7 @@ impl Location {
 
     fn spec(&self, access: Access) -> Result<Spec> {
         let paths = match self {
-            Self::Config(path) => return Spec::from_file(path),
+            Self::Config(path) => return Spec::from_file(path).map(|spec| restrict(spec, access)),
             Self::Directories(paths) => paths,
         };
         if access == Access::Create {
@@ -166,13 +159,29 @@ impl Location {
     }
 }
 
+/// Takes from a config's directories what `access` does not allow.
+fn restrict(mut spec: Spec, access: Access) -> Spec {
+    let providers = spec.resources_mut().iter_mut().filter_map(|entry| entry.get_mut("provider"));
+    for provider in providers.filter(|_| access != Access::Create) {
+        let kind = provider["type"].as_str().unwrap_or_default();
+        if kind.trim().eq_ignore_ascii_case("directory") {
+            provider["create"] = false.into();
+            if access == Access::Read {
+                provider["read_only"] = true.into();
+            }
+        }
+    }
+    spec
+}
+
 /// Unless `needs_all`, some of the drives may be missing.
 fn expect_contents(drives: &[PathBuf], needs_all: bool) -> Result<()> {
     let is_missing = |path: &&PathBuf| path.try_exists().is_ok_and(|exists| !exists);
     let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
+    let is_bare = drives.iter().all(|path| is_missing(&path) || is_empty(path));
     let (path, fault) = match (drives.iter().find(is_missing), drives.first()) {
-        (Some(missing), _) if needs_all => (missing, "does not exist"),
-        (None, Some(first)) if drives.iter().all(is_empty) => (first, "is empty"),
+        (Some(missing), _) if needs_all || is_bare => (missing, "does not exist"),
+        (None, Some(first)) if is_bare => (first, "is empty"),
         _ => return Ok(()),
     };
     Err(Code::NotFound.error(format!(

@@ -32,7 +32,7 @@ def test_with_no_capacity_a_store_keeps_its_last(location):
         assert store.contains([b"k"]) == store.put([b"new"], [b"v"]) == [True]
 
 
-@pytest.mark.parametrize("location", ["local", "striped"], indirect=True)
+@on_drives
 @pytest.mark.parametrize("capacity", [None, "1MiB"])
 def test_reading_changes_no_byte_and_no_mode(location, tmp_path, capacity):
     fill(location)
@@ -79,3 +79,13 @@ def test_a_store_on_a_read_only_mount_can_be_read(location, tmp_path):
     """
     paths = location if isinstance(location, list) else [location]
     subprocess.run([*mount, sys.executable, "-c", program, *paths], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("location", ["erasure"], indirect=True)
+def test_reading_spares_a_lost_drive_that_its_config_would_make(location, tmp_path):
+    fill(location)
+    shutil.rmtree(tmp_path / "d0")
+    before = snapshot(tmp_path)
+    with tutti.Store(location, read_only=True) as store:
+        assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
+    assert snapshot(tmp_path) == before

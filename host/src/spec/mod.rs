@@ -144,6 +144,12 @@ impl Spec {
         self.remember(added)
     }
 
+    /// The entries of `storage.resources` as they were written, for changing.
+    #[doc(hidden)]
+    pub fn resources_mut(&mut self) -> &mut [serde_json::Value] {
+        &mut self.storage.resources
+    }
+
     /// Appends to `storage.resolvers`.
     pub fn resolver(mut self, entry: SpecEntry) -> Self {
         let added = entry.append_to(&mut self.storage.resolvers, "resolvers", "type");
