@@ -1,6 +1,7 @@
 //! Blocking calls to a daemon, each with a deadline.
 
 use std::error::Error as _;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,9 +106,17 @@ impl Link {
             // Only a failure of the transport has a source.
             Ok(Err(status)) => match std::iter::successors(status.source(), |&e| e.source()).last()
             {
-                Some(root) => root.to_string(),
+                Some(root) => match root.downcast_ref::<io::Error>() {
+                    Some(denied) if denied.kind() == io::ErrorKind::PermissionDenied => {
+                        let action = format!("cannot reach the daemon at {endpoint}");
+                        return Err(Error::io(action, denied));
+                    }
+                    _ => root.to_string(),
+                },
                 None => {
-                    return Err(Code::NotReady.error(format!(
+                    let is_denied = status.code() == tonic::Code::PermissionDenied;
+                    let code = if is_denied { Code::PermissionDenied } else { Code::NotReady };
+                    return Err(code.error(format!(
                         "the daemon at {endpoint} failed the call: {} ({:?}); check its log",
                         status.message(),
                         status.code()

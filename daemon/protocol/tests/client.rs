@@ -55,7 +55,7 @@ impl NvmeService for Script {
     }
 
     async fn connect(&self, _: Request<ConnectRequest>) -> Answer<ConnectResponse> {
-        Err(Status::unimplemented("not scripted"))
+        Err(Status::permission_denied("another user's"))
     }
 
     async fn disconnect(&self, _: Request<DisconnectRequest>) -> Answer<DisconnectResponse> {
@@ -170,4 +170,11 @@ fn only_the_process_that_took_a_lease_releases_it() {
     assert!(script.released.lock().unwrap().is_empty());
     drop(lease);
     assert_eq!(*script.released.lock().unwrap(), ["id"]);
+}
+
+#[test]
+fn a_denied_call_keeps_its_kind() {
+    let (_script, client, _dir) = serve();
+    let error = client.connect(<_>::default(), drop).err().unwrap();
+    assert_eq!(error.code(), Code::PermissionDenied, "{error}");
 }
