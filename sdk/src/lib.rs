@@ -36,11 +36,11 @@ mod contract;
 mod datapath;
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod fork;
 mod maintenance;
 mod parcel;
 mod plugin;
-#[doc(hidden)]
-pub mod private_fd;
 mod queue;
 mod request;
 mod resolver;

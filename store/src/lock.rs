@@ -17,7 +17,7 @@ use std::{process, thread};
 use siphasher::sip::SipHasher13;
 use tutti::{Code, Error, Result};
 use tutti_sdk::access::{Access, NEW_FILE_MODE};
-use tutti_sdk::private_fd::PrivateFd;
+use tutti_sdk::fork::PrivateFd;
 
 use crate::format::StoreId;
 use crate::shared::lock;
@@ -119,7 +119,8 @@ impl DirectoryLock {
         // The file goes first, as of two that try it at once, one succeeds. Whoever has a new file
         // in a directory that we hold is about to be refused.
         let has_file = had_file || self.take_file().map_err(failed)?;
-        if !had_directory && !(has_file && self.take_directory().map_err(failed)?) {
+        let is_held = had_directory || has_file && self.take_directory().map_err(failed)?;
+        if !is_held {
             self.file = None;
             return Err(busy(&self.holder().unwrap_or_else(|| "another process".into())));
         }

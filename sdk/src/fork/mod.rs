@@ -5,6 +5,8 @@
 //! Likewise a removed file would keep its space.
 #![allow(unsafe_code)]
 
+mod lock;
+
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -64,27 +66,29 @@ extern "C" fn in_child() {
 }
 
 /// Tells whether the process has been forking at any time since its start.
-pub(crate) struct ForkWatch(u64);
+pub struct ForkWatch(u64);
 
 impl ForkWatch {
-    pub(crate) fn start() -> Self {
+    /// Starts watching.
+    pub fn start() -> Self {
         watch_forks();
         Self(FORK_SEQUENCE.load(SeqCst))
     }
 
-    pub(crate) fn has_seen_a_fork(&self) -> bool {
+    /// Whether a fork has been under way since the start.
+    pub fn has_seen_a_fork(&self) -> bool {
         self.0 % 2 == 1 || self.0 != FORK_SEQUENCE.load(SeqCst)
     }
 }
 
 /// Runs `work` while any thread that forks waits. It must not make or drop a [`PrivateFd`].
-pub(crate) fn without_forks<T>(work: impl FnOnce() -> T) -> T {
+pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     let _registry = registry();
     work()
 }
 
 /// A descriptor that is closed in a forked child.
-pub(crate) struct PrivateFd {
+pub struct PrivateFd {
     /// `None` only while being dropped.
     fd: Option<OwnedFd>,
     key: usize,
@@ -93,7 +97,7 @@ pub(crate) struct PrivateFd {
 
 impl PrivateFd {
     /// `open` must make a new open file description each time.
-    pub(crate) fn new(mut open: impl FnMut() -> io::Result<OwnedFd>) -> io::Result<Self> {
+    pub fn new(mut open: impl FnMut() -> io::Result<OwnedFd>) -> io::Result<Self> {
         loop {
             let watch = ForkWatch::start();
             let fd = Self::adopt(open()?);
@@ -105,7 +109,7 @@ impl PrivateFd {
     }
 
     /// A child that was forked since the open keeps its copy, so take no lock on this one.
-    pub(crate) fn adopt(fd: OwnedFd) -> Self {
+    pub fn adopt(fd: OwnedFd) -> Self {
         watch_forks();
         let mut registry = registry();
         Self { key: registry.open.insert(fd.as_raw_fd()), fd: Some(fd), depth: registry.depth }
