@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::thread;
 
 use tutti::{Code, StorageRuntime};
 use tutti_store::{Options, Span, Value};
@@ -155,21 +154,21 @@ fn walk(directory: &std::path::Path) -> Vec<u64> {
 
 fn a_get_racing_eviction_gives_right_bytes_or_a_miss(_: &Backend, runtime: Runtime) {
     let (cache, stored) = (open(&runtime, 8 * MIB), AtomicU64::new(0));
-    thread::scope(|scope| {
-        let writer = scope.spawn(|| {
-            for first in (0..640).step_by(8) {
-                cache.fill(first..first + 8, 33 * KIB);
-                stored.store(first + 8, Relaxed);
-            }
-        });
-        let mut random = fastrand::Rng::with_seed(3);
-        while !writer.is_finished() {
-            let number = stored.load(Relaxed).saturating_sub(random.u64(..250));
-            cache.hits(number..number + 4, 33 * KIB);
+    let fill = |wait_for_a_get: &dyn Fn()| {
+        for first in (0..640).step_by(8) {
+            cache.fill(first..first + 8, 33 * KIB);
+            stored.store(first + 8, Relaxed);
+            wait_for_a_get();
         }
+    };
+    let mut random = fastrand::Rng::with_seed(3);
+    crate::support::beside(fill, || {
+        let number = stored.load(Relaxed).saturating_sub(random.u64(..250));
+        cache.hits(number..number + 4, 33 * KIB);
     });
     let counts = cache.statistics().unwrap();
-    assert!(counts.evictions > 0 && counts.damaged == 0 && counts.failed_gets == 0, "{counts:?}");
+    assert!(counts.evictions > 0 && counts.hits > 0, "{counts:?}");
+    assert!(counts.damaged == 0 && counts.failed_gets == 0, "{counts:?}");
 }
 
 fn one_opener_at_a_time_and_names_keep_stores_apart(backend: &Backend, runtime: Runtime) {

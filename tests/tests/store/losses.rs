@@ -11,6 +11,8 @@ use crate::cache::{Cache, KIB, MIB, bytes, key};
 
 crate::tests! { fn();
     what_is_put_and_flushed_after_a_sweep_survives,
+    a_store_outlives_one_of_its_drives_being_emptied,
+    drives_that_are_away_cost_no_value,
     losing_the_label_loses_no_value,
     losing_a_segment_loses_only_its_values_and_revives_none,
     an_idle_store_notices,
@@ -21,6 +23,10 @@ const VALUE_BYTES: usize = 100 * KIB;
 
 fn open(backend: &Backend) -> Cache {
     Cache::open(&backend.start().into(), &Options::new(8 * MIB)).unwrap()
+}
+
+fn open_large(backend: &Backend) -> tutti::Result<Cache> {
+    Cache::open(&backend.start().into(), &Options::new(32 * MIB))
 }
 
 fn empty(directory: &Path) {
@@ -50,6 +56,37 @@ fn what_is_put_and_flushed_after_a_sweep_survives() {
         assert_eq!(second.err().map(|error| error.code()), Some(Code::Busy));
         cache.close().unwrap();
         assert_eq!(open(&backend).hits(0..400, 3 * KIB), expected);
+    }
+}
+
+fn a_store_outlives_one_of_its_drives_being_emptied() {
+    for (drive, is_open) in [(0, true), (2, true), (0, false), (2, false)] {
+        let backend = Backend::striped(3, 8192);
+        let mut cache = open_large(&backend).unwrap();
+        cache.fill(0..10, VALUE_BYTES);
+        if is_open { cache.flush() } else { cache.close() }.unwrap();
+        empty(&backend.drives[drive]);
+        match is_open {
+            true => cache.flush().unwrap(),
+            false => cache = open_large(&backend).unwrap(),
+        }
+        cache.fill(10..20, VALUE_BYTES);
+        cache.close().unwrap();
+        let left = open_large(&backend).unwrap().hits(0..20, VALUE_BYTES);
+        assert_eq!(left, (10..20).collect::<Vec<_>>(), "{drive} {is_open}");
+    }
+}
+
+fn drives_that_are_away_cost_no_value() {
+    for (backend, count) in [(Backend::striped(3, 8192), 1), (Backend::erasure(2, 1, 8192), 2)] {
+        open_large(&backend).unwrap().fill(0..10, VALUE_BYTES);
+        let away = || backend.drives[..count].iter().map(|at| (at, at.with_extension("away")));
+        away().for_each(|(at, to)| fs::rename(at, to).and_then(|()| fs::create_dir(at)).unwrap());
+        let runtime = tutti::StorageRuntime::new(&backend.spec);
+        assert!(runtime.and_then(|it| Cache::open(&it.into(), &Options::new(32 * MIB))).is_err());
+        away()
+            .for_each(|(at, to)| fs::remove_dir_all(at).and_then(|()| fs::rename(to, at)).unwrap());
+        assert_eq!(open_large(&backend).unwrap().hits(0..10, VALUE_BYTES).len(), 10);
     }
 }
 

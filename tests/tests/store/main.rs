@@ -13,6 +13,9 @@ mod paged;
 mod reopening;
 mod sharing;
 mod space;
+#[path = "../local_support/mod.rs"]
+#[allow(dead_code)]
+mod support;
 
 use std::process::ExitCode;
 
