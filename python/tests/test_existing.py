@@ -89,3 +89,25 @@ def test_reading_spares_a_lost_drive_that_its_config_would_make(location, tmp_pa
     with tutti.Store(location, read_only=True) as store:
         assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("location", ["erasure"], indirect=True)
+def test_a_reader_needs_no_lock_files(location, tmp_path):
+    fill(location)
+    locks = [*tmp_path.rglob("locks"), *tmp_path.rglob("*.lock")]
+    assert len([path.unlink() for path in locks]) == 6
+    with tutti.Store(location, read_only=True) as store:
+        assert store.get([b"k"], [bytearray(5)]) == [True]
+
+
+@pytest.mark.parametrize("location", ["striped"], indirect=True)
+def test_a_reader_passes_over_a_segment_that_a_kill_left_half_made(location, tmp_path):
+    fill(location)
+    with tutti.Runtime(location) as runtime:
+        runtime.create("striped://kv.0000000002.segment", 1 << 20)
+    [descriptor] = location[0].rglob("kv.0000000002.segment.stripe")
+    descriptor.rename(descriptor.with_suffix(".intent"))
+    before = snapshot(tmp_path)
+    with tutti.Store(location, read_only=True) as store:
+        assert store.get([b"k"], [bytearray(5)]) == [True]
+    assert snapshot(tmp_path) == before

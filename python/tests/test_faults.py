@@ -85,6 +85,10 @@ def test_a_full_disk_fails_the_put_and_leaves_the_key_absent(tmp_path):
             buffers = [bytearray(300_000) for _ in values]
             assert store.get(values, buffers) == [False, *stored[1:]]
             assert buffers[1:sum(stored)] == list(values.values())[1:sum(stored)]
+        # The capacity allows this value and the drive does not, so evicting for it would be in vain.
+        with tutti.Store(sys.argv[1], "6MiB") as store:
+            assert store.put([b"large"], [bytes(5_000_000)]) == [False]
+            assert store.contains(values) == [False, *stored[1:]]
     """
     done = subprocess.run(
         [*mount, sys.executable, "-c", program, tmp_path],

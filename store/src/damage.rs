@@ -4,7 +4,6 @@
 //! the value is read again into memory of our own, and is dropped only if that fails as well.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
 use tutti::{Code, Error, Request, Result};
@@ -19,9 +18,6 @@ use crate::shared::Shared;
 use crate::site::Object;
 
 const READ_BYTES_MAX: u64 = 4 << 20;
-/// A backend reports bytes as lost while too many of its drives are away. Only a loss that it goes
-/// on reporting for this long is taken to be final.
-const OUTAGE_MAX: Duration = Duration::from_secs(60);
 
 struct Suspect {
     hash: KeyHash,
@@ -70,21 +66,11 @@ impl Shared {
         cause.inspect(|cause| tracing::warn!("dropped {value}: {}", cause.message()));
     }
 
-    /// Whether a read's failure will last.
+    /// Whether a read failed because its segment has been removed or cut short. Any other failure may
+    /// pass: a backend with parity reports bytes as lost while too many of its drives are away.
     fn is_final(&self, suspect: &Suspect, error: &Error) -> bool {
-        let object = &suspect.object;
-        if !entries::is_damage(error) {
-            return false;
-        }
-        if object.target.size().is_ok_and(|bytes| bytes < object.bytes) {
-            return true;
-        }
-        let (mut state, now) = (self.state(), Instant::now());
-        self.suspect_loss(&mut state, error);
-        let ongoing = state.outage.take().filter(|outage| now - outage.end < OUTAGE_MAX);
-        let start = ongoing.map_or(now, |outage| outage.start);
-        state.outage = Some(start..now);
-        now - start >= OUTAGE_MAX
+        self.suspect_loss(&mut self.state(), error);
+        may_be_loss(error) && self.site.is_lost(&suspect.object)
     }
 }
 

@@ -99,7 +99,9 @@ impl LabelFile {
                 return Ok(LabelState::Foreign);
             }
             Err(error) if error.code() == Code::Unsupported => return Ok(LabelState::Foreign),
-            Ok(Some(found)) if found.generation >= ours => return Ok(LabelState::Intact),
+            Ok(Some(found)) if found.generation >= ours && self.target.size()? >= LABEL_BYTES => {
+                return Ok(LabelState::Intact);
+            }
             // A read that fails says nothing about the label.
             Err(error) if error.code() != Code::DataLoss => return Ok(LabelState::Intact),
             _ => self.is_stored = false,

@@ -45,6 +45,7 @@ struct DirectoryLock {
     is_writer: bool,
     /// The file is removed with its lock.
     is_temporary: bool,
+    has_moved: bool,
     file: Option<Held>,
     directory: Option<Held>,
 }
@@ -102,7 +103,15 @@ impl DirectoryLock {
     fn new(path: &Path, file_name: String, is_writer: bool) -> Self {
         // The process may change its working directory later.
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        Self { path, file_name, is_writer, is_temporary: false, file: None, directory: None }
+        Self {
+            path,
+            file_name,
+            is_writer,
+            is_temporary: false,
+            has_moved: false,
+            file: None,
+            directory: None,
+        }
     }
 
     fn file_path(&self) -> PathBuf {
@@ -115,6 +124,17 @@ impl DirectoryLock {
         let failed = |error| Error::io(format!("cannot lock {}", path.display()), &error);
         let is_current = |held: &Option<Held>, path| held.as_ref().is_some_and(|it| it.is_at(path));
         let had_directory = is_current(&self.directory, &self.path);
+        if !had_directory && self.directory.as_ref().is_some_and(Held::exists) {
+            // The backend goes on in the directory that it opened, and so do the locks.
+            if !std::mem::replace(&mut self.has_moved, true) {
+                tracing::warn!(
+                    "{} was moved or unmounted under an open store, whose files are no longer at \
+                     that path; put it back, or open the store again",
+                    self.path.display()
+                );
+            }
+            return Ok(());
+        }
         let had_file = is_current(&self.file, &path);
         // The file goes first, as of two that try it at once, one succeeds. Whoever has a new file
         // in a directory that we hold is about to be refused.
@@ -197,6 +217,10 @@ impl Held {
         let fd = PrivateFd::new(|| open().map(Into::into))?;
         let found = rustix::fs::fstat(&fd)?;
         Ok(Self(fd, (found.st_dev, found.st_ino)))
+    }
+
+    fn exists(&self) -> bool {
+        rustix::fs::fstat(&self.0).is_ok_and(|found| found.st_nlink > 0)
     }
 
     fn is_at(&self, path: &Path) -> bool {

@@ -62,15 +62,16 @@ pub(crate) fn index(site: &Site, label: &Label, salt: u32) -> Result<Recovered> 
     Ok(Recovered { index, next_segment, useless })
 }
 
-/// The key of each entry in a journal, unless fewer than `pages` of it can be read.
-pub(crate) fn changed_keys(
+/// The key of each value in a journal, unless fewer than `pages` of it can be read.
+pub(crate) fn stored_keys(
     site: &Site,
     id: StoreId,
     object: &Object,
     pages: u32,
 ) -> Option<Vec<KeyHash>> {
     let read = Pages::read(site, id, object, None).ok().filter(|read| read.count() >= pages)?;
-    Some(read.entries().iter().map(|(entry, _)| entry.hash).collect())
+    let values = read.entries().into_iter().filter(|(entry, _)| !entry.is_tombstone());
+    Some(values.map(|(entry, _)| entry.hash).collect())
 }
 
 /// Adds a segment to the index, unless it is lost or its journal is empty.

@@ -1,7 +1,6 @@
 //! What callers, the writer and the finisher share. Nobody does I/O while holding its lock.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::process;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -43,8 +42,6 @@ pub(crate) struct State {
     pub(crate) unjournalled_since: Option<Instant>,
     /// An error has hinted that files are gone, so the writer should look for them all.
     pub(crate) suspects_loss: bool,
-    /// From the first to the last of a run of reads that the backend reported as lost.
-    pub(crate) outage: Option<Range<Instant>>,
     pub(crate) is_closing: bool,
     pub(crate) counts: Statistics,
 }

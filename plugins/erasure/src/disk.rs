@@ -41,6 +41,11 @@ pub(crate) trait Disk: Send + Sync + 'static {
     /// What is there now: the same value as last time, if it is the same drive.
     fn attach(&self, index: usize) -> Result<Arc<Self::Drive>>;
 
+    /// Whether every drive is the very directory that it was at the start, so none is unmounted.
+    fn has_its_first_directories(&self) -> bool {
+        false
+    }
+
     fn port(&self) -> Result<Self::Port>;
 
     /// Moves all blocks at once. An outer error is no drive's fault.

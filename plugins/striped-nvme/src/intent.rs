@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tutti_drives::{File, LockFile};
+use tutti_drives::{Directory, File, LockFile};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
@@ -62,6 +62,9 @@ pub(crate) fn steadily<T>(
     loop {
         let lock = LockFile::shared(&place, slot, patience)?;
         if first_unsettled(&[site])?.is_some() {
+            if site.drives.directories.iter().any(Directory::is_read_only) {
+                return expect_unchanged(site).and_then(|()| look());
+            }
             drop(lock);
             settle(site)?;
             continue;
@@ -71,6 +74,22 @@ pub(crate) fn steadily<T>(
         if lock.is_some() || !place.exists()? {
             return seen;
         }
+    }
+}
+
+/// For drives that cannot be changed: fails if ending the change left at `site` would remove or move it.
+fn expect_unchanged(site: &Site) -> Result<()> {
+    let Some(file) = site.open_record(site.intent(0))? else { return Ok(()) };
+    let gone = || Code::NotFound.error("there is no such object; check the name");
+    if Descriptor::load(&file)?.is_some() {
+        return Err(gone());
+    }
+    match Intent::load(&file)? {
+        None => Ok(()),
+        Some(Intent { to: None, .. }) => Err(gone()),
+        Some(_) => Err(Code::PermissionDenied.error(
+            "a rename of it was interrupted; open the drives for writing once, which ends that",
+        )),
     }
 }
 

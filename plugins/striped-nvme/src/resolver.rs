@@ -196,6 +196,7 @@ impl Resolver for StripedFiles {
             // One object in trouble hides no other.
             let seen = match intent::steadily(&site, LISTING_PATIENCE, || glance(&site)) {
                 Err(error) if error.code() == Code::Busy => glance(&site),
+                Err(error) if error.code() == Code::NotFound => Ok(None),
                 seen => seen,
             };
             let seen = seen.unwrap_or_else(|error| {

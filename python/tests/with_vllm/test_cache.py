@@ -84,6 +84,8 @@ def test_a_layerwise_load_of_a_damaged_block_emits_and_saves_nothing(start, kv):
 
 def test_a_full_drive_drops_saves(start):
     engine = start()
+    # A GPU's kernels are compiled into files when they are first used.
+    engine.ask(prompt(1)[: BLOCK // 2])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
@@ -169,7 +171,9 @@ def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, kv, tmp_p
     monkeypatch.setattr("tutti_storage.vllm._scheduler._LOOKUP_SECONDS", 1000)
     model = write_model(tmp_path / "window", **FAMILIES["sliding-window"])
     tutti_storage.Store(kv, "8MiB", name="vllm").close()
-    engine, text = start(model, settings={"access_mode": "read"}), prompt(0)[: BLOCK - 1]
+    # With any connector that loads, vLLM cannot preempt a request while a step of it is in flight.
+    engine = start(model, settings={"access_mode": "read"}, async_scheduling=False)
+    text = prompt(0)[: BLOCK - 1]
     engine.begin(text, steps=4, tokens=8)
     engine.llm.reset_prefix_cache(reset_running_requests=True)
     assert is_same(*engine.finish(), engine.ask(text, tokens=8))

@@ -65,7 +65,7 @@ class Worker:
         self._busy_until = 0.0
         self._saves: dict[int, Transfer] = {}
         self._bad_blocks: set[int] = set()
-        # When each load that met an I/O error first did, by its first unreadable key.
+        # Since when each load has met I/O errors at every try, by its first key.
         self._unreadable_since: dict[bytes, float] = {}
         self._results = Results()
         self._is_dropping = False
@@ -226,14 +226,16 @@ class Worker:
         """
         pairs = zip(blocks.keys, results, strict=True)
         keys = [key for key, result in pairs if isinstance(result, DeviceError)]
+        first = b"".join(blocks.keys[:1])
         if not keys or not self._settings.saves:
+            self._unreadable_since.pop(first, None)
             return
         now = time.monotonic()
-        since = self._unreadable_since.setdefault(keys[0], now)
+        since = self._unreadable_since.setdefault(first, now)
         if len(self._unreadable_since) > _UNREADABLE_LOADS_MAX:
             del self._unreadable_since[next(iter(self._unreadable_since))]
         if True in results or now - since >= _OUTAGE_SECONDS_MAX:
-            self._unreadable_since.pop(keys[0], None)
+            self._unreadable_since.pop(first, None)
             self._deletes.submit(self._store.delete, namespace, shard_keys(self._shard, keys))
 
     def _cancel_stalled_loads(self, now: float) -> None:

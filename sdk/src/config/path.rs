@@ -57,6 +57,14 @@ pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
             [mark @ (b'[' | b'"' | b'\''), ..] if is_first => {
                 format!("starts with `{}`", char::from(*mark))
             }
+            _ if name.windows(2).any(starts_a_variable)
+                && !bytes(&directory).starts_with(b"./") =>
+            {
+                return Err(unexpanded(typed));
+            }
+            _ if name.iter().any(|byte| b"*?".contains(byte)) || ends_in_a_range(name) => {
+                "has a shell's pattern, which is not expanded".into()
+            }
             _ if name.contains(&b',') => "has a comma".into(),
             _ if name.contains(&b';') => "has a semicolon".into(),
             [.., b':'] | [.., b':', b'~'] if !is_last => "has a colon before a path".into(),
@@ -96,6 +104,17 @@ fn decode_file_uri(rest: &[u8]) -> Result<PathBuf, String> {
         return Err("is a URI with a query or a fragment; write a plain path".into());
     }
     Ok(path(&percent_decode(encoded).collect::<Vec<_>>()).into())
+}
+
+fn starts_a_variable(pair: &[u8]) -> bool {
+    matches!(pair, [b'$', b'{' | b'(' | b'_' | b'A'..=b'Z'])
+}
+
+/// Whether `name` ends in digits or a range in brackets or braces, as `nvme[01]` and `nvme{0..3}` do.
+fn ends_in_a_range(name: &[u8]) -> bool {
+    let [start @ .., b']' | b'}'] = name else { return false };
+    let inside = start.iter().rev().take_while(|byte| b"0123456789.-".contains(byte)).count();
+    inside > 0 && matches!(start[..start.len() - inside], [.., b'[' | b'{'])
 }
 
 fn unexpanded(typed: &Path) -> String {

@@ -138,6 +138,10 @@ fn paths_are_read_as_people_type_them() {
     for (typed, cause) in [
         (" ", "empty"),
         ("a,b", "has a comma"),
+        ("nvme*/kv", "pattern"),
+        ("nvme{0..3}", "pattern"),
+        ("nvme[01]", "pattern"),
+        ("kv-$USER", "not expanded"),
         ("/a,/b", "has a comma"),
         ("/a:/b", "has a colon"),
         ("/a;/b", "has a semicolon"),

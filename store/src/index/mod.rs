@@ -264,6 +264,15 @@ impl Index {
         present.chain(claimed.map(|(&hash, _)| hash)).collect()
     }
 
+    /// If a key is present, has its entry count as one that cancels an older value, and says so.
+    pub(crate) fn mark_as_replacement(&mut self, hash: KeyHash) -> bool {
+        let Some(place) = self.find(hash) else { return false };
+        let record = self.at(place).1;
+        let entry_end = record.entry_position as usize + usize::from(record.entry_bytes);
+        self.segments[place.segment as usize].note_cancel(entry_end);
+        true
+    }
+
     pub(crate) fn note_hit(&mut self, place: Place) {
         let segment = &mut self.segments[place.segment as usize];
         (segment.records[place.record as usize].was_hit, segment.has_hits) = (true, true);

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tutti::{Code, Result};
 
@@ -17,6 +17,8 @@ use crate::index::Segment;
 use crate::label::LabelState;
 use crate::recover;
 use crate::shared::lock;
+
+const QUICK_LISTING: Duration = Duration::from_millis(2);
 
 /// Which segments to look for, besides the head.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,20 +35,36 @@ impl Writer {
     pub(super) fn check_ownership(&mut self) -> Result<bool> {
         self.displaced.clone().map_or(Ok(()), Err)?;
         // A directory that is gone cannot be locked until the label has made it again.
-        let has_rival = || lock(&self.lock).renew().is_err_and(|error| error.code() == Code::Busy);
-        let site = &self.shared.site;
-        match if has_rival() { LabelState::Foreign } else { self.label.check(site)? } {
+        let has_rival =
+            |this: &Self| lock(&this.lock).renew().is_err_and(|error| error.code() == Code::Busy);
+        match if has_rival(self) { LabelState::Foreign } else { self.check_label()? } {
             LabelState::Intact => return Ok(false),
-            LabelState::Restored if !has_rival() => return Ok(true),
+            LabelState::Restored if !has_rival(self) => return Ok(true),
             _ => {}
         }
         let error = Code::NotReady.error(format!(
             "{}: another process has taken the store's place, so it is closed here; open it again",
-            site.stem
+            self.shared.site.stem
         ));
         tracing::warn!("{}", error.message());
         self.shared.state().is_closing = true;
         Err(self.displaced.insert(error).clone())
+    }
+
+    /// Every value is lost without the label, so on a full disk the oldest make way for a new one.
+    fn check_label(&mut self) -> Result<LabelState> {
+        loop {
+            match self.label.check(&self.shared.site) {
+                Err(error) if error.is_out_of_space() && self.evict()? => self.removal.finish()?,
+                checked => return checked,
+            }
+        }
+    }
+
+    /// A flush looks for every file, unless that would take much of a caller's time.
+    pub(super) fn scope_of_flush(&self) -> Scope {
+        let is_cheap = self.listing_time < QUICK_LISTING.max(self.listed_at.elapsed() / 10);
+        if is_cheap || self.shared.state().is_closing { Scope::All } else { Scope::Unflushed }
     }
 
     /// Drops the segments whose files are gone.
@@ -59,6 +77,9 @@ impl Writer {
         let site = &self.shared.site;
         let sizes: Option<HashMap<_, _>> =
             (scope == Scope::All).then(|| site.segments().map(HashMap::from_iter)).transpose()?;
+        if scope == Scope::All {
+            self.listing_time = self.listed_at.elapsed();
+        }
         let mut state = self.shared.state();
         let head = state.index.head().map(|head| (head.object.number, head.data_end));
         let is_in_doubt = |segment: &Segment| {
@@ -85,55 +106,53 @@ impl Writer {
     fn drop_segments(&mut self, mut lost: Vec<usize>) -> Result<()> {
         self.wait_for_writes();
         let _ = self.write_journals();
-        let order = Vec::from(self.shared.state().index.order.clone());
-        let first_uri = self.uri(lost[0]);
-        // A lost segment's entries may be all that cancels values in the older ones that are left.
-        let (mut cancelled, mut has_survivor) = (HashSet::new(), false);
-        for (position, &key) in order.iter().enumerate() {
-            if !lost.contains(&key) {
-                has_survivor = true;
-            } else if has_survivor && self.shared.state().index.segments[key].cancelling_pages > 0 {
-                match self.changed_keys(key) {
-                    Some(hashes) => cancelled.extend(hashes),
-                    None => {
-                        lost.retain(|key| !order[..position].contains(key));
-                        lost.splice(..0, order[..position].iter().copied());
-                        has_survivor = false;
-                    }
-                }
+        let state = self.shared.state();
+        let (order, segments) = (Vec::from(state.index.order.clone()), &state.index.segments);
+        let first_uri = self.shared.site.segment_uri(segments[lost[0]].object.number);
+        let cancels = |key: &usize| lost.contains(key) && segments[*key].cancelling_pages > 0;
+        let older = &order[..order.iter().rposition(cancels).unwrap_or(0)];
+        drop(state);
+        // A lost segment's entries may be all that cancelled some values in the older ones. So every
+        // dead value there is cancelled again, and a segment whose values cannot be listed goes too.
+        let mut dead = HashSet::new();
+        for &key in older {
+            if !lost.contains(&key) && self.list_dead_values(key, &mut dead).is_none() {
+                lost.push(key);
             }
         }
-        let (count, mut keys) = (lost.len(), 0);
-        let removed = lost.into_iter().try_for_each(|key| {
-            if Some(&key) == order.last() {
-                self.rescue_recent_values(key);
+        let mut keys = 0;
+        let removed = order.iter().filter(|key| lost.contains(key)).try_for_each(|key| {
+            if Some(key) == order.last() {
+                self.rescue_recent_values(*key);
             }
-            keys += self.remove_segment(key)?;
+            keys += self.remove_segment(*key)?;
             Ok(())
         });
         let mut state = self.shared.state();
         state.counts.damaged += keys;
-        self.owed.extend(cancelled.into_iter().filter(|&hash| state.index.find(hash).is_none()));
+        self.owed.extend(dead.into_iter().filter(|&hash| !state.index.mark_as_replacement(hash)));
         drop(state);
         self.has_lost_segments = true;
         tracing::warn!(
             "{first_uri} was removed or cut short under the open store, which dropped {keys} values \
-             in {count} segments and goes on; keep cleaners away from its files"
+             in {} segments and goes on; keep cleaners away from its files",
+            lost.len()
         );
         removed.and_then(|()| self.persist())
     }
 
-    fn uri(&self, key: usize) -> String {
-        self.shared.site.segment_uri(self.shared.state().index.segments[key].object.number)
-    }
-
-    /// The keys of all of a segment's entries, if its journal can still be read through its handle.
-    fn changed_keys(&self, key: usize) -> Option<Vec<KeyHash>> {
+    /// Adds the keys that have a value in a segment's journal, and no longer lead to that segment.
+    fn list_dead_values(&self, key: usize, dead: &mut HashSet<KeyHash>) -> Option<()> {
         let state = self.shared.state();
         let Segment { object, journal, .. } = &state.index.segments[key];
         let (object, pages) = (Arc::clone(object), journal.pages_with(0));
         drop(state);
-        recover::changed_keys(&self.shared.site, self.shared.id, &object, pages)
+        let stored = recover::stored_keys(&self.shared.site, self.shared.id, &object, pages)?;
+        let index = &self.shared.state().index;
+        let is_dead =
+            |&hash: &KeyHash| index.find(hash).is_none_or(|at| at.segment as usize != key);
+        dead.extend(stored.into_iter().filter(is_dead));
+        Some(())
     }
 
     /// Keeps the values that were put after the head was last seen, as they may be newer than its loss.

@@ -69,8 +69,9 @@ pub(crate) struct Writer {
     slack_bytes: u64,
     /// The room that the head's first value needed.
     first_room_bytes: u64,
-    /// When the backend last listed the segments.
+    /// When the backend last listed the segments, and how long that took.
     listed_at: Instant,
+    listing_time: Duration,
     /// The head's number and the end of its values, when its file was last seen.
     seen_head: (u64, u64),
     /// The label still lists a segment whose file has been removed.
@@ -112,6 +113,7 @@ impl Writer {
             label,
             next_segment,
             listed_at: Instant::now(),
+            listing_time: Duration::ZERO,
             seen_head: head.unwrap_or_default(),
             has_lost_segments: false,
             displaced: None,

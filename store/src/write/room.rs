@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tutti::Result;
+use tutti::{ByteSize, Code, Result};
 
 use super::Writer;
 use super::budget::{self, SPARE_PAGES};
@@ -10,6 +10,7 @@ use crate::format::{BLOCK_BYTES, page};
 use crate::index::Segment;
 use crate::journal::Journal;
 use crate::site::Object;
+use crate::space::Filesystems;
 
 /// How long puts fail on a full disk before the store takes that as its capacity.
 const FULL_DISK_PATIENCE: Duration = Duration::from_secs(5);
@@ -30,6 +31,7 @@ impl Writer {
             let oldest = self.shared.state().index.order.front().copied();
             let cost = self.cost(wanted).saturating_add(self.cost(self.spare_bytes()));
             if let Some(oldest) = oldest.filter(|_| !self.has_room_for(cost)) {
+                self.check_drives_can_take(room, cost)?;
                 let hot = self.hot_values(oldest);
                 self.rescue(oldest, hot, wanted.saturating_sub(room), wanted);
                 self.evict()?;
@@ -39,6 +41,24 @@ impl Writer {
             }
         }
         Ok(())
+    }
+
+    /// Fails if the drives would still lack room for a large value once `cost` of the capacity was
+    /// free, so that nothing is evicted in vain.
+    fn check_drives_can_take(&self, room: u64, cost: u64) -> Result<()> {
+        let drives = (room > self.budget.usual_bytes).then_some(&self.shared.site.directories);
+        let Some(drives) = drives.and_then(|drives| Filesystems::of(drives)) else { return Ok(()) };
+        let freed = cost.saturating_sub(self.free_cost().unwrap_or(0));
+        let freed = freed.saturating_add(self.removal.cost());
+        if self.cost(room) <= drives.free_bytes.saturating_add(freed) {
+            return Ok(());
+        }
+        Err(Code::ResourceExhausted.error(format!(
+            "the drives have {} free, which is too little for a value of about {}; free some space, \
+             or lower the capacity to what they hold",
+            ByteSize(drives.free_bytes),
+            ByteSize(room)
+        )))
     }
 
     /// How much of the capacity stays free, so that hit values have somewhere to go when their

@@ -6,7 +6,6 @@ use std::time::Instant;
 use tutti::Result;
 
 use super::Writer;
-use super::losses::Scope;
 use crate::format::entry::{self, TOMBSTONE_BYTES};
 use crate::format::label::{Label, Listing};
 use crate::index::Segment;
@@ -104,7 +103,7 @@ impl Writer {
     /// Makes every change so far durable.
     pub(super) fn flush(&mut self) -> Result<()> {
         self.wait_for_writes();
-        let checked = self.check_files(Scope::Unflushed);
+        let checked = self.check_files(self.scope_of_flush());
         self.displaced.clone().map_or_else(|| checked.and(self.persist()), Err)
     }
 

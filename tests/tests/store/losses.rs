@@ -12,9 +12,13 @@ use crate::cache::{Cache, KIB, MIB, bytes, key};
 crate::tests! { fn();
     what_is_put_and_flushed_after_a_sweep_survives,
     a_store_outlives_one_of_its_drives_being_emptied,
+    a_store_outlives_all_its_erasure_coded_drives_being_emptied,
     drives_that_are_away_cost_no_value,
     losing_the_label_loses_no_value,
     losing_a_segment_loses_only_its_values_and_revives_none,
+    a_second_loss_revives_no_value,
+    gets_of_a_segment_that_was_cut_short_miss,
+    a_store_whose_directory_is_moved_goes_on_there,
     an_idle_store_notices,
     a_store_whose_directory_was_replaced_leaves_the_new_one_alone,
 }
@@ -77,6 +81,21 @@ fn a_store_outlives_one_of_its_drives_being_emptied() {
     }
 }
 
+fn a_store_outlives_all_its_erasure_coded_drives_being_emptied() {
+    let backend = Backend::erasure(2, 1, 8192);
+    let cache = open_large(&backend).unwrap();
+    cache.fill(0..10, VALUE_BYTES);
+    cache.flush().unwrap();
+    backend.drives.iter().for_each(|drive| empty(drive));
+    cache.flush().unwrap();
+    cache.fill(10..20, VALUE_BYTES);
+    cache.close().unwrap();
+    assert_eq!(
+        open_large(&backend).unwrap().hits(0..20, VALUE_BYTES),
+        (10..20).collect::<Vec<_>>()
+    );
+}
+
 fn drives_that_are_away_cost_no_value() {
     for (backend, count) in [(Backend::striped(3, 8192), 1), (Backend::erasure(2, 1, 8192), 2)] {
         open_large(&backend).unwrap().fill(0..10, VALUE_BYTES);
@@ -91,13 +110,21 @@ fn drives_that_are_away_cost_no_value() {
 }
 
 fn losing_the_label_loses_no_value() {
-    let losses: [fn(&Path) -> std::io::Result<()>; 3] =
-        [|path| fs::remove_file(path), |path| fs::write(path, ""), |path| fs::write(path, "x")];
+    let losses: [fn(&Path) -> std::io::Result<()>; 4] = [
+        |path| fs::remove_file(path),
+        |path| fs::write(path, ""),
+        |path| fs::write(path, "x"),
+        |path| fs::File::options().write(true).open(path)?.set_len(16 << 10),
+    ];
     for lose in losses {
         let backend = Backend::local("auto");
         let cache = open(&backend);
         cache.fill(0..3, VALUE_BYTES);
-        lose(&backend.drives[0].join("kv.label")).unwrap();
+        for _ in 0..2 {
+            lose(&backend.drives[0].join("kv.label")).unwrap();
+            cache.fill(0..1, VALUE_BYTES);
+            cache.flush().unwrap();
+        }
         cache.close().unwrap();
         assert_eq!(open(&backend).hits(0..3, VALUE_BYTES), [0, 1, 2]);
     }
@@ -120,20 +147,64 @@ fn wait_for_loss(cache: &Cache) {
 }
 
 fn losing_a_segment_loses_only_its_values_and_revives_none() {
-    // The entries of a file that has been emptied cannot be read, so the older segments go too.
-    for (is_emptied, left) in [(false, &[2, 3, 4][..]), (true, &[3, 4])] {
+    let left = [2, 3, 4];
+    for is_emptied in [false, true] {
         let backend = Backend::local("auto");
         let (cache, lost) = (history(&backend), segment(&backend, 4));
         let copy = fs::read(&lost).unwrap();
         if is_emptied { fs::write(&lost, "") } else { fs::remove_file(&lost) }.unwrap();
-        while cache.contains(&[key(0)]).unwrap() == [true] {
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
         cache.close().unwrap();
         assert_eq!(open(&backend).hits(0..5, VALUE_BYTES), left);
         fs::write(&lost, copy).unwrap();
         assert_eq!(open(&backend).hits(0..5, VALUE_BYTES), left);
     }
+}
+
+fn a_second_loss_revives_no_value() {
+    let newest = |backend: &Backend| {
+        (1..20).rev().map(|number| segment(backend, number)).find(|path| path.exists()).unwrap()
+    };
+    for is_deleted_first in [false, true] {
+        let backend = Backend::local("auto");
+        let cache = open(&backend);
+        cache.fill(0..2, VALUE_BYTES);
+        cache.flush().unwrap();
+        let tombstones = newest(&backend);
+        if is_deleted_first {
+            cache.delete(&[key(0)]).and_then(|_| cache.flush()).unwrap();
+        }
+        cache.set(&key(0), &bytes(9, VALUE_BYTES)).unwrap();
+        fs::remove_file(if is_deleted_first { tombstones } else { newest(&backend) }).unwrap();
+        cache.close().unwrap();
+        assert_eq!(open(&backend).fetch(&key(0)), Some(bytes(9, VALUE_BYTES)));
+        fs::remove_file(newest(&backend)).unwrap();
+        assert_eq!(open(&backend).fetch(&key(0)), None);
+    }
+}
+
+fn gets_of_a_segment_that_was_cut_short_miss() {
+    let backend = Backend::local("auto");
+    open(&backend).fill(0..10, 20 * KIB);
+    let reader =
+        Cache::open(&backend.start().into(), &Options::existing().read_only(true)).unwrap();
+    fs::write(segment(&backend, 1), "").unwrap();
+    let left = reader.hits(0..10, 20 * KIB);
+    assert!(left.len() < 8 && left.last() == Some(&9), "{left:?}");
+}
+
+fn a_store_whose_directory_is_moved_goes_on_there() {
+    let backend = Backend::local("auto");
+    let (first, moved) = (open(&backend), backend.drives[0].with_extension("old"));
+    fs::rename(&backend.drives[0], &moved)
+        .and_then(|()| fs::create_dir(&backend.drives[0]))
+        .unwrap();
+    first.fill(0..3, VALUE_BYTES);
+    first.flush().unwrap();
+    assert_eq!(open(&backend).hits(0..3, VALUE_BYTES), [0; 0]);
+    drop(first);
+    empty(&backend.drives[0]);
+    fs::rename(moved, &backend.drives[0]).unwrap();
+    assert_eq!(open(&backend).hits(0..3, VALUE_BYTES), [0, 1, 2]);
 }
 
 fn an_idle_store_notices() {

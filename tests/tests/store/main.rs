@@ -14,7 +14,6 @@ mod reopening;
 mod sharing;
 mod space;
 #[path = "../local_support/mod.rs"]
-#[allow(dead_code)]
 mod support;
 
 use std::process::ExitCode;

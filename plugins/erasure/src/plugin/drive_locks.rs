@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use tutti_drives::{Hold, LockTable, Place};
-use tutti_sdk::Result;
+use tutti_sdk::{Code, Result};
 
 use crate::disk::is_shortage;
 
@@ -16,7 +16,8 @@ use crate::disk::is_shortage;
 const PAST_THE_DATA: u64 = 1 << 62;
 
 pub(super) struct DriveLocks {
-    lock_file: LockTable,
+    /// `None` if it is missing from a read-only drive.
+    lock_file: Option<LockTable>,
     /// `None` until the drive has a catalog.
     catalog: Option<LockTable>,
     catalog_place: Place,
@@ -25,14 +26,19 @@ pub(super) struct DriveLocks {
 }
 
 impl DriveLocks {
-    pub(super) fn open(lock_file: Place, catalog_place: Place) -> Result<Self> {
-        let lock_file = LockTable::open(lock_file, true)?;
+    pub(super) fn open(lock_file: Place, catalog_place: Place, is_read_only: bool) -> Result<Self> {
+        let lock_file = match LockTable::open(lock_file, true) {
+            Err(error) if is_read_only && error.code() == Code::NotFound => None,
+            opened => Some(opened?),
+        };
         Ok(Self { lock_file, catalog: None, catalog_place, holds: HashMap::new() })
     }
 
     /// Whether `lock_file` still leads to the file that was opened.
     pub(super) fn is_at(&self, lock_file: &Place) -> bool {
-        self.lock_file.is_at(lock_file)
+        self.lock_file
+            .as_ref()
+            .map_or_else(|| lock_file.exists() == Ok(false), |open| open.is_at(lock_file))
     }
 
     /// Changes the hold on an object, unless another runtime is in the way.
@@ -45,7 +51,8 @@ impl DriveLocks {
                 opened => self.catalog = opened.ok(),
             }
         }
-        if !self.lock_file.set(object, hold)? {
+        let first = |hold| self.lock_file.as_ref().map_or(Ok(true), |open| open.set(object, hold));
+        if !first(hold)? {
             return Ok(false);
         }
         let second = self.catalog.as_ref().map(|table| table.set(object | PAST_THE_DATA, hold));
@@ -53,10 +60,7 @@ impl DriveLocks {
         match (second == Ok(true), hold) {
             (_, Hold::Free) => _ = self.holds.remove(&object),
             (true, _) => _ = self.holds.insert(object, hold),
-            (false, _) => {
-                self.lock_file
-                    .set(object, self.holds.get(&object).copied().unwrap_or(Hold::Free))?;
-            }
+            (false, _) => _ = first(self.holds.get(&object).copied().unwrap_or(Hold::Free))?,
         }
         second
     }

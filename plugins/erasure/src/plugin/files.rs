@@ -26,6 +26,8 @@ pub(super) type ShardFile = Arc<tutti_drives::File>;
 pub(super) struct Directories {
     slices: Vec<ResolverSlice>,
     attached: Mutex<Vec<Option<Arc<Folder>>>>,
+    /// What tells each drive's directory, as it was at the start, from any other at its path.
+    fingerprints: Vec<Option<String>>,
     files: Arc<Files>,
     io: Io,
 }
@@ -33,7 +35,8 @@ pub(super) struct Directories {
 impl Directories {
     pub(super) fn new(slices: Vec<ResolverSlice>) -> Result<Self> {
         let attached = Mutex::new(vec![None; slices.len()]);
-        Ok(Self { slices, attached, files: Files::new(), io: Io::on_threads()? })
+        let fingerprints = slices.iter().map(fingerprint).collect();
+        Ok(Self { slices, attached, fingerprints, files: Files::new(), io: Io::on_threads()? })
     }
 
     /// Removes world access from the set's files on each drive that is there.
@@ -62,6 +65,10 @@ impl Directories {
     }
 }
 
+fn fingerprint(slice: &ResolverSlice) -> Option<String> {
+    Directory::open(slice).and_then(|directory| directory.fingerprint()).ok()
+}
+
 impl Disk for Directories {
     type Drive = Folder;
     type File = ShardFile;
@@ -83,6 +90,11 @@ impl Disk for Directories {
         let new =
             || Arc::new(Folder { directory, files: self.files.clone(), locks: Mutex::default() });
         Ok(known.get_or_insert_with(new).clone())
+    }
+
+    fn has_its_first_directories(&self) -> bool {
+        let mut pairs = self.slices.iter().zip(&self.fingerprints);
+        pairs.all(|(slice, first)| first.is_some() && fingerprint(slice) == *first)
     }
 
     fn port(&self) -> Result<Batcher> {
@@ -185,7 +197,11 @@ impl Drive for Folder {
             // The drive may have been away at the start.
             self.tighten();
             let catalog = self.place(CATALOG, Part::Data)?;
-            *locks = Some(DriveLocks::open(self.directory.place(LOCKS)?, catalog)?);
+            *locks = Some(DriveLocks::open(
+                self.directory.place(LOCKS)?,
+                catalog,
+                self.directory.is_read_only(),
+            )?);
         }
         locks.as_mut().expect("it was just set").set(object, hold)
     }

@@ -58,7 +58,7 @@ struct Step<'a, D: Disk> {
 impl<D: Disk> Set<D> {
     pub(crate) fn health(&self) -> Result<Health> {
         let census = Census::take(&self.array)?;
-        let members = census.members(self.id)?;
+        let members = census.members(self.id())?;
         let (mut health, mut lacks) = (Health::default(), vec![0; members.drives.len()]);
         let catalog = self.array.work(|workspace| Survey::take(&members, CATALOG, workspace))?;
         let lost = self.catalog(Hold::Shared, |catalog| Ok(catalog.scrub_note().lost))?;
@@ -76,7 +76,7 @@ impl<D: Disk> Set<D> {
                 Err(error) => health.failed_objects.add(format!("{name}: {error}")),
             }
         })?;
-        for (index, verdict) in census.verdicts(self.id).into_iter().enumerate() {
+        for (index, verdict) in census.verdicts(self.id()).into_iter().enumerate() {
             let behind = match (lacks[index], catalog.lacking.contains(&index)) {
                 (0, false) => None,
                 (0, true) => Some("the catalog of names".to_owned()),
@@ -92,7 +92,7 @@ impl<D: Disk> Set<D> {
 
     /// The names of the drives that cannot be used, each with the cause and the remedy.
     pub(crate) fn absentees(&self) -> Result<Vec<(String, String)>> {
-        let verdicts = Census::take(&self.array)?.verdicts(self.id).into_iter().enumerate();
+        let verdicts = Census::take(&self.array)?.verdicts(self.id()).into_iter().enumerate();
         Ok(verdicts
             .filter_map(|(index, one)| Some((self.array.disk.name(index), one.err()?)))
             .collect())
@@ -112,7 +112,7 @@ impl<D: Disk> Set<D> {
 
     pub(crate) fn replace(&self, drives: &[usize]) -> Result<()> {
         let _turn = self.names.lock();
-        labelling::replace(&self.array, self.id, drives)
+        labelling::replace(&self.array, self.id(), drives)
     }
 
     /// Does one step of a scrub or a rebuild, which verifies at most `leaves_max` leaves' rows.

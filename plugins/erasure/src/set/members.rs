@@ -66,6 +66,11 @@ impl<D: Disk> Census<D> {
         })
     }
 
+    /// Whether every drive is there, and none has a label.
+    pub(super) fn is_blank(&self) -> bool {
+        self.seen.iter().all(|seen| matches!(seen, Seen::Unlabelled(_)))
+    }
+
     /// Of the sets that have been completed, the one with the most drives here.
     pub(super) fn set(&self) -> Option<u64> {
         let sets = self.labels().filter(|(.., label)| label.complete).map(|(.., label)| label.set);

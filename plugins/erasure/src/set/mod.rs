@@ -7,7 +7,7 @@ mod members;
 mod seats;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use catalog::{Catalog, Names, Record};
 use members::Census;
@@ -26,7 +26,8 @@ const NAME_BYTES_MAX: usize = 4096;
 /// A seat's lock is taken before the catalog's, never after.
 pub(crate) struct Set<D: Disk> {
     pub(crate) array: Arc<Array<D>>,
-    id: u64,
+    /// It changes only if every drive has been emptied.
+    id: AtomicU64,
     /// Whoever holds this has the runtime's turn at the catalog.
     names: Mutex<Names>,
     seats: Seats<D>,
@@ -36,7 +37,7 @@ pub(crate) struct Set<D: Disk> {
 impl<D: Disk> Set<D> {
     pub(crate) fn start(array: Array<D>) -> Result<Arc<Self>> {
         let array = Arc::new(array);
-        let id = labelling::start(&array)?;
+        let id = labelling::start(&array)?.into();
         let (names, swept) = Default::default();
         Ok(Arc::new(Self { array, id, names, seats: Seats::new(), swept }))
     }
@@ -48,11 +49,24 @@ impl<D: Disk> Set<D> {
         job: impl FnOnce(&mut Catalog<'_, D>) -> Result<T>,
     ) -> Result<T> {
         let mut names = self.names.lock();
-        let members = Census::take(&self.array)?.members(self.id)?;
+        let mut census = Census::take(&self.array)?;
+        if census.is_blank()
+            && self.array.disk.has_its_first_directories()
+            && let Ok(id) = labelling::start(&self.array)
+        {
+            tracing::warn!("every drive was emptied while in use, so a new set starts on them");
+            self.id.store(id, Relaxed);
+            (*names, census) = (Names::default(), Census::take(&self.array)?);
+        }
+        let members = census.members(self.id())?;
         self.array.work(|workspace| {
             let catalog = Catalog::open(members, hold, &mut names, workspace);
-            job(&mut catalog.map_err(|error| error.context("the catalog of names"))?)
+            job(&mut catalog.map_err(in_catalog)?)
         })
+    }
+
+    fn id(&self) -> u64 {
+        self.id.load(Relaxed)
     }
 
     fn find(&self, name: &str) -> Result<(Members<D>, Option<u64>)> {
@@ -185,6 +199,18 @@ fn check_name(name: &str) -> Result<()> {
         return Ok(());
     };
     Err(Code::InvalidArgument.error(fault))
+}
+
+fn in_catalog(error: Error) -> Error {
+    let error = error.context("the catalog of names");
+    match error.code() {
+        Code::DataLoss => Code::DataLoss.error(format!(
+            "{}; if its files were deleted, remove the `erasure` folder of every drive to start an \
+             empty set",
+            error.message()
+        )),
+        _ => error,
+    }
 }
 
 fn not_found() -> Error {

@@ -123,7 +123,7 @@ impl<D: Disk> Set<D> {
 
     /// A creator keeps its lock until the object has a name, so look for one after locking.
     fn delete(&self, id: u64) -> Result<()> {
-        let members = super::Census::take(&self.array)?.members(self.id)?;
+        let members = super::Census::take(&self.array)?.members(self.id())?;
         let _locks = Locks::take(&members, id, Hold::Exclusive, Patience::NONE)?;
         if !self.is_named(id)? {
             for drive in members.drives.iter().flatten() {
