@@ -75,7 +75,7 @@ fn a_bad_entry_is_named_by_its_path() {
         ("accel_id: 0", "accel_id: 2147483648", "accelerators[1].accel_id: "),
         ("accel_id: 0", "id: 0", "accelerators[1]: "),
         ("view_root: v0", "view_root: ''", "accelerators[1].view_root: "),
-        ("view_root: v0", "view_root: ~/v0", "accelerators[1].view_root: `~`"),
+        ("view_root: v0", "view_root: $HOME/v0", "accelerators[1].view_root: `$`"),
         ("view_root: v0", "view_root: /v1/", "accelerators[1].view_root: /v1 is also"),
         ("m2/", "/v1", "nvmes[1].backing_mount_path: /v1 is also accelerators[0].view_root"),
         ("/v1", "/m7/v1", "lease.state_file: /m7/v1/.tutti-leases is on one of the drives"),
