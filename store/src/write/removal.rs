@@ -14,12 +14,14 @@ pub(super) struct Removal {
     shared: Arc<Shared>,
     /// The number and the cost of a segment that has left the index, and may be on the drives.
     doomed: Option<(u64, u64)>,
+    /// The doomed segment, until its removal has started.
+    waiting: Option<Arc<Object>>,
     thread: Option<JoinHandle<Result<()>>>,
 }
 
 impl Removal {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, doomed: None, thread: None }
+        Self { shared, doomed: None, waiting: None, thread: None }
     }
 
     /// What [`finish`](Self::finish) will give back.
@@ -27,9 +29,15 @@ impl Removal {
         self.doomed.map_or(0, |(_, cost)| cost)
     }
 
-    /// Removes `object` once nothing reads it. The last removal must have finished.
-    pub(super) fn start(&mut self, object: Arc<Object>) {
+    /// Takes the segment that goes next. The last removal must have finished.
+    pub(super) fn doom(&mut self, object: Arc<Object>) {
         self.doomed = Some((object.number, self.shared.site.space.cost(object.bytes)));
+        self.waiting = Some(object);
+    }
+
+    /// Removes the doomed segment in the background, once nothing reads it.
+    pub(super) fn start(&mut self) {
+        let Some(object) = self.waiting.take() else { return };
         let shared = self.shared.clone();
         let remove = move || {
             drop(shared.wait_until(|_| Arc::strong_count(&object) == 1));
@@ -45,6 +53,7 @@ impl Removal {
     /// Returns once the segment is gone. After a failure, the next call tries again.
     pub(super) fn finish(&mut self) -> Result<()> {
         let Some((number, cost)) = self.doomed else { return Ok(()) };
+        self.start();
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
         ended.unwrap_or_else(|| self.shared.site.remove_segment(number))?;
         let counts = &mut self.shared.state().counts;

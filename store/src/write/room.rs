@@ -25,6 +25,13 @@ impl Writer {
 
     /// Returns once the head has room for a value.
     pub(super) fn make_room(&mut self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
+        let made = self.replace_head(value_bytes, entry_bytes);
+        // A removal syncs the directory, so a segment that was created during one would wait for it.
+        self.removal.start();
+        made
+    }
+
+    fn replace_head(&mut self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
         let room = budget::room(value_bytes, entry_bytes);
         while !self.head_fits(value_bytes, entry_bytes) {
             let wanted = self.budget.segment_bytes(room, self.slack_bytes(), self.first_room_bytes);
@@ -161,7 +168,7 @@ impl Writer {
         index.order.front().is_some_and(|&oldest| is_lasting || is_empty(&index.segments[oldest]))
     }
 
-    /// Starts removing the oldest segment, and says whether there was one.
+    /// Dooms the oldest segment, and says whether there was one.
     pub(super) fn evict(&mut self) -> Result<bool> {
         let Some(oldest) = self.shared.state().index.order.front().copied() else {
             return self.removal.finish().map(|()| false);
@@ -171,7 +178,7 @@ impl Writer {
         Ok(true)
     }
 
-    /// Starts removing a segment, and gives the number of keys that went with it.
+    /// Takes a segment out of the index and dooms it. Gives the number of keys that went with it.
     pub(super) fn remove_segment(&mut self, key: usize) -> Result<u64> {
         self.removal.finish()?;
         let mut state = self.shared.wait_until(|state| {
@@ -181,7 +188,7 @@ impl Writer {
         let segment = state.index.remove_segment(key);
         drop(state);
         let keys = segment.keys() as u64;
-        self.removal.start(segment.object);
+        self.removal.doom(segment.object);
         Ok(keys)
     }
 }
