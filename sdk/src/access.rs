@@ -39,7 +39,7 @@ pub struct Access {
 
 impl Access {
     /// What the directory with this metadata passes on.
-    pub fn of(directory: &Metadata) -> Self {
+    fn of(directory: &Metadata) -> Self {
         Self::of_mode(directory.mode(), directory.gid())
     }
 

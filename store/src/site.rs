@@ -86,8 +86,8 @@ impl Site {
 
     /// Takes the world's access from those of the store's files that are plain files in its
     /// directories. Backends that keep objects in folders of their own do that themselves.
-    pub(crate) fn tighten_modes(&self, name: &str) -> Result<()> {
-        let segments = self.segments()?.into_keys().map(|number| self.segment_uri(number));
+    pub(crate) fn tighten_modes(&self, name: &str, segments: &[u64]) {
+        let segments = segments.iter().copied().map(|number| self.segment_uri(number));
         let uris = segments.chain([self.label_uri(), format!("{}.lock", self.stem)]);
         let files: Vec<_> = uris.map(|uri| uri.replacen(&self.stem, name, 1)).collect();
         for directory in &self.directories {
@@ -103,7 +103,6 @@ impl Site {
                 );
             }
         }
-        Ok(())
     }
 
     /// The next value of a stored counter. One that wrapped would put new changes before old ones.

@@ -1,6 +1,7 @@
 //! What a store reports about itself.
 
 use std::fmt::Write;
+use std::io;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use serde::Serialize;
@@ -8,13 +9,22 @@ use serde::Serialize;
 macro_rules! statistics {
     ($($kind:ident $name:ident: $help:literal,)+) => {
         /// A store's state, and its counts since it was opened.
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, BorshSerialize, BorshDeserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
         #[non_exhaustive]
         pub struct Statistics {
             $(#[doc = $help] pub $name: u64,)+
         }
 
         impl Statistics {
+            /// Its form on the store's socket, which is no part of this type's interface.
+            pub(crate) fn encode(&self, to: &mut impl io::Write) -> io::Result<()> {
+                BorshSerialize::serialize(&[$(self.$name),+], to)
+            }
+
+            pub(crate) fn decode(from: &mut impl io::Read) -> io::Result<Self> {
+                Ok(Self { $($name: u64::deserialize_reader(from)?,)+ })
+            }
+
             /// The kind, name, meaning and value of each.
             fn metrics(&self) -> impl Iterator<Item = (&str, &str, &str, u64)> {
                 [$((stringify!($kind), stringify!($name), $help, self.$name),)+].into_iter()

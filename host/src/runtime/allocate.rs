@@ -68,11 +68,8 @@ impl StorageRuntime {
         kind: MemoryKind,
         owner: impl Send + 'static,
     ) -> Result<Memory> {
-        let core = self.core()?;
-        let mut region = core.foreign_region(address as usize, length, kind, Box::new(owner))?;
-        region.may_pin = false;
-        // SAFETY: the caller makes the same promise.
-        Ok(unsafe { core.memory(region) })
+        // SAFETY: the caller makes the same promise, and nothing will be pinned.
+        unsafe { self.core()?.register(address as usize, length, kind, Box::new(owner), false) }
     }
 
     /// As [`register_raw`](Self::register_raw), but backends may keep the pages pinned, as they do
@@ -89,10 +86,8 @@ impl StorageRuntime {
         kind: MemoryKind,
         owner: impl Send + 'static,
     ) -> Result<Memory> {
-        let core = self.core()?;
-        let region = core.foreign_region(address as usize, length, kind, Box::new(owner))?;
-        // SAFETY: the caller makes the same promise.
-        Ok(unsafe { core.memory(region) })
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.core()?.register(address as usize, length, kind, Box::new(owner), true) }
     }
 
     /// Makes a CUDA stream on this runtime's GPU. It does not synchronize with the default stream.
@@ -122,14 +117,17 @@ impl Core {
         Ok(())
     }
 
-    /// Checks a range that the caller allocated.
-    fn foreign_region(
+    /// # Safety
+    ///
+    /// As for [`StorageRuntime::register_raw`] or, if it `may_pin`, `register_raw_pinned`.
+    unsafe fn register(
         &self,
         address: usize,
         length: usize,
         kind: MemoryKind,
         owner: Box<dyn Send>,
-    ) -> Result<Region> {
+        may_pin: bool,
+    ) -> Result<Memory> {
         self.check_new_memory(length)?;
         if address == 0 || address.checked_add(length).is_none() {
             return Err(Code::InvalidArgument.error(format!(
@@ -139,7 +137,10 @@ impl Core {
         if kind.needs_stream() || self.gpu.get().is_some() {
             self.device()?.check_pointer(address, length, kind)?;
         }
-        Ok(Region::new(&self.shared, address, length, kind, owner))
+        let mut region = Region::new(&self.shared, address, length, kind, owner);
+        region.may_pin = may_pin;
+        // SAFETY: the caller vouches for the range.
+        Ok(unsafe { self.memory(region) })
     }
 
     fn device(&self) -> Result<&Arc<Device>> {

@@ -84,6 +84,7 @@ impl StorageRuntime {
 
     /// Like [`submit`](Self::submit), but a small batch first runs on the calling thread for up to
     /// `patience`. It is as quick as [`run`](Self::run), for a caller that must be able to give up.
+    #[doc(hidden)]
     pub fn submit_inline(&self, requests: &[Request<'_>], patience: Duration) -> Result<Batch> {
         let core = self.core()?;
         let admission = core.admit(requests, Route::Host)?;

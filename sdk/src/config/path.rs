@@ -53,14 +53,11 @@ pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
         let name = ancestor.file_name().unwrap_or_default().as_bytes();
         let (is_first, is_last) = (bytes(ancestor) == name, depth == 0);
         let fault = match name {
-            [b'$', ..] if !bytes(&directory).starts_with(b"./") => return Err(unexpanded(typed)),
+            _ if has_variable(name) && !bytes(&directory).starts_with(b"./") => {
+                return Err(unexpanded(typed));
+            }
             [mark @ (b'[' | b'"' | b'\''), ..] if is_first => {
                 format!("starts with `{}`", char::from(*mark))
-            }
-            _ if name.windows(2).any(starts_a_variable)
-                && !bytes(&directory).starts_with(b"./") =>
-            {
-                return Err(unexpanded(typed));
             }
             _ if name.iter().any(|byte| b"*?".contains(byte)) || ends_in_a_range(name) => {
                 "has a shell's pattern, which is not expanded".into()
@@ -106,8 +103,9 @@ fn decode_file_uri(rest: &[u8]) -> Result<PathBuf, String> {
     Ok(path(&percent_decode(encoded).collect::<Vec<_>>()).into())
 }
 
-fn starts_a_variable(pair: &[u8]) -> bool {
-    matches!(pair, [b'$', b'{' | b'(' | b'_' | b'A'..=b'Z'])
+fn has_variable(name: &[u8]) -> bool {
+    let starts_one = |pair: &[u8]| matches!(pair, [b'$', b'{' | b'(' | b'_' | b'A'..=b'Z']);
+    name.starts_with(b"$") || name.windows(2).any(starts_one)
 }
 
 /// Whether `name` ends in digits or a range in brackets or braces, as `nvme[01]` and `nvme{0..3}` do.

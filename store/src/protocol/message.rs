@@ -55,8 +55,14 @@ pub(crate) enum Reply {
     Present(Vec<bool>),
     Located(Located),
     Reserved(Reserved),
-    Statistics(Statistics),
-    Failed { code: u32, message: String },
+    Statistics(
+        #[borsh(serialize_with = "Statistics::encode", deserialize_with = "Statistics::decode")]
+        Statistics,
+    ),
+    Failed {
+        code: u32,
+        message: String,
+    },
 }
 
 #[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]

@@ -44,6 +44,7 @@ impl Store {
             // A process that was attached to the last owner may still write where it had reserved.
             head.data_end = head.object.bytes;
         }
+        let numbers: Vec<_> = index.segments.iter().map(|(_, it)| it.object.number).collect();
         let sizes = index.segments.iter().map(|(_, segment)| segment.object.bytes);
         let costs = sizes.chain([LABEL_BYTES]).map(|bytes| site.space.cost(bytes));
         let used_bytes = costs.fold(0, u64::saturating_add);
@@ -60,7 +61,7 @@ impl Store {
         let (site, lock) = (&shared.site, Arc::new(Mutex::new(lock)));
         let writer = (!is_read_only).then(|| {
             useless.into_iter().try_for_each(|number| site.remove_segment(number))?;
-            site.tighten_modes(&options.name)?;
+            site.tighten_modes(&options.name, &numbers);
             let (files, opened) = ((lock.clone(), label), (salt, known_bytes));
             let writer = Writer::new(shared.clone(), budget.clone(), files, next_segment, opened)?;
             warn_of_capacity(&shared, known_bytes.is_some(), drives);

@@ -15,7 +15,7 @@ pub(super) const SPARE_PAGES: u32 = 1;
 
 #[derive(Clone)]
 pub(crate) struct Budget {
-    pub(crate) capacity_bytes: u64,
+    pub(super) capacity_bytes: u64,
     space: Space,
     /// The size of a segment of small values.
     pub(super) usual_bytes: u64,
