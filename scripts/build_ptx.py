@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [
     "host/src/gpu/ring/kernel.cu",
-    "kernels/src/kernels.cu",
+    "host/conformance/kernels/src/kernels.cu",
     "plugins/erasure/codec/src/cuda/kernel.cu",
 ]
 OPTIONS = [b"--gpu-architecture=compute_75", b"--std=c++17"]

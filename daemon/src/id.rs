@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
-use tutti_drives::random;
+use tutti_os::random;
 use tutti_sdk::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -21,7 +21,6 @@
 //! ```
 
 mod assembly;
-mod fork;
 mod gpu;
 mod io;
 mod memory;

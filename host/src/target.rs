@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::{RawResolved, TargetBox};
 
-use crate::fork::Local;
 use crate::gpu::{Pin, PinUse, Pins};
 use crate::io::Backend;
 use crate::runtime::shared::{Live, answer};
 use crate::{Capability, Code, Result};
+use tutti_os::fork::ProcessLocal;
 
 /// Set in `Object::users` while a resize runs.
 const RESIZING: u64 = 1 << 63;
@@ -21,7 +21,7 @@ const RESIZING: u64 = 1 << 63;
 /// It closes when the last clone is dropped and the last request on it has ended, or when its
 /// runtime stops; after that its methods give [`Code::NotFound`].
 #[derive(Clone)]
-pub struct Target(Local<Arc<Object>>);
+pub struct Target(ProcessLocal<Arc<Object>>);
 
 pub(crate) struct Object {
     pub(crate) backend: Arc<Backend>,
@@ -49,7 +49,7 @@ impl Target {
         resolved: RawResolved,
     ) -> Result<Self> {
         let raw = answer(backend.parts(live).datapath.open(resolved.payload))?;
-        Ok(Self(Local::new(Arc::new(Object {
+        Ok(Self(ProcessLocal::new(Arc::new(Object {
             backend: backend.clone(),
             token: raw.token(),
             uri: uri.into(),

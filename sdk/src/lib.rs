@@ -27,8 +27,6 @@ compile_error!("Tutti runs on 64-bit Linux only");
 
 #[doc(hidden)]
 pub mod abi;
-#[doc(hidden)]
-pub mod access;
 mod buffer;
 mod capability;
 pub mod config;
@@ -36,8 +34,6 @@ mod contract;
 mod datapath;
 mod device;
 mod error;
-#[doc(hidden)]
-pub mod fork;
 mod maintenance;
 mod parcel;
 mod plugin;

@@ -1,4 +1,4 @@
-//! For `fuzz/targets/store.rs`: a store's objects, with any contents under valid checksums.
+//! For `tests/fuzz/targets/store.rs`: a store's objects, with any contents under valid checksums.
 
 use crate::format::entry::{self, Part};
 use crate::format::label::{Label, Listing};

@@ -16,8 +16,8 @@ use std::{process, thread};
 
 use siphasher::sip::SipHasher13;
 use tutti::{Code, Error, Result};
-use tutti_sdk::access::{Access, NEW_FILE_MODE};
-use tutti_sdk::fork::PrivateFd;
+use tutti_os::access::{Access, NEW_FILE_MODE};
+use tutti_os::fork::PrivateFd;
 
 use crate::format::StoreId;
 use crate::shared::lock;

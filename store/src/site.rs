@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tutti::{BackendInfo, Capability, Code, Request, Result, StorageRuntime, Target};
-use tutti_sdk::access::Access;
+use tutti_os::access::Access;
 
 use crate::space::Space;
 use crate::{Options, Span};

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Dev, FileType, StatxFlags, makedev, statvfs, statx};
 use serde::Serialize;
 use tutti::{ByteSize, Code, Error, Result};
-use tutti_drives::sysfs;
+use tutti_os::sysfs;
 
 /// A directory that holds objects and what is under it, or a raw device.
 #[derive(Clone, Serialize)]

@@ -226,7 +226,7 @@ impl Reader<'_> {
             return Ok(Source::Directory { create: entry.create.unwrap_or(false) });
         };
         let at = format!("{place}.pci_addr");
-        let Some(address) = tutti_drives::sysfs::pci_address(text.trim()) else {
+        let Some(address) = tutti_os::sysfs::pci_address(text.trim()) else {
             let remedy = "write it as `lspci -D` does, such as `0000:3b:00.0`";
             return invalid(at, format!("`{text}` is not a PCI address; {remedy}"));
         };

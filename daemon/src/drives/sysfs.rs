@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dev, FileType};
-pub(super) use tutti_drives::sysfs::spell;
-use tutti_drives::sysfs::{self, children, number, parse, read};
+pub(super) use tutti_os::sysfs::spell;
+use tutti_os::sysfs::{self, children, number, parse, read};
 
 use super::Machine;
 

@@ -13,9 +13,9 @@ use super::cuda::{Device, Kernel};
 use super::list::List;
 use super::ring::{self, BLOCKS_MAX, Block, Board, Event, Owner, Station, Work};
 use super::{Gpu, Stream};
-use crate::fork::Local;
 use crate::io::{Admission, Backend, Holds, Op, Report};
 use crate::{Code, Error, Memory, Outcome, Result, Target};
+use tutti_os::fork::ProcessLocal;
 
 const OUTCOMES_KEPT: usize = 1024;
 
@@ -24,7 +24,7 @@ const OUTCOMES_KEPT: usize = 1024;
 /// Until it is dropped, its memory and targets count as in use. Dropping it waits for nothing.
 /// Launches on streams still run, and then it closes: replays of a graph move nothing from there
 /// on, and have [`Code::NotReady`] as their statuses.
-pub struct Prepared(Local<Inner>);
+pub struct Prepared(ProcessLocal<Inner>);
 
 struct Inner {
     device: Arc<Device>,
@@ -99,7 +99,7 @@ impl Gpu {
             Keeper { source: Some(source), holds: Some(holds), backends, log: log.clone() };
         let station = self.open(Station::prepared(board, Arc::new(keeper)));
         let (device, events) = (self.device.clone(), self.events.clone());
-        Prepared(Local::new(Inner { device, parts, log, station, events }))
+        Prepared(ProcessLocal::new(Inner { device, parts, log, station, events }))
     }
 }
 

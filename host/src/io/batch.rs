@@ -7,9 +7,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::{BatchState, EventFd, Outcome, Report};
-use crate::fork::Local;
 use crate::gpu::Board;
 use crate::{Code, Result};
+use tutti_os::fork::ProcessLocal;
 
 /// Submitted requests. Block on it, poll it, `.await` it on any executor, or have it signal an
 /// [`EventFd`].
@@ -19,12 +19,12 @@ use crate::{Code, Result};
 #[must_use = "requests may fail; wait for the outcome"]
 pub struct Batch {
     requests: usize,
-    inner: Local<(Arc<BatchState>, Option<Arc<Board>>)>,
+    inner: ProcessLocal<(Arc<BatchState>, Option<Arc<Board>>)>,
 }
 
 impl Batch {
     pub(crate) fn new(requests: usize, state: Arc<BatchState>, board: Option<Arc<Board>>) -> Self {
-        Self { requests, inner: Local::new((state, board)) }
+        Self { requests, inner: ProcessLocal::new((state, board)) }
     }
 
     /// Blocks until every request has ended.

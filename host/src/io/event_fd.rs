@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::fork::Local;
 use crate::{Error, Result};
+use tutti_os::fork::ProcessLocal;
 
 /// A non-blocking eventfd that is readable once a batch given to
 /// [`Batch::notify`](crate::Batch::notify) has ended. One serves any number of batches.
 #[derive(Clone)]
-pub struct EventFd(Local<Arc<OwnedFd>>);
+pub struct EventFd(ProcessLocal<Arc<OwnedFd>>);
 
 impl EventFd {
     /// Makes one, with a count of 0.
     pub fn new() -> Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|errno| Error::io("cannot make an eventfd", &errno.into()))?;
-        Ok(Self(Local::new(Arc::new(fd))))
+        Ok(Self(ProcessLocal::new(Arc::new(fd))))
     }
 
     /// How many batches have ended since the last call. Never blocks.

@@ -9,11 +9,11 @@ use super::admission::check;
 use super::driver::Driver;
 use super::scheduler::Lease;
 use super::{Backend, Request, Route};
-use crate::fork::Local;
 use crate::memory::{Loan, Purpose};
 use crate::runtime::gate::Pass;
 use crate::target::Use;
 use crate::{Code, Result, StorageRuntime};
+use tutti_os::fork::ProcessLocal;
 
 const REQUESTS_IN_FLIGHT_MAX: usize = 4096;
 
@@ -23,7 +23,7 @@ const REQUESTS_IN_FLIGHT_MAX: usize = 4096;
 /// Requests start and end only inside [`poll`](Self::poll). Dropping the queue runs those that
 /// remain and discards their results.
 pub struct Queue<'runtime> {
-    inner: Local<Inner>,
+    inner: ProcessLocal<Inner>,
     /// The kernel completes a command on the thread that issued it, so this is not `Send`.
     runtime: PhantomData<*const &'runtime StorageRuntime>,
 }
@@ -50,7 +50,7 @@ impl Queue<'_> {
     pub(crate) fn new(pass: Pass, backend: &Arc<Backend>) -> Result<Self> {
         let inner =
             Inner { driver: Driver::default(), lease: backend.lease_to_keep()?, _pass: pass };
-        Ok(Self { inner: Local::new(inner), runtime: PhantomData })
+        Ok(Self { inner: ProcessLocal::new(inner), runtime: PhantomData })
     }
 
     /// Checks a request and adds it. With 4096 in flight, gives [`Code::Busy`].

@@ -13,9 +13,9 @@ pub(crate) use claim::{Claim, Loan, Purpose};
 pub(crate) use pages::Pages;
 pub(crate) use region::Region;
 
-use crate::fork::Local;
 use crate::gpu::Device;
 use crate::{Code, Result};
+use tutti_os::fork::ProcessLocal;
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +42,7 @@ impl MemoryKind {
 /// Any number of requests, from any threads, may use it at once. While they do, views that could
 /// race with them are refused with [`Code::Busy`]; [`split_off`](Self::split_off) makes ranges that
 /// are lent independently. It may be dropped at any time: the bytes stay until their I/O has ended.
-pub struct Memory(Local<Inner>);
+pub struct Memory(ProcessLocal<Inner>);
 
 struct Inner {
     claim: Arc<Claim>,
@@ -53,7 +53,7 @@ struct Inner {
 /// The bytes of a [`Memory`]. While it exists, reads into that memory are refused.
 pub struct View<'a> {
     bytes: &'a [u8],
-    _loan: Local<Loan>,
+    _loan: ProcessLocal<Loan>,
 }
 
 #[allow(clippy::len_without_is_empty, reason = "memory is never empty")]
@@ -64,7 +64,10 @@ impl Memory {
     /// memory unless `device` is set.
     pub(crate) unsafe fn new(region: Region, device: Option<Arc<Device>>) -> Self {
         let (address, length) = (region.address, region.length);
-        Self(Local::new(Inner { claim: Claim::new(Arc::new(region), address, length), device }))
+        Self(ProcessLocal::new(Inner {
+            claim: Claim::new(Arc::new(region), address, length),
+            device,
+        }))
     }
 
     pub(crate) fn claim(&self) -> Result<&Arc<Claim>> {
@@ -101,13 +104,13 @@ impl Memory {
         }
         let rest = Claim::new(region.clone(), address + at, length - at);
         inner.claim = Claim::new(region.clone(), address, at);
-        Ok(Self(Local::new(Inner { claim: rest, device: inner.device.clone() })))
+        Ok(Self(ProcessLocal::new(Inner { claim: rest, device: inner.device.clone() })))
     }
 
     /// The bytes, unless a read is filling them or they are in device memory.
     pub fn bytes(&self) -> Result<View<'_>> {
         let claim = self.0.get()?.addressable()?;
-        let loan = Local::new(Loan::new(claim, Purpose::View)?);
+        let loan = ProcessLocal::new(Loan::new(claim, Purpose::View)?);
         // SAFETY: the range is mapped while `self` lives. The loan keeps reads from filling it, and
         // the borrow of `self` keeps `bytes_mut` away.
         let bytes = unsafe { std::slice::from_raw_parts(self.as_ptr(), claim.length) };

@@ -22,10 +22,10 @@ pub use statistics::{BackendInfo, Statistics};
 pub use submit::Submission;
 
 use crate::assembly::Assembly;
-use crate::fork::Local;
 use crate::gpu::{Device, Gpu, Pins};
 use crate::io::Backend;
 use crate::{Code, EffectiveSpec, Profile, ResourceInfo, Result, Spec, threads};
+use tutti_os::fork::ProcessLocal;
 
 /// How long dropping a runtime waits for I/O before leaving the rest to a background thread.
 const DROP_PATIENCE: Duration = Duration::from_secs(10);
@@ -35,7 +35,7 @@ const DROP_PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// Every method may be called from any thread. In a forked child they fail, and the drop does
 /// nothing. Dropping shuts it down; call [`shutdown`](Self::shutdown) to see errors.
-pub struct StorageRuntime(Local<Arc<Core>>);
+pub struct StorageRuntime(ProcessLocal<Arc<Core>>);
 
 /// Where a runtime is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ impl StorageRuntime {
             core.stop_quietly(Duration::MAX);
             return Err(error);
         }
-        Ok(Self(Local::new(Arc::new(core))))
+        Ok(Self(ProcessLocal::new(Arc::new(core))))
     }
 
     /// Gives the runtime a GPU, as the CUDA profile does from the start. It is for libraries that

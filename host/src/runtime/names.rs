@@ -1,7 +1,6 @@
 //! Operations on URIs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{num::NonZero, thread};
 
 use serde::Serialize;
@@ -39,26 +38,8 @@ impl StorageRuntime {
 
     /// Opens many objects in parallel. The results are independent, and in the order of `uris`.
     pub fn open_batch<S: AsRef<str> + Sync>(&self, uris: &[S]) -> Vec<Result<Target>> {
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-            let mine = indices.map_while(|index| Some((index, uris.get(index)?)));
-            mine.map(|(index, uri)| (index, self.open(uri.as_ref()))).collect::<Vec<_>>()
-        };
-        let mut opened = thread::scope(|scope| {
-            // If a thread cannot start, the others do its part.
-            let helpers: Vec<_> = (1..open_threads(uris.len()))
-                .map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
-                .collect();
-            let mut opened = work();
-            for helper in helpers {
-                opened
-                    .extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            }
-            opened
-        });
-        opened.sort_by_key(|&(index, _)| index);
-        opened.into_iter().map(|(_, target)| target).collect()
+        let open = |index: usize| self.open(uris[index].as_ref());
+        tutti_os::parallel::map(uris.len(), open_threads(uris.len()), open)
     }
 
     /// Creates and opens an object of `size` zero bytes. [`Target::flush`] makes it durable.

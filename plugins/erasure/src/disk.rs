@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-pub(crate) use tutti_drives::{Hold, Pages};
+pub(crate) use tutti_drives::{LockMode, Pages};
 use tutti_sdk::{Code, Direction, Error, Result};
 
 /// The two files of a shard.
@@ -75,7 +75,7 @@ pub(crate) trait Drive: Send + Sync + 'static {
     fn set_label(&self, label: &[u8]) -> Result<()>;
 
     /// Changes this runtime's hold on an object, unless another runtime is in the way.
-    fn lock(&self, object: u64, hold: Hold) -> Result<bool>;
+    fn lock(&self, object: u64, hold: LockMode) -> Result<bool>;
 
     fn open(&self, object: u64, part: Part) -> Result<Self::File>;
 

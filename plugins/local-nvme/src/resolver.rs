@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_drives::{Directory, File, Files, Place, ResolverView};
+use tutti_drives::{Directory, DrivePath, File, Files, ResolverView};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
@@ -34,7 +34,11 @@ impl ResolverFactory for LocalFiles {
 }
 
 impl LocalFiles {
-    fn at(&self, name: &str, open: impl FnOnce(Place) -> Result<Arc<File>>) -> Result<Resolved> {
+    fn at(
+        &self,
+        name: &str,
+        open: impl FnOnce(DrivePath) -> Result<Arc<File>>,
+    ) -> Result<Resolved> {
         let place = self.directory.place(name)?;
         let long_name = place.to_string();
         Ok(Resolved::new(Parcel::private(Object::new(open(place)?))).with_long_name(long_name))

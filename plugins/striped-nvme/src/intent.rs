@@ -17,13 +17,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tutti_drives::{Directory, File, LockFile};
+use tutti_drives::{Directory, File, NameLock};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
 use crate::record::{Record, new_id};
 use crate::site::{Address, Site, if_found};
-use tutti_drives::{on_drive, on_each};
+use tutti_drives::{for_each_drive, on_drive};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Intent {
@@ -43,7 +43,7 @@ impl Record for Intent {
 }
 
 /// Waits for sole use of `sites`, with no earlier change to them left unfinished.
-pub(crate) fn lock(sites: &[&Site]) -> Result<LockFile> {
+pub(crate) fn lock(sites: &[&Site]) -> Result<NameLock> {
     loop {
         let lock = lock_as_is(sites)?;
         let Some(site) = first_unsettled(sites)? else { return Ok(lock) };
@@ -60,7 +60,7 @@ pub(crate) fn steadily<T>(
 ) -> Result<T> {
     let (place, slot) = site.lock();
     loop {
-        let lock = LockFile::shared(&place, slot, patience)?;
+        let lock = NameLock::shared(&place, slot, patience)?;
         if first_unsettled(&[site])?.is_some() {
             if site.drives.directories.iter().any(Directory::is_read_only) {
                 return expect_unchanged(site).and_then(|()| look());
@@ -93,8 +93,8 @@ fn expect_unchanged(site: &Site) -> Result<()> {
     }
 }
 
-fn lock_as_is(sites: &[&Site]) -> Result<LockFile> {
-    LockFile::exclusive(&sites.iter().map(|site| site.lock()).collect::<Vec<_>>())
+fn lock_as_is(sites: &[&Site]) -> Result<NameLock> {
+    NameLock::exclusive(&sites.iter().map(|site| site.lock()).collect::<Vec<_>>())
 }
 
 fn first_unsettled<'a, 'b>(sites: &[&'a Site<'b>]) -> Result<Option<&'a Site<'b>>> {
@@ -142,7 +142,7 @@ fn clear(site: &Site) -> Result<()> {
 }
 
 fn delete_files(site: &Site) -> Result<()> {
-    on_each(site.count(), |drive| {
+    for_each_drive(site.count(), |drive| {
         // For as long as a shard is there, its descriptor shows whether this is the right drive.
         site.unlink(&site.shard(drive))?;
         site.unlink(&site.descriptor(drive))?;
@@ -228,7 +228,7 @@ impl<'a> Change<'a> {
         let attempt = || {
             let firsts = sites.iter().map(|site| make(site, 0).map_err(on_drive(0)));
             let firsts = firsts.collect::<Result<Vec<_>>>()?;
-            on_each(self.intent.drives, |drive| match drive {
+            for_each_drive(self.intent.drives, |drive| match drive {
                 0 => Ok(()),
                 _ => sites.iter().try_for_each(|site| fill(&make(site, drive)?, drive)),
             })?;
@@ -270,7 +270,7 @@ impl<'a> Change<'a> {
 
     fn move_files(&self, to: &Site) -> Result<()> {
         let (from, files) = (&self.from, self.from.files());
-        on_each(self.intent.drives, |drive| {
+        for_each_drive(self.intent.drives, |drive| {
             match self.intent.described {
                 true => _ = if_found(files.rename(&from.descriptor(drive), &to.descriptor(drive)))?,
                 false => to.unlink(&to.descriptor(drive))?,

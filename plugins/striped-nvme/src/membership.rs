@@ -11,7 +11,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
-use tutti_drives::{Caching, Directory, Files, LockFile, Place, on_drive};
+use tutti_drives::{Caching, Directory, DrivePath, Files, NameLock, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
 use crate::record::{Record, new_id};
@@ -41,7 +41,7 @@ type Labels = Vec<Option<DriveLabel>>;
 impl Drives {
     /// Fails unless every drive is there, and labels those that need it. It comes before each change
     /// to a name in `devs`, with no lock held.
-    pub(crate) fn prepare_change(&self, devs: &[Place]) -> Result<()> {
+    pub(crate) fn prepare_change(&self, devs: &[DrivePath]) -> Result<()> {
         self.for_each(|directory| directory.remake_if_deleted().map(drop))?;
         let (labels, directories) = (self.expect_all(devs)?, self.fingerprints()?);
         devs.iter().for_each(|dev| dev.join(FOLDER).tighten_folder());
@@ -59,7 +59,7 @@ impl Drives {
     }
 
     /// Fails if a drive is away, which would explain why files in `devs` are missing.
-    pub(crate) fn expect_none_away(&self, devs: &[Place]) -> Result<()> {
+    pub(crate) fn expect_none_away(&self, devs: &[DrivePath]) -> Result<()> {
         self.expect_all(devs).map(drop)
     }
 
@@ -80,7 +80,7 @@ impl Drives {
         all.try_for_each(|(drive, directory)| call(directory).map_err(on_drive(drive)))
     }
 
-    fn expect_all(&self, devs: &[Place]) -> Result<Labels> {
+    fn expect_all(&self, devs: &[DrivePath]) -> Result<Labels> {
         self.for_each(Directory::expect_mounted)?;
         let look = || {
             let labels = self.labels()?;
@@ -96,7 +96,8 @@ impl Drives {
         };
         let labels = look().or_else(|_: Error| {
             // Another runtime may have been halfway through labelling the drives.
-            let _lock = LockFile::shared(&self.lock_file()?, LABELLING_SLOT, LockFile::PATIENCE)?;
+            let _lock =
+                NameLock::shared(&self.lock_file()?, LABELLING_SLOT, tutti_os::lock::LOCK_TIMEOUT)?;
             look()
         })?;
         self.were_all_seen.store(true, Relaxed);
@@ -142,12 +143,12 @@ impl Drives {
         Ok(is_in_another_set)
     }
 
-    fn label_place(&self, drive: usize, suffix: &str) -> Result<Place> {
+    fn label_place(&self, drive: usize, suffix: &str) -> Result<DrivePath> {
         let count = self.directories.len();
         self.directories[drive].place(&format!("{FOLDER}/{LABEL_PREFIX}{drive}-of-{count}{suffix}"))
     }
 
-    fn lock_file(&self) -> Result<Place> {
+    fn lock_file(&self) -> Result<DrivePath> {
         self.directories[0].place(LOCKS)
     }
 
@@ -164,7 +165,7 @@ impl Drives {
     }
 
     fn write_labels(&self, directories: Vec<String>) -> Result<()> {
-        let _lock = LockFile::exclusive(&[(self.lock_file()?, LABELLING_SLOT)])?;
+        let _lock = NameLock::exclusive(&[(self.lock_file()?, LABELLING_SLOT)])?;
         let labels = self.labels()?;
         let old_id = commonest_id(&labels);
         let wanted =

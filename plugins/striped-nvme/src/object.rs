@@ -12,7 +12,7 @@ use crate::descriptor::Descriptor;
 use crate::record::{Record, STEP_BYTES};
 use crate::shards::{RESIZE_LOCK, Shards};
 use crate::site::intent_beside;
-use tutti_drives::{on_drive, on_each};
+use tutti_drives::{for_each_drive, on_drive};
 
 /// What the open targets of each object share, by the address of the first file that they share.
 #[derive(Default)]
@@ -132,7 +132,7 @@ impl Object {
     /// Gives every drive the size in `wanted`, durably. The first `kept` bytes stay as they are.
     fn reshape(&self, wanted: &Descriptor, kept: u64) -> Result<()> {
         let Shards { geometry, data, descriptors, .. } = &self.shards;
-        on_each(data.len(), |drive| {
+        for_each_drive(data.len(), |drive| {
             let (file, padding) = (&data[drive], geometry.padding(drive, kept));
             file.set_length(padding.end)?;
             file.discard(padding.clone())?;
@@ -215,7 +215,7 @@ impl Target for Object {
             self.write_padding()
                 .inspect_err(|_| self.state.has_new_padding.store(true, Relaxed))?;
         }
-        on_each(data.len(), |drive| {
+        for_each_drive(data.len(), |drive| {
             data[drive].flush()?;
             descriptors.get(drive).map_or(Ok(()), File::flush)
         })?;

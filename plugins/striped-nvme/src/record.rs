@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tutti_drives::{File, random};
+use tutti_drives::File;
+use tutti_os::random;
 use tutti_sdk::{Code, Result};
 
 const VERSION: &str = "2";

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tutti_drives::{LockFile, Place, ResolverView};
+use tutti_drives::{DrivePath, ResolverView};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
@@ -40,7 +40,7 @@ impl ResolverFactory for StripedFiles {
         Ok(Self {
             unit_bytes: backend.config::<StripedLocalNvme>()?.stripe_unit.0,
             drives: Drives::open(&view.decode::<ResolverView>()?)?,
-            next_rotation: AtomicU64::new(tutti_drives::random()?),
+            next_rotation: AtomicU64::new(tutti_os::random()?),
             registry: Arc::default(),
         })
     }
@@ -48,7 +48,7 @@ impl ResolverFactory for StripedFiles {
 
 impl StripedFiles {
     /// Compares what the long form adds to a name with this backend.
-    fn parse<'a>(&self, text: &'a str) -> Result<(&'a str, Vec<Place>, Expected)> {
+    fn parse<'a>(&self, text: &'a str) -> Result<(&'a str, Vec<DrivePath>, Expected)> {
         let (Name { path, query }, unit_bytes) = (Name::parse(text)?, self.unit_bytes);
         let devs = self.drives.devs(query.as_ref().map(|query| &query.devs[..]))?;
         if let Some(query) = query.as_ref().filter(|query| query.unit_bytes != unit_bytes) {
@@ -77,7 +77,7 @@ impl StripedFiles {
     }
 
     /// The names under `prefix` that have a file on any drive, as the others may have been emptied.
-    fn candidates(&self, prefix: &str, devs: &[Place]) -> Result<BTreeSet<String>> {
+    fn candidates(&self, prefix: &str, devs: &[DrivePath]) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for (drive, dev) in devs.iter().enumerate() {
             let files = self.drives.list(drive, dev, prefix).map_err(on_drive(drive))?;
@@ -118,8 +118,9 @@ impl Resolver for StripedFiles {
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
         let (site, expected) = self.site(name)?;
-        let open =
-            || intent::steadily(&site, LockFile::PATIENCE, || Shards::open(&site, &expected));
+        let open = || {
+            intent::steadily(&site, tutti_os::lock::LOCK_TIMEOUT, || Shards::open(&site, &expected))
+        };
         let shards = open().or_else(|error| match error.code() {
             // A caller may delete what is lost, so a drive that is only away must not look like it.
             Code::DataLoss => {

@@ -187,6 +187,6 @@ fn open_shard(site: &Site, descriptor: &Descriptor, bytes: u64) -> Result<(Arc<F
     }
 }
 
-fn missing(place: &tutti_drives::Place) -> Error {
+fn missing(place: &tutti_drives::DrivePath) -> Error {
     damaged(format!("{place} is missing"))
 }

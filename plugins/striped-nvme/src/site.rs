@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
-use tutti_drives::{Caching, Directory, File, Files, Place, ResolverView};
+use tutti_drives::{Caching, Directory, DrivePath, File, Files, ResolverView};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
@@ -47,7 +47,7 @@ impl Role {
 }
 
 /// Where drive 0's intent is, given where shard 0 is.
-pub(crate) fn intent_beside(shard: &Place) -> Place {
+pub(crate) fn intent_beside(shard: &DrivePath) -> DrivePath {
     shard.with_extension(&INTENT[1..])
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Site<'a> {
     pub(crate) drives: &'a Drives,
     /// Plain steps, joined by single slashes.
     pub(crate) name: String,
-    pub(crate) devs: Vec<Place>,
+    pub(crate) devs: Vec<DrivePath>,
 }
 
 impl Drives {
@@ -79,7 +79,7 @@ impl Drives {
     }
 
     /// The directories where short names start.
-    pub(crate) fn own_devs(&self) -> Result<Vec<Place>> {
+    pub(crate) fn own_devs(&self) -> Result<Vec<DrivePath>> {
         self.devs(None::<&[&str]>)
     }
 
@@ -87,7 +87,7 @@ impl Drives {
     pub(crate) fn list(
         &self,
         drive: usize,
-        dev: &Place,
+        dev: &DrivePath,
         prefix: &str,
     ) -> Result<Vec<(String, Role)>> {
         let folder = format!("{dev}/{FOLDER}/");
@@ -98,7 +98,7 @@ impl Drives {
     }
 
     /// The directories that `devs` names, or those where short names start.
-    pub(crate) fn devs(&self, devs: Option<&[impl AsRef<str>]>) -> Result<Vec<Place>> {
+    pub(crate) fn devs(&self, devs: Option<&[impl AsRef<str>]>) -> Result<Vec<DrivePath>> {
         let count = self.directories.len();
         if let Some(devs) = devs.filter(|devs| devs.len() != count) {
             return Err(Code::InvalidArgument.error(format!(
@@ -113,7 +113,7 @@ impl Drives {
         self.directories.iter().enumerate().map(folder).collect()
     }
 
-    pub(crate) fn site(&self, name: &str, devs: Vec<Place>) -> Result<Site<'_>> {
+    pub(crate) fn site(&self, name: &str, devs: Vec<DrivePath>) -> Result<Site<'_>> {
         let refuse = |fault: &str| Err(Code::InvalidArgument.error(fault));
         let (folders, last) = name.rsplit_once('/').unwrap_or(("", name));
         if matches!(last, "" | ".") {
@@ -148,29 +148,29 @@ impl<'a> Site<'a> {
         &self.drives.files
     }
 
-    fn place(&self, drive: usize, suffix: impl std::fmt::Display) -> Place {
+    fn place(&self, drive: usize, suffix: impl std::fmt::Display) -> DrivePath {
         self.devs[drive].join(&format!("{FOLDER}/{}{suffix}", self.name))
     }
 
-    pub(crate) fn shard(&self, drive: usize) -> Place {
+    pub(crate) fn shard(&self, drive: usize) -> DrivePath {
         self.place(drive, format_args!("{SHARD}{drive}"))
     }
 
-    pub(crate) fn descriptor(&self, drive: usize) -> Place {
+    pub(crate) fn descriptor(&self, drive: usize) -> DrivePath {
         self.place(drive, DESCRIPTOR)
     }
 
-    pub(crate) fn intent(&self, drive: usize) -> Place {
+    pub(crate) fn intent(&self, drive: usize) -> DrivePath {
         self.place(drive, INTENT)
     }
 
     /// The lock file, and this name's slot in it.
-    pub(crate) fn lock(&self) -> (Place, u32) {
+    pub(crate) fn lock(&self) -> (DrivePath, u32) {
         (self.devs[0].join(LOCKS), crc_fast::crc32_iscsi(self.name.as_bytes()))
     }
 
     pub(crate) fn spelt_devs(&self) -> Vec<String> {
-        self.devs.iter().map(Place::to_string).collect()
+        self.devs.iter().map(DrivePath::to_string).collect()
     }
 
     /// How a record beside this name and `other` refers to this one. It has no absolute path unless
@@ -186,15 +186,15 @@ impl<'a> Site<'a> {
         self.drives.site(&address.name, devs.unwrap_or_else(|| Ok(self.devs.clone()))?)
     }
 
-    pub(crate) fn open_record(&self, place: Place) -> Result<Option<Arc<File>>> {
+    pub(crate) fn open_record(&self, place: DrivePath) -> Result<Option<Arc<File>>> {
         if_found(self.files().open_as(place, Caching::Buffered))
     }
 
-    pub(crate) fn create_record(&self, place: Place) -> Result<Arc<File>> {
+    pub(crate) fn create_record(&self, place: DrivePath) -> Result<Arc<File>> {
         self.files().create_as(place, 0, Caching::Buffered)
     }
 
-    pub(crate) fn unlink(&self, place: &Place) -> Result<()> {
+    pub(crate) fn unlink(&self, place: &DrivePath) -> Result<()> {
         if_found(self.files().remove(place)).map(drop)
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use tutti_drives::{Place, on_drive};
+use tutti_drives::{DrivePath, on_drive};
 use tutti_sdk::Result;
 
 use crate::membership::{away, out_of_order};
@@ -23,7 +23,7 @@ struct Contents {
 }
 
 impl Contents {
-    fn read(drives: &Drives, drive: usize, dev: &Place) -> Result<Self> {
+    fn read(drives: &Drives, drive: usize, dev: &DrivePath) -> Result<Self> {
         let (folder, mut this) = (dev.join(FOLDER), Self::default());
         this.has_folder = folder.is_folder();
         this.is_in_another_set = drives.expect_no_other_position(drive)?;
@@ -45,7 +45,7 @@ impl Contents {
 }
 
 /// Fails if some of `devs` have been used for objects and another has not.
-pub(crate) fn expect_all(drives: &Drives, devs: &[Place]) -> Result<()> {
+pub(crate) fn expect_all(drives: &Drives, devs: &[DrivePath]) -> Result<()> {
     let read = |(drive, dev)| Contents::read(drives, drive, dev).map_err(on_drive(drive));
     let all: Vec<_> = devs.iter().enumerate().map(read).collect::<Result<_>>()?;
     // A creation that was cut short has not reached every drive.

@@ -14,7 +14,7 @@ use std::time::Duration;
 use borsh::{BorshDeserialize, BorshSerialize};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tutti_sdk::access::{Access, NEW_FILE_MODE};
+use tutti_os::access::{Access, NEW_FILE_MODE};
 
 use super::message::VERSION;
 

@@ -8,10 +8,10 @@ use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 use super::driver::{check, output};
 use super::{Device, Stream};
 use crate::Result;
-use crate::fork::Local;
+use tutti_os::fork::ProcessLocal;
 
 /// A point in a stream's work.
-pub struct Event(Local<Inner>);
+pub struct Event(ProcessLocal<Inner>);
 
 struct Inner {
     device: Arc<Device>,
@@ -27,7 +27,7 @@ impl Event {
         let raw = device.enter(|| unsafe {
             output("cannot make an event", |out| sys::cuEventCreate(out, flags))
         })?;
-        Ok(Self(Local::new(Inner { device: device.clone(), raw: raw as usize })))
+        Ok(Self(ProcessLocal::new(Inner { device: device.clone(), raw: raw as usize })))
     }
 
     pub(crate) fn record(&self, stream: &Stream) -> Result<()> {

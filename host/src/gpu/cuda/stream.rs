@@ -9,13 +9,13 @@ use cudarc::driver::sys::{self, CUstream};
 
 use super::driver::{check, output};
 use super::{Capture, Device, Event};
-use crate::fork::Local;
 use crate::{Code, Result};
+use tutti_os::fork::ProcessLocal;
 
 /// A CUDA stream that batches can be ordered on. Any thread may use it.
 ///
 /// Dropping it does not wait: work on it runs to its end.
-pub struct Stream(Local<Inner>);
+pub struct Stream(ProcessLocal<Inner>);
 
 struct Inner {
     device: Arc<Device>,
@@ -26,7 +26,7 @@ struct Inner {
 impl Stream {
     pub(crate) fn create(device: &Arc<Device>) -> Result<Self> {
         let raw = device.new_stream()? as usize;
-        Ok(Self(Local::new(Inner { device: device.clone(), raw, owned: true })))
+        Ok(Self(ProcessLocal::new(Inner { device: device.clone(), raw, owned: true })))
     }
 
     /// A stream whose kernels get the next multiprocessor that comes free.
@@ -36,7 +36,7 @@ impl Stream {
         let raw = device.enter(|| unsafe {
             output("cannot make a stream", |out| sys::cuStreamCreateWithPriority(out, flags, -100))
         })? as usize;
-        Ok(Self(Local::new(Inner { device: device.clone(), raw, owned: true })))
+        Ok(Self(ProcessLocal::new(Inner { device: device.clone(), raw, owned: true })))
     }
 
     /// # Safety
@@ -57,7 +57,11 @@ impl Stream {
                 device.ordinal()
             )));
         }
-        Ok(Self(Local::new(Inner { device: device.clone(), raw: raw as usize, owned: false })))
+        Ok(Self(ProcessLocal::new(Inner {
+            device: device.clone(),
+            raw: raw as usize,
+            owned: false,
+        })))
     }
 
     /// The `CUstream` or `cudaStream_t`, for launching the application's own kernels.

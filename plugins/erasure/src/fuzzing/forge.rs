@@ -8,7 +8,7 @@ use twox_hash::XxHash3_64;
 use super::disk::{SECTOR_BYTES, SimDisk};
 use super::{GEOMETRY, NAMES};
 use crate::array::Array;
-use crate::disk::{Block, Disk, Drive, Hold, Pages, Part};
+use crate::disk::{Block, Disk, Drive, LockMode, Pages, Part};
 use crate::format::{Entry, Header, Label, Root, Sealed, VERSION, encode, seal_as};
 use crate::geometry::HEADER_SLOTS;
 use crate::object::{CATALOG, Locks, Object, Patience};
@@ -120,7 +120,8 @@ impl Forger {
 
     /// Adds a record to the catalog.
     pub(super) fn append(&self, record: &[u8]) -> Option<()> {
-        let locks = Locks::take(&self.members, CATALOG, Hold::Exclusive, Patience::NONE).ok()?;
+        let locks =
+            Locks::take(&self.members, CATALOG, LockMode::Exclusive, Patience::NONE).ok()?;
         let append = |space: &mut _| {
             let catalog = Object::open(&self.members, locks, space)?;
             let note = borsh::from_slice::<(u64, u64, u64, [u64; 3])>(&catalog.note());

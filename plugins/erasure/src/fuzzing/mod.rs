@@ -1,4 +1,4 @@
-//! The way in for `fuzz/targets/erasure.rs`: the real protocol, on simulated drives whose records
+//! The way in for `tests/fuzz/targets/erasure.rs`: the real protocol, on simulated drives whose records
 //! say anything under valid checksums.
 
 #[cfg(not(test))]

@@ -19,13 +19,13 @@ use super::shards::Shard;
 use super::sheet::Sheet;
 use super::{Access, Alone};
 use crate::array::Counter;
-use crate::disk::{Disk, File, Hold, Part};
+use crate::disk::{Disk, File, LockMode, Part};
 use crate::format::{Header, Root};
 
 impl<D: Disk> Alone<'_, D> {
     /// Makes this runtime the object's one writer.
     pub(super) fn own(&mut self, patience: Patience) -> Result<()> {
-        self.ledger.locks.set(Hold::Exclusive, patience)?;
+        self.ledger.locks.set(LockMode::Exclusive, patience)?;
         let shards = self.object.shards.read();
         for (drive, _) in shards.live().filter(|&(drive, _)| !self.ledger.locks.covers(drive)) {
             shards.evict(drive, &Code::DeviceError.error("it cannot be locked for writing"));
@@ -57,7 +57,7 @@ impl<D: Disk> Alone<'_, D> {
     ///
     /// After a failure, either no new root was written or too few shards are left to write at all.
     pub(super) fn commit(&mut self, edit: impl FnOnce(&mut Root)) -> Result<()> {
-        assert_eq!(self.ledger.locks.hold(), Hold::Exclusive);
+        assert_eq!(self.ledger.locks.hold(), LockMode::Exclusive);
         let (object, ledger) = (self.object, &mut *self.ledger);
         if ledger.epoch.max(ledger.root.sequence) == u64::MAX {
             return Err(

@@ -7,7 +7,7 @@ use rustix_futex_sync::{Condvar, Mutex};
 use tutti_sdk::{Code, Result};
 
 use crate::array::Array;
-use crate::disk::{Disk, Drive, Hold, is_shortage};
+use crate::disk::{Disk, Drive, LockMode, is_shortage};
 use crate::set::Members;
 
 /// How many pauses to wait for a lock.
@@ -26,7 +26,7 @@ impl Patience {
 pub(crate) struct Locks<D: Disk> {
     array: Arc<Array<D>>,
     object: u64,
-    hold: Hold,
+    hold: LockMode,
     drives: Vec<Option<Arc<D::Drive>>>,
 }
 
@@ -34,11 +34,11 @@ impl<D: Disk> Locks<D> {
     pub(crate) fn take(
         members: &Members<D>,
         object: u64,
-        hold: Hold,
+        hold: LockMode,
         patience: Patience,
     ) -> Result<Self> {
         let (array, drives) = (members.array.clone(), members.drives.clone());
-        let mut locks = Self { array, object, hold: Hold::Free, drives };
+        let mut locks = Self { array, object, hold: LockMode::Unlocked, drives };
         locks.set(hold, patience).map(|()| locks)
     }
 
@@ -46,7 +46,7 @@ impl<D: Disk> Locks<D> {
         self.object
     }
 
-    pub(super) fn hold(&self) -> Hold {
+    pub(super) fn hold(&self) -> LockMode {
         self.hold
     }
 
@@ -60,21 +60,21 @@ impl<D: Disk> Locks<D> {
     }
 
     /// Changes the hold, leaving out drives that cannot be locked. A failure changes nothing.
-    pub(super) fn set(&mut self, hold: Hold, patience: Patience) -> Result<()> {
+    pub(super) fn set(&mut self, hold: LockMode, patience: Patience) -> Result<()> {
         for _ in 0..=patience.0 {
             if hold == self.hold || self.try_set(hold)? {
                 return Ok(());
             }
             self.array.disk.pause();
         }
-        let doing = if hold == Hold::Shared { "writing" } else { "using" };
+        let doing = if hold == LockMode::Shared { "writing" } else { "using" };
         Err(Code::Busy.error(format!(
             "another runtime is {doing} this object, which has either readers or one writer; \
              close it there, and retry"
         )))
     }
 
-    fn try_set(&mut self, hold: Hold) -> Result<bool> {
+    fn try_set(&mut self, hold: LockMode) -> Result<bool> {
         let (mut locked, mut refusal) = (vec![None; self.drives.len()], None);
         for (place, drive) in locked.iter_mut().zip(&self.drives) {
             match drive.as_ref().map(|drive| drive.lock(self.object, hold)) {
@@ -114,20 +114,20 @@ impl<D: Disk> Locks<D> {
         let address = |drive: &Option<Arc<D::Drive>>| drive.as_ref().map(Arc::as_ptr);
         let left =
             self.drives.iter().zip(&drives).filter(|(old, new)| address(old) != address(new));
-        self.force(left.map(|(old, _)| old), Hold::Free);
+        self.force(left.map(|(old, _)| old), LockMode::Unlocked);
         self.drives = drives;
     }
 
     /// For weakening a hold, which nobody can be in the way of.
-    fn force<'a>(&self, drives: impl Iterator<Item = &'a Option<Arc<D::Drive>>>, hold: Hold) {
+    fn force<'a>(&self, drives: impl Iterator<Item = &'a Option<Arc<D::Drive>>>, hold: LockMode) {
         drives.flatten().for_each(|drive| drop(drive.lock(self.object, hold)));
     }
 }
 
 impl<D: Disk> Drop for Locks<D> {
     fn drop(&mut self) {
-        if self.hold != Hold::Free {
-            self.force(self.drives.iter(), Hold::Free);
+        if self.hold != LockMode::Unlocked {
+            self.force(self.drives.iter(), LockMode::Unlocked);
         }
     }
 }

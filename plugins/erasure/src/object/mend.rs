@@ -9,7 +9,7 @@ use super::shards::{Shard, Shards};
 use super::sheet::Sheet;
 use super::{Object, Survey};
 use crate::array::Workspace;
-use crate::disk::{Disk, File, Hold, Part};
+use crate::disk::{Disk, File, LockMode, Part};
 use crate::set::Members;
 
 impl<D: Disk> Object<D> {
@@ -97,7 +97,8 @@ impl<D: Disk> Object<D> {
     /// Makes repairs durable, and records that `rows` were verified after the last `rejoin`.
     pub(crate) fn mended(&self, workspace: &mut Workspace<D>, rows: Range<u64>) -> Result<()> {
         let mut alone = self.alone(workspace);
-        let (root, is_writer) = (&alone.ledger.root, alone.ledger.locks.hold() == Hold::Exclusive);
+        let (root, is_writer) =
+            (&alone.ledger.root, alone.ledger.locks.hold() == LockMode::Exclusive);
         if !is_writer || root.mending.is_empty() || rows.start > root.mended_rows {
             // What was verified is the map as it is now, so a crash must not bring back the last.
             is_writer.then(|| alone.commit_changes()).transpose()?;

@@ -38,7 +38,7 @@ pub(crate) use survey::Survey;
 use tutti_sdk::{Code, Error, Result};
 
 use crate::array::{Array, Workspace};
-use crate::disk::{Disk, Hold};
+use crate::disk::{Disk, LockMode};
 use crate::format::Root;
 use crate::set::Members;
 
@@ -172,7 +172,11 @@ impl<D: Disk> Object<D> {
     /// Makes every completed write durable.
     pub(crate) fn flush(&self, workspace: &mut Workspace<D>) -> Result<()> {
         let mut alone = self.alone(workspace);
-        if alone.ledger.locks.hold() == Hold::Exclusive { alone.commit_changes() } else { Ok(()) }
+        if alone.ledger.locks.hold() == LockMode::Exclusive {
+            alone.commit_changes()
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes every completed write and `note` durable together, as this writer's last act.
@@ -192,12 +196,12 @@ impl<D: Disk> Object<D> {
         if self.has_written(&ledger) {
             Ok(())
         } else {
-            ledger.locks.set(Hold::Shared, Patience::NONE)
+            ledger.locks.set(LockMode::Shared, Patience::NONE)
         }
     }
 
     fn has_written(&self, ledger: &Ledger<D>) -> bool {
-        let is_writer = ledger.locks.hold() == Hold::Exclusive;
+        let is_writer = ledger.locks.hold() == LockMode::Exclusive;
         is_writer && (ledger.claimed || self.map.lock().dirty_pages() > 0)
     }
 

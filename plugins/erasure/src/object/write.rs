@@ -9,7 +9,7 @@ use tutti_sdk::{Code, Result};
 use super::sheet::Sheet;
 use super::{Access, CATALOG, Object};
 use crate::array::{Counter, Workspace};
-use crate::disk::{Disk, Hold};
+use crate::disk::{Disk, LockMode};
 use crate::format::Entry;
 
 /// Fills a slice from the source, given the number of a range and the position in it.
@@ -38,7 +38,7 @@ impl<D: Disk> Object<D> {
         loop {
             let ledger = self.ledger.read();
             self.expect_inside(ranges)?;
-            let is_ready = ledger.locks.hold() == Hold::Exclusive && !ledger.owes_commit;
+            let is_ready = ledger.locks.hold() == LockMode::Exclusive && !ledger.owes_commit;
             if !is_ready || self.has_many_dirty_pages() {
                 drop(ledger);
                 self.alone(workspace).prepare()?;

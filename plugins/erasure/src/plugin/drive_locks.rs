@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use tutti_drives::{Hold, LockTable, Place};
+use tutti_drives::{DrivePath, LockMode, LockTable};
 use tutti_sdk::{Code, Result};
 
 use crate::disk::is_shortage;
@@ -20,13 +20,17 @@ pub(super) struct DriveLocks {
     lock_file: Option<LockTable>,
     /// `None` until the drive has a catalog.
     catalog: Option<LockTable>,
-    catalog_place: Place,
+    catalog_place: DrivePath,
     /// What to go back to if only the first of the two locks can be changed.
-    holds: HashMap<u64, Hold>,
+    holds: HashMap<u64, LockMode>,
 }
 
 impl DriveLocks {
-    pub(super) fn open(lock_file: Place, catalog_place: Place, is_read_only: bool) -> Result<Self> {
+    pub(super) fn open(
+        lock_file: DrivePath,
+        catalog_place: DrivePath,
+        is_read_only: bool,
+    ) -> Result<Self> {
         let lock_file = match LockTable::open(lock_file, true) {
             Err(error) if is_read_only && error.code() == Code::NotFound => None,
             opened => Some(opened?),
@@ -35,15 +39,15 @@ impl DriveLocks {
     }
 
     /// Whether `lock_file` still leads to the file that was opened.
-    pub(super) fn is_at(&self, lock_file: &Place) -> bool {
+    pub(super) fn is_at(&self, lock_file: &DrivePath) -> bool {
         self.lock_file
             .as_ref()
             .map_or_else(|| lock_file.exists() == Ok(false), |open| open.is_at(lock_file))
     }
 
     /// Changes the hold on an object, unless another runtime is in the way.
-    pub(super) fn set(&mut self, object: u64, hold: Hold) -> Result<bool> {
-        if self.catalog.is_none() && hold != Hold::Free {
+    pub(super) fn set(&mut self, object: u64, hold: LockMode) -> Result<bool> {
+        if self.catalog.is_none() && hold != LockMode::Unlocked {
             match LockTable::open(self.catalog_place.clone(), false) {
                 Err(error) if is_shortage(&error) && !self.holds.contains_key(&object) => {
                     return Err(error);
@@ -58,9 +62,11 @@ impl DriveLocks {
         let second = self.catalog.as_ref().map(|table| table.set(object | PAST_THE_DATA, hold));
         let second = second.unwrap_or(Ok(true));
         match (second == Ok(true), hold) {
-            (_, Hold::Free) => _ = self.holds.remove(&object),
+            (_, LockMode::Unlocked) => _ = self.holds.remove(&object),
             (true, _) => _ = self.holds.insert(object, hold),
-            (false, _) => _ = first(self.holds.get(&object).copied().unwrap_or(Hold::Free))?,
+            (false, _) => {
+                _ = first(self.holds.get(&object).copied().unwrap_or(LockMode::Unlocked))?
+            }
         }
         second
     }

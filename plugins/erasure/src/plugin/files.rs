@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
-use tutti_drives::{Batcher, Caching, Directory, Files, Io, Place, ResolverSlice};
+use tutti_drives::{Batcher, Caching, Directory, DrivePath, Files, Io, ResolverSlice};
 use tutti_sdk::{Code, Direction, Result};
 
 use super::drive_locks::DriveLocks;
-use crate::disk::{Block, Disk, Drive, File, Hold, Pages, Part};
+use crate::disk::{Block, Disk, Drive, File, LockMode, Pages, Part};
 use crate::geometry::SECTOR_BYTES;
 use crate::object::CATALOG;
 
@@ -118,24 +118,11 @@ impl Disk for Directories {
         items: &[T],
         work: impl Fn(&T) -> Result<()> + Sync,
     ) -> Vec<Result<()>> {
-        let work = &work;
-        std::thread::scope(|scope| {
-            let start =
-                |item| std::thread::Builder::new().spawn_scoped(scope, move || work(item)).ok();
-            let threads: Vec<_> = items.iter().skip(1).map(start).collect();
-            let finish =
-                |(item, thread): (_, Option<std::thread::ScopedJoinHandle<'_, _>>)| match thread {
-                    Some(thread) => {
-                        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    }
-                    None => work(item),
-                };
-            items.iter().zip([None].into_iter().chain(threads)).map(finish).collect()
-        })
+        tutti_os::parallel::map(items.len(), items.len(), |index| work(&items[index]))
     }
 
     fn random(&self) -> Result<u64> {
-        tutti_drives::random()
+        tutti_os::random()
     }
 
     fn pause(&self) {
@@ -152,13 +139,13 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    fn place(&self, object: u64, part: Part) -> Result<Place> {
+    fn place(&self, object: u64, part: Part) -> Result<DrivePath> {
         let ending = if part == Part::Data { "data" } else { "meta" };
         self.directory.place(&format!("{OBJECTS}{object:016x}.{ending}"))
     }
 
     fn tighten(&self) {
-        self.directory.folder(FOLDER).iter().for_each(Place::tighten_folder);
+        self.directory.folder(FOLDER).iter().for_each(DrivePath::tighten_folder);
     }
 
     /// Sectors go through the page cache where direct I/O needs larger blocks.
@@ -191,7 +178,7 @@ impl Drive for Folder {
         Files::sync_rename(&next, &place)
     }
 
-    fn lock(&self, object: u64, hold: Hold) -> Result<bool> {
+    fn lock(&self, object: u64, hold: LockMode) -> Result<bool> {
         let mut locks = self.locks.lock();
         if locks.is_none() {
             // The drive may have been away at the start.

@@ -6,7 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use tutti_drives::{Chore, Crew, Io};
+use tutti_drives::Io;
+use tutti_os::thread_pool::{Task, ThreadPool};
 use tutti_sdk::{Buffer, Direction, Error, Queue, Request, Result, Wait};
 
 use super::datapath::OpenObject;
@@ -70,21 +71,21 @@ impl Piece {
 }
 
 /// Pieces of one object, in one direction.
-struct Task(Vec<Piece>);
+struct CodingTask(Vec<Piece>);
 
-impl Chore for Task {
-    const NAME: &str = "tutti-erasure";
+impl Task for CodingTask {
+    const THREAD_NAME: &str = "tutti-erasure";
     const STACK_BYTES: usize = 2 << 20;
-    type Tools = Workspace<Directories>;
+    type WorkerState = Workspace<Directories>;
 
-    fn run(self, workspace: &mut Self::Tools, free: impl FnOnce()) {
+    fn run(self, workspace: &mut Self::WorkerState, mark_idle: impl FnOnce()) {
         // After a panic, dropping the task fails its requests.
         let _ = catch_unwind(AssertUnwindSafe(|| self.serve(workspace)));
-        free();
+        mark_idle();
     }
 }
 
-impl Task {
+impl CodingTask {
     fn serve(&self, workspace: &mut Workspace<Directories>) {
         let result = transfer(&self.0, workspace);
         let is_shared_fault =
@@ -116,19 +117,19 @@ fn transfer(pieces: &[Piece], workspace: &mut Workspace<Directories>) -> Result<
 
 /// The threads that code, verify and move bytes. Each has one of the granted queues.
 pub(super) struct Coders {
-    crew: Crew<Task>,
+    pool: ThreadPool<CodingTask>,
     pub(super) io: Io,
 }
 
 impl Coders {
     pub(super) fn new(io: Io) -> Self {
         let threads_max = THREADS_MAX.min(io.limits().queues as usize);
-        Self { crew: Crew::new(threads_max, crossbeam_channel::unbounded()), io }
+        Self { pool: ThreadPool::new(threads_max, None), io }
     }
 
-    fn assign(&self, task: Task) {
+    fn assign(&self, task: CodingTask) {
         let workspace = || self.io.batcher().map(Workspace::new);
-        if let Err((task, error)) = self.crew.assign(task, workspace) {
+        if let Err((task, error)) = self.pool.submit(task, workspace) {
             task.0.iter().for_each(|piece| piece.end(&Err(error.clone())));
         }
     }
@@ -148,7 +149,7 @@ impl ErasureQueue {
     /// rows, so that each thread keeps many commands at the drives.
     fn dispatch(&mut self) {
         self.held.sort_by_key(|piece| (piece.kind(), piece.bytes.start));
-        let pieces_per_thread = self.held.len().div_ceil(self.coders.crew.threads_max());
+        let pieces_per_thread = self.held.len().div_ceil(self.coders.pool.threads_max());
         let (mut task, mut rows) = (Vec::<Piece>::new(), 0);
         for piece in self.held.drain(..) {
             let geometry = piece.object().array.geometry;
@@ -156,7 +157,7 @@ impl ErasureQueue {
             if let Some(last) = task.last() {
                 let is_full = rows >= geometry.band_rows() || task.len() >= pieces_per_thread;
                 if last.kind() != piece.kind() || band(last) != band(&piece) && is_full {
-                    self.coders.assign(Task(std::mem::take(&mut task)));
+                    self.coders.assign(CodingTask(std::mem::take(&mut task)));
                     rows = 0;
                 }
             }
@@ -165,7 +166,7 @@ impl ErasureQueue {
             task.push(piece);
         }
         if !task.is_empty() {
-            self.coders.assign(Task(task));
+            self.coders.assign(CodingTask(task));
         }
     }
 }

@@ -10,7 +10,7 @@ use twox_hash::XxHash3_64;
 
 use super::Members;
 use crate::array::Workspace;
-use crate::disk::{Disk, Hold};
+use crate::disk::{Disk, LockMode};
 use crate::format::encode;
 use crate::object::{CATALOG, Locks, Object, Patience, Survey};
 
@@ -117,7 +117,7 @@ pub(super) struct Catalog<'a, D: Disk> {
 impl<'a, D: Disk> Catalog<'a, D> {
     pub(super) fn open(
         members: Members<D>,
-        hold: Hold,
+        hold: LockMode,
         names: &'a mut Names,
         workspace: &'a mut Workspace<D>,
     ) -> Result<Self> {
@@ -126,9 +126,9 @@ impl<'a, D: Disk> Catalog<'a, D> {
             Object::open(&members, locks, workspace)
         };
         let mut object = open(hold)?;
-        if !object.is_settled() && hold == Hold::Shared {
+        if !object.is_settled() && hold == LockMode::Shared {
             drop(object);
-            object = open(Hold::Exclusive).or_else(|_| open(hold))?;
+            object = open(LockMode::Exclusive).or_else(|_| open(hold))?;
         }
         let mut catalog = Self { members, object, names, workspace };
         catalog.catch_up().inspect_err(|_| *catalog.names = Names::default())?;

@@ -6,7 +6,7 @@ use tutti_sdk::{Code, Result};
 
 use super::members::{Census, Members, Seen};
 use crate::array::{Array, Counter};
-use crate::disk::{Disk, Drive, Hold, Part};
+use crate::disk::{Disk, Drive, LockMode, Part};
 use crate::format::Label;
 use crate::object::{CATALOG, Locks, Object, Patience};
 
@@ -17,7 +17,7 @@ pub(super) fn start<D: Disk>(array: &Arc<Array<D>>) -> Result<u64> {
     if census.set().is_some() && census.labels().all(|(.., label)| label.complete) {
         return Ok(members.set);
     }
-    let locks = Locks::take(&members, CATALOG, Hold::Exclusive, Patience::LONG)?;
+    let locks = Locks::take(&members, CATALOG, LockMode::Exclusive, Patience::LONG)?;
     // Another runtime may have been at the same work.
     let mut census = Census::take(array)?;
     let mut members = census.starters()?;
@@ -74,7 +74,7 @@ pub(super) fn mend<D: Disk>(members: &Members<D>) -> Result<()> {
 /// Takes the empty directories at `indices` in place of the drives that were there.
 pub(super) fn replace<D: Disk>(array: &Arc<Array<D>>, set: u64, indices: &[usize]) -> Result<()> {
     let members = Census::take(array)?.members(set)?;
-    let _locks = Locks::take(&members, CATALOG, Hold::Exclusive, Patience::LONG)?;
+    let _locks = Locks::take(&members, CATALOG, LockMode::Exclusive, Patience::LONG)?;
     let census = Census::take(array)?;
     let members = census.members(set)?;
     let mut newcomers = Vec::new();

@@ -7,7 +7,7 @@ use tutti_sdk::{Code, DriveHealth, Health, Progress, Result};
 
 use super::{Census, Members, Set, labelling};
 use crate::array::Counter;
-use crate::disk::{Disk, Hold};
+use crate::disk::{Disk, LockMode};
 use crate::object::{CATALOG, Object, Survey};
 
 /// A step ends with the first of these. Each is followed by a commit.
@@ -61,7 +61,7 @@ impl<D: Disk> Set<D> {
         let members = census.members(self.id())?;
         let (mut health, mut lacks) = (Health::default(), vec![0; members.drives.len()]);
         let catalog = self.array.work(|workspace| Survey::take(&members, CATALOG, workspace))?;
-        let lost = self.catalog(Hold::Shared, |catalog| Ok(catalog.scrub_note().lost))?;
+        let lost = self.catalog(LockMode::Shared, |catalog| Ok(catalog.scrub_note().lost))?;
         self.survey_all("", |name, id, survey| {
             health.objects += 1;
             let fault = "the last scrub found a loss in it, and perhaps in others; scrub again";
@@ -129,7 +129,7 @@ impl<D: Disk> Set<D> {
             Some(cursor) => cursor,
             None => self.begin(is_scrub, progress)?,
         };
-        let (members, objects) = self.catalog(Hold::Shared, |catalog| {
+        let (members, objects) = self.catalog(LockMode::Shared, |catalog| {
             let objects = catalog.names.by_id.range(cursor.object..).take(STEP_OBJECTS);
             let objects: Vec<_> = objects.map(|(&id, name)| (id, name.clone())).collect();
             Ok((catalog.members.clone(), objects))
@@ -165,7 +165,7 @@ impl<D: Disk> Set<D> {
         if !is_scrub {
             return Ok(());
         }
-        self.catalog(Hold::Exclusive, |catalog| {
+        self.catalog(LockMode::Exclusive, |catalog| {
             let mut note = catalog.scrub_note();
             if progress.finished || lost != 0 {
                 note.lost = lost;
@@ -180,7 +180,7 @@ impl<D: Disk> Set<D> {
 
     /// Mends the catalog, deletes what has no name, and measures the work.
     fn begin(&self, is_scrub: bool, progress: &mut Progress) -> Result<Cursor> {
-        let (members, (object, row)) = self.catalog(Hold::Exclusive, |catalog| {
+        let (members, (object, row)) = self.catalog(LockMode::Exclusive, |catalog| {
             let mut step = Step {
                 members: catalog.members.clone(),
                 is_scrub: true,

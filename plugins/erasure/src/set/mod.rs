@@ -18,7 +18,7 @@ use seats::Seats;
 use tutti_sdk::{Code, Entry, Error, Result};
 
 use crate::array::Array;
-use crate::disk::{Disk, Hold, is_shortage};
+use crate::disk::{Disk, LockMode, is_shortage};
 use crate::object::{Locks, Object, Patience, Survey};
 
 const NAME_BYTES_MAX: usize = 4096;
@@ -45,7 +45,7 @@ impl<D: Disk> Set<D> {
     /// The labels are read each time, so drives may leave, return and be replaced meanwhile.
     fn catalog<T>(
         &self,
-        hold: Hold,
+        hold: LockMode,
         job: impl FnOnce(&mut Catalog<'_, D>) -> Result<T>,
     ) -> Result<T> {
         let mut names = self.names.lock();
@@ -71,7 +71,7 @@ impl<D: Disk> Set<D> {
 
     fn find(&self, name: &str) -> Result<(Members<D>, Option<u64>)> {
         check_name(name)?;
-        self.catalog(Hold::Shared, |catalog| Ok((catalog.members.clone(), catalog.find(name))))
+        self.catalog(LockMode::Shared, |catalog| Ok((catalog.members.clone(), catalog.find(name))))
     }
 
     pub(crate) fn open(self: &Arc<Self>, name: &str) -> Result<Handle<D>> {
@@ -91,7 +91,7 @@ impl<D: Disk> Set<D> {
 
     fn open_id(self: &Arc<Self>, members: &Members<D>, id: u64) -> Result<Handle<D>> {
         self.seat(id, || {
-            let locks = Locks::take(members, id, Hold::Shared, Patience::BRIEF)?;
+            let locks = Locks::take(members, id, LockMode::Shared, Patience::BRIEF)?;
             self.array.work(|workspace| Object::open(members, locks, workspace))
         })
     }
@@ -106,10 +106,10 @@ impl<D: Disk> Set<D> {
         let id = self.array.disk.random()? >> 2 | 1 << 62;
         let create = || {
             let handle = self.seat(id, || {
-                let locks = Locks::take(&members, id, Hold::Exclusive, Patience::NONE)?;
+                let locks = Locks::take(&members, id, LockMode::Exclusive, Patience::NONE)?;
                 self.array.work(|workspace| Object::create(&members, locks, size, workspace))
             })?;
-            self.catalog(Hold::Exclusive, |catalog| match catalog.find(name) {
+            self.catalog(LockMode::Exclusive, |catalog| match catalog.find(name) {
                 None => catalog.change(Record::Bind(name.into(), id)),
                 Some(_) => Err(taken()),
             })?;
@@ -123,7 +123,7 @@ impl<D: Disk> Set<D> {
 
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
         check_name(name)?;
-        let id = self.catalog(Hold::Exclusive, |catalog| {
+        let id = self.catalog(LockMode::Exclusive, |catalog| {
             let id = catalog.find(name).ok_or_else(not_found)?;
             catalog.expect_known_format(id)?;
             catalog.change(Record::Unbind(name.into())).map(|()| id)
@@ -134,7 +134,7 @@ impl<D: Disk> Set<D> {
 
     pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
         check_name(from).and(check_name(to))?;
-        let replaced = self.catalog(Hold::Exclusive, |catalog| {
+        let replaced = self.catalog(LockMode::Exclusive, |catalog| {
             catalog.find(from).ok_or_else(not_found)?;
             if from == to {
                 return Ok(None);
@@ -163,7 +163,7 @@ impl<D: Disk> Set<D> {
         prefix: &str,
         mut visit: impl FnMut(&str, u64, Result<Survey<D>>),
     ) -> Result<()> {
-        let (members, objects) = self.catalog(Hold::Shared, |catalog| {
+        let (members, objects) = self.catalog(LockMode::Shared, |catalog| {
             let names = catalog.names.by_name.range(Arc::from(prefix)..);
             let names = names.take_while(|(name, _)| name.starts_with(prefix));
             let objects: Vec<_> = names.map(|(name, &id)| (name.clone(), id)).collect();
@@ -181,7 +181,7 @@ impl<D: Disk> Set<D> {
 
     /// `false` only if the id has no name, and can never have one again.
     fn is_named(&self, id: u64) -> Result<bool> {
-        self.catalog(Hold::Shared, |catalog| {
+        self.catalog(LockMode::Shared, |catalog| {
             Ok(catalog.names.by_id.contains_key(&id) || !catalog.object.is_settled())
         })
     }

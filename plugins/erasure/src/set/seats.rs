@@ -8,7 +8,7 @@ use rustix_futex_sync::Mutex;
 use tutti_sdk::Result;
 
 use super::Set;
-use crate::disk::{Disk, Drive, Hold, Part};
+use crate::disk::{Disk, Drive, LockMode, Part};
 use crate::object::{CATALOG, Locks, Object, Patience};
 
 /// A runtime's locks on drives do not keep its own threads apart, so they take turns at this.
@@ -106,12 +106,12 @@ impl<D: Disk> Set<D> {
 
     /// Deletes the files that no name leads to.
     pub(super) fn sweep(&self) -> Result<()> {
-        let members = self.catalog(Hold::Shared, |catalog| Ok(catalog.members.clone()))?;
+        let members = self.catalog(LockMode::Shared, |catalog| Ok(catalog.members.clone()))?;
         let mut ids = BTreeSet::new();
         for drive in members.drives.iter().flatten() {
             ids.extend(drive.objects().unwrap_or_default());
         }
-        self.catalog(Hold::Shared, |catalog| {
+        self.catalog(LockMode::Shared, |catalog| {
             ids.retain(|id| *id != CATALOG && !catalog.names.by_id.contains_key(id));
             Ok(())
         })?;
@@ -124,7 +124,7 @@ impl<D: Disk> Set<D> {
     /// A creator keeps its lock until the object has a name, so look for one after locking.
     fn delete(&self, id: u64) -> Result<()> {
         let members = super::Census::take(&self.array)?.members(self.id())?;
-        let _locks = Locks::take(&members, id, Hold::Exclusive, Patience::NONE)?;
+        let _locks = Locks::take(&members, id, LockMode::Exclusive, Patience::NONE)?;
         if !self.is_named(id)? {
             for drive in members.drives.iter().flatten() {
                 Part::BOTH.into_iter().for_each(|part| drop(drive.remove(id, part)));

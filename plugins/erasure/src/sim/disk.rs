@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fastrand::Rng;
 use tutti_sdk::{Code, Direction, Result};
 
-use crate::disk::{Block, Disk, Drive, File, Hold, Pages, Part};
+use crate::disk::{Block, Disk, Drive, File, LockMode, Pages, Part};
 
 pub(crate) const SECTOR_BYTES: usize = 256;
 type Sector = Arc<[u8; SECTOR_BYTES]>;
@@ -275,7 +275,7 @@ impl Drive for SimDrive {
     }
 
     /// One runtime lives at a time.
-    fn lock(&self, _: u64, _: Hold) -> Result<bool> {
+    fn lock(&self, _: u64, _: LockMode) -> Result<bool> {
         self.disk.world().reach(self.at).map(|()| true)
     }
 

@@ -6,7 +6,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use tutti_drives::{ResolverSlice, SliceKind, sysfs};
+use tutti_drives::{ResolverSlice, SliceKind};
+use tutti_os::sysfs;
 use tutti_sdk::{Code, Error, Result};
 
 use super::{Config, Nvme};

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tutti_daemon_protocol::Endpoint;
 use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, NvmeSelectionMode};
-use tutti_drives::{DRIVES_MAX, sysfs};
+use tutti_drives::DRIVES_MAX;
+use tutti_os::sysfs;
 use tutti_sdk::Result;
 use tutti_sdk::config::{Check, Empty};
 

@@ -1,4 +1,4 @@
-//! The way in for `fuzz/targets/raw.rs`, as the resolver takes only block devices.
+//! The way in for `tests/fuzz/targets/raw.rs`, as the resolver takes only block devices.
 
 use super::contents::{Contents, Found};
 use super::label::{LABEL_BYTES, Label};

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use set::{RESERVED_BYTES, Set};
 use tutti_drives::{DRIVES_MAX, Device, Extent, File, Files, Layout, ResolverView, SliceKind};
-use tutti_drives::{on_drive, on_each};
+use tutti_drives::{for_each_drive, on_drive};
 use tutti_sdk::config::{ByteSize, Check, Empty};
 use tutti_sdk::{
     BackendContext, Capability, Code, Contract, Entry, Parcel, ParcelType, Resolved, Resolver,
@@ -113,8 +113,8 @@ pub(crate) struct RawTarget {
 }
 
 impl RawTarget {
-    fn on_each(&self, work: impl Fn(usize, &Device) -> Result<()> + Sync) -> Result<()> {
-        on_each(self.drives.devices.len(), |drive| {
+    fn for_each_drive(&self, work: impl Fn(usize, &Device) -> Result<()> + Sync) -> Result<()> {
+        for_each_drive(self.drives.devices.len(), |drive| {
             let shard = self.set.drives.iter().position(|&member| member == drive);
             shard.map_or(Ok(()), |shard| work(shard, &self.drives.devices[drive]))
         })
@@ -133,13 +133,13 @@ impl Target for RawTarget {
 
     fn discard(&self, offset: u64, length: u64) -> Result<()> {
         let place = |shard, bytes| RESERVED_BYTES + self.set.geometry.share(shard, bytes);
-        self.on_each(|shard, device| {
+        self.for_each_drive(|shard, device| {
             device.zero(place(shard, offset)..place(shard, offset + length))
         })
     }
 
     fn flush(&self) -> Result<()> {
-        self.on_each(|_, device| device.flush())
+        self.for_each_drive(|_, device| device.flush())
     }
 }
 

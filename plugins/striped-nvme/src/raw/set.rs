@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tutti_drives::{Device, on_drive, on_each};
+use tutti_drives::{Device, for_each_drive, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
 use super::contents::{self, Contents, Found};
@@ -59,7 +59,7 @@ fn write_labels(devices: &[Device], found: &[Found], labels: &[Label]) -> Result
     let write =
         |device: &Device, bytes: &[u8]| device.write(0, bytes).and_then(|()| device.flush());
     let on_new = |work: &(dyn Fn(usize, &Device) -> Result<()> + Sync)| {
-        on_each(devices.len(), |drive| match old(drive) {
+        for_each_drive(devices.len(), |drive| match old(drive) {
             None => work(drive, &devices[drive]),
             Some(_) => Ok(()),
         })
@@ -87,7 +87,7 @@ fn write_labels(devices: &[Device], found: &[Found], labels: &[Label]) -> Result
             ))),
         }
     })?;
-    on_each(devices.len(), |drive| {
+    for_each_drive(devices.len(), |drive| {
         let (device, ready) = (&devices[drive], Label { ready: true, ..labels[drive].clone() });
         let is_settled = old(drive) == Some(&ready) || device.file().expect_writable().is_err();
         if is_settled { Ok(()) } else { write(device, &ready.encode()) }
