@@ -23,6 +23,7 @@ mod pages;
 mod parallel;
 mod passthrough;
 mod queue;
+pub mod stripe;
 mod sys;
 mod view;
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use tutti_drives::File;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::geometry::Geometry;
-use crate::record::Record;
+use tutti_drives::stripe::Geometry;
+use tutti_drives::stripe::Record;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Descriptor {

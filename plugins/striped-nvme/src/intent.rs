@@ -21,8 +21,8 @@ use tutti_drives::{Directory, File, NameLock};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
-use crate::record::{Record, new_id};
 use crate::site::{Address, Site, if_found};
+use tutti_drives::stripe::{Record, new_id};
 use tutti_drives::{for_each_drive, on_drive};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

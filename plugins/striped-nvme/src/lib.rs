@@ -1,15 +1,11 @@
 //! Each object is striped over 2 to 256 drives, in the shard files of Tutti C++ v0.1.1.
-//! `docs/striped-nvme.md` has the URIs, the layout and the stored formats. The same striping
-//! also serves raw drives.
+//! `docs/striped-nvme.md` has the URIs, the layout and the stored formats.
 
 mod descriptor;
-mod geometry;
 mod intent;
 mod membership;
 mod name;
 mod object;
-mod raw;
-mod record;
 mod resolver;
 mod shards;
 mod site;
@@ -17,15 +13,10 @@ mod unlabelled;
 
 use std::ops::RangeInclusive;
 
-#[cfg(any(test, fuzzing))]
-pub use raw::fuzzing;
 use serde::{Deserialize, Serialize};
-use tutti_drives::{DRIVES_MAX, FileDataPath};
+use tutti_drives::{DRIVES_MAX, FileDataPath, stripe};
 use tutti_sdk::config::{ByteSize, Check};
 use tutti_sdk::{Contract, Plugin, Result};
-
-const UNIT_STEP_BYTES: u64 = 4096;
-const UNIT_DEFAULT: ByteSize = ByteSize(512 << 10);
 
 #[derive(Serialize, Deserialize)]
 #[serde(default)]
@@ -35,7 +26,7 @@ struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { stripe_unit: UNIT_DEFAULT }
+        Self { stripe_unit: stripe::UNIT_DEFAULT }
     }
 }
 
@@ -51,27 +42,17 @@ impl Contract for StripedLocalNvme {
     type Config = Config;
 
     fn check(config: &mut Config, check: &mut Check) -> Result<()> {
-        check_unit(config.stripe_unit, check)
-    }
-}
-
-fn check_unit(unit: ByteSize, check: &Check) -> Result<()> {
-    match unit.0 {
-        unit @ 1.. if unit.is_multiple_of(UNIT_STEP_BYTES) => Ok(()),
-        unit => Err(check.invalid(
-            "stripe_unit",
-            format!("is {unit}; write a multiple of {UNIT_STEP_BYTES} above 0, such as 512KiB"),
-        )),
+        stripe::check_unit(config.stripe_unit, check)
     }
 }
 
 /// The plugin's factories and contract.
 pub fn plugin() -> Plugin {
-    Plugin::new("striped-nvme", env!("CARGO_PKG_VERSION"))
+    let plugin = Plugin::new("striped-nvme", env!("CARGO_PKG_VERSION"))
         .resolver::<resolver::StripedFiles>()
         .datapath::<FileDataPath<object::Object>>()
-        .contract::<StripedLocalNvme>()
-        .resolver::<raw::RawBlocks>()
-        .datapath::<FileDataPath<raw::RawTarget>>()
-        .contract::<raw::RawNvme>()
+        .contract::<StripedLocalNvme>();
+    // Released versions of `libtutti_plugin_striped_nvme.so` provide the raw backend too, and
+    // configs that load only that file rely on it.
+    tutti_raw_nvme::add_to(plugin)
 }

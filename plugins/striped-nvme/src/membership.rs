@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use tutti_drives::{Caching, Directory, DrivePath, Files, NameLock, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
-use crate::record::{Record, new_id};
 use crate::site::{Drives, FOLDER, LOCKS, if_found};
 use crate::unlabelled;
+use tutti_drives::stripe::{Record, new_id};
 
 const LABEL_PREFIX: &str = ".drive-";
 /// Its slot in the lock file is that of the empty name, which no object has.

@@ -9,9 +9,9 @@ use tutti_drives::{Extent, File, Layout, OpeningSize};
 use tutti_sdk::{Code, Direction, ParcelType, Result, Target};
 
 use crate::descriptor::Descriptor;
-use crate::record::{Record, STEP_BYTES};
 use crate::shards::{RESIZE_LOCK, Shards};
 use crate::site::intent_beside;
+use tutti_drives::stripe::{RECORD_ALIGN_BYTES, Record};
 use tutti_drives::{for_each_drive, on_drive};
 
 /// What the open targets of each object share, by the address of the first file that they share.
@@ -81,7 +81,7 @@ impl Object {
             let shortest = data
                 .iter()
                 .try_fold(u64::MAX, |least, file| file.size().map(|size| size.min(least)));
-            return Ok(geometry.whole_stripes(shortest?));
+            return Ok(geometry.size_of_whole_stripes(shortest?));
         };
         let read = Descriptor::read(first).or_else(|_| {
             // Another process may have been halfway through writing it.
@@ -95,7 +95,8 @@ impl Object {
     /// shrink from the shards.
     fn follow_resize(&self) -> Result<()> {
         let Some(first) = self.shards.descriptors.first() else { return Ok(()) };
-        let crc = u64::from(crc_fast::crc32_iscsi(first.read_record(&mut [0; STEP_BYTES])?));
+        let crc =
+            u64::from(crc_fast::crc32_iscsi(first.read_record(&mut [0; RECORD_ALIGN_BYTES])?));
         // A resize that has the lock sets the size itself, and may be waiting for this very queue.
         if self.state.descriptor_crc.load(Relaxed) != crc
             && let Some(_sizing) = self.state.sizing.try_lock()
@@ -203,7 +204,8 @@ impl Target for Object {
         let Shards { geometry, data, descriptors, .. } = &self.shards;
         self.expect_files(descriptors)?;
         data.iter().enumerate().try_for_each(|(drive, file)| {
-            let bytes = geometry.share(drive, offset)..geometry.share(drive, offset + length);
+            let bytes = geometry.bytes_in_shard(drive, offset)
+                ..geometry.bytes_in_shard(drive, offset + length);
             file.discard(bytes).map_err(on_drive(drive))
         })
     }

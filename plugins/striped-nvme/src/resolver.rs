@@ -12,14 +12,14 @@ use tutti_sdk::{
 };
 
 use crate::descriptor::Descriptor;
-use crate::geometry::Geometry;
 use crate::name::{self, Name};
 use crate::object::{Object, Registry};
-use crate::record::Record;
 use crate::shards::{Expected, Shards};
 use crate::site::{Drives, Site};
 use crate::{StripedLocalNvme, intent};
 use tutti_drives::on_drive;
+use tutti_drives::stripe::Geometry;
+use tutti_drives::stripe::Record;
 
 /// After this a listing takes a name as it is, in mid-change.
 const LISTING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);

@@ -6,11 +6,11 @@ use tutti_drives::File;
 use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor::{Descriptor, damaged};
-use crate::geometry::Geometry;
 use crate::intent;
-use crate::record::{Record, new_id};
 use crate::site::{Site, if_found};
 use tutti_drives::on_drive;
+use tutti_drives::stripe::Geometry;
+use tutti_drives::stripe::{Record, new_id};
 
 /// The bytes of the first descriptor that are locked during a resize.
 pub(crate) const RESIZE_LOCK: std::ops::Range<u64> = 0..1;
@@ -158,7 +158,12 @@ impl Shards {
         let data: Vec<_> = (0..site.count()).map(open).collect::<Result<_>>()?;
         let geometry = expected.geometry(site);
         let shortest = data.iter().map(|file| file.known_size()).min().unwrap_or(0);
-        Ok(Self { geometry, data, descriptors: Vec::new(), size: geometry.whole_stripes(shortest) })
+        Ok(Self {
+            geometry,
+            data,
+            descriptors: Vec::new(),
+            size: geometry.size_of_whole_stripes(shortest),
+        })
     }
 }
 

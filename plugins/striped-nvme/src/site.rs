@@ -8,8 +8,8 @@ use tutti_drives::{Caching, Directory, DrivePath, File, Files, ResolverView};
 use tutti_sdk::{Code, Result};
 
 use crate::descriptor::Descriptor;
-use crate::record::Record;
 use tutti_drives::on_drive;
+use tutti_drives::stripe::Record;
 
 pub(crate) const FOLDER: &str = "striped";
 const DESCRIPTOR: &str = ".stripe";

@@ -33,5 +33,5 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds()), |input: &[u8]| {
         "l" if heads.len() > 1 => Some(4 << 20),
         _ => None,
     };
-    tutti_striped_nvme::fuzzing::assemble(&heads, unit_bytes);
+    tutti_raw_nvme::fuzzing::assemble(&heads, unit_bytes);
 });

@@ -1,34 +1,35 @@
 //! The record at the start of each raw drive.
 
 use serde::{Deserialize, Serialize};
+use tutti_drives::stripe::Record;
 
-use crate::record::Record;
-
-/// It fits one sector, so a power cut leaves the old one or the new.
-pub(super) const LABEL_BYTES: usize = 256;
+/// No target uses this much of either end of a drive, so its data is never taken for a signature.
+pub(crate) const RESERVED_BYTES: u64 = 1 << 20;
+/// A label fits one sector, so a power cut leaves either the old label or the new one.
+pub(crate) const LABEL_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Label {
+pub(crate) struct Label {
     /// The same on all drives of a target.
-    pub(super) id: String,
-    /// In its URI.
-    pub(super) number: usize,
-    /// How many numbers its drives and their neighbours have had. A new drive gets none of those.
-    pub(super) numbers: usize,
-    pub(super) shard: usize,
-    pub(super) shards: usize,
-    /// 0 for a drive that is alone.
-    pub(super) unit: u64,
+    pub(crate) id: String,
+    /// The N of the target's URI, `raw://N`.
+    pub(crate) number: usize,
+    /// Target numbers below this have been used in this drive's backend, so no new drive gets one.
+    pub(crate) numbers: usize,
+    pub(crate) shard: usize,
+    pub(crate) shards: usize,
+    /// The stripe unit in bytes, or 0 for a drive that is a target by itself.
+    pub(crate) unit: u64,
     /// How much of the target is on each drive.
-    pub(super) bytes: u64,
-    /// Set once every drive of the target has a label. Until one has it, there is no data.
-    pub(super) ready: bool,
+    pub(crate) bytes: u64,
+    /// Set once every drive of the target has a label. Until then the target holds no data.
+    pub(crate) ready: bool,
 }
 
 impl Label {
-    /// Whether this plugin could have written it. Otherwise a new drive could get its number, its
-    /// last stripe could pass the end of the drive, or it could outgrow its place when rewritten.
-    pub(super) fn is_possible(&self) -> bool {
+    /// Whether this backend could have written the label. With any other, a new drive could get the
+    /// same number, the last stripe could pass the drive's end, or a rewrite could exceed 256 bytes.
+    pub(crate) fn is_valid(&self) -> bool {
         let is_id = self.id.len() <= 32 && self.id.bytes().all(|byte| byte.is_ascii_hexdigit());
         let has_whole_units = self.unit == 0 || self.bytes.is_multiple_of(self.unit);
         is_id && has_whole_units && self.number < self.numbers

@@ -1,13 +1,14 @@
-//! What a drive holds, judged by its two ends, where other formats keep their signatures too.
+//! Finds out what a drive holds by reading its first and last MiB, where other formats keep their
+//! signatures too.
 
 use tutti_drives::Device;
+use tutti_drives::stripe::Record;
 use tutti_sdk::{Code, Result};
 
-use super::label::{LABEL_BYTES, Label};
-use super::set::RESERVED_BYTES;
-use crate::record::Record;
+use crate::label::{LABEL_BYTES, Label, RESERVED_BYTES};
 
-/// These only word the refusal. Any byte that is not zero is enough for one.
+/// The offset, magic bytes and description of well-known formats. They serve only to word the error:
+/// a drive is refused for any byte that is not zero.
 const SIGNATURES: [(usize, &[u8], &str); 12] = [
     (0, Label::KIND.as_bytes(), "a damaged Tutti label"),
     (1080, b"\x53\xef", "an ext2, ext3 or ext4 filesystem"),
@@ -23,32 +24,32 @@ const SIGNATURES: [(usize, &[u8], &str); 12] = [
     (510, b"\x55\xaa", "a partition table or a FAT filesystem"),
 ];
 
-#[derive(Clone, Debug)]
-pub(super) struct Found {
-    /// For messages.
-    pub(super) path: String,
-    pub(super) size: u64,
-    pub(super) contents: Contents,
-    /// What an operator writes to give these contents up. Taking the drive changes it, so a claim
-    /// that stays in a config never covers later data.
-    pub(super) token: String,
+/// What was found on one drive.
+pub(crate) struct Probe {
+    pub(crate) path: String,
+    pub(crate) size: u64,
+    pub(crate) contents: Contents,
+    /// What an operator lists in `provider.claim` to have these contents erased. It is a checksum of
+    /// the drive's ends, so a token left in a config does not match once the drive is labelled.
+    pub(crate) token: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Contents {
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Contents {
     Blank,
     Labelled(Label),
+    /// Another program's data, with a description of it.
     Foreign(&'static str),
 }
 
-impl Found {
-    pub(super) fn on(device: &Device) -> Result<Self> {
+impl Probe {
+    pub(crate) fn read(device: &Device) -> Result<Self> {
         let (path, size) = (device.file().place().to_string(), device.size());
         if size < 3 * RESERVED_BYTES {
             return Err(Code::InvalidArgument
                 .error(format!("{path} has only {size} bytes; use a device of 3 MiB or more")));
         }
-        let (head, tail) = (device.read(0..RESERVED_BYTES)?, device.read(tail(device))?);
+        let (head, tail) = (device.read(0..RESERVED_BYTES)?, device.read(tail_range(device))?);
         let (head, tail) = (&head[..RESERVED_BYTES as usize], &tail[..]);
         let signature = SIGNATURES.iter().find(|(at, magic, _)| head[*at..].starts_with(magic));
         let is_zeros = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
@@ -61,9 +62,18 @@ impl Found {
         let [head, tail] = [head, tail].map(crc_fast::crc32_iscsi);
         Ok(Self { path, size, contents, token: format!("erase-{head:08x}{tail:08x}") })
     }
+
+    pub(crate) fn label(&self) -> Option<&Label> {
+        if let Contents::Labelled(label) = &self.contents { Some(label) } else { None }
+    }
+
+    /// How much a target may use: the drive's whole MiBs, less the reserved ends.
+    pub(crate) fn usable_bytes(&self) -> u64 {
+        (self.size / RESERVED_BYTES - 2) * RESERVED_BYTES
+    }
 }
 
-/// At least the last MiB of a drive, from the start of a page.
-pub(super) fn tail(device: &Device) -> std::ops::Range<u64> {
+/// The reserved end of a drive: its last whole MiB, and any bytes after that.
+pub(crate) fn tail_range(device: &Device) -> std::ops::Range<u64> {
     device.size() / RESERVED_BYTES * RESERVED_BYTES - RESERVED_BYTES..device.size()
 }

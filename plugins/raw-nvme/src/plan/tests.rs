@@ -1,28 +1,30 @@
+use tutti_drives::stripe::Record;
+
 use super::*;
 
 const UNIT: Option<u64> = Some(4096);
 
-fn drives(contents: impl IntoIterator<Item = Contents>) -> Vec<Found> {
-    let found = |(contents, n)| Found {
+fn drives(contents: impl IntoIterator<Item = Contents>) -> Vec<Probe> {
+    let probe = |(contents, n)| Probe {
         path: format!("/dev/d{n}"),
         size: 8 << 20,
         contents,
         token: format!("erase-{n}"),
     };
-    contents.into_iter().zip(0..).map(found).collect()
+    contents.into_iter().zip(0..).map(probe).collect()
 }
 
 fn new_labels<const N: usize>(unit: Option<u64>) -> [Label; N] {
-    decide(&drives(vec![Contents::Blank; N]), unit, &[]).unwrap().try_into().unwrap()
+    plan_labels(&drives(vec![Contents::Blank; N]), unit, &[]).unwrap().try_into().unwrap()
 }
 
-fn labelled(labels: &[&Label]) -> Vec<Found> {
+fn labelled(labels: &[&Label]) -> Vec<Probe> {
     drives(labels.iter().map(|&label| Contents::Labelled(label.clone())))
 }
 
 #[track_caller]
-fn refused(found: &[Found], unit: Option<u64>, cause: &str) {
-    let error = decide(found, unit, &[]).unwrap_err();
+fn refused(probes: &[Probe], unit: Option<u64>, cause: &str) {
+    let error = plan_labels(probes, unit, &[]).unwrap_err();
     assert!(error.message().contains(cause), "{error}");
 }
 
@@ -30,15 +32,15 @@ fn refused(found: &[Found], unit: Option<u64>, cause: &str) {
 fn labels_and_not_the_list_give_the_order() {
     let [a, b, c] = new_labels(UNIT);
     assert_eq!((a.bytes, c.shard), (6 << 20, 2));
-    assert_eq!(decide(&labelled(&[&c, &a, &b]), UNIT, &[]).unwrap(), [c, a, b]);
+    assert_eq!(plan_labels(&labelled(&[&c, &a, &b]), UNIT, &[]).unwrap(), [c, a, b]);
 }
 
 #[test]
 fn a_new_drive_never_takes_the_number_of_a_missing_one() {
     let [_, mut kept, _] = new_labels(None);
     for expected in [[3, 1, 4], [5, 1, 6]] {
-        let found = drives([Contents::Blank, Contents::Labelled(kept), Contents::Blank]);
-        let labels = decide(&found, None, &[]).unwrap();
+        let probes = drives([Contents::Blank, Contents::Labelled(kept), Contents::Blank]);
+        let labels = plan_labels(&probes, None, &[]).unwrap();
         assert_eq!(labels.iter().map(|label| label.number).collect::<Vec<_>>(), expected);
         kept = labels[1].clone();
     }
@@ -67,20 +69,23 @@ fn drives_that_disagree_are_named() {
 
 #[test]
 fn only_its_own_token_gives_up_a_drive() {
-    let found = drives([Contents::Foreign("swap space"), Contents::Foreign("a RAID member")]);
-    refused(&found, UNIT, "`claim: [erase-0, erase-1]`");
-    let error = decide(&found, UNIT, &["erase-0".into()]).unwrap_err();
+    let probes = drives([Contents::Foreign("swap space"), Contents::Foreign("a RAID member")]);
+    refused(&probes, UNIT, "`claim: [erase-0, erase-1]`");
+    let error = plan_labels(&probes, UNIT, &["erase-0".into()]).unwrap_err();
     assert!(error.message().starts_with("/dev/d1 holds a RAID member;"), "{error}");
-    assert_eq!(decide(&found, UNIT, &["erase-0".into(), "ERASE-1 ".into()]).unwrap().len(), 2);
+    assert_eq!(
+        plan_labels(&probes, UNIT, &["erase-0".into(), "ERASE-1 ".into()]).unwrap().len(),
+        2
+    );
 }
 
 #[test]
 fn labelling_that_was_cut_short_starts_again_or_ends() {
     let [a, b] = new_labels(UNIT);
-    let forming = Label { ready: false, ..b };
-    let half = drives([Contents::Blank, Contents::Labelled(forming.clone())]);
-    assert_ne!(decide(&half, UNIT, &[]).unwrap()[1].id, a.id);
-    assert_eq!(decide(&labelled(&[&a, &forming]), UNIT, &[]).unwrap()[1].id, a.id);
+    let unready = Label { ready: false, ..b };
+    let half = drives([Contents::Blank, Contents::Labelled(unready.clone())]);
+    assert_ne!(plan_labels(&half, UNIT, &[]).unwrap()[1].id, a.id);
+    assert_eq!(plan_labels(&labelled(&[&a, &unready]), UNIT, &[]).unwrap()[1].id, a.id);
 }
 
 #[test]
@@ -89,7 +94,7 @@ fn the_longest_label_fits_its_place() {
     let (number, shard, shards, unit, bytes) = (usize::MAX, 255, 256, u64::MAX, u64::MAX);
     let longest =
         Label { number, numbers: number, shard, shards, unit, bytes, ready: false, ..label };
-    assert_eq!(longest.encode().len(), super::super::label::LABEL_BYTES);
+    assert_eq!(longest.encode().len(), crate::label::LABEL_BYTES);
 }
 
 #[test]
