@@ -21,8 +21,10 @@
 //! ```
 
 mod assembly;
+mod event_fd;
 mod gpu;
 mod io;
+mod latch;
 mod memory;
 mod plugins;
 mod runtime;
@@ -33,10 +35,13 @@ mod threads;
 
 #[doc(hidden)]
 pub use assembly::ResourceInfo;
+pub use event_fd::EventFd;
 #[doc(hidden)]
 pub use gpu::StreamMark;
 pub use gpu::{Accelerator, ListEntry, Prepared, Stream, accelerators};
-pub use io::{Batch, Completion, EventFd, Outcome, Queue, Request, join_checksums};
+pub use io::{Batch, Completion, Outcome, Queue, Request, join_checksums};
+#[doc(hidden)]
+pub use latch::Latch;
 pub use memory::{Memory, MemoryKind, View};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};
 pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Submission};

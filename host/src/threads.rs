@@ -81,7 +81,7 @@ pub(crate) fn join(thread: JoinHandle<()>) {
 }
 
 /// Runs the application's code, such as a waker, so that its panic spares the calling thread.
-pub(crate) fn contain(call: impl FnOnce()) {
+pub(crate) fn catch_panic(call: impl FnOnce()) {
     if catch_unwind(AssertUnwindSafe(call)).is_err() {
         tracing::error!("application code panicked on a runtime thread");
     }
@@ -95,7 +95,7 @@ impl Janitor {
     pub(crate) fn start() -> Result<Self> {
         let (sender, litter) = crossbeam_channel::unbounded::<Litter>();
         let thread = spawn("tutti-janitor", move || {
-            litter.into_iter().for_each(|value| contain(|| drop(value)));
+            litter.into_iter().for_each(|value| catch_panic(|| drop(value)));
         })?;
         Ok(Self(Mutex::new(Some((sender, thread)))))
     }

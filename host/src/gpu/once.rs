@@ -81,7 +81,7 @@ impl Gpu {
             }
             self.send(Event::KernelLost { station: Some(id), error: error.clone() });
             // A refused batch must leave its memory free.
-            drop(state.wait(std::time::Duration::MAX));
+            state.outcome.wait(std::time::Duration::MAX);
             return Err(error);
         }
         Ok(board)
@@ -180,6 +180,6 @@ impl Drop for Once {
             .for_each(|ops| self.shared.spare_lists.keep(std::mem::take(ops)));
         // Holds go first, so that whoever sees the outcome finds its memory free.
         holds.take().into_iter().for_each(|holds| holds.release(&report.abandoned));
-        self.state.finish(Outcome::new(self.requests, std::mem::take(report)));
+        self.state.outcome.set(Outcome::new(self.requests, std::mem::take(report)));
     }
 }

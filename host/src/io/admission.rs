@@ -284,6 +284,6 @@ impl Drop for Join {
         let (report, holds) = std::mem::take(self.gathered.get_mut());
         // Holds go first, so that whoever sees the outcome finds its memory free.
         holds.into_iter().for_each(|holds| holds.release(&report.abandoned));
-        self.state.finish(Outcome::new(self.requests, report));
+        self.state.outcome.set(Outcome::new(self.requests, report));
     }
 }

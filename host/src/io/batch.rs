@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::{BatchState, EventFd, Outcome, Report};
+use super::{BatchState, Outcome, Report};
 use crate::gpu::Board;
-use crate::{Code, Result};
+use crate::{Code, EventFd, Result};
 use tutti_os::fork::ProcessLocal;
 
 /// Submitted requests. Block on it, poll it, `.await` it on any executor, or have it signal an
@@ -66,7 +66,7 @@ impl Batch {
 
     /// Adds 1 to `event_fd` when the batch ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
-        self.inner.get().map(|(state, _)| state.notify(event_fd))
+        self.inner.get().map(|(state, _)| state.outcome.notify(event_fd))
     }
 
     /// For a batch on a stream, the device address of its statuses, which kernels later on that
@@ -80,7 +80,7 @@ impl Batch {
 
     fn outcome_within(&self, timeout: Duration) -> Option<Outcome> {
         match self.inner.get() {
-            Ok((state, _)) => state.wait(timeout),
+            Ok((state, _)) => state.outcome.wait(timeout).cloned(),
             Err(error) => {
                 let failures = (0..self.requests).map(|index| (index, error.clone())).collect();
                 Some(Outcome::new(self.requests, Report { failures, ..Report::default() }))
@@ -95,7 +95,7 @@ impl Future for Batch {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
         if let Ok((state, _)) = self.inner.get() {
-            state.wake(context.waker());
+            state.outcome.register_waker(context.waker());
         }
         self.try_wait().map_or(Poll::Pending, Poll::Ready)
     }

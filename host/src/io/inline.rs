@@ -57,12 +57,12 @@ impl InlineRun {
         // The run is sent only to a thread that exists. Without one, the caller must finish it.
         let helper = (!self.driver.is_empty()).then(|| {
             let ((sender, receiver), state) = (channel::<Self>(), state.clone());
-            let finish = move || receiver.iter().for_each(|run| state.finish(run.finish()));
+            let finish = move || receiver.iter().for_each(|run| state.outcome.set(run.finish()));
             threads::spawn_io("tutti-io", None, finish).ok().map(|_| sender)
         });
         match helper.flatten() {
             Some(helper) => helper.send(self).expect("the thread waits for its run"),
-            None => state.finish(self.finish()),
+            None => state.outcome.set(self.finish()),
         }
         batch
     }

@@ -84,7 +84,7 @@ pub(super) fn weight(ops: &[Op]) -> usize {
 impl Drop for Job {
     fn drop(&mut self) {
         if let (report, Some(on_done)) = std::mem::take(self.pending.get_mut()) {
-            threads::contain(|| on_done(report));
+            threads::catch_panic(|| on_done(report));
         }
     }
 }

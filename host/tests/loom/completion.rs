@@ -2,51 +2,36 @@
 
 #[path = "../../src/memory/claim.rs"]
 mod claim;
-#[path = "../../src/io/ending.rs"]
-mod ending;
 #[path = "../../src/runtime/gate.rs"]
 mod gate;
+#[path = "../../src/latch.rs"]
+mod latch;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
 use claim::{Claim, Loan, Purpose};
-use ending::BatchState;
 use gate::Gate;
+use latch::Latch;
 use loom::thread;
 
-use crate::sync::{AtomicU64, Bytes};
+use crate::event_fd::EventFd;
+use crate::sync::Bytes;
 use crate::{Direction, check};
 
-type Outcome = ();
 type Region = Bytes;
 
-#[derive(Clone, Default)]
-struct EventFd(Arc<AtomicU64>);
-
-impl EventFd {
-    fn signal(&self) {
-        self.0.fetch_add(1, Relaxed);
-    }
-}
-
-impl Wake for EventFd {
-    fn wake(self: Arc<Self>) {
-        self.signal();
-    }
-}
-
 /// Starts a read, which fills the memory and then ends as the runtime ends it.
-fn read(claim: &Arc<Claim>) -> crate::Result<(Arc<BatchState>, thread::JoinHandle<()>)> {
+fn read(claim: &Arc<Claim>) -> crate::Result<(Arc<Latch<()>>, thread::JoinHandle<()>)> {
     let loan = Loan::new(claim, Purpose::Transfer(Direction::Read))?;
-    let (batch, bytes) = (Arc::<BatchState>::default(), claim.region.clone());
+    let (batch, bytes) = (Arc::<Latch<()>>::default(), claim.region.clone());
     let ended = batch.clone();
     let serve = move || {
         bytes.set(7);
         drop(loan);
-        ended.finish(());
+        ended.set(());
     };
     Ok((batch, thread::spawn(serve)))
 }
@@ -71,7 +56,7 @@ fn an_eventfd_is_signalled_once_and_a_pending_task_is_woken() {
         let (batch, worker) = read(&Claim::new(Arc::default(), 0, 8)).unwrap();
         let (event_fd, task) = (EventFd::default(), EventFd::default());
         batch.notify(&event_fd);
-        batch.wake(&Waker::from(Arc::new(task.clone())));
+        batch.register_waker(&Waker::from(Arc::new(task.clone())));
         let is_pending = batch.wait(Duration::ZERO).is_none();
         worker.join().unwrap();
         assert_eq!(event_fd.0.load(Relaxed), 1);

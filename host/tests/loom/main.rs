@@ -4,6 +4,7 @@
 #![allow(dead_code, unreachable_pub, reason = "the models use a part of each file")]
 
 mod completion;
+mod event_fd;
 mod io;
 mod ring;
 mod sync;
@@ -11,7 +12,7 @@ mod sync;
 use tutti::{Code, Direction, Error, Result};
 
 mod threads {
-    pub(crate) fn contain(call: impl FnOnce()) {
+    pub(crate) fn catch_panic(call: impl FnOnce()) {
         call();
     }
 }

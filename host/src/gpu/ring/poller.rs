@@ -186,7 +186,7 @@ impl Poller {
             }
         }
         for (_, flight) in self.flights.extract_if(.., |_, flight| flight.is_over()) {
-            threads::contain(|| flight.end());
+            threads::catch_panic(|| flight.end());
         }
         self.stations.retain(|_, station| !station.try_to_close());
         for (&id, station) in &mut self.stations {
