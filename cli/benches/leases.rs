@@ -78,7 +78,7 @@ fn measure(listen: &str) -> Result<()> {
     Ok(())
 }
 
-/// One client's share, as the time of each acquire and its release.
+/// Runs one client's share of the pairs, and returns the latency of each acquire and release.
 fn pairs(client: &Client, gate: &Barrier) -> Result<Vec<(Duration, Duration)>> {
     gate.wait();
     let pair = |number: usize| {

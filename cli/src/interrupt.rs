@@ -1,4 +1,4 @@
-//! Turns SIGINT, SIGTERM and SIGHUP into an error, so that temporaries are removed on the way out.
+//! Turns SIGINT, SIGTERM and SIGHUP into an error, so that a command removes its temporary files.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -7,26 +7,28 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::{flag, low_level};
 use tutti::{Code, Error, Result};
 
+use crate::machine::sysroot::SysRoot;
+
 /// The number of the signal that arrived, or 0.
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
-/// From here on a signal only makes [`check`] fail, so nothing may block for long without it.
+/// After this call a signal only makes [`check`] fail, so every long loop or wait must call
+/// `check`.
 ///
-/// A second signal is no more urgent than the first, since `timeout` sends each one twice.
+/// A second signal does not force an exit, because `timeout` sends each signal twice.
 pub(crate) fn defer() -> Result<()> {
     let failed = |error| Error::io("cannot handle signals", &error);
     for signal in [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
         flag::register_usize(signal, CAUGHT.clone(), signal as usize).map_err(failed)?;
     }
-    // With a handler, passing `ulimit -f` fails the write and does not end the process.
+    // With SIGXFSZ handled, a write past `ulimit -f` returns an error instead of killing the
+    // process.
     flag::register(SIGXFSZ, Arc::default()).map(drop).map_err(failed)
 }
 
-/// As `nohup` leaves SIGHUP.
+/// Whether the process inherited `signal` as ignored, as it does SIGHUP under `nohup`.
 fn is_ignored(signal: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let mask = SysRoot::default().status_mask("SigIgn:");
     mask.is_none_or(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
@@ -37,10 +39,10 @@ pub(crate) fn check() -> Result<()> {
     }
 }
 
-/// Ends the process by the signal that it caught, which is how a shell knows to stop its script.
-pub(crate) fn die_if_caught() {
+/// If a signal was caught, kills the process with it, so that a calling shell stops its script.
+pub(crate) fn reraise_if_caught() {
     if let signal @ 1.. = CAUGHT.load(Relaxed) {
-        // If this fails, the caller goes on to exit with a failure.
+        // If this fails, the caller exits with a failure status instead.
         let _ = low_level::emulate_default_handler(signal as i32);
     }
 }

@@ -1,15 +1,11 @@
-//! Everything that reaches the terminal: reports on stdout, remarks and progress on stderr.
+//! Terminal output. Reports go to stdout, and warnings, errors and progress go to stderr.
 
-use std::fmt;
 use std::io::{self, ErrorKind, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use tracing::field::Field;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
+use tracing::Level;
+use tracing_subscriber::fmt::format::debug_fn;
 use tutti::{Code, Error, Result};
 
 #[derive(clap::Args, Clone, Copy)]
@@ -20,7 +16,7 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    /// Prints `value` as JSON, or else `text`.
+    /// Prints `value` if `--json` was given, and otherwise `text`.
     pub(crate) fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         if !self.json {
             return print(&text());
@@ -32,7 +28,7 @@ impl Format {
     }
 }
 
-/// A reader that has gone, as `head` does, has all that it wants: that is no error.
+/// Writes to stdout. A closed pipe is not an error, since readers such as `head` stop early.
 pub(crate) fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -44,12 +40,12 @@ pub(crate) fn print(text: &str) -> Result<()> {
 }
 
 /// Writes `label: message` to stderr.
-pub(crate) fn remark(label: &str, message: &str) {
-    // If stderr is gone too, the exit status is all that is left.
+pub(crate) fn log(label: &str, message: &str) {
+    // There is nowhere to report a failure to write to stderr.
     let _ = writeln!(io::stderr(), "{label}: {}", escape_message(message));
 }
 
-/// Keeps a name from moving the cursor or posing as a line of its own.
+/// Escapes control characters, so that a name cannot move the cursor or fake a line of output.
 pub(crate) fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
@@ -62,13 +58,13 @@ pub(crate) fn escape(text: &str) -> String {
     escaped
 }
 
-/// A message may go on over indented lines.
+/// Like [`escape`], but it keeps the line breaks before a message's indented continuation lines.
 fn escape_message(message: &str) -> String {
     message.split("\n  ").map(escape).collect::<Vec<_>>().join("\n  ")
 }
 
-/// Lines up escaped cells. Columns whose numbers are in `right` are aligned to the right.
-pub(crate) fn table(rows: &[Vec<String>], right: &[usize]) -> String {
+/// Escapes the cells and aligns them in columns. `right_aligned` lists column indices.
+pub(crate) fn table(rows: &[Vec<String>], right_aligned: &[usize]) -> String {
     let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
     for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
         widths[column] = widths[column].max(escape(cell).chars().count());
@@ -78,7 +74,7 @@ pub(crate) fn table(rows: &[Vec<String>], right: &[usize]) -> String {
         for (column, cell) in row.iter().enumerate() {
             let cell = escape(cell);
             let padding = || " ".repeat(widths[column] - cell.chars().count());
-            text += &match (right.contains(&column), column + 1 == row.len()) {
+            text += &match (right_aligned.contains(&column), column + 1 == row.len()) {
                 (true, true) => format!("{}{cell}\n", padding()),
                 (true, false) => format!("{}{cell}  ", padding()),
                 (false, true) => format!("{cell}\n"),
@@ -89,18 +85,16 @@ pub(crate) fn table(rows: &[Vec<String>], right: &[usize]) -> String {
     text
 }
 
-/// A bar for a transfer. It draws only on a terminal, and clears itself when dropped.
+/// A progress bar for a transfer. It is drawn only on a terminal, and is cleared when dropped.
 pub(crate) fn byte_progress(total: Option<u64>) -> ProgressBar {
+    let with_total = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
     match total {
-        Some(total) => styled(
-            ProgressBar::new(total),
-            "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-        ),
+        Some(total) => styled(ProgressBar::new(total), with_total),
         None => styled(ProgressBar::no_length(), "{bytes} {bytes_per_sec}"),
     }
 }
 
-/// A line that says what is going on, under the same rules as [`byte_progress`].
+/// A line that shows the current step. It too is drawn only on a terminal.
 pub(crate) fn status_line() -> ProgressBar {
     styled(ProgressBar::no_length(), "{prefix}{wide_msg}")
 }
@@ -111,30 +105,17 @@ fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
 }
 
 /// Sends the warnings of the host and its plugins to stderr.
-pub(crate) fn show_warnings() {
+pub(crate) fn init_warnings() {
+    let message_only = debug_fn(|writer, field, value| match field.name() {
+        "message" => write!(writer, "warning: {}", escape_message(&format!("{value:?}"))),
+        _ => Ok(()),
+    });
     let builder = tracing_subscriber::fmt().with_max_level(Level::WARN).log_internal_errors(false);
-    builder.with_writer(io::stderr).event_format(Warning).init();
+    let builder = builder.without_time().with_level(false).with_target(false);
+    builder.with_writer(io::stderr).fmt_fields(message_only).init();
 }
 
-struct Warning;
-
-impl<S, N> FormatEvent<S, N> for Warning
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-{
-    fn format_event(
-        &self,
-        _: &FmtContext<'_, S, N>,
-        mut writer: Writer<'_>,
-        event: &Event<'_>,
-    ) -> fmt::Result {
-        let mut message = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            if field.name() == "message" {
-                message = format!("{value:?}");
-            }
-        });
-        writeln!(writer, "warning: {}", escape_message(&message))
-    }
+/// `1 core`, or `2 cores`.
+pub(crate) fn plural(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

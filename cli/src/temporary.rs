@@ -1,8 +1,8 @@
-//! Names for unfinished objects, files and scratch directories, and sweeping up after a kill.
+//! Names temporary objects, files and directories, and removes those that a killed process left.
 //!
-//! A name is `.tutti-tmp1-SPACE-PID-SECONDS-RANDOM`, all in hexadecimal, and then maybe a dot and
-//! a label. The `1` is the version of this form. SPACE identifies the boot and the PID namespace in
-//! which PID means something, and SECONDS is the Unix time at which the name was made.
+//! A name is `.tutti-tmp1-SCOPE-PID-SECONDS-RANDOM` in hexadecimal, optionally followed by a dot
+//! and a label. The `1` is the format's version. SCOPE identifies the boot and the PID namespace
+//! that PID belongs to, and SECONDS is the Unix time of creation.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,10 +15,10 @@ use rustix::process::{Pid, test_kill_process};
 use tutti::{Code, Result, StorageRuntime, Target};
 
 const PREFIX: &str = ".tutti-tmp1-";
-/// A process on another machine or in another container cannot be seen, so it gets this long.
-const UNSEEN_OWNER_SECONDS: u64 = 24 * 60 * 60;
+/// We cannot tell whether an owner in another scope is alive, so its names expire after this long.
+const FOREIGN_TTL_SECONDS: u64 = 24 * 60 * 60;
 
-static SPACE: LazyLock<u64> = LazyLock::new(|| {
+static PID_SCOPE: LazyLock<u64> = LazyLock::new(|| {
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
     let (Ok(boot), Ok(namespace)) = (boot, fs::read_link("/proc/self/ns/pid")) else {
         return fastrand::u64(..);
@@ -32,75 +32,75 @@ fn now_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// A name that nobody else has.
-pub(crate) fn name() -> String {
-    let (space, pid) = (*SPACE, std::process::id());
-    format!("{PREFIX}{space:x}-{pid:x}-{:x}-{:x}", now_seconds(), fastrand::u32(..))
+pub(crate) fn unique_name() -> String {
+    let (scope, pid) = (*PID_SCOPE, std::process::id());
+    format!("{PREFIX}{scope:x}-{pid:x}-{:x}-{:x}", now_seconds(), fastrand::u32(..))
 }
 
 struct Owner {
-    space: u64,
+    scope: u64,
     pid: Pid,
-    made_seconds: u64,
+    created_seconds: u64,
 }
 
 impl Owner {
+    /// Parses a temporary name, or a URI that ends with one.
     fn of(name: &str) -> Option<Self> {
-        let fields = name.strip_prefix(PREFIX)?.split('.').next()?.split('-');
+        let fields = name.rsplit('/').next()?.strip_prefix(PREFIX)?.split('.').next()?.split('-');
         let numbers: Option<Vec<_>> = fields.map(|hex| u64::from_str_radix(hex, 16).ok()).collect();
-        let [space, pid, made_seconds, _] = numbers?[..] else { return None };
-        Some(Self { space, pid: Pid::from_raw(pid.try_into().ok()?)?, made_seconds })
+        let [scope, pid, created_seconds, _] = numbers?[..] else { return None };
+        Some(Self { scope, pid: Pid::from_raw(pid.try_into().ok()?)?, created_seconds })
     }
+}
 
-    fn of_uri(uri: &str) -> Option<Self> {
-        Self::of(uri.rsplit('/').next()?)
-    }
-
-    fn is_gone(&self) -> bool {
-        if self.space == *SPACE {
-            return test_kill_process(self.pid) == Err(Errno::SRCH);
+/// Whether `name` is a temporary name whose owner has died or is presumed dead.
+fn is_stale(name: &str) -> bool {
+    match Owner::of(name) {
+        Some(owner) if owner.scope == *PID_SCOPE => {
+            test_kill_process(owner.pid) == Err(Errno::SRCH)
         }
-        now_seconds().saturating_sub(self.made_seconds) > UNSEEN_OWNER_SECONDS
+        Some(owner) => now_seconds().saturating_sub(owner.created_seconds) > FOREIGN_TTL_SECONDS,
+        None => false,
     }
 }
 
 pub(crate) fn is_temporary(uri: &str) -> bool {
-    Owner::of_uri(uri).is_some()
+    Owner::of(uri).is_some()
 }
 
-/// Removes what dead processes left in `directory`. What cannot be removed is another user's.
-pub(crate) fn sweep_directory(directory: &Path) {
+/// Errors are ignored, because an entry that cannot be removed belongs to another user.
+pub(crate) fn remove_stale_files(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().and_then(Owner::of).is_some_and(|owner| owner.is_gone()) {
+        if entry.file_name().to_str().is_some_and(is_stale) {
             let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
         }
     }
 }
 
-/// Removes what dead processes left in a backend. Others may be sweeping too, so failures are fine.
-pub(crate) fn sweep_backend(runtime: &StorageRuntime, scheme: &str) {
+/// Errors are ignored, because another process may be removing the same objects.
+pub(crate) fn remove_stale_objects(runtime: &StorageRuntime, scheme: &str) {
     for object in runtime.list(&format!("{scheme}://{PREFIX}")).unwrap_or_default() {
-        if Owner::of_uri(&object.uri).is_some_and(|owner| owner.is_gone()) {
+        if is_stale(&object.uri) {
             let _ = runtime.remove(&object.uri);
         }
     }
 }
 
 /// Removes a temporary object when dropped, unless it has been renamed by then.
-pub(crate) struct Temporary<'a> {
+pub(crate) struct TemporaryObject<'a> {
     runtime: &'a StorageRuntime,
     uri: String,
 }
 
-impl<'a> Temporary<'a> {
-    /// They all live at the top of their backend, so that one listing finds the stale ones.
+impl<'a> TemporaryObject<'a> {
+    /// Creates the object at the top level of the backend, where one listing finds all stale ones.
     pub(crate) fn create(
         runtime: &'a StorageRuntime,
         scheme: &str,
         label: &str,
         size: u64,
     ) -> Result<(Self, Target)> {
-        let uri = format!("{scheme}://{}.{label}", name());
+        let uri = format!("{scheme}://{}.{label}", unique_name());
         let target = runtime.create(&uri, size)?;
         Ok((Self { runtime, uri }, target))
     }
@@ -110,7 +110,7 @@ impl<'a> Temporary<'a> {
     }
 }
 
-impl Drop for Temporary<'_> {
+impl Drop for TemporaryObject<'_> {
     fn drop(&mut self) {
         match self.runtime.remove(&self.uri) {
             Err(error) if error.code() != Code::NotFound => {
@@ -125,22 +125,19 @@ impl Drop for Temporary<'_> {
 mod tests {
     use super::*;
 
-    fn is_stale(name: &str) -> bool {
-        Owner::of(name).is_some_and(|owner| owner.is_gone())
-    }
-
     #[test]
     fn a_live_owner_keeps_its_name_however_old() {
-        assert!(is_temporary(&format!("file://{}.put", name())));
-        assert!(!is_stale(&name()));
-        assert!(!is_stale(&format!("{PREFIX}{:x}-{:x}-0-0", *SPACE, std::process::id())));
+        assert!(is_temporary(&format!("file://{}.put", unique_name())));
+        assert!(!is_stale(&unique_name()));
+        assert!(!is_stale(&format!("{PREFIX}{:x}-{:x}-0-0", *PID_SCOPE, std::process::id())));
     }
 
     #[test]
-    fn an_unseen_owner_gets_a_day() {
-        let made = |ago: u64| format!("{PREFIX}{:x}-7fffffff-{:x}-0", !*SPACE, now_seconds() - ago);
-        assert!(!is_stale(&made(UNSEEN_OWNER_SECONDS - 60)));
-        assert!(is_stale(&made(UNSEEN_OWNER_SECONDS + 60)));
+    fn a_foreign_owners_name_is_stale_after_a_day() {
+        let made =
+            |ago: u64| format!("{PREFIX}{:x}-7fffffff-{:x}-0", !*PID_SCOPE, now_seconds() - ago);
+        assert!(!is_stale(&made(FOREIGN_TTL_SECONDS - 60)));
+        assert!(is_stale(&made(FOREIGN_TTL_SECONDS + 60)));
     }
 
     #[test]

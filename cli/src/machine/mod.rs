@@ -1,14 +1,8 @@
-//! `doctor`, `plan` and `setup`: checking and preparing the machine.
+//! Reads the machine's hardware from sysfs and procfs, for `doctor`, `plan`, `setup` and `bench`.
+//! Start with `sysroot.rs`, through which every file is found.
 
-mod devices;
-mod doctor;
-mod needs;
-mod pages;
-mod plan;
-mod setup;
-mod topology;
-mod tree;
-
-pub(crate) use doctor::Doctor;
-pub(crate) use plan::Plan;
-pub(crate) use setup::Setup;
+pub(crate) mod huge_pages;
+pub(crate) mod pci;
+pub(crate) mod requirements;
+pub(crate) mod sysroot;
+pub(crate) mod topology;

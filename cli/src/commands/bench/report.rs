@@ -1,0 +1,125 @@
+//! Renders any workload's report as text, as JSON or as a self-contained HTML page.
+
+use std::path::PathBuf;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use serde_json::Value;
+use tutti::Result;
+
+use crate::args;
+use crate::failure::cannot_write;
+use crate::output::{Format, table};
+
+const STYLE: &str = "
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
+body { max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top; white-space: pre-wrap }
+.number { text-align: right }
+.chart { width: 100% }
+.chart th { font-weight: normal; width: 16rem }
+.chart .number { width: 5rem }
+.bar { background: #2a78d6; height: 1.1rem; min-width: 1px; border-radius: 0 3px 3px 0 }
+pre { overflow-x: auto }
+";
+
+#[derive(clap::Args)]
+pub(super) struct OutputArgs {
+    #[command(flatten)]
+    format: Format,
+    /// Also write the report, with charts, as one HTML page
+    #[arg(long, value_name = "FILE", value_parser = args::file())]
+    html: Option<PathBuf>,
+}
+
+pub(super) struct Chart {
+    pub(super) title: String,
+    pub(super) bars: Vec<(String, f64)>,
+}
+
+pub(super) struct Report {
+    pub(super) workload: &'static str,
+    /// A table that describes the workload and the machine.
+    pub(super) setup: Vec<Vec<String>>,
+    /// A table whose first row has the headings.
+    pub(super) results: Vec<Vec<String>>,
+    pub(super) number_columns: Vec<usize>,
+    pub(super) verification: String,
+    pub(super) charts: Vec<Chart>,
+    pub(super) json: Value,
+}
+
+impl Report {
+    pub(super) fn print(&self, outputs: &OutputArgs) -> Result<()> {
+        outputs.format.print(&self.json, || {
+            let results = table(&self.results, &self.number_columns);
+            format!("{}\n{results}\n{}\n", table(&self.setup, &[]), self.verification)
+        })?;
+        let Some(path) = &outputs.html else { return Ok(()) };
+        std::fs::write(path, self.html().into_string()).map_err(|error| cannot_write(path, error))
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width";
+                    title { "tutti bench " (self.workload) }
+                    style { (PreEscaped(STYLE)) }
+                }
+                body {
+                    h1 { "tutti bench " (self.workload) }
+                    (html_table(&self.setup, &[]))
+                    @for chart in &self.charts { (chart.html()) }
+                    h2 { "Figures" }
+                    (html_table(&self.results, &self.number_columns))
+                    p { (self.verification) }
+                    details {
+                        summary { "The whole report, with the effective config" }
+                        pre { (format!("{:#}", self.json)) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn html_table(rows: &[Vec<String>], number_columns: &[usize]) -> Markup {
+    html! {
+        table {
+            @for row in rows {
+                tr {
+                    @for (column, cell) in row.iter().enumerate() {
+                        td.number[number_columns.contains(&column)] { (cell) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Chart {
+    fn html(&self) -> Markup {
+        let longest = self.bars.iter().map(|bar| bar.1).fold(f64::MIN_POSITIVE, f64::max);
+        html! {
+            h2 { (self.title) }
+            table.chart {
+                @for (label, value) in &self.bars {
+                    tr {
+                        th { (label) }
+                        td.number { (rounded(*value)) }
+                        td { div.bar style=(format!("width: {:.1}%", 100.0 * value / longest)) {} }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Formats `value` with at least three significant digits, but at most three decimals.
+pub(super) fn rounded(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
+    format!("{value:.decimals$}")
+}
