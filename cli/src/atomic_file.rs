@@ -1,4 +1,4 @@
-//! Replaces files atomically for `get` and `ec`: writes a temporary file, and renames it when whole.
+//! Replaces files atomically for `get` and `ec`, by renaming a complete temporary file.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
@@ -63,7 +63,7 @@ pub(crate) struct AtomicFile<'a> {
 }
 
 impl<'a> AtomicFile<'a> {
-    /// The file inherits the owner and mode of `old`. With no `old`, it has `new_mode` less the umask.
+    /// Inherits the owner and mode of `old`. With no `old`, the mode is `new_mode` less the umask.
     pub(crate) fn create(
         path: &'a Path,
         real_path: PathBuf,
@@ -87,7 +87,7 @@ impl<'a> AtomicFile<'a> {
     }
 }
 
-/// Syncs all the files before renaming any, so that a power cut leaves no name on an incomplete file.
+/// Syncs all files before renaming any, so that a power cut leaves no name on an incomplete file.
 pub(crate) fn commit(files: Vec<AtomicFile>) -> Result<()> {
     for file in &files {
         file.partial.as_file().sync_all().map_err(|error| cannot_write(file.path, error))?;
@@ -107,7 +107,7 @@ pub(crate) fn commit(files: Vec<AtomicFile>) -> Result<()> {
 /// Makes the rename of `file` to `path` survive a power cut.
 fn sync_rename(file: &File, path: &Path) -> io::Result<()> {
     match File::open(parent(path)).and_then(|directory| directory.sync_all()) {
-        // The directory is unreadable, or its filesystem cannot sync one. Sync the whole filesystem.
+        // The directory is unreadable, or cannot be synced alone. Sync the whole filesystem.
         Err(e) if matches!(e.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidInput) => {
             Ok(syncfs(file)?)
         }

@@ -12,8 +12,7 @@ use crate::machine::sysroot::SysRoot;
 /// The number of the signal that arrived, or 0.
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
-/// After this call a signal only makes [`check`] fail, so every long loop or wait must call
-/// `check`.
+/// After this, a signal only makes [`check`] fail, so every long loop or wait must call `check`.
 ///
 /// A second signal does not force an exit, because `timeout` sends each signal twice.
 pub(crate) fn defer() -> Result<()> {
@@ -21,8 +20,7 @@ pub(crate) fn defer() -> Result<()> {
     for signal in [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
         flag::register_usize(signal, CAUGHT.clone(), signal as usize).map_err(failed)?;
     }
-    // With SIGXFSZ handled, a write past `ulimit -f` returns an error instead of killing the
-    // process.
+    // With a handler, a write past `ulimit -f` returns an error instead of killing the process.
     flag::register(SIGXFSZ, Arc::default()).map(drop).map_err(failed)
 }
 

@@ -55,8 +55,8 @@ pub(crate) fn directory_spec(
         .backend(backend)
 }
 
-/// Makes `spec` use the `requested` GPU, or else the one that it names, or else GPU 0. A missing GPU
-/// skips the command and is not an error.
+/// Makes `spec` use the `requested` GPU, or else the one that it names, or else GPU 0. If that GPU
+/// is missing, the command is skipped.
 pub(crate) fn require_gpu(spec: Spec, requested: Option<u16>) -> CommandResult<Spec> {
     let configured = spec.validate()?.accel_id();
     let id = requested.map_or(configured.max(0), i32::from);

@@ -15,7 +15,7 @@ use rustix::process::{Pid, test_kill_process};
 use tutti::{Code, Result, StorageRuntime, Target};
 
 const PREFIX: &str = ".tutti-tmp1-";
-/// We cannot tell whether an owner in another scope is alive, so its names expire after this long.
+/// A process in another boot or PID namespace cannot be seen, so its names expire after this long.
 const FOREIGN_TTL_SECONDS: u64 = 24 * 60 * 60;
 
 static PID_SCOPE: LazyLock<u64> = LazyLock::new(|| {
@@ -37,35 +37,25 @@ pub(crate) fn unique_name() -> String {
     format!("{PREFIX}{scope:x}-{pid:x}-{:x}-{:x}", now_seconds(), fastrand::u32(..))
 }
 
-struct Owner {
-    scope: u64,
-    pid: Pid,
-    created_seconds: u64,
-}
-
-impl Owner {
-    /// Parses a temporary name, or a URI that ends with one.
-    fn of(name: &str) -> Option<Self> {
-        let fields = name.rsplit('/').next()?.strip_prefix(PREFIX)?.split('.').next()?.split('-');
-        let numbers: Option<Vec<_>> = fields.map(|hex| u64::from_str_radix(hex, 16).ok()).collect();
-        let [scope, pid, created_seconds, _] = numbers?[..] else { return None };
-        Some(Self { scope, pid: Pid::from_raw(pid.try_into().ok()?)?, created_seconds })
-    }
+/// The SCOPE, PID and SECONDS of a temporary name, or of a URI that ends with one.
+fn parse(name: &str) -> Option<(u64, Pid, u64)> {
+    let fields = name.rsplit('/').next()?.strip_prefix(PREFIX)?.split('.').next()?.split('-');
+    let numbers: Option<Vec<_>> = fields.map(|hex| u64::from_str_radix(hex, 16).ok()).collect();
+    let [scope, pid, seconds, _] = numbers?[..] else { return None };
+    Some((scope, Pid::from_raw(pid.try_into().ok()?)?, seconds))
 }
 
 /// Whether `name` is a temporary name whose owner has died or is presumed dead.
 fn is_stale(name: &str) -> bool {
-    match Owner::of(name) {
-        Some(owner) if owner.scope == *PID_SCOPE => {
-            test_kill_process(owner.pid) == Err(Errno::SRCH)
-        }
-        Some(owner) => now_seconds().saturating_sub(owner.created_seconds) > FOREIGN_TTL_SECONDS,
+    match parse(name) {
+        Some((scope, pid, _)) if scope == *PID_SCOPE => test_kill_process(pid) == Err(Errno::SRCH),
+        Some((_, _, created)) => now_seconds().saturating_sub(created) > FOREIGN_TTL_SECONDS,
         None => false,
     }
 }
 
 pub(crate) fn is_temporary(uri: &str) -> bool {
-    Owner::of(uri).is_some()
+    parse(uri).is_some()
 }
 
 /// Errors are ignored, because an entry that cannot be removed belongs to another user.
@@ -143,7 +133,7 @@ mod tests {
     #[test]
     fn similar_names_belong_to_the_user() {
         for name in [".tutti-tmp1-notes", ".tutti-tmp1-1-2-3", ".tutti-tmp2-1-2-3-4", "1-2-3-4"] {
-            assert!(Owner::of(name).is_none(), "{name}");
+            assert!(!is_temporary(name), "{name}");
         }
     }
 }

@@ -18,8 +18,7 @@ use crate::args;
 use crate::failure::CommandResult;
 use crate::output::print;
 
-/// Where to look for a config without `--config`, as Tutti C++ does. All but the first are
-/// deprecated.
+/// Where Tutti C++ keeps its config, tried without `--config`. All but the first are deprecated.
 const DEFAULT_PATHS: [&str; 3] =
     ["config/local_nvme_config.yaml", "config/sys_config.yaml", "sys_config.yaml"];
 

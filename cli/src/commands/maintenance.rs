@@ -28,7 +28,7 @@ pub(crate) struct MaintenanceArgs {
 #[derive(clap::Args)]
 pub(crate) struct Rebuild {
     #[command(flatten)]
-    backends: MaintenanceArgs,
+    args: MaintenanceArgs,
     /// Rebuild onto this empty directory, which replaces the drive at its path; may be repeated
     #[arg(long, value_name = "DIR", value_parser = args::directories())]
     replace: Vec<DirectoryList>,
@@ -77,30 +77,28 @@ impl MaintenanceArgs {
         let mut reports = Vec::new();
         for backend in self.select(&runtime, Capability::HEALTH)? {
             let health = runtime.health(&backend.scheme)?;
-            reports.push(HealthReport {
-                backend: &backend.id,
-                healthy: health.is_healthy(),
-                health,
-            });
+            let healthy = health.is_healthy();
+            reports.push(HealthReport { backend: &backend.id, healthy, health });
         }
         self.format.print(&reports, || reports.iter().map(HealthReport::text).collect())?;
         if reports.iter().all(|status| status.healthy) { Ok(()) } else { Err(Failure::Reported) }
     }
 
     pub(crate) fn scrub(self) -> CommandResult {
-        let runtime = self.config.start()?;
-        self.maintain(&runtime, &self.select(&runtime, Capability::SCRUB)?, &Maintenance::Scrub)
+        self.maintain(Capability::SCRUB, &Maintenance::Scrub)
     }
 
-    fn maintain(
-        &self,
-        runtime: &StorageRuntime,
-        backends: &[&BackendInfo],
-        task: &Maintenance,
-    ) -> CommandResult {
+    /// Runs `task` on each selected backend that has `capability`.
+    fn maintain(&self, capability: Capability, task: &Maintenance) -> CommandResult {
+        let runtime = self.config.start()?;
+        let backends = self.select(&runtime, capability)?;
+        if matches!(task, Maintenance::Replace(_)) && backends.len() > 1 {
+            let cause = "several backends can be rebuilt; say with --scheme which has the drive";
+            return Err(Failure::Usage(cause.into()));
+        }
         interrupt::defer()?;
         let mut reports = Vec::new();
-        for backend in backends {
+        for backend in &backends {
             let (bar, start) = (byte_progress(Some(0)), Instant::now());
             let progress = runtime.maintain(&backend.scheme, task, |progress| {
                 bar.set_length(progress.bytes_total);
@@ -139,18 +137,11 @@ impl MaintenanceArgs {
 
 impl Rebuild {
     pub(crate) fn run(self) -> CommandResult {
-        let runtime = self.backends.config.start()?;
-        let backends = self.backends.select(&runtime, Capability::REBUILD)?;
         let task = match args::flatten(&self.replace) {
             paths if paths.is_empty() => Maintenance::Rebuild,
-            paths if backends.len() == 1 => Maintenance::Replace(paths),
-            _ => {
-                let cause =
-                    "several backends can be rebuilt; say with --scheme which has the drive";
-                return Err(Failure::Usage(cause.into()));
-            }
+            paths => Maintenance::Replace(paths),
         };
-        self.backends.maintain(&runtime, &backends, &task)
+        self.args.maintain(Capability::REBUILD, &task)
     }
 }
 

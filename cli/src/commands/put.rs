@@ -66,15 +66,14 @@ fn check_destination<'a>(
     is_stream: bool,
 ) -> Result<&'a str> {
     let backend = backend_of(runtime, uri)?;
-    for (capability, consequence) in [
+    let required = [
         (Capability::DURABLE, "the object would vanish when this command exits"),
         (Capability::WRITE, "it is read-only"),
         (Capability::CREATE, "it cannot make objects"),
         (Capability::RENAME, "it cannot replace an object safely"),
-    ]
-    .into_iter()
-    .chain(is_stream.then_some((Capability::RESIZE, "it cannot store a pipe")))
-    {
+    ];
+    let for_streams = is_stream.then_some((Capability::RESIZE, "it cannot store a pipe"));
+    for (capability, consequence) in required.into_iter().chain(for_streams) {
         if !backend.supports(capability) {
             return Err(Code::Unsupported.error(format!(
                 "{uri}: the backend `{}` lacks the capability `{capability}`, so {consequence}; \

@@ -49,8 +49,7 @@ impl HugePagePool {
         self.counter("free").saturating_sub(self.counter("resv"))
     }
 
-    /// Asks for `pages` and returns the new size. The write succeeds even if the kernel finds
-    /// fewer.
+    /// Asks for `pages` and returns the new size, since the write succeeds even if fewer are found.
     pub(crate) fn resize(&self, pages: u64) -> Result<u64> {
         let opened = OpenOptions::new().write(true).truncate(true).open(self.file());
         let written = opened.and_then(|mut file| file.write_all(format!("{pages}\n").as_bytes()));

@@ -11,6 +11,7 @@ use super::sysroot::{SysRoot, numbered_entries};
 
 const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
+/// How many RAID and device-mapper layers are followed.
 const LAYERS_MAX: u32 = 8;
 
 /// A PCI function's canonical sysfs directory. Its ancestors are the bridges above the function.
@@ -29,7 +30,7 @@ pub(crate) enum Distance {
 /// A PCIe link's width, and the speed of each lane in GT/s.
 pub(crate) struct Link {
     pub(crate) lanes: u32,
-    pub(crate) gigatransfers: f32,
+    pub(crate) speed: f32,
 }
 
 fn is_function(path: &Path) -> bool {
@@ -59,10 +60,10 @@ impl PciDevice {
 
     /// The negotiated link if `which` is `current`, or the device's best if it is `max`.
     pub(crate) fn link(&self, which: &str) -> Option<Link> {
-        let speed: String = sysfs::read(&self.0, &format!("{which}_link_speed")).ok()?;
+        let text: String = sysfs::read(&self.0, &format!("{which}_link_speed")).ok()?;
         Some(Link {
             lanes: sysfs::read(&self.0, &format!("{which}_link_width")).ok()?,
-            gigatransfers: speed.split(' ').next()?.parse().ok()?,
+            speed: text.split(' ').next()?.parse().ok()?,
         })
     }
 
@@ -95,24 +96,22 @@ pub(crate) fn gpus(root: &SysRoot) -> Vec<PciDevice> {
 }
 
 /// The PCI devices behind a directory or a block device. One may be listed more than once.
-pub(crate) fn backing_path(root: &SysRoot, path: &Path) -> Vec<PciDevice> {
-    let Ok(metadata) = fs::metadata(path) else { return Vec::new() };
-    let number =
-        if metadata.file_type().is_block_device() { metadata.rdev() } else { metadata.dev() };
+pub(crate) fn devices_under_path(root: &SysRoot, path: &Path) -> Vec<PciDevice> {
+    let Ok(file) = fs::metadata(path) else { return Vec::new() };
+    let number = if file.file_type().is_block_device() { file.rdev() } else { file.dev() };
     let block = root.path(format!("sys/dev/block/{}:{}", major(number), minor(number)));
-    backing_block_device(&block, LAYERS_MAX)
+    devices_under_block(&block, LAYERS_MAX)
 }
 
-/// Follows partitions, RAID and device-mapper down to PCI devices, through at most `layers` levels.
-fn backing_block_device(block: &Path, layers: u32) -> Vec<PciDevice> {
+/// Follows partitions, RAID and device-mapper down to the PCI devices.
+fn devices_under_block(block: &Path, layers: u32) -> Vec<PciDevice> {
     if let Some(function) = PciDevice::containing(block) {
         return vec![function];
     }
     let Some(layers) = layers.checked_sub(1) else { return Vec::new() };
     let disk = if block.join("partition").exists() { block.join("..") } else { block.into() };
     // With NVMe multipath a namespace belongs to a subsystem, which links to its controllers.
-    let controllers =
-        numbered_entries(&disk.join("device"), "nvme", "").into_iter().map(|entry| entry.1);
-    let below = sysfs::children(&disk.join("slaves")).into_iter().chain(controllers);
-    below.flat_map(|device| backing_block_device(&device, layers)).collect()
+    let controllers = numbered_entries(&disk.join("device"), "nvme", "").into_iter();
+    let below = controllers.map(|(_, path)| path).chain(sysfs::children(&disk.join("slaves")));
+    below.flat_map(|device| devices_under_block(&device, layers)).collect()
 }

@@ -75,17 +75,14 @@ impl Requirements {
     }
 
     /// The PCI devices behind the config's drives or, if it names none, every NVMe controller.
-    pub(crate) fn drive_controllers(&self, root: &SysRoot) -> BTreeSet<PciDevice> {
+    pub(crate) fn drive_devices(&self, root: &SysRoot) -> BTreeSet<PciDevice> {
         if self.drives.is_empty() && self.pci_addresses.is_empty() {
-            let controllers = pci::nvme_controllers(root);
-            return controllers
-                .iter()
-                .filter_map(|(_, path)| PciDevice::containing(path))
-                .collect();
+            let controllers = pci::nvme_controllers(root).into_iter();
+            return controllers.filter_map(|(_, path)| PciDevice::containing(&path)).collect();
         }
-        let raw = self.pci_addresses.iter().filter_map(|at| PciDevice::at_address(root, at));
-        raw.chain(self.drives.iter().flat_map(|drive| pci::backing_path(root, &drive.path)))
-            .collect()
+        let by_address = self.pci_addresses.iter().filter_map(|at| PciDevice::at_address(root, at));
+        let by_path = self.drives.iter().flat_map(|one| pci::devices_under_path(root, &one.path));
+        by_address.chain(by_path).collect()
     }
 
     /// The config's GPU. This asks CUDA, since sysfs cannot map an `accel_id` to a PCI address.

@@ -7,7 +7,7 @@ use clap::builder::{RangedU64ValueParser, ValueParser};
 use serde::Serializer;
 use tutti::ByteSize;
 
-use super::block_pool::MemoryLocation;
+use super::block_pool::MemoryType;
 use super::report::OutputArgs;
 use crate::args::{self, DirectoryList};
 
@@ -39,7 +39,7 @@ impl StorageArgs {
 pub(super) struct MemoryArgs {
     /// The kind of memory that holds the blocks
     #[arg(long, value_enum, default_value = "host")]
-    pub(super) memory: MemoryLocation,
+    pub(super) memory: MemoryType,
     /// The GPU for --memory device [default: the config's, or 0]
     #[arg(long, value_name = "ID")]
     #[serde(skip)]
@@ -61,11 +61,10 @@ pub(super) fn up_to(max: u64) -> RangedU64ValueParser<usize> {
 
 /// Parses a size that is a positive multiple of `unit`, such as `1MiB`, and at most `max_bytes`.
 pub(super) fn multiple_of(unit: &'static str, max_bytes: u64) -> ValueParser {
-    let parse = |text: &str| text.parse::<ByteSize>().map_err(|error| error.message().to_owned());
-    ValueParser::new(move |text: &str| match parse(text)? {
-        size if (1..=max_bytes).contains(&size.0) && size.0.is_multiple_of(parse(unit)?.0) => {
-            Ok(size)
-        }
+    let unit_bytes = unit.parse::<ByteSize>().expect("the units are constants").0;
+    ValueParser::new(move |text: &str| match text.parse::<ByteSize>() {
+        Err(error) => Err(error.message().to_owned()),
+        Ok(size @ ByteSize(1..)) if size.0 <= max_bytes && size.0 % unit_bytes == 0 => Ok(size),
         _ => Err(format!("write a multiple of {unit}, up to {}", ByteSize(max_bytes))),
     })
 }

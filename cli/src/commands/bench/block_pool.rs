@@ -11,12 +11,12 @@ const WINDOW_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum MemoryLocation {
+pub(super) enum MemoryType {
     Host,
     Device,
 }
 
-impl MemoryLocation {
+impl MemoryType {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
@@ -33,12 +33,11 @@ pub(super) struct BlockPool {
 impl BlockPool {
     pub(super) fn new(
         runtime: &StorageRuntime,
-        location: MemoryLocation,
+        memory: MemoryType,
         slots: usize,
         slot_bytes: usize,
     ) -> Result<Self> {
-        let kind =
-            if location == MemoryLocation::Host { MemoryKind::Host } else { MemoryKind::Device };
+        let kind = if memory == MemoryType::Host { MemoryKind::Host } else { MemoryKind::Device };
         Ok(Self { memory: runtime.allocate(slots * slot_bytes, kind)?, slot_bytes })
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::thread::{Builder, Scope, ScopedJoinHandle};
 
 use indicatif::ProgressBar;
@@ -13,7 +13,7 @@ use tutti::{
 };
 
 use super::args::{MemoryArgs, StorageArgs};
-use super::block_pool::MemoryLocation;
+use super::block_pool::MemoryType;
 use super::drive::{self, DriveInfo};
 use super::measure::Measurement;
 use super::pattern::{POISON, Pattern};
@@ -90,9 +90,7 @@ impl Harness {
         let scratch_spec = || directory_spec(&paths, options.queues, options.stripe_unit);
         let mut spec = config.unwrap_or_else(scratch_spec);
         match options.memory_args {
-            Some(&MemoryArgs { memory: MemoryLocation::Device, gpu }) => {
-                spec = require_gpu(spec, gpu)?
-            }
+            Some(&MemoryArgs { memory: MemoryType::Device, gpu }) => spec = require_gpu(spec, gpu)?,
             Some(MemoryArgs { gpu: Some(_), .. }) => {
                 let cause = "--gpu has no effect on host memory; add --memory device";
                 return Err(Failure::Usage(cause.into()));
@@ -114,13 +112,12 @@ impl Harness {
         }
         // Skip missing drives, since a backend with redundancy can start without them.
         let present = paths.into_iter().enumerate().filter(|(_, path)| path.exists());
-        let drives =
-            present.map(|(n, path)| DriveInfo::describe(n, path)).collect::<Result<Vec<_>>>()?;
+        let drives: Vec<_> =
+            present.map(|(n, path)| DriveInfo::describe(n, path)).collect::<Result<_>>()?;
         let new_bytes = if options.overwrite.is_empty() { options.stored_bytes } else { 0 };
-        let mut stored_in_memory = drive::check_space(&drives, new_bytes)?;
-        if !backend.supports(Capability::DURABLE) {
-            stored_in_memory = options.stored_bytes;
-        }
+        let on_tmpfs = drive::check_space(&drives, new_bytes)?;
+        let is_durable = backend.supports(Capability::DURABLE);
+        let stored_in_memory = if is_durable { on_tmpfs } else { options.stored_bytes };
         system::check_memory(options.host_bytes.saturating_add(stored_in_memory))?;
         let status = output::status_line();
         Ok(Self { targets, runtime, backend, drives, status, _scratch: scratch })
@@ -141,11 +138,7 @@ impl Harness {
     ) -> Result<Vec<Measurement>> {
         let rounds = (1..=ROUNDS).map(|number| {
             self.status.set_prefix(format!("round {number} of {ROUNDS}: "));
-            self.targets
-                .lock()
-                .expect("no holder panics")
-                .iter_mut()
-                .for_each(|(_, used)| *used = 0);
+            self.targets().iter_mut().for_each(|(_, used)| *used = 0);
             round().map_err(|error| error.context(format_args!("round {number}")))
         });
         let rounds = rounds.collect();
@@ -153,16 +146,19 @@ impl Harness {
         rounds
     }
 
+    fn targets(&self) -> MutexGuard<'_, Vec<(Target, u64)>> {
+        self.targets.lock().expect("no holder panics")
+    }
+
     /// Shows the round's current step on the terminal.
     pub(super) fn phase(&self, what: &'static str) {
         self.status.set_message(what);
     }
 
-    /// Creates a temporary object or, with `--overwrite`, allocates a range of the least used
-    /// target.
+    /// Creates a temporary object or, with `--overwrite`, takes a range of the least used target.
     pub(super) fn create(&self, label: &str, size: usize) -> Result<BenchObject<'_>> {
         interrupt::check()?;
-        let mut targets = self.targets.lock().expect("no holder panics");
+        let mut targets = self.targets();
         let Some((target, used)) = targets.iter_mut().min_by_key(|(_, used)| *used) else {
             drop(targets);
             let (name, target) =
@@ -172,9 +168,9 @@ impl Harness {
         let (start, capacity) = (used.next_multiple_of(1 << 20), target.size()?);
         *used = start + size as u64;
         if *used > capacity {
-            let (uri, capacity, used) = (target.uri(), ByteSize(capacity), ByteSize(*used));
+            let (uri, size, used) = (target.uri(), ByteSize(capacity), ByteSize(*used));
             let cause =
-                format!("{uri} has {capacity}, and the benchmark needs {used}; make it smaller");
+                format!("{uri} has {size}, and the benchmark needs {used}; make it smaller");
             return Err(Code::OutOfRange.error(cause));
         }
         Ok(BenchObject { target: self.runtime.open(target.uri())?, start, size, _temporary: None })
@@ -249,10 +245,8 @@ fn open_overwrite_targets(
 fn create_scratch(parent: &Path) -> Result<TempDir> {
     temporary::remove_stale_files(parent);
     let prefix = format!("{}.", temporary::unique_name());
-    let created = parent.canonicalize();
-    let created =
-        created.and_then(|parent| tempfile::Builder::new().prefix(&prefix).tempdir_in(parent));
-    created.map_err(|error| {
+    let create = |parent| tempfile::Builder::new().prefix(&prefix).tempdir_in(parent);
+    parent.canonicalize().and_then(create).map_err(|error| {
         Error::io("", &error).code().error(format!(
             "cannot make a scratch directory in {}: {error}; pass another --directory",
             parent.display()

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 use serde_json::json;
-use tutti::{Batch, ByteSize, Direction, Memory, MemoryKind, Result};
+use tutti::{Batch, ByteSize, Direction, Memory, MemoryKind, Result, StorageRuntime};
 
 use super::args::{OverwriteArgs, StorageArgs, multiple_of, up_to};
 use super::harness::{BenchObject, Harness, HarnessOptions, join, spawn};
@@ -82,7 +82,7 @@ impl Layers {
         let make = |_| {
             let object = harness.create("layers", steps * STEP_BYTES)?;
             harness.fill(&object, Pattern::random())?;
-            Ok(Pipeline { harness, object, layer_steps })
+            Ok(Pipeline { runtime: &harness.runtime, object, layer_steps })
         };
         let pipelines = (0..self.pipelines).map(make).collect::<Result<Vec<_>>>()?;
         let run = |steps| -> Result<Vec<Pass>> {
@@ -98,9 +98,8 @@ impl Layers {
         let passes = harness.time(&mut measured, || run(steps))?;
         harness.phase("verifying");
         for (pipeline, Pass { pattern, reads, latencies }) in pipelines.iter().zip(passes) {
-            harness.verify(&pipeline.object, STEP_BYTES, &|step| {
-                pattern.at((step * STEP_BYTES) as u64)
-            })?;
+            let expected = |step| pattern.at((step * STEP_BYTES) as u64);
+            harness.verify(&pipeline.object, STEP_BYTES, &expected)?;
             measured.operations += (steps + reads) as u64;
             measured.bytes += (steps * STEP_BYTES + reads * PAGE_BYTES) as u64;
             measured.latencies.add(&latencies);
@@ -110,7 +109,7 @@ impl Layers {
 }
 
 struct Pipeline<'a> {
-    harness: &'a Harness,
+    runtime: &'a StorageRuntime,
     object: BenchObject<'a>,
     layer_steps: usize,
 }
@@ -140,8 +139,7 @@ impl Pipeline<'_> {
             let buffer = match in_flight.len() {
                 STEPS_IN_FLIGHT => self.finish(in_flight.pop_front().expect("two"), &mut pass)?,
                 _ => {
-                    let mut buffer =
-                        self.harness.runtime.allocate(BUFFER_BYTES, MemoryKind::Host)?;
+                    let mut buffer = self.runtime.allocate(BUFFER_BYTES, MemoryKind::Host)?;
                     buffer.bytes_mut()?.fill(POISON);
                     buffer
                 }
@@ -175,7 +173,7 @@ impl Pipeline<'_> {
         requests.extend(parents.iter().zip((STEP_BYTES..).step_by(PAGE_BYTES)).map(
             |(&from, at)| self.object.request(Direction::Read, from, &buffer, at..at + PAGE_BYTES),
         ));
-        let (started, batch) = (Instant::now(), self.harness.runtime.submit(&requests)?);
+        let (started, batch) = (Instant::now(), self.runtime.submit(&requests)?);
         drop(requests);
         Ok(Step { batch, buffer, parents, started })
     }

@@ -1,9 +1,7 @@
-//! `tutti bench`: the workloads `kv`, `io`, `layers`, `open` and `ec`, and the code that they
-//! share.
+//! `tutti bench`: the workloads `kv`, `io`, `layers`, `open` and `ec`, and their shared code.
 //!
 //! A run is two rounds of warm-up, measurement, verification and cleanup, and reports nothing if a
-//! round fails. Start with `harness.rs`, which runs the rounds, and `open.rs`, the simplest
-//! workload.
+//! round fails. Start with `harness.rs`, which runs the rounds, and then `open.rs`.
 
 mod args;
 mod block_pool;

@@ -40,11 +40,8 @@ impl Open {
         // Striped objects are padded to whole stripes, so use a small stripe unit.
         let drives = self.storage.directories().len().max(1);
         let stored_bytes = (self.objects * OBJECT_BYTES * drives) as u64;
-        let options = HarnessOptions {
-            stored_bytes,
-            stripe_unit: Some(OBJECT_BYTES),
-            ..HarnessOptions::default()
-        };
+        let stripe_unit = Some(OBJECT_BYTES);
+        let options = HarnessOptions { stored_bytes, stripe_unit, ..HarnessOptions::default() };
         let harness = Harness::new(&self.storage, &options)?;
         let rounds = harness.rounds(&mut || self.round(&harness))?;
         let report = StorageReport {
@@ -63,24 +60,21 @@ impl Open {
     }
 
     fn round(&self, harness: &Harness) -> Result<Measurement> {
+        let (runtime, scheme) = (&harness.runtime, &harness.backend.scheme);
         harness.phase("writing the objects");
         let (mut names, mut long_uris, pattern) = (Vec::new(), Vec::new(), Pattern::random());
         let contents = |index: usize| pattern.at((index * OBJECT_BYTES) as u64);
         for index in 0..self.objects {
-            let (name, target) = TemporaryObject::create(
-                &harness.runtime,
-                &harness.backend.scheme,
-                "open",
-                OBJECT_BYTES as u64,
-            )?;
+            let (name, target) =
+                TemporaryObject::create(runtime, scheme, "open", OBJECT_BYTES as u64)?;
             long_uris.push(target.long_uri().to_owned());
             harness.fill(&BenchObject::whole(target, OBJECT_BYTES), contents(index))?;
             names.push(name);
         }
         let uris: Vec<_> = names.iter().map(TemporaryObject::uri).collect();
         let paths: Option<Vec<_>> = long_uris.iter().map(|uri| file_of(uri)).collect();
-        let batch = || harness.runtime.open_batch(&uris).into_iter().collect::<Result<Vec<_>>>();
-        let one_by_one = || uris.iter().map(|uri| harness.runtime.open(uri)).collect();
+        let batch = || runtime.open_batch(&uris).into_iter().collect::<Result<Vec<_>>>();
+        let one_by_one = || uris.iter().map(|uri| runtime.open(uri)).collect();
 
         harness.phase("measuring");
         let mut measured = Measurement::default();
@@ -105,9 +99,8 @@ impl Open {
                     target.uri()
                 )));
             }
-            harness.verify(&BenchObject::whole(target, OBJECT_BYTES), OBJECT_BYTES, &|_| {
-                contents(index)
-            })?;
+            let object = BenchObject::whole(target, OBJECT_BYTES);
+            harness.verify(&object, OBJECT_BYTES, &|_| contents(index))?;
         }
         measured.operations = (REPEATS * self.objects) as u64;
         measured.metrics = metrics(&measured.latencies, &serial, paths.map(|_| &bare));

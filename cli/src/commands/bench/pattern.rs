@@ -39,8 +39,7 @@ impl Pattern {
         }
     }
 
-    /// Fails unless the pattern starts with `bytes`. `origin` says where they came from, for the
-    /// error.
+    /// Fails unless the pattern starts with `bytes`. The error names their `origin`.
     pub(super) fn check(self, bytes: &[u8], origin: impl FnOnce() -> String) -> Result<()> {
         let (words, rest) = bytes.as_chunks();
         assert!(rest.is_empty(), "blocks are whole words");

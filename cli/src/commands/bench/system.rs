@@ -40,16 +40,10 @@ impl SystemInfo {
     ) -> Result<Self> {
         let statistics = runtime.statistics()?.into_iter().find(|each| each.backend == backend);
         let (engine, fallbacks) = statistics.map(|s| (s.engine, s.fallbacks)).unwrap_or_default();
-        let gpu = match runtime.spec().accel_id() {
-            id @ 0.. => tutti::accelerators()?.into_iter().nth(id as usize).map(|gpu| Gpu {
-                id,
-                name: gpu.name,
-                memory_bytes: gpu.memory_bytes,
-            }),
-            _ => None,
-        };
+        let id = runtime.spec().accel_id();
+        let gpu = if id < 0 { None } else { tutti::accelerators()?.into_iter().nth(id as usize) };
         Ok(Self {
-            gpu,
+            gpu: gpu.map(|gpu| Gpu { id, name: gpu.name, memory_bytes: gpu.memory_bytes }),
             drives: drives.to_vec(),
             topology: topology(drives),
             plugins: runtime.spec().plugins().to_vec(),

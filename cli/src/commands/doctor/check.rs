@@ -57,7 +57,7 @@ impl Check {
 
 impl CheckResult {
     /// Downgrades a failure to a warning, unless the user's config or flags need what failed.
-    pub(super) fn warn_unless(mut self, needed: bool) -> Self {
+    pub(super) fn fail_only_if(mut self, needed: bool) -> Self {
         if self.status == Status::Failure && !needed {
             self.status = Status::Warning;
         }

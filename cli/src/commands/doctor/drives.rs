@@ -1,5 +1,4 @@
-//! Checks that drives support direct I/O and passthrough. Directories are tested with an unnamed
-//! file.
+//! Checks that drives support direct I/O and passthrough, using an unnamed file in a directory.
 
 use std::fs::{self, File};
 use std::io;

@@ -56,7 +56,7 @@ pub(super) fn io_uring(root: &SysRoot, required: &Requirements) -> CheckResult {
         ),
     };
     let effect = if required.io_uring { "`io_engine` needs it" } else { "I/O uses slower threads" };
-    check.fail(format!("{cause}, and {effect}"), remedy).warn_unless(required.io_uring)
+    check.fail(format!("{cause}, and {effect}"), remedy).fail_only_if(required.io_uring)
 }
 
 /// The soft and the hard limit called `name` in `/proc/self/limits`.

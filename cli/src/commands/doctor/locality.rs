@@ -62,29 +62,22 @@ fn controller(number: u32, path: &Path) -> CheckResult {
 fn link(name: &str, device: &PciDevice, check_speed: bool) -> CheckResult {
     let node = device.node().map(|node| format!(", node {node}")).unwrap_or_default();
     let location = format!("{name} at {}{node}", device.address());
-    let show = |Link { lanes, gigatransfers }| format!("{gigatransfers} GT/s x{lanes}");
-    match device.link("current").zip(device.link("max")) {
-        None => PCIE.ok(location),
-        Some((current, max))
-            if current.lanes < max.lanes
-                || (check_speed && current.gigatransfers < max.gigatransfers) =>
-        {
-            PCIE.warn(
-                format!(
-                    "{location}: its link runs at {}, and could at {}",
-                    show(current),
-                    show(max)
-                ),
-                "reseat it, move it to a faster slot, or check the slot's bifurcation in the BIOS",
-            )
-        }
-        Some((current, _)) => PCIE.ok(format!("{location}: {}", show(current))),
+    let show = |Link { lanes, speed }| format!("{speed} GT/s x{lanes}");
+    let Some((current, max)) = device.link("current").zip(device.link("max")) else {
+        return PCIE.ok(location);
+    };
+    if current.lanes < max.lanes || (check_speed && current.speed < max.speed) {
+        return PCIE.warn(
+            format!("{location}: its link runs at {}, and could at {}", show(current), show(max)),
+            "reseat it, move it to a faster slot, or check the slot's bifurcation in the BIOS",
+        );
     }
+    PCIE.ok(format!("{location}: {}", show(current)))
 }
 
 /// Checks how far the drives are from the config's GPU or, if that is unknown, from each GPU.
 pub(super) fn distances(root: &SysRoot, required: &Requirements) -> Vec<CheckResult> {
-    let drives = required.drive_controllers(root);
+    let drives = required.drive_devices(root);
     let gpus = required.gpu_device(root).map_or_else(|| pci::gpus(root), |gpu| vec![gpu]);
     let nodes = root.nodes().len().max(1);
     if drives.is_empty() || gpus.is_empty() {

@@ -71,7 +71,7 @@ impl Doctor {
         results.extend(required.drives.iter().map(drives::direct_io));
         results.extend(required.drives.iter().filter_map(drives::passthrough));
         if self.config.is_none() && required.drives.is_empty() {
-            results.push(drives::direct_io(&drive(".".into())).warn_unless(false));
+            results.push(drives::direct_io(&drive(".".into())).fail_only_if(false));
         }
         results.extend(locality::devices(root));
         results.extend(locality::distances(root, &required));

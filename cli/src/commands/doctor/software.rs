@@ -15,7 +15,7 @@ pub(super) fn cuda(root: &SysRoot, required: &Requirements) -> CheckResult {
                   CUDA_VISIBLE_DEVICES and the container's GPUs";
     let gpus = match tutti::accelerators() {
         Ok(gpus) => gpus,
-        Err(error) => return check.error(error.message()).warn_unless(required.gpu.is_some()),
+        Err(error) => return check.error(error.message()).fail_only_if(required.gpu.is_some()),
     };
     match required.gpu {
         Some(id) if id >= gpus.len() => check.fail(
@@ -53,7 +53,7 @@ pub(super) fn plugins(spec: &Spec) -> Vec<CheckResult> {
         names => check.ok(names),
     };
     let problems = report.refused.iter().map(ToString::to_string).chain(report.conflicts);
-    let warnings = problems.map(|problem| check.error(&problem).warn_unless(false));
+    let warnings = problems.map(|problem| check.error(&problem).fail_only_if(false));
     std::iter::once(loaded).chain(warnings).collect()
 }
 
@@ -79,7 +79,7 @@ pub(super) fn daemons(required: &Requirements) -> Vec<CheckResult> {
                 return check.ok(text);
             }
             let remedy = "`tutti devices` and the daemon's log give the cause";
-            check.fail(text, remedy).warn_unless(ready == 0)
+            check.fail(text, remedy).fail_only_if(ready == 0)
         }
     };
     required.daemons.iter().map(check_daemon).collect()

@@ -1,9 +1,8 @@
 //! The checksums that parity files carry, so that recovery can tell a damaged, stale or misplaced
 //! file even when none is spare.
 //!
-//! They are in an extended attribute, so that the file's bytes are exactly what ISA-L would
-//! produce. Its value is a version byte of 1, followed by the little-endian CRC32C of each of the
-//! N+K files.
+//! They are in an extended attribute, so that a file's bytes are just what ISA-L would produce. Its
+//! value is a version byte of 1, and then the little-endian CRC32C of each of the N+K files.
 
 use std::path::Path;
 
@@ -37,8 +36,7 @@ impl Checksums {
         self.0.iter().map(|digest| (digest.finalize() as u32).to_le_bytes()).collect()
     }
 
-    /// Stores the checksums on a parity file. The parity is valid without them, so failure only
-    /// warns.
+    /// Stores the checksums on a parity file. Parity is valid without them, so failure only warns.
     pub(super) fn attach(&self, to: &AtomicFile) {
         let value = [&[VERSION], self.values().as_flattened()].concat();
         if let Err(errno) = fsetxattr(&to.partial, ATTRIBUTE, &value, XattrFlags::empty()) {

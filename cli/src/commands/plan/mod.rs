@@ -92,13 +92,12 @@ impl Plan {
             _ if self.cores.is_some() => (BTreeSet::new(), None),
             Some(config) => {
                 let required = Requirements::of(&Spec::from_file(config)?.validate()?);
-                let gpu =
-                    required.gpu.map(|_| required.gpu_device(&self.root).and_then(|at| at.node()));
-                (required.drive_controllers(&self.root), gpu)
+                let gpu = required.gpu.map(|_| required.gpu_device(&self.root)?.node());
+                (required.drive_devices(&self.root), gpu)
             }
             None => {
                 let gpu = pci::gpus(&self.root).first().map(PciDevice::node);
-                (Requirements::default().drive_controllers(&self.root), gpu)
+                (Requirements::default().drive_devices(&self.root), gpu)
             }
         };
         let all = machine.nodes();
@@ -184,8 +183,7 @@ impl FreeCores {
     }
 
     /// Takes a core, on `node` if possible. It rotates among L3 groups, since each has its own path
-    /// to memory, and takes a group's last core, so that CPU 0, which handles interrupts, is used
-    /// last.
+    /// to memory. It takes a group's last core, to spare CPU 0, which handles interrupts.
     fn take(&mut self, node: u32) -> Option<Core> {
         let non_empty = self.0.iter_mut().filter(|group| !group.cores.is_empty());
         let group = non_empty.max_by_key(|group| (group.node == node, Reverse(group.taken)))?;

@@ -78,10 +78,9 @@ impl Reference {
     }
 
     fn expected(&self, task: Task) -> &[u8] {
+        let parity_start = self.stripe.len() - self.output_bytes();
         match task {
-            Task::Create | Task::CreateWithCrc => {
-                &self.stripe[self.stripe.len() - self.output_bytes()..]
-            }
+            Task::Create | Task::CreateWithCrc => &self.stripe[parity_start..],
             Task::Update => &self.updated_parity,
             Task::Recover => &self.stripe[..self.output_bytes()],
             Task::Copy => &self.stripe,
@@ -117,23 +116,21 @@ impl Case {
     }
 
     pub(super) fn round(&mut self, reference: &Reference, blocks: &mut impl Stripes) -> Result<()> {
+        let Reference { codec, block_bytes, time, .. } = reference;
         blocks.poison(self.stripes)?;
         let (mut measured, mut calls) = (Measurement::default(), 0);
-        self.repeat(blocks, reference.time / 3, &mut calls, |_| ())?;
+        self.repeat(blocks, *time / 3, &mut calls, |_| ())?;
         let (mut latencies, warm_up_calls) = (measured.latencies.clone(), calls);
-        measured
-            .time(|| self.repeat(blocks, reference.time, &mut calls, |t| latencies.record(t)))?;
-        let (data, _) =
-            self.task.blocks(reference.codec.data_blocks(), reference.codec.parity_blocks());
+        measured.time(|| self.repeat(blocks, *time, &mut calls, |t| latencies.record(t)))?;
+        let (data, _) = self.task.blocks(codec.data_blocks(), codec.parity_blocks());
         measured.operations = (calls - warm_up_calls) as u64;
-        measured.bytes = measured.operations * (data * reference.block_bytes) as u64;
+        measured.bytes = measured.operations * (data * block_bytes) as u64;
         measured.latencies = latencies;
 
         for stripe in 0..self.stripes.min(calls) {
             // Two updates cancel out, so after an even number of them apply one more.
-            if self.task == Task::Update
-                && (calls - stripe).div_ceil(self.stripes).is_multiple_of(2)
-            {
+            let calls_on_stripe = (calls - stripe).div_ceil(self.stripes);
+            if self.task == Task::Update && calls_on_stripe.is_multiple_of(2) {
                 blocks.call(self, stripe)?;
             }
             if !blocks.output_matches(self.task, stripe, reference.expected(self.task))? {

@@ -84,8 +84,7 @@ impl Stripes for DeviceStripes<'_> {
                 &mut Vec::from_iter(output.iter_mut().map(CudaSlice::as_view_mut).enumerate()),
             ),
             Task::Copy => {
-                // Copy the stripe in one call, since gaps between small copies would understate
-                // bandwidth.
+                // Use one large copy, since gaps between small ones would understate the bandwidth.
                 gpu.stream().memcpy_dtod(stripe, &mut self.copy).map_err(Into::into)
             }
             _ => gpu.create(codec, &Vec::from_iter((0..n).map(block)), output),
@@ -98,10 +97,9 @@ impl Stripes for DeviceStripes<'_> {
     }
 
     fn output_matches(&self, task: Task, stripe: usize, expected: &[u8]) -> Result<bool> {
-        let output = if task == Task::Copy {
-            std::slice::from_ref(&self.copy)
-        } else {
-            &self.stripes[stripe].1
+        let output = match task {
+            Task::Copy => std::slice::from_ref(&self.copy),
+            _ => &self.stripes[stripe].1,
         };
         for (block, expected) in output.iter().zip(expected.chunks(output[0].len())) {
             let found = self.gpu.stream().clone_dtoh(block).map_err(driver_error)?;

@@ -1,5 +1,4 @@
-//! `tutti bench ec`: times the erasure codec's tasks on each engine. The timed loop is in
-//! `case.rs`.
+//! `tutti bench ec`: times the erasure codec on each engine. The timed loop is in `case.rs`.
 
 mod case;
 mod device;
@@ -14,7 +13,7 @@ use tutti::ByteSize;
 use tutti_ec::Engine;
 
 use super::args::{BLOCK_BYTES_MAX, MemoryArgs, as_seconds, multiple_of, seconds};
-use super::block_pool::MemoryLocation;
+use super::block_pool::MemoryType;
 use super::harness::ROUNDS;
 use super::measure::Measurement;
 use super::report::{Chart, OutputArgs, Report, rounded};
@@ -61,7 +60,7 @@ fn parse_engine(text: &str) -> Result<Engine, String> {
 
 impl Ec {
     pub(super) fn run(mut self) -> CommandResult {
-        let on_gpu = self.memory_args.memory == MemoryLocation::Device;
+        let on_gpu = self.memory_args.memory == MemoryType::Device;
         if on_gpu && self.engine.is_some() {
             return Err(Failure::Usage("--engine is for host memory; leave it out".into()));
         } else if !on_gpu && self.memory_args.gpu.is_some() {
@@ -75,39 +74,38 @@ impl Ec {
         let stripes_bytes = stripes.saturating_mul((n + 2 * k) * block.0);
         // Memory for the reference stripe, the expected outputs, and a copy that is read back.
         let reference_bytes = (2 * n + 3 * k) * block.0;
-        let mut system = SystemInfo::machine();
-        let cases = if on_gpu {
+        let (mut system, mut cases) = (SystemInfo::machine(), Vec::new());
+        if on_gpu {
             let needed_bytes = stripes_bytes.saturating_add((n + k) * block.0);
             let gpu = device::open(self.memory_args.gpu.unwrap_or(0), needed_bytes, &mut system)?;
             system::check_memory(reference_bytes)?;
             let reference = Reference::new(codec, block.0 as usize, self.seconds)?;
             let mut blocks = device::DeviceStripes::new(gpu, &reference, stripes as usize)?;
             let tasks = [Task::Create, Task::Update, Task::Recover, Task::Copy];
-            let cases = tasks.map(|task| Case::new("cuda", task, stripes as usize, true));
-            measure(&reference, &mut blocks, cases.into())?
+            cases.extend(tasks.map(|task| Case::new("cuda", task, stripes as usize, true)));
+            measure(&reference, &mut blocks, &mut cases)?;
         } else {
-            let mut engines =
-                Vec::from_iter(Engine::ALL.iter().copied().filter(|e| e.is_available()));
-            if let Some(engine) = self.engine {
-                if !engines.contains(&engine) {
-                    let message = format!("this processor lacks {engine}; use {}", engines[0]);
+            let available = Engine::ALL.iter().copied().filter(|engine| engine.is_available());
+            let engines = match (self.engine, Vec::from_iter(available)) {
+                (None, available) => available,
+                (Some(engine), available) if available.contains(&engine) => vec![engine],
+                (Some(engine), available) => {
+                    let message = format!("this processor lacks {engine}; use {}", available[0]);
                     return Err(Failure::Skipped(message));
                 }
-                engines = vec![engine];
-            }
+            };
             system::check_memory(stripes_bytes.saturating_add(reference_bytes))?;
             let reference = Reference::new(codec, block.0 as usize, self.seconds)?;
             let mut blocks =
                 host::HostStripes::new(&self.codec_args, &engines, &reference, stripes as usize)?;
-            let mut cases = Vec::new();
             for engine in engines.iter().map(|engine| engine.name()) {
                 for task in [Task::Create, Task::CreateWithCrc, Task::Update, Task::Recover] {
                     cases.push(Case::new(engine, task, stripes as usize, true));
                     cases.push(Case::new(engine, task, 1, false));
                 }
             }
-            measure(&reference, &mut blocks, cases)?
-        };
+            measure(&reference, &mut blocks, &mut cases)?;
+        }
         system.engine = cases[0].engine.into();
         let json = json!({
             "system": system,
@@ -132,10 +130,10 @@ impl Ec {
 
     /// For a GPU, the case's memory traffic as a share of a plain copy's.
     fn share_of_copy(&self, case: &Case, cases: &[Case], rounds: Range<usize>) -> Option<f64> {
+        let code = &self.codec_args;
         let traffic = |case: &Case| {
             let total = Measurement::total(&case.rounds[rounds.clone()]);
-            let (data, moved) =
-                case.task.blocks(self.codec_args.data_blocks, self.codec_args.parity_blocks);
+            let (data, moved) = case.task.blocks(code.data_blocks, code.parity_blocks);
             total.per_second(total.bytes) * moved as f64 / data as f64
         };
         Some(traffic(case) / traffic(cases.iter().find(|case| case.task == Task::Copy)?))
@@ -188,17 +186,13 @@ fn chart(cases: &[Case]) -> Chart {
     Chart { title: format!("{}, GB/s of data", cases[0].engine), bars: bars.collect() }
 }
 
-fn measure(
-    reference: &Reference,
-    blocks: &mut impl Stripes,
-    mut cases: Vec<Case>,
-) -> CommandResult<Vec<Case>> {
+fn measure(reference: &Reference, blocks: &mut impl Stripes, cases: &mut [Case]) -> CommandResult {
     let status = output::status_line();
     for round in 1..=ROUNDS {
-        for case in &mut cases {
+        for case in &mut *cases {
             status.set_message(format!("Round {round}: {}, {}", case.engine, case.task.name()));
             case.round(reference, blocks)?;
         }
     }
-    Ok(cases)
+    Ok(())
 }

@@ -9,37 +9,28 @@ use std::time::{Duration, Instant};
 use tutti::{Batch, Direction, Request, Result, Stream};
 use tutti_kernels::Kernels;
 
-use super::job::Job;
-use crate::commands::bench::block_pool::{BlockPool, MemoryLocation};
+use super::job::{Job, JobData};
+use crate::commands::bench::block_pool::MemoryType;
 use crate::commands::bench::harness::Harness;
 use crate::commands::bench::measure::{Latencies, Measurement};
-use crate::commands::bench::pattern::{Pattern, shuffled};
+use crate::commands::bench::pattern::shuffled;
 use crate::interrupt;
 
 /// A generous bound on the memory that one request takes, here and in the runtime.
 const REQUEST_OVERHEAD_BYTES: u64 = 512;
 
-pub(super) fn host_bytes(job: Job, location: MemoryLocation) -> u64 {
-    let pool = if location == MemoryLocation::Host { job.bytes() as u64 } else { 0 };
+pub(super) fn host_bytes(job: Job) -> u64 {
+    let pool = if job.memory == MemoryType::Host { job.bytes() as u64 } else { 0 };
     pool.saturating_add(job.blocks as u64 * REQUEST_OVERHEAD_BYTES)
 }
 
-pub(super) fn round(
-    harness: &Harness,
-    job: Job,
-    location: MemoryLocation,
-    prepared: bool,
-) -> Result<Measurement> {
+pub(super) fn round(harness: &Harness, job: Job, prepared: bool) -> Result<Measurement> {
     harness.phase("writing the object");
     let direction = job.access.direction();
-    let (initial, source) = (Pattern::random(), Pattern::random());
-    let mut pool = BlockPool::new(&harness.runtime, location, job.blocks, job.block_bytes)?;
-    pool.fill(&|slot, bytes| job.init_slot(source, slot, bytes))?;
-    let object = harness.create("io", job.bytes())?;
-    harness.fill(&object, initial)?;
-    let stream = (location == MemoryLocation::Device)
-        .then(|| harness.runtime.create_stream())
-        .transpose()?;
+    let data = JobData::new(harness, job, job.blocks)?;
+    let JobData { object, pool, source, .. } = &data;
+    let on_gpu = job.memory == MemoryType::Device;
+    let stream = on_gpu.then(|| harness.runtime.create_stream()).transpose()?;
 
     let (slots, order) = (shuffled(job.blocks), job.access.order(job.blocks));
     let requests = |shift: usize| -> Vec<_> {
@@ -49,8 +40,7 @@ pub(super) fn round(
         };
         order.iter().map(request).collect()
     };
-    // The warm-up shifts each block by one slot, so that verification passes only if timed I/O
-    // worked.
+    // The warm-up shifts each block by one slot, so only the timed I/O can pass verification.
     let (misplaced, requests) = (requests(1), requests(0));
     let run = |requests: &[Request], time| {
         let (runtime, wait) = (&harness.runtime, |batch: Batch| batch.wait().status());
@@ -67,14 +57,11 @@ pub(super) fn round(
 
     harness.phase("verifying");
     if direction == Direction::Write {
-        harness.verify(&object, job.block_bytes, &|block| source.at(job.offset(slots[block])))?;
+        harness.verify(object, job.block_bytes, &|block| source.at(job.offset(slots[block])))?;
     } else {
         let mut blocks = vec![0; job.blocks];
         slots.iter().enumerate().for_each(|(block, &slot)| blocks[slot] = block);
-        pool.check(&|slot, bytes| {
-            let origin = || format!("a read of block {} of {}", blocks[slot], object.target.uri());
-            initial.at(job.offset(blocks[slot])).check(bytes, origin)
-        })?;
+        data.verify_reads(job, &|slot| blocks[slot])?;
     }
     let operations = measured.latencies.count() * job.blocks as u64;
     Ok(Measurement { operations, bytes: operations * job.block_bytes as u64, ..measured })

@@ -1,10 +1,12 @@
-//! The access pattern and size of a `bench io` run.
+//! The access pattern, size and data of a `bench io` run.
 
 use std::time::Duration;
 
 use serde::Serialize;
-use tutti::Direction;
+use tutti::{Direction, Result};
 
+use crate::commands::bench::block_pool::{BlockPool, MemoryType};
+use crate::commands::bench::harness::{BenchObject, Harness};
 use crate::commands::bench::pattern::{POISON, Pattern, shuffled};
 #[derive(Clone, Copy, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,6 +47,7 @@ impl Access {
 #[derive(Clone, Copy)]
 pub(super) struct Job {
     pub(super) access: Access,
+    pub(super) memory: MemoryType,
     pub(super) blocks: usize,
     pub(super) block_bytes: usize,
     pub(super) warm_up: Duration,
@@ -59,12 +62,37 @@ impl Job {
     pub(super) fn offset(self, block: usize) -> u64 {
         (block * self.block_bytes) as u64
     }
+}
 
-    /// Prepares a memory slot: poison for a read to overwrite, or its part of `source` for a write.
-    pub(super) fn init_slot(self, source: Pattern, slot: usize, bytes: &mut [u8]) {
-        match self.access.direction() {
+/// The object and the memory that a job moves blocks between.
+pub(super) struct JobData<'a> {
+    pub(super) object: BenchObject<'a>,
+    pub(super) pool: BlockPool,
+    /// The object's contents before the timed I/O.
+    pub(super) initial: Pattern,
+    /// The pool's contents if the job writes. For reads, the pool is poisoned instead.
+    pub(super) source: Pattern,
+}
+
+impl<'a> JobData<'a> {
+    pub(super) fn new(harness: &'a Harness, job: Job, slots: usize) -> Result<Self> {
+        let (initial, source) = (Pattern::random(), Pattern::random());
+        let mut pool = BlockPool::new(&harness.runtime, job.memory, slots, job.block_bytes)?;
+        pool.fill(&|slot, bytes| match job.access.direction() {
             Direction::Read => bytes.fill(POISON),
-            Direction::Write => source.at(self.offset(slot)).fill(bytes),
-        }
+            Direction::Write => source.at(job.offset(slot)).fill(bytes),
+        })?;
+        let object = harness.create("io", job.bytes())?;
+        harness.fill(&object, initial)?;
+        Ok(Self { object, pool, initial, source })
+    }
+
+    /// Verifies that each slot of the pool holds the block that `block_in` returns for it.
+    pub(super) fn verify_reads(&self, job: Job, block_in: &dyn Fn(usize) -> usize) -> Result<()> {
+        self.pool.check(&|slot, bytes| {
+            let (block, uri) = (block_in(slot), self.object.target.uri());
+            let origin = || format!("a read of block {block} of {uri}");
+            self.initial.at(job.offset(block)).check(bytes, origin)
+        })
     }
 }

@@ -1,5 +1,5 @@
-//! `tutti bench io`: reads or writes blocks of one size. The timed loop is in `queues.rs` or, with
-//! `--batch`, in `batches.rs`.
+//! `tutti bench io`: I/O in blocks of one size. The timed loops are in `queues.rs` and
+//! `batches.rs`.
 
 mod batches;
 mod competing_writes;
@@ -14,7 +14,7 @@ use tutti::{ByteSize, Code, Direction};
 
 use super::args::{BLOCK_BYTES_MAX, MemoryArgs, OverwriteArgs, StorageArgs};
 use super::args::{as_seconds, multiple_of, seconds, up_to};
-use super::block_pool::MemoryLocation;
+use super::block_pool::MemoryType;
 use super::harness::{Harness, HarnessOptions};
 use super::measure::Measurement;
 use super::storage_report::StorageReport;
@@ -55,8 +55,7 @@ pub(crate) struct Io {
     #[arg(long, default_value = "3", value_parser = seconds)]
     #[serde(serialize_with = "as_seconds")]
     seconds: Duration,
-    /// Transfer the whole object in each batch, with its blocks shuffled in memory. Implied by
-    /// --memory device
+    /// Move the whole object per batch, with blocks shuffled in memory; implied by --memory device
     #[arg(long)]
     batch: bool,
     /// With --memory device: prepare the batch once, and replay it as a CUDA graph
@@ -77,7 +76,7 @@ impl Io {
         let stored_bytes = (job.bytes() * threads) as u64;
         let host_bytes = match self.depth {
             Some(depth) => queues::host_bytes(job, depth).saturating_mul(threads as u64),
-            None => batches::host_bytes(job, memory),
+            None => batches::host_bytes(job),
         };
         let competing_bytes = self.beside_writes.map_or(0, |_| competing_writes::BYTES as u64);
         let options = HarnessOptions {
@@ -97,15 +96,13 @@ impl Io {
                     queues::round(&harness, job, threads, depth, Some(written))
                 })
             }
-            (None, _) => batches::round(&harness, job, memory, self.prepared),
+            (None, _) => batches::round(&harness, job, self.prepared),
         })?;
         let (access, block, stored) = (job.access.name(), self.block_size, ByteSize(stored_bytes));
+        let batches = if self.prepared { "replays" } else { "batches" };
         let mode = match self.depth {
             Some(depth) => format!("{threads} x depth {depth} on caller-driven queues"),
-            None if self.prepared => {
-                format!("replays of {} blocks, shuffled in memory", job.blocks)
-            }
-            None => format!("batches of {} blocks, shuffled in memory", job.blocks),
+            None => format!("{batches} of {} blocks, shuffled in memory", job.blocks),
         };
         let report = StorageReport {
             workload: "io",
@@ -124,12 +121,21 @@ impl Io {
             rounds: &rounds,
         };
         report.print(&harness, &self.storage.outputs)?;
-        self.check_min_iops(&Measurement::total(&rounds))
+        let total = Measurement::total(&rounds);
+        let (iops, min_iops) = (total.per_second(total.operations), self.min_iops.unwrap_or(0));
+        if iops < min_iops as f64 {
+            return Err(Failure::Error(Code::DeviceError.error(format!(
+                "{iops:.0} IOPS is below --min-iops {min_iops}; look for fallbacks in the report, \
+                 and for other load on the drive"
+            ))));
+        }
+        Ok(())
     }
 
     /// Fills in the defaults that depend on the mode, and rejects flags that conflict.
     fn resolve_defaults(&mut self) -> CommandResult<Job> {
-        let on_gpu = self.memory_args.memory == MemoryLocation::Device;
+        let (memory, measure) = (self.memory_args.memory, self.seconds);
+        let on_gpu = memory == MemoryType::Device;
         if self.prepared && !on_gpu || self.beside_writes.is_some() && on_gpu {
             let cause = "--prepared needs --memory device, and --beside-writes needs host memory";
             return Err(Failure::Usage(cause.into()));
@@ -157,17 +163,6 @@ impl Io {
                 "--size leaves a thread less than one block; raise it, or lower --block-size";
             return Err(Failure::Usage(cause.into()));
         }
-        Ok(Job { access, blocks, block_bytes, warm_up: self.seconds / 3, measure: self.seconds })
-    }
-
-    fn check_min_iops(&self, total: &Measurement) -> CommandResult {
-        let iops = total.per_second(total.operations);
-        match self.min_iops {
-            Some(min_iops) if iops < min_iops as f64 => Err(Failure::Error(Code::DeviceError.error(format!(
-                "{iops:.0} IOPS is below --min-iops {min_iops}; look for fallbacks in the report, and \
-                 for other load on the drive"
-            )))),
-            _ => Ok(()),
-        }
+        Ok(Job { access, memory, blocks, block_bytes, warm_up: measure / 3, measure })
     }
 }

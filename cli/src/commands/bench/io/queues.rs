@@ -9,11 +9,9 @@ use std::time::{Duration, Instant};
 use tutti::{Direction, Queue, Result};
 
 use super::competing_writes::BytesWritten;
-use super::job::Job;
-use crate::commands::bench::block_pool::{BlockPool, MemoryLocation};
-use crate::commands::bench::harness::{BenchObject, Harness, join, spawn};
+use super::job::{Job, JobData};
+use crate::commands::bench::harness::{Harness, join, spawn};
 use crate::commands::bench::measure::{Latencies, Measurement};
-use crate::commands::bench::pattern::Pattern;
 use crate::interrupt;
 
 /// How often the main thread checks for a signal or a failed worker.
@@ -38,9 +36,8 @@ impl Control {
         let start = Instant::now();
         while !self.stop.load(Relaxed) && (start.elapsed() < time || !is_done()) {
             interrupt::check()?;
-            thread::sleep(
-                time.saturating_sub(start.elapsed()).clamp(POLL_INTERVAL / 50, POLL_INTERVAL),
-            );
+            let remaining = time.saturating_sub(start.elapsed());
+            thread::sleep(remaining.clamp(POLL_INTERVAL / 50, POLL_INTERVAL));
         }
         Ok(())
     }
@@ -51,7 +48,7 @@ pub(super) fn round(
     job: Job,
     threads: usize,
     depth: usize,
-    competing: Option<&BytesWritten>,
+    writes: Option<&BytesWritten>,
 ) -> Result<Measurement> {
     harness.phase("writing the objects");
     let workers = (0..threads).map(|_| Worker::new(harness, job, depth));
@@ -70,8 +67,8 @@ pub(super) fn round(
                 control.measuring.store(true, Relaxed);
                 let sleep =
                     || control.sleep(job.measure, || control.counting.load(Relaxed) == threads);
-                let slept = competing
-                    .map_or_else(sleep, |competing| competing.record_rate(&mut metrics, sleep));
+                let slept =
+                    writes.map_or_else(sleep, |writes| writes.record_rate(&mut metrics, sleep));
                 control.stop.store(true, Relaxed);
                 slept.map(|()| running)
             })
@@ -94,15 +91,9 @@ pub(super) fn round(
 struct Worker<'a> {
     harness: &'a Harness,
     job: Job,
-    object: BenchObject<'a>,
-    /// The object's contents before the timed I/O.
-    initial: Pattern,
-    /// The data in the pool that writes are made from.
-    source: Pattern,
-    pool: BlockPool,
+    data: JobData<'a>,
     order: Vec<usize>,
-    /// The index in `order` of the next request. `wrapped` is set once every block has been
-    /// requested.
+    /// The index in `order` of the next request, and whether it has gone through all of `order`.
     cursor: usize,
     wrapped: bool,
     /// For each tag, the block of its last request and when that was pushed.
@@ -112,19 +103,10 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(harness: &'a Harness, job: Job, depth: usize) -> Result<Self> {
-        let (initial, source) = (Pattern::random(), Pattern::random());
-        let object = harness.create("io", job.bytes())?;
-        harness.fill(&object, initial)?;
-        let mut pool =
-            BlockPool::new(&harness.runtime, MemoryLocation::Host, depth, job.block_bytes)?;
-        pool.fill(&|slot, bytes| job.init_slot(source, slot, bytes))?;
         Ok(Self {
             harness,
             job,
-            object,
-            initial,
-            source,
-            pool,
+            data: JobData::new(harness, job, depth)?,
             order: job.access.order(job.blocks),
             cursor: 0,
             wrapped: false,
@@ -178,28 +160,21 @@ impl<'a> Worker<'a> {
         self.requests[tag] = (block, now);
         let direction = self.job.access.direction();
         let slot = if direction == Direction::Read { tag } else { self.source_slot(block) };
-        let (offset, pool) = (self.job.offset(block), &self.pool);
-        queue.push(
-            self.object.request(direction, offset, &pool.memory, pool.range(slot)),
-            tag as u64,
-        )
+        let (offset, JobData { object, pool, .. }) = (self.job.offset(block), &self.data);
+        queue.push(object.request(direction, offset, &pool.memory, pool.range(slot)), tag as u64)
     }
 
     fn verify(&self) -> Result<()> {
-        let (job, target) = (self.job, &self.object.target);
+        let (job, data) = (self.job, &self.data);
         let mut written = vec![false; job.blocks];
         match job.access.direction() {
-            Direction::Read => self.pool.check(&|tag, bytes| {
-                let block = self.requests[tag].0;
-                let origin = || format!("a read of block {block} of {}", target.uri());
-                self.initial.at(job.offset(block)).check(bytes, origin)
-            })?,
+            Direction::Read => data.verify_reads(job, &|tag| self.requests[tag].0)?,
             Direction::Write if self.wrapped => written.fill(true),
             Direction::Write => self.order[..self.cursor].iter().for_each(|&b| written[b] = true),
         }
-        self.harness.verify(&self.object, job.block_bytes, &|block| match written[block] {
-            true => self.source.at(job.offset(self.source_slot(block))),
-            false => self.initial.at(job.offset(block)),
+        self.harness.verify(&data.object, job.block_bytes, &|block| match written[block] {
+            true => data.source.at(job.offset(self.source_slot(block))),
+            false => data.initial.at(job.offset(block)),
         })
     }
 }

@@ -3,7 +3,7 @@
 use tutti::{Direction, Request, Result};
 
 use super::pipeline::Layer;
-use crate::commands::bench::block_pool::{BlockPool, MemoryLocation};
+use crate::commands::bench::block_pool::{BlockPool, MemoryType};
 use crate::commands::bench::harness::{BenchObject, Harness};
 use crate::commands::bench::pattern::{POISON, Pattern, shuffled};
 
@@ -58,27 +58,16 @@ pub(super) struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     /// Creates every chunk, and fills those that are hits.
-    pub(super) fn new(
-        harness: &'a Harness,
-        layout: Layout,
-        location: MemoryLocation,
-    ) -> Result<Self> {
-        let pool =
-            BlockPool::new(&harness.runtime, location, layout.tensors(), layout.tensor_bytes)?;
+    pub(super) fn new(harness: &'a Harness, layout: Layout, memory: MemoryType) -> Result<Self> {
+        let pool = BlockPool::new(&harness.runtime, memory, layout.tensors(), layout.tensor_bytes)?;
         let create = |chunk| harness.create(&format!("kvlw_{chunk}"), layout.chunk_bytes());
         let chunks = (0..layout.chunks).map(create).collect::<Result<Vec<_>>>()?;
         let contents: Vec<_> = chunks.iter().map(|_| Pattern::random()).collect();
         for (chunk, &pattern) in chunks.iter().zip(&contents).take(layout.hits) {
             harness.fill(chunk, pattern)?;
         }
-        Ok(Self {
-            harness,
-            layout,
-            chunks,
-            contents,
-            pool,
-            tensor_in_slot: shuffled(layout.tensors()),
-        })
+        let tensor_in_slot = shuffled(layout.tensors());
+        Ok(Self { harness, layout, chunks, contents, pool, tensor_in_slot })
     }
 
     /// Poisons the slots to be read and puts new data in those to be written, so that a pass cannot
@@ -116,12 +105,11 @@ impl<'a> Cache<'a> {
             self.contents[chunk].at(offset).check(bytes, || self.layout.name(tensor) + " in memory")
         })?;
         let tensor_bytes = self.layout.tensor_bytes;
-        self.chunks.iter().zip(&self.contents).skip(self.layout.hits).try_for_each(
-            |(chunk, all)| {
-                self.harness
-                    .verify(chunk, tensor_bytes, &|index| all.at((index * tensor_bytes) as u64))
-            },
-        )
+        for (chunk, contents) in self.chunks.iter().zip(&self.contents).skip(self.layout.hits) {
+            let expected = |index| contents.at((index * tensor_bytes) as u64);
+            self.harness.verify(chunk, tensor_bytes, &expected)?;
+        }
+        Ok(())
     }
 }
 
@@ -132,13 +120,8 @@ mod tests {
     #[test]
     fn a_chunk_holds_every_k_and_then_every_v() {
         let layout = Layout { layers: 3, chunks: 2, hits: 1, tensor_bytes: 1024 };
-        assert_eq!(
-            (layout.name(8), layout.locate(8)),
-            ("K of layer 2 of chunk 1".into(), (1, 2048))
-        );
-        assert_eq!(
-            (layout.name(4), layout.locate(4)),
-            ("V of layer 1 of chunk 0".into(), (0, 4096))
-        );
+        assert_eq!(layout.name(8), "K of layer 2 of chunk 1");
+        assert_eq!(layout.name(4), "V of layer 1 of chunk 0");
+        assert_eq!((layout.locate(8), layout.locate(4)), ((1, 2048), (0, 4096)));
     }
 }

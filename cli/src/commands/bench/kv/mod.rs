@@ -1,8 +1,7 @@
 //! `tutti bench kv`: the storage side of one prefill, layer by layer.
 //!
 //! The context is cut into chunks. Each is an object with the K tensors of all layers and then the
-//! V tensors. Hits are read and misses are written. `cache.rs` has the data, and `pipeline.rs` the
-//! I/O.
+//! V tensors. Hits are read and misses are written. The timed loop is in `pipeline.rs`.
 
 mod cache;
 mod pipeline;
@@ -15,7 +14,7 @@ use serde_json::json;
 use tutti::{ByteSize, Result};
 
 use super::args::{MemoryArgs, StorageArgs, up_to};
-use super::block_pool::MemoryLocation;
+use super::block_pool::MemoryType;
 use super::harness::{Harness, HarnessOptions};
 use super::measure::{Measurement, Metric};
 use super::storage_report::StorageReport;
@@ -85,7 +84,7 @@ impl Kv {
         let (bytes, memory) = (layout.bytes() as u64, self.memory_args.memory);
         let options = HarnessOptions {
             stored_bytes: bytes,
-            host_bytes: if memory == MemoryLocation::Host { bytes } else { 0 },
+            host_bytes: if memory == MemoryType::Host { bytes } else { 0 },
             memory_args: Some(&self.memory_args),
             stripe_unit: Some(layout.tensor_bytes),
             ..HarnessOptions::default()
@@ -135,14 +134,12 @@ impl Kv {
     ) -> Result<Measurement> {
         harness.phase("writing the chunks that will hit");
         let mut cache = Cache::new(harness, layout, self.memory_args.memory)?;
-        let verify = !self.no_verify;
         let mut pass = |phase, measured: &mut Measurement, compute| -> Result<Timings> {
             harness.phase(phase);
             cache.prepare()?;
             let layers = cache.layers();
-            let run = || pipeline.run(&layers, compute);
-            let timings = harness.time(measured, run)?;
-            if verify {
+            let timings = harness.time(measured, || pipeline.run(&layers, compute))?;
+            if !self.no_verify {
                 harness.phase("verifying");
                 cache.verify()?;
             }
@@ -177,8 +174,8 @@ impl Kv {
         let Layout { layers, chunks, hits, tensor_bytes } = layout;
         let (tensor, total) = (ByteSize(tensor_bytes as u64), ByteSize(layout.bytes() as u64));
         let compute = match self.memory_args.memory {
-            MemoryLocation::Host => "a sleep".into(),
-            MemoryLocation::Device => {
+            MemoryType::Host => "a sleep".into(),
+            MemoryType::Device => {
                 format!("GEMM {0}x{0} on {1} SMs", self.gemm_n, self.compute_sms)
             }
         };

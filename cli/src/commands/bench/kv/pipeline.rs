@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tutti::{Batch, Request, Result, StorageRuntime, Stream};
 use tutti_kernels::{Event, Gemm, Kernels};
 
-use crate::commands::bench::block_pool::MemoryLocation;
+use crate::commands::bench::block_pool::MemoryType;
 use crate::commands::bench::harness::{join, spawn};
 use crate::interrupt;
 
@@ -37,12 +37,12 @@ pub(super) struct Pipeline<'a> {
 impl<'a> Pipeline<'a> {
     pub(super) fn new(
         runtime: &'a StorageRuntime,
-        location: MemoryLocation,
+        memory: MemoryType,
         layers: usize,
         gemm_n: usize,
         sms: u32,
     ) -> Result<Self> {
-        if location == MemoryLocation::Host {
+        if memory == MemoryType::Host {
             return Ok(Self { runtime, streams: None });
         }
         let kernels = Kernels::new(runtime.spec().accel_id())?;
@@ -84,8 +84,7 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-/// Times `work` on each layer and sends the layer to the next stage. Stops if that stage has
-/// failed.
+/// Times `work` on each layer, and passes the layer on. Stops if the next stage has failed.
 fn host_stage<'a, 'r>(
     layers: impl IntoIterator<Item = &'a Layer<'r>>,
     next: Option<mpsc::Sender<&'a Layer<'r>>>,
@@ -118,8 +117,7 @@ impl Streams<'_> {
         let stages = [&self.read, &self.compute, &self.write];
         let mut batches = Vec::with_capacity(2 * layers.len());
         let enqueued = self.enqueue(layers, compute, &mut batches);
-        // This is the host's only wait. Do it even after an error, as the streams still use the
-        // memory.
+        // The host waits only here. Wait even after an error, as the streams still use the memory.
         let ended = stages.map(|stage| stage.stream.synchronize());
         enqueued?;
         ended.into_iter().collect::<Result<()>>()?;
@@ -128,9 +126,8 @@ impl Streams<'_> {
         Ok(Timings { reads: reads?, computes: computes?, writes: writes? })
     }
 
-    /// Step L enqueues read(L), compute(L-1) and write(L-2). In this order an event is always
-    /// recorded before a stream is told to wait for it, and no work is queued behind work that must
-    /// run later.
+    /// Step L enqueues read(L), compute(L-1) and write(L-2). In this order an event is recorded
+    /// before a stream is told to wait for it, and nothing is queued behind work that runs later.
     fn enqueue(&self, layers: &[Layer], compute: Duration, batches: &mut Vec<Batch>) -> Result<()> {
         let mut transfer = |stream: &Stream, requests: &[Request]| {
             if !requests.is_empty() {
