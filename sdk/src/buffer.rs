@@ -1,8 +1,8 @@
 //! The caller's memory, as a plugin sees it.
 //!
-//! Requests may overlap in memory, so no Rust reference to these bytes is ever made. They are only
-//! copied, by a routine that the compiler cannot see into; a race then gives unspecified bytes, as
-//! it does between two devices, and nothing worse.
+//! Requests may overlap in memory, so the SDK never makes a Rust reference to these bytes. It only
+//! copies them, with functions that the compiler cannot analyse. A race between two requests then
+//! leaves unspecified bytes, as it would between two devices, and has no other effect.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -11,11 +11,15 @@ use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
 
-unsafe extern "C" {
-    fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void;
-    fn memset(to: *mut c_void, byte: i32, length: usize) -> *mut c_void;
-    fn pread(file: i32, to: *mut c_void, length: usize, offset: i64) -> isize;
-    fn pwrite(file: i32, from: *const c_void, length: usize, offset: i64) -> isize;
+use libc::{memmove, memset, pread, pwrite};
+
+/// Which way bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Direction {
+    /// From the object to memory.
+    Read,
+    /// From memory to the object.
+    Write,
 }
 
 /// Copies bytes that other threads or devices may be changing.
@@ -29,31 +33,31 @@ pub unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
     unsafe { opaque(to.cast(), from.cast(), length) };
 }
 
-/// One registration of host memory, of which a request uses a part.
+/// A range of host memory that the application registered. Each request uses a part of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Region {
-    /// Never reused in this process. The region stays mapped until
+    /// An id that is never reused in this process. The region stays mapped until
     /// [`DataPath::forget_region`](crate::DataPath::forget_region) is called with it.
     pub id: u64,
     /// The address of the first byte.
     pub address: usize,
     /// The length in bytes.
     pub length: usize,
-    /// Whether it also stays on the same physical pages until then. If not, pin its pages for one
-    /// request at most: between requests its owner may replace them, as `MADV_DONTNEED` does.
+    /// Whether the region keeps its physical pages while it is mapped. If not, pin them for one
+    /// request at most: between requests the application may replace them, as `MADV_DONTNEED` does.
     pub may_pin: bool,
 }
 
 /// The memory of a [`Request`](crate::Request), borrowed from it.
 pub enum Buffer<'a> {
-    /// A read fills this.
+    /// The request is a read, which must fill this memory.
     Read(Destination<'a>),
-    /// A write stores this.
+    /// The request is a write, which must store this memory.
     Write(Source<'a>),
 }
 
-/// A range that is mapped for `'a`.
+/// A range of memory that stays mapped for `'a`.
 struct Span<'a> {
     start: *mut u8,
     length: usize,
@@ -70,11 +74,11 @@ impl Span<'_> {
         self.start.wrapping_add(at)
     }
 
-    /// Repeats a positioned system call on what is left of the span until nothing is.
+    /// Repeats `call`, which is `pread` or `pwrite`, until the whole span is transferred.
     fn transfer(
         &self,
         offset: u64,
-        stalled: ErrorKind,
+        on_zero_bytes: ErrorKind,
         call: impl Fn(*mut c_void, usize, i64) -> isize,
     ) -> io::Result<()> {
         let mut done = 0;
@@ -83,7 +87,7 @@ impl Span<'_> {
             let position = position.try_into().map_err(|_| ErrorKind::InvalidInput)?;
             let left = self.length - done;
             match usize::try_from(call(self.at(done, left).cast(), left, position)) {
-                Ok(0) => return Err(stalled.into()),
+                Ok(0) => return Err(on_zero_bytes.into()),
                 Ok(moved) => done += moved,
                 Err(_) => match io::Error::last_os_error() {
                     error if error.kind() == ErrorKind::Interrupted => {}
@@ -134,8 +138,8 @@ impl Destination<'_> {
         unsafe { copy_shared(from, self.0.at(at, length), length) }
     }
 
-    /// Fills it all from `offset` of `file`, with no copy in between. A file that ends too soon is
-    /// [`ErrorKind::UnexpectedEof`].
+    /// Fills the whole buffer from `offset` of `file`, with no intermediate copy. If the file ends
+    /// first, the error is [`ErrorKind::UnexpectedEof`].
     pub fn read_from(&mut self, file: impl AsFd, offset: u64) -> io::Result<()> {
         let file = file.as_fd().as_raw_fd();
         self.0.transfer(offset, ErrorKind::UnexpectedEof, |to, length, offset| {
@@ -180,7 +184,7 @@ impl Source<'_> {
         unsafe { copy_shared(self.0.at(at, length), to, length) }
     }
 
-    /// Writes it all at `offset` of `file`, with no copy in between.
+    /// Writes the whole buffer at `offset` of `file`, with no intermediate copy.
     pub fn write_to(&self, file: impl AsFd, offset: u64) -> io::Result<()> {
         let file = file.as_fd().as_raw_fd();
         self.0.transfer(offset, ErrorKind::WriteZero, |from, length, offset| {

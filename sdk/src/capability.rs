@@ -1,27 +1,31 @@
-//! What a backend declares that it can do.
+//! What a backend declares about itself: its capabilities, its limits and its use of space.
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Code, Error};
+
 /// An optional ability of a backend.
 ///
-/// A backend has those that its resolver or its datapath declares. The host refuses the others
-/// with [`Code::Unsupported`](crate::Code::Unsupported) and never calls their hooks.
+/// A backend has the capabilities that its resolver or its datapath declares. The host refuses any
+/// other operation with [`Code::Unsupported`], and never calls its hook.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Capability(&'static str);
 
 impl Capability {
-    /// Read requests.
+    /// The datapath serves reads.
     pub const READ: Self = Self("read");
-    /// Write requests.
+    /// The datapath serves writes.
     pub const WRITE: Self = Self("write");
     /// [`Target::resize`](crate::Target::resize).
     pub const RESIZE: Self = Self("resize");
     /// [`Target::discard`](crate::Target::discard).
     pub const DISCARD: Self = Self("discard");
-    /// Flushed objects outlive the runtime and a power cut.
+    /// Flushed objects survive the end of the runtime and a power cut.
     pub const DURABLE: Self = Self("durable");
-    /// A write that has ended outlives a kill of the process, flushed or not. A store flushes a
-    /// durable backend that lacks this every few seconds.
+    /// A completed write survives a kill of the process, even if it was not flushed. If a durable
+    /// backend lacks this, a store flushes it every few seconds.
     pub const WRITE_THROUGH: Self = Self("write-through");
     /// [`Target::map`](crate::Target::map).
     pub const MAPPED: Self = Self("mapped");
@@ -53,8 +57,47 @@ impl fmt::Display for Capability {
     }
 }
 
-/// What a hook that was declared but not written answers.
-pub(crate) fn unimplemented<T>(hook: &str) -> crate::Result<T> {
-    Err(crate::Code::Unsupported
-        .error(format!("this backend does not implement `{hook}`; use one that does")))
+/// The error of a hook's default body, which runs if a capability is declared but not implemented.
+pub(crate) fn unimplemented(hook: &str) -> Error {
+    Code::Unsupported.error(format!("this backend does not implement `{hook}`; use one that does"))
+}
+
+/// How the host spreads work over a datapath. Start from the default. A limit of 0 counts as 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most queues that exist at once, and so the most I/O threads.
+    pub queues: u32,
+    /// The most queues that one batch spreads over.
+    pub queues_per_batch: u32,
+    /// The most batches served at once. Further ones wait in `submit`, and fail in `try_submit`.
+    pub batches_in_flight: u64,
+    /// The most requests that one `try_submit` accepts.
+    pub batch_requests: u64,
+    /// The most bytes of background requests in flight while the backend serves reads. A longer
+    /// background request is split at multiples of this.
+    pub background_bytes: u64,
+    /// A write that starts and ends on multiples of this needs no read-modify-write.
+    pub write_unit_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            queues: 16,
+            queues_per_batch: 16,
+            batches_in_flight: 16,
+            batch_requests: 256,
+            background_bytes: 256 << 10,
+            write_unit_bytes: 4096,
+        }
+    }
+}
+
+/// The most drive space that a plain file of `size` bytes takes: its blocks and its extent tree.
+pub fn file_footprint(size: u64) -> u64 {
+    const BLOCK_BYTES: u64 = 4096;
+    let blocks = size.div_ceil(BLOCK_BYTES);
+    (blocks + blocks / 1024 + 2).saturating_mul(BLOCK_BYTES)
 }

@@ -5,18 +5,19 @@ use std::ops::RangeInclusive;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::config::Check;
-use crate::{Code, Result};
+use crate::config::{Check, parse};
+use crate::error::{Code, Result};
 
-/// A combination of components that works, named by `contract` in `storage.backends`.
+/// Declares that a resource, a resolver and a datapath of given types work together as a backend.
 ///
-/// It is a rule and never an object. The components may come from any loaded plugin.
+/// The host checks each entry of `storage.backends` against the contract that it names, and never
+/// makes a value of this type. The components may come from any loaded plugin.
 pub trait Contract: 'static {
-    /// The value of `contract`.
+    /// The name that an entry of `storage.backends` gives as its `contract`.
     const NAME: &'static str;
     /// The resource's `type`.
     const RESOURCE: &'static str;
-    /// How many slices (drives, for example) the resource may have.
+    /// How many *slices* the resource may have. A slice is one part of it, usually one drive.
     const SLICES: RangeInclusive<u32> = 1..=1;
     /// The resolver's `type`.
     const RESOLVER: &'static str;
@@ -39,7 +40,7 @@ pub trait Contract: 'static {
     }
 }
 
-/// What a resolver or datapath factory knows of the backend being built.
+/// What a resolver or datapath factory is told about the backend being built.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BackendContext {
@@ -51,7 +52,7 @@ pub struct BackendContext {
 }
 
 impl BackendContext {
-    /// The backend's checked `config`, if its contract is `C`.
+    /// The backend entry's `config`, after [`Contract::check`]. Fails unless the contract is `C`.
     pub fn config<C: Contract>(&self) -> Result<C::Config> {
         if self.contract != C::NAME {
             return Err(Code::InvalidArgument.error(format!(
@@ -60,6 +61,6 @@ impl BackendContext {
                 self.contract
             )));
         }
-        crate::config::parse("config", &self.config)
+        parse("config", &self.config)
     }
 }

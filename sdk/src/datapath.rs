@@ -1,18 +1,20 @@
-//! DataPaths: from objects to bytes.
+//! Datapaths open the objects that a resolver finds, and read and write their bytes.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::capability::unimplemented;
+use crate::abi::panic::catch_panic;
+use crate::buffer::{Buffer, Destination, Source};
+use crate::capability::{Capability, Limits, unimplemented};
 use crate::config::Check;
-use crate::queue::BlockingQueue;
+use crate::device::{DeviceBatch, Enqueued, Mapping};
 use crate::{
-    BackendContext, Capability, Destination, DeviceBatch, Enqueued, Mapping, Parcel, Queue, Result,
-    Source,
+    contract::BackendContext, error::Result, parcel::Parcel, queue::Queue, request::Request,
 };
 
-/// Moves bytes between objects and host memory. The host stages GPU memory for it.
+/// Moves bytes between objects and host memory. The host copies GPU memory to and from host memory
+/// for it (*staging*), so a datapath needs no GPU code.
 ///
 /// The simplest datapath implements [`open`](Self::open) and a [`Target`] with blocking reads and
 /// writes. One that keeps many transfers in flight also implements [`queue`](Self::queue).
@@ -22,19 +24,20 @@ pub trait DataPath: Send + Sync + 'static {
     /// An open object.
     type Target: Target;
 
-    /// Which of [`Capability::READ`], [`Capability::WRITE`], [`Capability::RESIZE`],
-    /// [`Capability::DISCARD`], [`Capability::DURABLE`], [`Capability::WRITE_THROUGH`],
-    /// [`Capability::MAPPED`] and [`Capability::DEVICE_MEMORY`] hold. Asked once.
+    /// The datapath's capabilities, out of [`Capability::READ`], [`Capability::WRITE`],
+    /// [`Capability::RESIZE`], [`Capability::DISCARD`], [`Capability::DURABLE`],
+    /// [`Capability::WRITE_THROUGH`], [`Capability::MAPPED`] and [`Capability::DEVICE_MEMORY`].
+    /// Called once.
     fn capabilities(&self) -> &[Capability] {
         &[Capability::READ, Capability::WRITE]
     }
 
-    /// How the host should spread work. Asked once.
+    /// How the host should spread work over this datapath. Called once.
     fn limits(&self) -> Limits {
         Limits::default()
     }
 
-    /// Opens the object that a resolver's `payload` describes, taking it over. May block.
+    /// Opens the object that `payload` describes, which a resolver made. May block.
     fn open(&self, payload: Parcel) -> Result<Self::Target>;
 
     /// Makes a queue. At most [`Limits::queues`] exist at once. May block.
@@ -44,18 +47,18 @@ pub trait DataPath: Send + Sync + 'static {
         Ok(Box::new(BlockingQueue))
     }
 
-    /// Puts transfers on a CUDA stream, without waiting for them. Called on the submitting thread,
-    /// with the GPU's context current. After an error, nothing of the batch may be on the stream.
-    /// CUDA itself makes the call wait while the stream is full.
+    /// Puts transfers of GPU memory on a CUDA stream, without waiting for them. Called on the
+    /// submitting thread, with the GPU's context current. If it fails, it must leave no part of the
+    /// batch on the stream. It may block inside CUDA while the stream is full.
     ///
     /// The host still stages requests that are unaligned, checksummed, background or prepared.
     fn enqueue(&self, batch: DeviceBatch<'_, Self::Target>) -> Result<Box<dyn Enqueued>> {
         let _ = batch;
-        unimplemented("enqueue")
+        Err(unimplemented("enqueue"))
     }
 
-    /// The [`Region`](crate::Region) with this id is about to be freed, and no request uses it:
-    /// drop whatever was pinned or mapped for it. The id may be one that was never seen.
+    /// Releases whatever was pinned or mapped for the [`Region`](crate::Region) `id`. No request
+    /// uses that region, and it is about to be freed. This datapath may never have seen the id.
     fn forget_region(&self, id: u64) {
         let _ = id;
     }
@@ -68,11 +71,11 @@ pub trait DataPath: Send + Sync + 'static {
 
 /// An open object, owned by the host, which drops it after its last request.
 ///
-/// Every hook is called from any thread, several at once, and may block. The host has checked
-/// ranges against the last [`size`](Self::size) that it saw. Where another handle can shrink the
-/// object, check again and answer [`Code::OutOfRange`](crate::Code::OutOfRange).
+/// Every hook is called from any thread, several at once, and may block. The host checks ranges
+/// against the last [`size`](Self::size) that it saw. If another handle can shrink the object,
+/// check them again, and fail with [`Code::OutOfRange`](crate::Code::OutOfRange).
 pub trait Target: Send + Sync + 'static {
-    /// The size in bytes now.
+    /// The current size in bytes.
     fn size(&self) -> Result<u64>;
 
     /// Fills all of `into` from `offset`, or fails. Bytes never written read as zeros.
@@ -80,7 +83,7 @@ pub trait Target: Send + Sync + 'static {
     /// Only the default queue calls this.
     fn read(&self, offset: u64, into: Destination<'_>) -> Result<()> {
         let _ = (offset, into);
-        unimplemented("read")
+        Err(unimplemented("read"))
     }
 
     /// Stores all of `from` at `offset`, or fails. Concurrent writes to other bytes must survive.
@@ -88,19 +91,19 @@ pub trait Target: Send + Sync + 'static {
     /// Only the default queue calls this.
     fn write(&self, offset: u64, from: Source<'_>) -> Result<()> {
         let _ = (offset, from);
-        unimplemented("write")
+        Err(unimplemented("write"))
     }
 
     /// Changes the size. Added bytes read as zeros. No request is in flight on this target.
     fn resize(&self, size: u64) -> Result<()> {
         let _ = size;
-        unimplemented("resize")
+        Err(unimplemented("resize"))
     }
 
     /// Makes a range read as zeros, and frees its space where possible. `length` is not 0.
     fn discard(&self, offset: u64, length: u64) -> Result<()> {
         let _ = (offset, length);
-        unimplemented("discard")
+        Err(unimplemented("discard"))
     }
 
     /// Makes the object's creation and every change completed so far durable.
@@ -108,10 +111,24 @@ pub trait Target: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Lends the object's bytes, at one address through all its handles. The host keeps the loan
-    /// for as long as it likes, but gives back an idle one before it calls [`resize`](Self::resize).
+    /// Maps the object's bytes, at the same address for all its handles. The host may keep the
+    /// mapping indefinitely, but drops an idle one before it calls [`resize`](Self::resize).
     fn map(&self) -> Result<Mapping> {
-        unimplemented("map")
+        Err(unimplemented("map"))
+    }
+}
+
+/// The default queue: each request is one blocking call on its target.
+struct BlockingQueue;
+
+impl<T: Target> Queue<T> for BlockingQueue {
+    fn submit(&mut self, request: Request<T>) {
+        let (target, offset) = (request.target(), request.offset());
+        let result = catch_panic(|| match request.buffer() {
+            Buffer::Read(into) => target.read(offset, into),
+            Buffer::Write(from) => target.write(offset, from),
+        });
+        request.complete(result);
     }
 }
 
@@ -131,43 +148,11 @@ pub trait DataPathFactory: DataPath + Sized {
         Ok(())
     }
 
-    /// Builds the datapath, ready for use, over its resource's `view`, which it now owns.
+    /// Builds the datapath, ready for use. `view` comes from
+    /// [`Resource::view`](crate::Resource::view).
     ///
     /// Called on the thread that builds the runtime. May block.
     fn build(config: Self::Config, view: Parcel, backend: &BackendContext) -> Result<Self>;
-}
-
-/// How the host spreads work over a datapath. Start from the default. 0 counts as 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The most queues that exist at once, and so the most I/O threads.
-    pub queues: u32,
-    /// The most queues that one batch spreads over.
-    pub queues_per_batch: u32,
-    /// The most batches served at once. Past it, `submit` queues and `try_submit` refuses.
-    pub batches_in_flight: u64,
-    /// The most requests that one `try_submit` accepts.
-    pub batch_requests: u64,
-    /// While there are reads, the bytes of background requests that are in flight at once. Longer
-    /// ones are cut at multiples of it.
-    pub background_bytes: u64,
-    /// Writes that start and end on multiples of this read nothing first.
-    pub write_unit_bytes: u64,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            queues: 16,
-            queues_per_batch: 16,
-            batches_in_flight: 16,
-            batch_requests: 256,
-            background_bytes: 256 << 10,
-            write_unit_bytes: 4096,
-        }
-    }
 }
 
 /// What a datapath reports about itself. Start from the default.
@@ -177,25 +162,25 @@ impl Default for Limits {
 pub struct Diagnostics {
     /// How bytes move, such as `io_uring`.
     pub engine: String,
-    /// Each slower route that had to be taken, with its cause and remedy.
+    /// A message for each fallback to a slower method, with its cause and remedy.
     pub fallbacks: Vec<String>,
-    /// Counts since the start, with units in their names.
+    /// Counters since the datapath was built. Put the unit in each name.
     pub counters: BTreeMap<String, u64>,
-    /// The drives that it uses, in the order of their grant.
+    /// The drives that the datapath uses, in the order in which its resource lists them.
     pub drives: Vec<DriveCounts>,
 }
 
-/// What one drive has done for a backend since the start.
+/// The I/O that one drive has done for a backend since the backend was built.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DriveCounts {
-    /// Its block device, or the directory that holds its objects. Stores keep their lock files in
-    /// that directory, so it must be the same for every process and version of the plugin.
+    /// The drive's block device, or the directory that holds its objects. Stores keep their lock
+    /// files in that directory, so it must be the same for every process and plugin version.
     pub path: String,
-    /// Reads and writes that have ended.
+    /// How many reads and writes have completed.
     pub commands: u64,
-    /// The bytes that they moved.
+    /// How many bytes those commands transferred.
     pub bytes: u64,
 }
 

@@ -1,11 +1,11 @@
-//! Two optional ways round the host's staging of GPU memory.
+//! Two optional ways to avoid the host's staging copy of GPU memory: the GPU accesses a [`Mapping`]
+//! of the object, or the datapath puts a [`DeviceBatch`] on a CUDA stream itself.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
-use crate::abi::RawRequest;
-use crate::{Direction, Result};
+use crate::{abi::interface::RawRequest, buffer::Direction, error::Result};
 
 /// An object's own bytes in host memory, which the GPU then reads and writes in place.
 ///
@@ -17,7 +17,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// Lends the `length` bytes at `address`, which is a page's start.
+    /// A mapping of the `length` bytes at the page-aligned `address`, which `owner` keeps alive.
     ///
     /// # Safety
     ///
@@ -45,7 +45,7 @@ pub struct DeviceRequest<'a, T> {
     pub target: &'a T,
     /// Where the transfer starts in the object.
     pub offset: u64,
-    /// Where it starts in device memory. The range is valid until the stream has passed the batch.
+    /// Where it starts in device memory. The range is valid until the stream has run the batch.
     pub address: usize,
     /// The length in bytes, which is never 0.
     pub length: usize,
@@ -60,8 +60,8 @@ impl<'a, T> DeviceBatch<'a, T> {
         Self { stream, requests, targets: PhantomData }
     }
 
-    /// The `CUstream`. It is the host's own, ordered with the application's, and it and its context
-    /// last as long as the process. No other thread uses it while the batch is being enqueued.
+    /// The `CUstream` to use. The host owns it, and orders it with the application's stream. It and
+    /// its context last as long as the process, and no other thread uses it during `enqueue`.
     pub fn stream(&self) -> *mut c_void {
         self.stream as _
     }
@@ -79,10 +79,10 @@ impl<'a, T> DeviceBatch<'a, T> {
     }
 }
 
-/// A [`DeviceBatch`] that is on its stream. It is dropped only once the stream has passed it or has
-/// failed, on a thread that may make CUDA calls.
+/// A [`DeviceBatch`] that has been put on its stream. The host drops it only after the stream has
+/// run it or has failed, on a thread that may make CUDA calls.
 pub trait Enqueued: Send + 'static {
-    /// The result of request number `index`. Called once the stream has passed the batch, on a
-    /// thread that must neither block nor make CUDA calls.
+    /// The result of request number `index`. Called after the stream has run the batch. It must
+    /// neither block nor make CUDA calls.
     fn result(&self, index: usize) -> Result<()>;
 }

@@ -1,4 +1,4 @@
-//! The one error type, which keeps its kind across the ABI.
+//! The error type of all of Tutti. Its code survives the ABI boundary.
 
 use std::{fmt, io};
 
@@ -100,7 +100,8 @@ impl Error {
         &self.0.1
     }
 
-    /// Whether space ran out, and not the memory, descriptors or threads that share its code.
+    /// Whether storage space ran out. Running out of memory, descriptors or threads has the same
+    /// code, and is recognised by the remedy that [`Error::io`] puts in the message.
     #[doc(hidden)]
     pub fn is_out_of_space(&self) -> bool {
         let remedies = [MORE_DESCRIPTORS, MORE_THREADS, MORE_MEMORY];
@@ -119,16 +120,13 @@ const MORE_DESCRIPTORS: &str = "raise the descriptor limit (`ulimit -n`)";
 const MORE_THREADS: &str = "raise the limit on threads (`ulimit -u`)";
 const MORE_MEMORY: &str = "free some memory or ask for less";
 
+/// The code and the remedy for a system error. `ErrorKind` has no stable name for some errnos.
 fn classify(error: &io::Error) -> (Code, &'static str) {
     use io::ErrorKind::*;
-    // `ErrorKind` has no stable names for these.
-    const ENFILE: i32 = 23;
-    const EMFILE: i32 = 24;
-    const ELOOP: i32 = 40;
-    const ECANCELED: i32 = 125;
+    use libc::{ECANCELED, ELOOP, EMFILE, ENFILE};
     match (error.kind(), error.raw_os_error()) {
         (_, Some(ENFILE | EMFILE)) => (Code::ResourceExhausted, MORE_DESCRIPTORS),
-        // This is io_uring's answer when it cannot start a worker.
+        // io_uring reports this when it cannot start a worker thread.
         (_, Some(ECANCELED)) => (Code::ResourceExhausted, MORE_THREADS),
         (NotFound, _) => (Code::NotFound, "check the name"),
         (AlreadyExists, _) => (Code::AlreadyExists, "remove it first or choose another name"),

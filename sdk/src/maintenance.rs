@@ -1,4 +1,4 @@
-//! Looking after backends that keep redundancy.
+//! Health reports and repair tasks, for backends that store data redundantly.
 
 use std::path::PathBuf;
 
@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 #[non_exhaustive]
 pub struct Health {
-    /// Its drives, in the order of the config.
+    /// The backend's drives, in the order of the config.
     pub drives: Vec<DriveHealth>,
-    /// How many objects it has.
+    /// How many objects the backend has.
     pub objects: u64,
-    /// How many of them can be read, but have lost some redundancy.
+    /// How many objects can be read, but have lost some redundancy.
     pub degraded_objects: u64,
-    /// Those that cannot be opened.
+    /// The objects that cannot be opened.
     pub failed_objects: Findings,
 }
 
@@ -32,32 +32,32 @@ impl Health {
 #[serde(default)]
 #[non_exhaustive]
 pub struct DriveHealth {
-    /// What the operator knows it by, such as its path.
+    /// A name that the operator recognises, such as the drive's path.
     pub name: String,
-    /// What is wrong with it, and the remedy.
+    /// What is wrong with the drive, and the remedy. `None` if it is healthy.
     pub problem: Option<String>,
 }
 
 impl DriveHealth {
-    /// A drive that is well, or has `problem`.
+    /// A drive with this `problem`, or a healthy one for `None`.
     pub fn new(name: impl Into<String>, problem: Option<String>) -> Self {
         Self { name: name.into(), problem }
     }
 }
 
-/// Objects that something is wrong with: all are counted, and the first 100 are described.
+/// A list of faulty objects. All are counted, and the first 100 are described.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Findings {
-    /// How many there are.
+    /// How many objects are faulty.
     pub count: u64,
-    /// Each gives a name, the cause and the remedy.
+    /// One message per object, with its name, the cause and the remedy.
     pub messages: Vec<String>,
 }
 
 impl Findings {
-    /// Adds an object.
+    /// Counts a faulty object, and keeps its message if there is room.
     pub fn add(&mut self, message: impl Into<String>) {
         self.count += 1;
         if self.messages.len() < 100 {
@@ -66,17 +66,18 @@ impl Findings {
     }
 }
 
-/// Work that restores a backend's redundancy, beside its other I/O.
+/// A task that restores a backend's redundancy while other I/O continues.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Maintenance {
     /// Verify every stored byte, and repair what is wrong. Needs [`SCRUB`](crate::Capability::SCRUB).
     Scrub,
-    /// Write what drives are known to lack. Needs [`REBUILD`](crate::Capability::REBUILD).
-    Rebuild,
-    /// Take these empty directories in place of the drives that were there, and then rebuild. Needs
+    /// Rewrite the data that drives are known to lack. Needs
     /// [`REBUILD`](crate::Capability::REBUILD).
+    Rebuild,
+    /// Adopt these empty directories as replacements for the drives that were at those paths, and
+    /// then rebuild. Needs [`REBUILD`](crate::Capability::REBUILD).
     Replace(Vec<PathBuf>),
 }
 
@@ -85,16 +86,16 @@ pub enum Maintenance {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The bytes of objects that this run has to go through.
+    /// How many bytes of objects this run has to process.
     pub bytes_total: u64,
-    /// Those that it has gone through.
+    /// How many of those bytes it has processed.
     pub bytes_done: u64,
-    /// The bytes that it has rewritten on drives.
+    /// How many bytes it has rewritten on drives.
     pub bytes_repaired: u64,
-    /// Objects that it could not check or could not repair.
+    /// The objects that it could not check or could not repair.
     pub failed_objects: Findings,
-    /// Whether it is over.
+    /// Whether the task has finished.
     pub finished: bool,
-    /// The backend's own note of where to go on. Empty at the start.
+    /// Where to resume, in a format that the backend chooses. Empty at the start.
     pub cursor: String,
 }

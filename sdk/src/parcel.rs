@@ -4,8 +4,8 @@ use std::any::Any;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::abi::{PrivateValue, RawParcel};
-use crate::{Code, Result};
+use crate::abi::{interface::RawParcel, private::PrivateValue};
+use crate::error::{Code, Result};
 
 /// Names a type that travels in a [`Parcel`].
 pub trait ParcelType {
@@ -15,7 +15,8 @@ pub trait ParcelType {
     const VERSION: u32;
 }
 
-/// A resource's view or a resolver's payload: a value labelled with a type id and a version.
+/// A value with a type id and a version, which one component hands to another. A resource gives its
+/// *view* to the resolver and the datapath, and a resolver gives a *payload* to the datapath.
 ///
 /// The host moves it, unopened, from producer to consumer, on any thread. A *portable* parcel holds
 /// plain data that any plugin can decode. A *private* one holds a live Rust value, such as an open
@@ -28,12 +29,16 @@ impl Parcel {
         let json = serde_json::to_string(value).map_err(|error| {
             Code::Internal.error(format!("cannot encode `{}`: {error}", T::TYPE_ID))
         })?;
-        Ok(Self(RawParcel::new::<T>(json, None)))
+        Ok(Self::new(T::TYPE_ID, T::VERSION, json, None))
     }
 
     /// Wraps a live value. It is dropped with the parcel unless a receiver takes it.
     pub fn private<T: ParcelType + Any + Send + Sync>(value: T) -> Self {
-        Self(RawParcel::new::<T>(String::new(), Some(PrivateValue::new(value))))
+        Self::new(T::TYPE_ID, T::VERSION, String::new(), Some(PrivateValue::new(value)))
+    }
+
+    fn new(id: &'static str, version: u32, json: String, private: Option<PrivateValue>) -> Self {
+        Self(RawParcel { type_id: id.into(), version, json: json.into(), private: private.into() })
     }
 
     /// Whether this holds a `T`, for a consumer that accepts several types.
@@ -43,7 +48,7 @@ impl Parcel {
 
     /// Reads a portable parcel. Another type or version is [`Code::Unsupported`].
     pub fn decode<T: ParcelType + DeserializeOwned>(&self) -> Result<T> {
-        self.expect::<T>()?;
+        self.check_type(T::TYPE_ID, T::VERSION)?;
         serde_json::from_str(&self.0.json).map_err(|error| {
             Code::Unsupported.error(format!(
                 "cannot decode `{}`: {error}; use plugins that agree on its fields",
@@ -55,7 +60,7 @@ impl Parcel {
     /// Takes the value out of a private parcel. Another type, version or `.so` is
     /// [`Code::Unsupported`].
     pub fn take<T: ParcelType + Any>(self) -> Result<T> {
-        self.expect::<T>()?;
+        self.check_type(T::TYPE_ID, T::VERSION)?;
         self.0.private.into_option().and_then(PrivateValue::take).ok_or_else(|| {
             Code::Unsupported.error(format!(
                 "`{}` is private to the plugin that made it; use components of one plugin together",
@@ -64,16 +69,14 @@ impl Parcel {
         })
     }
 
-    fn expect<T: ParcelType>(&self) -> Result<()> {
-        if self.is::<T>() {
+    fn check_type(&self, id: &str, version: u32) -> Result<()> {
+        if self.0.type_id.as_str() == id && self.0.version == version {
             return Ok(());
         }
         Err(Code::Unsupported.error(format!(
-            "expected `{}` version {} but got `{}` version {}; use components that fit each other",
-            T::TYPE_ID,
-            T::VERSION,
-            self.0.type_id,
-            self.0.version
+            "expected `{id}` version {version} but got `{}` version {}; use components that fit \
+             each other",
+            self.0.type_id, self.0.version
         )))
     }
 }

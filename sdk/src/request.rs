@@ -1,20 +1,15 @@
-//! A request in flight, owned by the plugin until it completes.
+//! A request in flight, which the plugin owns, and how its completion returns to the host.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::marker::PhantomData;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use crate::abi::{RawCompletion, RawRequest};
-use crate::queue::Mailbox;
-use crate::{Buffer, Code, Region, Result};
+use abi_stable::std_types::RVec;
 
-/// Which way bytes move.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Direction {
-    /// From the object to memory.
-    Read,
-    /// From memory to the object.
-    Write,
-}
+use crate::abi::interface::{RawCompletion, RawRequest};
+use crate::buffer::{Buffer, Direction, Region};
+use crate::error::{Code, Result};
 
 /// One transfer between a target of type `T` and host memory, at any offset, length and address.
 ///
@@ -22,20 +17,21 @@ pub enum Direction {
 /// [`complete`](Self::complete) there. Dropping it instead fails it with [`Code::Internal`].
 pub struct Request<T> {
     raw: RawRequest,
-    /// `None` once the host has been answered.
-    mailbox: Option<Arc<Mailbox>>,
+    /// `None` once the request's completion has been posted.
+    completions: Option<Arc<Completions>>,
+    /// Whether [`expose`](Self::expose) was called, so that a device may be using the memory.
     exposed: bool,
-    target: std::marker::PhantomData<Arc<T>>,
+    target: PhantomData<Arc<T>>,
 }
 
 #[allow(clippy::len_without_is_empty, reason = "requests are never empty")]
 impl<T> Request<T> {
     /// # Safety
     ///
-    /// `raw.target` must be the address of a `T`. It and the memory must stay valid until `mailbox`
-    /// gets a completion for the request, and for ever if that completion is `abandoned`.
-    pub(crate) unsafe fn new(raw: RawRequest, mailbox: Arc<Mailbox>) -> Self {
-        Self { raw, mailbox: Some(mailbox), exposed: false, target: std::marker::PhantomData }
+    /// `raw.target` must be the address of a `T`. It and the memory must stay valid until the
+    /// request's completion is posted, and for ever if that completion is `abandoned`.
+    pub(crate) unsafe fn new(raw: RawRequest, completions: Arc<Completions>) -> Self {
+        Self { raw, completions: Some(completions), exposed: false, target: PhantomData }
     }
 
     /// Which way bytes move.
@@ -87,21 +83,70 @@ impl<T> Request<T> {
 
     /// Ends the request. `Ok` promises that every byte was moved. Never blocks.
     pub fn complete(mut self, result: Result<()>) {
-        self.answer(result, false);
+        self.post_completion(result, false);
     }
 
-    fn answer(&mut self, result: Result<()>, abandoned: bool) {
-        if let Some(mailbox) = self.mailbox.take() {
-            mailbox.post(RawCompletion::new(self.raw.tag, result, abandoned));
+    fn post_completion(&mut self, result: Result<()>, abandoned: bool) {
+        if let Some(completions) = self.completions.take() {
+            completions.post(RawCompletion::new(self.raw.tag, result, abandoned));
         }
     }
 }
 
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
-        if self.mailbox.is_some() {
+        if self.completions.is_some() {
             let error = "the plugin dropped this request unfinished; report it to its author";
-            self.answer(Err(Code::Internal.error(error)), self.exposed);
+            self.post_completion(Err(Code::Internal.error(error)), self.exposed);
         }
+    }
+}
+
+/// The completions of one queue. Any thread posts them, and the polling thread collects them.
+#[derive(Default)]
+pub(crate) struct Completions {
+    state: Mutex<State>,
+    posted: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    ready: Vec<RawCompletion>,
+    has_waiter: bool,
+}
+
+impl Completions {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&self, completion: RawCompletion) {
+        let mut state = self.lock();
+        state.ready.push(completion);
+        if std::mem::take(&mut state.has_waiter) {
+            self.posted.notify_one();
+        }
+    }
+
+    /// Sleeps until there is a completion or `timeout` passes. It may return early.
+    pub(crate) fn wait(&self, timeout: Option<Duration>) {
+        let mut state = self.lock();
+        if !state.ready.is_empty() || timeout == Some(Duration::ZERO) {
+            return;
+        }
+        state.has_waiter = true;
+        // Returning early is allowed, so neither a spurious wake-up nor a poisoned lock matters.
+        match timeout {
+            Some(timeout) => drop(self.posted.wait_timeout(state, timeout)),
+            None => drop(self.posted.wait(state)),
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lock().ready.is_empty()
+    }
+
+    pub(crate) fn drain_into(&self, done: &mut RVec<RawCompletion>) {
+        done.extend(self.lock().ready.drain(..));
     }
 }

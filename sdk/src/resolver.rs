@@ -1,18 +1,19 @@
-//! Resolvers: from names to objects.
+//! Resolvers find, create, list, rename and remove objects by name.
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::capability::unimplemented;
-use crate::config::Check;
-use crate::{BackendContext, Capability, Health, Maintenance, Parcel, Progress, Result};
+use crate::capability::{Capability, file_footprint, unimplemented};
+use crate::maintenance::{Health, Maintenance, Progress};
+use crate::{config::Check, contract::BackendContext, error::Result, parcel::Parcel};
 
-/// Keeps a backend's names. A *name* is the text after `://`, exactly as the user wrote it.
+/// Manages a backend's names. A *name* is the text after `://`, exactly as the user wrote it.
 ///
 /// Every hook is called from the user's threads, several at once, and may block. The host puts the
 /// URI in front of error messages. Names are untrusted: none may reach outside the resource.
 pub trait Resolver: Send + Sync + 'static {
-    /// Which of [`Capability::CREATE`], [`Capability::RENAME`], [`Capability::LIST`],
-    /// [`Capability::HEALTH`], [`Capability::SCRUB`] and [`Capability::REBUILD`] work. Asked once.
+    /// The resolver's capabilities, out of [`Capability::CREATE`], [`Capability::RENAME`],
+    /// [`Capability::LIST`], [`Capability::HEALTH`], [`Capability::SCRUB`] and
+    /// [`Capability::REBUILD`]. Called once.
     fn capabilities(&self) -> &[Capability] {
         &[]
     }
@@ -20,59 +21,52 @@ pub trait Resolver: Send + Sync + 'static {
     /// Finds an object. An unknown name is [`Code::NotFound`](crate::Code::NotFound).
     fn resolve(&self, name: &str) -> Result<Resolved>;
 
-    /// Makes an object of `size` zero bytes. A taken name is
-    /// [`Code::AlreadyExists`](crate::Code::AlreadyExists). A failure leaves nothing behind.
+    /// Makes an object of `size` bytes, all zero. If the name is taken, fails with
+    /// [`Code::AlreadyExists`](crate::Code::AlreadyExists). A failure must leave nothing behind.
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
         let _ = (name, size);
-        unimplemented("create")
+        Err(unimplemented("create"))
     }
 
     /// Removes a name. Targets that are open on the object keep working.
     fn remove(&self, name: &str) -> Result<()> {
         let _ = name;
-        unimplemented("remove")
+        Err(unimplemented("remove"))
     }
 
     /// Moves an object to the name `to`, atomically replacing any object there.
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let _ = (from, to);
-        unimplemented("rename")
+        Err(unimplemented("rename"))
     }
 
-    /// The objects whose names start with `prefix`, in any order. One that cannot be read is listed
-    /// with size 0, as a caller takes a name that is left out to be free.
+    /// The objects whose names start with `prefix`, in any order. List an unreadable object with
+    /// size 0, because callers assume that a name which is not listed is free.
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         let _ = prefix;
-        unimplemented("list")
+        Err(unimplemented("list"))
     }
 
-    /// The most that an object of `size` bytes takes of the drives, with its copies, parity and
-    /// records, however it is written. A store keeps to its capacity by this. It must do no I/O,
-    /// and must not fall as `size` grows. The default suits one plain file.
+    /// The most drive space that an object of `size` bytes can take, including copies, parity and
+    /// metadata, however it is written. A store relies on this to stay within its capacity. It must
+    /// do no I/O, and must not decrease as `size` grows. The default suits one plain file.
     fn footprint(&self, size: u64) -> u64 {
         file_footprint(size)
     }
 
     /// Examines the drives and objects, and changes nothing.
     fn health(&self) -> Result<Health> {
-        unimplemented("health")
+        Err(unimplemented("health"))
     }
 
-    /// Does the next second or so of `task`, and brings `progress` up to date.
+    /// Does about one second's work on `task`, and updates `progress`.
     ///
-    /// The host calls this until `progress.finished` is set, but may stop after any call, and other
-    /// I/O goes on meanwhile. Store enough for a later run not to start from the beginning.
+    /// The host calls this until `progress.finished` is set, but may stop after any call. Other I/O
+    /// continues meanwhile. Persist enough state for a later run to resume.
     fn maintain(&self, task: &Maintenance, progress: &mut Progress) -> Result<()> {
         let _ = (task, progress);
-        unimplemented("maintain")
+        Err(unimplemented("maintain"))
     }
-}
-
-/// The most that a plain file of `size` bytes takes: whole blocks, and a tree of their extents.
-pub fn file_footprint(size: u64) -> u64 {
-    const BLOCK_BYTES: u64 = 4096;
-    let blocks = size.div_ceil(BLOCK_BYTES);
-    (blocks + blocks / 1024 + 2).saturating_mul(BLOCK_BYTES)
 }
 
 /// Makes a [`Resolver`] from an entry of `storage.resolvers`.
@@ -91,7 +85,7 @@ pub trait ResolverFactory: Resolver + Sized {
         Ok(())
     }
 
-    /// Builds the resolver over its resource's `view`, which it now owns.
+    /// Builds the resolver. `view` comes from [`Resource::view`](crate::Resource::view).
     ///
     /// Called on the thread that builds the runtime, before the backend's datapath is made.
     /// May block.
@@ -105,12 +99,12 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    /// `payload` is all that the datapath learns of the object. It carries any lock or lease.
+    /// The datapath receives only `payload`, so put any lock or lease on the object in it.
     pub fn new(payload: Parcel) -> Self {
         Self { payload, long_name: None }
     }
 
-    /// Adds the name that spells out where the object is, for backends with short and long forms.
+    /// Adds the object's long name, which includes its location, if the backend has two forms.
     #[must_use]
     pub fn with_long_name(mut self, name: impl Into<String>) -> Self {
         self.long_name = Some(name.into());
@@ -119,7 +113,7 @@ impl Resolved {
 }
 
 /// One object in a listing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// A name that [`Resolver::resolve`] accepts.

@@ -1,9 +1,13 @@
-//! Resources: what a backend is granted.
+//! Resources acquire and release the drives or memory that a backend runs on.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use abi_stable::std_types::RArc;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::config::Check;
-use crate::{Parcel, Result, Revoker};
+use crate::error::{Error, Result};
+use crate::{config::Check, parcel::Parcel};
 
 /// Who asks a [`Resource`] for a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +19,7 @@ pub enum Consumer {
     DataPath,
 }
 
-/// Something granted to a runtime for its lifetime: memory, directories, a lease on drives.
+/// What a backend runs on, such as memory, directories or leased drives. This is its *grant*.
 ///
 /// The host owns it, and it outlives every component that was given a view of it.
 pub trait Resource: Send + Sync + 'static {
@@ -24,10 +28,9 @@ pub trait Resource: Send + Sync + 'static {
     /// Called on the thread that builds the runtime. May block.
     fn view(&self, consumer: Consumer) -> Result<Parcel>;
 
-    /// Gives the grant back. Use this and not `Drop` for steps whose failure the user should see.
+    /// Releases the grant. Use this and not `Drop` for steps whose failure the user should see.
     ///
-    /// Called once, on any thread, just before the drop; also when assembly is rolled back.
-    /// May block.
+    /// Called once, on any thread, just before the drop, even after a failed start. May block.
     fn shutdown(&mut self) -> Result<()> {
         Ok(())
     }
@@ -55,7 +58,7 @@ pub trait ResourceFactory: Resource + Sized {
     fn build(config: Self::Config, context: &ResourceContext) -> Result<Self>;
 }
 
-/// What a [`ResourceFactory`] knows of the runtime being built.
+/// What a [`ResourceFactory`] is told about the runtime being built.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ResourceContext {
@@ -65,4 +68,28 @@ pub struct ResourceContext {
     pub allow_missing: bool,
     /// Keep a clone if the grant can be lost while the runtime is running.
     pub revoker: Revoker,
+}
+
+/// Withdraws a [`Resource`] from its runtime, as when a lease is lost.
+///
+/// Clones are the same handle, and any thread may use them.
+#[derive(Clone, Debug, Default)]
+pub struct Revoker {
+    /// The host reads this on every submission, and asks for the cause only once it is set.
+    pub(crate) flag: RArc<AtomicBool>,
+    cause: Arc<OnceLock<Error>>,
+}
+
+impl Revoker {
+    /// Makes every later submission to the resource's backend fail with `cause`, permanently.
+    ///
+    /// I/O in flight finishes, and targets can still be flushed. The first cause is kept.
+    pub fn revoke(&self, cause: Error) {
+        self.cause.get_or_init(|| cause);
+        self.flag.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.cause.get().cloned().map_or(Ok(()), Err)
+    }
 }

@@ -1,8 +1,9 @@
 //! Who may use the files and directories that Tutti makes.
 //!
-//! Cached values reveal prompts, so nothing of ours has world access. The group gets the rights that
-//! were given on purpose to the directory that the user named: one that is setgid, as under
-//! Kubernetes' `fsGroup`, or whose group has a right that the world lacks. The umask plays no part.
+//! Cached values reveal prompts, so Tutti never grants world access, and it ignores the umask. New
+//! files inherit the group rights of the directory that the user named, if those look deliberate:
+//! the directory is setgid, as under Kubernetes' `fsGroup`, or its group has a right that the world
+//! lacks.
 //!
 //! | The named directory | Files | Directories |
 //! |---|---|---|
@@ -20,7 +21,7 @@ use std::path::Path;
 
 /// The mode to create a file with, so that only its owner can open it before [`Access::grant`].
 pub const NEW_FILE_MODE: u32 = 0o600;
-/// The same for a directory.
+/// The mode to create a directory with, for the same reason.
 pub const NEW_DIRECTORY_MODE: u32 = 0o700;
 
 const OWNER: u32 = 0o700;
@@ -38,33 +39,29 @@ pub struct Access {
 }
 
 impl Access {
-    /// What the directory with this metadata passes on.
-    fn of(directory: &Metadata) -> Self {
-        Self::of_mode(directory.mode(), directory.gid())
-    }
-
-    /// What a directory with this mode and group passes on.
+    /// The access that a directory with this mode and group passes on.
     pub fn of_mode(mode: u32, gid: u32) -> Self {
-        let is_on_purpose = mode & SETGID != 0 || (mode & GROUP) >> 3 & !mode != 0;
-        let bits = if is_on_purpose { mode & (GROUP | SETGID) } else { 0 };
+        let is_deliberate = mode & SETGID != 0 || (mode & GROUP) >> 3 & !mode != 0;
+        let bits = if is_deliberate { mode & (GROUP | SETGID) } else { 0 };
         Self { gid, bits }
     }
 
-    /// What the directory at `path` passes on.
+    /// The access that the directory at `path` passes on.
     pub fn of_directory(path: &Path) -> io::Result<Self> {
-        Ok(Self::of(&path.metadata()?))
+        let metadata = path.metadata()?;
+        Ok(Self::of_mode(metadata.mode(), metadata.gid()))
     }
 
     /// Gives this access to a file or directory that was just made with [`NEW_FILE_MODE`] or
     /// [`NEW_DIRECTORY_MODE`]. On a filesystem that keeps no modes, it does nothing.
     pub fn grant(self, made: &File) -> io::Result<()> {
-        ignore_modeless(self.apply(Inode::Open(made), &made.metadata()?, OWNER))
+        ignore_fixed_modes(self.apply(Inode::Open(made), &made.metadata()?, OWNER))
     }
 
-    /// The same by name, for what cannot be opened, such as a socket. It follows no link.
+    /// As [`grant`](Self::grant), for what cannot be opened, such as a socket. It follows no link.
     pub fn grant_at(self, made: &Path) -> io::Result<()> {
-        let made = locate(made)?;
-        ignore_modeless(self.apply(Inode::Located(&made), &made.metadata()?, OWNER))
+        let made = open_path_only(made)?;
+        ignore_fixed_modes(self.apply(Inode::PathOnly(&made), &made.metadata()?, OWNER))
     }
 
     /// Makes one directory with this access.
@@ -76,46 +73,46 @@ impl Access {
         granted.inspect_err(|_| drop(fs::remove_dir(path)))
     }
 
-    /// Gives this access to an existing file or directory, if the world has any access to it. Its
-    /// owner's rights stay, and the group gets no more than those. `existing` may be an `O_PATH`
-    /// descriptor. Only the owner and root can succeed.
+    /// If the world has any access to an existing file or directory, replaces that with this
+    /// access. The owner's rights stay, and the group gets no more than those. `existing` may be an
+    /// `O_PATH` descriptor. Only the owner and root can succeed.
     pub fn tighten(self, existing: &File) -> io::Result<()> {
-        let found = existing.metadata()?;
-        if found.mode() & WORLD == 0 {
+        let metadata = existing.metadata()?;
+        if metadata.mode() & WORLD == 0 {
             return Ok(());
         }
-        self.apply(Inode::Located(existing), &found, found.mode() & OWNER)
+        self.apply(Inode::PathOnly(existing), &metadata, metadata.mode() & OWNER)
     }
 
-    /// The same by name. It follows no link, and ends no lock or lease on the file.
+    /// As [`tighten`](Self::tighten), by path. It follows no link, and breaks no lock or lease.
     pub fn tighten_at(self, existing: &Path) -> io::Result<()> {
-        self.tighten(&locate(existing)?)
+        self.tighten(&open_path_only(existing)?)
     }
 
-    fn apply(self, inode: Inode<'_>, found: &Metadata, owner: u32) -> io::Result<()> {
-        if found.is_symlink() {
+    fn apply(self, inode: Inode<'_>, metadata: &Metadata, owner: u32) -> io::Result<()> {
+        if metadata.is_symlink() {
             return Ok(());
         }
-        // The rights are for the directory's group, so they must not go to another.
-        let has_group = self.bits != 0 && (found.gid() == self.gid || inode.set_group(self.gid));
+        // Grant group rights only if the inode is in the directory's group, or can be put in it.
+        let has_group = self.bits != 0 && (metadata.gid() == self.gid || inode.set_group(self.gid));
         let group = if has_group { self.bits & (owner >> 3 | SETGID) } else { 0 };
-        let mode = if found.is_dir() { owner | group } else { (owner | group) & READ_WRITE };
-        if found.mode() & 0o7777 == mode { Ok(()) } else { inode.set_mode(mode) }
+        let mode = if metadata.is_dir() { owner | group } else { (owner | group) & READ_WRITE };
+        if metadata.mode() & 0o7777 == mode { Ok(()) } else { inode.set_mode(mode) }
     }
 }
 
 #[derive(Clone, Copy)]
 enum Inode<'a> {
     Open(&'a File),
-    /// It may be an `O_PATH` descriptor, which can be changed only through `/proc`.
-    Located(&'a File),
+    /// A descriptor that may be `O_PATH`, whose inode can be changed only through `/proc`.
+    PathOnly(&'a File),
 }
 
 impl Inode<'_> {
     fn set_group(self, gid: u32) -> bool {
         match self {
             Self::Open(file) => fchown(file, None, Some(gid)).is_ok(),
-            Self::Located(file) => chown(link_to(file), None, Some(gid)).is_ok(),
+            Self::PathOnly(file) => chown(proc_path(file), None, Some(gid)).is_ok(),
         }
     }
 
@@ -123,21 +120,21 @@ impl Inode<'_> {
         let mode = Permissions::from_mode(mode);
         match self {
             Self::Open(file) => file.set_permissions(mode),
-            Self::Located(file) => fs::set_permissions(link_to(file), mode),
+            Self::PathOnly(file) => fs::set_permissions(proc_path(file), mode),
         }
     }
 }
 
-fn link_to(file: &File) -> String {
+fn proc_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-fn locate(path: &Path) -> io::Result<File> {
+fn open_path_only(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)
 }
 
-/// FAT and some network filesystems take every mode from their mount, and refuse to change one.
-fn ignore_modeless(result: io::Result<()>) -> io::Result<()> {
+/// Ignores a refusal to change a mode: FAT and some network filesystems fix modes at the mount.
+fn ignore_fixed_modes(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::Unsupported => Ok(()),
         _ => Err(error),

@@ -1,5 +1,6 @@
-//! Finding drives in sysfs. The kernel numbers controllers and namespaces in the order that they
-//! answer, so links are followed, and no drive is ever chosen by its name. Errors are messages.
+//! Finds drives in sysfs. The kernel numbers NVMe controllers and namespaces in the order in which
+//! they respond, so a name such as `nvme0n1` can change at each boot. These functions therefore
+//! follow links, and never choose a drive by name. Each error is a message for the user.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,10 +8,10 @@ use std::str::FromStr;
 
 use rustix::fs::{Dev, major, makedev, minor};
 
-/// The unit of sizes in sysfs, whatever the drive's blocks are.
+/// The unit of sizes in sysfs, whatever the drive's block size is.
 pub const SECTOR_BYTES: u64 = 512;
 
-/// A PCI address as sysfs spells it, if `text` is one.
+/// `text` in the form that sysfs uses, such as `0000:3b:00.0`, if it is a PCI address.
 pub fn pci_address(text: &str) -> Option<String> {
     let part = |digits: &str, max| {
         let is_hex = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
@@ -23,7 +24,7 @@ pub fn pci_address(text: &str) -> Option<String> {
     Some(format!("{domain:04x}:{bus:02x}:{:02x}.{:x}", part(device, 0x1f)?, part(function, 7)?))
 }
 
-/// The directories of the controller at a PCI `address`, and of its namespace's block device.
+/// The sysfs directories of the controller at a PCI `address`, and of its namespace `nsid`.
 pub fn namespace_at(sysfs: &Path, address: &str, nsid: u32) -> Result<(PathBuf, PathBuf), String> {
     let function = sysfs.join("bus/pci/devices").join(address);
     if !function.exists() {
@@ -41,7 +42,7 @@ pub fn namespace_at(sysfs: &Path, address: &str, nsid: u32) -> Result<(PathBuf, 
     if state != "live" {
         return Err(format!("the controller at {address} is {state}; check the kernel log"));
     }
-    match disk(sysfs, &controller, nsid) {
+    match namespace_disk(sysfs, &controller, nsid) {
         Some(disk) => Ok((controller, disk)),
         None => Err(format!("{address} has no namespace {nsid}; check `namespace_id`")),
     }
@@ -49,7 +50,7 @@ pub fn namespace_at(sysfs: &Path, address: &str, nsid: u32) -> Result<(PathBuf, 
 
 /// The block device of a namespace. With native multipath, the controller has only a hidden path
 /// to it, and the usable device is under the subsystem that links to the controller.
-fn disk(sysfs: &Path, controller: &Path, nsid: u32) -> Option<PathBuf> {
+fn namespace_disk(sysfs: &Path, controller: &Path, nsid: u32) -> Option<PathBuf> {
     let real = fs::canonicalize(controller).ok()?;
     let is_ours = |link: &PathBuf| fs::canonicalize(link).is_ok_and(|target| target == real);
     let subsystems = children(&sysfs.join("class/nvme-subsystem"));
@@ -59,24 +60,24 @@ fn disk(sysfs: &Path, controller: &Path, nsid: u32) -> Option<PathBuf> {
     candidates.find(|disk| read(disk, "nsid") == Ok(nsid) && read(disk, "hidden") != Ok(1))
 }
 
-/// The directory of the block device with a number.
+/// The sysfs directory of the block device with this device number.
 pub fn block_device(number: Dev) -> Option<PathBuf> {
     fs::canonicalize(format!("/sys/dev/block/{}", spell(number))).ok()
 }
 
-/// The directory of the whole disk that a block device is, or is a partition of.
+/// The sysfs directory of the whole disk: `device` itself, or its parent if it is a partition.
 pub fn disk_of(device: &Path) -> &Path {
     device.parent().filter(|_| device.join("partition").exists()).unwrap_or(device)
 }
 
-/// The path in `/dev` of the device with the directory `dir`.
+/// The `/dev` path of the device whose sysfs directory is `dir`.
 pub fn node(dir: &Path) -> Result<PathBuf, String> {
     parse(dir, "uevent", |text| {
         Some(Path::new("/dev").join(text.lines().find_map(|line| line.strip_prefix("DEVNAME="))?))
     })
 }
 
-/// The number of the device with the directory `dir`.
+/// The device number of the device whose sysfs directory is `dir`.
 pub fn number(dir: &Path) -> Result<Dev, String> {
     parse(dir, "dev", |text| {
         let (major, minor) = text.split_once(':')?;
@@ -84,25 +85,25 @@ pub fn number(dir: &Path) -> Result<Dev, String> {
     })
 }
 
-/// `MAJOR:MINOR`.
+/// Formats a device number as `MAJOR:MINOR`.
 pub fn spell(number: Dev) -> String {
     format!("{}:{}", major(number), minor(number))
 }
 
-/// What is in `dir`, or nothing if that cannot be read.
+/// The entries of `dir`, or none if it cannot be read.
 pub fn children(dir: &Path) -> Vec<PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
-/// The value of an attribute.
+/// Reads the attribute file `name` in `dir`.
 pub fn read<T: FromStr>(dir: &Path, name: &str) -> Result<T, String> {
     parse(dir, name, |text| text.parse().ok())
 }
 
-/// The value that `parse` finds in an attribute.
+/// As [`read`], with a parser of the caller's own.
 pub fn parse<T>(dir: &Path, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, String> {
     let path = dir.join(name);
     let text = fs::read_to_string(&path).map_err(|error| error.to_string());
     text.and_then(|text| parse(text.trim()).ok_or("its content is unexpected".into()))
-        .map_err(|fault| format!("cannot read {}: {fault}; check the kernel log", path.display()))
+        .map_err(|cause| format!("cannot read {}: {cause}; check the kernel log", path.display()))
 }

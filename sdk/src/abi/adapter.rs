@@ -1,108 +1,133 @@
-//! The raw interface in terms of the safe traits, with every call guarded.
+//! Implements the raw traits of `interface` on a plugin's components, and catches their panics.
+//!
+//! Generic code is compiled again in every plugin. So only what the I/O path calls is generic here,
+//! and resources and resolvers are adapted as trait objects.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, atomic::AtomicBool};
+use std::time::Duration;
 
 use abi_stable::sabi_trait::TD_Opaque;
-use abi_stable::std_types::{RArc, RSlice, RStr, RString};
+use abi_stable::std_types::{RArc, RSlice, RStr, RString, RVec};
 
-use super::guard::{Contained, answer};
+use super::interface::*;
 use super::message::{Description, decode, encode};
-use super::queue::QueueAdapter;
-use super::{
-    EnqueuedBox, MappingBox, QueueBox, RawDataPath, RawEnqueued, RawMapping, RawParcel, RawRequest,
-    RawResolved, RawResolver, RawResource, RawResult, RawTarget, TargetBox,
-};
-use crate::{
-    Capability, Consumer, DataPath, DeviceBatch, Enqueued, Limits, Mapping, Parcel, Resolved,
-    Resolver, Resource, Result, Revoker, Target,
-};
+use super::panic::{Guarded, catch_panic};
+use crate::capability::{Capability, Limits};
+use crate::datapath::{DataPath, Diagnostics, Target};
+use crate::device::{DeviceBatch, Enqueued, Mapping};
+use crate::error::{Code, Result};
+use crate::parcel::Parcel;
+use crate::queue::{Queue, Wait};
+use crate::request::{Completions, Request};
+use crate::resolver::{Resolved, Resolver};
+use crate::resource::{Consumer, Resource, Revoker};
 
-pub(super) struct Adapter<T>(Contained<T>);
-
-impl<T> Adapter<T> {
-    pub(super) fn new(component: T) -> Self {
-        Self(Contained::new(component))
-    }
+/// As [`catch_panic`], but returns the form of result that crosses the ABI.
+pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T>) -> RawResult<T> {
+    catch_panic(call).map_err(Into::into).into()
 }
 
-fn describe(capabilities: &[Capability], limits: Limits) -> Result<RString> {
+pub(crate) fn raw_resource(resource: Box<dyn Resource>, revoker: Revoker) -> ResourceBox {
+    ResourceBox::from_value(
+        ResourceAdapter { resource: Guarded::new(resource), revoker },
+        TD_Opaque,
+    )
+}
+
+pub(crate) fn raw_resolver(resolver: Box<dyn Resolver>) -> ResolverBox {
+    ResolverBox::from_value(Adapter(Guarded::new(resolver)), TD_Opaque)
+}
+
+pub(crate) fn raw_datapath(datapath: impl DataPath) -> DataPathBox {
+    DataPathBox::from_value(Adapter(Guarded::new(datapath)), TD_Opaque)
+}
+
+fn raw_enqueued(enqueued: Box<dyn Enqueued>) -> EnqueuedBox {
+    EnqueuedBox::from_value(Adapter(Guarded::new(enqueued)), TD_Opaque)
+}
+
+fn raw_mapping(mapping: Mapping) -> MappingBox {
+    MappingBox::from_value(Adapter(Guarded::new(mapping)), TD_Opaque)
+}
+
+fn raw_resolved(Resolved { payload, long_name }: Resolved) -> RawResolved {
+    RawResolved { payload: payload.0, long_name: long_name.map(Into::into).into() }
+}
+
+fn encode_description(capabilities: &[Capability], limits: Limits) -> Result<RString> {
     let capabilities = capabilities.iter().map(|capability| capability.name().into()).collect();
     encode(&Description { capabilities, limits })
 }
 
-fn raw(resolved: Resolved) -> RawResolved {
-    RawResolved {
-        payload: resolved.payload.0,
-        long_name: resolved.long_name.map(Into::into).into(),
-    }
+fn encode_diagnostics(diagnostics: &Diagnostics) -> Result<RString> {
+    encode(diagnostics)
 }
 
-pub(super) struct ResourceAdapter<T>(Contained<T>, Revoker);
+struct Adapter<T>(Guarded<T>);
 
-impl<T> ResourceAdapter<T> {
-    pub(super) fn new(resource: T, revoker: Revoker) -> Self {
-        Self(Contained::new(resource), revoker)
-    }
+struct ResourceAdapter {
+    resource: Guarded<Box<dyn Resource>>,
+    revoker: Revoker,
 }
 
-impl<T: Resource> RawResource for ResourceAdapter<T> {
+impl RawResource for ResourceAdapter {
     fn resolver_view(&self) -> RawResult<RawParcel> {
-        answer(|| Ok(self.0.view(Consumer::Resolver)?.0))
+        guarded(|| Ok(self.resource.view(Consumer::Resolver)?.0))
     }
 
     fn datapath_view(&self) -> RawResult<RawParcel> {
-        answer(|| Ok(self.0.view(Consumer::DataPath)?.0))
+        guarded(|| Ok(self.resource.view(Consumer::DataPath)?.0))
     }
 
     fn shutdown(&mut self) -> RawResult<()> {
-        answer(|| self.0.shutdown())
+        guarded(|| self.resource.shutdown())
     }
 
     fn revoked(&self) -> RArc<AtomicBool> {
-        self.1.flag.clone()
+        self.revoker.flag.clone()
     }
 
     fn check_grant(&self) -> RawResult<()> {
-        answer(|| self.1.check())
+        guarded(|| self.revoker.check())
     }
 }
 
-impl<T: Resolver> RawResolver for Adapter<T> {
+impl RawResolver for Adapter<Box<dyn Resolver>> {
     fn describe(&self) -> RawResult<RString> {
-        answer(|| describe(self.0.capabilities(), Limits::default()))
+        guarded(|| encode_description(self.0.capabilities(), Limits::default()))
     }
 
     fn resolve(&self, name: RStr<'_>) -> RawResult<RawResolved> {
-        answer(|| self.0.resolve(&name).map(raw))
+        guarded(|| self.0.resolve(&name).map(raw_resolved))
     }
 
     fn create(&self, name: RStr<'_>, size: u64) -> RawResult<RawResolved> {
-        answer(|| self.0.create(&name, size).map(raw))
+        guarded(|| self.0.create(&name, size).map(raw_resolved))
     }
 
     fn remove(&self, name: RStr<'_>) -> RawResult<()> {
-        answer(|| self.0.remove(&name))
+        guarded(|| self.0.remove(&name))
     }
 
     fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()> {
-        answer(|| self.0.rename(&from, &to))
+        guarded(|| self.0.rename(&from, &to))
     }
 
     fn list(&self, prefix: RStr<'_>) -> RawResult<RString> {
-        answer(|| encode(&self.0.list(&prefix)?))
+        guarded(|| encode(&self.0.list(&prefix)?))
     }
 
     fn footprint(&self, size: u64) -> RawResult<u64> {
-        answer(|| Ok(self.0.footprint(size)))
+        guarded(|| Ok(self.0.footprint(size)))
     }
 
     fn health(&self) -> RawResult<RString> {
-        answer(|| encode(&self.0.health()?))
+        guarded(|| encode(&self.0.health()?))
     }
 
     fn maintain(&self, task: RStr<'_>, progress: RStr<'_>) -> RawResult<RString> {
-        answer(|| {
+        guarded(|| {
             let mut progress = decode(&progress)?;
             self.0.maintain(&decode(&task)?, &mut progress)?;
             encode(&progress)
@@ -112,26 +137,32 @@ impl<T: Resolver> RawResolver for Adapter<T> {
 
 impl<T: DataPath> RawDataPath for Adapter<T> {
     fn describe(&self) -> RawResult<RString> {
-        answer(|| describe(self.0.capabilities(), self.0.limits()))
+        guarded(|| encode_description(self.0.capabilities(), self.0.limits()))
     }
 
     fn open(&self, payload: RawParcel) -> RawResult<TargetBox> {
-        answer(|| Ok(TargetBox::from_value(Adapter::new(self.0.open(Parcel(payload))?), TD_Opaque)))
+        guarded(|| {
+            let target = Guarded::new(self.0.open(Parcel(payload))?);
+            Ok(TargetBox::from_value(Adapter(target), TD_Opaque))
+        })
     }
 
     fn queue(&self) -> RawResult<QueueBox> {
-        answer(|| Ok(QueueBox::from_value(QueueAdapter::new(self.0.queue()?), TD_Opaque)))
+        guarded(|| {
+            let queue = Some(Guarded::new(self.0.queue()?));
+            Ok(QueueBox::from_value(QueueAdapter { queue, completions: Arc::default() }, TD_Opaque))
+        })
     }
 
     fn forget_region(&self, id: u64) -> RawResult<()> {
-        answer(|| {
+        guarded(|| {
             self.0.forget_region(id);
             Ok(())
         })
     }
 
     fn diagnostics(&self) -> RawResult<RString> {
-        answer(|| encode(&self.0.diagnostics()))
+        guarded(|| encode_diagnostics(&self.0.diagnostics()))
     }
 
     unsafe fn enqueue(
@@ -139,15 +170,15 @@ impl<T: DataPath> RawDataPath for Adapter<T> {
         stream: usize,
         requests: RSlice<'_, RawRequest>,
     ) -> RawResult<EnqueuedBox> {
-        // SAFETY: the caller vouches for the stream and for this datapath's targets, and keeps them.
+        // SAFETY: the caller guarantees the stream, and keeps this datapath's targets alive.
         let batch = unsafe { DeviceBatch::new(stream, requests.as_slice()) };
-        answer(|| Ok(EnqueuedBox::from_value(Adapter::new(self.0.enqueue(batch)?), TD_Opaque)))
+        guarded(|| self.0.enqueue(batch).map(raw_enqueued))
     }
 }
 
 impl RawEnqueued for Adapter<Box<dyn Enqueued>> {
     fn result(&self, index: usize) -> RawResult<()> {
-        answer(|| self.0.result(index))
+        guarded(|| self.0.result(index))
     }
 }
 
@@ -163,27 +194,64 @@ impl RawMapping for Adapter<Mapping> {
 
 impl<T: Target> RawTarget for Adapter<T> {
     fn token(&self) -> usize {
-        // The adapter lives in a box that never moves.
+        // The adapter lives in a box that never moves, so this address stays valid.
         std::ptr::from_ref::<T>(&self.0) as usize
     }
 
     fn size(&self) -> RawResult<u64> {
-        answer(|| self.0.size())
+        guarded(|| self.0.size())
     }
 
     fn resize(&self, size: u64) -> RawResult<()> {
-        answer(|| self.0.resize(size))
+        guarded(|| self.0.resize(size))
     }
 
     fn discard(&self, offset: u64, length: u64) -> RawResult<()> {
-        answer(|| self.0.discard(offset, length))
+        guarded(|| self.0.discard(offset, length))
     }
 
     fn flush(&self) -> RawResult<()> {
-        answer(|| self.0.flush())
+        guarded(|| self.0.flush())
     }
 
     fn map(&self) -> RawResult<MappingBox> {
-        answer(|| Ok(MappingBox::from_value(Adapter::new(self.0.map()?), TD_Opaque)))
+        guarded(|| self.0.map().map(raw_mapping))
+    }
+}
+
+struct QueueAdapter<T> {
+    /// `None` after the queue has panicked or failed.
+    queue: Option<Guarded<Box<dyn Queue<T>>>>,
+    completions: Arc<Completions>,
+}
+
+impl<T> RawQueue for QueueAdapter<T> {
+    unsafe fn progress(
+        &mut self,
+        requests: RSlice<'_, RawRequest>,
+        wait_ns: u64,
+        done: &mut RVec<RawCompletion>,
+    ) -> RawResult<()> {
+        let mut unsubmitted = requests.iter();
+        let result = catch_panic(|| {
+            let queue = self.queue.as_mut().ok_or_else(|| Code::Internal.error("broken queue"))?;
+            for &raw in unsubmitted.by_ref() {
+                // SAFETY: the caller promises that the target is one of this datapath's, so a `T`,
+                // and keeps it and the memory valid as `Request::new` requires.
+                queue.submit(unsafe { Request::new(raw, self.completions.clone()) });
+            }
+            let wait_ns = if self.completions.is_empty() { wait_ns } else { 0 };
+            let timeout = (wait_ns != u64::MAX).then(|| Duration::from_nanos(wait_ns));
+            queue.poll(Wait { timeout, completions: &self.completions })
+        });
+        if let Err(error) = &result {
+            // Dropping the queue waits for its transfers, and completes the requests it still owns.
+            self.queue = None;
+            done.extend(
+                unsubmitted.map(|raw| RawCompletion::new(raw.tag, Err(error.clone()), false)),
+            );
+        }
+        self.completions.drain_into(done);
+        result.map_err(Into::into).into()
     }
 }

@@ -1,21 +1,30 @@
-//! The two ways into a host: a `.so` file's entry point, and the list of built-ins.
+//! How a host finds a plugin: by a `.so` file's entry point, or in the list of built-in plugins.
 #![allow(missing_docs, unsafe_code)]
 
-use abi_stable::library::{__call_root_module_loader, CheckTypeLayout};
+use abi_stable::library::{
+    __call_root_module_loader, CheckTypeLayout, LibHeader, RootModuleResult,
+};
 use abi_stable::prefix_type::PrefixTypeTrait;
 use abi_stable::sabi_trait::TD_Opaque;
 
-use super::guard::answer;
-use super::{LibHeader, Logger, PluginBox, RawResult, Root, RootModuleResult, RootRef};
-use crate::Plugin;
+use super::adapter::guarded;
+use super::interface::{Logger, PluginBox, RawResult, Root, RootRef};
+use crate::plugin::Plugin;
 
-/// The exported [`LibHeader`]. abi_stable's own attribute would export one too, but it makes every
-/// plugin depend on abi_stable by name.
+/// The symbol of the exported [`LibHeader`]. abi_stable has an attribute that exports one, but
+/// every plugin would then need abi_stable as a direct dependency.
 pub const ENTRY_SYMBOL: &str = "TUTTI_PLUGIN";
 
-#[doc(hidden)]
+/// Makes a `fn() -> Plugin` the entry point of a `cdylib`. Use it once per `.so`.
+///
+/// ```
+/// fn plugin() -> tutti_sdk::Plugin {
+///     tutti_sdk::Plugin::new("my-store", env!("CARGO_PKG_VERSION"))
+/// }
+/// tutti_sdk::export_plugin!(plugin);
+/// ```
 #[macro_export]
-macro_rules! __export_root_module {
+macro_rules! export_plugin {
     ($plugin:path) => {
         const _: () = {
             extern "C" fn __tutti_plugin(
@@ -31,6 +40,15 @@ macro_rules! __export_root_module {
             static TUTTI_PLUGIN: $crate::abi::LibHeader =
                 unsafe { $crate::abi::header(__tutti_root) };
         };
+    };
+}
+
+/// Links a `fn() -> Plugin` into a program, as a built-in that hosts use when no `.so` of that name
+/// is found. Use it any number of times.
+#[macro_export]
+macro_rules! link_plugin {
+    ($plugin:path) => {
+        $crate::abi::inventory::submit! { $crate::abi::Builtin::new($plugin) }
     };
 }
 
@@ -50,9 +68,9 @@ pub fn root_module(plugin: extern "C" fn(Logger) -> RawResult<PluginBox>) -> Roo
     Root { plugin }.leak_into_prefix()
 }
 
-/// A built-in shares the host's `tracing`, so it has no `logger`.
+/// Calls `plugin`. A built-in plugin shares the host's `tracing`, so it needs no `logger`.
 pub fn instantiate(plugin: fn() -> Plugin, logger: Option<Logger>) -> RawResult<PluginBox> {
-    answer(|| {
+    guarded(|| {
         if let Some(logger) = logger {
             super::log::forward_to(logger);
         }

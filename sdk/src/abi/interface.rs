@@ -1,4 +1,8 @@
 //! Every type that crosses the boundary. Changing or reordering anything here breaks the ABI.
+//!
+//! Each `Raw` trait mirrors a safe trait, which documents its methods. Where a method's comment
+//! names a message type, its string holds that type as JSON. For a plugin whose SDK predates a
+//! method, the host runs the default body.
 #![allow(missing_docs, non_local_definitions, unsafe_code, clippy::undocumented_unsafe_blocks)]
 
 use std::sync::atomic::AtomicBool;
@@ -8,8 +12,9 @@ use abi_stable::sabi_types::VersionStrings;
 use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RStr, RString, RVec};
 use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
 
-use super::PrivateValue;
-use crate::{Code, Direction, Error, ParcelType, Result};
+use super::private::PrivateValue;
+use crate::error::{Code, Error, Result};
+use crate::{buffer::Direction, capability::file_footprint};
 
 pub type RawResult<T> = RResult<T, RawError>;
 pub type PluginBox = RawPlugin_TO<'static, RBox<()>>;
@@ -48,9 +53,10 @@ pub struct Logger {
 
 #[sabi_trait]
 pub trait RawPlugin: Send + Sync {
-    /// A [`Manifest`](crate::abi::message::Manifest).
+    /// Returns a [`Manifest`](crate::abi::message::Manifest).
     fn manifest(&self) -> RawResult<RString>;
-    /// Takes a [`Component`](crate::abi::message::Component); gives [`Checked`](crate::abi::message::Checked).
+    /// Takes a [`Component`](crate::abi::message::Component), and returns
+    /// [`Checked`](crate::abi::message::Checked).
     fn check(&self, component: RStr<'_>) -> RawResult<RString>;
     /// Each `create_` takes an [`Order`](crate::abi::message::Order).
     fn create_resource(&self, order: RStr<'_>) -> RawResult<ResourceBox>;
@@ -65,7 +71,7 @@ pub trait RawResource: Send + Sync {
     fn datapath_view(&self) -> RawResult<RawParcel>;
     #[sabi(last_prefix_field)]
     fn shutdown(&mut self) -> RawResult<()>;
-    /// Set, for good, once the grant is lost.
+    /// A flag that is set permanently once the grant is lost.
     fn revoked(&self) -> RArc<AtomicBool> {
         RArc::default()
     }
@@ -77,37 +83,37 @@ pub trait RawResource: Send + Sync {
 
 #[sabi_trait]
 pub trait RawResolver: Send + Sync {
-    /// A [`Description`](crate::abi::message::Description).
+    /// Returns a [`Description`](crate::abi::message::Description).
     fn describe(&self) -> RawResult<RString>;
     fn resolve(&self, name: RStr<'_>) -> RawResult<RawResolved>;
     fn create(&self, name: RStr<'_>, size: u64) -> RawResult<RawResolved>;
     fn remove(&self, name: RStr<'_>) -> RawResult<()>;
     fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()>;
-    /// A list of [`Entry`](crate::Entry).
+    /// Returns a list of [`Entry`](crate::Entry).
     #[sabi(last_prefix_field)]
     fn list(&self, prefix: RStr<'_>) -> RawResult<RString>;
-    /// A [`Health`](crate::Health).
+    /// Returns a [`Health`](crate::Health).
     fn health(&self) -> RawResult<RString> {
         RResult::RErr(Code::Unsupported.error("the plugin has no `health`").into())
     }
-    /// Takes a [`Maintenance`](crate::Maintenance); takes and gives a [`Progress`](crate::Progress).
+    /// Takes a [`Maintenance`](crate::Maintenance), and updates a [`Progress`](crate::Progress).
     fn maintain(&self, _task: RStr<'_>, _progress: RStr<'_>) -> RawResult<RString> {
         RResult::RErr(Code::Unsupported.error("the plugin has no `maintain`").into())
     }
     fn footprint(&self, size: u64) -> RawResult<u64> {
-        RResult::ROk(crate::file_footprint(size))
+        RResult::ROk(file_footprint(size))
     }
 }
 
 #[sabi_trait]
 pub trait RawDataPath: Send + Sync {
-    /// A [`Description`](crate::abi::message::Description).
+    /// Returns a [`Description`](crate::abi::message::Description).
     fn describe(&self) -> RawResult<RString>;
     fn open(&self, payload: RawParcel) -> RawResult<TargetBox>;
     fn queue(&self) -> RawResult<QueueBox>;
     #[sabi(last_prefix_field)]
     fn forget_region(&self, id: u64) -> RawResult<()>;
-    /// A [`Diagnostics`](crate::Diagnostics). The host runs this body for a plugin without it.
+    /// Returns a [`Diagnostics`](crate::Diagnostics).
     fn diagnostics(&self) -> RawResult<RString> {
         RResult::ROk("{}".into())
     }
@@ -157,8 +163,8 @@ pub trait RawQueue: Send {
     /// Hands over `requests`, waits up to `wait_ns` (`u64::MAX`: no limit) for a completion, and
     /// appends completions to `done`.
     ///
-    /// An error breaks the queue for good: requests that `done` has not answered by then count as
-    /// abandoned.
+    /// After an error the queue is unusable. Each request that has no completion in `done` by then
+    /// counts as [abandoned](RawCompletion::abandoned).
     ///
     /// # Safety
     ///
@@ -176,7 +182,7 @@ pub trait RawQueue: Send {
 #[repr(C)]
 #[derive(StableAbi, Clone, Copy, Debug)]
 pub struct RawRequest {
-    /// The host's name for the request, which its completion repeats.
+    /// The host's id for the request, which its completion repeats.
     pub tag: u64,
     pub target: usize,
     pub offset: u64,
@@ -240,17 +246,6 @@ pub struct RawParcel {
     pub(crate) version: u32,
     pub(crate) json: RString,
     pub(crate) private: ROption<PrivateValue>,
-}
-
-impl RawParcel {
-    pub(crate) fn new<T: ParcelType>(json: String, private: Option<PrivateValue>) -> Self {
-        Self {
-            type_id: T::TYPE_ID.into(),
-            version: T::VERSION,
-            json: json.into(),
-            private: private.into(),
-        }
-    }
 }
 
 #[repr(C)]

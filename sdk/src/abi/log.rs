@@ -1,4 +1,4 @@
-//! Forwards a `.so` file's `tracing` events, which its own dispatcher gets, to the host.
+//! Forwards a plugin's `tracing` events to the host, as each `.so` has its own copy of `tracing`.
 
 use std::fmt::{self, Write};
 
@@ -6,16 +6,16 @@ use tracing::field::{Field, Visit};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use super::Logger;
+use super::interface::Logger;
 
 pub(super) fn forward_to(logger: Logger) {
-    // A plugin that is loaded again already forwards.
+    // This fails if the plugin was loaded before, and then its events are already forwarded.
     let _ = tracing::subscriber::set_global_default(Forwarder(logger));
 }
 
 struct Forwarder(Logger);
 
-fn number(level: Level) -> u8 {
+fn level_number(level: Level) -> u8 {
     match level {
         Level::ERROR => 1,
         Level::WARN => 2,
@@ -32,7 +32,7 @@ impl Subscriber for Forwarder {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && (self.0.enabled)(number(*metadata.level()))
+        metadata.is_event() && (self.0.enabled)(level_number(*metadata.level()))
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -40,7 +40,11 @@ impl Subscriber for Forwarder {
         event.record(&mut line);
         line.message.push_str(&line.fields);
         let metadata = event.metadata();
-        (self.0.log)(number(*metadata.level()), metadata.target().into(), line.message[..].into());
+        (self.0.log)(
+            level_number(*metadata.level()),
+            metadata.target().into(),
+            line.message[..].into(),
+        );
     }
 
     // Spans are never enabled.

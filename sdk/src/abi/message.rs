@@ -1,4 +1,5 @@
-//! The JSON that cold calls exchange. Readers ignore unknown fields and default missing ones.
+//! The JSON messages of calls that are off the I/O path. A reader ignores unknown fields and
+//! defaults missing ones, so that older and newer SDKs understand each other.
 #![allow(missing_docs)]
 
 use std::path::PathBuf;
@@ -7,7 +8,8 @@ use abi_stable::std_types::RString;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{Code, Limits, Result};
+use crate::capability::Limits;
+use crate::error::{Code, Error, Result};
 
 pub fn encode(message: &impl Serialize) -> Result<RString> {
     let text = serde_json::to_string(message);
@@ -15,13 +17,15 @@ pub fn encode(message: &impl Serialize) -> Result<RString> {
 }
 
 pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| {
-        Code::Internal.error(format!(
-            "malformed message between host and plugin: {error}; rebuild the plugin"
-        ))
-    })
+    serde_json::from_str(text).map_err(malformed)
 }
 
+fn malformed(error: serde_json::Error) -> Error {
+    let message = format!("malformed message between host and plugin: {error}; rebuild the plugin");
+    Code::Internal.error(message)
+}
+
+/// What a plugin offers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Manifest {
@@ -75,6 +79,7 @@ pub struct Component {
     pub slices: u32,
 }
 
+/// The result of a factory's `check` hook on a valid [`Component`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Checked {
@@ -98,7 +103,7 @@ pub struct Order {
     pub backend_config: Value,
 }
 
-/// What a resolver or a datapath declares. A resolver's `limits` mean nothing.
+/// What a resolver or a datapath declares. The host ignores a resolver's `limits`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Description {

@@ -1,25 +1,22 @@
-//! The binary interface between hosts and plugins. Only the host crate may use this module; it is
-//! not part of the SDK's Rust API.
+//! The binary interface between the host and plugins. Only the host crate may use this module; it
+//! is not part of the SDK's Rust API.
 //!
-//! `interface` is the frozen layout. Within one major version it changes only by appending: a
-//! trait method with a default body, or a root-module field marked `missing_field(option)`. Cold
-//! calls exchange the JSON in [`message`], which grows by fields that have defaults.
+//! Read `interface` first: it has every type that crosses the boundary. Within one major version it
+//! may only gain trait methods that have a default body, and root-module fields marked
+//! `missing_field(option)`. Calls that are off the I/O path exchange the JSON in [`message`], which
+//! may only gain fields that have defaults. `adapter` connects all this to the safe traits.
 
-mod adapter;
-pub(crate) mod catalog;
+pub(crate) mod adapter;
 mod export;
-mod guard;
-mod interface;
+pub(crate) mod interface;
 mod log;
 pub mod message;
-mod private;
-mod queue;
+pub(crate) mod panic;
+pub(crate) mod private;
 
 pub use abi_stable::library::{LibHeader, RootModuleResult};
 pub use export::{Builtin, ENTRY_SYMBOL, construct, header, instantiate, root_module};
-pub(crate) use guard::guard;
 pub use interface::*;
 pub use inventory;
-pub(crate) use private::PrivateValue;
 
 pub use crate::buffer::copy_shared;

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::parse_directory;
+use super::path::parse_directory;
 use crate::abi::message::{Checked, Component};
-use crate::{Code, Error, Result};
+use crate::error::{Code, Error, Result};
 
-/// The place of a config in its spec. A `key` is a path inside the config, such as
-/// `provider.paths[2]`, or empty for the config itself.
+/// Lets a `check` hook report errors and notes by YAML path, and resolve relative paths.
+///
+/// A `key` is a path inside the config, such as `provider.paths[2]`, or empty for the whole config.
 #[derive(Debug)]
 pub struct Check {
     path: String,
@@ -35,12 +36,12 @@ impl Check {
 
     /// An [`InvalidArgument`](Code::InvalidArgument) error that starts with the YAML path of `key`.
     pub fn invalid(&self, key: &str, cause_and_remedy: impl Display) -> Error {
-        Code::InvalidArgument.error(self.at(key, cause_and_remedy))
+        Code::InvalidArgument.error(self.at_key(key, &cause_and_remedy))
     }
 
     /// Tells the user something about a valid `key`, such as that it has no effect.
     pub fn note(&mut self, key: &str, remark: impl Display) {
-        self.notes.push(self.at(key, remark));
+        self.notes.push(self.at_key(key, &remark));
     }
 
     /// Whether the spec was read from YAML, and not built in code.
@@ -52,11 +53,11 @@ impl Check {
     /// Makes the path at `key` absolute: from the config file's directory or, for a spec built in
     /// code, from the working directory.
     ///
-    /// It reads `~/a` and `file:///a`. It refuses an empty path, and a new one that was likely meant
-    /// as something else, such as `$HOME/a` or `/a,/b`.
+    /// It expands `~/a` and `file:///a`. It refuses an empty path. It also refuses a path that does
+    /// not exist and looks like a mistake, such as `$HOME/a` or `/a,/b`.
     pub fn absolute(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let base = self.base_dir.as_deref().unwrap_or(Path::new(""));
-        let path = parse_directory(path, base).map_err(|fault| self.invalid(key, fault))?;
+        let path = parse_directory(path, base).map_err(|error| self.invalid(key, error))?;
         std::path::absolute(base.join(path))
             .map_err(|error| self.invalid(key, format!("{error}; write an absolute path")))
     }
@@ -71,7 +72,7 @@ impl Check {
         self.slices = slices;
     }
 
-    fn at(&self, key: &str, text: impl Display) -> String {
+    fn at_key(&self, key: &str, text: &dyn Display) -> String {
         let dot = if key.is_empty() { "" } else { "." };
         format!("{}{dot}{key}: {text}", self.path)
     }

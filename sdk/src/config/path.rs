@@ -1,8 +1,8 @@
 //! Paths, as people type them in a config, on the command line and in Python.
 //!
-//! A name that exists is taken as it is, however odd. A new one is refused if it was likely meant as
-//! something else, since making it would put data on the wrong drive. Each error is a cause and a
-//! remedy, and reading a result again gives the same path.
+//! A path that exists is accepted as it is, however odd. One that does not exist is refused if it
+//! looks like a mistake, because creating it would put data on the wrong drive. Each error gives a
+//! cause and a remedy. Parsing a result again gives the same path.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,8 +12,8 @@ use percent_encoding::percent_decode;
 
 use super::home::home_of;
 
-/// Reads `~`, `~user` and `file:` URIs, and drops the spaces around a path. A relative result is
-/// left relative to `base`.
+/// Expands `~`, `~user` and `file:` URIs, and trims the spaces around a path. A relative result
+/// stays relative; `base` is only where its existence is tested.
 pub fn parse_path(typed: &Path, base: &Path) -> Result<PathBuf, String> {
     let text = bytes(typed).trim_ascii();
     let first_name = text.split(|&byte| byte == b'/').next().unwrap_or_default();
@@ -34,7 +34,7 @@ pub fn parse_path(typed: &Path, base: &Path) -> Result<PathBuf, String> {
     }
     match (first_name.strip_suffix(b":"), &text[first_name.len()..]) {
         (Some(scheme), rest @ [b'/', ..]) if scheme.eq_ignore_ascii_case(b"file") => {
-            decode_file_uri(rest).map_err(|fault| format!("`{}` {fault}", typed.display()))
+            decode_file_uri(rest).map_err(|cause| format!("`{}` {cause}", typed.display()))
         }
         (Some(_), [b'/', b'/', ..]) => {
             Err(format!("`{}` is a URI; write a path on this machine", typed.display()))
@@ -44,15 +44,15 @@ pub fn parse_path(typed: &Path, base: &Path) -> Result<PathBuf, String> {
     }
 }
 
-/// As [`parse_path`], for a directory or a device, whose new names may not look like a list or a
-/// shell's variable.
+/// As [`parse_path`], for a directory or a device. It also refuses a component that does not exist
+/// and looks like a list, a shell pattern or a shell variable.
 pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
     let directory = parse_path(typed, base)?;
     let new = directory.ancestors().take_while(|ancestor| !exists(base, ancestor));
     for (depth, ancestor) in new.enumerate() {
         let name = ancestor.file_name().unwrap_or_default().as_bytes();
         let (is_first, is_last) = (bytes(ancestor) == name, depth == 0);
-        let fault = match name {
+        let cause = match name {
             _ if has_variable(name) && !bytes(&directory).starts_with(b"./") => {
                 return Err(unexpanded(typed));
             }
@@ -69,7 +69,7 @@ pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
             _ => continue,
         };
         return Err(format!(
-            "`{}` {fault}, so it may not be one path; give each drive as an item of a list, or make \
+            "`{}` {cause}, so it may not be one path; give each drive as an item of a list, or make \
              the directory first if that is its name",
             typed.display()
         ));
@@ -77,14 +77,14 @@ pub fn parse_directory(typed: &Path, base: &Path) -> Result<PathBuf, String> {
     Ok(directory)
 }
 
-/// As [`parse_directory`] from the working directory, but full paths with commas between them are
-/// several directories.
+/// As [`parse_directory`] from the working directory, but also accepts several absolute paths with
+/// commas between them.
 pub fn parse_directories(typed: &Path) -> Result<Vec<PathBuf>, String> {
     let parse = |typed| parse_directory(typed, Path::new(""));
-    parse(typed).map(|one| vec![one]).or_else(|fault| {
+    parse(typed).map(|one| vec![one]).or_else(|cause| {
         let items = bytes(typed).split(|&byte| byte == b',');
         let full = items.map(|item| parse(path(item)).ok().filter(|path| path.is_absolute()));
-        full.collect::<Option<_>>().ok_or(fault)
+        full.collect::<Option<_>>().ok_or(cause)
     })
 }
 

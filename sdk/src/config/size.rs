@@ -6,11 +6,11 @@ use std::str::FromStr;
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Error};
+use crate::error::{Code, Error};
 
-const FORM: &str = "a byte count or a size such as `512KiB`, below 16EiB";
+const EXPECTED: &str = "a byte count or a size such as `512KiB`, below 16EiB";
 const PREFIXES: [char; 6] = ['K', 'M', 'G', 'T', 'P', 'E'];
-/// A smaller fraction with no unit, such as `447.1`, is refused and not rounded.
+/// A fractional size with no unit, such as `447.1`, is refused below this and rounded above it.
 const ROUNDED_BYTES_MIN: u64 = 1 << 20;
 
 /// A number of bytes, written as a number or as text such as `512KiB`, `1.8 T`, `10MB` or `5e11`.
@@ -25,18 +25,18 @@ pub struct ByteSize(
     pub u64,
 );
 
-/// Why some text is no size.
-enum Fault {
+/// Why some text is not a size.
+enum SizeError {
     Malformed,
     AmbiguousComma,
-    /// Its author most likely left out a unit.
+    /// A small fractional number of bytes, which probably means that a unit was left out.
     PartOfAByte,
 }
 
-impl Fault {
+impl SizeError {
     fn describe(&self, text: &str) -> String {
         match self {
-            Self::Malformed => format!("`{text}` is not a size; write {FORM}"),
+            Self::Malformed => format!("`{text}` is not a size; write {EXPECTED}"),
             Self::AmbiguousComma => format!(
                 "the comma in `{text}` could mark thousands or decimals; leave it out, or write a \
                  point"
@@ -48,19 +48,19 @@ impl Fault {
     }
 }
 
-fn parse(text: &str) -> Result<u64, Fault> {
+fn parse(text: &str) -> Result<u64, SizeError> {
     let text = text.trim().to_ascii_uppercase().replace('_', "");
     let number = text.trim_end_matches(char::is_alphabetic);
-    let unit_bytes = unit_bytes(&text[number.len()..]).ok_or(Fault::Malformed)?;
+    let unit_bytes = unit_bytes(&text[number.len()..]).ok_or(SizeError::Malformed)?;
     let number = number.strip_prefix('+').unwrap_or(number).trim_end();
     let (mantissa, exponent) = number.split_once('E').unwrap_or((number, "0"));
     let (whole, fraction) = split_decimals(mantissa, unit_bytes)?;
     let (bytes, is_exact) =
-        multiply(whole, fraction, exponent, unit_bytes).ok_or(Fault::Malformed)?;
+        multiply(whole, fraction, exponent, unit_bytes).ok_or(SizeError::Malformed)?;
     let is_too_small_to_round =
         if unit_bytes == 1 { bytes < ROUNDED_BYTES_MIN } else { bytes == 0 };
     if !is_exact && is_too_small_to_round {
-        return Err(Fault::PartOfAByte);
+        return Err(SizeError::PartOfAByte);
     }
     Ok(bytes)
 }
@@ -78,27 +78,29 @@ fn unit_bytes(unit: &str) -> Option<u128> {
 }
 
 /// Splits a number at its decimal point, or at its decimal comma, as `df -h` prints in many locales.
-fn split_decimals(number: &str, unit_bytes: u128) -> Result<(&str, &str), Fault> {
+fn split_decimals(number: &str, unit_bytes: u128) -> Result<(&str, &str), SizeError> {
     let at_lone_comma = number.split_once(',').filter(|(_, rest)| !rest.contains(','));
     match (number.split_once('.'), at_lone_comma) {
         (Some(parts), _) => Ok(parts),
-        (None, Some(parts)) if ungroup(number).is_none() => Ok(parts),
-        (None, Some(_)) if unit_bytes > 1 => Err(Fault::AmbiguousComma),
+        (None, Some(parts)) if strip_separators(number).is_none() => Ok(parts),
+        (None, Some(_)) if unit_bytes > 1 => Err(SizeError::AmbiguousComma),
         (None, _) => Ok((number, "")),
     }
 }
 
-/// Takes the separators out of a whole number, if they stand only between its thousands.
-fn ungroup(whole: &str) -> Option<String> {
+/// Removes the thousands separators from a whole number. `None` if one is misplaced.
+fn strip_separators(whole: &str) -> Option<String> {
     let groups: Vec<_> = whole.split(|c: char| c == ',' || c.is_whitespace()).collect();
     let (first, rest) = groups.split_first()?;
-    let leads = (1..=3).contains(&first.len()) && !first.starts_with('0');
-    (rest.is_empty() || leads && rest.iter().all(|group| group.len() == 3)).then(|| groups.concat())
+    let starts_well = (1..=3).contains(&first.len()) && !first.starts_with('0');
+    (rest.is_empty() || starts_well && rest.iter().all(|group| group.len() == 3))
+        .then(|| groups.concat())
 }
 
-/// The bytes, rounded down, and whether that lost nothing.
+/// The size in bytes, rounded down, and whether it is exact.
 fn multiply(whole: &str, fraction: &str, exponent: &str, unit_bytes: u128) -> Option<(u64, bool)> {
-    let digits = Some(ungroup(whole)? + fraction).filter(|digits| !digits.starts_with('+'))?;
+    let digits =
+        Some(strip_separators(whole)? + fraction).filter(|digits| !digits.starts_with('+'))?;
     let product = digits.parse::<u128>().ok()?.checked_mul(unit_bytes)?;
     let exponent = exponent.parse::<i32>().ok()?.checked_sub(fraction.len().try_into().ok()?)?;
     let power = 10_u128.checked_pow(exponent.unsigned_abs())?;
@@ -113,7 +115,7 @@ impl FromStr for ByteSize {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text).map(Self).map_err(|fault| Code::InvalidArgument.error(fault.describe(text)))
+        parse(text).map(Self).map_err(|error| Code::InvalidArgument.error(error.describe(text)))
     }
 }
 
@@ -144,7 +146,7 @@ impl Visitor<'_> for SizeVisitor {
     type Value = ByteSize;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(FORM)
+        f.write_str(EXPECTED)
     }
 
     fn visit_u64<E: de::Error>(self, bytes: u64) -> Result<ByteSize, E> {
@@ -156,9 +158,9 @@ impl Visitor<'_> for SizeVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<ByteSize, E> {
-        parse(text).map(ByteSize).map_err(|fault| match fault {
-            Fault::Malformed => E::invalid_value(Unexpected::Str(text), &self),
-            fault => E::custom(fault.describe(text)),
+        parse(text).map(ByteSize).map_err(|error| match error {
+            SizeError::Malformed => E::invalid_value(Unexpected::Str(text), &self),
+            error => E::custom(error.describe(text)),
         })
     }
 }

@@ -36,7 +36,7 @@ fn scalars_are_read_as_people_type_them() {
 }
 
 #[test]
-fn faults_name_place_cause_and_remedy() {
+fn errors_name_place_cause_and_remedy() {
     assert_eq!(refusal(json!({"dpeth": 1})), "a[0]: unknown key `dpeth`; did you mean `depth`?");
     assert_eq!(refusal(json!({})), "a[0]: missing key `depth`; add it");
     assert_eq!(
@@ -155,8 +155,8 @@ fn paths_are_read_as_people_type_them() {
         ("file:///a?b=c", "query"),
         ("s3://bucket/kv", "is a URI"),
     ] {
-        let fault = read(typed).unwrap_err();
-        assert!(fault.contains(cause), "{typed}: {fault}");
+        let error = read(typed).unwrap_err();
+        assert!(error.contains(cause), "{typed}: {error}");
     }
     assert_eq!(parse_path(Path::new("a,b.txt"), base.path()), Ok("a,b.txt".into()));
 }

@@ -1,4 +1,6 @@
-//! From a file's bytes to a tree, within fixed limits. No other crate uses serde_yaml.
+//! Reads a YAML config into a JSON tree, for the host and the daemon. Start at [`read`].
+//!
+//! Fixed limits bound the time and memory that any file can cost. No other crate uses serde_yaml.
 //!
 //! Its Rust API is internal to Tutti, and may change in any release.
 
@@ -14,17 +16,17 @@ use tutti_sdk::{Code, Error, Result};
 const FILE_BYTES_MAX: usize = 256 << 10;
 const NODES_MAX: usize = 100_000;
 const EXPANDED_BYTES_MAX: usize = 4 << 20;
-/// The scanner's time per token grows with the depth of brackets, and it scans the whole file
-/// before any other limit applies. Their count bounds their depth however they are quoted.
+/// The YAML scanner's time per token grows with the depth of brackets, and it scans the whole file
+/// before any other limit applies. Counting the brackets bounds that depth without parsing quotes.
 const BRACKETS_MAX: usize = 4096;
-/// Well below the depth at which a plugin could not decode its settings.
+/// The deepest nesting. It is well below the depth at which a plugin could not decode its settings.
 const LEVELS_MAX: usize = 32;
 const MERGE_KEY: &str = "<<";
-const EXPAND_LESS: &str = "use fewer aliases and values";
+const EXPANSION_REMEDY: &str = "use fewer aliases and values";
 
-/// As [`read`], for a config file. It also gives the directory where the config's relative paths
-/// start, which a pipe does not have. A file that this user may not read is
-/// [`Code::PermissionDenied`], and every other failure is [`Code::InvalidArgument`].
+/// As [`read`], for a config file. It also returns the directory where the config's relative paths
+/// start, or `None` for a pipe. A file that this user may not read gives
+/// [`Code::PermissionDenied`], and every other failure gives [`Code::InvalidArgument`].
 pub fn read_file(path: &Path) -> Result<(Value, Option<&Path>)> {
     let place = format!("cannot read the config {}", path.display());
     let unreadable = |error| match Error::io(&place, &error) {
@@ -33,7 +35,7 @@ pub fn read_file(path: &Path) -> Result<(Value, Option<&Path>)> {
     };
     let file = File::open(path).map_err(unreadable)?;
     let mut bytes = Vec::new();
-    // One byte more than the limit shows that it is passed.
+    // Read one byte past the limit, so that `decode` can tell that the file is too large.
     (&file).take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     let document = read(&bytes).map_err(|error| error.context(&place))?;
     let is_stream = path == "/dev/stdin" || !file.metadata().map_err(unreadable)?.is_file();
@@ -47,14 +49,14 @@ pub fn read(bytes: &[u8]) -> Result<Value> {
     let mut found = Value::Null;
     for document in serde_yaml::Deserializer::from_str(&text) {
         let value = reader.deserialize(document).map_err(|error| {
-            // The one error with no place is serde_yaml's own bound on following aliases.
+            // The only error with no location is serde_yaml's own limit on following aliases.
             let remedy = reader.remedy.unwrap_or(match error.location() {
                 Some(_) => "fix the YAML there, and indent with spaces",
-                None => EXPAND_LESS,
+                None => EXPANSION_REMEDY,
             });
             Code::InvalidArgument.error(format!("{error}; {remedy}"))
         })?;
-        // A stray `---` makes an empty document, which hides nothing.
+        // A stray `---` makes an empty document. Ignoring that loses no setting.
         if found.is_null() {
             found = value;
         } else if !value.is_null() {
@@ -89,9 +91,9 @@ fn refuse<T>(message: impl Into<String>) -> Result<T> {
 struct Reader {
     nodes: usize,
     text_bytes: usize,
-    /// The lists and mappings that are open.
+    /// How many lists and mappings enclose the current node.
     levels: usize,
-    /// Kept apart from the cause, as serde_yaml appends the line and column to that.
+    /// The remedy for the error. It is kept here, as serde_yaml appends the location to a message.
     remedy: Option<&'static str>,
 }
 
@@ -111,7 +113,7 @@ impl Reader {
         } else {
             return Ok(());
         };
-        self.fail(format!("the document expands to over {limit}"), EXPAND_LESS)
+        self.fail(format!("the document expands to over {limit}"), EXPANSION_REMEDY)
     }
 
     /// Reads the inside of a list or a mapping.
@@ -127,7 +129,8 @@ impl Reader {
         read(self).inspect(|_| self.levels -= 1)
     }
 
-    /// Replaces `<<` by the keys of the mappings that it names. Own keys win, then earlier ones.
+    /// Replaces `<<` by the keys of the mappings that it names. On a clash the mapping's own key
+    /// wins, and then the earliest source's.
     fn merge<E: de::Error>(&mut self, map: &mut Map<String, Value>) -> Result<(), E> {
         let sources = match map.shift_remove(MERGE_KEY) {
             None => return Ok(()),
@@ -170,7 +173,8 @@ impl<'de> Visitor<'de> for &mut Reader {
         f.write_str("a YAML value")
     }
 
-    // A number that the tree cannot hold becomes text, which its key then refuses with its range.
+    // A number that JSON cannot hold becomes text. The config parser then refuses it, and names the
+    // valid range.
     scalars! {
         visit_none() => Value::Null,
         visit_unit() => Value::Null,
@@ -196,7 +200,7 @@ impl<'de> Visitor<'de> for &mut Reader {
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         self.nested(|reader| {
             let mut map = Map::new();
-            while let Some(key) = entries.next_key_seed(Key { reader, taken: &map })? {
+            while let Some(key) = entries.next_key_seed(Key { reader, earlier: &map })? {
                 map.insert(key, entries.next_value_seed(&mut *reader)?);
             }
             reader.merge(&mut map)?;
@@ -209,10 +213,10 @@ impl<'de> Visitor<'de> for &mut Reader {
     }
 }
 
-/// Reads a key. A duplicate is refused from in here, so that the error has the key's own line.
+/// Reads a mapping's key, and refuses a duplicate at once, so that the error has the key's line.
 struct Key<'a> {
     reader: &'a mut Reader,
-    taken: &'a Map<String, Value>,
+    earlier: &'a Map<String, Value>,
 }
 
 impl<'de> DeserializeSeed<'de> for Key<'_> {
@@ -232,7 +236,7 @@ impl Visitor<'_> for Key<'_> {
 
     fn visit_str<E: de::Error>(self, key: &str) -> Result<String, E> {
         self.reader.count(1, key.len())?;
-        if self.taken.contains_key(key) {
+        if self.earlier.contains_key(key) {
             return self.reader.fail(format!("the key `{key}` is repeated"), "keep only one");
         }
         Ok(key.into())

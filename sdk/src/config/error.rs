@@ -1,10 +1,10 @@
-//! What went wrong in a config, and where.
+//! Config errors, each with its YAML path and a suggested remedy.
 
 use std::fmt::{self, Display};
 
 use serde::de::{self, Expected, Unexpected};
 
-use crate::{Code, Error};
+use crate::error::{Code, Error};
 
 /// The remedy for a name that is not known: "did you mean `x`?" if one of `known` is close,
 /// otherwise the list of them.
@@ -17,10 +17,10 @@ pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
     }
 }
 
-/// The one of `known` that `name` is likely a misspelling of.
+/// The name in `known` of which `name` is probably a misspelling.
 #[doc(hidden)]
 pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
-    // Names are short, and the distance costs the product of both lengths.
+    // The distance takes time in proportion to both lengths, so a very long input is cut short.
     let name = name.chars().take(80).collect::<String>().to_lowercase();
     let distance = |other: &str| strsim::osa_distance(&name, &other.to_lowercase());
     let nearest = known.iter().copied().min_by_key(|other| distance(other));
@@ -28,32 +28,29 @@ pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
 }
 
 #[derive(Debug)]
-pub(super) struct Fault {
-    /// The steps from the parsed node down to the fault, such as `.paths[2]`.
-    steps: String,
+pub(super) struct ParseError {
+    /// The YAML path from the parsed node down to the error, such as `.paths[2]`.
+    path: String,
     message: String,
 }
 
-impl Fault {
-    pub(super) fn under(mut self, step: impl Display) -> Self {
-        self.steps.insert_str(0, &step.to_string());
+impl ParseError {
+    /// Prepends a segment to the path, as the error passes up through a list or a mapping.
+    pub(super) fn under(mut self, segment: fmt::Arguments<'_>) -> Self {
+        self.path.insert_str(0, &segment.to_string());
         self
     }
 
     pub(super) fn into_error(self, path: &str) -> Error {
-        let full = format!("{path}{}", self.steps);
+        let full = format!("{path}{}", self.path);
         let place = if full.is_empty() { "root" } else { full.trim_start_matches('.') };
         Code::InvalidArgument.error(format!("{place}: {}", self.message))
     }
-
-    pub(super) fn unknown_key(key: &str, known: &[&str]) -> Self {
-        de::Error::custom(format!("unknown key `{key}`; {}", suggest(key, known.iter().copied())))
-    }
 }
 
-impl de::Error for Fault {
+impl de::Error for ParseError {
     fn custom<T: Display>(message: T) -> Self {
-        Self { steps: String::new(), message: message.to_string() }
+        Self { path: String::new(), message: message.to_string() }
     }
 
     fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
@@ -74,7 +71,7 @@ impl de::Error for Fault {
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
-        Self::unknown_key(key, known)
+        Self::custom(format!("unknown key `{key}`; {}", suggest(key, known.iter().copied())))
     }
 
     fn missing_field(key: &'static str) -> Self {
@@ -82,10 +79,10 @@ impl de::Error for Fault {
     }
 }
 
-impl Display for Fault {
+impl Display for ParseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for ParseError {}

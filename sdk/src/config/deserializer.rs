@@ -1,17 +1,19 @@
-//! A deserializer over one config node: strict about keys, lenient about how scalars are typed.
+//! A deserializer over one config node: strict about keys, lenient about the types of scalars.
+//!
+//! The generic methods are compiled for every config type, so the logic is in plain functions.
 
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{self, DeserializeSeed, Error as _, Unexpected, Visitor};
 use serde_json::Value;
 
-use super::fault::Fault;
+use super::error::ParseError;
 
-type Parsed<T> = Result<T, Fault>;
+type Parsed<T> = Result<T, ParseError>;
 
 pub(super) struct Node<'a>(pub(super) &'a Value);
 
 impl Node<'_> {
-    fn mismatch(&self, expected: &str) -> Fault {
+    fn mismatch(&self, expected: &str) -> ParseError {
         let number;
         let found = match self.0 {
             Value::Null => Unexpected::Unit,
@@ -24,30 +26,62 @@ impl Node<'_> {
             Value::Array(_) => Unexpected::Seq,
             Value::Object(_) => Unexpected::Map,
         };
-        Fault::invalid_type(found, &expected)
+        ParseError::invalid_type(found, &expected)
     }
 
-    fn integer<T: TryFrom<i128>>(&self, min: i128, max: i128) -> Parsed<T> {
-        let wide = match self.0 {
+    fn integer(&self, min: i128, max: i128) -> Parsed<i128> {
+        let integer = match self.0 {
             Value::Number(number) => number.as_i128(),
             Value::String(text) => text.trim().parse().ok(),
             _ => None,
         };
-        wide.and_then(|wide| T::try_from(wide).ok())
-            .ok_or_else(|| self.mismatch(&format!("a whole number from {min} to {max}")))
+        let in_range = integer.filter(|integer| (min..=max).contains(integer));
+        in_range.ok_or_else(|| self.mismatch(&format!("a whole number from {min} to {max}")))
     }
+
+    fn float(&self) -> Parsed<f64> {
+        let number = match self.0 {
+            Value::String(text) => text.trim().parse().ok(),
+            other => other.as_f64(),
+        };
+        let finite = number.filter(|number| number.is_finite());
+        finite.ok_or_else(|| self.mismatch("a number, such as `1.5`"))
+    }
+
+    fn boolean(&self) -> Parsed<bool> {
+        match (self.0.as_bool(), self.0.as_str().map(|text| text.trim().to_lowercase()).as_deref())
+        {
+            (Some(value), _) => Ok(value),
+            (_, Some("true" | "yes" | "on")) => Ok(true),
+            (_, Some("false" | "no" | "off")) => Ok(false),
+            _ => Err(self.mismatch("true or false")),
+        }
+    }
+
+    fn refuse_unknown_keys(&self, known: &'static [&'static str]) -> Parsed<()> {
+        let mut keys = self.0.as_object().into_iter().flat_map(|map| map.keys());
+        let unknown = keys.find(|key| !known.contains(&key.as_str()));
+        unknown.map_or(Ok(()), |key| Err(ParseError::unknown_field(key, known)))
+    }
+}
+
+/// The variant that `text` names in any case. Unknown text is returned for the visitor to refuse.
+fn variant<'a>(text: &'a str, variants: &[&'a str]) -> &'a str {
+    let exact = variants.iter().find(|name| **name == text);
+    let loose = variants.iter().find(|name| name.eq_ignore_ascii_case(text.trim()));
+    exact.or(loose).unwrap_or(&text)
 }
 
 macro_rules! integers {
     ($($method:ident $visit:ident $type:ty,)*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
-            visitor.$visit(self.integer::<$type>(<$type>::MIN.into(), <$type>::MAX.into())?)
+            visitor.$visit(self.integer(<$type>::MIN.into(), <$type>::MAX.into())? as $type)
         }
     )*};
 }
 
 impl<'de> de::Deserializer<'de> for Node<'de> {
-    type Error = Fault;
+    type Error = ParseError;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
         match self.0 {
@@ -72,12 +106,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
-        let number = match self.0 {
-            Value::String(text) => text.trim().parse().ok(),
-            other => other.as_f64(),
-        };
-        let finite = number.filter(|number| number.is_finite());
-        visitor.visit_f64(finite.ok_or_else(|| self.mismatch("a number, such as `1.5`"))?)
+        visitor.visit_f64(self.float()?)
     }
 
     fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
@@ -85,16 +114,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
-        let value = match self.0 {
-            Value::Bool(value) => Some(*value),
-            Value::String(text) => match text.trim().to_lowercase().as_str() {
-                "true" | "yes" | "on" => Some(true),
-                "false" | "no" | "off" => Some(false),
-                _ => None,
-            },
-            _ => None,
-        };
-        visitor.visit_bool(value.ok_or_else(|| self.mismatch("true or false"))?)
+        visitor.visit_bool(self.boolean()?)
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Parsed<V::Value> {
@@ -102,7 +122,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
             Value::String(text) => visitor.visit_borrowed_str(text),
             Value::Bool(value) => visitor.visit_string(value.to_string()),
             Value::Number(number) if !number.is_f64() => visitor.visit_string(number.to_string()),
-            // How a fraction was spelt is lost: `1.10` and `1.1` are one number.
+            // A fraction's original text is lost, as `1.10` and `1.1` parse to the same number.
             Value::Number(_) => Err(self.mismatch("it in quotes to use it as text")),
             _ => Err(self.mismatch("text")),
         }
@@ -157,11 +177,8 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Parsed<V::Value> {
-        let mut keys = self.0.as_object().into_iter().flat_map(|map| map.keys());
-        match keys.find(|key| !fields.contains(&key.as_str())) {
-            Some(key) => Err(Fault::unknown_key(key, fields)),
-            None => self.deserialize_map(visitor),
-        }
+        self.refuse_unknown_keys(fields)?;
+        self.deserialize_map(visitor)
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -172,10 +189,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
     ) -> Parsed<V::Value> {
         match self.0 {
             Value::String(text) => {
-                let exact = variants.iter().find(|name| *name == text);
-                let name =
-                    exact.or(variants.iter().find(|name| name.eq_ignore_ascii_case(text.trim())));
-                visitor.visit_enum(StrDeserializer::new(name.copied().unwrap_or(text)))
+                visitor.visit_enum(StrDeserializer::new(variant(text, variants)))
             }
             Value::Object(map) if map.len() == 1 => {
                 let entries = Entries { rest: map.iter(), current: None };
@@ -193,11 +207,13 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
 struct Items<'a>(std::iter::Enumerate<std::slice::Iter<'a, Value>>);
 
 impl<'de> de::SeqAccess<'de> for Items<'de> {
-    type Error = Fault;
+    type Error = ParseError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Parsed<Option<S::Value>> {
         let Some((index, item)) = self.0.next() else { return Ok(None) };
-        seed.deserialize(Node(item)).map(Some).map_err(|fault| fault.under(format!("[{index}]")))
+        seed.deserialize(Node(item))
+            .map(Some)
+            .map_err(|error| error.under(format_args!("[{index}]")))
     }
 }
 
@@ -207,7 +223,7 @@ struct Entries<'a> {
 }
 
 impl<'de> de::MapAccess<'de> for Entries<'de> {
-    type Error = Fault;
+    type Error = ParseError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Parsed<Option<S::Value>> {
         self.current = self.rest.next();
@@ -215,7 +231,8 @@ impl<'de> de::MapAccess<'de> for Entries<'de> {
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Parsed<S::Value> {
-        let (key, value) = self.current.take().ok_or_else(|| Fault::custom("value before key"))?;
-        seed.deserialize(Node(value)).map_err(|fault| fault.under(format!(".{key}")))
+        let (key, value) =
+            self.current.take().ok_or_else(|| ParseError::custom("value before key"))?;
+        seed.deserialize(Node(value)).map_err(|error| error.under(format_args!(".{key}")))
     }
 }
