@@ -51,49 +51,49 @@ fn search(config: &str) {
 }
 
 /// A directory with this program in `bin`, and a memfs config.
-struct Site(TempDir);
+struct Installation(TempDir);
 
-struct Found {
+struct SearchResult {
     report: Value,
     /// The notes of a runtime that started, or why none did.
     started: Result<Vec<String>, String>,
     log: String,
 }
 
-impl Site {
+impl Installation {
     fn new() -> Self {
-        // On the program's filesystem, for the hard link.
-        let site = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-        fs::hard_link(env::current_exe().unwrap(), site.place("bin/host")).unwrap();
-        site
+        // A hard link needs the directory to be on the program's filesystem.
+        let root = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        fs::hard_link(env::current_exe().unwrap(), root.path("bin/host")).unwrap();
+        root
     }
 
-    /// The absolute form of `path`, whose directory then exists.
-    fn place(&self, path: &str) -> PathBuf {
+    /// The absolute form of `path`, after creating its directory.
+    fn path(&self, path: &str) -> PathBuf {
         let path = self.0.path().canonicalize().unwrap().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         path
     }
 
     fn install(&self, plugin: &str, path: &str) -> PathBuf {
-        let path = self.place(path);
+        let path = self.path(path);
         symlink(built(plugin), &path).unwrap();
         path
     }
 
-    fn search(&self, plugins: &str, variable: impl AsRef<OsStr>) -> Found {
+    fn search(&self, plugins: &str, variable: impl AsRef<OsStr>) -> SearchResult {
         let config = format!("plugins: {plugins}\n{}", include_str!("../../config/memfs.yaml"));
-        fs::write(self.place("config.yaml"), config).unwrap();
-        let output = Command::new(self.place("bin/host"))
+        fs::write(self.path("config.yaml"), config).unwrap();
+        let output = Command::new(self.path("bin/host"))
             .arg(SEARCH)
-            .arg(self.place("config.yaml"))
+            .arg(self.path("config.yaml"))
             .env("TUTTI_PLUGIN_PATH", variable)
-            .current_dir(self.place("work/file").parent().unwrap())
+            .current_dir(self.path("work/file").parent().unwrap())
             .output()
             .unwrap();
         assert!(output.status.success(), "{output:?}");
         let mut found: Value = serde_json::from_slice(&output.stdout).unwrap();
-        Found {
+        SearchResult {
             report: found["report"].take(),
             started: serde_json::from_value(found["started"].take()).unwrap(),
             log: String::from_utf8(output.stderr).unwrap(),
@@ -101,7 +101,7 @@ impl Site {
     }
 }
 
-impl Found {
+impl SearchResult {
     fn column(&self, list: &str, key: &str) -> Vec<&str> {
         self.report[list].as_array().unwrap().iter().map(|row| row[key].as_str().unwrap()).collect()
     }
@@ -117,11 +117,11 @@ fn write(path: &Path, bytes: &[u8], mode: u32) {
 }
 
 fn places_are_searched_in_order() {
-    let site = Site::new();
+    let root = Installation::new();
     let order = ["yaml/z", "yaml/a", "variable/z", "variable/a", "bin/deps", "bin"];
-    let files = order.map(|dir| site.install(MEMFS, &format!("{dir}/{MEMFS}")));
-    let variable = env::join_paths([site.place("variable/z"), site.place("variable/a")]).unwrap();
-    let search = || site.search("{dirs: [yaml/z, yaml/a]}", &variable);
+    let files = order.map(|dir| root.install(MEMFS, &format!("{dir}/{MEMFS}")));
+    let variable = env::join_paths([root.path("variable/z"), root.path("variable/a")]).unwrap();
+    let search = || root.search("{dirs: [yaml/z, yaml/a]}", &variable);
     for file in files {
         let found = search();
         assert_eq!(found.column("loaded", "origin"), [file.to_str().unwrap()]);
@@ -132,7 +132,7 @@ fn places_are_searched_in_order() {
     assert_eq!(found.column("loaded", "origin"), ["built-in"]);
     assert_eq!(found.started, Ok(vec![]));
 
-    let error = site.search("{builtin: false}", "").started.unwrap_err();
+    let error = root.search("{builtin: false}", "").started.unwrap_err();
     assert!(
         error.contains("type `memory`; put its libtutti_plugin_NAME.so in `plugins"),
         "{error}"
@@ -140,34 +140,34 @@ fn places_are_searched_in_order() {
 }
 
 fn the_working_directory_is_not_searched() {
-    let site = Site::new();
-    site.install(MEMFS, &format!("work/{MEMFS}"));
-    site.install(MEMFS, MEMFS);
+    let root = Installation::new();
+    root.install(MEMFS, &format!("work/{MEMFS}"));
+    root.install(MEMFS, MEMFS);
     // To a shell, an empty entry of a path is the working directory.
     for variable in ["", ":", "::../bin:"] {
-        assert_eq!(site.search("{}", variable).column("loaded", "origin"), ["built-in"]);
+        assert_eq!(root.search("{}", variable).column("loaded", "origin"), ["built-in"]);
     }
 }
 
 fn only_files_with_a_plugins_name_count() {
-    let site = Site::new();
+    let root = Installation::new();
     for name in
         ["libother.so", "tutti_plugin_a.so", "libtutti_plugin_a.so.bak", &format!("a/{MEMFS}")]
     {
-        site.install(MEMFS, &format!("bin/{name}"));
+        root.install(MEMFS, &format!("bin/{name}"));
     }
-    let found = site.search("{}", "");
+    let found = root.search("{}", "");
     assert_eq!(found.column("loaded", "origin"), ["built-in"]);
     assert_eq!(found.report["refused"], json!([]));
 }
 
 fn the_first_plugin_of_a_name_wins_whatever_its_file_is_called() {
-    let site = Site::new();
-    let first = site.install(MEMFS, "first/libtutti_plugin_renamed.so");
-    // A loser is never opened, so it does no harm by being broken.
-    write(&site.place(&format!("bin/{MEMFS}")), b"junk", 0o644);
-    site.install(MEMFS, "bin/libtutti_plugin_copy.so");
-    let found = site.search("{dirs: [first]}", "");
+    let root = Installation::new();
+    let first = root.install(MEMFS, "first/libtutti_plugin_renamed.so");
+    // A later file of the same name is never opened, so it may be broken.
+    write(&root.path(&format!("bin/{MEMFS}")), b"junk", 0o644);
+    root.install(MEMFS, "bin/libtutti_plugin_copy.so");
+    let found = root.search("{dirs: [first]}", "");
     assert_eq!(found.column("loaded", "origin"), [first.to_str().unwrap()]);
     assert_eq!(found.column("loaded", "sdk_version"), [tutti_sdk::VERSION]);
     assert_eq!(found.started, Ok(vec![]));
@@ -202,13 +202,13 @@ fn a_bad_file_is_reported_and_nothing_stands_in_for_it() {
         (Box::new(|path| symlink("absent", path).unwrap()), "cannot read it"),
     ];
     for (make, cause) in cases {
-        let site = Site::new();
-        let bad = site.place(&format!("first/{MEMFS}"));
+        let root = Installation::new();
+        let bad = root.path(&format!("first/{MEMFS}"));
         make(&bad);
-        site.install(MEMFS, &format!("bin/{MEMFS}"));
-        site.install(LOCAL, &format!("bin/{LOCAL}"));
+        root.install(MEMFS, &format!("bin/{MEMFS}"));
+        root.install(LOCAL, &format!("bin/{LOCAL}"));
 
-        let found = site.search("{dirs: [first]}", "");
+        let found = root.search("{dirs: [first]}", "");
         assert_eq!(found.column("loaded", "name"), ["local-nvme"], "{cause}");
         assert_eq!(found.column("refused", "path"), [bad.to_str().unwrap()]);
         let reason = found.column("refused", "reason")[0];
@@ -220,25 +220,26 @@ fn a_bad_file_is_reported_and_nothing_stands_in_for_it() {
 }
 
 fn a_file_cut_anywhere_is_refused() {
-    let (site, good) = (Site::new(), fs::read(built(MEMFS)).unwrap());
-    // Past the segments there is only what debuggers read, which no cut here reaches.
+    let (root, good) = (Installation::new(), fs::read(built(MEMFS)).unwrap());
+    // Every length here cuts a loaded segment. A cut in the debug data after them would be
+    // harmless.
     let lengths = (2..18).flat_map(|power| [1 << power, (3 << power) / 2]);
     for length in lengths.clone() {
-        write(&site.place(&format!("bin/libtutti_plugin_{length}.so")), &good[..length], 0o644);
+        write(&root.path(&format!("bin/libtutti_plugin_{length}.so")), &good[..length], 0o644);
     }
-    let found = site.search("{}", "");
+    let found = root.search("{}", "");
     let reasons = found.column("refused", "reason");
     assert_eq!(reasons.len(), lengths.count());
     assert!(reasons.iter().all(|reason| reason.contains("truncated")), "{reasons:?}");
 }
 
 fn what_is_refused_but_not_needed_is_noted_and_logged() {
-    let site = Site::new();
-    let bad = site.place("bin/libtutti_plugin_a.so");
+    let root = Installation::new();
+    let bad = root.path("bin/libtutti_plugin_a.so");
     write(&bad, b"junk", 0o644);
-    let found = site.search("{dirs: [absent]}", "");
+    let found = root.search("{dirs: [absent]}", "");
     let notes = found.started.unwrap();
-    let expected = [(site.place("absent"), "cannot list"), (bad, "it is not an ELF file")];
+    let expected = [(root.path("absent"), "cannot list"), (bad, "it is not an ELF file")];
     assert_eq!(notes.len(), expected.len(), "{notes:?}");
     for (note, (path, cause)) in notes.iter().zip(expected) {
         let refusal = format!("refused {}: {cause}", path.display());

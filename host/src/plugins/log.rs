@@ -1,4 +1,4 @@
-//! The sink that brings the events of `.so` files into the host's `tracing`.
+//! Brings the log events of `.so` plugins into the host's `tracing`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +8,7 @@ use tutti_sdk::abi::Logger;
 
 pub(super) const LOGGER: Logger = Logger { enabled, log };
 
-/// `tracing` fixes targets at compile time, so the plugin's own goes into the field `source`.
+/// `tracing` fixes targets at compile time, so the plugin's target goes into the field `source`.
 const TARGET: &str = "tutti::plugin";
 
 /// Calls a `tracing` macro, which needs its level as a constant.
@@ -25,15 +25,15 @@ macro_rules! at_level {
 }
 
 extern "C" fn enabled(level: u8) -> bool {
-    contained(|| at_level!(level, event_enabled))
+    ignoring_panics(|| at_level!(level, event_enabled))
 }
 
 extern "C" fn log(level: u8, target: RStr<'_>, message: RStr<'_>) {
-    contained(|| at_level!(level, event, source = target.as_str(), "{message}"));
+    ignoring_panics(|| at_level!(level, event, source = target.as_str(), "{message}"));
 }
 
-/// A subscriber's panic costs one event. Unwinding into the plugin would end the process.
-fn contained<T: Default>(call: impl FnOnce() -> T) -> T {
+/// Drops the event if the subscriber panics, as unwinding into the plugin would end the process.
+fn ignoring_panics<T: Default>(call: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
         // Dropping the payload could panic again.
         std::mem::forget(payload);

@@ -1,16 +1,16 @@
-//! One loaded plugin, with its calls in the host's own types.
+//! One loaded plugin, and the calls into it.
 
 use std::fmt;
 
+use serde::Serialize;
 use tutti_sdk::abi::message::{
     Checked, Component, ContractRow, Kind, Manifest, Order, decode, encode,
 };
 use tutti_sdk::abi::{DataPathBox, PluginBox, RawParcel, RawResult, ResolverBox, ResourceBox};
 
-use super::PluginInfo;
 use crate::Result;
 
-/// A result that has crossed the boundary, as an ordinary one.
+/// Converts a result that has crossed the ABI into an ordinary one.
 pub(crate) fn lift<T>(raw: RawResult<T>) -> Result<T> {
     raw.into_result().map_err(Into::into)
 }
@@ -30,7 +30,7 @@ impl Plugin {
         &self.manifest.name
     }
 
-    /// The types or contracts of a kind that it offers.
+    /// The names of the types or contracts of this `kind` that the plugin offers.
     pub(super) fn names(&self, kind: Kind) -> Vec<&str> {
         let types = match kind {
             Kind::Resource => &self.manifest.resources,
@@ -78,4 +78,20 @@ impl fmt::Display for Plugin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` ({})", self.name(), self.origin)
     }
+}
+
+/// A loaded plugin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PluginInfo {
+    /// The name that the plugin declares.
+    pub name: String,
+    /// The plugin's own version.
+    pub version: String,
+    /// The version of the SDK that it was built with.
+    pub sdk_version: String,
+    /// The absolute path of its file, or `built-in`.
+    pub origin: String,
+    /// The contracts that it offers.
+    pub contracts: Vec<String>,
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::{Code, Error, Result};
 
-/// The most that Linux can be built for.
+/// The most CPUs that Linux can be built for.
 const CPUS_MAX: u32 = 8192;
 
 /// A set of CPUs, written as the kernel and `taskset -c` write it: `0-3,8`.
@@ -20,7 +20,7 @@ const CPUS_MAX: u32 = 8192;
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CpuList(
-    /// Inclusive runs, ascending, that do not touch.
+    /// Inclusive ranges in ascending order, which neither overlap nor touch.
     Vec<(u32, u32)>,
 );
 
@@ -30,19 +30,19 @@ impl CpuList {
         self.0.iter().flat_map(|&(first, last)| first..=last)
     }
 
-    /// Whether it has this CPU.
+    /// Whether the set contains this CPU.
     pub fn contains(&self, cpu: u32) -> bool {
         self.0.iter().any(|&(first, last)| (first..=last).contains(&cpu))
     }
 
-    /// Whether it has none.
+    /// Whether the set is empty.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    fn from_runs(runs: BTreeSet<(u32, u32)>) -> Self {
+    fn from_ranges(ranges: BTreeSet<(u32, u32)>) -> Self {
         let mut joined: Vec<(u32, u32)> = Vec::new();
-        for (first, last) in runs {
+        for (first, last) in ranges {
             match joined.last_mut() {
                 Some((_, end)) if first <= end.saturating_add(1) => *end = last.max(*end),
                 _ => joined.push((first, last)),
@@ -54,7 +54,7 @@ impl CpuList {
 
 impl FromIterator<u32> for CpuList {
     fn from_iter<I: IntoIterator<Item = u32>>(cpus: I) -> Self {
-        Self::from_runs(cpus.into_iter().map(|cpu| (cpu, cpu)).collect())
+        Self::from_ranges(cpus.into_iter().map(|cpu| (cpu, cpu)).collect())
     }
 }
 
@@ -63,7 +63,7 @@ impl FromStr for CpuList {
 
     fn from_str(text: &str) -> Result<Self> {
         let number = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < CPUS_MAX);
-        let run = |part: &str| {
+        let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             number(first).zip(number(last)).filter(|(first, last)| first <= last).ok_or_else(|| {
                 Code::InvalidArgument.error(format!(
@@ -73,7 +73,7 @@ impl FromStr for CpuList {
             })
         };
         let parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
-        parts.map(run).collect::<Result<_>>().map(Self::from_runs)
+        parts.map(range).collect::<Result<_>>().map(Self::from_ranges)
     }
 }
 
@@ -92,10 +92,10 @@ impl Serialize for CpuList {
 
 impl fmt::Display for CpuList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let run = |&(first, last): &(u32, u32)| match first == last {
+        let range = |&(first, last): &(u32, u32)| match first == last {
             true => first.to_string(),
             false => format!("{first}-{last}"),
         };
-        f.pad(&self.0.iter().map(run).collect::<Vec<_>>().join(","))
+        f.pad(&self.0.iter().map(range).collect::<Vec<_>>().join(","))
     }
 }

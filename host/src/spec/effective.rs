@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 use tutti_sdk::abi::message::{Checked, Component};
 
-use super::{Placement, Profile, dump};
+use super::{placement::Placement, profile::Profile};
 use crate::plugins::{Plugin, PluginInfo, RefusedPlugin};
 use crate::{Error, Result};
 
@@ -22,6 +22,7 @@ pub struct EffectiveSpec {
     pub(crate) placement: Placement,
     pub(crate) resources: Vec<Plan>,
     pub(crate) backends: Vec<BackendPlan>,
+    /// Every setting by its YAML path, in the order in which they are displayed.
     pub(super) fields: Map<String, Value>,
     pub(super) notes: Vec<String>,
     pub(super) plugins: Vec<PluginInfo>,
@@ -44,7 +45,7 @@ impl EffectiveSpec {
         &self.notes
     }
 
-    /// The plugins that the spec uses, by name.
+    /// The plugins that the spec uses, sorted by name.
     pub fn plugins(&self) -> &[PluginInfo] {
         &self.plugins
     }
@@ -52,9 +53,8 @@ impl EffectiveSpec {
 
 impl fmt::Display for EffectiveSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.fields
-            .iter()
-            .try_for_each(|(path, value)| writeln!(f, "{path} = {}", dump::text(value)))
+        let mut fields = self.fields.iter();
+        fields.try_for_each(|(path, value)| writeln!(f, "{path} = {}", format_value(value)))
     }
 }
 
@@ -70,7 +70,7 @@ impl Serialize for EffectiveSpec {
     }
 }
 
-/// An entry that its plugin has accepted.
+/// An entry that its plugin has accepted, with everything needed to build the component.
 #[derive(Clone)]
 pub(crate) struct Plan {
     /// The entry's YAML path.
@@ -82,23 +82,13 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn check(
-        plugin: &Arc<Plugin>,
-        path: &str,
-        id: &str,
-        component: Component,
-    ) -> Result<Self> {
-        let checked = plugin.check(&component).map_err(|error| locate(path, error))?;
-        Ok(Self { path: path.into(), id: id.into(), plugin: plugin.clone(), component, checked })
-    }
-
-    /// Makes an error of this entry's plugin start with the entry's YAML path.
+    /// Puts this entry's YAML path in front of an error from its plugin, unless it is there.
     pub(crate) fn locate(&self, error: Error) -> Error {
         locate(&self.path, error)
     }
 }
 
-fn locate(path: &str, error: Error) -> Error {
+pub(super) fn locate(path: &str, error: Error) -> Error {
     if error.message().starts_with(path) { error } else { error.context(path) }
 }
 
@@ -112,4 +102,23 @@ pub(crate) struct BackendPlan {
     pub(crate) resource: usize,
     pub(crate) resolver: Plan,
     pub(crate) datapath: Plan,
+}
+
+/// A field's value as [`EffectiveSpec`] displays it.
+fn format_value(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("\"{}\"", text.chars().map(escape).collect::<String>()),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(format_value).collect::<Vec<_>>().join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+fn escape(character: char) -> String {
+    match character {
+        '\\' | '"' | '\n' | '\r' | '\t' => character.escape_default().to_string(),
+        control if control.is_ascii_control() => format!("\\x{:02x}", u32::from(control)),
+        other => other.to_string(),
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuList, invalid};
+use super::{cpus::CpuList, invalid};
 use crate::{Result, threads};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -12,8 +12,8 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    /// The CPUs of a backend's thread. Backends start at different entries, so that those with one
-    /// busy thread each do not share a core.
+    /// The CPUs for a backend's I/O thread. Each backend starts at a different entry of the list,
+    /// so that backends with one busy thread each do not share a core.
     pub(crate) fn io_thread(&self, backend: usize, thread: usize) -> Option<&CpuList> {
         let entries = self.io_threads.as_ref()?;
         entries.get((backend + thread).checked_rem(entries.len())?)
@@ -33,8 +33,8 @@ impl Placement {
         }
     }
 
-    /// Fails unless this process may run on every CPU. Threads start on demand, which would be too
-    /// late to say so.
+    /// Fails unless this process may run on every CPU that is named. Threads start on demand, so
+    /// without this check the error would appear only during I/O.
     pub(crate) fn check_machine(&self) -> Result<()> {
         if self.entries().next().is_none() {
             return Ok(());
@@ -42,11 +42,11 @@ impl Placement {
         let usable = threads::usable_cpus().map_err(|error| error.context("placement"))?;
         for (path, cpus) in self.entries() {
             if let Some(cpu) = cpus.iter().find(|&cpu| !usable.contains(cpu)) {
-                let fault = format!(
+                let message = format!(
                     "CPU {cpu} is absent, offline or outside this process's cpuset, which has \
                      {usable}; run `tutti plan` here for a placement that fits"
                 );
-                return Err(invalid(path, fault));
+                return Err(invalid(path, message));
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ use crate::Result;
 #[serde(rename_all = "UPPERCASE")]
 #[non_exhaustive]
 pub enum Profile {
-    /// None: host memory only.
+    /// No accelerator: host memory only.
     #[default]
     Host,
     /// An NVIDIA GPU.
@@ -35,12 +35,12 @@ impl fmt::Display for Profile {
     }
 }
 
-/// The profile and `accel_id` with their defaults, if they agree.
+/// Fills in the defaults of the profile and `accel_id`, and fails if the two contradict each other.
 pub(super) fn accelerator(profile: Option<&str>, accel_id: Option<i32>) -> Result<(Profile, i32)> {
     let profile: Option<Profile> = parse("accelerator.profile", &profile.into())?;
     let names_a_gpu = accel_id.is_some_and(|id| id >= 0);
     let profile = profile.unwrap_or(if names_a_gpu { Profile::Cuda } else { Profile::Host });
-    let fault = match (profile, accel_id) {
+    let message = match (profile, accel_id) {
         (Profile::Host, None | Some(-1)) => return Ok((profile, -1)),
         (_, Some(id @ ..-1)) => {
             format!("{id} is below -1; write an accelerator's index, or -1 with the HOST profile")
@@ -55,5 +55,5 @@ pub(super) fn accelerator(profile: Option<&str>, accel_id: Option<i32>) -> Resul
         ),
         (_, id) => return Ok((profile, id.unwrap_or(0))),
     };
-    Err(invalid("runtime.accel_id", fault))
+    Err(invalid("runtime.accel_id", message))
 }

@@ -1,137 +1,142 @@
-//! The validator: every rule in a fixed order, with the plugins checking what they own.
+//! The validator. It applies the rules in a fixed order, and has plugins check their own keys.
 
-use serde_json::{Map, Value};
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
 use tutti_sdk::abi::message::{Component, Kind};
 
-use super::effective::{BackendPlan, EffectiveSpec, Plan};
-use super::relations::{self, Links};
-use super::schema::{At, Backend, Entries, Id, Text};
-use super::{Spec, cpp, dump, invalid, profile};
-use crate::Result;
-use crate::plugins::Registry;
+use super::effective::{BackendPlan, EffectiveSpec, Plan, locate};
+use super::schema::{Entries, Entry, Root};
+use super::{cpp_compat, invalid, profile, relations};
+use crate::{Result, plugins::Plugin};
 
-pub(super) fn validate(spec: &Spec) -> Result<EffectiveSpec> {
-    let (profile, accel_id) = profile::accelerator(spec.profile.as_deref(), spec.accel_id)?;
-    spec.placement.validate()?;
-    let mut entries = Entries::parse(&spec.storage)?;
-    cpp::translate(&mut entries);
-    let checker = Checker { spec, registry: spec.registry() };
-    let components = checker.components(&entries)?;
-    relations::ids_are_unique(&entries)?;
+pub(super) fn validate(root: &Root, base_dir: Option<&Path>) -> Result<EffectiveSpec> {
+    let profile = root.accelerator.as_ref().and_then(|section| section.profile.as_deref());
+    let accel_id = root.runtime.as_ref().and_then(|section| section.accel_id);
+    let (profile, accel_id) = profile::accelerator(profile, accel_id)?;
+    let placement = root.placement.clone().unwrap_or_default();
+    placement.validate()?;
+    let mut entries = Entries::parse(&root.storage)?;
+    cpp_compat::translate(&mut entries);
+
+    let registry = root.find_plugins();
+    let check_component = |entry: &Entry| {
+        let found = registry.find(entry.kind, &entry.type_name);
+        let plugin = found.map_err(|error| error.context(format!("{}.type", entry.path)))?;
+        check_entry(plugin, entry, base_dir, 0)
+    };
+    let check_list = |list: &[Entry]| list.iter().map(check_component).collect::<Result<Vec<_>>>();
+    let resources = check_list(&entries.resources)?;
+    let resolvers = check_list(&entries.resolvers)?;
+    let datapaths = check_list(&entries.datapaths)?;
+
+    relations::check_unique_ids(&entries)?;
     let links = relations::link(&entries)?;
-    let backends = (entries.backends.iter().zip(&links))
-        .map(|(backend, links)| checker.backend(backend, *links, &entries, &components))
-        .collect::<Result<Vec<_>>>()?;
-    relations::schemes_are_sound(&entries)?;
-    relations::nothing_is_shared(&entries, &links)?;
-    relations::everything_is_used(&entries, &links)?;
+    let mut backends = Vec::new();
+    for (entry, &links) in entries.backends.iter().zip(&links) {
+        let [resource, resolver, datapath] = links;
+        let found = registry.contract(&entry.type_name);
+        let (plugin, row) =
+            found.map_err(|error| error.context(format!("{}.contract", entry.path)))?;
+        let slices = resources[resource].checked.slices;
+        relations::check_contract(&entry.path, row, &entries, links, slices)?;
+        backends.push(BackendPlan {
+            contract: check_entry(plugin, entry, base_dir, slices)?,
+            tolerates_missing: row.tolerates_missing,
+            scheme: entries.schemes[resolver].clone(),
+            resource,
+            resolver: resolvers[resolver].clone(),
+            datapath: datapaths[datapath].clone(),
+        });
+    }
+    relations::check_schemes(&entries)?;
+    relations::check_nothing_shared(&entries, &links)?;
+    relations::check_all_used(&entries, &links)?;
     if backends.is_empty() {
         return Err(invalid("storage.backends", "the list is empty; declare at least one backend"));
     }
 
-    let Components { resources, resolvers, datapaths } = &components;
     let contracts = backends.iter().map(|backend| &backend.contract);
     let plans: Vec<_> =
-        resources.iter().chain(resolvers).chain(datapaths).chain(contracts).collect();
+        resources.iter().chain(&resolvers).chain(&datapaths).chain(contracts).collect();
     let mut plugins: Vec<_> = plans.iter().map(|plan| plan.plugin.info()).collect();
     plugins.sort_by(|a, b| a.name.cmp(&b.name));
     plugins.dedup();
-    let refused = checker.registry.refused().iter().map(|file| format!("plugins: {file}"));
-    let notes = refused.chain(plans.iter().flat_map(|plan| plan.checked.notes.clone())).collect();
+    let refused = registry.refused;
+    let notes = refused.iter().map(|file| format!("plugins: {file}"));
+    let notes = notes.chain(plans.iter().flat_map(|plan| plan.checked.notes.clone())).collect();
+
+    let mut fields = Map::new();
+    flatten("accelerator.profile", &json!(profile.to_string()), &mut fields);
+    flatten("runtime.accel_id", &json!(accel_id), &mut fields);
+    flatten("placement", &json!(placement), &mut fields);
+    flatten_storage(&entries, &plans, &mut fields);
     Ok(EffectiveSpec {
-        fields: dump::fields(profile, accel_id, &spec.placement, &entries, &components, &backends),
-        resources: components.resources,
         profile,
         accel_id,
-        placement: spec.placement.clone(),
+        placement,
+        resources,
         backends,
-        plugins,
+        fields,
         notes,
-        refused: checker.registry.refused().into(),
+        plugins,
+        refused,
     })
 }
 
-/// The checked entries of three groups, each in the spec's order.
-pub(super) struct Components {
-    pub(super) resources: Vec<Plan>,
-    pub(super) resolvers: Vec<Plan>,
-    pub(super) datapaths: Vec<Plan>,
+/// Has `plugin` check the keys of `entry` that it owns. For a backend, `slices` is its resource's.
+fn check_entry(
+    plugin: &Arc<Plugin>,
+    entry: &Entry,
+    base_dir: Option<&Path>,
+    slices: u32,
+) -> Result<Plan> {
+    let Entry { kind, path, id, type_name, config } = entry;
+    let component = Component {
+        kind: *kind,
+        name: type_name.clone(),
+        path: if *kind == Kind::Resource { path.clone() } else { format!("{path}.config") },
+        config: config.clone().into(),
+        base_dir: base_dir.map(Into::into),
+        slices,
+    };
+    let checked = plugin.check(&component).map_err(|error| locate(path, error))?;
+    Ok(Plan { path: path.clone(), id: id.clone(), plugin: plugin.clone(), component, checked })
 }
 
-struct Checker<'a> {
-    spec: &'a Spec,
-    registry: Registry,
+/// Adds the fields of every entry to `fields`, the host's keys first. `plans` is in spec order.
+fn flatten_storage(entries: &Entries, plans: &[&Plan], fields: &mut Map<String, Value>) {
+    let (mut schemes, mut references) = (entries.schemes.iter(), entries.references.iter());
+    for Plan { path, id, component, checked, .. } in plans {
+        let name = &component.name;
+        let host_keys = match component.kind {
+            Kind::Resource | Kind::DataPath => json!({"id": id, "type": name}),
+            Kind::Resolver => json!({"id": id, "type": name, "scheme": schemes.next()}),
+            Kind::Contract => {
+                let [resource, resolver, datapath] = references.next().expect("one per backend");
+                json!({"id": id, "contract": name, "resolver": resolver, "datapath": datapath,
+                       "resource": resource})
+            }
+        };
+        flatten(path, &host_keys, fields);
+        flatten(&component.path, &checked.effective, fields);
+    }
 }
 
-impl Checker<'_> {
-    fn components(&self, entries: &Entries) -> Result<Components> {
-        let resources = entries.resources.iter().map(|At { path, entry }| {
-            self.component(Kind::Resource, path, &entry.id, &entry.r#type, Some(&entry.settings))
-        });
-        let resolvers = entries.resolvers.iter().map(|At { path, entry }| {
-            self.component(Kind::Resolver, path, &entry.id, &entry.r#type, entry.config.as_ref())
-        });
-        let datapaths = entries.datapaths.iter().map(|At { path, entry }| {
-            self.component(Kind::DataPath, path, &entry.id, &entry.r#type, entry.config.as_ref())
-        });
-        Ok(Components {
-            resources: resources.collect::<Result<_>>()?,
-            resolvers: resolvers.collect::<Result<_>>()?,
-            datapaths: datapaths.collect::<Result<_>>()?,
-        })
-    }
-
-    fn component(
-        &self,
-        kind: Kind,
-        path: &str,
-        id: &Id,
-        name: &Text,
-        config: Option<&Map<String, Value>>,
-    ) -> Result<Plan> {
-        let found = self.registry.find(kind, &name.0);
-        let plugin = found.map_err(|error| error.context(format!("{path}.type")))?;
-        Plan::check(plugin, path, &id.0, self.describe(kind, path, name, config))
-    }
-
-    fn backend(
-        &self,
-        backend: &At<Backend>,
-        links: Links,
-        entries: &Entries,
-        components: &Components,
-    ) -> Result<BackendPlan> {
-        let At { path, entry } = backend;
-        let found = self.registry.contract(&entry.contract.0);
-        let (plugin, row) = found.map_err(|error| error.context(format!("{path}.contract")))?;
-        let slices = components.resources[links.resource].checked.slices;
-        relations::contract_holds(path, row, entries, links, slices)?;
-        let component = self.describe(Kind::Contract, path, &entry.contract, entry.config.as_ref());
-        Ok(BackendPlan {
-            contract: Plan::check(plugin, path, &entry.id.0, Component { slices, ..component })?,
-            tolerates_missing: row.tolerates_missing,
-            scheme: entries.resolvers[links.resolver].entry.scheme.0.clone(),
-            resource: links.resource,
-            resolver: components.resolvers[links.resolver].clone(),
-            datapath: components.datapaths[links.datapath].clone(),
-        })
-    }
-
-    /// The entry at `path` as its plugin sees it.
-    fn describe(
-        &self,
-        kind: Kind,
-        path: &str,
-        name: &Text,
-        config: Option<&Map<String, Value>>,
-    ) -> Component {
-        Component {
-            kind,
-            name: name.0.clone(),
-            path: if kind == Kind::Resource { path.into() } else { format!("{path}.config") },
-            config: config.cloned().unwrap_or_default().into(),
-            base_dir: self.spec.base_dir.clone(),
-            ..Component::default()
+/// Adds each scalar, and each list of scalars, in `value` to `fields` under its YAML path.
+fn flatten(path: &str, value: &Value, fields: &mut Map<String, Value>) {
+    match value {
+        // Null is an optional key that was left out.
+        Value::Null => {}
+        Value::Object(map) => {
+            map.iter().for_each(|(key, value)| flatten(&format!("{path}.{key}"), value, fields));
         }
+        Value::Array(items) if items.iter().any(|item| item.is_object() || item.is_array()) => {
+            for (index, item) in items.iter().enumerate() {
+                flatten(&format!("{path}[{index}]"), item, fields);
+            }
+        }
+        _ => drop(fields.insert(path.into(), value.clone())),
     }
 }
