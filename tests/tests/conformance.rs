@@ -10,8 +10,8 @@ use tutti::{Code, Profile, Spec};
 use tutti_conformance::{Check, Suite, Verdict};
 use tutti_tests::Store;
 
-/// Freeing GPU memory waits for every kernel, which would upset another check's slow one.
-static GPU_TURN: Mutex<()> = Mutex::new(());
+/// GPU checks run one at a time: freeing GPU memory would wait for another check's stall kernel.
+static GPU_LOCK: Mutex<()> = Mutex::new(());
 
 type Body = Box<dyn FnOnce(&Suite) -> Result<Completion, Failed> + Send>;
 
@@ -71,7 +71,7 @@ fn trials(backend: &'static str, spec: &Spec, gpu: &Result<i32, String>) -> Vec<
         match cuda.clone() {
             Err(reason) => ignored(name, reason),
             Ok(suite) => Trial::ignorable_test(name, move || {
-                let _turn = GPU_TURN.lock().unwrap_or_else(PoisonError::into_inner);
+                let _guard = GPU_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
                 body(&*suite?)
             }),
         }
@@ -104,7 +104,7 @@ fn host_checks(suite: &Suite) -> Result<Completion, Failed> {
     Ok(Completion::Completed)
 }
 
-/// The driver reads `CUDA_LAUNCH_BLOCKING` once, so it takes another process.
+/// Runs the GPU checks in a child process, as the driver reads `CUDA_LAUNCH_BLOCKING` only once.
 fn in_child(backend: &str) -> Result<Completion, Failed> {
     let output = Command::new(std::env::current_exe()?)
         .args([&format!("{backend}::gpu::"), "--color=never"])

@@ -1,22 +1,22 @@
-//! The table of checks, and what each needs of a backend.
+//! How a module declares its checks, and the capabilities that each needs.
 
 use tutti::{BackendInfo, Capability};
 
-use crate::fault::Checked;
+use crate::assert::Result;
 use crate::fixture::Fixture;
-use crate::{gpu, host};
 
-/// What it takes to make an object, fill it and read it back.
+/// The capabilities needed to create an object, write it and read it back.
 pub(crate) const IO: &[Capability] = &[Capability::CREATE, Capability::READ, Capability::WRITE];
 
 pub(crate) struct Case {
     pub(crate) module: &'static str,
     pub(crate) function: &'static str,
+    /// What all the checks of its module need, and what this one needs besides.
     pub(crate) needs: [&'static [Capability]; 2],
-    pub(crate) body: fn(&Fixture) -> Checked,
+    pub(crate) body: fn(&Fixture) -> Result,
 }
 
-/// Lists a module's checks: what they all need, then each function with what else it needs.
+/// Declares a module's `CASES`: the capabilities that all need, then each function with any others.
 macro_rules! cases {
     ($all:expr; $($function:ident $([$($also:ident),+])?),+ $(,)?) => {
         pub(crate) const CASES: &[$crate::case::Case] = &[$($crate::case::Case {
@@ -30,10 +30,6 @@ macro_rules! cases {
 pub(crate) use cases;
 
 impl Case {
-    pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
-        host::GROUPS.iter().chain(gpu::GROUPS).copied().flatten()
-    }
-
     pub(crate) fn name(&self) -> String {
         let group = if self.needs_gpu() { Some("gpu") } else { self.module.rsplit("::").next() };
         format!("{}::{}", group.unwrap_or_default(), self.function)
@@ -43,7 +39,7 @@ impl Case {
         self.module.contains("::gpu::")
     }
 
-    pub(crate) fn lacking(&self, backend: &BackendInfo) -> Option<Capability> {
+    pub(crate) fn missing_capability(&self, backend: &BackendInfo) -> Option<Capability> {
         self.needs.into_iter().flatten().copied().find(|&needed| !backend.supports(needed))
     }
 }

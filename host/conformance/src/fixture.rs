@@ -12,21 +12,22 @@ use tutti::{
 };
 use tutti_kernels::Kernels;
 
-use crate::fault::{Checked, Fault, equal, same_bytes, skip};
+use crate::assert::{Result, Stop, equal, same_bytes, skip};
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
 /// The unit that direct I/O usually needs.
 pub(crate) const BLOCK: usize = 4 * KIB;
-/// Longer than any check may take, so that a hang is the watchdog's to report.
+/// A timeout longer than any check may take, so that the suite's watchdog reports a hang.
 pub(crate) const FOREVER: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const NO_GPU: &str = "it needs a GPU; pass --gpu, or use the CUDA profile";
 
 /// What all the checks of a suite have in common.
 #[derive(Clone)]
 pub(crate) struct Setup {
     pub(crate) spec: Spec,
     pub(crate) seed: u64,
-    /// With the CUDA profile. It also keeps the GPU's context alive from one runtime to the next.
+    /// Present with the CUDA profile. It keeps the GPU's context alive between runtimes.
     pub(crate) kernels: Option<Kernels>,
 }
 
@@ -37,11 +38,12 @@ pub(crate) struct Fixture {
     prefix: String,
     /// Every scratch URI that was handed out.
     uris: Arc<Mutex<Vec<String>>>,
+    /// How many random generators [`Self::rng`] has made.
     generators: AtomicU64,
 }
 
 impl Fixture {
-    pub(crate) fn start(setup: Setup, backend: BackendInfo) -> Checked<Self> {
+    pub(crate) fn start(setup: Setup, backend: BackendInfo) -> Result<Self> {
         let (pid, random) = (std::process::id(), fastrand::u64(..));
         Ok(Self {
             runtime: StorageRuntime::new(&setup.spec)?,
@@ -54,29 +56,29 @@ impl Fixture {
     }
 
     /// Shuts this runtime down and starts another, which has the same scratch names.
-    pub(crate) fn restart(&self) -> Checked<Self> {
+    pub(crate) fn restart(&self) -> Result<Self> {
         self.runtime.shutdown(FOREVER)?;
         let next = Self::start(self.setup.clone(), self.backend.clone())?;
         Ok(Self { prefix: self.prefix.clone(), uris: self.uris.clone(), ..next })
     }
 
     /// Removes every scratch object, and stops the runtime.
-    pub(crate) fn clean_up(&self, patience: Duration) -> Checked {
+    pub(crate) fn clean_up(&self, timeout: Duration) -> Result {
         if self.runtime.state() != State::Running {
-            self.runtime.shutdown(patience)?;
-            return self.restart()?.clean_up(patience);
+            self.runtime.shutdown(timeout)?;
+            return self.restart()?.clean_up(timeout);
         }
         let uris = std::mem::take(&mut *self.uris.lock().unwrap_or_else(PoisonError::into_inner));
         let mut removed = Ok(());
         for uri in uris.iter().filter(|_| self.supports(Capability::CREATE)) {
-            // Some names were never created, and a backend may refuse to have some at all.
+            // Some of these names were never created, and a backend may reject others as invalid.
             if let Err(error) = self.runtime.remove(uri)
                 && !matches!(error.code(), Code::NotFound | Code::InvalidArgument)
             {
                 removed = removed.and(Err(error));
             }
         }
-        Ok(removed.and(self.runtime.shutdown(patience))?)
+        Ok(removed.and(self.runtime.shutdown(timeout))?)
     }
 
     pub(crate) fn supports(&self, capability: Capability) -> bool {
@@ -99,8 +101,8 @@ impl Fixture {
         Rng::with_seed(Rng::with_seed(self.setup.seed).u64(..) ^ Rng::with_seed(!number).u64(..))
     }
 
-    /// New random bytes. They repeat, which is fast, with a prime period that no layout shares.
-    pub(crate) fn noise(&self, length: usize) -> Vec<u8> {
+    /// New random bytes. For speed they repeat, with a prime period that matches no block size.
+    pub(crate) fn random_bytes(&self, length: usize) -> Vec<u8> {
         const PERIOD: usize = 20_011;
         let mut period = vec![0; length.min(PERIOD)];
         self.rng().fill(&mut period);
@@ -109,17 +111,17 @@ impl Fixture {
         bytes
     }
 
-    pub(crate) fn create(&self, name: &str, size: usize) -> Checked<Target> {
+    pub(crate) fn create(&self, name: &str, size: usize) -> Result<Target> {
         Ok(self.runtime.create(&self.uri(name), size as u64)?)
     }
 
-    pub(crate) fn object_with(&self, name: &str, bytes: &[u8]) -> Checked<Target> {
+    pub(crate) fn object_with(&self, name: &str, bytes: &[u8]) -> Result<Target> {
         let target = self.create(name, bytes.len())?;
         self.write(&target, 0, bytes)?;
         Ok(target)
     }
 
-    pub(crate) fn write(&self, target: &Target, offset: usize, bytes: &[u8]) -> Checked {
+    pub(crate) fn write(&self, target: &Target, offset: usize, bytes: &[u8]) -> Result {
         if !bytes.is_empty() {
             let mut memory = self.runtime.allocate(bytes.len(), MemoryKind::Host)?;
             memory.copy_from(0, bytes)?;
@@ -130,24 +132,24 @@ impl Fixture {
 
     /// Requires that `target` has exactly these bytes.
     #[track_caller]
-    pub(crate) fn expect(&self, target: &Target, bytes: &[u8]) -> Checked {
+    pub(crate) fn verify(&self, target: &Target, bytes: &[u8]) -> Result {
         equal(&format!("the size of {}", target.uri()), target.size()?, bytes.len() as u64)?;
         if bytes.is_empty() {
             return Ok(());
         }
         let mut memory = self.runtime.allocate(bytes.len(), MemoryKind::Host)?;
-        // Not zeros, so that a read that skips a hole is seen.
+        // Start from nonzero bytes, to catch a read that skips a hole without zeroing it.
         memory.copy_from(0, &vec![0xa5; bytes.len()])?;
         self.runtime.run(&[Request::read(target, 0, &memory, ..)])?.status()?;
         same_bytes(target.uri(), &memory.bytes()?, bytes)
     }
 
-    pub(crate) fn queue(&self) -> Checked<Queue<'_>> {
+    pub(crate) fn queue(&self) -> Result<Queue<'_>> {
         if self.backend.queues < 2 {
             return skip("the backend has one queue, which the runtime keeps");
         }
         loop {
-            // A worker gives its queue back a moment after its batch has ended.
+            // An I/O thread releases its queue shortly after its batch has ended, so retry.
             match self.runtime.queue(&self.backend.scheme) {
                 Err(error) if error.code() == Code::Busy => thread::sleep(Duration::from_millis(1)),
                 queue => return Ok(queue?),
@@ -155,31 +157,27 @@ impl Fixture {
         }
     }
 
-    pub(crate) fn statistics(&self) -> Checked<Statistics> {
+    pub(crate) fn statistics(&self) -> Result<Statistics> {
         let mut all = self.runtime.statistics()?.into_iter();
         all.find(|statistics| statistics.backend == self.backend.id)
-            .ok_or_else(|| Fault::failed("the statistics lack this backend"))
+            .ok_or_else(|| Stop::failed("the statistics lack this backend"))
     }
 }
 
 /// Runs `body` on `count` threads at once, and gives their results in order.
 pub(crate) fn in_parallel<T: Send>(
     count: usize,
-    body: impl Fn(usize) -> Checked<T> + Sync,
-) -> Checked<Vec<T>> {
+    body: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     let start = std::sync::Barrier::new(count);
-    thread::scope(|scope| {
-        let (start, body) = (&start, &body);
-        let spawn = |index| {
-            scope.spawn(move || {
-                start.wait();
-                body(index).map_err(|fault| fault.during(format_args!("thread {index}")))
-            })
-        };
-        let threads: Vec<_> = (0..count).map(spawn).collect();
-        let joined = threads.into_iter().map(|thread| thread.join());
-        joined
-            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+    let results = tutti_os::parallel::map(count, count, |index| {
+        start.wait();
+        body(index).map_err(|stop| stop.during(format_args!("thread {index}")))
+    });
+    results.into_iter().collect()
+}
+
+/// Waits for a thread, and passes on its panic.
+pub(crate) fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -1,6 +1,9 @@
 //! The behaviour suite that every Tutti backend must pass. `docs/conformance.md` lists what it
 //! covers.
 //!
+//! `suite` runs the checks, which are the functions in `host` and `gpu`. Most of them do I/O on a
+//! `model`, which compares the backend with plain byte vectors. `host/bytes.rs` shows how.
+//!
 //! ```no_run
 //! use tutti_conformance::{Suite, Verdict};
 //!
@@ -13,15 +16,13 @@
 //! # Ok::<(), tutti::Error>(())
 //! ```
 
+mod assert;
 mod case;
-mod fault;
 mod fixture;
 mod gpu;
 mod host;
 mod model;
 mod random;
-mod report;
 mod suite;
 
-pub use report::{Check, Report, Verdict};
-pub use suite::Suite;
+pub use suite::{Check, Report, Suite, Verdict};

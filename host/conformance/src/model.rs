@@ -1,16 +1,16 @@
-//! Objects and memories beside plain copies of what each must hold.
+//! A reference model: real objects and memories, each with a copy of the bytes that it must hold.
 //!
-//! Both start as noise and are compared whole, so every byte that no request covers is a guard.
+//! All start as random bytes and are compared whole, so a stray write to any byte is caught.
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, checksum};
-use tutti::{Direction, Memory, MemoryKind, Outcome, Request, Stream, Target};
+use tutti::{Batch, Direction, Memory, MemoryKind, Outcome, Request, Stream, Target};
 
-use crate::fault::{Checked, ensure, same_bytes};
+use crate::assert::{Result, ensure, same_bytes};
 use crate::fixture::Fixture;
 
-/// A request, in terms of a [`Model`].
+/// A request that names its object and its memory by their indexes in a [`Model`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Move {
+pub(crate) struct Op {
     pub(crate) direction: Direction,
     pub(crate) object: usize,
     pub(crate) offset: usize,
@@ -21,8 +21,8 @@ pub(crate) struct Move {
     pub(crate) checksum: bool,
 }
 
-impl Move {
-    /// On the first object and the first memory.
+impl Op {
+    /// A request on the first object and the first memory.
     pub(crate) fn new(direction: Direction, offset: usize, at: usize, length: usize) -> Self {
         Self { direction, object: 0, offset, memory: 0, at, length, checksum: false }
     }
@@ -53,14 +53,14 @@ pub(crate) struct Model<'a> {
     pub(crate) targets: Vec<Target>,
     pub(crate) memories: Vec<Memory>,
     /// What each target must hold.
-    pub(crate) objects: Vec<Vec<u8>>,
+    pub(crate) object_bytes: Vec<Vec<u8>>,
     /// What each memory must hold.
-    pub(crate) images: Vec<Vec<u8>>,
+    pub(crate) memory_bytes: Vec<Vec<u8>>,
 }
 
 impl<'a> Model<'a> {
     /// One object and one memory, both of `size` bytes.
-    pub(crate) fn pair(fixture: &'a Fixture, kind: MemoryKind, size: usize) -> Checked<Self> {
+    pub(crate) fn pair(fixture: &'a Fixture, kind: MemoryKind, size: usize) -> Result<Self> {
         Self::new(fixture, &[size], &[(kind, size)])
     }
 
@@ -68,89 +68,99 @@ impl<'a> Model<'a> {
         fixture: &'a Fixture,
         sizes: &[usize],
         memories: &[(MemoryKind, usize)],
-    ) -> Checked<Self> {
-        let mut model =
-            Self { fixture, targets: vec![], memories: vec![], objects: vec![], images: vec![] };
+    ) -> Result<Self> {
+        let (targets, object_bytes, memory_bytes) = Default::default();
+        let mut model = Self { fixture, targets, memories: Vec::new(), object_bytes, memory_bytes };
         for &size in sizes {
-            let bytes = fixture.noise(size);
+            let bytes = fixture.random_bytes(size);
             let name = format!("model-{:016x}", fixture.rng().u64(..));
             model.targets.push(fixture.object_with(&name, &bytes)?);
-            model.objects.push(bytes);
+            model.object_bytes.push(bytes);
         }
         for &(kind, length) in memories {
             model.memories.push(fixture.runtime.allocate(length, kind)?);
-            model.images.push(vec![0; length]);
+            model.memory_bytes.push(vec![0; length]);
         }
-        model.scramble()?;
+        model.randomize_memory()?;
         Ok(model)
     }
 
-    /// Fills the memories with new noise, so that a transfer that does nothing cannot look right.
-    pub(crate) fn scramble(&mut self) -> Checked {
-        for (memory, image) in self.memories.iter_mut().zip(&mut self.images) {
-            *image = self.fixture.noise(image.len());
-            memory.copy_from(0, image)?;
+    /// Refills the memories with random bytes, so that a transfer that does nothing cannot pass.
+    pub(crate) fn randomize_memory(&mut self) -> Result {
+        for (memory, expected) in self.memories.iter_mut().zip(&mut self.memory_bytes) {
+            *expected = self.fixture.random_bytes(expected.len());
+            memory.copy_from(0, expected)?;
         }
         Ok(())
     }
 
-    pub(crate) fn request(&self, step: &Move) -> Request<'_> {
-        let Move { direction, offset, at, length, .. } = *step;
-        let (target, memory) = (&self.targets[step.object], &self.memories[step.memory]);
+    pub(crate) fn request(&self, op: &Op) -> Request<'_> {
+        let Op { direction, offset, at, length, .. } = *op;
+        let (target, memory) = (&self.targets[op.object], &self.memories[op.memory]);
         let request = Request::new(direction, target, offset as u64, memory, at..at + length);
-        if step.checksum { request.with_checksum() } else { request }
+        if op.checksum { request.with_checksum() } else { request }
     }
 
-    pub(crate) fn requests(&self, moves: &[Move]) -> Vec<Request<'_>> {
-        moves.iter().map(|step| self.request(step)).collect()
+    pub(crate) fn requests(&self, ops: &[Op]) -> Vec<Request<'_>> {
+        ops.iter().map(|op| self.request(op)).collect()
     }
 
-    /// Does to the copies what `step` must have done, and gives the checksum that it must report.
-    pub(crate) fn apply(&mut self, step: &Move) -> Option<u32> {
-        let stored = &mut self.objects[step.object][step.offset..][..step.length];
-        let held = &mut self.images[step.memory][step.at..][..step.length];
-        match step.direction {
-            Direction::Read => held.copy_from_slice(stored),
-            Direction::Write => stored.copy_from_slice(held),
+    /// Applies `op` to the expected bytes, and returns the checksum that it must report.
+    pub(crate) fn apply(&mut self, op: &Op) -> Option<u32> {
+        let stored = &mut self.object_bytes[op.object][op.offset..][..op.length];
+        let in_memory = &mut self.memory_bytes[op.memory][op.at..][..op.length];
+        match op.direction {
+            Direction::Read => in_memory.copy_from_slice(stored),
+            Direction::Write => stored.copy_from_slice(in_memory),
         }
-        step.checksum.then(|| checksum(Crc32Iscsi, stored) as u32)
+        op.checksum.then(|| checksum(Crc32Iscsi, stored) as u32)
     }
 
-    /// Requires that every one of `moves` succeeded with the right checksum, and applies them.
+    /// Requires that every one of `ops` succeeded with the right checksum, and applies them.
     #[track_caller]
-    pub(crate) fn settle(&mut self, moves: &[Move], outcome: &Outcome) -> Checked {
+    pub(crate) fn apply_outcome(&mut self, ops: &[Op], outcome: &Outcome) -> Result {
         outcome.status()?;
         let results = outcome.results().len();
-        ensure!(results == moves.len(), "{} requests gave {results} results", moves.len());
-        for (index, step) in moves.iter().enumerate() {
-            let (found, expected) = (outcome.checksum(index), self.apply(step));
-            ensure!(found == expected, "{step:?} has the CRC32C {found:x?}, not {expected:x?}");
+        ensure!(results == ops.len(), "{} requests gave {results} results", ops.len());
+        for (index, op) in ops.iter().enumerate() {
+            let (found, expected) = (outcome.checksum(index), self.apply(op));
+            ensure!(found == expected, "{op:?} has the CRC32C {found:x?}, not {expected:x?}");
         }
         Ok(())
     }
 
-    /// Submits `moves` as one batch, on `stream` if there is one, and compares everything.
+    /// Runs `ops` as one batch, on `stream` if there is one, and then verifies every byte.
     #[track_caller]
-    pub(crate) fn perform(&mut self, stream: Option<&Stream>, moves: &[Move]) -> Checked {
-        let (runtime, requests) = (&self.fixture.runtime, self.requests(moves));
+    pub(crate) fn run_and_verify(&mut self, stream: Option<&Stream>, ops: &[Op]) -> Result {
+        let (runtime, requests) = (&self.fixture.runtime, self.requests(ops));
         let batch = match stream {
             Some(stream) => runtime.submit_on(stream, &requests)?,
             None => runtime.submit(&requests)?,
         };
-        self.settle(moves, &batch.wait())?;
+        self.wait_and_verify(ops, &batch)
+    }
+
+    /// Waits for `batch`, which consists of `ops`, and then verifies every byte.
+    #[track_caller]
+    pub(crate) fn wait_and_verify(&mut self, ops: &[Op], batch: &Batch) -> Result {
+        self.apply_outcome(ops, &batch.wait())?;
         self.verify()
     }
 
     #[track_caller]
-    pub(crate) fn verify(&self) -> Checked {
-        for (memory, image) in self.memories.iter().zip(&self.images) {
-            let mut found = vec![0; image.len()];
-            memory.copy_to(0, &mut found)?;
-            same_bytes(format_args!("{:?} memory", memory.kind()), &found, image)?;
+    pub(crate) fn verify(&self) -> Result {
+        for (memory, expected) in self.memories.iter().zip(&self.memory_bytes) {
+            same_bytes(format_args!("{:?} memory", memory.kind()), &contents(memory)?, expected)?;
         }
-        for (target, bytes) in self.targets.iter().zip(&self.objects) {
-            self.fixture.expect(target, bytes)?;
+        for (target, bytes) in self.targets.iter().zip(&self.object_bytes) {
+            self.fixture.verify(target, bytes)?;
         }
         Ok(())
     }
+}
+
+/// A copy of all the bytes of a memory of any kind.
+pub(crate) fn contents(memory: &Memory) -> tutti::Result<Vec<u8>> {
+    let mut bytes = vec![0; memory.len()];
+    memory.copy_to(0, &mut bytes).map(|()| bytes)
 }

@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tutti::{BackendInfo, Result, Spec, StorageRuntime};
+use serde::Serialize;
+use tutti::{BackendInfo, Spec, StorageRuntime};
 use tutti_kernels::Kernels;
 
+use crate::assert::{Result, Stop};
 use crate::case::Case;
-use crate::fault::{Checked, Fault};
-use crate::fixture::{Fixture, Setup};
-use crate::{Check, Report, Verdict};
+use crate::fixture::{Fixture, NO_GPU, Setup};
+use crate::{gpu, host};
 
-pub(crate) const NO_GPU: &str = "it needs a GPU; pass --gpu, or use the CUDA profile";
-/// A library such as cuFile waits for running kernels when it first needs something.
+/// A library such as cuFile waits for running kernels on first use, so a late check is retried.
 const ATTEMPTS_WHEN_LATE: usize = 3;
 
 /// The checks for every backend of one spec.
@@ -26,14 +26,14 @@ pub struct Suite {
     backends: Vec<BackendInfo>,
     checks: Vec<Check>,
     timeout: Duration,
-    /// A backend need not allow two runtimes at once.
-    turn: Mutex<()>,
+    /// Held while a check runs, as a backend need not allow two runtimes at once.
+    run_lock: Mutex<()>,
 }
 
 impl Suite {
     /// Starts and stops a runtime to learn what the backends declare, and fails as
     /// [`StorageRuntime::new`] does. With the CUDA profile, the GPU checks run too.
-    pub fn new(spec: &Spec) -> Result<Self> {
+    pub fn new(spec: &Spec) -> tutti::Result<Self> {
         let timeout = Duration::from_secs(60);
         let runtime = StorageRuntime::new(spec)?;
         let backends: Vec<_> = runtime.backends().cloned().collect();
@@ -42,13 +42,13 @@ impl Suite {
         let setup = Setup { spec: spec.clone(), seed: 1, kernels };
         runtime.shutdown(timeout)?;
         let checks = backends.iter().flat_map(|backend| {
-            Case::all().map(|case| Check {
+            all_cases().map(|case| Check {
                 backend: backend.id.clone(),
                 name: case.name(),
                 needs_gpu: case.needs_gpu(),
             })
         });
-        Ok(Self { setup, checks: checks.collect(), backends, timeout, turn: Mutex::new(()) })
+        Ok(Self { setup, checks: checks.collect(), backends, timeout, run_lock: Mutex::new(()) })
     }
 
     /// Sets the seed of every random choice except scratch names. The default is 1.
@@ -74,18 +74,18 @@ impl Suite {
 
     /// Runs one of [`checks`](Self::checks).
     pub fn run(&self, check: &Check) -> Report {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.run_lock.lock().unwrap_or_else(PoisonError::into_inner);
         let start = Instant::now();
-        let mut checked = self.judge(check);
+        let mut result = self.run_once(check);
         for _ in 1..ATTEMPTS_WHEN_LATE {
-            if matches!(checked, Err(Fault::Late(_))) {
-                checked = self.judge(check);
+            if matches!(result, Err(Stop::Late(_))) {
+                result = self.run_once(check);
             }
         }
-        let verdict = match checked {
+        let verdict = match result {
             Ok(()) => Verdict::Passed,
-            Err(Fault::Failed(reason) | Fault::Late(reason)) => Verdict::Failed(reason),
-            Err(Fault::Skipped(reason)) => Verdict::Skipped(reason),
+            Err(Stop::Failed(reason) | Stop::Late(reason)) => Verdict::Failed(reason),
+            Err(Stop::Skipped(reason)) => Verdict::Skipped(reason),
         };
         Report { check: check.clone(), verdict, seconds: start.elapsed().as_secs_f64() }
     }
@@ -95,53 +95,97 @@ impl Suite {
         self.checks.iter().map(|check| self.run(check))
     }
 
-    fn judge(&self, check: &Check) -> Checked {
+    fn run_once(&self, check: &Check) -> Result {
         let backend = self.backends.iter().find(|backend| backend.id == check.backend);
-        let case = Case::all().find(|case| case.name() == check.name);
+        let case = all_cases().find(|case| case.name() == check.name);
         let (Some(backend), Some(case)) = (backend, case) else {
-            return Err(Fault::Failed("this suite has no such check; pass one of its own".into()));
+            return Err(Stop::Failed("this suite has no such check; pass one of its own".into()));
         };
         if case.needs_gpu() && self.setup.kernels.is_none() {
-            return Err(Fault::Skipped(NO_GPU.into()));
+            return Err(Stop::Skipped(NO_GPU.into()));
         }
-        if let Some(capability) = case.lacking(backend) {
-            return Err(Fault::Skipped(format!("the backend does not declare `{capability}`")));
+        if let Some(capability) = case.missing_capability(backend) {
+            return Err(Stop::Skipped(format!("the backend does not declare `{capability}`")));
         }
         let (setup, backend) = (self.setup.clone(), backend.clone());
-        let fixture = self.watch(move || Fixture::start(setup, backend).map(Arc::new));
-        let fixture = fixture.map_err(|fault| fault.during("starting a runtime"))?;
-        let lent = fixture.clone();
-        let checked = self.watch(move || (case.body)(&lent));
-        let failed = matches!(checked, Err(Fault::Failed(_)));
-        // After a failure, I/O may be stuck for good.
-        let patience = if failed { self.timeout / 10 } else { self.timeout / 2 };
-        match (checked, self.watch(move || fixture.clean_up(patience))) {
-            (Err(Fault::Failed(first) | Fault::Late(first)), Err(Fault::Failed(second))) => {
-                Err(Fault::Failed(format!("{first}; then, cleaning up: {second}")))
+        let fixture = self.with_watchdog(move || Fixture::start(setup, backend).map(Arc::new));
+        let fixture = fixture.map_err(|stop| stop.during("starting a runtime"))?;
+        let shared = fixture.clone();
+        let result = self.with_watchdog(move || (case.body)(&shared));
+        let failed = matches!(result, Err(Stop::Failed(_)));
+        // After a failure I/O may be stuck, so wait less for the shutdown.
+        let timeout = if failed { self.timeout / 10 } else { self.timeout / 2 };
+        match (result, self.with_watchdog(move || fixture.clean_up(timeout))) {
+            (Err(Stop::Failed(first) | Stop::Late(first)), Err(Stop::Failed(second))) => {
+                Err(Stop::Failed(format!("{first}; then, cleaning up: {second}")))
             }
-            (_, Err(fault)) => Err(fault.during("cleaning up")),
-            (checked, Ok(())) => checked,
+            (_, Err(stop)) => Err(stop.during("cleaning up")),
+            (result, Ok(())) => result,
         }
     }
 
     /// Runs `step` on a thread of its own, so that a hang or a panic is only a failure.
-    fn watch<T: Send + 'static>(
+    fn with_watchdog<T: Send + 'static>(
         &self,
-        step: impl FnOnce() -> Checked<T> + Send + 'static,
-    ) -> Checked<T> {
+        step: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (sender, result) = mpsc::channel();
         let thread = thread::Builder::new().name("tutti-check".into());
         let thread = thread.spawn(move || drop(sender.send(step())));
         let thread = thread.map_err(|error| tutti::Error::io("cannot start a thread", &error))?;
         let result = match result.recv_timeout(self.timeout) {
             Ok(result) => result,
-            Err(RecvTimeoutError::Disconnected) => Err(Fault::Failed("the check panicked".into())),
+            Err(RecvTimeoutError::Disconnected) => Err(Stop::Failed("the check panicked".into())),
             Err(RecvTimeoutError::Timeout) => {
-                return Err(Fault::Failed(format!("no answer within {:?}", self.timeout)));
+                return Err(Stop::Failed(format!("no answer within {:?}", self.timeout)));
             }
         };
-        // A panic has been reported above.
+        // If the thread panicked, `result` already says so.
         let _ = thread.join();
         result
     }
+}
+
+fn all_cases() -> impl Iterator<Item = &'static Case> {
+    host::GROUPS.iter().chain(gpu::GROUPS).copied().flatten()
+}
+
+/// One behaviour of one backend.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// The backend's `id` in the spec.
+    pub backend: String,
+    /// A group and a behaviour, such as `names::rename_replaces_the_destination`.
+    pub name: String,
+    /// Whether it runs only with the CUDA profile.
+    pub needs_gpu: bool,
+}
+
+/// How a check ended. It serializes as a `verdict` in lower case and, unless it passed, a `reason`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "verdict", content = "reason", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// The backend behaved correctly.
+    Passed,
+    /// The backend misbehaved, for this reason.
+    Failed(String),
+    /// The check cannot run on this backend or machine, for this reason.
+    Skipped(String),
+}
+
+/// A check that was run. It serializes as one flat map.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[must_use]
+#[non_exhaustive]
+pub struct Report {
+    /// What was run.
+    #[serde(flatten)]
+    pub check: Check,
+    /// How it ended.
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    /// How long it took, with the start and the shutdown of its runtime.
+    pub seconds: f64,
 }

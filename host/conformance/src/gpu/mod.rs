@@ -1,7 +1,7 @@
-//! The checks that need a GPU. They hold with `CUDA_LAUNCH_BLOCKING=1` too.
+//! The checks that need a GPU. They also pass with `CUDA_LAUNCH_BLOCKING=1`. Read `app` first.
 
+mod app;
 mod bytes;
-mod device;
 mod order;
 mod pending;
 mod prepared;

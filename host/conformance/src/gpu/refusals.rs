@@ -4,11 +4,11 @@
 use tutti::MemoryKind::{self, Device, Host, Managed};
 use tutti::{Code, Memory, StorageRuntime};
 
-use super::device::Lane;
+use super::app::AppStream;
+use crate::assert::{Result, refused};
 use crate::case::{IO, cases};
-use crate::fault::{Checked, refused};
 use crate::fixture::{BLOCK, FOREVER, Fixture};
-use crate::model::{Model, Move};
+use crate::model::{Model, Op};
 
 cases!(IO;
     gpu_memory_without_a_stream_is_refused,
@@ -18,10 +18,10 @@ cases!(IO;
     the_callers_own_memory_and_stream_work,
 );
 
-fn gpu_memory_without_a_stream_is_refused(f: &Fixture) -> Checked {
+fn gpu_memory_without_a_stream_is_refused(f: &Fixture) -> Result {
     for kind in [Device, Managed] {
         let model = Model::pair(f, kind, BLOCK)?;
-        let write = model.requests(&[Move::write(0, 0, BLOCK)]);
+        let write = model.requests(&[Op::write(0, 0, BLOCK)]);
         refused("`submit`", f.runtime.submit(&write), Code::Unsupported)?;
         refused("`run`", f.runtime.run(&write), Code::Unsupported)?;
         refused("`try_submit`", f.runtime.try_submit(&write)?.states.remove(0), Code::Unsupported)?;
@@ -30,7 +30,7 @@ fn gpu_memory_without_a_stream_is_refused(f: &Fixture) -> Checked {
     refused("viewing device memory", f.runtime.allocate(1, Device)?.bytes(), Code::Unsupported)
 }
 
-fn a_null_stream_is_refused(f: &Fixture) -> Checked {
+fn a_null_stream_is_refused(f: &Fixture) -> Result {
     // SAFETY: null is allowed.
     let stream = unsafe { f.runtime.stream_from_raw(std::ptr::null_mut()) };
     refused("a null stream", stream, Code::InvalidArgument)
@@ -43,7 +43,7 @@ fn adopt(f: &Fixture, memory: Memory, skip: usize, kind: MemoryKind) -> tutti::R
     unsafe { f.runtime.register_raw(address, length, kind, memory) }
 }
 
-fn a_pointer_of_the_wrong_kind_is_refused(f: &Fixture) -> Checked {
+fn a_pointer_of_the_wrong_kind_is_refused(f: &Fixture) -> Result {
     for (real, claimed) in [(Host, Device), (Host, Managed), (Device, Host), (Device, Managed)] {
         let registered = adopt(f, f.runtime.allocate(BLOCK, real)?, 0, claimed);
         refused(&format!("{real:?} memory as {claimed:?}"), registered, Code::InvalidArgument)?;
@@ -51,23 +51,23 @@ fn a_pointer_of_the_wrong_kind_is_refused(f: &Fixture) -> Checked {
     Ok(())
 }
 
-fn a_missing_gpu_is_refused(f: &Fixture) -> Checked {
+fn a_missing_gpu_is_refused(f: &Fixture) -> Result {
     f.runtime.shutdown(FOREVER)?;
     refused("GPU 999", StorageRuntime::new(&f.setup.spec.clone().accel_id(999)), Code::NotFound)
 }
 
-fn the_callers_own_memory_and_stream_work(f: &Fixture) -> Checked {
+fn the_callers_own_memory_and_stream_work(f: &Fixture) -> Result {
     const CU_STREAM_LEGACY: usize = 1;
     let mut model = Model::new(f, &[8 * BLOCK], &[])?;
     model.memories.push(adopt(f, f.runtime.allocate(8 * BLOCK + 3, Device)?, 3, Device)?);
-    model.images.push(vec![0; 8 * BLOCK]);
-    let lane = Lane::new(f)?;
-    for raw in [lane.stream.as_raw(), std::ptr::without_provenance_mut(CU_STREAM_LEGACY)] {
-        // SAFETY: the lane's stream outlives this one, and the default stream is never destroyed.
+    model.memory_bytes.push(vec![0; 8 * BLOCK]);
+    let app = AppStream::new(f)?;
+    for raw in [app.stream.as_raw(), std::ptr::without_provenance_mut(CU_STREAM_LEGACY)] {
+        // SAFETY: `app`'s stream outlives this one, and the default stream is never destroyed.
         let stream = unsafe { f.runtime.stream_from_raw(raw) }?;
-        model.scramble()?;
-        let moves = [Move::write(1, 0, 3 * BLOCK), Move::read(4 * BLOCK, 4 * BLOCK, 4 * BLOCK)];
-        model.perform(Some(&stream), &moves)?;
+        model.randomize_memory()?;
+        let ops = [Op::write(1, 0, 3 * BLOCK), Op::read(4 * BLOCK, 4 * BLOCK, 4 * BLOCK)];
+        model.run_and_verify(Some(&stream), &ops)?;
         stream.synchronize()?;
     }
     Ok(())

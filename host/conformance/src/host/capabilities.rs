@@ -2,24 +2,24 @@
 
 use tutti::{Capability, Code, MemoryKind, Request};
 
+use crate::assert::{Result, Stop, refused};
 use crate::case::cases;
-use crate::fault::{Checked, Fault, refused};
 use crate::fixture::{BLOCK, Fixture};
 
 cases!(&[]; those_on_names_are_true, those_on_objects_are_true[CREATE]);
 
 #[track_caller]
-fn as_declared<T>(f: &Fixture, capability: Capability, result: tutti::Result<T>) -> Checked {
+fn as_declared<T>(f: &Fixture, capability: Capability, result: tutti::Result<T>) -> Result {
     match result {
         _ if !f.supports(capability) => {
             refused(&format!("the undeclared `{capability}`"), result, Code::Unsupported)
         }
         Ok(_) => Ok(()),
-        Err(error) => Err(Fault::failed(format!("`{capability}` is declared, but gave: {error}"))),
+        Err(error) => Err(Stop::failed(format!("`{capability}` is declared, but gave: {error}"))),
     }
 }
 
-fn those_on_names_are_true(f: &Fixture) -> Checked {
+fn those_on_names_are_true(f: &Fixture) -> Result {
     let (first, second) = (f.uri("first"), f.uri("second"));
     as_declared(f, Capability::CREATE, f.runtime.create(&first, 1))?;
     as_declared(f, Capability::LIST, f.runtime.list(&first))?;
@@ -33,7 +33,7 @@ fn those_on_names_are_true(f: &Fixture) -> Checked {
     as_declared(f, Capability::CREATE, f.runtime.remove(last))
 }
 
-fn those_on_objects_are_true(f: &Fixture) -> Checked {
+fn those_on_objects_are_true(f: &Fixture) -> Result {
     let target = f.create("object", BLOCK)?;
     let memory = f.runtime.allocate(BLOCK, MemoryKind::Host)?;
     let run = |request| f.runtime.run(&[request]).and_then(|outcome| outcome.status());

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tutti::{Capability, Code, MemoryKind::Host, Request, State};
 
+use crate::assert::{Result, Stop, ensure, equal, refused, same_bytes};
 use crate::case::cases;
-use crate::fault::{Checked, Fault, ensure, equal, refused, same_bytes};
 use crate::fixture::{BLOCK, FOREVER, Fixture, KIB, MIB};
-use crate::model::{Model, Move};
+use crate::model::{Model, Op};
 
 cases!(&[];
     a_stopped_runtime_refuses_work,
@@ -18,7 +18,7 @@ cases!(&[];
     flushed_objects_outlive_the_runtime[CREATE, READ, WRITE, DURABLE],
 );
 
-fn a_stopped_runtime_refuses_work(f: &Fixture) -> Checked {
+fn a_stopped_runtime_refuses_work(f: &Fixture) -> Result {
     equal("the state of a new runtime", f.runtime.state(), State::Running)?;
     f.runtime.shutdown(FOREVER)?;
     equal("the state after shutdown", f.runtime.state(), State::Stopped)?;
@@ -31,25 +31,25 @@ fn a_stopped_runtime_refuses_work(f: &Fixture) -> Checked {
     Ok(f.runtime.shutdown(Duration::ZERO)?)
 }
 
-fn shutdown_waits_for_batches(f: &Fixture) -> Checked {
+fn shutdown_waits_for_batches(f: &Fixture) -> Result {
     let model = Model::pair(f, Host, 2 * MIB)?;
     let read = |n: usize| {
-        f.runtime.submit(&model.requests(&[Move::read(n * 64 * KIB, n * 64 * KIB, 64 * KIB)]))
+        f.runtime.submit(&model.requests(&[Op::read(n * 64 * KIB, n * 64 * KIB, 64 * KIB)]))
     };
     let batches = (0..32).map(read).collect::<tutti::Result<Vec<_>>>()?;
     f.runtime.shutdown(FOREVER)?;
     for batch in batches {
         let outcome = batch.wait_timeout(Duration::from_secs(1));
-        outcome.map_err(|_| Fault::failed("a batch outlived the shutdown"))?.status()?;
+        outcome.map_err(|_| Stop::failed("a batch outlived the shutdown"))?.status()?;
     }
     refused("a target of a stopped runtime", model.targets[0].size(), Code::NotFound)?;
-    same_bytes("the memory", &model.memories[0].bytes()?, &model.objects[0])
+    same_bytes("the memory", &model.memories[0].bytes()?, &model.object_bytes[0])
 }
 
-fn shutdown_times_out_and_can_be_repeated(f: &Fixture) -> Checked {
+fn shutdown_times_out_and_can_be_repeated(f: &Fixture) -> Result {
     let mut queue = f.queue()?;
     let model = Model::pair(f, Host, BLOCK)?;
-    let read = model.request(&Move::read(0, 0, BLOCK));
+    let read = model.request(&Op::read(0, 0, BLOCK));
     queue.push(read, 0)?;
     refused("a shutdown during a read", f.runtime.shutdown(Duration::ZERO), Code::Timeout)?;
     equal("the state after the timeout", f.runtime.state(), State::Draining)?;
@@ -59,10 +59,10 @@ fn shutdown_times_out_and_can_be_repeated(f: &Fixture) -> Checked {
     equal("the results", done.into_iter().map(|end| end.result).collect(), vec![Ok(())])?;
     drop(queue);
     f.runtime.shutdown(FOREVER)?;
-    same_bytes("the memory", &model.memories[0].bytes()?, &model.objects[0])
+    same_bytes("the memory", &model.memories[0].bytes()?, &model.object_bytes[0])
 }
 
-fn handles_of_another_runtime_are_refused(f: &Fixture) -> Checked {
+fn handles_of_another_runtime_are_refused(f: &Fixture) -> Result {
     let old = Model::pair(f, Host, BLOCK)?;
     let next = f.restart()?;
     let (target, memory) = (next.create("new", BLOCK)?, next.runtime.allocate(BLOCK, Host)?);
@@ -72,15 +72,15 @@ fn handles_of_another_runtime_are_refused(f: &Fixture) -> Checked {
         let batch = next.runtime.submit(&[Request::write(target, 0, memory, ..)]);
         refused(what, batch, Code::InvalidArgument)?;
     }
-    next.expect(&target, &[0; BLOCK])
+    next.verify(&target, &[0; BLOCK])
 }
 
-fn runtimes_start_and_stop_repeatedly(f: &Fixture) -> Checked {
+fn runtimes_start_and_stop_repeatedly(f: &Fixture) -> Result {
     let mut stale = Vec::new();
     for round in 0..5 {
-        let (next, bytes) = (f.restart()?, f.noise(3 * BLOCK + round));
+        let (next, bytes) = (f.restart()?, f.random_bytes(3 * BLOCK + round));
         let target = next.object_with(&format!("round-{round}"), &bytes)?;
-        next.expect(&target, &bytes)?;
+        next.verify(&target, &bytes)?;
         next.runtime.shutdown(FOREVER)?;
         // A handle that outlives its runtime must not keep the backend from starting again.
         stale.push(target);
@@ -88,8 +88,8 @@ fn runtimes_start_and_stop_repeatedly(f: &Fixture) -> Checked {
     Ok(())
 }
 
-fn flushed_objects_outlive_the_runtime(f: &Fixture) -> Checked {
-    let mut bytes = f.noise(MIB + 5);
+fn flushed_objects_outlive_the_runtime(f: &Fixture) -> Result {
+    let mut bytes = f.random_bytes(MIB + 5);
     let target = f.object_with("kept", &bytes)?;
     if f.supports(Capability::DISCARD) {
         target.discard(100, 3 * BLOCK as u64)?;
@@ -105,8 +105,8 @@ fn flushed_objects_outlive_the_runtime(f: &Fixture) -> Checked {
     f.runtime.remove(&f.uri("removed"))?;
 
     let next = f.restart()?;
-    next.expect(&next.runtime.open(target.uri())?, &bytes)?;
-    next.expect(&next.runtime.open(target.long_uri())?, &bytes)?;
-    next.expect(&next.runtime.open(&f.uri("empty"))?, &[])?;
+    next.verify(&next.runtime.open(target.uri())?, &bytes)?;
+    next.verify(&next.runtime.open(target.long_uri())?, &bytes)?;
+    next.verify(&next.runtime.open(&f.uri("empty"))?, &[])?;
     refused("opening a removed object", next.runtime.open(&f.uri("removed")), Code::NotFound)
 }

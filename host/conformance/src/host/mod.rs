@@ -1,8 +1,8 @@
 //! The checks that need no GPU. Each module is a group, and each function a check.
 
 mod batches;
-mod blocks;
-mod bytes;
+pub(crate) mod blocks;
+pub(crate) mod bytes;
 mod capabilities;
 mod lifecycle;
 mod maintenance;
@@ -13,8 +13,6 @@ mod random;
 mod sizes;
 mod threads;
 mod waiting;
-
-pub(crate) use blocks::strided_and_paged;
 
 use crate::case::Case;
 

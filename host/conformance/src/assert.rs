@@ -5,17 +5,18 @@ use std::panic::Location;
 
 use tutti::{Code, Error};
 
-pub(crate) enum Fault {
+/// Why a check ended before it passed.
+pub(crate) enum Stop {
     Failed(String),
     Skipped(String),
-    /// The work that had to be pending no longer could be. It is a failure only if it recurs.
+    /// A stall kernel ended before the assertions that need it to be running. The suite retries.
     Late(String),
 }
 
-pub(crate) type Checked<T = ()> = Result<T, Fault>;
+pub(crate) type Result<T = (), E = Stop> = std::result::Result<T, E>;
 
-impl Fault {
-    /// A failure that names the line of the suite, where a plugin's author can see what was asked.
+impl Stop {
+    /// A failure that names the check's line, so that a plugin's author can see what was tested.
     #[track_caller]
     pub(crate) fn failed(reason: impl Display) -> Self {
         let at = Location::caller();
@@ -30,7 +31,7 @@ impl Fault {
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for Stop {
     #[track_caller]
     fn from(error: Error) -> Self {
         Self::failed(error)
@@ -40,34 +41,34 @@ impl From<Error> for Fault {
 macro_rules! ensure {
     ($condition:expr, $($reason:tt)+) => {
         if !$condition {
-            return Err($crate::fault::Fault::failed(format_args!($($reason)+)));
+            return Err($crate::assert::Stop::failed(format_args!($($reason)+)));
         }
     };
 }
 pub(crate) use ensure;
 
-pub(crate) fn skip<T>(reason: impl Into<String>) -> Checked<T> {
-    Err(Fault::Skipped(reason.into()))
+pub(crate) fn skip<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Stop::Skipped(reason.into()))
 }
 
-/// Requires that `action` ended with the error `code`.
+/// Requires that `action` failed with the error `code`.
 #[track_caller]
-pub(crate) fn refused<T>(action: &str, result: tutti::Result<T>, code: Code) -> Checked {
+pub(crate) fn refused<T>(action: &str, result: tutti::Result<T>, code: Code) -> Result {
     match result {
         Err(error) if error.code() == code => Ok(()),
-        Err(error) => Err(Fault::failed(format!("{action} must give {code}, and gave: {error}"))),
-        Ok(_) => Err(Fault::failed(format!("{action} must give {code}, and succeeded"))),
+        Err(error) => Err(Stop::failed(format!("{action} must give {code}, and gave: {error}"))),
+        Ok(_) => Err(Stop::failed(format!("{action} must give {code}, and succeeded"))),
     }
 }
 
 #[track_caller]
-pub(crate) fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Checked {
+pub(crate) fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Result {
     ensure!(found == expected, "{what}: expected {expected:?}, found {found:?}");
     Ok(())
 }
 
 #[track_caller]
-pub(crate) fn same_bytes(what: impl Display, found: &[u8], expected: &[u8]) -> Checked {
+pub(crate) fn same_bytes(what: impl Display, found: &[u8], expected: &[u8]) -> Result {
     let length = expected.len();
     ensure!(found.len() == length, "{what} has {} bytes, not {length}", found.len());
     if found == expected {
@@ -76,7 +77,7 @@ pub(crate) fn same_bytes(what: impl Display, found: &[u8], expected: &[u8]) -> C
     let differs = |&at: &usize| found[at] != expected[at];
     let first = (0..length).find(differs).unwrap_or_default();
     let last = (0..length).rfind(differs).unwrap_or_default();
-    Err(Fault::failed(format!(
+    Err(Stop::failed(format!(
         "{what} has wrong bytes between {first} and {last} of {length}: the first is {:#04x}, not \
          {:#04x}",
         found[first], expected[first]
