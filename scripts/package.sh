@@ -15,7 +15,8 @@ install -Ds -t "$root/bin" "$built/tutti"
 install -Ds -t "$root/lib/tutti/plugins" "$built"/deps/libtutti_plugin_{erasure,local_nvme,memfs,striped_nvme}.so
 install -D -m 644 -t "$root/lib/systemd/system" daemon/tutti-daemon.service
 "$built/tutti" generate "$root/share"
-for file in LICENSE README.md docs/* config/*.yaml config/{daemon,nvme}/*.yaml; do
+shopt -s globstar
+for file in LICENSE README.md CHANGELOG.md docs/**/*.* config/*.yaml config/{daemon,nvme}/*.yaml; do
     install -D -m 644 "$file" "$root/share/doc/tutti/$file"
 done
 

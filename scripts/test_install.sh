@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 url=file://$PWD
+manual=$PWD/docs
 tarball=$(scripts/package.sh)
 export CARGO_TARGET_DIR=$PWD/target
 work=$(mktemp -d)
@@ -16,6 +17,7 @@ mkdir prefix
 tar -C prefix --strip-components=1 -xf "$tarball"
 main_job prefix/bin/tutti
 [ "$(prefix/bin/tutti plugins --json | grep -c '"origin": ".*/lib/tutti/plugins/')" = 4 ]
+diff -r "$manual" prefix/share/doc/tutti/docs
 cp prefix/share/doc/tutti/config/erasure.yaml .
 prefix/bin/tutti put -c erasure.yaml "$tarball" ec://tarball
 prefix/bin/tutti get -c erasure.yaml ec://tarball - | cmp - "$tarball"

@@ -114,8 +114,7 @@ def documented(tmp_path):
     """The arguments of the manual's command for a server, with its store moved into `tmp_path`."""
 
     def documented(program, number=0, capacity="32MiB"):
-        pages = [Path(__file__).parents[2] / f"docs/{name}.md" for name in ("vllm", "serving")]
-        text = "".join(page.read_text() for page in pages)
+        text = (Path(__file__).parents[2] / f"docs/serve/{program}.md").read_text()
         command = re.findall(rf"mkdir /mnt/nvme0/kv\n({program} .*?)```", text, re.DOTALL)[number]
         (tmp_path / "kv").mkdir(exist_ok=True)
         command = command.replace("/mnt/nvme0/kv", str(tmp_path / "kv"))

@@ -7,6 +7,7 @@ use crate::sandbox::{Sandbox, TUTTI, exited};
 
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+/// The page's code blocks in one language.
 fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(Path::new(REPOSITORY).join(page)).unwrap();
     let fenced = text.split("```").skip(1).step_by(2);
@@ -15,14 +16,14 @@ fn blocks(page: &str, language: &str) -> Vec<String> {
         .collect()
 }
 
-/// Runs the page's blocks that have `mark`, less the lines that build. Benchmarks and
+/// Runs the page's shell blocks that contain `text`, without their `cargo` lines. Benchmarks and
 /// the conformance suite have tests of their own, so their arguments are only parsed.
-fn run(page: &str, mark: &str) {
+fn run(page: &str, text: &str) {
     let sandbox = Sandbox::new();
-    let blocks = blocks(page, "sh").into_iter().filter(|block| block.contains(mark));
+    let blocks = blocks(page, "sh").into_iter().filter(|block| block.contains(text));
     let script = blocks.collect::<String>();
     let lines: Vec<_> = script.lines().filter(|line| !line.starts_with("cargo")).collect();
-    assert!(!lines.is_empty(), "{page} has no `{mark}`");
+    assert!(!lines.is_empty(), "{page} has no `{text}`");
     let prelude = r#"
         tutti() { case $1 in bench|conformance) "$TUTTI" "$@" --help;; *) "$TUTTI" "$@";; esac; }
         mkdir config; cp "$1"/config/*.yaml config; cp local.yaml tutti.yaml
@@ -38,25 +39,28 @@ fn run(page: &str, mark: &str) {
 
 #[test]
 fn the_commands_run() {
-    for page in ["README.md", "docs/command-line.md", "docs/erasure.md", "docs/striped-nvme.md"] {
-        run(page, "tutti put");
-    }
-    run("docs/command-line.md", "tutti bench io");
-    run("docs/nvme.md", "tutti bench io");
-    run("docs/conformance.md", "tutti conformance");
-    run("docs/erasure-codec.md", "tutti ec");
+    run("README.md", "tutti put");
+    run("docs/operate/drives.md", "tutti put");
+    run("docs/operate/erasure-coding.md", "tutti ");
+    run("docs/operate/benchmark.md", "tutti bench");
+    run("docs/operate/bypass-the-filesystem.md", "tutti bench");
+    run("docs/plugins/testing-a-backend.md", "tutti conformance");
+    run("docs/program/erasure-codec.md", "tutti ec");
 }
 
 #[test]
 fn the_configs_are_valid() {
     let sandbox = Sandbox::new();
-    let [whole, placement] = &blocks("docs/configuration.md", "yaml")[..] else { panic!() };
-    let mut configs = vec![whole.clone() + placement];
-    configs.push(whole.clone() + &blocks("docs/preparing-a-machine.md", "yaml")[0]);
-    let datapaths = &blocks("docs/nvme.md", "yaml")[0];
-    configs.push(whole.replace("  datapaths:\n    - {id: io, type: local-nvme}\n", datapaths));
+    let first_yaml = |page: &str| blocks(page, "yaml").remove(0);
+    let whole = first_yaml("docs/operate/drives.md");
+    let passthrough = first_yaml("docs/operate/bypass-the-filesystem.md");
+    let configs = [
+        whole.clone() + &first_yaml("docs/reference/configuration.md"),
+        whole.clone() + &first_yaml("docs/operate/prepare-a-machine.md"),
+        whole.replace("  datapaths:\n    - {id: io, type: local-nvme}\n", &passthrough),
+    ];
     for config in configs {
-        assert_ne!(&config, whole);
+        assert_ne!(config, whole);
         sandbox.write("example.yaml", config);
         sandbox.succeeds("check example.yaml");
     }

@@ -1,4 +1,4 @@
-//! `mirror://name` is a plain file in each of several directories. The first serves the reads.
+//! `mirror://name` is a plain file in each of several directories. Reads use the first one.
 #![forbid(unsafe_code)]
 
 use std::fs::{self, File};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tutti_sdk::config::{Check, Empty};
 use tutti_sdk::*;
 
-/// The resource, which is also its own config, its own view and the resolver.
+/// The directories. This one type serves as the resource, its config, its view and the resolver.
 #[derive(Serialize, Deserialize)]
 struct Dirs {
     dirs: Vec<PathBuf>,
@@ -43,7 +43,8 @@ impl ParcelType for Dirs {
 }
 
 impl Dirs {
-    /// Ends with the first directory, so that readers see a change only once every copy has it.
+    /// Calls `act` on each directory, last to first. Reads use the first directory, so they see a
+    /// change only once every copy has it.
     fn each<T>(&self, mut act: impl FnMut(&PathBuf) -> io::Result<T>) -> Result<Vec<T>> {
         let act = |dir: &PathBuf| act(dir).map_err(|error| Error::io(dir.display(), &error));
         self.dirs.iter().rev().map(act).collect()
@@ -125,7 +126,7 @@ impl Resolver for Dirs {
     }
 }
 
-/// An open object, in the order of `Dirs::each`: the last file is in the first directory.
+/// An open object's files, in the order of `Dirs::each`. The last one is in the first directory.
 struct Copies(Vec<File>);
 
 impl ParcelType for Copies {
@@ -151,7 +152,7 @@ impl Target for Copies {
     }
 }
 
-/// The datapath, which is also the contract.
+/// This type serves as both the datapath and the contract.
 struct Mirror;
 
 impl DataPathFactory for Mirror {

@@ -65,8 +65,8 @@ fn each_directory_gets_a_plain_copy() {
 }
 
 #[test]
-fn the_guide_spells_out_the_whole_example() {
-    let guide = fs::read_to_string(repository().join("docs/writing-a-plugin.md")).unwrap();
+fn the_guide_contains_the_whole_example() {
+    let guide = fs::read_to_string(repository().join("docs/plugins/writing-a-plugin.md")).unwrap();
     let blocks = |language: &str| -> Vec<_> {
         let fenced = guide.split("```").skip(1).step_by(2);
         fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
