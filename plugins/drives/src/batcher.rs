@@ -1,43 +1,48 @@
-//! Blocking batches of aligned transfers, for backends that compute what they store.
+//! Blocking batches of aligned transfers, for backends that compute what they store, such as
+//! parity.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use crate::engine::{Address, DEPTH, Engine, Segment, Transfer};
-use crate::monitor::{Counter, Monitor, Tally};
-use crate::{File, Pages};
+use crate::config::QUEUE_DEPTH;
+use crate::engine::{Address, Engine, Segment, Transfer};
+use crate::file::File;
+use crate::pages::Pages;
+use crate::stats::{Counter, LocalCounts, Stats};
 
 /// One transfer of a batch. Its offset, address and length are multiples of 4096.
 pub struct Block<'a> {
-    /// The drive that it is counted for.
+    /// The drive whose statistics count the transfer.
     pub drive: usize,
-    /// The file.
+    /// The file to read or write.
     pub file: &'a Arc<File>,
-    /// Where it starts in the file.
+    /// Where the transfer starts in the file.
     pub offset: u64,
-    /// Its bytes in the batch's memory.
+    /// The range of the batch's memory to read into or write from.
     pub bytes: Range<usize>,
 }
 
-/// Runs the transfers of one batch at a time, all at once.
+/// Runs one batch at a time, with the batch's transfers in flight together.
 pub struct Batcher {
-    /// `None` once it has failed.
+    /// `None` once the engine has failed.
     engine: Option<Box<dyn Engine>>,
-    monitor: Arc<Monitor>,
+    stats: Arc<Stats>,
 }
 
 impl Batcher {
-    pub(crate) fn new(engine: Box<dyn Engine>, monitor: Arc<Monitor>) -> Self {
-        Self { engine: Some(engine), monitor }
+    pub(crate) fn new(engine: Box<dyn Engine>, stats: Arc<Stats>) -> Self {
+        Self { engine: Some(engine), stats }
     }
 
-    /// Moves each block whole or fails it, and returns when all have ended.
+    /// Transfers every block in full, and returns a result for each when all have ended.
     ///
-    /// An outer error is no fault of any drive. It may leave `memory` empty.
+    /// The outer error means that the engine failed, not a drive. The kernel may then still be
+    /// using `memory`, so its pages are leaked and it is left empty.
     pub fn run(
         &mut self,
         direction: Direction,
@@ -45,7 +50,7 @@ impl Batcher {
         blocks: &[Block<'_>],
     ) -> Result<Vec<Result<()>>> {
         let mut results = Vec::with_capacity(blocks.len());
-        for round in blocks.chunks(DEPTH) {
+        for round in blocks.chunks(QUEUE_DEPTH) {
             results.extend(self.round(direction, memory, round)?);
         }
         Ok(results)
@@ -69,38 +74,37 @@ impl Batcher {
         let handles: Vec<_> = blocks.iter().map(|block| block.file.handle()).collect();
         let mut results: Vec<_> = handles.iter().map(|handle| handle.clone().map(drop)).collect();
         let mut unfinished: Vec<_> = (0..blocks.len()).collect();
-        let (mut ended, mut tally) = (Vec::new(), Tally::default());
+        let (mut completions, mut counts) = (Vec::new(), LocalCounts::default());
         while !unfinished.is_empty() {
             let mut running = 0;
             for tag in unfinished.drain(..) {
                 let Ok(handle) = &handles[tag] else { continue };
                 let offset =
                     blocks[tag].offset + (blocks[tag].bytes.len() - left[tag].length) as u64;
-                let segments = &left[tag..=tag];
-                let address = Address::Offset(offset);
                 let transfer = Transfer {
                     direction,
-                    handle,
-                    through: None,
-                    address,
-                    segments,
+                    fd: handle.as_fd(),
+                    fixed_file: Some(&handle.fixed_file),
+                    address: Address::Offset(offset),
+                    segments: &left[tag..=tag],
                     region: None,
                     is_in_memory: false,
                 };
-                // SAFETY: the range is inside `memory`. That, the handles and the segments are left
-                // alone until every command is reported, or are leaked. A round has at most `DEPTH`.
-                unsafe { engine.start(tag, transfer, &mut tally) };
+                // SAFETY: the range is inside `memory`. That, the handles and the segments are not
+                // touched until every command is reported, or else are leaked. A round has at most
+                // `QUEUE_DEPTH` blocks.
+                unsafe { engine.start(tag, transfer, &mut counts) };
                 running += 1;
             }
-            tally.add(Counter::Commands, running);
-            while ended.len() < running {
-                if let Err(error) = engine.wait(None, &mut ended) {
+            counts.add(Counter::Commands, running);
+            while completions.len() < running {
+                if let Err(error) = engine.wait(None, &mut completions) {
                     std::mem::forget((std::mem::take(memory), handles, left, self.engine.take()));
                     return Err(Error::io("cannot reach the kernel's I/O queue", &error));
                 }
             }
-            for (tag, moved) in ended.drain(..) {
-                tally.add_traffic(blocks[tag].drive, *moved.as_ref().unwrap_or(&0));
+            for (tag, moved) in completions.drain(..) {
+                counts.add_traffic(blocks[tag].drive, *moved.as_ref().unwrap_or(&0));
                 match advance(&mut left[tag], moved) {
                     Ok(()) => unfinished.extend((left[tag].length > 0).then_some(tag)),
                     Err(error) => {
@@ -110,7 +114,7 @@ impl Batcher {
                 }
             }
         }
-        self.monitor.publish(&mut tally);
+        self.stats.publish(&mut counts);
         Ok(results)
     }
 }

@@ -1,4 +1,4 @@
-//! The `config` of every NVMe datapath.
+//! The `config` of every NVMe datapath, and the limits that no config changes.
 
 use std::num::NonZero;
 
@@ -6,11 +6,20 @@ use serde::{Deserialize, Serialize, Serializer};
 use tutti_sdk::config::{ByteSize, Check};
 use tutti_sdk::{Code, Limits, Result};
 
-use crate::DataPathView;
+use crate::view::DataPathView;
+
+/// The most commands that one queue runs at once.
+pub(crate) const QUEUE_DEPTH: usize = 512;
+/// Larger commands are no faster, and hold up the ones behind them.
+pub(crate) const COMMAND_BYTES_MAX: usize = 2 << 20;
+/// The largest block that a file may require and still be used with direct I/O.
+pub(crate) const BLOCK_BYTES_MAX: u32 = 64 << 10;
+/// Ends an error message about something that only the chosen engine needs.
+pub(crate) const OR_AUTO: &str = "or set `io_engine` to `auto`";
 
 const THREADS_PER_BLOCK_DEFAULT: u32 = 16;
 const THREADS_PER_BLOCK_MAX: u32 = 1024;
-/// A queue may get a thread, so a larger grant than this is not used in full.
+/// Each queue may get its own thread, so a grant of more queues than this is not used in full.
 const QUEUES_MAX: u32 = 1024;
 
 /// The settings of an NVMe datapath. The fields are in the order of the effective spec.
@@ -44,7 +53,7 @@ fn threads_or_default<S: Serializer>(threads: &Option<u32>, to: S) -> Result<S::
 }
 
 impl DataPathConfig {
-    /// The body of [`DataPathFactory::check`](tutti_sdk::DataPathFactory::check).
+    /// Validates the settings, for [`DataPathFactory::check`](tutti_sdk::DataPathFactory::check).
     pub fn check(&self, check: &mut Check) -> Result<()> {
         if let Some(threads) = self.threads_per_block
             && !(1..=THREADS_PER_BLOCK_MAX).contains(&threads)
@@ -64,12 +73,12 @@ impl DataPathConfig {
         Ok(())
     }
 
-    /// Whether the drives are to move bytes to and from device memory themselves.
+    /// Whether cuFile moves bytes between the drives and device memory.
     pub fn uses_cufile(&self) -> bool {
         self.io_engine == EngineChoice::Cufile
     }
 
-    /// Whether commands are to go to the drives past their filesystems.
+    /// Whether I/O goes to the drives as NVMe commands, bypassing their filesystems.
     pub fn uses_passthrough(&self) -> bool {
         self.io_engine == EngineChoice::Passthrough
     }
@@ -89,7 +98,7 @@ impl DataPathConfig {
             }
             Some(threads) => threads,
             None => {
-                // A queue never waits for one command, so more threads than cores gain nothing.
+                // Queues are asynchronous, so more threads than cores gain nothing.
                 let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
                 THREADS_PER_BLOCK_DEFAULT.min(granted).min(cores as u32)
             }

@@ -1,19 +1,32 @@
-//! A whole datapath, for any layout.
+//! The datapath that the file backends share. Its queues, in `queue/mod.rs`, do the I/O.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
+use rustix_futex_sync::RwLock;
 use tutti_sdk::config::Check;
 use tutti_sdk::{
     BackendContext, Capability, DataPath, DataPathFactory, DeviceBatch, Diagnostics, Enqueued,
     Limits, Parcel, ParcelType, Queue, Result,
 };
 
-use crate::{DataPathConfig, Io, Layout, cufile};
+use crate::batcher::Batcher;
+use crate::config::{DataPathConfig, EngineChoice};
+use crate::cufile;
+use crate::descriptor_cache::DescriptorCache;
+use crate::engine::factory::EngineFactory;
+use crate::file::File;
+use crate::layout::{FILE_CAPABILITIES, Layout};
+use crate::parallel::for_each_drive;
+use crate::passthrough::volume::Volumes;
+use crate::queue::FileQueue;
+use crate::stats::{Fallback, Stats};
+use crate::view::DataPathView;
 
-/// The datapath of type [`Layout::DATAPATH`], whose resolver sends each `L` in a private parcel.
+/// The datapath of type [`Layout::DATAPATH`]. Its resolver passes each `L` in a private parcel.
 pub struct FileDataPath<L> {
     io: Io,
-    cufile: Option<&'static cufile::Library>,
+    uses_cufile: bool,
     capabilities: Vec<Capability>,
     layout: PhantomData<fn() -> L>,
 }
@@ -27,10 +40,12 @@ impl<L: Layout + ParcelType> DataPathFactory for FileDataPath<L> {
     }
 
     fn build(config: DataPathConfig, view: Parcel, _: &BackendContext) -> Result<Self> {
-        let cufile = config.uses_cufile().then(cufile::Library::get).transpose()?;
-        let mut capabilities = L::CAPABILITIES.to_vec();
-        capabilities.extend(cufile.map(|_| Capability::DEVICE_MEMORY));
-        Ok(Self { io: Io::new(&config, &view)?, cufile, capabilities, layout: PhantomData })
+        let (uses_cufile, mut capabilities) = (config.uses_cufile(), L::CAPABILITIES.to_vec());
+        if uses_cufile {
+            cufile::probe_cufile()?;
+            capabilities.push(Capability::DEVICE_MEMORY);
+        }
+        Ok(Self { io: Io::new(&config, &view)?, uses_cufile, capabilities, layout: PhantomData })
     }
 }
 
@@ -54,7 +69,7 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
     }
 
     fn enqueue(&self, batch: DeviceBatch<'_, L>) -> Result<Box<dyn Enqueued>> {
-        Ok(cufile::enqueue(cufile::Library::get()?, &batch))
+        cufile::enqueue(&batch)
     }
 
     fn forget_region(&self, id: u64) {
@@ -63,9 +78,121 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
 
     fn diagnostics(&self) -> Diagnostics {
         let mut diagnostics = self.io.diagnostics();
-        if self.cufile.is_some() {
+        if self.uses_cufile {
             diagnostics.engine.insert_str(0, "cufile and ");
         }
+        diagnostics
+    }
+}
+
+/// Makes a datapath's queues and keeps their statistics. A method with the name of a [`DataPath`]
+/// hook implements that hook.
+pub struct Io {
+    limits: Limits,
+    descriptors_max: u32,
+    engines: EngineFactory,
+    stats: Arc<Stats>,
+    /// The descriptor cache of each resolver that has sent an object to this datapath.
+    caches: RwLock<Vec<Arc<DescriptorCache>>>,
+    /// `Some` under passthrough.
+    volumes: Option<Volumes>,
+}
+
+impl Io {
+    /// What an object in files can do.
+    pub const CAPABILITIES: &[Capability] = FILE_CAPABILITIES;
+
+    /// Chooses the engine. `view` holds a [`DataPathView`].
+    pub fn new(config: &DataPathConfig, view: &Parcel) -> Result<Self> {
+        let view: DataPathView = view.decode()?;
+        let stats = Arc::new(Stats::new(&view));
+        Ok(Self {
+            limits: config.limits(&view)?,
+            descriptors_max: config.handle_cache_capacity,
+            engines: EngineFactory::new(config.io_engine, &stats)?,
+            stats,
+            caches: RwLock::default(),
+            volumes: config.uses_passthrough().then(Volumes::default),
+        })
+    }
+
+    /// Uses the thread engine. This is for a resolver's own I/O, which is granted no rings.
+    pub fn on_threads() -> Result<Self> {
+        let stats = Arc::default();
+        let engines = EngineFactory::new(EngineChoice::Threads, &stats)?;
+        let (limits, descriptors_max, caches) = Default::default();
+        Ok(Self { limits, descriptors_max, engines, stats, caches, volumes: None })
+    }
+
+    /// How the host should spread work.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Takes over an object that a resolver has opened.
+    pub fn open<L: Layout>(&self, object: L) -> Result<L> {
+        match (&self.volumes, object.files()) {
+            (None, _) => {}
+            (Some(volumes), [file]) => file.enable_passthrough(volumes)?,
+            // Passthrough first fills a new file with zeros, so work on all drives at once.
+            (Some(volumes), files) => {
+                for_each_drive(files.len(), |drive| files[drive].enable_passthrough(volumes))?
+            }
+        }
+        object.files().iter().for_each(|file| self.watch(file));
+        Ok(object)
+    }
+
+    /// Applies the config to a file that a resolver has opened, and counts it in the statistics.
+    pub fn watch(&self, file: &File) {
+        self.adopt(&file.cache);
+        if !file.is_direct() {
+            self.stats.fall_back(Fallback::Direct, || {
+                format!(
+                    "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; use \
+                     ext4 or XFS on a local drive",
+                    file.place()
+                )
+            });
+        }
+    }
+
+    fn adopt(&self, cache: &Arc<DescriptorCache>) {
+        let is_among =
+            |known: &[Arc<DescriptorCache>]| known.iter().any(|known| Arc::ptr_eq(known, cache));
+        if is_among(&self.caches.read()) {
+            return;
+        }
+        if self.descriptors_max != 0 {
+            cache.set_capacity(self.descriptors_max as usize);
+        }
+        let mut caches = self.caches.write();
+        if !is_among(&caches) {
+            caches.push(cache.clone());
+        }
+    }
+
+    /// Makes a queue.
+    pub fn queue<L: Layout>(&self) -> Result<Box<dyn Queue<L>>> {
+        Ok(Box::new(FileQueue::new(self.engines.make()?, self.stats.clone())?))
+    }
+
+    /// Makes a queue for blocking batches.
+    pub fn batcher(&self) -> Result<Batcher> {
+        Ok(Batcher::new(self.engines.make()?, self.stats.clone()))
+    }
+
+    /// Unpins a region's pages in every queue.
+    pub fn forget_region(&self, id: u64) {
+        self.engines.forget_region(id);
+    }
+
+    /// The engine, the fallbacks and the counters.
+    pub fn diagnostics(&self) -> Diagnostics {
+        let mut diagnostics = Diagnostics::default();
+        self.stats.report(&mut diagnostics);
+        self.engines.report(&mut diagnostics);
+        DescriptorCache::report(&self.caches.read(), &mut diagnostics);
         diagnostics
     }
 }

@@ -1,17 +1,28 @@
 //! How an object's bytes are spread over files.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tutti_sdk::{Capability, Direction, Result, Target};
 
-use crate::{File, Io};
+use crate::file::File;
 
-/// A run of an object's bytes that is contiguous in one file.
+/// What an object in files can do.
+pub(crate) const FILE_CAPABILITIES: &[Capability] = &[
+    Capability::READ,
+    Capability::WRITE,
+    Capability::RESIZE,
+    Capability::DISCARD,
+    Capability::DURABLE,
+    Capability::WRITE_THROUGH,
+];
+
+/// A range of an object's bytes that is contiguous in one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
     /// The index into [`Layout::files`].
     pub drive: usize,
-    /// Where the run starts in that file.
+    /// Where the range starts in that file.
     pub offset: u64,
     /// The length in bytes, which is not 0. It may pass the object's end.
     pub length: u64,
@@ -22,24 +33,42 @@ pub struct Extent {
 pub trait Layout: Target {
     /// The `type` of the [`FileDataPath`](crate::FileDataPath) that serves it.
     const DATAPATH: &'static str;
-    /// What its datapath declares.
-    const CAPABILITIES: &'static [Capability] = Io::CAPABILITIES;
+    /// The capabilities that its datapath declares.
+    const CAPABILITIES: &'static [Capability] = FILE_CAPABILITIES;
     /// Whether [`revalidate`](Self::revalidate) does anything.
     const CAN_GO_STALE: bool = false;
 
     /// The object's files, one per drive, in the order of the drives.
     fn files(&self) -> &[Arc<File>];
 
-    /// The run that starts at the object's byte `offset`.
+    /// The extent that starts at the object's byte `offset`.
     fn locate(&self, offset: u64) -> Extent;
 
     /// The size as this runtime last saw or set it.
     fn known_size(&self) -> u64;
 
-    /// Looks for changes from outside that a request's own file would not show. It updates the known
+    /// Checks for outside changes that a request's own file would not show. It updates the known
     /// size, and fails if a write would be lost. Unlike the other hooks it may make system calls: a
-    /// queue asks when it has been idle, and seldom otherwise.
+    /// queue calls it after being idle, and otherwise about every 10 ms.
     fn revalidate(&self, _: Direction) -> Result<()> {
         Ok(())
+    }
+}
+
+/// The size that an open has just seen. The host asks for it at once, so keeping it for that one
+/// answer saves every open a system call.
+pub struct OpeningSize(AtomicU64);
+
+impl OpeningSize {
+    const TAKEN: u64 = u64::MAX;
+
+    /// Keeps `size` for one [`take`](Self::take).
+    pub fn new(size: u64) -> Self {
+        Self(AtomicU64::new(size))
+    }
+
+    /// The size on the first call, and `None` after that.
+    pub fn take(&self) -> Option<u64> {
+        Some(self.0.swap(Self::TAKEN, Relaxed)).filter(|&size| size != Self::TAKEN)
     }
 }

@@ -6,23 +6,27 @@
 //! | Target | A [`Layout`] over [`File`]s |
 //! | DataPath | A [`FileDataPath`] of its layout, or an [`Io`] made from a [`DataPathConfig`] |
 //!
+//! To follow a read or a write, start at `queue/mod.rs`. The layers, from the top, are `datapath`,
+//! `queue`, `file`, `passthrough`, `engine` and `sys`, and none uses a layer above it.
+//!
 //! Its Rust API is internal to Tutti, and may change in any release.
 
 mod batcher;
 mod config;
 mod cufile;
 mod datapath;
+mod descriptor_cache;
 mod directory;
+mod drive_path;
 mod engine;
 mod file;
-mod io;
 mod layout;
-mod lock_table;
-mod monitor;
+mod lock;
 mod pages;
 mod parallel;
 mod passthrough;
 mod queue;
+mod stats;
 pub mod stripe;
 mod sys;
 mod view;
@@ -30,15 +34,15 @@ mod view;
 pub use batcher::{Batcher, Block};
 pub use config::DataPathConfig;
 pub use cufile::probe_cufile;
-pub use datapath::FileDataPath;
-pub use directory::{Directory, DrivePath, NameLock, create_directories};
-pub use file::{Caching, Device, EdgeLock, File, Files, OpeningSize};
-pub use io::Io;
-pub use layout::{Extent, Layout};
-pub use lock_table::{LockMode, LockTable};
+pub use datapath::{FileDataPath, Io};
+pub use directory::Directory;
+pub use drive_path::{DrivePath, root::create_directories};
+pub use file::{File, device::Device, handle::EdgeLock, open::Caching, table::Files};
+pub use layout::{Extent, Layout, OpeningSize};
+pub use lock::{LockMode, LockTable, NameLock};
 pub use pages::Pages;
 pub use parallel::{for_each_drive, on_drive};
-pub use passthrough::probe_passthrough;
+pub use passthrough::volume::probe_passthrough;
 pub use view::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
 
 /// The most drives that one resource may have.

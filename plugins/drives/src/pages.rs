@@ -5,14 +5,14 @@ use std::ops::{Deref, DerefMut};
 use memmap2::{Advice, MmapMut};
 use tutti_sdk::{Error, Result};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Page-aligned scratch memory. It starts empty.
 #[derive(Default)]
 pub struct Pages(Option<MmapMut>);
 
 impl Pages {
-    /// Makes it at least `bytes` long. If that takes more memory, the contents are lost.
+    /// Grows the buffer to at least `bytes`. Growing loses the contents.
     pub fn fit(&mut self, bytes: usize) -> Result<()> {
         if bytes <= self.len() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Work that waits for each drive, such as a sync.
+//! Runs blocking work, such as a sync, on all drives at once.
 
 use tutti_os::parallel;
 use tutti_sdk::{Error, Result};

@@ -18,7 +18,7 @@ pub enum SliceKind {
     Block,
 }
 
-/// A resolver's view of the grant: where names live.
+/// A resolver's view of the grant: the directory or device of each drive.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResolverView {
     /// One per drive, in shard order.
@@ -29,15 +29,16 @@ pub struct ResolverView {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ResolverSlice {
-    /// How it was granted.
+    /// How the drive was granted.
     pub kind: SliceKind,
-    /// The drive is absent, which only a contract that tolerates it ever sees.
+    /// The drive is absent. Only a contract that tolerates missing drives sees this.
     pub missing: bool,
     /// The directory that long names may reach.
     pub backing_mount_path: PathBuf,
     /// The directory where short names start.
     pub view_path: PathBuf,
-    /// For a block device, whose paths are both its own: the operator's claims on what it may hold.
+    /// For a block device, where both paths name the device: the `provider.claim` tokens, with
+    /// which the operator lets Tutti erase what a drive holds.
     #[serde(default)]
     pub claims: Vec<String>,
     /// Nothing on it may be opened for writing, made, renamed or removed.
@@ -54,7 +55,7 @@ impl ResolverSlice {
     }
 }
 
-/// A datapath's view of the grant: how hard each drive may be driven.
+/// A datapath's view of the grant: how many queues each drive allows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataPathView {
     /// One per drive, in shard order.
@@ -65,9 +66,9 @@ pub struct DataPathView {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DataPathSlice {
-    /// How it was granted.
+    /// How the drive was granted.
     pub kind: SliceKind,
-    /// The drive is absent, which only a contract that tolerates it ever sees.
+    /// The drive is absent. Only a contract that tolerates missing drives sees this.
     pub missing: bool,
     /// The most queues that may use it at once.
     pub granted_queues: u32,
@@ -93,7 +94,7 @@ impl ParcelType for DataPathView {
     const VERSION: u32 = 1;
 }
 
-/// Plugins of other versions and other authors read these.
+/// The views are a format: plugins of other versions and other authors read them.
 #[test]
 fn the_views_keep_their_fields() {
     use serde_json::{json, to_value};

@@ -8,12 +8,13 @@
 use std::io;
 use std::time::Duration;
 
+use tutti_os::fork::{ForkWatch, without_forks};
 use tutti_sdk::Direction;
 
-use super::threads::Call;
-use super::{Address, Completion, DEPTH, Engine, Transfer};
-use crate::monitor::Tally;
-use crate::sys::{ForkWatch, without_forks};
+use super::threads::BlockingCall;
+use super::{Address, Completion, Engine, Transfer};
+use crate::config::QUEUE_DEPTH;
+use crate::stats::LocalCounts;
 
 /// Whether the kernel whose `uname -r` is `release` can lose a read to a fork.
 pub(super) fn is_needed(release: &str) -> bool {
@@ -23,36 +24,36 @@ pub(super) fn is_needed(release: &str) -> bool {
 
 pub(super) struct Rereading {
     engine: Box<dyn Engine>,
-    /// The reads in flight, by tag. An NVMe command has no blocking form.
-    reads: Vec<Option<(ForkWatch, Option<Call>)>>,
+    /// The reads in flight, by tag. The call is `None` for an NVMe command, which has none.
+    reads: Vec<Option<(ForkWatch, Option<BlockingCall>)>>,
 }
 
 impl Rereading {
     pub(super) fn new(engine: Box<dyn Engine>) -> Self {
-        Self { engine, reads: (0..DEPTH).map(|_| None).collect() }
+        Self { engine, reads: (0..QUEUE_DEPTH).map(|_| None).collect() }
     }
 }
 
 impl Engine for Rereading {
-    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, tally: &mut Tally) {
+    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, counts: &mut LocalCounts) {
         if transfer.direction == Direction::Read {
             let is_of_file = matches!(transfer.address, Address::Offset(_));
-            let call = is_of_file.then(|| Call::new(tag, &transfer));
+            let call = is_of_file.then(|| BlockingCall::new(tag, &transfer));
             self.reads[tag] = Some((ForkWatch::start(), call));
         }
         // SAFETY: the caller makes the same promise.
-        unsafe { self.engine.start(tag, transfer, tally) }
+        unsafe { self.engine.start(tag, transfer, counts) }
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {
-        let before = ended.len();
-        self.engine.wait(timeout, ended)?;
-        for (tag, result) in &mut ended[before..] {
+    fn wait(&mut self, timeout: Option<Duration>, done: &mut Vec<Completion>) -> io::Result<()> {
+        let before = done.len();
+        self.engine.wait(timeout, done)?;
+        for (tag, result) in &mut done[before..] {
             if let Some((watch, call)) = self.reads[*tag].take()
                 && watch.has_seen_a_fork()
             {
-                // Holding forks off ensures progress, however often the program forks. The queue
-                // starts an interrupted NVMe command again, once the fork has ended.
+                // Blocking forks during the repeat ensures progress, however often the program
+                // forks. An NVMe command is reported as interrupted, so that the queue restarts it.
                 *result = without_forks(|| match call {
                     Some(call) => call.run().1,
                     None => Err(io::ErrorKind::Interrupted.into()),
@@ -66,23 +67,21 @@ impl Engine for Rereading {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::os::fd::OwnedFd;
-    use std::sync::Weak;
+    use std::os::fd::AsFd;
 
     use super::*;
     use crate::engine::Segment;
-    use crate::file::{Files, Handle};
 
-    /// Reports each read as whole and brings nothing, as if it had ended in a child's page.
+    /// Reports success but reads nothing, as if the bytes had gone to a child's page.
     struct Losing(Vec<Completion>);
 
     impl Engine for Losing {
-        unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut Tally) {
+        unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut LocalCounts) {
             self.0.push((tag, Ok(transfer.segments[0].length)));
         }
 
-        fn wait(&mut self, _: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {
-            ended.append(&mut self.0);
+        fn wait(&mut self, _: Option<Duration>, done: &mut Vec<Completion>) -> io::Result<()> {
+            done.append(&mut self.0);
             Ok(())
         }
     }
@@ -101,25 +100,24 @@ mod tests {
     fn only_a_read_that_a_fork_overlaps_is_made_again() {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(b"stored").unwrap();
-        let handle = Handle::new(OwnedFd::from(file).into(), &Files::new(), Weak::new());
         let mut engine = Rereading::new(Box::new(Losing(Vec::new())));
         for (forks, expected) in [(true, b"stored"), (false, b"------")] {
-            let (mut bytes, mut ended) = (*b"------", Vec::new());
+            let (mut bytes, mut done) = (*b"------", Vec::new());
             let segments = [Segment { address: bytes.as_mut_ptr() as usize, length: bytes.len() }];
             let transfer = Transfer {
                 direction: Direction::Read,
-                handle: &handle,
-                through: None,
+                fd: file.as_fd(),
+                fixed_file: None,
                 address: Address::Offset(0),
                 segments: &segments,
                 region: None,
                 is_in_memory: false,
             };
-            // SAFETY: the handle, the segments and their bytes outlive the wait.
-            unsafe { engine.start(7, transfer, &mut Tally::default()) };
+            // SAFETY: the file, the segments and their bytes outlive the wait.
+            unsafe { engine.start(7, transfer, &mut LocalCounts::default()) };
             forks.then(fork_and_reap);
-            engine.wait(None, &mut ended).unwrap();
-            assert!(matches!(ended[..], [(7, Ok(6))]));
+            engine.wait(None, &mut done).unwrap();
+            assert!(matches!(done[..], [(7, Ok(6))]));
             assert_eq!(&bytes, expected);
         }
     }

@@ -1,12 +1,13 @@
-//! A ring's tables of files and memory, which other threads clear when those go away.
+//! An io_uring as the kernel sees it: its queues, its registered files and its registered memory.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
+use io_uring::{IoUring, Submitter, cqueue, squeue};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix_futex_sync::Mutex;
@@ -14,16 +15,13 @@ use slab::Slab;
 use tutti_sdk::Region;
 use tutti_sdk::config::ByteSize;
 
-use super::kernel_ring::KernelRing;
-use crate::monitor::{Fallback, Monitor};
-use crate::queue::COMMAND_BYTES_MAX;
+use crate::config::{COMMAND_BYTES_MAX, QUEUE_DEPTH};
+use crate::stats::{Fallback, Stats};
 
-/// Registering a file costs more than a few plain commands do.
-pub(super) const USES_BEFORE_REGISTERING: u8 = 4;
-/// A plain command pins its own pages, and counts as at least this many bytes of them.
+/// A command on unregistered memory pins its own pages. Its cost counts as at least this much.
 const COMMAND_WEIGHT_MIN: usize = 256 << 10;
-/// Memory is pinned in windows, so that a huge region costs only what is used of it. Each reaches
-/// one command further, so a command fits the window in which it starts.
+/// Memory is registered in windows, so that only the used parts of a huge region are pinned. Each
+/// window overlaps the next by one command's length, so a command fits the one in which it starts.
 pub(super) const WINDOW_BYTES: usize = 32 << 20;
 const WINDOWS_MAX: usize = 2048;
 const FILES_MAX: u64 = 4096;
@@ -33,7 +31,7 @@ pub(super) type WindowKey = (u64, usize);
 
 #[derive(Clone, Copy)]
 pub(super) enum Window {
-    /// The bytes that plain commands have pinned in it.
+    /// Not registered yet. Holds the bytes that commands have pinned in it so far.
     Counting(usize),
     Registered(u16),
     Refused,
@@ -46,9 +44,11 @@ struct Windows {
     slots: Slab<u64>,
 }
 
-pub(crate) struct Ring {
+/// An io_uring, with its registered files and memory. Other threads unregister those as they go.
+pub(super) struct Ring {
     pub(super) uring: KernelRing,
-    /// A file's slot is its descriptor's number, so a slot changes only while no command uses it.
+    /// The size of the file table. A descriptor's slot is its number, so a slot changes only while
+    /// no command uses it.
     pub(super) file_slots: usize,
     window_slots: usize,
     windows: Mutex<Windows>,
@@ -56,40 +56,38 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    /// Before Linux 5.19 there are no sparse tables, and commands work without them.
-    pub(super) fn new(uring: KernelRing, budget: Arc<PinBudget>) -> Self {
+    /// Before Linux 5.19 there are no sparse tables, so nothing is registered. Commands still work.
+    pub(super) fn new(budget: Arc<PinBudget>, wide: bool) -> io::Result<Self> {
+        let uring = if wide { KernelRing::Wide(build()?) } else { KernelRing::Plain(build()?) };
         let files = getrlimit(Resource::Nofile).current.unwrap_or(FILES_MAX).min(FILES_MAX);
         let submitter = uring.submitter();
         let file_slots =
             submitter.register_files_sparse(files as u32).map_or(0, |()| files as usize);
         let window_slots =
             submitter.register_buffers_sparse(WINDOWS_MAX as u32).map_or(0, |()| WINDOWS_MAX);
-        Self { uring, file_slots, window_slots, windows: Mutex::default(), budget }
+        Ok(Self { uring, file_slots, window_slots, windows: Mutex::default(), budget })
     }
 
-    pub(super) fn register_file(&self, fd: BorrowedFd<'_>) -> io::Result<usize> {
-        self.uring.submitter().register_files_update(fd.as_raw_fd() as u32, &[fd.as_raw_fd()])
+    /// Puts `fd` in the table of files, where it stays until `file` is dropped.
+    pub(super) fn register_file(self: &Arc<Self>, fd: RawFd, file: &FixedFile) -> io::Result<()> {
+        self.uring.submitter().register_files_update(fd as u32, &[fd])?;
+        let mut slots = file.slots.lock();
+        slots.retain(|(ring, _)| ring.strong_count() > 0);
+        slots.push((Arc::downgrade(self), fd as u32));
+        Ok(())
     }
 
-    pub(crate) fn forget_file(&self, fd: BorrowedFd<'_>) {
-        if let Err(error) =
-            self.uring.submitter().register_files_update(fd.as_raw_fd() as u32, &[-1])
-        {
-            tracing::warn!("a closed file stays open in a ring until the runtime ends: {error}");
-        }
-    }
-
-    /// Counts a use of `bytes` of a window of `region`. The window is registered once plain commands
-    /// have done twice that work, so memory that is used once, or seldom on each ring, never is.
+    /// Counts a use of `bytes` of a window of `region`. The window is registered once commands have
+    /// pinned twice its size in it, so that memory which a ring seldom uses is never registered.
     pub(super) fn use_window(&self, region: Region, index: usize, bytes: usize) -> Window {
         let weight = bytes.max(COMMAND_WEIGHT_MIN);
-        let worth = 2 * region.length.clamp(2 * weight, WINDOW_BYTES);
+        let threshold = 2 * region.length.clamp(2 * weight, WINDOW_BYTES);
         let Windows { by_key, slots } = &mut *self.windows.lock();
         let window = by_key.entry((region.id, index)).or_insert(Window::Counting(0));
         *window = match *window {
-            Window::Counting(pinned) if pinned < worth => Window::Counting(pinned + weight),
+            Window::Counting(pinned) if pinned < threshold => Window::Counting(pinned + weight),
             Window::Counting(_) => self.register(region, index, slots),
-            settled => settled,
+            decided => decided,
         };
         *window
     }
@@ -104,7 +102,7 @@ impl Ring {
         let Err(error) = self.set_window(slot, region.address + start, length) else {
             return Window::Registered(slots.insert(length as u64) as u16);
         };
-        self.budget.give_back(length as u64);
+        self.budget.release(length as u64);
         // Other errors are for memory that cannot be pinned, such as a mapped file.
         if error.raw_os_error() == Some(libc::ENOMEM) {
             self.budget.report_shortage();
@@ -126,7 +124,7 @@ impl Ring {
             if let Window::Registered(slot) = window
                 && self.set_window(slot.into(), 0, 0).is_ok()
             {
-                self.budget.give_back(slots.remove(slot.into()));
+                self.budget.release(slots.remove(slot.into()));
             }
         }
     }
@@ -134,10 +132,40 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // Closing would release these only later, and not while a forked child has the descriptor.
+        // Closing the ring releases these only later, and not at all while a forked child has it
+        // open.
         let _ = self.uring.submitter().unregister_files();
         let _ = self.uring.submitter().unregister_buffers();
-        self.budget.give_back(self.windows.get_mut().slots.drain().sum());
+        self.budget.release(self.windows.get_mut().slots.drain().sum());
+    }
+}
+
+/// One descriptor's registrations in rings. Drop it just before the descriptor closes, or the rings
+/// would keep the file open.
+pub(crate) struct FixedFile {
+    /// Identifies the descriptor. Unlike the descriptor's number, it is never reused.
+    pub(super) id: u64,
+    slots: Mutex<Vec<(Weak<Ring>, u32)>>,
+}
+
+impl FixedFile {
+    pub(crate) fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), slots: Mutex::default() }
+    }
+}
+
+impl Drop for FixedFile {
+    fn drop(&mut self) {
+        for (ring, slot) in self.slots.get_mut() {
+            if let Some(ring) = ring.upgrade()
+                && let Err(error) = ring.uring.submitter().register_files_update(*slot, &[-1])
+            {
+                tracing::warn!(
+                    "a closed file stays open in a ring until the runtime ends: {error}"
+                );
+            }
+        }
     }
 }
 
@@ -146,17 +174,17 @@ pub(super) struct PinBudget {
     memlock_bytes: u64,
     bytes_max: u64,
     pinned_bytes: AtomicU64,
-    monitor: Arc<Monitor>,
+    stats: Arc<Stats>,
 }
 
 impl PinBudget {
-    pub(super) fn new(monitor: Arc<Monitor>) -> Self {
+    pub(super) fn new(stats: Arc<Stats>) -> Self {
         let memlock_bytes = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
         let exempt =
             capabilities(None).is_ok_and(|has| has.effective.contains(CapabilitySet::IPC_LOCK));
-        // The rings themselves count against the limit, in all of this user's processes.
+        // Use only half of the limit: rings count against it too, in all of this user's processes.
         let bytes_max = if exempt { u64::MAX } else { memlock_bytes / 2 };
-        Self { memlock_bytes, bytes_max, pinned_bytes: AtomicU64::new(0), monitor }
+        Self { memlock_bytes, bytes_max, pinned_bytes: AtomicU64::new(0), stats }
     }
 
     pub(super) fn pinned_bytes(&self) -> u64 {
@@ -169,12 +197,12 @@ impl PinBudget {
         taken.inspect_err(|_| self.report_shortage()).is_ok()
     }
 
-    fn give_back(&self, bytes: u64) {
+    fn release(&self, bytes: u64) {
         self.pinned_bytes.fetch_sub(bytes, Relaxed);
     }
 
     fn report_shortage(&self) {
-        self.monitor.fall_back(Fallback::Memlock, || {
+        self.stats.fall_back(Fallback::Memlock, || {
             format!(
                 "the memlock limit of {} is too low to register the buffers, so each command pins \
                  its own pages; raise it (`ulimit -l`)",
@@ -182,4 +210,92 @@ impl PinBudget {
             )
         });
     }
+}
+
+/// An io_uring with entries of either size. NVMe commands need the wide ones.
+pub(super) enum KernelRing {
+    Plain(IoUring),
+    Wide(IoUring<squeue::Entry128, cqueue::Entry32>),
+}
+
+pub(super) enum Entry {
+    Plain(squeue::Entry),
+    Wide(squeue::Entry128),
+}
+
+macro_rules! either {
+    ($ring:expr, $uring:ident => $body:expr) => {
+        match $ring {
+            KernelRing::Plain($uring) => $body,
+            KernelRing::Wide($uring) => $body,
+        }
+    };
+}
+
+impl KernelRing {
+    pub(super) fn submitter(&self) -> Submitter<'_> {
+        either!(self, uring => uring.submitter())
+    }
+
+    /// Whether the kernel must be entered to start or to finish anything.
+    ///
+    /// # Safety
+    ///
+    /// Only one thread at a time may call this type's unsafe methods.
+    pub(super) unsafe fn has_work(&self) -> bool {
+        either!(self, uring => {
+            // SAFETY: the caller is the queue's only user.
+            let queue = unsafe { uring.submission_shared() };
+            !queue.is_empty() || queue.taskrun()
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`has_work`](Self::has_work), and the entry's buffers must outlive its completion.
+    pub(super) unsafe fn push(&self, entry: &Entry) {
+        // SAFETY: these are the caller's promises.
+        let pushed = unsafe {
+            match (self, entry) {
+                (Self::Plain(uring), Entry::Plain(entry)) => uring.submission_shared().push(entry),
+                (Self::Wide(uring), Entry::Wide(entry)) => uring.submission_shared().push(entry),
+                _ => unreachable!("a datapath maps all of its files or none"),
+            }
+        };
+        pushed.expect("the ring has an entry for each command in flight");
+    }
+
+    /// Calls `each` with the user data and the result of every completion.
+    ///
+    /// # Safety
+    ///
+    /// As for [`has_work`](Self::has_work).
+    pub(super) unsafe fn drain(&self, mut each: impl FnMut(u64, i32)) {
+        either!(self, uring => {
+            // SAFETY: the caller is the queue's only user.
+            let completions = unsafe { uring.completion_shared() };
+            completions.for_each(|entry| each(entry.user_data(), entry.result()));
+        })
+    }
+}
+
+fn build<S: squeue::EntryMarker, C: cqueue::EntryMarker>() -> io::Result<IoUring<S, C>> {
+    let mut plain = IoUring::builder();
+    plain.dontfork();
+    // With these flags a completion interrupts no thread. Queues move between threads, which rules
+    // out `SINGLE_ISSUER` and `DEFER_TASKRUN`.
+    let mut cooperative = plain.clone();
+    cooperative.setup_coop_taskrun().setup_taskrun_flag().setup_submit_all();
+    let uring = match cooperative.build(QUEUE_DEPTH as u32) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            plain.build(QUEUE_DEPTH as u32)?
+        }
+        built => built?,
+    };
+    if !uring.params().is_feature_ext_arg() {
+        return Err(io::Error::other("this kernel's rings cannot wait with a timeout"));
+    }
+    // A sandbox may allow making a ring and still deny using it.
+    uring.submit()?;
+    Ok(uring)
 }

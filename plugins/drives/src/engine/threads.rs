@@ -2,24 +2,26 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
+use tutti_os::thread_pool::{Task, ThreadPool};
 use tutti_sdk::Direction;
 
-use super::{Address, Completion, DEPTH, Engine, Transfer};
-use crate::monitor::Tally;
-use tutti_os::thread_pool::{Task, ThreadPool};
+use super::{Address, Completion, Engine, Transfer};
+use crate::config::QUEUE_DEPTH;
+use crate::stats::LocalCounts;
 
-/// Each thread keeps one command at the drives.
-const THREADS_MAX: usize = 64;
+/// Each thread runs one command at a time, so this bounds the commands at the drives.
+pub(super) const THREADS_MAX: usize = 64;
 /// Past this many waiting commands, a queue waits for the threads to catch up.
-const BACKLOG_MAX: usize = 8 * DEPTH;
+pub(super) const BACKLOG_MAX: usize = 8 * QUEUE_DEPTH;
 
-/// Made only by [`Engine::start`], whose caller keeps what it points to valid until it is reported.
-pub(super) struct Call {
+/// A `preadv` or `pwritev`. Only [`Engine::start`] makes one, so its pointers are valid until its
+/// tag is reported.
+pub(super) struct BlockingCall {
     tag: usize,
     direction: Direction,
     fd: RawFd,
@@ -28,7 +30,7 @@ pub(super) struct Call {
     segments: usize,
 }
 
-impl Call {
+impl BlockingCall {
     pub(super) fn new(tag: usize, transfer: &Transfer<'_>) -> Self {
         let Address::Offset(offset) = transfer.address else {
             unreachable!("passthrough has no blocking form")
@@ -36,7 +38,7 @@ impl Call {
         Self {
             tag,
             direction: transfer.direction,
-            fd: transfer.through.unwrap_or(transfer.handle.as_fd()).as_raw_fd(),
+            fd: transfer.fd.as_raw_fd(),
             offset,
             segments_address: transfer.segments.as_ptr() as usize,
             segments: transfer.segments.len(),
@@ -52,7 +54,7 @@ impl Call {
     }
 }
 
-pub(super) struct Job(Call, Sender<Completion>);
+pub(super) struct Job(BlockingCall, Sender<Completion>);
 
 impl Task for Job {
     const THREAD_NAME: &str = "tutti-drive";
@@ -69,13 +71,9 @@ impl Task for Job {
 /// The threads that all queues of a datapath share.
 pub(super) type Pool = ThreadPool<Job>;
 
-pub(super) fn pool() -> Pool {
-    ThreadPool::new(THREADS_MAX, Some(BACKLOG_MAX))
-}
-
 pub(super) struct Threads {
     pool: Arc<Pool>,
-    held: Vec<Call>,
+    deferred: Vec<BlockingCall>,
     running: usize,
     reply: Sender<Completion>,
     replies: Receiver<Completion>,
@@ -83,39 +81,39 @@ pub(super) struct Threads {
 
 impl Threads {
     pub(super) fn new(pool: Arc<Pool>) -> Self {
-        let (reply, replies) = bounded(DEPTH);
-        Self { pool, held: Vec::new(), running: 0, reply, replies }
+        let (reply, replies) = bounded(QUEUE_DEPTH);
+        Self { pool, deferred: Vec::new(), running: 0, reply, replies }
     }
 }
 
 impl Engine for Threads {
-    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut Tally) {
-        self.held.push(Call::new(tag, &transfer));
+    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, _: &mut LocalCounts) {
+        self.deferred.push(BlockingCall::new(tag, &transfer));
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<Completion>) -> io::Result<()> {
-        // A caller that would only sleep until its lone command ends may as well run it.
-        let run_here = timeout.is_none() && self.running == 0 && self.held.len() == 1;
-        for call in self.held.drain(..) {
+    fn wait(&mut self, timeout: Option<Duration>, done: &mut Vec<Completion>) -> io::Result<()> {
+        // Run a lone command on this thread, which would otherwise only sleep until it ends.
+        let run_here = timeout.is_none() && self.running == 0 && self.deferred.len() == 1;
+        for call in self.deferred.drain(..) {
             if run_here {
-                ended.push(call.run());
+                done.push(call.run());
                 continue;
             }
             match self.pool.submit(Job(call, self.reply.clone()), || Ok(())) {
                 Ok(()) => self.running += 1,
-                Err((Job(call, _), _)) => ended.push(call.run()),
+                Err((Job(call, _), _)) => done.push(call.run()),
             }
         }
-        let before = ended.len();
-        if ended.is_empty() && self.running > 0 {
-            ended.extend(match timeout {
+        let before = done.len();
+        if done.is_empty() && self.running > 0 {
+            done.extend(match timeout {
                 None => self.replies.recv().ok(),
                 Some(Duration::ZERO) => None,
                 Some(timeout) => self.replies.recv_timeout(timeout).ok(),
             });
         }
-        ended.extend(self.replies.try_iter());
-        self.running -= ended.len() - before;
+        done.extend(self.replies.try_iter());
+        self.running -= done.len() - before;
         Ok(())
     }
 }

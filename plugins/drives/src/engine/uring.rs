@@ -1,8 +1,8 @@
-//! The io_uring engine.
+//! The io_uring engine, which also sends passthrough's NVMe commands.
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,58 +11,55 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{opcode, squeue};
 use tutti_sdk::{Direction, Region};
 
-use super::kernel_ring::{Entry, KernelRing};
-use super::ring::{PinBudget, Ring, USES_BEFORE_REGISTERING, WINDOW_BYTES, Window, WindowKey};
-use super::threads::Call;
+use super::ring::{Entry, FixedFile, PinBudget, Ring, WINDOW_BYTES, Window, WindowKey};
+use super::threads::BlockingCall;
 use super::{Address, Completion, Engine, Segment, Transfer};
-use crate::file::Handle;
-use crate::monitor::{Counter, Tally};
-use crate::passthrough::{NvmeCommand, status_error};
+use crate::stats::{Counter, LocalCounts};
+use crate::sys::nvme::{NvmeCommand, status_error};
 
-/// An entry's user data is its tag. That of an NVMe command, whose result is a status and no length,
-/// also has its bytes in the upper half, and this bit if its memory is registered.
+/// Registering a file costs more than it saves over a few commands, so wait for repeated use.
+const USES_BEFORE_REGISTERING: u8 = 4;
+
+/// An entry's user data is its tag. An NVMe command returns a status and no length, so its user
+/// data also has its length in the upper 32 bits, and this bit if its memory is registered.
 const IN_WINDOW: u64 = 1 << 31;
 
-/// io_uring hands every command for tmpfs to a kernel thread. A caller that would sleep meanwhile
-/// makes up to this much of the copies itself, and so finds the bytes in its own core's cache.
+/// io_uring hands every tmpfs command to a kernel thread. A caller that is about to sleep instead
+/// copies up to this many bytes itself, which also leaves them in its own core's cache.
 const INLINE_BYTES_MAX: usize = 4 << 20;
-/// Those copies would overrun a shorter timeout.
+/// A caller with a shorter timeout makes no inline copies, as they could overrun it.
 const INLINE_TIMEOUT_MIN: Duration = Duration::from_millis(10);
 
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
-    ring: Arc<Ring>,
-    /// By descriptor number.
+    pub(super) ring: Arc<Ring>,
+    /// The state of each descriptor, indexed by its number.
     files: Vec<FileSlot>,
-    /// The last window whose state is final. Region ids are never reused, so it cannot go stale.
+    /// Caches the last window that was registered or refused. Region ids are never reused.
     last_window: Option<(WindowKey, Option<u16>)>,
     refuses_windows: bool,
-    /// Commands for tmpfs, in both forms, until the next wait chooses one.
-    held: Vec<(Entry, Call)>,
-    held_bytes: usize,
+    /// tmpfs commands, each as an entry and as a blocking call. The next wait chooses which to use.
+    deferred: Vec<(Entry, BlockingCall)>,
+    deferred_bytes: usize,
 }
 
 #[derive(Clone, Copy, Default)]
 struct FileSlot {
-    handle_id: u64,
+    file_id: u64,
     uses: u8,
     registered: bool,
 }
 
 impl Uring {
     pub(super) fn new(budget: Arc<PinBudget>, for_passthrough: bool) -> io::Result<Self> {
-        let ring = Arc::new(Ring::new(KernelRing::new(for_passthrough)?, budget));
-        let (files, last_window, refuses_windows, held, held_bytes) = Default::default();
-        Ok(Self { ring, files, last_window, refuses_windows, held, held_bytes })
+        let ring = Arc::new(Ring::new(budget, for_passthrough)?);
+        let (files, last_window, refuses_windows, deferred, deferred_bytes) = Default::default();
+        Ok(Self { ring, files, last_window, refuses_windows, deferred, deferred_bytes })
     }
 
-    pub(super) fn ring(&self) -> &Arc<Ring> {
-        &self.ring
-    }
-
-    /// Counts a use of `handle`, and says whether it is in the ring's table.
-    fn use_file(&mut self, handle: &Handle) -> bool {
-        let number = handle.as_fd().as_raw_fd() as usize;
+    /// Counts a use of `fd`, and says whether it is in the ring's table.
+    fn use_file(&mut self, fd: RawFd, file: &FixedFile) -> bool {
+        let number = fd as usize;
         if number >= self.ring.file_slots {
             return false;
         }
@@ -70,12 +67,11 @@ impl Uring {
             self.files.resize(number + 1, FileSlot::default());
         }
         let slot = &mut self.files[number];
-        if slot.handle_id != handle.id {
-            *slot = FileSlot { handle_id: handle.id, ..FileSlot::default() };
+        if slot.file_id != file.id {
+            *slot = FileSlot { file_id: file.id, ..FileSlot::default() };
         }
-        if slot.uses == USES_BEFORE_REGISTERING && self.ring.register_file(handle.as_fd()).is_ok() {
-            handle.registered_in(&self.ring);
-            slot.registered = true;
+        if slot.uses == USES_BEFORE_REGISTERING {
+            slot.registered = self.ring.register_file(fd, file).is_ok();
         }
         slot.uses = slot.uses.saturating_add(1);
         slot.registered
@@ -116,17 +112,17 @@ impl Uring {
 }
 
 impl Engine for Uring {
-    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, tally: &mut Tally) {
-        let Transfer { direction, handle, through, address, segments, region, .. } = transfer;
-        let fd = Fd(through.unwrap_or(handle.as_fd()).as_raw_fd());
+    unsafe fn start(&mut self, tag: usize, transfer: Transfer<'_>, counts: &mut LocalCounts) {
+        let Transfer { direction, fd, fixed_file, address, segments, region, .. } = transfer;
+        let fd = Fd(fd.as_raw_fd());
         let window = match (segments, region) {
             (&[segment], Some(region)) if region.may_pin && !self.refuses_windows => {
                 self.use_memory(region, segment)
             }
             _ => None,
         };
-        tally.add(Counter::RegisteredBufferCommands, window.is_some().into());
-        let registered = through.is_none() && self.use_file(handle);
+        counts.add(Counter::RegisteredBufferCommands, window.is_some().into());
+        let registered = fixed_file.is_some_and(|file| self.use_file(fd.0, file));
         let flags = if registered { Flags::FIXED_FILE } else { Flags::empty() };
         let entry = match address {
             Address::Offset(offset) => {
@@ -141,8 +137,8 @@ impl Engine for Uring {
             }
         };
         if transfer.is_in_memory {
-            self.held_bytes += segments.iter().map(|segment| segment.length).sum::<usize>();
-            return self.held.push((entry, Call::new(tag, &transfer)));
+            self.deferred_bytes += segments.iter().map(|segment| segment.length).sum::<usize>();
+            return self.deferred.push((entry, BlockingCall::new(tag, &transfer)));
         }
         // SAFETY: only `self` uses the queues. The caller keeps all that the entry points to valid
         // until it completes.
@@ -152,13 +148,13 @@ impl Engine for Uring {
     fn wait(
         &mut self,
         mut timeout: Option<Duration>,
-        ended: &mut Vec<Completion>,
+        done: &mut Vec<Completion>,
     ) -> io::Result<()> {
-        let is_inline = std::mem::take(&mut self.held_bytes) <= INLINE_BYTES_MAX
+        let is_inline = std::mem::take(&mut self.deferred_bytes) <= INLINE_BYTES_MAX
             && timeout.is_none_or(|timeout| timeout >= INLINE_TIMEOUT_MIN);
-        for (entry, call) in self.held.drain(..) {
+        for (entry, call) in self.deferred.drain(..) {
             if is_inline {
-                ended.push(call.run());
+                done.push(call.run());
                 timeout = Some(Duration::ZERO);
             } else {
                 // SAFETY: as in `start`, whose caller's promise lasts until the command is reported.
@@ -175,7 +171,7 @@ impl Engine for Uring {
         }
         let report = |data: u64, result: i32| {
             let moved = match ((data >> 32) as usize, result) {
-                // Linux 6.1 takes no large registered buffer for an NVMe command.
+                // Linux 6.1 refuses large registered buffers for NVMe commands. Retry without them.
                 (_, ..0) if result == -libc::EINVAL && data & IN_WINDOW != 0 => {
                     self.refuses_windows = true;
                     Err(io::ErrorKind::Interrupted.into())
@@ -185,7 +181,7 @@ impl Engine for Uring {
                 (bytes, 0) => Ok(bytes),
                 (_, status) => Err(status_error(status)),
             };
-            ended.push(((data & (IN_WINDOW - 1)) as usize, moved));
+            done.push(((data & (IN_WINDOW - 1)) as usize, moved));
         };
         // SAFETY: only `self` uses the queues.
         unsafe { self.ring.uring.drain(report) };

@@ -1,22 +1,24 @@
-//! A block device that this runtime has for itself.
+//! A block device that this runtime has opened exclusively.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, pread, pwrite, retry_on_intr};
+use tutti_os::fork::PrivateFd;
 use tutti_sdk::{Code, Error, Result};
 
 use super::handle::Descriptor;
 use super::open::Opened;
-use super::{File, Files, space};
-use crate::sys::PrivateFd;
-use crate::{Directory, Pages, ResolverSlice};
+use super::table::Files;
+use super::{File, space};
+use crate::drive_path::DrivePath;
+use crate::drive_path::root::Root;
+use crate::pages::Pages;
 
-/// A block device, open for direct I/O. While it is, the kernel lets nothing mount or hold it.
+/// A block device, open for direct I/O. While it is open, nothing else can mount or claim it.
 pub struct Device(Arc<File>);
 
 impl Device {
@@ -31,12 +33,11 @@ impl Device {
             _ => Error::io(format_args!("cannot open {}", path.display()), &error),
         };
         let real = path.canonicalize().map_err(failed)?;
-        let folder = ResolverSlice::directory(real.parent().unwrap_or(&real).into(), false);
-        let name = real.file_name().unwrap_or_default().to_string_lossy();
-        let place = Directory::open_for(&folder, files)?.place(&name)?;
-        let open = || place.open(OFlags::RDWR | OFlags::EXCL | OFlags::DIRECT);
+        let root = Root::open(real.parent().unwrap_or(&real), false, &files.cache)?;
+        let node = DrivePath { root, relative: real.file_name().unwrap_or_default().into() };
+        let open = || Ok(node.open(OFlags::RDWR | OFlags::EXCL | OFlags::DIRECT)?.into());
         let opened = PrivateFd::new(open).map(Descriptor::Claimed).and_then(Opened::device);
-        Ok(Self(File::new(files, opened.map_err(failed)?, place)))
+        Ok(Self(File::new(files.table.clone(), files.cache.clone(), opened.map_err(failed)?, node)))
     }
 
     /// The device as one file of a [`Layout`](crate::Layout).
@@ -49,7 +50,7 @@ impl Device {
         self.0.known_size()
     }
 
-    /// Reads whole blocks. The result starts with them.
+    /// Reads `bytes`, which are whole blocks. The returned buffer may be longer than that.
     pub fn read(&self, bytes: Range<u64>) -> Result<Pages> {
         let (mut pages, length) = (Pages::default(), (bytes.end - bytes.start) as usize);
         pages.fit(length)?;
@@ -58,8 +59,8 @@ impl Device {
         self.expect_whole("read", read, length).map(|()| pages)
     }
 
-    /// Writes `bytes`, and keeps the rest of their blocks. It touches no other block, as a queue
-    /// writes whole ones without a lock.
+    /// Writes `bytes` by read-modify-write of their blocks. It must touch no other block, because
+    /// queues write whole blocks without a lock.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let block = u64::from(self.0.alignment.block);
         let start = offset / block * block;
@@ -91,7 +92,7 @@ impl Device {
         let handle = self.0.handle()?;
         let zero = |how: FallocateFlags| {
             let (how, length) = (how | FallocateFlags::KEEP_SIZE, pages.end - pages.start);
-            retry_on_intr(|| fs::fallocate(handle.as_fd(), how, pages.start, length))
+            retry_on_intr(|| fs::fallocate(&handle, how, pages.start, length))
         };
         let zeroed = zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE));
         zeroed.map_err(|error| self.0.error("zero part of", error))

@@ -3,87 +3,64 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix_futex_sync::Mutex;
-use tutti_sdk::{Code, Error};
+use tutti_os::fork::PrivateFd;
+use tutti_sdk::Error;
 
-use super::{File, Files};
-use crate::cufile::{Library, Registered};
-use crate::engine::Ring;
-use crate::passthrough::Lease;
-use crate::sys::PrivateFd;
+use crate::descriptor_cache::CacheSlot;
+use crate::engine::ring::FixedFile;
+use crate::passthrough::lease::FileLease;
+use crate::sys::cufile::{Library, Registered};
 
-pub(crate) enum Descriptor {
+pub(super) enum Descriptor {
     Plain(PrivateFd),
-    /// Of a claimed device, which also holds its locks.
+    /// The exclusive descriptor of a block device. Edge locks are taken on it too.
     Claimed(PrivateFd),
-    /// Of a file under passthrough.
-    Leasable(Arc<Lease>),
-}
-
-impl From<OwnedFd> for Descriptor {
-    fn from(fd: OwnedFd) -> Self {
-        Self::Plain(PrivateFd::adopt(fd))
-    }
+    /// The read-only descriptor of a file under passthrough.
+    Leasable(Arc<FileLease>),
 }
 
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Plain(fd) | Self::Claimed(fd) => fd.as_fd(),
-            Self::Leasable(lease) => lease.as_fd(),
+            Self::Leasable(lease) => lease.fd.as_fd(),
         }
     }
 }
 
 /// An open descriptor. The cache closes it only when nothing else holds it.
 pub(crate) struct Handle {
-    /// Before the descriptor, so that it is dropped first.
+    // Fields drop in order, and the first three must go before `fd` closes.
+    pub(crate) fixed_file: FixedFile,
+    slot: CacheSlot,
     cufile: OnceLock<tutti_sdk::Result<Registered>>,
     fd: Descriptor,
-    /// Never reused, unlike the descriptor's number.
-    pub(crate) id: u64,
     /// A second descriptor, without O_DIRECT, which also holds the locks.
-    side: OnceLock<PrivateFd>,
-    /// The kernel cannot tell this runtime's threads apart, as they share `side`.
+    buffered: OnceLock<PrivateFd>,
+    /// The ranges that this runtime's threads have locked. They lock through one descriptor, so the
+    /// kernel does not keep them apart.
     locked: Mutex<Vec<Range<u64>>>,
-    /// The rings that have the descriptor in their tables, which would keep the file open.
-    rings: Mutex<Vec<Weak<Ring>>>,
-    table: Arc<Files>,
-    seat: usize,
 }
 
 impl Handle {
-    pub(crate) fn new(fd: Descriptor, table: &Arc<Files>, owner: Weak<File>) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Arc::new(Self {
-            cufile: OnceLock::new(),
-            fd,
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            side: OnceLock::new(),
-            locked: Mutex::default(),
-            rings: Mutex::default(),
-            table: table.clone(),
-            seat: table.seat(owner),
-        })
+    pub(super) fn new(fd: Descriptor, slot: CacheSlot) -> Arc<Self> {
+        let (cufile, buffered, locked) = Default::default();
+        Arc::new(Self { fixed_file: FixedFile::new(), slot, cufile, fd, buffered, locked })
     }
 
-    pub(crate) fn registered_in(&self, ring: &Arc<Ring>) {
-        let mut rings = self.rings.lock();
-        rings.retain(|ring| ring.strong_count() > 0);
-        rings.push(Arc::downgrade(ring));
-    }
-
-    pub(crate) fn in_cufile(&self, library: &'static Library) -> tutti_sdk::Result<&Registered> {
+    pub(crate) fn cufile_handle(
+        &self,
+        library: &'static Library,
+    ) -> tutti_sdk::Result<&Registered> {
         self.cufile.get_or_init(|| library.register(self.as_fd())).as_ref().map_err(Error::clone)
     }
 
-    pub(super) fn lease(&self) -> Option<&Arc<Lease>> {
+    pub(super) fn lease(&self) -> Option<&Arc<FileLease>> {
         if let Descriptor::Leasable(lease) = &self.fd { Some(lease) } else { None }
     }
 
@@ -97,27 +74,28 @@ impl Handle {
         })
     }
 
-    /// The descriptor that holds the locks.
+    /// The descriptor on which edge locks are taken.
     fn locker(&self) -> io::Result<&PrivateFd> {
         match &self.fd {
-            Descriptor::Plain(_) => self.side(),
+            Descriptor::Plain(_) => self.buffered(),
             Descriptor::Claimed(fd) => Ok(fd),
             Descriptor::Leasable(lease) => Ok(&lease.fd),
         }
     }
 
-    pub(super) fn side(&self) -> io::Result<&PrivateFd> {
-        if let Some(side) = self.side.get() {
-            return Ok(side);
+    pub(super) fn buffered(&self) -> io::Result<&PrivateFd> {
+        if let Some(buffered) = self.buffered.get() {
+            return Ok(buffered);
         }
-        let side = self.table.with_descriptor(|| PrivateFd::new(|| self.reopen(OFlags::RDWR)))?;
-        Ok(self.side.get_or_init(|| {
-            self.table.descriptors.fetch_add(1, Relaxed);
-            side
+        let buffered =
+            self.slot.cache.with_fd_retry(|| PrivateFd::new(|| self.reopen(OFlags::RDWR)))?;
+        Ok(self.buffered.get_or_init(|| {
+            self.slot.count_another_descriptor();
+            buffered
         }))
     }
 
-    /// Locks `bytes` against every other queue, runtime and process, unless one has them.
+    /// Locks `bytes` against every other queue, runtime and process. `None` if they are taken.
     pub(crate) fn try_lock(self: &Arc<Self>, bytes: Range<u64>) -> io::Result<Option<EdgeLock>> {
         let locker = self.locker()?;
         let take =
@@ -138,38 +116,16 @@ impl AsFd for Handle {
     }
 }
 
-impl Drop for Handle {
-    fn drop(&mut self) {
-        for ring in self.rings.get_mut().iter().filter_map(Weak::upgrade) {
-            ring.forget_file(self.fd.as_fd());
-        }
-        self.table.unseat(self.seat, 1 + usize::from(self.side.get().is_some()));
-    }
-}
-
-/// The sole right, among all processes, to read and then rewrite some bytes of a file.
+/// An exclusive lock, among all processes, for a read-modify-write of some bytes of a file.
 pub struct EdgeLock {
     handle: Arc<Handle>,
     bytes: Range<u64>,
 }
 
 impl EdgeLock {
-    /// How long to sleep before trying a taken lock again.
-    pub(crate) const RETRY: Duration = Duration::from_micros(50);
-    /// Tutti holds a lock for one read and one write, so a longer wait is for something else.
-    pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-
-    pub(crate) fn timed_out(file: &File) -> Error {
-        Code::Busy.error(format!(
-            "cannot change {}: it has been locked for {:?}; find the holder with `lslocks`",
-            file.place(),
-            Self::PATIENCE
-        ))
-    }
-
     /// The file's descriptor that goes through the page cache.
     pub(crate) fn buffered(&self) -> BorrowedFd<'_> {
-        self.handle.side.get().expect("the lock of an ordinary file is taken on it").as_fd()
+        self.handle.buffered.get().expect("the lock of an ordinary file is taken on it").as_fd()
     }
 }
 

@@ -1,94 +1,120 @@
-//! Open files, which outlive their descriptors.
+//! Open files. A [`File`] outlives its descriptor, which the cache may close when it is idle.
+//!
+//! Read this file first, and then `table.rs`, which opens files. `operations.rs` and
+//! `passthrough.rs` add the calls that use a file. `open`, `handle` and `space` lie beneath.
 
-mod device;
-mod handle;
-mod mapped;
-mod open;
-mod record;
-mod rewrite;
+pub(crate) mod device;
+pub(crate) mod handle;
+pub(crate) mod open;
+mod operations;
+mod passthrough;
 mod space;
-mod table;
+pub(crate) mod table;
 
+use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
-pub use device::Device;
-pub use handle::EdgeLock;
-pub(crate) use handle::Handle;
-pub use open::Caching;
-pub(crate) use open::{Alignment, BLOCK_BYTES_MAX};
-use open::{Key, Opened};
-use rustix_futex_sync::Mutex;
-pub use table::Files;
+use handle::{Descriptor, EdgeLock, Handle};
+use open::{Alignment, FileKey, Opened};
+use rustix::fs::OFlags;
+use rustix_futex_sync::{Mutex, RwLock};
+use tutti_os::fork::PrivateFd;
+use tutti_os::lock::{LOCK_TIMEOUT, wait_for};
 use tutti_sdk::{Code, Error, Result};
 
-use crate::{DrivePath, sys};
+use crate::descriptor_cache::{DescriptorCache, Evict};
+use crate::drive_path::DrivePath;
+use crate::passthrough::Passthrough;
+use crate::passthrough::lease::FileLease;
+use crate::sys::fs::{generation, write_back};
 
-/// A regular file, or a [`Device`], that is open in this runtime. Its methods may block.
+/// A regular file or a block device that is open in this runtime. Its methods may block.
 pub struct File {
-    table: Arc<Files>,
-    key: Key,
+    table: Arc<InodeTable>,
+    pub(crate) cache: Arc<DescriptorCache>,
+    key: FileKey,
     birth: (i64, u32),
     pub(crate) alignment: Alignment,
     known_size: AtomicU64,
-    /// `None` while evicted. It is read without a lock, and changed under `name`.
+    /// `None` while evicted. It is read without a lock, and changed only with `name` locked.
     handle: ArcSwapOption<Handle>,
-    used_lately: AtomicBool,
+    recently_used: AtomicBool,
     name: Mutex<Name>,
-    durability: Mutex<space::Durability>,
+    durability: Mutex<Durability>,
     pub(crate) is_device: bool,
-    /// It is on tmpfs, where a transfer is a copy and waits for no drive.
+    /// The file is on tmpfs, where a transfer is a copy and waits for no drive.
     pub(crate) is_in_memory: bool,
-    /// It was made here, and passthrough has not written it out.
+    /// The file was just created, so passthrough must fill it with zeros before using its extents.
     is_blank: Mutex<bool>,
     /// Set once the file is under passthrough.
-    pub(crate) mapped: OnceLock<Box<mapped::Mapped>>,
+    pub(crate) passthrough: OnceLock<Box<Passthrough>>,
 }
 
 struct Name {
-    place: DrivePath,
-    /// `place` no longer leads to the file, so its descriptor must stay open.
-    lost: bool,
-    /// Noted at eviction, when the inode number stops being ours alone.
+    path: DrivePath,
+    /// The file cannot be reopened by `path`, so its descriptor is never evicted.
+    must_stay_open: bool,
+    /// The inode's generation at eviction, after which another file may get the inode's number.
     generation: Option<libc::c_long>,
 }
 
+#[derive(Default)]
+struct Durability {
+    name_synced: bool,
+    /// The first failure. The kernel reports a failed write-back once and drops the data, so a
+    /// later sync that succeeds proves nothing.
+    failure: Option<Error>,
+}
+
+/// The open files of one resolver. Each removes itself when it is dropped.
+#[derive(Default)]
+struct InodeTable {
+    by_inode: Mutex<HashMap<FileKey, Weak<File>>>,
+    /// Held shared while a file's name changes, and exclusively while a descriptor is evicted.
+    naming: RwLock<()>,
+    has_passthrough_files: AtomicBool,
+}
+
 impl File {
-    fn new(table: &Arc<Files>, opened: Opened, place: DrivePath) -> Arc<Self> {
-        let is_device = !opened.kind.is_file();
-        let is_in_memory = opened.is_in_memory();
-        Arc::new_cyclic(|this| Self {
-            table: table.clone(),
+    fn new(
+        table: Arc<InodeTable>,
+        cache: Arc<DescriptorCache>,
+        opened: Opened,
+        path: DrivePath,
+    ) -> Arc<Self> {
+        let (is_device, is_in_memory) = (!opened.kind.is_file(), opened.is_in_memory());
+        Arc::new_cyclic(|this: &Weak<Self>| Self {
+            table,
             key: opened.key,
             birth: opened.birth,
             alignment: opened.alignment,
             known_size: AtomicU64::new(opened.size),
-            handle: Some(Handle::new(opened.fd, table, this.clone())).into(),
-            used_lately: AtomicBool::new(true),
+            handle: Some(Handle::new(opened.fd, cache.insert(Some(this.clone())))).into(),
+            cache,
+            recently_used: AtomicBool::new(true),
             // Closing a device would end its claim.
-            name: Mutex::new(Name { place, lost: is_device, generation: None }),
+            name: Mutex::new(Name { path, must_stay_open: is_device, generation: None }),
             durability: Mutex::default(),
             is_device,
             is_in_memory,
             is_blank: Mutex::new(false),
-            mapped: OnceLock::new(),
+            passthrough: OnceLock::new(),
         })
     }
 
-    /// Where this runtime last saw the file.
+    /// The path at which this runtime last saw the file.
     pub fn place(&self) -> DrivePath {
-        self.name.lock().place.clone()
+        self.name.lock().path.clone()
     }
 
     /// The size as this runtime last saw or set it.
     pub fn known_size(&self) -> u64 {
         self.known_size.load(Relaxed)
-    }
-
-    pub(crate) fn table(&self) -> &Arc<Files> {
-        &self.table
     }
 
     pub(crate) fn is_direct(&self) -> bool {
@@ -102,16 +128,16 @@ impl File {
 
     /// Fails with `NOT_READY` if the file's drive was unmounted or moved since it was opened.
     pub fn expect_mounted(&self) -> Result<()> {
-        self.name.lock().place.expect_mounted()
+        self.name.lock().path.root.expect_mounted()
     }
 
-    /// Whether the file has lost its last name, so that what is written to it goes when it closes.
-    /// It opens no descriptor, so a file that has none counts as lost once it has been moved.
+    /// Whether the file has no name left, so that its data is lost when it closes. This opens
+    /// nothing, so a file whose descriptor was evicted also counts as unlinked if it was moved.
     pub fn is_unlinked(&self) -> bool {
         let name = self.name.lock();
         match &*self.handle.load() {
             Some(handle) => rustix::fs::fstat(handle).is_ok_and(|stat| stat.st_nlink == 0),
-            None => name.place.identity() != Some(self.key.inode),
+            None => name.path.identity() != Some(self.key.inode),
         }
     }
 
@@ -134,71 +160,88 @@ impl File {
     pub(crate) fn describe(&self, verb: &str, error: &io::Error) -> Error {
         use io::ErrorKind::{StorageFull, UnexpectedEof};
         // The kernel gives a drive that has gone a size of 0.
-        if self.is_device && matches!(error.kind(), StorageFull | UnexpectedEof) {
-            return Code::DeviceError.error(format!(
-                "cannot {verb} {}: the drive has gone or shrunk; check it and the kernel log",
-                self.place()
-            ));
-        }
-        if error.raw_os_error() == Some(libc::EINVAL) {
-            return Code::DeviceError.error(format!(
-                "cannot {verb} {}: {error}; check that its filesystem supports that, and the kernel log",
-                self.place()
-            ));
-        }
-        self.place().error(verb, error)
+        let cause = if self.is_device && matches!(error.kind(), StorageFull | UnexpectedEof) {
+            "the drive has gone or shrunk; check it and the kernel log".into()
+        } else if error.raw_os_error() == Some(libc::EINVAL) {
+            format!("{error}; check that its filesystem supports that, and the kernel log")
+        } else {
+            return self.place().error(verb, error);
+        };
+        Code::DeviceError.error(format!("cannot {verb} {}: {cause}", self.place()))
+    }
+
+    /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
+    pub fn lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<EdgeLock> {
+        self.expect_writable()?;
+        let handle = self.handle()?;
+        let mut lock = None;
+        self.wait_for_lock(|| {
+            lock = handle.try_lock(bytes.clone())?;
+            Ok(lock.is_some())
+        })?;
+        Ok(lock.expect("the wait ends when the lock is taken"))
+    }
+
+    fn wait_for_lock(&self, try_lock: impl FnMut() -> io::Result<bool>) -> Result<()> {
+        let locked = wait_for(Instant::now() + LOCK_TIMEOUT, try_lock);
+        let is_locked = locked.map_err(|error| self.error("lock", error))?;
+        if is_locked { Ok(()) } else { Err(self.lock_timeout_error()) }
+    }
+
+    pub(crate) fn lock_timeout_error(&self) -> Error {
+        Code::Busy.error(format!(
+            "cannot change {}: it has been locked for {LOCK_TIMEOUT:?}; find the holder with \
+             `lslocks`",
+            self.place()
+        ))
     }
 
     /// The descriptor, if it is open. This takes no lock.
     pub(crate) fn cached_handle(&self) -> Option<Arc<Handle>> {
-        if !self.used_lately.load(Relaxed) {
-            self.used_lately.store(true, Relaxed);
+        if !self.recently_used.load(Relaxed) {
+            self.recently_used.store(true, Relaxed);
         }
         self.handle.load_full()
     }
 
-    /// Makes room in the cache for the descriptor, and says whether there is any.
-    pub(crate) fn make_room(&self) -> bool {
-        self.table.make_room(1)
-    }
-
-    /// The descriptor, even if every other is in use and the cache has to overflow.
+    /// The descriptor, reopened if it was evicted. If no other is idle, the cache overflows.
     pub(crate) fn handle(self: &Arc<Self>) -> Result<Arc<Handle>> {
         if let Some(handle) = self.cached_handle() {
             return Ok(handle);
         }
-        self.make_room();
+        self.cache.make_room(1);
         loop {
-            let place = self.place();
-            match self.table.with_descriptor(|| self.reopen(&place)) {
+            let path = self.place();
+            match self.cache.with_fd_retry(|| self.reopen(&path)) {
                 Ok(Some(handle)) => return Ok(handle),
-                // A rename, and another eviction, came in between.
-                _ if place != self.place() => {}
+                // The file was renamed and evicted again meanwhile, so try its new path.
+                _ if path != self.place() => {}
                 Ok(None) => {
                     return Err(Code::NotFound.error(format!(
-                        "{place} was removed or replaced from outside while its descriptor was \
+                        "{path} was removed or replaced from outside while its descriptor was \
                          closed; open it again, or raise `handle_cache_capacity` and `ulimit -n`"
                     )));
                 }
-                Err(error) => return Err(place.error("reopen", &error)),
+                Err(error) => return Err(path.error("reopen", &error)),
             }
         }
     }
 
-    /// The descriptor, from `place` if it was evicted, or `None` if the file is not there.
-    fn reopen(self: &Arc<Self>, place: &DrivePath) -> io::Result<Option<Arc<Handle>>> {
+    /// The descriptor, from `path` if it was evicted, or `None` if the file is not there.
+    fn reopen(self: &Arc<Self>, path: &DrivePath) -> io::Result<Option<Arc<Handle>>> {
         if let Some(handle) = self.cached_handle() {
             return self.try_leasable(handle).map(Some);
         }
-        let opened = Opened::with_access(place, self.key.writable, self.key.caching);
+        let opened = Opened::with_access(path, self.key.writable, self.key.caching);
         let mut name = self.name.lock();
         if let Some(handle) = self.cached_handle() {
             return Ok(Some(handle));
         }
         match opened {
-            Ok(opened) if self.is(&opened, &name) => {
-                self.table.misses.fetch_add(1, Relaxed);
-                let handle = self.install(opened, &mut name, place);
+            Ok(opened) if self.is_same_file(&opened, &name) => {
+                self.cache.misses.fetch_add(1, Relaxed);
+                let handle = self.install(opened);
+                name.path = path.clone();
                 drop(name);
                 self.try_leasable(handle).map(Some)
             }
@@ -208,95 +251,91 @@ impl File {
     }
 
     /// Whether `opened` is this evicted file, and not a later one with its inode number.
-    fn is(&self, opened: &Opened, name: &Name) -> bool {
+    fn is_same_file(&self, opened: &Opened, name: &Name) -> bool {
         (opened.key, opened.birth) == (self.key, self.birth)
-            && sys::generation(&opened.fd) == name.generation
+            && generation(&opened.fd) == name.generation
     }
 
-    fn install(
-        self: &Arc<Self>,
-        opened: Opened,
-        name: &mut Name,
-        place: &DrivePath,
-    ) -> Arc<Handle> {
+    fn install(self: &Arc<Self>, opened: Opened) -> Arc<Handle> {
         if !self.is_direct() && opened.alignment != Alignment::NONE {
-            // Requests are planned by the first open's rules. Clearing this flag cannot fail.
-            let _ = rustix::fs::fcntl_setfl(&opened.fd, rustix::fs::OFlags::empty());
+            // Requests are planned for the first open, which had no O_DIRECT. Clearing it cannot
+            // fail.
+            let _ = rustix::fs::fcntl_setfl(&opened.fd, OFlags::empty());
         }
-        let handle = Handle::new(opened.fd, &self.table, Arc::downgrade(self));
+        self.set_handle(opened.fd)
+    }
+
+    fn set_handle(self: &Arc<Self>, fd: Descriptor) -> Arc<Handle> {
+        let handle = Handle::new(fd, self.cache.insert(Some(Arc::<Self>::downgrade(self))));
         self.handle.store(Some(handle.clone()));
-        name.place = place.clone();
         handle
     }
 
-    /// Takes in another open of this inode number, or gives it back if it is of another file.
-    fn join(self: &Arc<Self>, opened: Opened, place: &DrivePath) -> Result<(), Opened> {
-        let mut name = self.name.lock();
-        let size = opened.size;
-        if self.cached_handle().is_some() {
-            name.place = place.clone();
-        } else if self.is(&opened, &name) {
-            self.install(opened, &mut name, place);
-        } else {
-            return Err(opened);
+    /// Under passthrough, replaces an ordinary descriptor with one that can carry a lease. This
+    /// evicts nothing, so the caller may hold the `naming` lock.
+    fn try_leasable(self: &Arc<Self>, handle: Arc<Handle>) -> io::Result<Arc<Handle>> {
+        let kind = self.passthrough.get().and_then(|state| state.volume.lease);
+        let Some(kind) = kind.filter(|_| handle.lease().is_none()) else { return Ok(handle) };
+        let lease = FileLease::new(PrivateFd::new(|| handle.reopen(OFlags::RDONLY))?, kind)?;
+        let _name = self.name.lock();
+        if let Some(other) = self.handle.load_full().filter(|other| other.lease().is_some()) {
+            return Ok(other);
         }
-        name.lost = false;
+        Ok(self.set_handle(Descriptor::Leasable(lease)))
+    }
+
+    /// Adopts another open of this inode number, or returns it if it is of a different file.
+    fn merge_open(self: &Arc<Self>, opened: Opened, path: &DrivePath) -> Result<(), Opened> {
+        let (mut name, size) = (self.name.lock(), opened.size);
+        if self.cached_handle().is_none() {
+            if !self.is_same_file(&opened, &name) {
+                return Err(opened);
+            }
+            self.install(opened);
+        }
+        (name.path, name.must_stay_open) = (path.clone(), false);
         self.known_size.store(size, Relaxed);
         Ok(())
     }
 
-    fn moved_to(&self, place: &DrivePath) {
+    fn moved_to(&self, path: &DrivePath) {
         let mut name = self.name.lock();
-        (name.place, name.lost) = (place.clone(), false);
+        (name.path, name.must_stay_open) = (path.clone(), false);
     }
+}
 
-    /// Whether the file has gone unused since this was last asked.
-    fn is_cold(&self) -> bool {
-        !self.used_lately.swap(false, Relaxed)
-    }
-
-    /// Closes the descriptor if nothing uses it and the name can bring it back.
+impl Evict for File {
     fn evict(&self) -> bool {
-        let mut name = self.name.lock();
-        let Some(handle) = self.handle.load_full() else { return false };
-        if name.lost || Arc::strong_count(&handle) > 2 {
+        if self.recently_used.swap(false, Relaxed) {
             return false;
         }
-        name.lost = name.place.identity() != Some(self.key.inode);
-        if !name.lost {
-            // A flush takes these two locks in the other order.
+        let _stable = self.table.naming.write();
+        let mut name = self.name.lock();
+        let Some(handle) = self.handle.load_full() else { return false };
+        if name.must_stay_open || Arc::strong_count(&handle) > 2 {
+            return false;
+        }
+        name.must_stay_open = name.path.identity() != Some(self.key.inode);
+        if !name.must_stay_open {
+            // Only try the lock: a flush takes `durability` before `name`, so waiting could
+            // deadlock.
             let Some(mut durability) = self.durability.try_lock() else { return false };
             // With no descriptor open, the kernel may forget that a write-back failed.
-            if let Err(error) = sys::write_back(&handle) {
-                durability.failure.get_or_insert(name.place.error("flush", &error));
+            if let Err(error) = write_back(&handle) {
+                durability.failure.get_or_insert(name.path.error("flush", &error));
             }
-            name.generation = sys::generation(&handle);
+            name.generation = generation(&handle);
             self.handle.store(None);
         }
-        !name.lost
+        !name.must_stay_open
     }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
-        self.table.forget(self);
-    }
-}
-
-/// The size that an open has just seen. The host asks for it at once, so keeping it for that one
-/// answer saves every open a system call.
-pub struct OpeningSize(AtomicU64);
-
-impl OpeningSize {
-    const TAKEN: u64 = u64::MAX;
-
-    /// Keeps `size` for one [`take`](Self::take).
-    pub fn new(size: u64) -> Self {
-        Self(AtomicU64::new(size))
-    }
-
-    /// The size, the first time.
-    pub fn take(&self) -> Option<u64> {
-        Some(self.0.swap(Self::TAKEN, Relaxed)).filter(|&size| size != Self::TAKEN)
+        let mut by_inode = self.table.by_inode.lock();
+        if by_inode.get(&self.key).is_some_and(|entry| std::ptr::eq(entry.as_ptr(), self)) {
+            by_inode.remove(&self.key);
+        }
     }
 }

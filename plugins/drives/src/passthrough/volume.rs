@@ -1,4 +1,4 @@
-//! The part of an NVMe namespace that a block device is, and the proof of that.
+//! Finds the NVMe namespace behind a block device, and verifies that it is the right one.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,16 +9,20 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, Dev, FileType, Mode, OFlags};
 use rustix_futex_sync::Mutex;
+use tutti_os::fork::PrivateFd;
+use tutti_os::sysfs::{self, SECTOR_BYTES};
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use super::{NvmeCommand, OR_AUTO};
-use crate::file::Handle;
-use crate::sys::{self, LeaseKind};
-use crate::{Files, Pages};
-use tutti_os::sysfs::{self, SECTOR_BYTES};
+use crate::config::{BLOCK_BYTES_MAX, OR_AUTO};
+use crate::descriptor_cache::{CacheSlot, DescriptorCache};
+use crate::engine::ring::FixedFile;
+use crate::pages::Pages;
+use crate::sys::fs::xfs_geometry;
+use crate::sys::lease::LeaseKind;
+use crate::sys::nvme::{NvmeCommand, namespace_id, run_nvme};
 
-/// The block layer does not split these commands, and limits how many pages each may have.
-const COMMAND_BYTES_MAX: u64 = 1 << 20;
+/// The block layer does not split passthrough commands, and limits how many pages each may have.
+const NVME_BYTES_MAX: u64 = 1 << 20;
 
 /// Both filesystems' superblocks, and a raw drive's label, are within this of the start.
 const HEAD_BYTES: usize = 4096;
@@ -26,28 +30,35 @@ const PAGE_BYTES: u64 = 4096;
 
 /// A whole namespace or one of its partitions.
 pub(crate) struct Volume {
+    /// Declared before `node`, so that it is dropped first.
+    pub(crate) fixed_file: FixedFile,
+    _cache_slot: CacheSlot,
     /// The namespace's generic character device, which takes the commands.
-    pub(crate) node: Arc<Handle>,
+    pub(crate) node: PrivateFd,
     namespace: u32,
     pub(crate) block_bytes: u64,
-    /// Its directory in sysfs.
+    /// The block device's directory in sysfs.
     directory: PathBuf,
-    /// In the namespace.
+    /// The volume's byte offset in the namespace.
     start: u64,
     size: AtomicU64,
-    /// The most that the kernel takes in one command, wherever it is in memory. A power of two.
+    /// The longest command that the kernel accepts at any memory address. It is a power of two.
     pub(crate) command_bytes: u64,
     /// `None` for a device with no filesystem.
     pub(crate) lease: Option<LeaseKind>,
 }
 
-/// The volumes of open files. One with no open file may be unmounted, so it is proved again.
+/// The volumes of open files. One with no open file may get unmounted, so it is verified again.
 #[derive(Default)]
 pub(crate) struct Volumes(Mutex<HashMap<Dev, Weak<Volume>>>);
 
 impl Volumes {
     /// The volume that `file` is on, or that it is.
-    pub(crate) fn of(&self, file: BorrowedFd<'_>, table: &Arc<Files>) -> Result<Arc<Volume>> {
+    pub(crate) fn of(
+        &self,
+        file: BorrowedFd<'_>,
+        cache: &Arc<DescriptorCache>,
+    ) -> Result<Arc<Volume>> {
         let stat = fs::fstat(file).map_err(failed("stat it"))?;
         let is_device = FileType::from_raw_mode(stat.st_mode) == FileType::BlockDevice;
         let device = if is_device { stat.st_rdev } else { stat.st_dev };
@@ -55,11 +66,11 @@ impl Volumes {
         if let Some(volume) = known.get(&device).and_then(Weak::upgrade) {
             return Ok(volume);
         }
-        let mut volume = Volume::find(device, table)?;
+        let mut volume = Volume::find(device, cache)?;
         let head = volume.read_head()?;
         let is_same = match is_device {
-            true => is_device_with(file, &head[..HEAD_BYTES])?,
-            false => is_on_filesystem_with(file, &head, &mut volume.lease)?,
+            true => device_starts_with(file, &head[..HEAD_BYTES])?,
+            false => filesystem_matches(file, &head, &mut volume.lease)?,
         };
         if !is_same {
             return Err(Code::InvalidArgument.error(format!(
@@ -78,11 +89,11 @@ impl Volumes {
 /// Fails with the cause if passthrough cannot reach a file's filesystem, or a block device that is
 /// open for direct I/O. It only reads.
 pub fn probe_passthrough(file: impl AsFd) -> Result<()> {
-    Volumes::default().of(file.as_fd(), &Files::new()).map(drop)
+    Volumes::default().of(file.as_fd(), &DescriptorCache::new()).map(drop)
 }
 
 impl Volume {
-    fn find(device: Dev, table: &Arc<Files>) -> Result<Self> {
+    fn find(device: Dev, cache: &Arc<DescriptorCache>) -> Result<Self> {
         let part = sysfs::block_device(device).unwrap_or_default();
         let disk = sysfs::disk_of(&part);
         let Ok(namespace) = sysfs::read(disk, "nsid") else {
@@ -111,13 +122,15 @@ impl Volume {
         let most = (number(disk, "queue/max_hw_sectors_kb")? << 10).min(paged);
         let block_bytes = number(disk, "queue/logical_block_size")?;
         Ok(Self {
-            node: Handle::new(open_node(disk, namespace, table)?.into(), table, Weak::new()),
+            node: PrivateFd::adopt(open_node(disk, namespace, cache)?),
+            fixed_file: FixedFile::new(),
+            _cache_slot: cache.insert(None),
             namespace,
             block_bytes,
             start,
             size: AtomicU64::new(number(&part, "size")? * SECTOR_BYTES),
             directory: part,
-            command_bytes: 1 << most.clamp(block_bytes, COMMAND_BYTES_MAX).ilog2(),
+            command_bytes: 1 << most.clamp(block_bytes, NVME_BYTES_MAX).ilog2(),
             lease: None,
         })
     }
@@ -126,8 +139,8 @@ impl Volume {
         self.size.load(Relaxed)
     }
 
-    /// The size, after a look at whether it has grown.
-    pub(crate) fn measure(&self) -> u64 {
+    /// Reads the size from sysfs again, in case the device has grown.
+    pub(crate) fn refresh_size(&self) -> u64 {
         let sectors = sysfs::read(&self.directory, "size").unwrap_or(0);
         self.size.fetch_max(sectors * SECTOR_BYTES, Relaxed);
         self.size()
@@ -145,19 +158,20 @@ impl Volume {
         let (mut head, length) = (Pages::default(), self.block_bytes.max(HEAD_BYTES as u64));
         head.fit(length as usize)?;
         let command = self.command(Direction::Read, 0..length);
-        sys::run_nvme(self.node.as_fd(), command, &mut head[..length as usize])
+        run_nvme(self.node.as_fd(), command, &mut head[..length as usize])
             .map_err(failed("read its namespace"))?;
         Ok(head)
     }
 
-    /// Empties the drive's write cache, which the filesystem does not know to be dirty.
+    /// Flushes the drive's write cache, which the filesystem does not know to be dirty.
     pub(crate) fn flush(&self) -> std::io::Result<()> {
-        sys::run_nvme(self.node.as_fd(), NvmeCommand::flush(self.namespace), &mut [])
+        run_nvme(self.node.as_fd(), NvmeCommand::flush(self.namespace), &mut [])
     }
 }
 
-/// The generic device is the disk's sibling in sysfs. Its controller number may differ.
-fn open_node(disk: &Path, namespace: u32, table: &Files) -> Result<OwnedFd> {
+/// Opens the namespace's generic device (`/dev/ngXnY`). In sysfs it is the disk's sibling with the
+/// same `Y`, but its controller number `X` may differ.
+fn open_node(disk: &Path, namespace: u32, cache: &DescriptorCache) -> Result<OwnedFd> {
     let split = |path: &Path| {
         let (controller, instance) = path.file_name()?.to_str()?.rsplit_once('n')?;
         Some((controller.starts_with("ng"), instance.to_owned()))
@@ -170,7 +184,7 @@ fn open_node(disk: &Path, namespace: u32, table: &Files) -> Result<OwnedFd> {
     };
     let path = PathBuf::from("/dev").join(generic.file_name().unwrap_or_default());
     let open = || Ok(fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-    let node = table.with_descriptor(open).map_err(|error| {
+    let node = cache.with_fd_retry(open).map_err(|error| {
         let path = path.display();
         Code::NotReady.error(format!("cannot open {path}: {error}; get access to it, {OR_AUTO}"))
     })?;
@@ -178,7 +192,7 @@ fn open_node(disk: &Path, namespace: u32, table: &Files) -> Result<OwnedFd> {
         FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
             && sysfs::number(generic) == Ok(stat.st_rdev)
     };
-    if !fs::fstat(&node).is_ok_and(is_expected) || sys::namespace_id(&node) != Some(namespace) {
+    if !fs::fstat(&node).is_ok_and(is_expected) || namespace_id(&node) != Some(namespace) {
         return Err(Code::InvalidArgument.error(format!(
             "{} is the wrong device for its namespace; give this process the host's own /dev",
             path.display()
@@ -187,16 +201,16 @@ fn open_node(disk: &Path, namespace: u32, table: &Files) -> Result<OwnedFd> {
     Ok(node)
 }
 
-fn is_device_with(device: BorrowedFd<'_>, head: &[u8]) -> Result<bool> {
+fn device_starts_with(device: BorrowedFd<'_>, head: &[u8]) -> Result<bool> {
     let mut ordinary = Pages::default();
-    ordinary.fit(crate::file::BLOCK_BYTES_MAX as usize)?;
+    ordinary.fit(BLOCK_BYTES_MAX as usize)?;
     let read = rustix::io::pread(device, &mut ordinary[..], 0).map_err(failed("read it"))?;
     Ok(ordinary[..read].starts_with(head))
 }
 
-/// Whether the superblock in `head` has the UUID of the file's filesystem. Only filesystems that
-/// overwrite in place, on the one device that they report, are known here.
-fn is_on_filesystem_with(
+/// Whether the superblock in `head` has the UUID of the file's filesystem. Also sets the `lease` to
+/// use. Only filesystems that overwrite in place, on the one device that they report, are accepted.
+fn filesystem_matches(
     file: BorrowedFd<'_>,
     head: &[u8],
     lease: &mut Option<LeaseKind>,
@@ -211,9 +225,9 @@ fn is_on_filesystem_with(
             Ok(fs::fstatvfs(file).map_err(failed("stat its filesystem"))?.f_fsid == folded)
         }
         libc::XFS_SUPER_MAGIC => {
-            // A reader can clone the file, and so come to share its blocks.
+            // Exclude readers too: one could clone the file, and so come to share its blocks.
             *lease = Some(LeaseKind::AgainstAll);
-            let geometry = sys::xfs_geometry(file).map_err(failed("stat its filesystem"))?;
+            let geometry = xfs_geometry(file).map_err(failed("stat its filesystem"))?;
             if geometry.has_realtime_device {
                 return unsupported("its XFS has a realtime device; use one without");
             }

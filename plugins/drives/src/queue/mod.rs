@@ -1,87 +1,76 @@
-//! The queue that serves every layout.
+//! The queue that serves every [`Layout`]. Each `poll` takes requests through these steps:
 //!
-//! The [`Ledger`] cuts requests into pieces, the planner merges those into commands, and each
-//! command waits here for room, a descriptor and perhaps a lock before it joins the [`Flights`].
+//! 1. `requests.rs` splits each into fragments, which are contiguous in one file.
+//! 2. `plan.rs` merges neighbouring fragments into commands, and chooses each one's [`Route`].
+//! 3. A command waits in this file for room, a descriptor and perhaps a lock.
+//! 4. `in_flight.rs` hands it to the engine, and then completes or retries its fragments.
 
-mod bounce;
-mod flight;
-mod ledger;
+mod in_flight;
 mod plan;
+mod requests;
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flight::{Equipment, Flights};
-use ledger::{Command, Ledger};
-pub(crate) use plan::COMMAND_BYTES_MAX;
-use plan::{Piece, Route};
+use in_flight::{CommandResources, InFlight};
+use plan::{Fragment, Route};
+use requests::{Command, RequestTable};
+use tutti_os::lock::LOCK_TIMEOUT;
 use tutti_sdk::{Code, Direction, Error, Queue, Request, Result, Wait};
 
-use crate::Layout;
 use crate::engine::Engine;
-use crate::file::{EdgeLock, Handle};
-use crate::monitor::{Counter, Monitor};
+use crate::file::handle::{EdgeLock, Handle};
+use crate::layout::Layout;
+use crate::stats::{Counter, Stats};
+
+/// How long a queue waits before it tries a taken lock again.
+const LOCK_RETRY: Duration = Duration::from_micros(50);
 
 pub(crate) struct FileQueue<L: Layout> {
-    flights: Flights,
-    ledger: Ledger<L>,
-    /// Commands that have not started, by [`Lane`], so that each kind waits only for what it needs.
-    lanes: [VecDeque<Command>; 3],
-    monitor: Arc<Monitor>,
-}
-
-#[derive(Clone, Copy)]
-enum Lane {
-    Direct,
-    Bounced,
-    Locked,
+    in_flight: InFlight,
+    requests: RequestTable<L>,
+    /// Commands that have not started, by route, so that a lack of bounce buffers or a taken lock
+    /// holds up no direct command. `Tail` commands share the list of `Edge`, as both need a lock.
+    waiting: [VecDeque<Command>; 3],
+    stats: Arc<Stats>,
 }
 
 /// Why a command cannot start.
-enum Obstacle {
+enum StartError {
+    /// No descriptor is free until a running command ends.
     Descriptors,
-    /// Someone else has its block, or under passthrough its file.
+    /// Someone else has locked its block or, under passthrough, has its file open.
     Lock,
     PastTheEnd,
     Failed(Error),
 }
 
 impl<L: Layout> FileQueue<L> {
-    pub(crate) fn new(engine: Box<dyn Engine>, monitor: Arc<Monitor>) -> Result<Self> {
-        let flights = Flights::new(engine)
-            .map_err(|error| Error::io("cannot map a queue's bounce buffers", &error))?;
-        Ok(Self { flights, ledger: Ledger::new(), lanes: Default::default(), monitor })
+    pub(crate) fn new(engine: Box<dyn Engine>, stats: Arc<Stats>) -> Result<Self> {
+        let (in_flight, requests) = (InFlight::new(engine)?, RequestTable::new());
+        Ok(Self { in_flight, requests, waiting: Default::default(), stats })
     }
 
-    fn plan(&mut self) {
-        self.ledger.plan(&mut self.flights.tally, |command| {
-            let lane = match command.route {
-                Route::Direct => Lane::Direct,
-                Route::Bounce => Lane::Bounced,
-                Route::Edge | Route::Tail => Lane::Locked,
+    /// Starts as many of a route's waiting commands as it can, and says whether any met a lock.
+    fn start(&mut self, route: Route) -> bool {
+        let (list, mut blocked) = (route as usize, false);
+        for _ in 0..self.waiting[list].len() {
+            let has_room = |command: &mut Command| self.in_flight.has_room(command.route);
+            let Some(mut command) = self.waiting[list].pop_front_if(has_room) else {
+                break;
             };
-            self.lanes[lane as usize].push_back(command);
-        });
-    }
-
-    /// Starts what it can of a lane, and says whether a command found its block locked.
-    fn start(&mut self, lane: Lane) -> bool {
-        let mut blocked = false;
-        for _ in 0..self.lanes[lane as usize].len() {
-            let has_room = |command: &mut Command| self.flights.has_room(command.route);
-            let Some(mut command) = self.lanes[lane as usize].pop_front_if(has_room) else { break };
-            match self.equip(&mut command) {
-                Ok(equipment) => self.flights.start(&self.ledger, command, equipment),
-                Err(Obstacle::PastTheEnd) => self.ledger.trim(command),
-                Err(Obstacle::Failed(error)) => self.ledger.fail(command, &error),
-                Err(Obstacle::Lock) => {
+            match self.acquire_resources(&mut command) {
+                Ok(resources) => self.in_flight.start(&self.requests, command, resources),
+                Err(StartError::PastTheEnd) => self.requests.fail_past_end(command),
+                Err(StartError::Failed(error)) => self.requests.fail(command, &error),
+                Err(StartError::Lock) => {
                     blocked = true;
-                    self.lanes[lane as usize].push_back(command);
+                    self.waiting[list].push_back(command);
                 }
-                Err(Obstacle::Descriptors) => {
-                    self.lanes[lane as usize].push_front(command);
+                Err(StartError::Descriptors) => {
+                    self.waiting[list].push_front(command);
                     break;
                 }
             }
@@ -89,40 +78,40 @@ impl<L: Layout> FileQueue<L> {
         blocked
     }
 
-    fn equip(&mut self, command: &mut Command) -> Result<Equipment, Obstacle> {
+    fn acquire_resources(&mut self, command: &mut Command) -> Result<CommandResources, StartError> {
         let mut handle = self.descriptor(command)?;
-        let (file, mut grip) = (self.ledger.file(&command.first), None);
-        if let Some(mapped) = file.mapped.get() {
-            let leasable = file.leasable(handle).map_err(|error| file.error("reopen", error));
-            handle = leasable.map_err(Obstacle::Failed)?;
-            let taken = file.grip(mapped, &handle, command.first.direction);
-            let taken = taken.map_err(Obstacle::Failed)?.ok_or(Obstacle::Lock)?;
-            // Past the end is the rest of the last block, which must stay zeros.
-            let is_beyond =
-                |piece: &Piece| piece.direction == Direction::Write && piece.end() > taken.map.size;
-            if command.first.offset >= taken.map.size || self.ledger.pieces(command).any(is_beyond)
-            {
-                return Err(Obstacle::PastTheEnd);
+        let (file, mut guard) = (self.requests.file(&command.first), None);
+        if let Some(state) = file.passthrough.get() {
+            handle = file.leasable(handle).map_err(StartError::Failed)?;
+            let taken = file.pin_extents(state, &handle, command.first.direction);
+            let taken = taken.map_err(StartError::Failed)?.ok_or(StartError::Lock)?;
+            // The drive would accept a write to the unused end of the last block, which must stay
+            // zeros.
+            let (size, writes) = (taken.map.size, command.first.direction == Direction::Write);
+            let mut ends = self.requests.fragments(command).map(Fragment::end);
+            if command.first.offset >= size || (writes && ends.any(|end| end > size)) {
+                return Err(StartError::PastTheEnd);
             }
-            grip = Some(taken);
+            guard = Some(taken);
         }
-        Ok(Equipment { lock: self.lock(command, &handle)?, grip, handle })
+        Ok(CommandResources { lock: self.lock(command, &handle)?, guard, handle })
     }
 
-    fn descriptor(&mut self, command: &Command) -> Result<Arc<Handle>, Obstacle> {
-        let file = self.ledger.file(&command.first);
+    fn descriptor(&mut self, command: &Command) -> Result<Arc<Handle>, StartError> {
+        let file = self.requests.file(&command.first);
         Ok(match file.cached_handle() {
             Some(handle) => {
-                self.flights.tally.add(Counter::DescriptorCacheHits, 1);
+                self.in_flight.counts.add(Counter::DescriptorCacheHits, 1);
                 handle
             }
-            // Our own commands will free a descriptor. Those of other queues might never.
-            None if !self.flights.is_empty() && !file.make_room() => {
-                return Err(Obstacle::Descriptors);
+            // With the cache full, wait only for this queue's commands. Other queues' may never
+            // end.
+            None if !self.in_flight.is_empty() && !file.cache.make_room(1) => {
+                return Err(StartError::Descriptors);
             }
             None => file.handle().map_err(|error| match error.code() {
-                Code::ResourceExhausted if !self.flights.is_empty() => Obstacle::Descriptors,
-                _ => Obstacle::Failed(error),
+                Code::ResourceExhausted if !self.in_flight.is_empty() => StartError::Descriptors,
+                _ => StartError::Failed(error),
             })?,
         })
     }
@@ -131,8 +120,8 @@ impl<L: Layout> FileQueue<L> {
         &mut self,
         command: &mut Command,
         handle: &Arc<Handle>,
-    ) -> Result<Option<EdgeLock>, Obstacle> {
-        let file = self.ledger.file(&command.first);
+    ) -> Result<Option<EdgeLock>, StartError> {
+        let file = self.requests.file(&command.first);
         let bytes = match command.route {
             Route::Direct | Route::Bounce => return Ok(None),
             Route::Edge => command.span.clone(),
@@ -144,48 +133,46 @@ impl<L: Layout> FileQueue<L> {
         match handle.try_lock(bytes) {
             Ok(Some(lock)) => Ok(Some(lock)),
             Ok(None) => {
-                self.flights
-                    .tally
-                    .add(Counter::EdgeLockWaits, command.blocked_since.is_none().into());
-                if command.blocked_since.get_or_insert_with(Instant::now).elapsed()
-                    < EdgeLock::PATIENCE
-                {
-                    return Err(Obstacle::Lock);
+                let is_first_try = command.blocked_since.is_none();
+                self.in_flight.counts.add(Counter::EdgeLockWaits, is_first_try.into());
+                match command.blocked_since.get_or_insert_with(Instant::now).elapsed() {
+                    waited if waited < LOCK_TIMEOUT => Err(StartError::Lock),
+                    _ => Err(StartError::Failed(file.lock_timeout_error())),
                 }
-                Err(Obstacle::Failed(EdgeLock::timed_out(file)))
             }
-            Err(error)
-                if error.raw_os_error() == Some(libc::EMFILE) && !self.flights.is_empty() =>
-            {
-                Err(Obstacle::Descriptors)
-            }
-            Err(error) => Err(Obstacle::Failed(file.error("lock a block of", error))),
+            Err(error) => Err(match error.raw_os_error() {
+                Some(libc::EMFILE) if !self.in_flight.is_empty() => StartError::Descriptors,
+                _ => StartError::Failed(file.error("lock a block of", error)),
+            }),
         }
     }
 
     fn advance(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
-        self.ledger.has_completed = false;
-        self.plan();
+        self.requests.has_completed = false;
+        self.requests.plan(&mut self.in_flight.counts, |command| {
+            let list = if command.route == Route::Tail { Route::Edge } else { command.route };
+            self.waiting[list as usize].push_back(command);
+        });
         let blocked =
-            self.start(Lane::Locked) | self.start(Lane::Bounced) | self.start(Lane::Direct);
-        if self.ledger.has_completed {
+            self.start(Route::Edge) | self.start(Route::Bounce) | self.start(Route::Direct);
+        if self.requests.has_completed {
             timeout = Some(Duration::ZERO);
         } else if blocked {
-            timeout = Some(timeout.unwrap_or(Duration::MAX).min(EdgeLock::RETRY));
+            timeout = Some(timeout.unwrap_or(Duration::MAX).min(LOCK_RETRY));
         }
-        if self.flights.is_empty() {
+        if self.in_flight.is_empty() {
             if blocked {
                 std::thread::sleep(timeout.unwrap_or_default());
             }
             return Ok(());
         }
-        self.flights.reap(&mut self.ledger, timeout)?;
-        // The caller may not poll again for a long time, or may next wait for another queue that
-        // needs one of these blocks. So no lock outlasts the poll that took it, and none is waited
-        // for meanwhile.
-        while self.flights.holds_locks() {
-            self.start(Lane::Direct);
-            self.flights.reap(&mut self.ledger, None)?;
+        self.in_flight.reap(&mut self.requests, timeout)?;
+        // Finish every locked command before returning, and start no new one. The caller may not
+        // poll again for a long time, or may next wait for another queue that needs one of these
+        // blocks.
+        while self.in_flight.holds_locks() {
+            self.start(Route::Direct);
+            self.in_flight.reap(&mut self.requests, None)?;
         }
         Ok(())
     }
@@ -193,22 +180,22 @@ impl<L: Layout> FileQueue<L> {
 
 impl<L: Layout> Queue<L> for FileQueue<L> {
     fn submit(&mut self, request: Request<L>) {
-        self.ledger.admit(request);
+        self.requests.insert(request);
     }
 
     fn poll(&mut self, wait: Wait<'_>) -> Result<()> {
         let advanced = self.advance(wait.timeout());
-        self.monitor.publish(&mut self.flights.tally);
+        self.stats.publish(&mut self.in_flight.counts);
         advanced.map_err(|error| Error::io("cannot reach the kernel's I/O queue", &error))
     }
 }
 
 impl<L: Layout> Drop for FileQueue<L> {
     fn drop(&mut self) {
-        // Otherwise the requests are dropped, which tells the host never to reuse their memory.
-        if self.flights.drain() {
+        // If draining fails, the requests are dropped, so that the host never reuses their memory.
+        if self.in_flight.drain() {
             let error = "the queue closed before this request ended; submit it again";
-            self.ledger.abort(&Code::DeviceError.error(error));
+            self.requests.abort(&Code::DeviceError.error(error));
         }
     }
 }

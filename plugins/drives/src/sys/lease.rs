@@ -5,15 +5,17 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 
-use super::{PrivateFd, checked};
+use tutti_os::fork::PrivateFd;
 
-/// Ignored by default, so a stray one is harmless. The usual `SIGIO` would end the process.
+use super::checked;
+
+/// This signal is ignored by default, so a stray one is harmless. `SIGIO` would end the process.
 const SIGNAL: libc::c_int = libc::SIGURG;
 const F_SETSIG: libc::c_int = 10;
 const F_SETOWN_EX: libc::c_int = 15;
 const F_OWNER_TID: libc::c_int = 0;
 
-/// Whose opens must wait for the holder.
+/// Which opens by others must wait until the lease is released.
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub(crate) enum LeaseKind {
@@ -24,7 +26,8 @@ pub(crate) enum LeaseKind {
 /// Fails with `WouldBlock` while anyone whom `kind` excludes has the file open.
 pub(crate) fn take_lease(file: &PrivateFd, kind: LeaseKind, thread: libc::pid_t) -> io::Result<()> {
     let (fd, owner) = (file.as_fd().as_raw_fd(), [F_OWNER_TID, thread]);
-    // The end of a lease clears the first two, and a new one keeps an owner that is already set.
+    // Set the owner and the signal first, and every time. The end of a lease clears both, and a new
+    // lease keeps an owner that is already set.
     // SAFETY: the first reads a `struct f_owner_ex`, which is two ints. The others take numbers.
     unsafe {
         checked(libc::fcntl(fd, F_SETOWN_EX, &owner))?;
@@ -33,13 +36,13 @@ pub(crate) fn take_lease(file: &PrivateFd, kind: LeaseKind, thread: libc::pid_t)
     }
 }
 
-/// `false` also while an opener is waiting for it.
+/// Whether the lease is held and no opener is waiting for it.
 pub(crate) fn has_lease(file: &PrivateFd, kind: LeaseKind) -> bool {
     // SAFETY: this command has no argument.
     unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_GETLEASE) == kind as libc::c_int }
 }
 
-/// This fails only if the kernel has ended the lease already.
+/// Ignores failure, which only means that the kernel has ended the lease already.
 pub(crate) fn end_lease(file: &PrivateFd) {
     // SAFETY: this command takes a number.
     unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, libc::F_UNLCK) };

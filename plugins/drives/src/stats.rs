@@ -1,4 +1,4 @@
-//! What a datapath counts, and the slower routes that it has had to take.
+//! A datapath's counters, and the fallbacks to slower I/O that it has had to take.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix_futex_sync::Mutex;
 use tutti_sdk::{Diagnostics, DriveCounts};
 
-use crate::DataPathView;
+use crate::view::DataPathView;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
@@ -41,7 +41,7 @@ pub(crate) enum Fallback {
 }
 
 #[derive(Default)]
-pub(crate) struct Monitor {
+pub(crate) struct Stats {
     counters: [AtomicU64; NAMES.len()],
     fallbacks: Mutex<BTreeMap<Fallback, String>>,
     /// Each drive's path, commands and bytes.
@@ -50,13 +50,13 @@ pub(crate) struct Monitor {
 
 /// One queue's counts since it last published them, so that counting touches no shared memory.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct LocalCounts {
     counters: [u64; NAMES.len()],
-    /// Commands and bytes, for the drives up to the last that has had any.
+    /// Each drive's commands and bytes. It grows when a drive is first used.
     drives: Vec<[u64; 2]>,
 }
 
-impl Tally {
+impl LocalCounts {
     pub(crate) fn add(&mut self, counter: Counter, amount: usize) {
         self.counters[counter as usize] += amount as u64;
     }
@@ -71,15 +71,15 @@ impl Tally {
     }
 }
 
-impl Monitor {
+impl Stats {
     pub(crate) fn new(view: &DataPathView) -> Self {
         let drives = view.slices.iter().map(|slice| slice.path.display().to_string());
         Self { drives: drives.map(|path| (path, Default::default())).collect(), ..Self::default() }
     }
 
-    pub(crate) fn publish(&self, tally: &mut Tally) {
+    pub(crate) fn publish(&self, counts: &mut LocalCounts) {
         let totals = self.counters.iter().chain(self.drives.iter().flat_map(|(_, totals)| totals));
-        let amounts = tally.counters.iter_mut().chain(tally.drives.as_flattened_mut());
+        let amounts = counts.counters.iter_mut().chain(counts.drives.as_flattened_mut());
         for (amount, total) in amounts.zip(totals) {
             if *amount != 0 {
                 total.fetch_add(std::mem::take(amount), Relaxed);

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use tutti_sdk::{Code, Error, Result};
 
-use super::OR_AUTO;
-use crate::sys::FileExtent;
+use crate::config::OR_AUTO;
+use crate::sys::fs::FileExtent;
 
 /// Extents with these flags do not simply hold the file's bytes, or do not hold them alone.
 const BAD_FLAGS: [(u32, &str); 9] = [
@@ -20,9 +20,9 @@ const BAD_FLAGS: [(u32, &str); 9] = [
     (0x0100, "not aligned to blocks"),
 ];
 
-/// Runs that tile a file's blocks exactly, and lie inside its device.
+/// A file's extents, checked to cover all its blocks and to lie inside its device.
 #[derive(Debug, Default)]
-pub(crate) struct Map {
+pub(crate) struct ExtentMap {
     /// The file's length, which may end inside its last block.
     pub(crate) size: u64,
     runs: Vec<Run>,
@@ -30,12 +30,12 @@ pub(crate) struct Map {
 
 #[derive(Debug)]
 struct Run {
-    /// In the file. The run starts where the one before it ends.
+    /// The offset in the file where the run ends. It starts where the previous run ends.
     end: u64,
     device_end: u64,
 }
 
-impl Map {
+impl ExtentMap {
     /// The map of a device itself.
     pub(crate) fn whole(size: u64) -> Self {
         Self { size, runs: vec![Run { end: size, device_end: size }] }
@@ -80,13 +80,13 @@ impl Map {
         Ok(Self { size, runs })
     }
 
-    /// The device's bytes for the file's from `offset` to the end of their run.
+    /// The range of the device that holds the file from `offset` to the end of its extent.
     pub(crate) fn locate(&self, offset: u64) -> Option<Range<u64>> {
         let run = self.runs.get(self.runs.partition_point(|run| run.end <= offset))?;
         Some(run.device_end - (run.end - offset)..run.device_end)
     }
 
-    /// The first byte that both maps have, but in different places.
+    /// The first offset that both maps cover but put at different addresses.
     pub(crate) fn first_move(&self, other: &Self) -> Option<u64> {
         let mut offset = 0;
         loop {
@@ -110,11 +110,12 @@ fn unusable(offset: u64, fault: &str) -> Error {
 mod tests {
     use super::*;
 
-    fn map(extents: &[(u64, u64, u64, u32)], size: u64) -> Result<Map> {
+    fn map(extents: &[(u64, u64, u64, u32)], size: u64) -> Result<ExtentMap> {
         let extents = extents.iter().map(|&(logical, physical, length, flags)| {
-            FileExtent::new(logical << 9, physical << 9, length << 9, flags)
+            let [logical, physical, length] = [logical, physical, length].map(|n| n << 9);
+            FileExtent { logical, physical, length, flags, ..FileExtent::default() }
         });
-        Map::new(&extents.collect::<Vec<_>>(), size, 512, 100 << 9)
+        ExtentMap::new(&extents.collect::<Vec<_>>(), size, 512, 100 << 9)
     }
 
     #[test]
@@ -139,7 +140,8 @@ mod tests {
         for (flag, cause) in BAD_FLAGS {
             refused(&[(0, 8, 4, flag)], cause);
         }
-        let odd = Map::new(&[FileExtent::new(0, 1024, 4096, 0)], 4096, 4096, 1 << 20);
+        let extent = FileExtent { physical: 1024, length: 4096, ..FileExtent::default() };
+        let odd = ExtentMap::new(&[extent], 4096, 4096, 1 << 20);
         assert_eq!(odd.unwrap_err().code(), Code::InvalidArgument);
     }
 

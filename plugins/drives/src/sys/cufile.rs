@@ -1,21 +1,27 @@
-//! NVIDIA's cuFile library, loaded when a config asks for it.
+//! Bindings to NVIDIA's cuFile library, which is loaded only when a config asks for it.
+//!
+//! Memory from CUDA is never freed here, because freeing it waits for every kernel on the GPU.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use cudarc::driver::sys;
 use rustix_futex_sync::Mutex;
 use tutti_sdk::{Code, Direction, Error, Result};
 
-use super::memory::{Count, scratch};
+use crate::config::OR_AUTO;
 
 /// Numbers from here up are cuFile's own, and those below are the system's.
 const FIRST_OWN_ERROR: u32 = 5000;
 const HANDLE_TYPE_FD: c_int = 1;
-/// What cuFile moves in one step, once a stream is introduced.
+/// How much cuFile moves in one step on a stream that has been prepared.
 const STEP_BYTES: usize = 1 << 20;
 
 #[repr(C)]
@@ -54,15 +60,15 @@ pub(crate) struct Library {
     _code: libloading::Library,
 }
 
-/// A descriptor that cuFile knows. It must be dropped before that closes.
+/// A descriptor's registration with cuFile. It must be dropped before the descriptor closes.
 pub(crate) struct Registered(&'static Library, usize);
 
-/// What cuFile reads and writes when the stream reaches a transfer.
-pub(super) struct Arguments {
-    pub(super) length: usize,
+/// A transfer's arguments and result, which cuFile accesses when the stream reaches it.
+pub(crate) struct Arguments {
+    pub(crate) length: usize,
     offset: i64,
     address_offset: i64,
-    moved: Count,
+    moved: PinnedCount,
 }
 
 impl Arguments {
@@ -71,15 +77,15 @@ impl Arguments {
     /// # Safety
     ///
     /// The current context must last as long as the process.
-    pub(super) unsafe fn new(offset: u64, length: usize) -> Result<Box<Self>> {
+    pub(crate) unsafe fn new(offset: u64, length: usize) -> Result<Box<Self>> {
         // SAFETY: the caller makes the same promise.
-        let moved = unsafe { Count::new() }?;
+        let moved = unsafe { PinnedCount::new() }?;
         Ok(Box::new(Self { length, offset: offset as i64, address_offset: 0, moved }))
     }
 
     /// The bytes that the transfer moved, once it has ended.
-    pub(super) fn moved(&self) -> Result<usize> {
-        let moved = self.moved.get();
+    pub(crate) fn moved(&self) -> Result<usize> {
+        let moved = self.moved.0.load(Acquire);
         usize::try_from(moved).map_err(|_| error("cuFile failed", moved.unsigned_abs() as u32))
     }
 }
@@ -89,9 +95,8 @@ fn error(action: &str, number: u32) -> Error {
     if (2..FIRST_OWN_ERROR).contains(&number) {
         return Error::io(action, &io::Error::from_raw_os_error(number as i32));
     }
-    Code::DeviceError.error(format!(
-        "{action}: error {number}; see cufile.log and `gdscheck -p`, or set `io_engine` to `auto`"
-    ))
+    Code::DeviceError
+        .error(format!("{action}: error {number}; see cufile.log and `gdscheck -p`, {OR_AUTO}"))
 }
 
 fn check(action: &str, status: Status) -> Result<()> {
@@ -106,8 +111,7 @@ impl Library {
         };
         LIBRARY.get_or_init(|| Self::load().map_err(describe)).as_ref().map_err(|cause| {
             Code::Unsupported.error(format!(
-                "cuFile is unavailable: {cause}; install libcufile from CUDA 12.2 or later, or set \
-                 `io_engine` to `auto`"
+                "cuFile is unavailable: {cause}; install libcufile from CUDA 12.2 or later, {OR_AUTO}"
             ))
         })
     }
@@ -133,7 +137,7 @@ impl Library {
 
     /// The first call starts cuFile's driver, so a CUDA context must be current.
     pub(crate) fn register(&'static self, fd: BorrowedFd<'_>) -> Result<Registered> {
-        // SAFETY: the call takes nothing, and is counted, so other users of cuFile are not upset.
+        // SAFETY: the call has no arguments, and cuFile counts opens, so its other users are safe.
         let open = || check("cannot start cuFile", unsafe { (self.open_driver)() });
         self.opened.get_or_init(open).clone()?;
         let descriptor =
@@ -151,16 +155,19 @@ impl Registered {
     /// `stream` must last as long as the process, as cuFile uses it on exit, and so must its context,
     /// which is current. `self`, `arguments` and the device memory at `address` must stay until the
     /// stream has passed what this puts on it, even if it fails. No other thread may be using it.
-    pub(super) unsafe fn start(
+    pub(crate) unsafe fn start(
         &self,
         direction: Direction,
         address: usize,
         arguments: &Arguments,
         stream: *mut c_void,
     ) -> Result<()> {
+        let is_new = self.0.streams.lock().insert(stream as usize);
         // SAFETY: the caller makes the same promises.
         unsafe {
-            self.introduce(stream)?;
+            if is_new {
+                self.prepare_stream(stream)?;
+            }
             self.transfer(direction, address, arguments, stream)
         }
     }
@@ -168,28 +175,27 @@ impl Registered {
     /// Registers a stream for good. That is meant to be optional, but without it cuFile 1.15 fails
     /// transfers and corrupts the heap when they end as fast as they are started.
     ///
-    /// The stream then keeps a bounce buffer that suits its first transfer, however small, and cuts
-    /// later ones to fit. So its first is a read of `STEP_BYTES`, which nobody looks at.
+    /// The stream keeps a bounce buffer of the size of its first transfer, however small, and
+    /// splits later ones to fit. So this also starts a read of `STEP_BYTES`, whose result is
+    /// ignored.
     ///
     /// # Safety
     ///
     /// As for `start`.
-    unsafe fn introduce(&self, stream: *mut c_void) -> Result<()> {
-        if !self.0.streams.lock().insert(stream as usize) {
-            return Ok(());
-        }
+    unsafe fn prepare_stream(&self, stream: *mut c_void) -> Result<()> {
         // SAFETY: the caller vouches for the stream, its context and `self`. The memory and the
         // arguments are never freed. Another plugin may have registered the stream.
         unsafe {
             (self.0.register_stream)(stream, 0);
-            let Some(address) = scratch(STEP_BYTES) else {
+            let mut scratch = 0;
+            if sys::cuMemAlloc_v2(&mut scratch, STEP_BYTES).result().is_err() {
                 tracing::warn!(
                     "the GPU is full, so cuFile may move small steps; leave it 1 MiB a stream"
                 );
                 return Ok(());
-            };
+            }
             let arguments = Box::leak(Arguments::new(0, STEP_BYTES)?);
-            self.transfer(Direction::Read, address, arguments, stream)
+            self.transfer(Direction::Read, scratch as usize, arguments, stream)
         }
     }
 
@@ -207,7 +213,7 @@ impl Registered {
         let Arguments { length, offset, address_offset, moved } = arguments;
         // SAFETY: the caller keeps all of it valid, and cuFile writes only `moved`.
         let status = unsafe {
-            start(self.1, address, length, offset, address_offset, moved.as_ptr(), stream)
+            start(self.1, address, length, offset, address_offset, moved.0.as_ptr(), stream)
         };
         check("cuFile cannot start a transfer", status)
     }
@@ -217,5 +223,48 @@ impl Drop for Registered {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and no transfer uses it.
         unsafe { (self.0.deregister)(self.1) }
+    }
+}
+
+const COUNTS_AT_ONCE: usize = 8192;
+
+static SPARE_COUNTS: Mutex<Vec<&'static AtomicIsize>> = Mutex::new(Vec::new());
+
+/// The word where cuFile reports the bytes moved. For a write, NVIDIA asks that it be pinned.
+struct PinnedCount(&'static AtomicIsize);
+
+impl PinnedCount {
+    /// # Safety
+    ///
+    /// The current context must last as long as the process.
+    unsafe fn new() -> Result<Self> {
+        let mut spare = SPARE_COUNTS.lock();
+        loop {
+            if let Some(count) = spare.pop() {
+                count.store(0, Relaxed);
+                return Ok(Self(count));
+            }
+            let (mut start, bytes) = (null_mut(), COUNTS_AT_ONCE * size_of::<AtomicIsize>());
+            let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+            // SAFETY: the call writes only `start`, which is a local.
+            unsafe { sys::cuMemHostAlloc(&mut start, bytes, flags) }.result().map_err(|error| {
+                Code::ResourceExhausted.error(format!(
+                    "cannot pin {bytes} bytes for cuFile: {:?}; free some memory, {OR_AUTO}",
+                    error.0
+                ))
+            })?;
+            // SAFETY: the allocation is aligned to a page, is zeroed here, and goes only with the
+            // context.
+            spare.extend(unsafe {
+                start.cast::<u8>().write_bytes(0, bytes);
+                std::slice::from_raw_parts(start.cast::<AtomicIsize>(), COUNTS_AT_ONCE)
+            });
+        }
+    }
+}
+
+impl Drop for PinnedCount {
+    fn drop(&mut self) {
+        SPARE_COUNTS.lock().push(self.0);
     }
 }

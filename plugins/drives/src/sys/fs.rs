@@ -1,11 +1,10 @@
-//! Requests to filesystems and to the NVMe driver.
+//! Filesystem calls: a file's extents and generation, XFS's geometry, and write-back.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use super::checked;
-use crate::passthrough::{NvmeCommand, status_error};
 
 const EXTENTS_PER_CALL: usize = 256;
 
@@ -16,16 +15,9 @@ pub(crate) struct FileExtent {
     pub(crate) logical: u64,
     pub(crate) physical: u64,
     pub(crate) length: u64,
-    reserved: [u64; 2],
+    pub(crate) reserved: [u64; 2],
     pub(crate) flags: u32,
-    more_reserved: [u32; 3],
-}
-
-#[cfg(test)]
-impl FileExtent {
-    pub(crate) fn new(logical: u64, physical: u64, length: u64, flags: u32) -> Self {
-        Self { logical, physical, length, flags, ..Self::default() }
-    }
+    pub(crate) more_reserved: [u32; 3],
 }
 
 #[repr(C)]
@@ -73,25 +65,24 @@ pub(crate) fn xfs_geometry(file: BorrowedFd<'_>) -> io::Result<XfsGeometry> {
     Ok(XfsGeometry { uuid, has_realtime_device: raw[40..48] != [0; 8] })
 }
 
-/// The id of the namespace behind an NVMe device.
-pub(crate) fn namespace_id(node: impl AsFd) -> Option<u32> {
-    // SAFETY: `NVME_IOCTL_ID` has no argument.
-    let id = unsafe { libc::ioctl(node.as_fd().as_raw_fd(), libc::_IO(b'N' as u32, 0x40), 0) };
-    (id != -1).then_some(id as u32)
+/// The inode's generation, on filesystems that have one. It tells the file from an earlier one with
+/// the same inode number.
+pub(crate) fn generation(file: impl AsFd) -> Option<libc::c_long> {
+    let mut generation: libc::c_long = 0;
+    // SAFETY: this request writes at most one `long`, to a pointer that is valid for one.
+    let status =
+        unsafe { libc::ioctl(file.as_fd().as_raw_fd(), libc::FS_IOC_GETVERSION, &mut generation) };
+    (status == 0).then_some(generation)
 }
 
-/// Runs a command whose blocks are as long as `data`, and waits for it.
-pub(crate) fn run_nvme(
-    node: BorrowedFd<'_>,
-    command: NvmeCommand,
-    data: &mut [u8],
-) -> io::Result<()> {
-    const NVME_IOCTL_IO_CMD: libc::Ioctl = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x43);
-    let address = if data.is_empty() { 0 } else { data.as_mut_ptr() as usize };
-    let mut raw = command.encode(address, data.len() as u32);
-    // SAFETY: the kernel uses 72 bytes of `raw`, and maps only `data` for the drive, until it returns.
-    match checked(unsafe { libc::ioctl(node.as_raw_fd(), NVME_IOCTL_IO_CMD, &raw mut raw) })? {
-        0 => Ok(()),
-        status => Err(status_error(status)),
+/// Writes back the file's dirty pages, and reports any error. It does not flush the drive's cache.
+pub(crate) fn write_back(file: impl AsFd) -> io::Result<()> {
+    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let how = wait | libc::SYNC_FILE_RANGE_WRITE;
+    // SAFETY: the call takes only numbers.
+    match checked(unsafe { libc::sync_file_range(file.as_fd().as_raw_fd(), 0, 0, how) }) {
+        // A sandbox has refused the call itself.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => Ok(()),
+        result => result.map(drop),
     }
 }

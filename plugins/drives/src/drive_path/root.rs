@@ -12,21 +12,21 @@ use rustix::io::Errno;
 use tutti_os::access::Access;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::Files;
+use crate::descriptor_cache::DescriptorCache;
 
-pub(super) struct Root {
-    /// It is replaced only once its directory has been deleted.
+pub(crate) struct Root {
+    /// Replaced only after the directory has been deleted and made again.
     open: ArcSwap<OpenDirectory>,
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     /// `path` without links. The daemon removes its links when it stops, while clients go on.
     real_path: PathBuf,
-    pub(super) read_only: bool,
-    /// Whose idle descriptors make way when the process has none to spare.
-    pub(super) files: Arc<Files>,
+    pub(crate) read_only: bool,
+    /// The cache whose idle descriptors are closed when the process runs out.
+    pub(crate) cache: Arc<DescriptorCache>,
 }
 
-pub(super) struct OpenDirectory {
-    pub(super) dir: Dir,
+pub(crate) struct OpenDirectory {
+    pub(crate) dir: Dir,
     /// The device and inode numbers.
     identity: (u64, u64),
 }
@@ -42,30 +42,34 @@ impl OpenDirectory {
         fs::fstat(&self.dir).is_ok_and(|stat| stat.st_nlink == 0)
     }
 
-    /// What the directory passes on to new files, by the mode that it has now.
-    pub(super) fn access(&self) -> io::Result<Access> {
+    /// The access that new files inherit, from the directory's current mode.
+    pub(crate) fn access(&self) -> io::Result<Access> {
         let stat = fs::fstat(&self.dir)?;
         Ok(Access::of_mode(stat.st_mode, stat.st_gid))
     }
 }
 
 impl Root {
-    pub(super) fn open(path: &Path, read_only: bool, files: &Arc<Files>) -> Result<Arc<Self>> {
+    pub(crate) fn open(
+        path: &Path,
+        read_only: bool,
+        cache: &Arc<DescriptorCache>,
+    ) -> Result<Arc<Self>> {
         let open = || {
             let real_path = path.canonicalize()?;
             let open = ArcSwap::from_pointee(OpenDirectory::at(&real_path)?);
-            let (path, files) = (path.into(), files.clone());
-            Ok(Arc::new(Self { open, path, real_path, read_only, files }))
+            let (path, cache) = (path.into(), cache.clone());
+            Ok(Arc::new(Self { open, path, real_path, read_only, cache }))
         };
         open().map_err(|error| Error::io(format!("cannot open {}", path.display()), &error))
     }
 
-    pub(super) fn current(&self) -> Arc<OpenDirectory> {
+    pub(crate) fn current(&self) -> Arc<OpenDirectory> {
         self.open.load_full()
     }
 
-    /// The rest of the absolute `path` after this directory, however that is spelt.
-    pub(super) fn strip<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+    /// The part of the absolute `path` below this directory, even if it gets there through links.
+    pub(crate) fn strip<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         if let Ok(rest) = path.strip_prefix(&self.path) {
             return Some(rest);
         }
@@ -80,11 +84,11 @@ impl Root {
     }
 
     /// Fails if the directory still exists, but its path leads elsewhere or nowhere.
-    pub(super) fn expect_mounted(&self) -> Result<()> {
+    pub(crate) fn expect_mounted(&self) -> Result<()> {
         let open = self.current();
         match fs::stat(&self.real_path) {
             Ok(found) if (found.st_dev, found.st_ino) == open.identity => Ok(()),
-            // A process that has given up rights may be unable to look.
+            // A process that has dropped privileges may be unable to check.
             Err(Errno::ACCESS) => Ok(()),
             _ if open.is_deleted() => Ok(()),
             _ => Err(Code::NotReady.error(format!(
@@ -95,10 +99,10 @@ impl Root {
         }
     }
 
-    /// If the directory was deleted, opens the one that has its path now, after making it if `make`
-    /// is set. Says whether it did. Only the same filesystem will do, as any other may be the one
-    /// under a mount point.
-    pub(super) fn reopen_if_deleted(&self, make: bool) -> Result<bool> {
+    /// If the directory was deleted, opens the one now at its path (making it if `make` is set),
+    /// and returns true. That must be on the same filesystem: any other may be what an unmount
+    /// exposed.
+    pub(crate) fn reopen_if_deleted(&self, make: bool) -> Result<bool> {
         let old = self.current();
         if !old.is_deleted() {
             return Ok(false);
@@ -114,7 +118,7 @@ impl Root {
             OpenDirectory::at(&self.real_path)
         };
         let path = self.path.display();
-        match self.files.with_descriptor(reopen) {
+        match self.cache.with_fd_retry(reopen) {
             Ok(new) => {
                 tracing::warn!("{path} was deleted while in use, and its files are lost");
                 self.open.store(Arc::new(new));
@@ -131,7 +135,7 @@ impl Root {
     }
 
     /// The filesystem's id, the inode number and the time of birth.
-    pub(super) fn fingerprint(&self) -> Result<String> {
+    pub(crate) fn fingerprint(&self) -> Result<String> {
         let open = self.current();
         let read = || {
             let born = fs::statx(&open.dir, c"", AtFlags::EMPTY_PATH, StatxFlags::BTIME)?.stx_btime;
@@ -145,8 +149,8 @@ impl Root {
     }
 }
 
-/// Makes `path` and its parents, and adds each to `made`. They get `access`, or else what the
-/// directory above them passes on. They are synced, as flushing an object syncs nothing above its
+/// Makes `path` and its parents, and adds each to `made`. They get `access`, or else inherit it
+/// from the directory above. They are synced here, as flushing an object syncs nothing above its
 /// drive.
 pub fn create_directories<'a>(
     path: &'a Path,

@@ -1,18 +1,15 @@
 //! The `cufile` engine: transfers between files and device memory, on a CUDA stream.
 #![allow(unsafe_code)]
 
-mod library;
-mod memory;
-
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use library::Arguments;
-pub(crate) use library::{Library, Registered};
 use tutti_sdk::{Code, DeviceBatch, DeviceRequest, Direction, Enqueued, Result};
 
-use crate::file::Handle;
-use crate::{File, Layout};
+use crate::file::File;
+use crate::file::handle::Handle;
+use crate::layout::Layout;
+use crate::sys::cufile::{Arguments, Library};
 
 /// The part of a request that is in one file.
 struct Transfer {
@@ -21,7 +18,7 @@ struct Transfer {
     _handle: Arc<Handle>,
 }
 
-/// One request's transfers, and whether all of them were started.
+/// One request's transfers. `result` is an error if not all of them were started.
 struct Started {
     transfers: Vec<Transfer>,
     result: Result<()>,
@@ -34,26 +31,22 @@ pub fn probe_cufile() -> Result<()> {
     Library::get().map(drop)
 }
 
-pub(crate) fn enqueue<L: Layout>(
-    library: &'static Library,
-    batch: &DeviceBatch<'_, L>,
-) -> Box<dyn Enqueued> {
+/// Puts each request of `batch` on its stream.
+pub(crate) fn enqueue<L: Layout>(batch: &DeviceBatch<'_, L>) -> Result<Box<dyn Enqueued>> {
+    let library = Library::get()?;
     let mut last: Option<(&L, Direction, Result<u64>)> = None;
-    let start = |request: DeviceRequest<'_, L>, size: Result<u64>| {
-        let mut transfers = Vec::new();
-        let result =
-            size.and_then(|size| start(library, &request, size, batch.stream(), &mut transfers));
-        Started { transfers, result }
-    };
     let started = batch.requests().map(|request| {
         // Another handle may have shrunk the object, and a write must not lengthen it again.
         let (target, direction) = (request.target, request.direction);
         last.take_if(|last| !std::ptr::eq(last.0, target) || last.1 != direction);
-        let look = || target.revalidate(direction).and_then(|()| target.size());
-        let size = last.get_or_insert_with(|| (target, direction, look())).2.clone();
-        start(request, size)
+        let current_size = || target.revalidate(direction).and_then(|()| target.size());
+        let size = last.get_or_insert_with(|| (target, direction, current_size())).2.clone();
+        let mut transfers = Vec::new();
+        let result =
+            size.and_then(|size| start(library, &request, size, batch.stream(), &mut transfers));
+        Started { transfers, result }
     });
-    Box::new(Batch(started.collect()))
+    Ok(Box::new(Batch(started.collect())))
 }
 
 fn start<L: Layout>(
@@ -75,13 +68,14 @@ fn start<L: Layout>(
         let (file, part) =
             (&target.files()[extent.drive], (length - done).min(extent.length as usize));
         let handle = file.handle()?;
-        let registered = handle.in_cufile(library).map_err(|error| error.context(file.place()))?;
+        let registered =
+            handle.cufile_handle(library).map_err(|error| error.context(file.place()))?;
         // SAFETY: the SDK promises that the context is current and lasts.
         let arguments = unsafe { Arguments::new(extent.offset, part) }?;
-        // SAFETY: the SDK promises the stream and the memory, and drops the batch, which has the
+        // SAFETY: the SDK keeps the stream and the memory valid. It drops the batch, which owns the
         // handle and the arguments, only once the stream has passed it.
         let started = unsafe { registered.start(direction, address + done, &arguments, stream) };
-        // A start that fails may have put some steps on the stream.
+        // Keep the transfer even if it failed to start, as part of it may be on the stream.
         transfers.push(Transfer { arguments, file: file.clone(), _handle: handle });
         started?;
         done += part;

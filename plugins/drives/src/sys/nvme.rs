@@ -1,10 +1,14 @@
-//! NVMe I/O commands as Linux takes them, and their statuses.
+//! NVMe I/O commands in the form that Linux takes, their statuses, and the driver's ioctls.
+#![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use tutti_sdk::Direction;
 
-/// A read or write, less its memory.
+use super::checked;
+
+/// An NVMe read, write or flush, without its memory address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct NvmeCommand {
     opcode: u8,
@@ -15,14 +19,14 @@ pub(crate) struct NvmeCommand {
 }
 
 impl NvmeCommand {
-    /// The count of blocks has 16 bits.
-    pub(super) fn transfer(direction: Direction, namespace: u32, first: u64, blocks: u64) -> Self {
+    /// `blocks` must be from 1 to 65536, as the count has 16 bits.
+    pub(crate) fn transfer(direction: Direction, namespace: u32, first: u64, blocks: u64) -> Self {
         let opcode = if direction == Direction::Read { 2 } else { 1 };
         let more_blocks = u16::try_from(blocks - 1).expect("a command is at most 1 MiB");
         Self { opcode, namespace, first_block: first, more_blocks }
     }
 
-    pub(super) fn flush(namespace: u32) -> Self {
+    pub(crate) fn flush(namespace: u32) -> Self {
         Self { opcode: 0, namespace, first_block: 0, more_blocks: 0 }
     }
 
@@ -41,7 +45,7 @@ impl NvmeCommand {
     }
 }
 
-/// Linux gives a drive's refusal as a positive result: its status field without the phase bit.
+/// Describes a failed command. Linux returns its NVMe status field, without the phase bit.
 pub(crate) fn status_error(status: i32) -> io::Error {
     let code = status & 0x7ff;
     let meaning = match code {
@@ -62,6 +66,29 @@ pub(crate) fn status_error(status: i32) -> io::Error {
         _ => "see the NVMe specification",
     };
     io::Error::other(format!("the drive answered with NVMe status {code:#05x} ({meaning})"))
+}
+
+/// The id of the namespace behind an NVMe device.
+pub(crate) fn namespace_id(node: impl AsFd) -> Option<u32> {
+    // SAFETY: `NVME_IOCTL_ID` has no argument.
+    let id = unsafe { libc::ioctl(node.as_fd().as_raw_fd(), libc::_IO(b'N' as u32, 0x40), 0) };
+    (id != -1).then_some(id as u32)
+}
+
+/// Runs a command whose blocks are as long as `data`, and waits for it.
+pub(crate) fn run_nvme(
+    node: BorrowedFd<'_>,
+    command: NvmeCommand,
+    data: &mut [u8],
+) -> io::Result<()> {
+    const NVME_IOCTL_IO_CMD: libc::Ioctl = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x43);
+    let address = if data.is_empty() { 0 } else { data.as_mut_ptr() as usize };
+    let mut raw = command.encode(address, data.len() as u32);
+    // SAFETY: the kernel uses 72 bytes of `raw`, and maps only `data` for the drive, until it returns.
+    match checked(unsafe { libc::ioctl(node.as_raw_fd(), NVME_IOCTL_IO_CMD, &raw mut raw) })? {
+        0 => Ok(()),
+        status => Err(status_error(status)),
+    }
 }
 
 #[cfg(test)]
