@@ -9,7 +9,7 @@ use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use tutti::{Spec, StorageRuntime};
 use tutti_tests::Store;
 
-use crate::Make;
+use crate::MakeStore;
 use crate::sandbox::skip;
 use crate::support::{get, put, write};
 
@@ -24,18 +24,18 @@ fn mode(path: &Path) -> u32 {
 }
 
 /// Every file and directory below these.
-fn below(directories: &[PathBuf]) -> Vec<PathBuf> {
+fn descendants(directories: &[PathBuf]) -> Vec<PathBuf> {
     let children = directories.iter().flat_map(|directory| directory.read_dir().unwrap());
     let mut all: Vec<_> = children.map(|child| child.unwrap().path()).collect();
     let inner: Vec<_> = all.iter().filter(|path| path.is_dir()).cloned().collect();
     if !inner.is_empty() {
-        all.extend(below(&inner));
+        all.extend(descendants(&inner));
     }
     all
 }
 
 #[track_caller]
-fn have_modes(paths: &[PathBuf], file: u32, directory: u32) {
+fn expect_modes(paths: &[PathBuf], file: u32, directory: u32) {
     assert!(!paths.is_empty());
     for path in paths {
         let expected = if path.is_dir() { directory } else { file };
@@ -49,8 +49,8 @@ fn fill(store: &Store) {
     runtime.rename(&store.uri("folder/old"), &store.uri("other/a")).unwrap();
 }
 
-pub(crate) fn new_files_follow_their_directory_and_not_the_umask(make: Make) {
-    for (named, mask, file, directory) in [
+pub(crate) fn new_files_follow_their_directory_and_not_the_umask(make: MakeStore) {
+    for (drive_mode, mask, file, directory) in [
         (0o755, 0o022, 0o600, 0o700),
         (0o1777, 0o000, 0o600, 0o700),
         (0o750, 0o077, 0o640, 0o750),
@@ -58,26 +58,26 @@ pub(crate) fn new_files_follow_their_directory_and_not_the_umask(make: Make) {
     ] {
         umask(mask.into());
         let store = make();
-        store.drives.iter().for_each(|drive| set_mode(drive, named));
+        store.drives.iter().for_each(|drive| set_mode(drive, drive_mode));
         fill(&store);
-        have_modes(&below(&store.drives), file, directory);
-        have_modes(&store.drives, 0, named);
+        expect_modes(&descendants(&store.drives), file, directory);
+        expect_modes(&store.drives, 0, drive_mode);
     }
 }
 
-pub(crate) fn old_files_lose_world_access_unless_they_are_the_users(make: Make) {
+pub(crate) fn old_files_lose_world_access_unless_they_are_the_users(make: MakeStore) {
     let store = make();
     store.drives.iter().for_each(|drive| set_mode(drive, 0o755));
     fill(&store);
-    let all = below(&store.drives);
+    let all = descendants(&store.drives);
     all.iter().for_each(|path| set_mode(path, if path.is_dir() { 0o755 } else { 0o644 }));
     let read = |runtime: StorageRuntime| get(&runtime, &store.uri("other/a")).unwrap();
     assert_eq!(read(StorageRuntime::new(&read_only(&store)).unwrap()), b"secret");
-    have_modes(&all, 0o644, 0o755);
+    expect_modes(&all, 0o644, 0o755);
     assert_eq!(read(store.start()), b"secret");
     match store.scheme {
-        "file" => have_modes(&all, 0o644, 0o755),
-        _ => have_modes(&all, 0o600, 0o700),
+        "file" => expect_modes(&all, 0o644, 0o755),
+        _ => expect_modes(&all, 0o600, 0o700),
     }
 }
 
@@ -116,30 +116,30 @@ fn as_user(user: u32, groups: &[u32], work: impl FnOnce() + Send) {
     });
 }
 
-fn shared(make: Make, named: u32) -> Store {
+fn group_owned_store(make: MakeStore, drive_mode: u32) -> Store {
     if !geteuid().is_root() {
         skip("acting as several users needs root");
     }
     let store = make();
-    // The plugins stay loaded, in case the users cannot read the build directory.
+    // Load the plugins first, as the other users may be unable to read the build directory.
     store.spec.validate().unwrap();
     set_mode(store.drives[0].parent().unwrap(), 0o755);
     for drive in &store.drives {
         chown(drive, Some(60_001), Some(TEAM)).unwrap_or_else(|error| skip(error));
-        set_mode(drive, named);
+        set_mode(drive, drive_mode);
     }
     store
 }
 
-fn nothing_opens(paths: &[PathBuf]) {
+fn expect_none_opens(paths: &[PathBuf]) {
     assert!(!paths.is_empty());
     paths.iter().for_each(|path| assert!(fs::File::open(path).is_err(), "{path:?} opens"));
 }
 
-pub(crate) fn a_second_user_needs_the_directorys_group(make: Make) {
+pub(crate) fn a_second_user_needs_the_directorys_group(make: MakeStore) {
     umask(0o022.into());
-    for named in [0o2777, 0o775] {
-        let store = shared(make, named);
+    for drive_mode in [0o2777, 0o775] {
+        let store = group_owned_store(make, drive_mode);
         as_user(60_001, &[TEAM], || fill(&store));
         as_user(60_002, &[TEAM], || {
             let (runtime, uri) = (store.start(), store.uri("other/a"));
@@ -152,23 +152,23 @@ pub(crate) fn a_second_user_needs_the_directorys_group(make: Make) {
             assert_eq!(get(&runtime, &store.uri("folder/b")).unwrap(), b"Secret");
             assert_eq!(get(&runtime, &store.uri("other/a")).unwrap(), b"second");
         });
-        let all = below(&store.drives);
-        as_user(60_003, &[60_001, 60_002], || nothing_opens(&all));
+        let all = descendants(&store.drives);
+        as_user(60_003, &[60_001, 60_002], || expect_none_opens(&all));
     }
 }
 
-pub(crate) fn group_rights_go_to_no_other_group(make: Make) {
-    let store = shared(make, 0o775);
+pub(crate) fn group_rights_go_to_no_other_group(make: MakeStore) {
+    let store = group_owned_store(make, 0o775);
     as_user(60_001, &[], || fill(&store));
-    have_modes(&below(&store.drives), 0o600, 0o700);
+    expect_modes(&descendants(&store.drives), 0o600, 0o700);
 }
 
 pub(crate) fn created_directories_follow_their_parent(parent: &Path) {
-    for (named, expected) in [(0o755, 0o700), (0o2775, 0o2770)] {
+    for (drive_mode, expected) in [(0o755, 0o700), (0o2775, 0o2770)] {
         let root = tempfile::tempdir_in(parent).unwrap();
-        set_mode(root.path(), named);
+        set_mode(root.path(), drive_mode);
         let spec = tutti_tests::local(tutti_tests::spec(), &root.path().join("a/b"), "auto");
         drop(StorageRuntime::new(&spec).unwrap());
-        have_modes(&below(&[root.path().into()]), 0, expected);
+        expect_modes(&descendants(&[root.path().into()]), 0, expected);
     }
 }

@@ -8,21 +8,21 @@ use std::process::Command;
 use tutti::{Code, Error, Result, StorageRuntime, Target};
 use tutti_tests::Store;
 
-use crate::Make;
-use crate::sandbox::{deny, deny_everywhere, deny_io_uring, needs, own_mounts, skip};
+use crate::MakeStore;
+use crate::sandbox::{deny, deny_everywhere, deny_io_uring, run_or_skip, skip, unshare_mounts};
 use crate::support::{get, noise, put, read, same, tree, write};
 
 const BYTES: usize = 4 << 20;
 
-/// An error of one of these kinds, with a remedy.
+/// Checks that `error` has one of `codes`, and a remedy after a semicolon.
 #[track_caller]
-fn is_clear(error: &Error, codes: &[Code]) {
+fn expect_error_with_remedy(error: &Error, codes: &[Code]) {
     assert!(codes.contains(&error.code()) && error.message().contains("; "), "{error}");
 }
 
-pub(crate) fn full(make: Make) {
-    let root = own_mounts();
-    needs(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
+pub(crate) fn full(make: MakeStore) {
+    let root = unshare_mounts();
+    run_or_skip(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
     let store = make();
     let (runtime, uri) = (store.start(), |number: u64| store.uri(&format!("object{number}")));
     let store_one = |number| {
@@ -33,36 +33,39 @@ pub(crate) fn full(make: Make) {
     let targets: Vec<_> = (0..).map_while(|number| store_one(number).ok()).collect();
     let count = targets.len() as u64;
     targets[1].discard(0, BYTES as u64).unwrap();
-    let mut ballast = File::create(root.join("ballast")).unwrap();
-    while ballast.write_all(&[1; 4096]).is_ok() {}
+    let mut filler = File::create(root.join("ballast")).unwrap();
+    while filler.write_all(&[1; 4096]).is_ok() {}
 
-    is_clear(&store_one(count).unwrap_err(), &[Code::ResourceExhausted]);
-    is_clear(&targets[0].resize(3 * BYTES as u64).unwrap_err(), &[Code::ResourceExhausted]);
+    expect_error_with_remedy(&store_one(count).unwrap_err(), &[Code::ResourceExhausted]);
+    expect_error_with_remedy(
+        &targets[0].resize(3 * BYTES as u64).unwrap_err(),
+        &[Code::ResourceExhausted],
+    );
     assert_eq!(runtime.list(&store.uri("")).unwrap().len() as u64, count);
-    // A discarded range has given its space back.
+    // The discard freed this range's space, so a write to it may find none.
     match write(&runtime, &targets[1], 0, &noise(1, BYTES)) {
         Ok(()) => same(&get(&runtime, &uri(1)).unwrap(), &noise(1, BYTES)),
-        Err(error) => is_clear(&error, &[Code::ResourceExhausted]),
+        Err(error) => expect_error_with_remedy(&error, &[Code::ResourceExhausted]),
     }
     for number in (0..count).filter(|&number| number != 1) {
         same(&get(&runtime, &uri(number)).unwrap(), &noise(number, BYTES));
     }
 
     // Removing is the remedy, so it must need no space.
-    while ballast.write_all(&[1; 4096]).is_ok() {}
+    while filler.write_all(&[1; 4096]).is_ok() {}
     drop(targets);
     (1..4).for_each(|number| runtime.remove(&uri(number)).unwrap());
     drop(store_one(1).unwrap());
     (0..2).for_each(|number| same(&get(&runtime, &uri(number)).unwrap(), &noise(number, BYTES)));
 }
 
-pub(crate) fn space_is_reserved_without_fallocate(make: Make) {
-    let root = own_mounts();
-    needs(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
+pub(crate) fn space_is_reserved_without_fallocate(make: MakeStore) {
+    let root = unshare_mounts();
+    run_or_skip(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
     deny(libc::SYS_fallocate, &[], libc::EOPNOTSUPP);
     let store = make();
     let runtime = store.start();
-    is_clear(
+    expect_error_with_remedy(
         &runtime.create(&store.uri("huge"), 50 << 20).unwrap_err(),
         &[Code::ResourceExhausted],
     );
@@ -74,8 +77,14 @@ pub(crate) fn space_is_reserved_without_fallocate(make: Make) {
     let spare = if store.scheme == "ec" { 1 << 20 } else { 0 };
     fs::write(root.join("ballast"), vec![1; (free() - spare) as usize]).unwrap();
 
-    is_clear(&runtime.create(&store.uri("more"), 2 << 20).unwrap_err(), &[Code::ResourceExhausted]);
-    is_clear(&created.resize(2 * BYTES as u64).unwrap_err(), &[Code::ResourceExhausted]);
+    expect_error_with_remedy(
+        &runtime.create(&store.uri("more"), 2 << 20).unwrap_err(),
+        &[Code::ResourceExhausted],
+    );
+    expect_error_with_remedy(
+        &created.resize(2 * BYTES as u64).unwrap_err(),
+        &[Code::ResourceExhausted],
+    );
     for (target, seed) in [(&created, 1), (&grown, 2)] {
         write(&runtime, target, 0, &noise(seed, BYTES)).and_then(|()| target.flush()).unwrap();
         same(&get(&runtime, target.uri()).unwrap(), &noise(seed, BYTES));
@@ -83,21 +92,21 @@ pub(crate) fn space_is_reserved_without_fallocate(make: Make) {
 }
 
 /// Mounts a new XFS with these sectors and blocks on the temporary directory.
-pub(crate) fn on_xfs(sector_bytes: u32, block_bytes: u32) -> PathBuf {
+pub(crate) fn mount_xfs(sector_bytes: u32, block_bytes: u32) -> PathBuf {
     if !rustix::process::geteuid().is_root() {
         skip("a loop device needs root");
     }
-    let root = own_mounts();
+    let root = unshare_mounts();
     let image = root.join("image");
     File::create(&image).and_then(|file| file.set_len(320 << 20)).unwrap();
     let [sector, block] = [sector_bytes, block_bytes].map(|bytes| format!("size={bytes}"));
     let options = ["-q", "-m", "reflink=1", "-s", &sector, "-b", &block];
-    needs(Command::new("mkfs.xfs").args(options).arg(&image));
+    run_or_skip(Command::new("mkfs.xfs").args(options).arg(&image));
     let options = ["--find", "--show", "--sector-size", &sector_bytes.to_string()];
-    let device = needs(Command::new("losetup").args(options).arg(&image));
+    let device = run_or_skip(Command::new("losetup").args(options).arg(&image));
     let mounted = Command::new("mount").arg(&device).arg(&root).output();
     // A device that is mounted is detached when its mount ends.
-    needs(Command::new("losetup").args(["--detach", &device]));
+    run_or_skip(Command::new("losetup").args(["--detach", &device]));
     if !mounted.is_ok_and(|output| output.status.success()) {
         skip(format!("this kernel cannot mount XFS with blocks of {block_bytes} bytes"));
     }
@@ -108,18 +117,18 @@ pub(crate) fn clone_file(from: &Path, to: &Path) {
     rustix::fs::ioctl_ficlone(File::create(to).unwrap(), File::open(from).unwrap()).unwrap();
 }
 
-/// As `cp -a` does there.
-pub(crate) fn cloned_on_xfs(make: Make) {
-    let root = on_xfs(512, 4096);
-    let (store, runtime, target) = with_an_object(make);
+/// Files still take small writes after being cloned, which `cp -a` does on XFS.
+pub(crate) fn cloned_on_xfs(make: MakeStore) {
+    let root = mount_xfs(512, 4096);
+    let (store, runtime, target) = start_with_object(make);
     drop((target, runtime));
     let files =
         store.drives.iter().flat_map(|drive| tree(drive).into_iter().map(|f| drive.join(f)));
     files.enumerate().for_each(|(number, file)| clone_file(&file, &root.join(number.to_string())));
-    takes_small_writes(&store);
+    check_small_writes(&store);
 }
 
-fn takes_small_writes(store: &Store) {
+fn check_small_writes(store: &Store) {
     let (runtime, mut bytes) = (store.start(), noise(0, BYTES));
     let target = runtime.open(&store.uri("object")).unwrap();
     for (at, length) in [(5, 10), (512, 512), (20_480, 4096), (100_000, 100_000)] {
@@ -130,15 +139,15 @@ fn takes_small_writes(store: &Store) {
     same(&get(&runtime, target.uri()).unwrap(), &bytes);
 }
 
-/// Direct I/O needs more than 4096 bytes there, as it may where pages are 64 KiB.
-pub(crate) fn with_large_sectors(make: Make) {
-    on_xfs(16 << 10, 16 << 10);
-    let (store, runtime, target) = with_an_object(make);
+/// With 16 KiB sectors, direct I/O needs more than 4096 bytes, as it may where pages are 64 KiB.
+pub(crate) fn with_large_sectors(make: MakeStore) {
+    mount_xfs(16 << 10, 16 << 10);
+    let (store, runtime, target) = start_with_object(make);
     drop((target, runtime));
-    takes_small_writes(&store);
+    check_small_writes(&store);
 }
 
-fn with_an_object(make: Make) -> (Store, StorageRuntime, Target) {
+fn start_with_object(make: MakeStore) -> (Store, StorageRuntime, Target) {
     let store = make();
     let runtime = store.start();
     let target = put(&runtime, &store.uri("object"), &noise(0, BYTES));
@@ -146,55 +155,55 @@ fn with_an_object(make: Make) -> (Store, StorageRuntime, Target) {
     (store, runtime, target)
 }
 
-fn everything_fails(runtime: &StorageRuntime, target: &Target) {
+fn expect_all_io_to_fail(runtime: &StorageRuntime, target: &Target) {
     let codes = [Code::DeviceError, Code::DataLoss, Code::NotReady];
     for (offset, length) in [(0, BYTES), (5, 10), (8192, 4096)] {
-        is_clear(&read(runtime, target, offset, length).unwrap_err(), &codes);
+        expect_error_with_remedy(&read(runtime, target, offset, length).unwrap_err(), &codes);
         let written = write(runtime, target, offset, &noise(1, length));
-        is_clear(&written.and_then(|()| target.flush()).unwrap_err(), &codes);
+        expect_error_with_remedy(&written.and_then(|()| target.flush()).unwrap_err(), &codes);
     }
 }
 
-pub(crate) fn failing_calls(make: Make) {
+pub(crate) fn failing_calls(make: MakeStore) {
     deny_io_uring();
-    let (_store, runtime, target) = with_an_object(make);
+    let (_store, runtime, target) = start_with_object(make);
     let reads = [libc::SYS_pread64, libc::SYS_preadv, libc::SYS_preadv2];
     let writes = [libc::SYS_pwrite64, libc::SYS_pwritev, libc::SYS_pwritev2];
     deny_everywhere([reads, writes].as_flattened(), libc::EIO);
-    everything_fails(&runtime, &target);
+    expect_all_io_to_fail(&runtime, &target);
 }
 
-/// The errors are the kernel's own: ext4 is on a loop device, which shrinks to nothing.
-pub(crate) fn a_device_that_dies(make: Make) {
+/// Gets real errors from the kernel, by shrinking the loop device under an ext4 to nothing.
+pub(crate) fn a_device_that_dies(make: MakeStore) {
     if !rustix::process::geteuid().is_root() {
         skip("a loop device needs root");
     }
-    let root = own_mounts();
+    let root = unshare_mounts();
     let path = root.join("image");
     let image = File::create(&path).unwrap();
     image.set_len(64 << 20).unwrap();
-    needs(Command::new("mkfs.ext4").args(["-q", "-b", "4096"]).arg(&path));
-    needs(Command::new("mount").args(["-o", "loop,errors=continue"]).args([&path, &root]));
-    let device = needs(Command::new("findmnt").args(["-no", "SOURCE"]).arg(&root));
-    let (_store, runtime, target) = with_an_object(make);
+    run_or_skip(Command::new("mkfs.ext4").args(["-q", "-b", "4096"]).arg(&path));
+    run_or_skip(Command::new("mount").args(["-o", "loop,errors=continue"]).args([&path, &root]));
+    let device = run_or_skip(Command::new("findmnt").args(["-no", "SOURCE"]).arg(&root));
+    let (_store, runtime, target) = start_with_object(make);
     image.set_len(0).unwrap();
-    needs(Command::new("losetup").args(["--set-capacity", &device]));
-    everything_fails(&runtime, &target);
+    run_or_skip(Command::new("losetup").args(["--set-capacity", &device]));
+    expect_all_io_to_fail(&runtime, &target);
 }
 
-pub(crate) fn truncated_under_a_reader(make: Make) {
-    let (store, runtime, target) = with_an_object(make);
+pub(crate) fn truncated_under_a_reader(make: MakeStore) {
+    let (store, runtime, target) = start_with_object(make);
     let expected = noise(0, BYTES);
     for (index, drive) in store.drives.iter().enumerate() {
         let size = |path: &_| fs::metadata(path).unwrap().len();
         let data = tree(drive).into_iter().map(|name| drive.join(name)).max_by_key(size).unwrap();
         File::options().write(true).open(&data).unwrap().set_len(size(&data) / 4 + 100).unwrap();
         let mut failures = 0;
-        for (number, piece) in expected.chunks(100_000).enumerate() {
-            match read(&runtime, &target, number as u64 * 100_000, piece.len()) {
-                Ok(found) => same(&found, piece),
+        for (number, chunk) in expected.chunks(100_000).enumerate() {
+            match read(&runtime, &target, number as u64 * 100_000, chunk.len()) {
+                Ok(found) => same(&found, chunk),
                 Err(error) => {
-                    is_clear(&error, &[Code::DataLoss, Code::OutOfRange]);
+                    expect_error_with_remedy(&error, &[Code::DataLoss, Code::OutOfRange]);
                     failures += 1;
                 }
             }

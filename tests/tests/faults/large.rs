@@ -3,13 +3,13 @@
 use tutti::{Code, MemoryKind, Request, StorageRuntime, Target};
 use tutti_tests::Store;
 
-use crate::Make;
+use crate::MakeStore;
 use crate::sandbox::skip;
 use crate::support::{noise, read, same, write};
 
 const GIB: u64 = 1 << 30;
 
-fn start(make: Make, bytes: u64) -> (Store, StorageRuntime, Target) {
+fn start(make: MakeStore, bytes: u64) -> (Store, StorageRuntime, Target) {
     let mut store = make();
     if store.drives.is_empty() {
         store.spec = tutti_tests::memfs(tutti_tests::spec(), 6 * GIB);
@@ -21,7 +21,7 @@ fn start(make: Make, bytes: u64) -> (Store, StorageRuntime, Target) {
     }
 }
 
-pub(crate) fn offsets_beyond_4_gib(make: Make) {
+pub(crate) fn offsets_beyond_4_gib(make: MakeStore) {
     let (store, runtime, target) = start(make, 4 * GIB + (1 << 20));
     let (edge, bytes) = (4 * GIB - 70_001, noise(1, 500_000));
     write(&runtime, &target, edge, &bytes).and_then(|()| target.flush()).unwrap();
@@ -36,28 +36,28 @@ pub(crate) fn offsets_beyond_4_gib(make: Make) {
 }
 
 /// The kernel registers at most 1 GiB as a buffer, and moves under 2 GiB in a call.
-pub(crate) fn a_3_gib_buffer(make: Make) {
-    const PIECE: usize = 1 << 20;
-    let (_store, runtime, target) = start(make, 2 * GIB + PIECE as u64);
+pub(crate) fn a_3_gib_buffer(make: MakeStore) {
+    const CHUNK: usize = 1 << 20;
+    let (_store, runtime, target) = start(make, 2 * GIB + CHUNK as u64);
     let mut memory =
         runtime.allocate(3 << 30, MemoryKind::Host).unwrap_or_else(|error| skip(error));
-    let places = [(1 << 30) - 4096, (2 << 30) - 4096, (3 << 30) - PIECE];
-    for (place, seed) in places.into_iter().zip(0..) {
-        memory.copy_from(place, &noise(seed, PIECE)).unwrap();
-        let request = || Request::write(&target, seed * GIB, &memory, place..place + PIECE);
+    let offsets = [(1 << 30) - 4096, (2 << 30) - 4096, (3 << 30) - CHUNK];
+    for (offset, seed) in offsets.into_iter().zip(0..) {
+        memory.copy_from(offset, &noise(seed, CHUNK)).unwrap();
+        let request = || Request::write(&target, seed * GIB, &memory, offset..offset + CHUNK);
         runtime.run(&[request()]).unwrap().status().unwrap();
         // Memory is registered with the kernel once it has been used often.
         for _ in 0..70 {
-            let again = Request::read(&target, seed * GIB, &memory, place..place + PIECE);
+            let again = Request::read(&target, seed * GIB, &memory, offset..offset + CHUNK);
             runtime.run(&[again]).unwrap().status().unwrap();
         }
-        same(&memory.bytes().unwrap()[place..][..PIECE], &noise(seed, PIECE));
+        same(&memory.bytes().unwrap()[offset..][..CHUNK], &noise(seed, CHUNK));
     }
-    let start = (1 << 30) - PIECE;
+    let start = (1 << 30) - CHUNK;
     runtime.run(&[Request::read(&target, 0, &memory, start..)]).unwrap().status().unwrap();
     let found = &memory.bytes().unwrap()[start..];
     for seed in 0..3 {
-        same(&found[seed << 30..][..PIECE], &noise(seed as u64, PIECE));
+        same(&found[seed << 30..][..CHUNK], &noise(seed as u64, CHUNK));
     }
-    same(&found[PIECE..2 * PIECE], &vec![0; PIECE]);
+    same(&found[CHUNK..2 * CHUNK], &vec![0; CHUNK]);
 }

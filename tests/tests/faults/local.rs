@@ -8,8 +8,8 @@ use rustix::process::Resource;
 use tutti::{Code, Request, Result, StorageRuntime};
 
 use crate::access;
-use crate::drives::{clone_file, on_xfs};
-use crate::sandbox::{become_ordinary, deny, deny_io_uring, deny_o_direct, limit, skip};
+use crate::drives::{clone_file, mount_xfs};
+use crate::sandbox::{deny, deny_io_uring, deny_o_direct, drop_root, limit, skip};
 use crate::support::*;
 
 type Case = (&'static str, fn(&Path));
@@ -45,7 +45,7 @@ fn round_trip(runtime: &StorageRuntime, uri: &str) {
 }
 
 #[track_caller]
-fn falls_back_once(runtime: &StorageRuntime, cause: &str, remedy: &str) {
+fn expect_one_fallback(runtime: &StorageRuntime, cause: &str, remedy: &str) {
     let fallbacks = runtime.statistics().unwrap().remove(0).fallbacks;
     let found: Vec<_> = fallbacks.iter().filter(|text| text.contains(cause)).collect();
     assert!(matches!(found[..], [text] if text.contains(remedy)), "{fallbacks:?}");
@@ -57,7 +57,7 @@ fn without_io_uring(drive: &Path) {
     let runtime = start(drive, "auto").unwrap();
     round_trip(&runtime, "file://a");
     assert_eq!(runtime.statistics().unwrap()[0].engine, "threads");
-    falls_back_once(&runtime, "io_uring is unavailable", "seccomp");
+    expect_one_fallback(&runtime, "io_uring is unavailable", "seccomp");
 }
 
 fn without_o_direct(drive: &Path) {
@@ -65,29 +65,29 @@ fn without_o_direct(drive: &Path) {
     let runtime = start(drive, "auto").unwrap();
     round_trip(&runtime, "file://a");
     round_trip(&runtime, "file://b");
-    falls_back_once(&runtime, "refuses O_DIRECT", "ext4");
+    expect_one_fallback(&runtime, "refuses O_DIRECT", "ext4");
     assert_eq!(counter(&runtime, "bounced_bytes"), 0);
 }
 
 fn with_little_memlock(drive: &Path) {
     limit(Resource::Memlock, 2 << 20);
-    become_ordinary(&local_yaml(&provider(drive), ""));
+    drop_root(&local_yaml(&provider(drive), ""));
     let runtime = start_ring(drive);
     round_trip(&runtime, "file://a");
     let (target, into) = (runtime.open("file://a").unwrap(), memory(&runtime, &vec![0; 4 << 20]));
     for _ in 0..4 {
         runtime.run(&[Request::read(&target, 0, &into, ..)]).unwrap().status().unwrap();
     }
-    falls_back_once(&runtime, "memlock limit of 2 MiB", "ulimit -l");
+    expect_one_fallback(&runtime, "memlock limit of 2 MiB", "ulimit -l");
     assert_eq!(counter(&runtime, "registered_buffer_commands"), 0);
 }
 
 fn with_enough_memlock(drive: &Path) {
     limit(Resource::Memlock, 4 << 20);
-    become_ordinary(&local_yaml(&provider(drive), ""));
+    drop_root(&local_yaml(&provider(drive), ""));
     let runtime = start_ring(drive);
     let target = runtime.create("file://a", 1 << 20).unwrap();
-    // Together these pass the limit, so each must be released in turn.
+    // Together these buffers exceed the memlock limit, so each must be released in turn.
     for seed in 0..6 {
         let bytes = noise(seed, 1 << 20);
         let from = memory(&runtime, &bytes);
@@ -117,7 +117,7 @@ fn without_fallocate(drive: &Path) {
 fn with_few_descriptors(drive: &Path) {
     limit(Resource::Nofile, 32);
     let runtime = start(drive, "auto").unwrap();
-    // The program itself takes more than the half that the cache leaves it.
+    // Take more descriptors than the cache leaves the program, so that opens meet the limit.
     let _own: Vec<_> = (0..16).map(|_| fs::File::open(drive).unwrap()).collect();
     let create = |n| runtime.create(&format!("file://{n}"), 4096).unwrap();
     let targets: Vec<_> = (0..200).map(create).collect();
@@ -135,7 +135,7 @@ fn with_few_descriptors(drive: &Path) {
 
 /// A clone makes XFS report a larger alignment for the original.
 fn with_a_clone_on_xfs(_: &Path) {
-    let drive = on_xfs(512, 4096);
+    let drive = mount_xfs(512, 4096);
     let runtime =
         StorageRuntime::new(&local_yaml(&provider(&drive), "handle_cache_capacity: 2")).unwrap();
     let mut bytes = noise(1, 1 << 20);
@@ -162,7 +162,7 @@ fn with_a_read_only_file(drive: &Path) {
     fs::write(drive.join("a"), b"kept").unwrap();
     fs::set_permissions(drive.join("a"), Permissions::from_mode(0o444)).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, drive.join("fifo"), 0o444.into()).unwrap();
-    become_ordinary(&local_yaml(&provider(drive), ""));
+    drop_root(&local_yaml(&provider(drive), ""));
     let runtime = start(drive, "auto").unwrap();
     let target = runtime.open("file://a").unwrap();
     refused(write(&runtime, &target, 0, b"x"), Code::PermissionDenied, "read-only");

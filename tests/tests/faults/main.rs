@@ -20,8 +20,8 @@ use tutti_tests::{Standard, Store};
 
 const CHILD: &str = "--child";
 
-/// Makes a backend. A case may have to change the machine first.
-type Make = fn() -> Store;
+/// Makes a backend. It is a function, so that a case can restrict its process first.
+type MakeStore = fn() -> Store;
 type Case = (String, Box<dyn Fn()>);
 
 const BACKENDS: [Standard; 5] = [
@@ -37,7 +37,7 @@ macro_rules! named {
 }
 
 fn cases() -> Vec<Case> {
-    let everywhere = named![fn(Make);
+    let everywhere = named![fn(MakeStore);
         process::signals_interrupt_nothing,
         process::with_64_descriptors,
         process::as_a_user_with_64_kib_of_memlock,
@@ -49,7 +49,7 @@ fn cases() -> Vec<Case> {
         large::a_3_gib_buffer,
         drives::full,
     ];
-    let on_drives = named![fn(Make);
+    let on_drives = named![fn(MakeStore);
         drives::failing_calls,
         drives::a_device_that_dies,
         drives::truncated_under_a_reader,
@@ -75,18 +75,18 @@ fn cases() -> Vec<Case> {
     cases
 }
 
-fn in_child(name: &str) -> Result<Completion, Failed> {
-    static GIGABYTES: Mutex<()> = Mutex::new(());
-    let _turn = name.contains("large::").then(|| GIGABYTES.lock());
+fn run_in_child(name: &str) -> Result<Completion, Failed> {
+    static ONE_LARGE_CASE: Mutex<()> = Mutex::new(());
+    let _guard = name.contains("large::").then(|| ONE_LARGE_CASE.lock());
     let directory = tempfile::tempdir()?;
     fs::set_permissions(&directory, Permissions::from_mode(0o777))?;
     let mut child = Command::new(std::env::current_exe()?);
     let output = child.args([CHILD, name]).env("TMPDIR", directory.path()).output()?;
-    let said = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     match output.status.code() {
         Some(0) => Ok(Completion::Completed),
-        Some(sandbox::SKIPPED) => Ok(Completion::ignored_with(said.trim())),
-        _ => Err(format!("{}\n{said}", output.status).into()),
+        Some(sandbox::SKIPPED) => Ok(Completion::ignored_with(stderr.trim())),
+        _ => Err(format!("{}\n{stderr}", output.status).into()),
     }
 }
 
@@ -97,6 +97,6 @@ fn main() {
         sandbox::die_if_hung();
         return cases().iter().find(|case| case.0 == *name).unwrap().1();
     }
-    let trial = |(name, _): Case| Trial::ignorable_test(name.clone(), move || in_child(&name));
+    let trial = |(name, _): Case| Trial::ignorable_test(name.clone(), move || run_in_child(&name));
     libtest_mimic::run(&Arguments::from_args(), cases().into_iter().map(trial).collect()).exit();
 }

@@ -9,8 +9,8 @@ use rustix::process::{Pid, Resource, WaitOptions, waitpid};
 use tutti::{Batch, Request, StorageRuntime};
 use tutti_tests::Store;
 
-use crate::Make;
-use crate::sandbox::{become_ordinary, deny_io_uring, deny_o_direct, limit};
+use crate::MakeStore;
+use crate::sandbox::{deny_io_uring, deny_o_direct, drop_root, limit};
 use crate::support::{get, memory, noise, put, same, write};
 
 /// Every kind of call on `count` objects that are all open at once, checked again after a restart.
@@ -44,7 +44,7 @@ fn exercise(store: &Store, count: u64, length: usize) {
     }
 }
 
-pub(crate) fn signals_interrupt_nothing(make: Make) {
+pub(crate) fn signals_interrupt_nothing(make: MakeStore) {
     static CAUGHT: AtomicU64 = AtomicU64::new(0);
     extern "C" fn count(_: i32) {
         CAUGHT.fetch_add(1, Relaxed);
@@ -77,23 +77,23 @@ pub(crate) fn signals_interrupt_nothing(make: Make) {
     DONE.store(true, Relaxed);
 }
 
-pub(crate) fn with_64_descriptors(make: Make) {
+pub(crate) fn with_64_descriptors(make: MakeStore) {
     limit(Resource::Nofile, 64);
     exercise(&make(), 70, 200_001);
 }
 
-pub(crate) fn as_a_user_with_64_kib_of_memlock(make: Make) {
+pub(crate) fn as_a_user_with_64_kib_of_memlock(make: MakeStore) {
     limit(Resource::Memlock, 64 << 10);
-    become_ordinary(&make().spec);
+    drop_root(&make().spec);
     exercise(&make(), 2, (8 << 20) + 77);
 }
 
-pub(crate) fn without_io_uring(make: Make) {
+pub(crate) fn without_io_uring(make: MakeStore) {
     deny_io_uring();
     exercise(&make(), 2, (2 << 20) + 77);
 }
 
-pub(crate) fn without_o_direct(make: Make) {
+pub(crate) fn without_o_direct(make: MakeStore) {
     deny_o_direct();
     exercise(&make(), 2, (2 << 20) + 77);
 }
@@ -113,7 +113,7 @@ fn start_io(store: &Store, runtime: &StorageRuntime) -> Vec<Batch> {
     (0..BUSY_BYTES).step_by(100_000).map(submit).collect()
 }
 
-pub(crate) fn dropped_with_io_in_flight(make: Make) {
+pub(crate) fn dropped_with_io_in_flight(make: MakeStore) {
     let store = make();
     let runtime = store.start();
     let batches = start_io(&store, &runtime);
@@ -124,7 +124,7 @@ pub(crate) fn dropped_with_io_in_flight(make: Make) {
     }
 }
 
-pub(crate) fn exit_with_io_in_flight(make: Make) {
+pub(crate) fn exit_with_io_in_flight(make: MakeStore) {
     let store = make();
     // SAFETY: this process has one thread.
     let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {

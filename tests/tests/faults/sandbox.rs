@@ -1,4 +1,4 @@
-//! Ways for a process to give things up.
+//! Restricts a test's process: denies system calls, lowers limits, drops root, isolates mounts.
 #![allow(unsafe_code)]
 
 use std::fmt::Display;
@@ -12,6 +12,7 @@ use seccompiler::{
 };
 use tutti::Spec;
 
+/// The exit status of a child whose case cannot run on this machine.
 pub(crate) const SKIPPED: i32 = 77;
 
 pub(crate) fn skip(reason: impl Display) -> ! {
@@ -24,7 +25,7 @@ pub(crate) fn die_if_hung() {
     unsafe { libc::alarm(300) };
 }
 
-/// An argument's index, a mask, and what the argument is under it.
+/// Matches a system call's argument: its index, a mask, and the value that it has under the mask.
 type Argument = (u8, i32, i32);
 
 fn filter(call: i64, arguments: &[Argument], errno: i32) -> BpfProgram {
@@ -68,9 +69,9 @@ pub(crate) fn limit(resource: Resource, value: u64) {
         .unwrap_or_else(|error| skip(format!("cannot set {resource:?}: {error}")));
 }
 
-/// Root passes the memlock limit and file permissions.
-pub(crate) fn become_ordinary(spec: &Spec) {
-    // The plugins stay loaded, in case this user cannot read the build directory.
+/// Becomes an ordinary user, as root is exempt from the memlock limit and file permissions.
+pub(crate) fn drop_root(spec: &Spec) {
+    // Load the plugins first, as the new user may be unable to read the build directory.
     spec.validate().unwrap();
     if geteuid().is_root() {
         let uid = Uid::from_raw(60_000 + std::process::id() % 5000);
@@ -79,8 +80,8 @@ pub(crate) fn become_ordinary(spec: &Spec) {
     }
 }
 
-/// Runs a program, and skips the case if it fails. Gives its output.
-pub(crate) fn needs(command: &mut Command) -> String {
+/// Runs a program and returns its output. If it fails, the case is skipped.
+pub(crate) fn run_or_skip(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| skip(format!("{command:?}: {error}")));
     if !output.status.success() {
         skip(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)));
@@ -89,7 +90,7 @@ pub(crate) fn needs(command: &mut Command) -> String {
 }
 
 /// Makes this process's mounts its own, so that they end with it, and gives its temporary directory.
-pub(crate) fn own_mounts() -> PathBuf {
+pub(crate) fn unshare_mounts() -> PathBuf {
     let (user, group) = (geteuid(), getegid());
     let flags = libc::CLONE_NEWNS | if user.is_root() { 0 } else { libc::CLONE_NEWUSER };
     // SAFETY: no other thread has started, and the table of descriptors stays shared.
@@ -102,6 +103,6 @@ pub(crate) fn own_mounts() -> PathBuf {
         std::fs::write(format!("/proc/self/{file}"), text)
             .unwrap_or_else(|error| skip(format!("cannot make a user namespace: {error}")));
     }
-    needs(Command::new("mount").args(["--make-rprivate", "/"]));
+    run_or_skip(Command::new("mount").args(["--make-rprivate", "/"]));
     std::env::temp_dir()
 }

@@ -16,7 +16,7 @@ fn start(capacity: u32, engine: &str) -> (TempDir, StorageRuntime) {
 }
 
 /// Closes every idle descriptor of a cache with room for two.
-fn churn(runtime: &StorageRuntime) {
+fn evict_all(runtime: &StorageRuntime) {
     let uris: Vec<_> = (0..8).map(|n| format!("file://churn{n}")).collect();
     let _open: Vec<_> = uris.iter().map(|uri| runtime.create(uri, 0).unwrap()).collect();
     uris.iter().for_each(|uri| runtime.remove(uri).unwrap());
@@ -66,11 +66,11 @@ fn an_evicted_target_outlives_changes_to_its_name() {
     let (_drive, runtime) = start(2, "auto");
     let names = ["removed", "moved", "replaced"];
     let targets = names.map(|name| put(&runtime, &format!("file://{name}"), name.as_bytes()));
-    churn(&runtime);
+    evict_all(&runtime);
     runtime.remove("file://removed").unwrap();
     runtime.rename("file://moved", "file://replaced").unwrap();
     for (target, name) in targets.iter().zip(names) {
-        churn(&runtime);
+        evict_all(&runtime);
         write(&runtime, target, 0, b"_").unwrap();
         assert_eq!(read(&runtime, target, 1, name.len() - 1).unwrap(), name.as_bytes()[1..]);
         target.flush().unwrap();
@@ -83,7 +83,7 @@ fn a_file_replaced_from_outside_is_never_mistaken_for_the_old_one() {
     let (drive, runtime) = start(2, "auto");
     fs::write(drive.path().join("a"), b"old").unwrap();
     let old = runtime.open("file://a").unwrap();
-    churn(&runtime);
+    evict_all(&runtime);
     // ext4 gives the new file the same inode number.
     fs::remove_file(drive.path().join("a")).unwrap();
     fs::write(drive.path().join("a"), b"new").unwrap();

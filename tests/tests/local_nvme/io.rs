@@ -1,4 +1,4 @@
-//! Commands, edges and failures, on both engines.
+//! Merging and splitting of commands, writes to partial blocks, and failures, on both engines.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -110,7 +110,7 @@ fn a_locked_block_holds_up_only_its_own_write() {
         assert_eq!(done.iter().map(|done| done.tag).collect::<Vec<_>>(), [1]);
 
         drop(holder);
-        // The first poll that gets the lock also gives it back.
+        // The poll that takes the lock also releases it, or the next write would wait.
         queue.poll(Some(Duration::ZERO), &mut done).unwrap();
         write(runtime, &target, 20, &[3]).unwrap();
         assert_eq!(read(runtime, &target, 18, 4).unwrap(), [2, 2, 3, 1]);

@@ -1,4 +1,4 @@
-//! What the tests of the drive backends share.
+//! Helpers that the tests of the drive backends share.
 #![allow(dead_code, reason = "each test program uses a part")]
 
 use std::fmt::Debug;
@@ -9,6 +9,7 @@ use tutti::{Code, Memory, MemoryKind, Request, Result, Spec, StorageRuntime, Tar
 
 pub(crate) const ENGINES: [&str; 2] = ["auto", "threads"];
 
+/// Pseudo-random bytes, which are the same for the same `seed`.
 pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
@@ -72,8 +73,8 @@ pub(crate) fn same<T: PartialEq + Debug>(found: &[T], expected: &[T]) {
     assert_eq!((first, found.len()), (None, expected.len()), "first difference, and length");
 }
 
-/// Repeats `round` while another thread does `work`. The function that `work` is given waits for a
-/// round to begin, so however the threads are scheduled, a whole round runs between two calls.
+/// Repeats `round` while another thread does `work`. `work` gets a function that waits for the next
+/// round to begin, so a whole round runs between two calls, however the threads are scheduled.
 pub(crate) fn beside(work: impl FnOnce(&dyn Fn()) + Send, mut round: impl FnMut()) {
     std::thread::scope(|scope| {
         let (begins, begun) = mpsc::sync_channel(0);
