@@ -6,16 +6,17 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::exit::guard_thread;
+use crate::convert::Name;
+use crate::exit::guard_against_exit;
 
 pub(crate) type Tensor = Arc<Py<PyAny>>;
 
-/// The tensors that one call fills. Each has a number, which for a paged cache is its layer's.
+/// The tensors that one read fills, each with its layer number (0 outside a paged cache).
 #[derive(Default)]
-pub(crate) struct Filled(Mutex<Vec<(usize, Tensor)>>);
+pub(crate) struct FilledTensors(Mutex<Vec<(usize, Tensor)>>);
 
-/// Refuses a tensor whose history autograd is recording, since I/O cannot be part of that.
-pub(crate) fn check_fillable(tensor: &Bound<'_, PyAny>, what: &dyn Fn() -> String) -> PyResult<()> {
+/// Refuses a tensor that autograd is recording, since I/O cannot be part of its graph.
+pub(crate) fn check_fillable(tensor: &Bound<'_, PyAny>, what: Name<'_>) -> PyResult<()> {
     static CHECK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = tensor.py();
     if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
@@ -28,27 +29,26 @@ pub(crate) fn check_fillable(tensor: &Bound<'_, PyAny>, what: &dyn Fn() -> Strin
 fn mark_changed(py: Python<'_>, tensors: &[(usize, Tensor)]) -> PyResult<()> {
     static MARK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     if !tensors.is_empty() {
-        guard_thread();
+        guard_against_exit();
         let tensors: Vec<_> = tensors.iter().map(|(_, tensor)| tensor.bind(py)).collect();
         MARK.import(py, "tutti_storage._autograd", "mark_changed")?.call1((tensors,))?;
     }
     Ok(())
 }
 
-impl Filled {
-    /// Marks the tensors as changed, just before their I/O starts. They are in the order of their
-    /// numbers.
+impl FilledTensors {
+    /// Marks the tensors as changed, just before their I/O starts. They must be sorted by layer.
     pub(crate) fn start(py: Python<'_>, tensors: Vec<(usize, Tensor)>) -> PyResult<Self> {
         mark_changed(py, &tensors).map(|()| Self(Mutex::new(tensors)))
     }
 
-    /// Marks them again, when the caller first learns that the I/O has ended. A graph that was built
-    /// in between may have seen the old bytes.
+    /// Marks the tensors again when the caller first learns that the I/O has ended, because a graph
+    /// that was built during the I/O may have seen the old bytes.
     pub(crate) fn end(&self, py: Python<'_>) -> PyResult<()> {
-        self.end_up_to(py, usize::MAX)
+        self.end_through_layer(py, usize::MAX)
     }
 
-    pub(crate) fn end_up_to(&self, py: Python<'_>, last: usize) -> PyResult<()> {
+    pub(crate) fn end_through_layer(&self, py: Python<'_>, last: usize) -> PyResult<()> {
         let mut tensors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let count = tensors.partition_point(|&(number, _)| number <= last);
         let ended: Vec<_> = tensors.drain(..count).collect();

@@ -1,4 +1,4 @@
-//! Registering the memory of Python objects, and borrowing torch's streams.
+//! Finds and registers the memory of Python buffers and torch tensors, and borrows torch's stream.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -12,8 +12,8 @@ use pyo3::types::PyMemoryView;
 use tutti::{Memory, MemoryKind, StorageRuntime, Stream};
 
 use crate::autograd::Tensor;
-use crate::convert::{OrRaise, invalid, wrong_type};
-use crate::mailbox::{Hold, Mailbox};
+use crate::convert::{Name, OrRaise, invalid, wrong_type};
+use crate::gil::{GilQueue, KeepAlive};
 
 const CU_STREAM_LEGACY: usize = 1;
 
@@ -21,18 +21,17 @@ const CU_STREAM_LEGACY: usize = 1;
 pub(crate) struct Buffer<'py> {
     /// While this lives, the bytes stay where they are.
     owner: Bound<'py, PyAny>,
-    address: usize,
-    length: usize,
+    bytes: Range<usize>,
     pub(crate) is_writable: bool,
     pub(crate) gpu: Option<i32>,
     pub(crate) storage: Option<Arc<Storage>>,
 }
 
-/// A tensor's storage, and where its bytes were. Torch moves them to resize or share them.
+/// A tensor's storage, and its addresses when registered. Torch moves it to resize or share it.
 pub(crate) struct Storage {
     object: Py<PyAny>,
     extent: Range<usize>,
-    /// The view of it that the caller passed.
+    /// The tensor that the caller passed, which is a view of this storage.
     pub(crate) tensor: Tensor,
 }
 
@@ -56,13 +55,10 @@ fn storage_extent(storage: &Bound<'_, PyAny>) -> PyResult<Range<usize>> {
 }
 
 impl<'py> Buffer<'py> {
-    /// `what` names it in errors.
-    pub(crate) fn of_object(
-        object: &Bound<'py, PyAny>,
-        what: &dyn Fn() -> String,
-    ) -> PyResult<Self> {
+    /// `object` must have the buffer protocol.
+    pub(crate) fn of_object(object: &Bound<'py, PyAny>, what: Name<'_>) -> PyResult<Self> {
         let py = object.py();
-        // A view of our own, which the caller cannot release.
+        // Take a new memoryview, since the caller could release its own during the I/O.
         let owner = PyMemoryView::from(object).map_err(|error| {
             if error.is_instance_of::<PyTypeError>(py) {
                 return wrong_type(&what(), object, "bytes, a memoryview, an array or a tensor");
@@ -70,10 +66,10 @@ impl<'py> Buffer<'py> {
             let cause = error.value(py);
             invalid(py, format!("{} gives no bytes: {cause}; pass a view of them", what()))
         })?;
-        // A scalar has no shape, which the buffer below needs.
+        // `PyUntypedBuffer` needs a shape, so a scalar is cast to bytes.
         let is_scalar = owner.getattr(intern!(py, "ndim"))?.extract::<usize>()? == 0;
         let format = owner.getattr(intern!(py, "format"))?.extract::<String>()?;
-        // Between colons are the names of a record's fields.
+        // Skip the text between colons, which names a record's fields.
         if format.split(':').step_by(2).any(|types| types.contains('O')) {
             return Err(invalid(py, format!("{} holds Python objects; pass numbers", what())));
         }
@@ -82,81 +78,75 @@ impl<'py> Buffer<'py> {
         if !view.is_c_contiguous() {
             return Err(not_contiguous(py, what, "numpy.ascontiguousarray"));
         }
-        let (address, length) = (view.buf_ptr() as usize, view.len_bytes());
-        Ok(Self { owner, address, length, is_writable: !view.readonly(), gpu: None, storage: None })
+        let bytes = view.buf_ptr() as usize..view.buf_ptr() as usize + view.len_bytes();
+        Ok(Self { owner, bytes, is_writable: !view.readonly(), gpu: None, storage: None })
     }
 
     /// `tensor` must be a `torch.Tensor`.
-    pub(crate) fn of_tensor(
-        tensor: &Bound<'py, PyAny>,
-        what: &dyn Fn() -> String,
-    ) -> PyResult<Self> {
+    pub(crate) fn of_tensor(tensor: &Bound<'py, PyAny>, what: Name<'_>) -> PyResult<Self> {
         let py = tensor.py();
-        let asks = |method| tensor.call_method0(method)?.is_truthy();
+        let is_true = |method| tensor.call_method0(method)?.is_truthy();
         let gpu = match tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
             true => Some(tensor.call_method0(intern!(py, "get_device"))?.extract()?),
             false if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => None,
             false => {
                 let device = tensor.getattr("device")?;
-                let fault = format!("{} is on the device {device}; use CPU or CUDA memory", what());
-                return Err(invalid(py, fault));
+                let message =
+                    format!("{} is on the device {device}; use CPU or CUDA memory", what());
+                return Err(invalid(py, message));
             }
         };
         let no_bytes =
             || invalid(py, format!("{} has no bytes of its own; pass a dense tensor", what()));
-        // The storage, since the tensor can be pointed at another.
+        // Keep the storage alive and not the tensor, which can be pointed at another storage.
         let owner = tensor.call_method0(intern!(py, "untyped_storage")).map_err(|_| no_bytes())?;
-        if !asks(intern!(py, "is_contiguous"))? {
+        if !is_true(intern!(py, "is_contiguous"))? {
             return Err(not_contiguous(py, what, "`.contiguous()`"));
         }
-        if asks(intern!(py, "is_conj"))? || asks(intern!(py, "is_neg"))? {
+        if is_true(intern!(py, "is_conj"))? || is_true(intern!(py, "is_neg"))? {
             let remedy = "call `.resolve_conj().resolve_neg()`";
             return Err(invalid(py, format!("{} is a lazy view; {remedy}", what())));
         }
         let length = tensor.getattr(intern!(py, "nbytes"));
         let bytes = length.and_then(|length| extent(tensor, length)).map_err(|_| no_bytes())?;
-        let stored = storage_extent(&owner).map_err(|_| no_bytes())?;
-        // Sharded training frees a tensor's storage, and leaves it its shape.
-        if !bytes.is_empty() && (bytes.start < stored.start.max(1) || bytes.end > stored.end) {
+        let storage_bytes = storage_extent(&owner).map_err(|_| no_bytes())?;
+        // Sharded training frees a tensor's storage while the tensor keeps its shape.
+        if !bytes.is_empty()
+            && (bytes.start < storage_bytes.start.max(1) || bytes.end > storage_bytes.end)
+        {
             return Err(no_bytes());
         }
         let (object, tensor) = (owner.clone().unbind(), Arc::new(tensor.clone().unbind()));
-        let storage = Some(Arc::new(Storage { object, extent: stored, tensor }));
-        Ok(Self {
-            owner,
-            address: bytes.start,
-            length: bytes.len(),
-            is_writable: true,
-            gpu,
-            storage,
-        })
+        let storage = Some(Arc::new(Storage { object, extent: storage_bytes, tensor }));
+        Ok(Self { owner, bytes, is_writable: true, gpu, storage })
     }
 
-    /// `None` if it is empty. It must not be read into unless it `is_writable`. `pin` is the
-    /// caller's promise to leave it on the same pages.
+    /// Registers the bytes, or returns `None` if there are none. Read into them only if
+    /// `is_writable`. `pin` is the user's promise to leave them on the same pages.
     pub(crate) fn register(
         self,
         runtime: &StorageRuntime,
-        mailbox: &Arc<Mailbox>,
+        gil_queue: &Arc<GilQueue>,
         pin: bool,
     ) -> PyResult<Option<Arc<Memory>>> {
-        if self.length == 0 {
+        if self.bytes.is_empty() {
             return Ok(None);
         }
         let kind = if self.gpu.is_some() { MemoryKind::Device } else { MemoryKind::Host };
-        let (py, owner) = (self.owner.py(), Hold::new(self.owner, mailbox));
+        let (py, bytes, owner) =
+            (self.owner.py(), self.bytes, KeepAlive::new(self.owner, gil_queue));
         let register =
             if pin { StorageRuntime::register_raw_pinned } else { StorageRuntime::register_raw };
-        // SAFETY: a memoryview holds its exporter's bytes, and a storage its own unless torch moves them,
-        // which each call checks and the manual rules out during I/O. Callers read only into writable
-        // buffers, and take no Rust view of them, so Python code that races with I/O garbles only them,
-        // as does code that breaks the promise of `pin`.
-        let memory = unsafe { register(runtime, self.address as _, self.length, kind, owner) };
+        // SAFETY: `owner` keeps the bytes valid. A memoryview always does, and so does a storage
+        // unless torch moves it, which each call checks and the manual rules out during I/O.
+        // Callers read only into writable buffers and make no Rust reference to them. So Python
+        // code that races with I/O, or breaks the promise of `pin`, garbles only those bytes.
+        let memory = unsafe { register(runtime, bytes.start as _, bytes.len(), kind, owner) };
         Ok(Some(Arc::new(memory.or_raise(py)?)))
     }
 }
 
-fn not_contiguous(py: Python<'_>, what: &dyn Fn() -> String, copy: &str) -> PyErr {
+fn not_contiguous(py: Python<'_>, what: Name<'_>, copy: &str) -> PyErr {
     let remedy = format!("pass its contiguous pieces, or a copy made by {copy}");
     invalid(py, format!("{} is not contiguous; {remedy}", what()))
 }

@@ -1,4 +1,4 @@
-//! Errors, sizes, timeouts and reports, between Rust and Python.
+//! Converts errors, sizes, timeouts, keys and reports between Rust and Python.
 
 use std::time::Duration;
 
@@ -8,11 +8,15 @@ use pyo3::types::{PyBytes, PyString};
 use serde::Serialize;
 use tutti::{ByteSize, Code, Error};
 
-use crate::exit::guard_thread;
+use crate::exit::guard_against_exit;
 
-/// The exception for `error`, of the class that its code has.
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
+/// Names an argument, such as `layer 3`. It is called only to make an error.
+pub(crate) type Name<'a> = &'a dyn Fn() -> String;
+
+/// The exception for `error`, of the class that `_errors.py` has for its code.
 pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
-    guard_thread();
+    guard_against_exit();
     let arguments = (error.code().name(), error.message());
     let errors = py.import("tutti_storage._errors");
     errors
@@ -41,15 +45,15 @@ pub(crate) fn wrong_type(what: &str, found: &Bound<'_, PyAny>, wanted: &str) -> 
     }
 }
 
-/// A number, or text such as `100GiB`.
+/// Parses a number of bytes, or text such as `100GiB`. `what` names the argument in errors.
 #[pyfunction(name = "parse_size")]
 pub(crate) fn byte_size(what: &str, size: &Bound<'_, PyAny>) -> PyResult<u64> {
-    guard_thread();
+    guard_against_exit();
     let parsed = size.str()?.to_cow()?.parse::<ByteSize>();
     Ok(parsed.map_err(|error| error.context(what)).or_raise(size.py())?.0)
 }
 
-/// Seconds, where `None` is no limit.
+/// Converts a timeout in seconds. `None` means no limit.
 pub(crate) fn timeout(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duration> {
     match seconds {
         Some(seconds) if seconds.is_nan() || seconds < 0.0 => {
@@ -59,9 +63,9 @@ pub(crate) fn timeout(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duration
     }
 }
 
-/// Copies of keys, which are bytes or text.
+/// Copies an iterable of `bytes` or `str` keys, so that they can be used without the GIL.
 pub(crate) fn keys(keys: &Bound<'_, PyAny>) -> PyResult<Vec<Vec<u8>>> {
-    guard_thread();
+    guard_against_exit();
     if keys.is_instance_of::<PyString>() || keys.is_instance_of::<PyBytes>() {
         return Err(wrong_type("`keys`", keys, "a list of keys, even for one"));
     }
@@ -78,9 +82,9 @@ pub(crate) fn keys(keys: &Bound<'_, PyAny>) -> PyResult<Vec<Vec<u8>>> {
     keys.try_iter()?.enumerate().map(key).collect()
 }
 
-/// Dicts, lists, numbers and text.
+/// Converts `value` to plain dicts, lists, numbers and strings, by way of JSON.
 pub(crate) fn report<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound<'py, PyAny>> {
-    guard_thread();
+    guard_against_exit();
     let text =
         serde_json::to_string(value).map_err(|error| Code::Internal.error(error.to_string()));
     py.import("json")?.call_method1("loads", (text.or_raise(py)?,))

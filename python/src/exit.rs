@@ -21,8 +21,8 @@ unsafe extern "C" {
     fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
 }
 
-/// glibc runs a handler when the unwinding has passed its buffer. It counts a buffer on the heap as
-/// passed from the start.
+/// The thread's cleanup handler. glibc runs a handler once unwinding has passed the address of its
+/// buffer. A buffer on the heap counts as passed from the start, so this one runs first.
 struct Handler(*mut CleanupBuffer);
 
 impl Handler {
@@ -52,8 +52,8 @@ extern "C" fn sleep_if_exiting(_: *mut c_void) {
     }
 }
 
-/// Call this before running any Python code from Rust. It lasts for the rest of the thread's life.
-pub(crate) fn guard_thread() {
+/// Installs the handler for the rest of this thread's life. Call it before running Python code.
+pub(crate) fn guard_against_exit() {
     thread_local! {
         static HANDLER: Handler = Handler::push();
     }

@@ -1,28 +1,27 @@
 //! The native part of `tutti_storage`. `_native.pyi` has its types, and `docs/python.md` is its
-//! manual.
+//! manual. The doc comments of `#[pyclass]` types and their methods are the docstrings users read.
 //!
-//! No thread of the runtime ever takes the GIL. What they have for Python goes by [`mailbox`].
+//! Begin with `store.rs`. A call there registers its buffers (`call_buffers.rs`), submits the I/O,
+//! and either waits for it (`interrupt.rs`) or returns a handle (`pending.rs`). No thread of the
+//! runtime ever takes the GIL: `gil.rs` queues what needs it.
 
 mod autograd;
-mod blocking;
 mod buffer;
-mod checkpoint;
+mod call_buffers;
 mod convert;
-mod detached;
-mod event;
 mod exit;
-mod lending;
+mod gil;
+mod interrupt;
 mod location;
-mod mailbox;
 mod paged;
 mod pending;
 mod region;
+mod requests;
 mod runtime;
-mod sharing;
+mod safetensors_header;
+mod shared_store;
 mod store;
 mod target;
-mod transfers;
-mod unfinished;
 
 use pyo3::prelude::*;
 
@@ -35,16 +34,15 @@ tutti_sdk::link_plugin!(tutti_erasure::plugin);
 mod _native {
     #[pymodule_export]
     use super::{
-        checkpoint::parse_safetensors_header,
         convert::byte_size,
-        event::EventFd,
+        gil::{close_gil_queue, drain_gil_queue, wait_for_gil_queue},
         location::{parse_location, parse_path},
-        mailbox::{close_mailbox, deliver, wait_for_mail},
         paged::{PagedCache, Transfer},
-        pending::{Batch, Pending},
+        pending::{Batch, EventFd, Pending},
         region::Region,
         runtime::Runtime,
-        sharing::{Lookups, Pin, SharedStore},
+        safetensors_header::parse_safetensors_header,
+        shared_store::{Lookups, Pin, SharedStore},
         store::Store,
         target::Target,
     };

@@ -1,4 +1,4 @@
-//! From where a Python caller says that data is, to a runtime.
+//! Turns a `location` argument, which is directories or a YAML file, into a running runtime.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -12,9 +12,9 @@ use tutti::{Code, Error, Result, Spec, SpecEntry, StorageRuntime};
 use tutti_sdk::config;
 
 use crate::convert::{OrRaise, invalid, wrong_type};
-use crate::exit::guard_thread;
+use crate::exit::guard_against_exit;
 
-const WANTED: &str = "a directory, a list of directories or a YAML file";
+const LOCATION_FORMS: &str = "a directory, a list of directories or a YAML file";
 
 pub(crate) enum Location {
     Config(PathBuf),
@@ -24,14 +24,14 @@ pub(crate) enum Location {
 /// What a runtime may do to its directories.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
-    /// It makes those that are missing.
+    /// Write, and create any directory that is missing.
     Create,
     Write,
     Read,
 }
 
-fn typed_path(what: &str, object: &Bound<'_, PyAny>, wanted: &str) -> PyResult<PathBuf> {
-    guard_thread();
+fn raw_path(what: &str, object: &Bound<'_, PyAny>, wanted: &str) -> PyResult<PathBuf> {
+    guard_against_exit();
     let text = object.py().import("os")?.call_method1("fsdecode", (object,));
     let text = text.map_err(|_| wrong_type(what, object, wanted))?;
     if !text.is_truthy()? {
@@ -40,9 +40,9 @@ fn typed_path(what: &str, object: &Bound<'_, PyAny>, wanted: &str) -> PyResult<P
     text.extract()
 }
 
-/// A location's paths, as the caller wrote them.
-pub(crate) fn typed_paths(location: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>> {
-    let path = |object: &Bound<'_, PyAny>| typed_path("the location", object, WANTED);
+/// A location's paths as the caller wrote them, before `~`, `file://` and commas are parsed.
+pub(crate) fn raw_paths(location: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>> {
+    let path = |object: &Bound<'_, PyAny>| raw_path("the location", object, LOCATION_FORMS);
     if !(location.is_instance_of::<PyList>() || location.is_instance_of::<PyTuple>()) {
         return Ok(vec![path(location)?]);
     }
@@ -55,18 +55,18 @@ pub(crate) fn typed_paths(location: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>>
 /// The directories that `location` names, or its YAML file. `what` names it in errors.
 #[pyfunction]
 pub(crate) fn parse_location(what: &str, location: &Bound<'_, PyAny>) -> PyResult<Vec<OsString>> {
-    let parsed = Location::parse(&typed_paths(location)?).map_err(|error| error.context(what));
+    let parsed = Location::parse(&raw_paths(location)?).map_err(|error| error.context(what));
     Ok(match parsed.or_raise(location.py())? {
         Location::Config(path) => vec![path.into()],
         Location::Directories(paths) => paths.into_iter().map(Into::into).collect(),
     })
 }
 
-/// The one file or directory that `path` names.
+/// Parses the path of one file or directory, as a config would.
 #[pyfunction]
 pub(crate) fn parse_path(path: &Bound<'_, PyAny>) -> PyResult<PathBuf> {
-    let typed = typed_path("the path", path, "text or a `Path`")?;
-    config::parse_path(&typed, Path::new("")).map_err(|fault| invalid(path.py(), fault))
+    let raw = raw_path("the path", path, "text or a `Path`")?;
+    config::parse_path(&raw, Path::new("")).map_err(|message| invalid(path.py(), message))
 }
 
 fn is_config(path: &Path) -> bool {
@@ -75,53 +75,53 @@ fn is_config(path: &Path) -> bool {
 }
 
 impl Location {
-    pub(crate) fn parse(typed: &[PathBuf]) -> Result<Self> {
-        if let [one] = typed
+    pub(crate) fn parse(raw: &[PathBuf]) -> Result<Self> {
+        if let [one] = raw
             && let Ok(path) = config::parse_path(one, Path::new(""))
             && is_config(&path)
         {
             return Ok(Self::Config(path));
         }
         let mut paths = Vec::new();
-        for item in typed {
+        for item in raw {
             let parsed = config::parse_directories(item);
-            paths.extend(parsed.map_err(|fault| Code::InvalidArgument.error(fault))?);
+            paths.extend(parsed.map_err(|message| Code::InvalidArgument.error(message))?);
         }
         Ok(Self::Directories(paths))
     }
 
-    pub(crate) fn absent_directories(&self) -> Vec<&PathBuf> {
+    pub(crate) fn missing_directories(&self) -> Vec<&PathBuf> {
         match self {
             Self::Config(_) => Vec::new(),
             Self::Directories(paths) => paths.iter().filter(|path| !path.exists()).collect(),
         }
     }
 
-    /// Refuses a location that can hold no store yet, since starting a runtime there may label
-    /// the drives.
-    pub(crate) fn expect_contents(&self) -> Result<()> {
+    /// Refuses a location whose directories are missing or empty, and so hold no store. Call it
+    /// before `start`, which may write labels to the drives.
+    pub(crate) fn check_has_data(&self) -> Result<()> {
         let path = match self {
-            Self::Directories(paths) => return expect_contents(paths, true),
+            Self::Directories(paths) => return check_has_data(paths, true),
             Self::Config(path) => path,
         };
         let spec = Spec::from_file(path).and_then(|spec| spec.validate());
-        let fields = json!(spec.map_err(|error| self.name_in(error))?);
+        let fields = json!(spec.map_err(|error| self.add_context(error))?);
         let provider = |key| &fields[format!("storage.resources[0].provider.{key}")];
-        // Of several backends, any may hold the store, and the others may well be empty.
+        // With several backends, the first may be empty because another holds the store.
         if provider("type") != "directory" || !fields["storage.backends[1].id"].is_null() {
             return Ok(());
         }
         let paths: Vec<_> = serde_json::from_value(provider("paths").clone()).unwrap_or_default();
-        expect_contents(&paths, false)
+        check_has_data(&paths, false)
     }
 
     pub(crate) fn start(&self, access: Access) -> Result<Arc<StorageRuntime>> {
         let runtime = self.spec(access).and_then(|spec| StorageRuntime::new(&spec));
-        runtime.map(Arc::new).map_err(|error| self.name_in(error))
+        runtime.map(Arc::new).map_err(|error| self.add_context(error))
     }
 
-    /// The caller may have meant a directory, so an error says which file was read as a config.
-    fn name_in(&self, error: Error) -> Error {
+    /// Names the config file in `error`, since the caller may have meant the path as a directory.
+    fn add_context(&self, error: Error) -> Error {
         match self {
             Self::Config(path) if !error.message().starts_with("cannot read the config") => {
                 error.context(format_args!("the config {}", path.display()))
@@ -159,7 +159,7 @@ impl Location {
     }
 }
 
-/// Takes from a config's directories what `access` does not allow.
+/// Stops a config from creating or writing its directories where `access` does not allow that.
 fn restrict(mut spec: Spec, access: Access) -> Spec {
     let providers = spec.resources_mut().iter_mut().filter_map(|entry| entry.get_mut("provider"));
     for provider in providers.filter(|_| access != Access::Create) {
@@ -174,24 +174,24 @@ fn restrict(mut spec: Spec, access: Access) -> Spec {
     spec
 }
 
-/// Unless `needs_all`, some of the drives may be missing.
-fn expect_contents(drives: &[PathBuf], needs_all: bool) -> Result<()> {
+/// Fails if every drive is missing or empty. With `needs_all`, one missing drive fails too.
+fn check_has_data(drives: &[PathBuf], needs_all: bool) -> Result<()> {
     let is_missing = |path: &&PathBuf| path.try_exists().is_ok_and(|exists| !exists);
     let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
-    let is_bare = drives.iter().all(|path| is_missing(&path) || is_empty(path));
-    let (path, fault) = match (drives.iter().find(is_missing), drives.first()) {
-        (Some(missing), _) if needs_all || is_bare => (missing, "does not exist"),
-        (None, Some(first)) if is_bare => (first, "is empty"),
+    let has_no_data = drives.iter().all(|path| is_missing(&path) || is_empty(path));
+    let (path, state) = match (drives.iter().find(is_missing), drives.first()) {
+        (Some(missing), _) if needs_all || has_no_data => (missing, "does not exist"),
+        (None, Some(first)) if has_no_data => (first, "is empty"),
         _ => return Ok(()),
     };
     Err(Code::NotFound.error(format!(
-        "there is no store to open, as {} {fault}; mount its drive, or create the store by giving a \
+        "there is no store to open, as {} {state}; mount its drive, or create the store by giving a \
          capacity and no `read_only`",
         path.display()
     )))
 }
 
-/// Only the last step of a path is made, so that a mistyped drive does not fill the root disk.
+/// Requires the parent to exist, so that a mistyped or unmounted drive does not fill the root disk.
 fn check_parent(path: &Path) -> Result<()> {
     let Some(parent) = path.parent().filter(|parent| *parent != "") else { return Ok(()) };
     match parent.metadata() {

@@ -1,31 +1,30 @@
-//! Paged caches.
+//! `PagedCache` and `Transfer`: moving an engine's KV blocks to and from a store.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tutti::{Direction, Result, StorageRuntime, Stream};
-use tutti_store::Layer;
+use tutti_store::{Layer, PagedCache as Cache};
 
-use crate::autograd::{Filled, Tensor, check_fillable};
+use crate::autograd::{FilledTensors, Tensor, check_fillable};
 use crate::buffer::{Storage, current_stream};
-use crate::convert::{self, OrRaise, invalid, wrong_type};
-use crate::exit::guard_thread;
-use crate::lending::Lending;
-use crate::mailbox::call;
-use crate::pending::{Keys, Pending};
-use crate::{blocking, unfinished};
+use crate::call_buffers::CallBuffers;
+use crate::convert::{self, Object, OrRaise, invalid, wrong_type};
+use crate::exit::guard_against_exit;
+use crate::gil::without_gil;
+use crate::interrupt;
+use crate::pending::{Operation, Pending};
 
-type Object<'py> = Bound<'py, PyAny>;
-
-/// A cache whose blocks go to and from a store by their numbers.
+/// A KV cache that moves blocks to and from a store by number. `register_pages` makes one.
 #[pyclass(frozen, module = "tutti_storage")]
 pub(crate) struct PagedCache {
-    cache: tutti_store::PagedCache,
-    backing: Arc<Backing>,
+    cache: Cache,
+    memory: Arc<CacheMemory>,
 }
 
-struct Backing {
+/// The registered layers, which every namespace of one cache shares.
+struct CacheMemory {
     runtime: Arc<StorageRuntime>,
     gpu: Option<i32>,
     is_writable: bool,
@@ -33,52 +32,54 @@ struct Backing {
     /// The layers that are tensors, with their numbers.
     tensors: Vec<(usize, Tensor)>,
     addresses: Vec<Range<usize>>,
-    /// A store that nothing refers to closes.
+    /// Keeps the store open, as it closes when its last reference goes.
     _store: Py<PyAny>,
 }
 
-/// A paged cache's put or get.
+/// A paged cache's put or get in flight.
 #[pyclass(frozen, extends = Pending, module = "tutti_storage")]
 pub(crate) struct Transfer(Arc<tutti_store::Transfer>);
 
-type Submit = fn(
-    &tutti_store::PagedCache,
-    &[Vec<u8>],
-    &[u32],
-    Option<&Stream>,
-) -> Result<tutti_store::Transfer>;
+type Submit = fn(&Cache, &[Vec<u8>], &[u32], Option<&Stream>) -> Result<tutti_store::Transfer>;
 
 impl PagedCache {
     pub(crate) fn new(
         store: &Object<'_>,
         runtime: &Arc<StorageRuntime>,
         layers: &Object<'_>,
-        register: impl FnOnce(Vec<Layer>) -> Result<tutti_store::PagedCache> + Send,
+        register: impl FnOnce(Vec<Layer>) -> Result<Cache> + Send,
     ) -> PyResult<Self> {
         let py = store.py();
-        let mut lending = Lending::new(py, runtime, Direction::Write)?;
+        let mut buffers = CallBuffers::new(py, runtime, Direction::Write)?;
         let describe = py.import("tutti_storage._pages")?.getattr("describe")?;
         let (mut tensors, mut addresses) = (Vec::new(), Vec::new());
-        let (mut described, mut storages) = (Vec::new(), Vec::<Arc<Storage>>::new());
+        let (mut store_layers, mut storages) = (Vec::new(), Vec::<Arc<Storage>>::new());
         let (mut gpu, mut is_writable) = (None, true);
         for (number, layer) in layers.try_iter()?.enumerate() {
             let layer = layer?;
             let (bytes, blocks, page_bytes, stride_bytes): (Object<'_>, usize, usize, usize) =
                 describe.call1((number, &layer))?.extract()?;
-            let region = lending.region(&bytes, &|| format!("layer {number}"))?;
+            let region = buffers.add(&bytes, &|| format!("layer {number}"))?;
             tensors.extend(region.storage.is_some().then(|| (number, Arc::new(layer.unbind()))));
             addresses.extend(region.addresses());
             let empty = || invalid(py, format!("layer {number} is empty; leave it out"));
             let layer = Layer::new(region.memory.as_ref().ok_or_else(empty)?, blocks, page_bytes);
-            described.push(layer.strided(region.range.start, stride_bytes));
+            store_layers.push(layer.strided(region.range.start, stride_bytes));
             (gpu, is_writable) = (gpu.or(region.gpu), is_writable && region.is_writable);
             let is_new = |new: &Arc<Storage>| !storages.iter().any(|known| known.is(new));
             storages.extend(region.storage.clone().filter(is_new));
         }
         let (runtime, _store) = (runtime.clone(), store.clone().unbind());
-        let backing =
-            Arc::new(Backing { runtime, gpu, is_writable, storages, tensors, addresses, _store });
-        Ok(Self { cache: call(py, || register(described))?, backing })
+        let memory = Arc::new(CacheMemory {
+            runtime,
+            gpu,
+            is_writable,
+            storages,
+            tensors,
+            addresses,
+            _store,
+        });
+        Ok(Self { cache: without_gil(py, || register(store_layers))?, memory })
     }
 
     fn submit<'py>(
@@ -88,26 +89,28 @@ impl PagedCache {
         blocks: &Object<'py>,
         after_stream: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
-        guard_thread();
-        let (py, Backing { runtime, gpu, storages, tensors, addresses, .. }) =
-            (keys.py(), &*self.backing);
+        guard_against_exit();
+        let (py, CacheMemory { runtime, gpu, storages, tensors, addresses, .. }) =
+            (keys.py(), &*self.memory);
         for storage in storages {
             if storage.has_moved(py)? {
-                let fault = "a layer's tensor has since been resized or shared; register it again";
-                return Err(invalid(py, fault));
+                let message =
+                    "a layer's tensor has since been resized or shared; register it again";
+                return Err(invalid(py, message));
             }
         }
         let (keys, blocks) = (convert::keys(keys)?, block_numbers(blocks)?);
         let stream = gpu.filter(|_| after_stream).map(|gpu| current_stream(py, runtime, gpu));
         let stream = stream.transpose()?;
-        unfinished::wait_for_buffers(py, addresses)?;
+        interrupt::wait_for_buffers(py, addresses)?;
         let filled = if direction == Direction::Read { tensors.clone() } else { Vec::new() };
         for (number, tensor) in &filled {
             check_fillable(tensor.bind(py), &|| format!("layer {number}"))?;
         }
-        let filled = Filled::start(py, filled)?;
-        let transfer = Arc::new(call(py, || submit(&self.cache, &keys, &blocks, stream.as_ref()))?);
-        let pending = Pending::new(Keys::Pages(transfer.clone()), direction, filled);
+        let filled = FilledTensors::start(py, filled)?;
+        let transfer =
+            Arc::new(without_gil(py, || submit(&self.cache, &keys, &blocks, stream.as_ref()))?);
+        let pending = Pending::new(Operation::Pages(transfer.clone()), direction, filled);
         Bound::new(py, PyClassInitializer::from(pending).add_subclass(Transfer(transfer)))
     }
 }
@@ -121,8 +124,8 @@ fn block_numbers(blocks: &Object<'_>) -> PyResult<Vec<u32>> {
     list.extract().map_err(|_| wrong_type("`blocks`, or one of them,", blocks, wanted))
 }
 
-/// Ctrl-C cancels it, so that the caller never gets back blocks that are still in use.
-fn finish(transfer: &Bound<'_, Transfer>) -> PyResult<Vec<bool>> {
+/// Cancels the transfer on Ctrl-C, so that the caller never gets back blocks that are still in use.
+fn wait_or_cancel(transfer: &Bound<'_, Transfer>) -> PyResult<Vec<bool>> {
     let (py, inner) = (transfer.py(), &transfer.get().0);
     transfer.as_super().get().wait(py, None).inspect_err(|_| {
         inner.cancel();
@@ -132,16 +135,15 @@ fn finish(transfer: &Bound<'_, Transfer>) -> PyResult<Vec<bool>> {
 
 #[pymethods]
 impl PagedCache {
-    /// Stores a block for each key, and waits. Unless it may `replace`, a key that is present is left
-    /// alone.
+    /// Stores a block for each key, and waits. With `replace=False`, a present key is left alone.
     #[pyo3(signature = (keys, blocks, *, replace=true))]
     fn put(&self, keys: &Object<'_>, blocks: &Object<'_>, replace: bool) -> PyResult<Vec<bool>> {
-        finish(&self.submit_put(keys, blocks, replace)?)
+        wait_or_cancel(&self.submit_put(keys, blocks, replace)?)
     }
 
     /// Fills a block for each key, and waits. `True` is a hit, whose bytes have been verified.
     fn get(&self, keys: &Object<'_>, blocks: &Object<'_>) -> PyResult<Vec<bool>> {
-        finish(&self.submit_get(keys, blocks, false, true)?)
+        wait_or_cancel(&self.submit_get(keys, blocks, false, true)?)
     }
 
     /// Starts a `put`, and never blocks.
@@ -152,12 +154,12 @@ impl PagedCache {
         blocks: &Object<'py>,
         replace: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
-        use tutti_store::PagedCache as Cache;
         let submit = if replace { Cache::submit_put } else { Cache::submit_insert };
         self.submit((Direction::Write, submit), keys, blocks, true)
     }
 
-    /// Starts a `get`, with the first layers of every block first if it is `by_layer`.
+    /// Starts a `get`. With `by_layer`, layers arrive in order, for `wait_for_layer`. On a GPU it
+    /// starts after the work on torch's current stream, unless `after_stream` is false.
     #[pyo3(signature = (keys, blocks, *, by_layer=false, after_stream=true))]
     fn submit_get<'py>(
         &self,
@@ -166,12 +168,9 @@ impl PagedCache {
         by_layer: bool,
         after_stream: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
-        use tutti_store::PagedCache as Cache;
-        if !self.backing.is_writable {
-            return Err(invalid(
-                keys.py(),
-                "a layer is read-only; register ones that can be filled",
-            ));
+        if !self.memory.is_writable {
+            let message = "a layer is read-only; register ones that can be filled";
+            return Err(invalid(keys.py(), message));
         }
         let submit = if by_layer { Cache::submit_get_by_layer } else { Cache::submit_get };
         self.submit((Direction::Read, submit), keys, blocks, after_stream)
@@ -179,14 +178,13 @@ impl PagedCache {
 
     /// The same cache, with its keys in another namespace of the store.
     fn in_namespace(&self, namespace: &str) -> Self {
-        Self { cache: self.cache.in_namespace(namespace), backing: self.backing.clone() }
+        Self { cache: self.cache.in_namespace(namespace), memory: self.memory.clone() }
     }
 }
 
 #[pymethods]
 impl Transfer {
-    /// Blocks until a get has dealt with this layer and all before it. `False` says that some key has
-    /// missed or failed.
+    /// Waits for `layer` and those before it. Returns `False` if any key has missed or failed.
     #[pyo3(signature = (layer, timeout=None))]
     fn wait_for_layer(
         this: &Bound<'_, Self>,
@@ -195,15 +193,15 @@ impl Transfer {
     ) -> PyResult<bool> {
         let (py, transfer) = (this.py(), &this.get().0);
         let waited =
-            blocking::wait(py, timeout, |time| match transfer.wait_for_layer(layer, time) {
+            interrupt::wait(py, timeout, |time| match transfer.wait_for_layer(layer, time) {
                 Err(error) if error.code() == tutti::Code::Timeout => Err(error),
                 ended => Ok(ended),
             });
         let has_all = waited?.or_raise(py)?;
-        this.as_super().get().filled.end_up_to(py, layer).map(|()| has_all)
+        this.as_super().get().filled.end_through_layer(py, layer).map(|()| has_all)
     }
 
-    /// Ends it as soon as no copy is touching the cache, even if a drive hangs.
+    /// Ends the transfer as soon as no copy is touching the cache, even if a drive hangs.
     fn cancel(&self) {
         self.0.cancel();
     }

@@ -1,32 +1,31 @@
-//! Work in flight: a store's keys, and a runtime's requests.
+//! Handles to I/O in flight: `Pending` for a store's keys, and `Batch` for a runtime's requests.
 
-use std::process;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tutti::{Code, Direction, Result};
+use tutti::{Code, Direction, Outcome, Result};
+use tutti_os::fork::Process;
 
-use crate::autograd::Filled;
-use crate::blocking::wait;
+use crate::autograd::FilledTensors;
 use crate::convert::{OrRaise, exception};
-use crate::event::EventFd;
+use crate::interrupt::wait;
 use crate::region::Region;
-use crate::transfers;
 
-/// A bool for each key of a get. A fault of the caller's is raised, and any other is `False`.
+/// Whether each key of a get hit. Raises for a bad argument, and counts other failures as misses.
 pub(crate) fn hits(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<bool>> {
-    let judge = |(index, result): (usize, Result<bool>)| match result {
+    let is_hit = |(index, result): (usize, Result<bool>)| match result {
         Err(error) if matches!(error.code(), Code::InvalidArgument | Code::OutOfRange) => {
             Err(exception(py, &error.context(format_args!("key {index}"))))
         }
         result => Ok(result.unwrap_or(false)),
     };
-    results.into_iter().enumerate().map(judge).collect()
+    results.into_iter().enumerate().map(is_hit).collect()
 }
 
-/// A bool or an exception for each.
-fn objects(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<Py<PyAny>>> {
+/// Converts each result to a bool or an exception object.
+fn to_python(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<Py<PyAny>>> {
     let object = |result: Result<bool>| match result {
         Ok(value) => value.into_py_any(py),
         Err(error) => Ok(exception(py, &error).into_value(py).into_any()),
@@ -34,42 +33,46 @@ fn objects(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<Py<PyAny>
     results.into_iter().map(object).collect()
 }
 
-pub(crate) enum Keys {
+pub(crate) enum Operation {
     Put(tutti_store::Pending<()>),
     Get(tutti_store::Pending<bool>),
     Pages(Arc<tutti_store::Transfer>),
 }
 
-/// Calls the same method of any kind.
-macro_rules! either {
-    ($keys:expr, $($call:tt)+) => {
-        match $keys {
-            Keys::Put(pending) => pending.$($call)+,
-            Keys::Get(pending) => pending.$($call)+,
-            Keys::Pages(pending) => pending.$($call)+,
+/// Calls the same method on whichever handle an `Operation` has.
+macro_rules! dispatch {
+    ($operation:expr, $($call:tt)+) => {
+        match $operation {
+            Operation::Put(pending) => pending.$($call)+,
+            Operation::Get(pending) => pending.$($call)+,
+            Operation::Pages(pending) => pending.$($call)+,
         }
     };
 }
 
-/// A store's put or get. Dropping it cancels nothing, and its buffers stay alive.
+/// A store's put or get in flight. Dropping it cancels nothing, and its buffers stay alive.
 #[pyclass(frozen, subclass, module = "tutti_storage")]
 pub(crate) struct Pending {
-    keys: Keys,
+    operation: Operation,
     direction: Direction,
-    pub(crate) filled: Filled,
-    process: u32,
+    pub(crate) filled: FilledTensors,
+    process: Process,
 }
 
 impl Pending {
-    pub(crate) fn new(keys: Keys, direction: Direction, filled: Filled) -> Self {
-        Self { keys, direction, filled, process: process::id() }
+    pub(crate) fn new(operation: Operation, direction: Direction, filled: FilledTensors) -> Self {
+        Self { operation, direction, filled, process: Process::current() }
     }
 
-    fn ended(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Result<bool>>> {
-        let results = wait(py, timeout, |time| match &self.keys {
-            Keys::Get(pending) => pending.wait_timeout(time),
-            Keys::Pages(pending) => pending.wait_timeout(time),
-            Keys::Put(pending) => {
+    fn wait_for_results(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<Result<bool>>> {
+        let results = wait(py, timeout, |time| match &self.operation {
+            Operation::Get(pending) => pending.wait_timeout(time),
+            Operation::Pages(pending) => pending.wait_timeout(time),
+            Operation::Put(pending) => {
                 let results = pending.wait_timeout(time)?.into_iter();
                 Ok(results.map(|result| result.map(|()| true)).collect())
             }
@@ -80,73 +83,93 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// Blocks until it has ended, and gives what `put` or `get` would.
+    /// Waits up to `timeout` seconds for the I/O, and returns what `put` or `get` would.
     #[pyo3(signature = (timeout=None))]
     pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<bool>> {
-        let results = self.ended(py, timeout)?;
-        // A put's arguments were checked as it started. Only a fork can be the caller's fault since.
-        match self.direction == Direction::Write && self.process == process::id() {
+        let results = self.wait_for_results(py, timeout)?;
+        // A put's arguments were checked at submission, so it raises only in a forked child.
+        match self.direction == Direction::Write && self.process.is_current() {
             true => Ok(results.into_iter().map(|result| result.unwrap_or(false)).collect()),
             false => hits(py, results),
         }
     }
 
-    /// As `wait`, but each key that failed has its exception, and none is raised.
+    /// Like `wait`, but returns the exception of each key that failed in place of its bool.
     #[pyo3(signature = (timeout=None))]
     fn results(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
-        objects(py, self.ended(py, timeout)?)
+        to_python(py, self.wait_for_results(py, timeout)?)
     }
 
     /// Whether `wait` would return at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_done = either!(&self.keys, is_done());
+        let is_done = dispatch!(&self.operation, is_done());
         is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
     }
 
-    /// The seconds from its submission to its end, or to now.
+    /// The seconds that the I/O took, or has taken so far.
     fn elapsed(&self) -> f64 {
-        either!(&self.keys, elapsed().as_secs_f64())
+        dispatch!(&self.operation, elapsed().as_secs_f64())
     }
 
-    /// Makes `event` readable when it ends, or now if it has.
+    /// Makes `event` readable when the I/O ends, or at once if it has ended.
     fn notify(&self, py: Python<'_>, event: &EventFd) -> PyResult<()> {
-        either!(&self.keys, notify(&event.0)).or_raise(py)
+        dispatch!(&self.operation, notify(&event.0)).or_raise(py)
     }
 }
 
-/// A runtime's reads or writes. Dropping it cancels nothing, and its buffers stay alive.
+/// A result for each of the caller's requests. An empty one, which was not submitted, succeeds.
+pub(crate) fn request_results(outcome: &Outcome, is_submitted: &[bool]) -> Vec<Result<bool>> {
+    let mut results = outcome.results();
+    let result = |&is_submitted: &bool| match is_submitted.then(|| results.next()).flatten() {
+        Some(Err(error)) => Err(error.clone()),
+        _ => Ok(true),
+    };
+    is_submitted.iter().map(result).collect()
+}
+
+pub(crate) fn first_failure(results: Vec<Result<bool>>) -> Result<()> {
+    results.into_iter().enumerate().try_for_each(|(index, result)| {
+        result.map(drop).map_err(|error| error.context(format!("request {index}")))
+    })
+}
+
+/// A runtime's reads or writes in flight. Dropping it cancels nothing, and its buffers stay alive.
 #[pyclass(frozen, module = "tutti_storage")]
 pub(crate) struct Batch {
     pub(crate) batch: tutti::Batch,
-    /// For each request, whether it has bytes.
+    /// Whether each of the caller's requests is in `batch`, which leaves out empty ones.
     pub(crate) is_submitted: Vec<bool>,
-    /// Kept until a wait sees the end, so that the waiter is the one to release them.
+    /// Kept until a wait sees the batch end, so that the buffers are free when it returns.
     pub(crate) regions: Mutex<Vec<Region>>,
-    pub(crate) filled: Filled,
+    pub(crate) filled: FilledTensors,
 }
 
 impl Batch {
-    fn ended(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Result<bool>>> {
+    fn wait_for_results(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<Result<bool>>> {
         let outcome = wait(py, timeout, |time| self.batch.wait_timeout(time))?;
         let regions = self.regions.try_lock().map(|mut regions| std::mem::take(&mut *regions));
         drop(regions.ok());
         self.filled.end(py)?;
-        Ok(transfers::results(&outcome, &self.is_submitted))
+        Ok(request_results(&outcome, &self.is_submitted))
     }
 }
 
 #[pymethods]
 impl Batch {
-    /// Blocks until it has ended, and raises the first request's failure, if any.
+    /// Waits up to `timeout` seconds for the I/O, and raises the first request's failure, if any.
     #[pyo3(signature = (timeout=None))]
     pub(crate) fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        transfers::first_failure(self.ended(py, timeout)?).or_raise(py)
+        first_failure(self.wait_for_results(py, timeout)?).or_raise(py)
     }
 
-    /// Blocks until it has ended, and gives `True` or an exception for each request.
+    /// Like `wait`, but returns `True` or an exception for each request.
     #[pyo3(signature = (timeout=None))]
     fn results(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
-        objects(py, self.ended(py, timeout)?)
+        to_python(py, self.wait_for_results(py, timeout)?)
     }
 
     /// Whether `wait` would return at once.
@@ -155,8 +178,30 @@ impl Batch {
         is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
     }
 
-    /// Makes `event` readable when it ends, or now if it has.
+    /// Makes `event` readable when the I/O ends, or at once if it has ended.
     fn notify(&self, py: Python<'_>, event: &EventFd) -> PyResult<()> {
         self.batch.notify(&event.0).or_raise(py)
+    }
+}
+
+/// An eventfd for `select`, `poll` or `asyncio`. Pass it to `notify` to learn when I/O ends.
+#[pyclass(frozen, module = "tutti_storage")]
+pub(crate) struct EventFd(tutti::EventFd);
+
+#[pymethods]
+impl EventFd {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        tutti::EventFd::new().map(Self).or_raise(py)
+    }
+
+    /// The descriptor, which is open for as long as this object lives.
+    fn fileno(&self) -> i32 {
+        self.0.as_fd().as_raw_fd()
+    }
+
+    /// How many notifications have come since the last call. It never blocks.
+    fn take(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.take().or_raise(py)
     }
 }

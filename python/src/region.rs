@@ -1,4 +1,4 @@
-//! Registered memory.
+//! `Region`: a registered buffer, or a slice of one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use tutti::{Code, Memory};
 
 use crate::buffer::Storage;
 use crate::convert::{exception, invalid, wrong_type};
-use crate::exit::guard_thread;
-use crate::mailbox::release_objects;
+use crate::exit::guard_against_exit;
+use crate::gil::release_objects;
 
-/// A buffer that was registered once. Its slices, by bytes, are buffers that cost almost nothing.
+/// A buffer that was registered once. Slice it by bytes to get buffers that cost almost nothing.
 #[pyclass(frozen, module = "tutti_storage")]
 #[derive(Clone)]
 pub(crate) struct Region {
@@ -31,7 +31,7 @@ impl Region {
     }
 }
 
-/// Whoever drops the last one can unmap or resize the buffer at once.
+/// Dropping the last slice releases the buffer at once, so the caller can unmap or resize it.
 impl Drop for Region {
     fn drop(&mut self) {
         if self.memory.take().and_then(Arc::into_inner).map(drop).is_some() {
@@ -46,9 +46,9 @@ impl Region {
         self.range.len()
     }
 
-    /// Unlike a list's, a slice past the end is an error: a short block would be stored as whole.
+    /// Unlike a list, it refuses a slice past the end, which would store a short block as whole.
     fn __getitem__(&self, slice: &Bound<'_, PyAny>) -> PyResult<Self> {
-        guard_thread();
+        guard_against_exit();
         let py = slice.py();
         if !slice.is_instance_of::<PySlice>() {
             return Err(wrong_type("a region's index", slice, "a slice of bytes"));
@@ -61,8 +61,9 @@ impl Region {
         }
         if start < 0 || start > stop || stop as usize > self.range.len() {
             let length = self.range.len();
-            let fault = format!("[{start}:{stop}] is not in the region; stay within [0:{length}]");
-            return Err(exception(py, &Code::OutOfRange.error(fault)));
+            let message =
+                format!("[{start}:{stop}] is not in the region; stay within [0:{length}]");
+            return Err(exception(py, &Code::OutOfRange.error(message)));
         }
         let range = self.range.start + start as usize..self.range.start + stop as usize;
         Ok(Self { range, memory: self.memory.clone(), storage: self.storage.clone(), ..*self })

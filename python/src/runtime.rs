@@ -1,4 +1,4 @@
-//! The runtime: objects by URI, and batches of byte ranges.
+//! `Runtime`: objects by URI, and batches of byte ranges.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,63 +7,52 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tutti::{Direction, StorageRuntime};
 
-use crate::blocking::{SIGNAL_DELAY, in_order, interruptible, sees_signals, start_and_wait};
-use crate::convert::{OrRaise, byte_size, invalid, report};
-use crate::detached::Detached;
-use crate::lending::{Lending, Lent};
-use crate::location::{Access, Location, typed_paths};
-use crate::mailbox::{Mailbox, call};
-use crate::pending::Batch;
+use crate::call_buffers::{Prepared, register};
+use crate::convert::{Object, OrRaise, byte_size, report};
+use crate::gil::{DropWithoutGil, GilQueue, without_gil};
+use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
+use crate::location::{Access, Location, raw_paths};
+use crate::pending::{Batch, first_failure, request_results};
 use crate::region::Region;
+use crate::requests::CallRequests;
 use crate::target::Target;
-use crate::transfers::{self, Transfers};
-use crate::unfinished;
 
-/// Running backends, from a directory, a list of directories (striped) or a YAML file.
+/// Reads and writes objects. `location` is a directory, a list of them (striped) or a YAML file.
 #[pyclass(frozen, module = "tutti_storage")]
-pub(crate) struct Runtime(pub(crate) Detached<Arc<StorageRuntime>>);
-
-pub(crate) fn register(
-    runtime: &StorageRuntime,
-    buffer: &Bound<'_, PyAny>,
-    pin: bool,
-) -> PyResult<Region> {
-    if pin && buffer.is_instance_of::<Region>() {
-        return Err(invalid(buffer.py(), "a Region is registered already; pin its buffer"));
-    }
-    let mut lending = Lending::new(buffer.py(), runtime, Direction::Write)?;
-    lending.pin = pin;
-    lending.region(buffer, &|| "the buffer".into())
-}
+pub(crate) struct Runtime(pub(crate) DropWithoutGil<Arc<StorageRuntime>>);
 
 impl Runtime {
-    fn submit(&self, direction: Direction, requests: &Bound<'_, PyAny>) -> PyResult<Batch> {
-        let (lent, Lent { stream, filled, .. }) = Transfers::lend(&self.0, direction, requests)?;
-        let (py, requests) = (requests.py(), lent.requests());
-        let batch = call(py, || match &stream {
+    fn submit(&self, direction: Direction, requests: &Object<'_>) -> PyResult<Batch> {
+        let (call, Prepared { stream, filled, .. }) =
+            CallRequests::parse(&self.0, direction, requests)?;
+        let (py, requests) = (requests.py(), call.requests());
+        let batch = without_gil(py, || match &stream {
             Some(stream) => self.0.submit_on(stream, &requests),
             None => self.0.submit(&requests),
         })?;
-        let (is_submitted, regions) = (lent.is_submitted(), lent.into_regions().into());
+        let (is_submitted, regions) = (call.is_submitted(), call.into_regions().into());
         Ok(Batch { batch, is_submitted, regions, filled })
     }
 
-    fn run(&self, direction: Direction, requests: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (lent, Lent { stream, buffers, .. }) = Transfers::lend(&self.0, direction, requests)?;
-        let (py, requests) = (requests.py(), lent.requests());
+    fn run(&self, direction: Direction, requests: &Object<'_>) -> PyResult<()> {
+        let (call, Prepared { stream, destinations, .. }) =
+            CallRequests::parse(&self.0, direction, requests)?;
+        let (py, requests) = (requests.py(), call.requests());
         let start = || match &stream {
             Some(stream) => self.0.submit_on(stream, &requests),
-            None => self.0.submit_inline(&requests, SIGNAL_DELAY),
+            None => self.0.submit_inline(&requests, SIGNAL_POLL_INTERVAL),
         };
         let abandon = |batch: tutti::Batch, stop: &PyErr| {
             batch.cancel();
-            unfinished::leave(py, stop, &self.0, buffers, move || batch.try_wait().is_some());
+            interrupt::track_abandoned(py, stop, &self.0, destinations, move || {
+                batch.try_wait().is_some()
+            });
         };
-        let outcome = match stream.is_some() || sees_signals() {
+        let outcome = match stream.is_some() || is_main_thread() {
             true => start_and_wait(py, start, tutti::Batch::wait_timeout, abandon)?,
-            false => call(py, || self.0.run(&requests))?,
+            false => without_gil(py, || self.0.run(&requests))?,
         };
-        transfers::first_failure(transfers::results(&outcome, &lent.is_submitted())).or_raise(py)
+        first_failure(request_results(&outcome, &call.is_submitted())).or_raise(py)
     }
 
     fn in_order<T: Send + 'static>(
@@ -72,37 +61,37 @@ impl Runtime {
         work: impl FnOnce(&StorageRuntime) -> tutti::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let runtime = Arc::clone(&self.0);
-        in_order(py, &self.0, move || work(&runtime))
+        interrupt::in_order(py, &self.0, move || work(&runtime))
     }
 }
 
 #[pymethods]
 impl Runtime {
     #[pyo3(name = "_backends")]
-    fn backends<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn backends<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         report(py, &self.0.backends().collect::<Vec<_>>())
     }
 
     #[new]
     #[pyo3(signature = (location, *, read_only=false))]
-    fn new(location: &Bound<'_, PyAny>, read_only: bool) -> PyResult<Self> {
-        let (py, typed) = (location.py(), typed_paths(location)?);
-        Mailbox::open(py)?;
-        let start = move || match Location::parse(&typed)? {
+    fn new(location: &Object<'_>, read_only: bool) -> PyResult<Self> {
+        let (py, raw) = (location.py(), raw_paths(location)?);
+        GilQueue::open(py)?;
+        let start = move || match Location::parse(&raw)? {
             Location::Config(_) if read_only => Err(tutti::Code::InvalidArgument
                 .error("`read_only` is for directories; set `provider.read_only` in the config")),
             location => location.start(if read_only { Access::Read } else { Access::Create }),
         };
-        Ok(Self(Detached::new(interruptible(py, start)?)))
+        Ok(Self(DropWithoutGil::new(interruptible(py, start)?)))
     }
 
-    /// Opens an object.
+    /// Opens the object at `uri`, such as `file://NAME`.
     fn open(&self, py: Python<'_>, uri: String) -> PyResult<Target> {
         Ok(Target::new(self.in_order(py, move |runtime| runtime.open(&uri))?, &self.0))
     }
 
     /// Creates and opens an object of zeros.
-    fn create(&self, py: Python<'_>, uri: String, size: &Bound<'_, PyAny>) -> PyResult<Target> {
+    fn create(&self, py: Python<'_>, uri: String, size: &Object<'_>) -> PyResult<Target> {
         let size = byte_size("size", size)?;
         Ok(Target::new(self.in_order(py, move |runtime| runtime.create(&uri, size))?, &self.0))
     }
@@ -125,32 +114,32 @@ impl Runtime {
 
     /// Registers a buffer once, for use in slices. `pin` promises that it stays on the same pages.
     #[pyo3(signature = (buffer, *, pin=false))]
-    fn register(&self, buffer: &Bound<'_, PyAny>, pin: bool) -> PyResult<Region> {
+    fn register(&self, buffer: &Object<'_>, pin: bool) -> PyResult<Region> {
         register(&self.0, buffer, pin)
     }
 
     /// Fills the buffer of each `(target, offset, buffer)`, and waits.
-    fn read(&self, requests: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn read(&self, requests: &Object<'_>) -> PyResult<()> {
         self.run(Direction::Read, requests)
     }
 
-    /// Stores the buffer of each `(target, offset, buffer)`, and waits.
-    fn write(&self, requests: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// Writes the buffer of each `(target, offset, buffer)`, and waits.
+    fn write(&self, requests: &Object<'_>) -> PyResult<()> {
         self.run(Direction::Write, requests)
     }
 
     /// Starts a `read`.
-    fn submit_read(&self, requests: &Bound<'_, PyAny>) -> PyResult<Batch> {
+    fn submit_read(&self, requests: &Object<'_>) -> PyResult<Batch> {
         self.submit(Direction::Read, requests)
     }
 
     /// Starts a `write`.
-    fn submit_write(&self, requests: &Bound<'_, PyAny>) -> PyResult<Batch> {
+    fn submit_write(&self, requests: &Object<'_>) -> PyResult<Batch> {
         self.submit(Direction::Write, requests)
     }
 
-    /// Each backend's counts, engine and fallbacks.
-    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    /// Each backend's counters, I/O engine and fallbacks.
+    fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         report(py, &self.0.statistics().or_raise(py)?)
     }
 
@@ -165,7 +154,7 @@ impl Runtime {
     }
 
     #[pyo3(signature = (*_details))]
-    fn __exit__(&self, py: Python<'_>, _details: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn __exit__(&self, py: Python<'_>, _details: &Object<'_>) -> PyResult<()> {
         self.close(py)
     }
 }

@@ -1,4 +1,4 @@
-//! The keyed store.
+//! `Store`: values by key.
 
 use std::ops::Bound as Edge;
 use std::path::PathBuf;
@@ -10,78 +10,71 @@ use pyo3::types::{PyRange, PyRangeMethods};
 use tutti::{Code, Direction, StorageRuntime, Stream};
 use tutti_store::{Options, Value};
 
-use crate::blocking::{SIGNAL_DELAY, interruptible, sees_signals, start_and_wait};
-use crate::convert::{self, OrRaise, byte_size, invalid, report, wrong_type};
-use crate::detached::Detached;
-use crate::exit::guard_thread;
-use crate::lending::{Lending, Lent};
-use crate::location::{Access, Location, typed_paths};
-use crate::mailbox::{Mailbox, call};
+use crate::call_buffers::{self, CallBuffers, Prepared};
+use crate::convert::{self, Object, OrRaise, byte_size, invalid, report, wrong_type};
+use crate::exit::guard_against_exit;
+use crate::gil::{DropWithoutGil, GilQueue, without_gil};
+use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
+use crate::location::{Access, Location, raw_paths};
 use crate::paged::PagedCache;
-use crate::pending::{Keys, Pending, hits};
+use crate::pending::{Operation, Pending, hits};
 use crate::region::Region;
-use crate::runtime::{self, Runtime};
-use crate::unfinished;
-
-type Object<'py> = Bound<'py, PyAny>;
+use crate::runtime::Runtime;
 
 /// How long the main thread sleeps before it tries a full write queue again.
 const FULL_QUEUE_DELAY: Duration = Duration::from_millis(1);
 
-/// Values by key, checksummed, within a hard capacity. `location` is a directory, a list of
-/// directories (striped), a YAML file or a `Runtime`. With no `capacity`, or with `read_only`, it must
-/// exist already.
+/// A checksummed key-value store with a hard capacity. `location` is a directory, a list of them
+/// (striped), a YAML file or a `Runtime`. With `read_only` or no `capacity`, the store must exist.
 #[pyclass(frozen, weakref, module = "tutti_storage")]
-pub(crate) struct Store(Detached<Arc<Open>>);
+pub(crate) struct Store(DropWithoutGil<Arc<OpenStore>>);
 
-struct Open {
+struct OpenStore {
     store: tutti_store::Store,
     runtime: Arc<StorageRuntime>,
     owns_runtime: bool,
 }
 
-impl Open {
-    fn on(runtime: Arc<StorageRuntime>, options: &Options) -> tutti::Result<Self> {
+impl OpenStore {
+    fn on_runtime(runtime: Arc<StorageRuntime>, options: &Options) -> tutti::Result<Self> {
         let store = tutti_store::Store::open(runtime.clone(), options)?;
         Ok(Self { store, runtime, owns_runtime: false })
     }
 
-    fn at(typed: &[PathBuf], access: Access, options: &Options) -> tutti::Result<Self> {
-        let location = Location::parse(typed)?;
+    fn at_location(raw: &[PathBuf], access: Access, options: &Options) -> tutti::Result<Self> {
+        let location = Location::parse(raw)?;
         if access != Access::Create {
-            location.expect_contents()?;
+            location.check_has_data()?;
         }
-        let new = location.absent_directories();
-        let open = Self::on(location.start(access)?, options).inspect_err(|error| {
-            // A refused argument leaves nothing behind. Only an empty directory can be removed.
+        let created = location.missing_directories();
+        let open = Self::on_runtime(location.start(access)?, options).inspect_err(|error| {
+            // Leave no new directory behind after a bad argument. Only empty ones can be removed.
             if error.code() == Code::InvalidArgument {
-                new.iter().for_each(|directory| drop(std::fs::remove_dir(directory)));
+                created.iter().for_each(|directory| drop(std::fs::remove_dir(directory)));
             }
         })?;
         Ok(Self { owns_runtime: true, ..open })
     }
 
     fn close(&self) -> tutti::Result<()> {
-        match (self.store.close(), self.owns_runtime) {
-            (closed, true) => closed.and(self.runtime.shutdown(Duration::MAX)),
-            (closed, false) => closed,
-        }
+        let closed = self.store.close();
+        if self.owns_runtime { closed.and(self.runtime.shutdown(Duration::MAX)) } else { closed }
     }
 }
 
 impl Store {
-    fn lend(
+    fn prepare(
         &self,
         direction: Direction,
         keys: &Object<'_>,
         buffers: &Object<'_>,
-    ) -> PyResult<(Vec<Vec<u8>>, Vec<Value>, Lent)> {
+    ) -> PyResult<(Vec<Vec<u8>>, Vec<Value>, Prepared)> {
         let py = keys.py();
-        // Otherwise the fault in a closed store would be laid on its runtime.
+        // A closed store's runtime refuses to register buffers. Report the store's error instead.
         let closed = |error| self.0.store.statistics().or_raise(py).err().unwrap_or(error);
-        let mut lending = Lending::new(py, &self.0.runtime, direction)?;
-        let (keys, values) = (convert::keys(keys)?, lending.values(buffers).map_err(closed)?);
-        Ok((keys, values, lending.finish()?))
+        let mut call = CallBuffers::new(py, &self.0.runtime, direction)?;
+        let (keys, values) = (convert::keys(keys)?, call.add_values(buffers).map_err(closed)?);
+        Ok((keys, values, call.finish()?))
     }
 
     /// A put that Ctrl-C can end, both while the write queue is full and afterwards.
@@ -113,7 +106,7 @@ impl Store {
             let wait = |put: &Option<tutti_store::Pending<()>>, time| {
                 put.as_ref().map(|put| put.wait_timeout(time)).transpose()
             };
-            // The caller may now change the buffers, so what is being written must never be a hit.
+            // The caller may change the buffers after Ctrl-C, so the values must never be found.
             let abandon = |_, _: &PyErr| drop(store.delete(keys));
             match start_and_wait(py, start, wait, abandon)? {
                 Some(results) => return Ok(results),
@@ -123,8 +116,13 @@ impl Store {
     }
 }
 
+pub(crate) fn options(capacity: Option<u64>, name: &str, scheme: Option<&str>) -> Options {
+    let options = capacity.map_or_else(Options::existing, Options::new);
+    scheme.into_iter().fold(options.name(name), Options::scheme)
+}
+
 fn part_range(parts: Option<&Object<'_>>) -> PyResult<(Edge<usize>, Edge<usize>)> {
-    guard_thread();
+    guard_against_exit();
     let Some(parts) = parts else { return Ok((Edge::Unbounded, Edge::Unbounded)) };
     let (start, stop, step) = match parts.cast::<PyRange>() {
         Ok(range) => (range.start()?, range.stop()?, range.step()?),
@@ -136,8 +134,8 @@ fn part_range(parts: Option<&Object<'_>>) -> PyResult<(Edge<usize>, Edge<usize>)
         }
     };
     if start < 0 || start >= stop || step != 1 {
-        let fault = format!("`parts` cannot be {parts}; pass one or more parts in a row, from 0");
-        return Err(invalid(parts.py(), fault));
+        let message = format!("`parts` cannot be {parts}; pass one or more parts in a row, from 0");
+        return Err(invalid(parts.py(), message));
     }
     Ok((Edge::Included(start as usize), Edge::Excluded(stop as usize)))
 }
@@ -162,42 +160,39 @@ impl Store {
             Some(_) => Access::Create,
             None => Access::Write,
         };
-        let options = capacity.map_or_else(Options::existing, Options::new);
-        let mut options = options.read_only(read_only).namespace(namespace).name(name);
-        if let Some(scheme) = scheme {
-            options = options.scheme(scheme);
-        }
+        let mut options = options(capacity, name, scheme).read_only(read_only).namespace(namespace);
         if let Some(size) = write_queue {
             options = options.write_queue_bytes(byte_size("write_queue", size)?);
         }
         let open = match location.cast::<Runtime>() {
             Ok(shared) => {
                 let runtime = Arc::clone(&shared.get().0);
-                interruptible(py, move || Open::on(runtime, &options))?
+                interruptible(py, move || OpenStore::on_runtime(runtime, &options))?
             }
             Err(_) => {
-                let typed = typed_paths(location)?;
-                Mailbox::open(py)?;
-                interruptible(py, move || Open::at(&typed, access, &options))?
+                let raw = raw_paths(location)?;
+                GilQueue::open(py)?;
+                interruptible(py, move || OpenStore::at_location(&raw, access, &options))?
             }
         };
-        let this = Py::new(py, Self(Detached::new(Arc::new(open))))?;
+        let this = Py::new(py, Self(DropWithoutGil::new(Arc::new(open))))?;
         py.import("tutti_storage._process")?.call_method1("flush_at_exit", (&this,))?;
         Ok(this)
     }
 
-    /// Stores a value for each key, and waits. `False` is a failure, whose cause is logged.
+    /// Stores a value for each key, and waits. `False` marks a key that failed, and is logged.
     fn put(&self, py: Python<'_>, keys: &Object<'_>, buffers: &Object<'_>) -> PyResult<Vec<bool>> {
-        let (keys, values, Lent { stream, .. }) = self.lend(Direction::Write, keys, buffers)?;
-        let results = match stream.is_some() || sees_signals() {
+        let (keys, values, Prepared { stream, .. }) =
+            self.prepare(Direction::Write, keys, buffers)?;
+        let results = match stream.is_some() || is_main_thread() {
             true => self.put_interruptibly(py, &keys, values, stream.as_ref())?,
-            false => call(py, || self.0.store.put(&keys, values))?,
+            false => without_gil(py, || self.0.store.put(&keys, values))?,
         };
         Ok(results.iter().map(Result::is_ok).collect())
     }
 
-    /// Fills each key's buffers, with all its parts or with `parts`, and waits. `True` is a hit,
-    /// whose bytes have been verified.
+    /// Reads each key's value, or only its `parts`, into its buffers, and waits. Returns whether
+    /// each key hit. A hit's bytes have been verified.
     #[pyo3(signature = (keys, buffers, *, parts=None))]
     fn get(
         &self,
@@ -206,18 +201,19 @@ impl Store {
         parts: Option<&Object<'_>>,
     ) -> PyResult<Vec<bool>> {
         let (py, parts) = (keys.py(), part_range(parts)?);
-        let (keys, values, lent) = self.lend(Direction::Read, keys, buffers)?;
-        let (Open { store, runtime, .. }, Lent { stream, buffers, .. }) = (&**self.0, lent);
-        if stream.is_none() && !sees_signals() {
-            return hits(py, call(py, || store.get(&keys, values, parts))?);
+        let (keys, values, prepared) = self.prepare(Direction::Read, keys, buffers)?;
+        let (OpenStore { store, runtime, .. }, Prepared { stream, destinations, .. }) =
+            (&**self.0, prepared);
+        if stream.is_none() && !is_main_thread() {
+            return hits(py, without_gil(py, || store.get(&keys, values, parts))?);
         }
         let start = || match &stream {
             Some(stream) => store.submit_get_on(stream, &keys, values, parts),
-            None => store.submit_get_inline(&keys, values, parts, SIGNAL_DELAY),
+            None => store.submit_get_inline(&keys, values, parts, SIGNAL_POLL_INTERVAL),
         };
         let abandon = |get: tutti_store::Pending<bool>, stop: &PyErr| {
             get.cancel_reads();
-            unfinished::leave(py, stop, runtime, buffers, move || get.is_done());
+            interrupt::track_abandoned(py, stop, runtime, destinations, move || get.is_done());
         };
         hits(py, start_and_wait(py, start, tutti_store::Pending::wait_timeout, abandon)?)
     }
@@ -225,13 +221,13 @@ impl Store {
     /// Starts a `put`. With host memory it never blocks, and a full queue raises `BusyError`.
     fn submit_put(&self, keys: &Object<'_>, buffers: &Object<'_>) -> PyResult<Pending> {
         let py = keys.py();
-        let (keys, values, Lent { stream, filled, .. }) =
-            self.lend(Direction::Write, keys, buffers)?;
-        let pending = call(py, || match stream {
+        let (keys, values, Prepared { stream, filled, .. }) =
+            self.prepare(Direction::Write, keys, buffers)?;
+        let pending = without_gil(py, || match stream {
             Some(stream) => self.0.store.submit_put_on(&stream, &keys, values),
             None => self.0.store.submit_put(&keys, values),
         })?;
-        Ok(Pending::new(Keys::Put(pending), Direction::Write, filled))
+        Ok(Pending::new(Operation::Put(pending), Direction::Write, filled))
     }
 
     /// Starts a `get`.
@@ -243,13 +239,13 @@ impl Store {
         parts: Option<&Object<'_>>,
     ) -> PyResult<Pending> {
         let (py, parts) = (keys.py(), part_range(parts)?);
-        let (keys, values, Lent { stream, filled, .. }) =
-            self.lend(Direction::Read, keys, buffers)?;
-        let pending = call(py, || match stream {
+        let (keys, values, Prepared { stream, filled, .. }) =
+            self.prepare(Direction::Read, keys, buffers)?;
+        let pending = without_gil(py, || match stream {
             Some(stream) => self.0.store.submit_get_on(&stream, &keys, values, parts),
             None => self.0.store.submit_get(&keys, values, parts),
         })?;
-        Ok(Pending::new(Keys::Get(pending), Direction::Read, filled))
+        Ok(Pending::new(Operation::Get(pending), Direction::Read, filled))
     }
 
     /// Whether each key is present. It does no I/O, so a get may still find the value damaged.
@@ -262,7 +258,7 @@ impl Store {
         self.0.store.part_sizes(&convert::keys(keys)?).or_raise(keys.py())
     }
 
-    /// Makes keys absent, and says whether each was present. It does no I/O.
+    /// Deletes keys, and returns whether each was present. It does no I/O.
     fn delete(&self, keys: &Object<'_>) -> PyResult<Vec<bool>> {
         self.0.store.delete(&convert::keys(keys)?).or_raise(keys.py())
     }
@@ -276,16 +272,16 @@ impl Store {
     /// Registers a buffer once, for use in slices. `pin` promises that it stays on the same pages.
     #[pyo3(signature = (buffer, *, pin=false))]
     fn register(&self, buffer: &Object<'_>, pin: bool) -> PyResult<Region> {
-        runtime::register(&self.0.runtime, buffer, pin)
+        call_buffers::register(&self.0.runtime, buffer, pin)
     }
 
-    /// Describes a paged cache, as an array or a tensor for each layer with a row for each block.
+    /// Registers a paged cache. Each layer is an array or a tensor with a row for each block.
     fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
-        let Open { store, runtime, .. } = &**this.get().0;
+        let OpenStore { store, runtime, .. } = &**this.get().0;
         PagedCache::new(this.as_any(), runtime, layers, |layers| store.register_pages(layers))
     }
 
-    /// Its state, and its counts since it was opened.
+    /// The store's state, and its counters since it was opened.
     fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         report(py, &self.0.store.statistics().or_raise(py)?)
     }

@@ -1,23 +1,21 @@
-//! Open objects.
+//! `Target`: an open object.
 
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-
-use crate::blocking::in_order;
-use crate::convert::byte_size;
-use crate::detached::Detached;
-use crate::mailbox::call;
-use crate::unfinished;
 use tutti::StorageRuntime;
 
-/// An open object. It closes when it is dropped, and keeps its runtime from closing that way.
+use crate::convert::byte_size;
+use crate::gil::{DropWithoutGil, without_gil};
+use crate::interrupt::{self, in_order};
+
+/// An open object. It closes with its last reference, and keeps its runtime alive until then.
 #[pyclass(frozen, module = "tutti_storage")]
-pub(crate) struct Target(Detached<Arc<(tutti::Target, Arc<StorageRuntime>)>>);
+pub(crate) struct Target(DropWithoutGil<Arc<(tutti::Target, Arc<StorageRuntime>)>>);
 
 impl Target {
     pub(crate) fn new(target: tutti::Target, runtime: &Arc<StorageRuntime>) -> Self {
-        Self(Detached::new(Arc::new((target, runtime.clone()))))
+        Self(DropWithoutGil::new(Arc::new((target, runtime.clone()))))
     }
 
     pub(crate) fn target(&self) -> &tutti::Target {
@@ -42,10 +40,10 @@ impl Target {
         self.target().uri()
     }
 
-    /// Its size in bytes now.
+    /// Its current size in bytes.
     fn size(&self, py: Python<'_>) -> PyResult<u64> {
-        unfinished::wait_for_runtime(py, &self.0.1)?;
-        call(py, || self.target().size())
+        interrupt::wait_for_runtime(py, &self.0.1)?;
+        without_gil(py, || self.target().size())
     }
 
     /// Changes its size. Added bytes read as zeros.

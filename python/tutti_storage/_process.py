@@ -1,4 +1,4 @@
-"""What the package does once in a process: delivering in the background, and flushing at exit."""
+"""Work done once in each process: draining the native `GilQueue`, and flushing at exit."""
 
 import atexit
 import contextlib
@@ -11,11 +11,11 @@ import weakref
 from . import _native
 from ._errors import Error, NotReadyError
 
-# A caller that waits for its I/O delivers for itself, so the courier lets it go first.
-_COURIER_DELAY_SECONDS = 0.05
+# A call drains the queue as it returns, so the drain thread waits this long to let it go first.
+_DRAIN_DELAY_SECONDS = 0.05
 
 _stores: weakref.WeakSet[_native.Store] = weakref.WeakSet()
-_couriers: list[threading.Thread] = []
+_drain_threads: list[threading.Thread] = []
 _exiting = threading.Event()
 
 
@@ -26,17 +26,17 @@ def flush_at_exit(store: _native.Store) -> None:
     _stores.add(store)
 
 
-def start_courier() -> None:
-    courier = threading.Thread(target=_carry_mail, name="tutti-courier", daemon=True)
-    # An interpreter that is exiting starts no thread, and calls still deliver.
+def start_drain_thread() -> None:
+    thread = threading.Thread(target=_drain_until_exit, name="tutti-gil-queue", daemon=True)
+    # An exiting interpreter starts no thread. Calls still drain the queue as they return.
     with contextlib.suppress(RuntimeError):
-        courier.start()
-        _couriers.append(courier)
+        thread.start()
+        _drain_threads.append(thread)
 
 
-def _carry_mail() -> None:
-    while _native.wait_for_mail() and not _exiting.wait(_COURIER_DELAY_SECONDS):
-        _native.deliver()
+def _drain_until_exit() -> None:
+    while _native.wait_for_gil_queue() and not _exiting.wait(_DRAIN_DELAY_SECONDS):
+        _native.drain_gil_queue()
 
 
 def _flush() -> None:
@@ -54,16 +54,16 @@ def _flush() -> None:
 def _exit() -> None:
     _flush()
     _exiting.set()
-    _native.close_mailbox()
-    for courier in _couriers:
-        courier.join()
+    _native.close_gil_queue()
+    for thread in _drain_threads:
+        thread.join()
 
 
 def _after_fork() -> None:
     global _exiting
     _exiting = threading.Event()
     _stores.clear()
-    _couriers.clear()
+    _drain_threads.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

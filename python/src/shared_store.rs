@@ -6,22 +6,19 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use tutti::StorageRuntime;
-use tutti_store::Options;
 
-use crate::blocking::interruptible;
-use crate::convert::{self, report};
-use crate::detached::Detached;
-use crate::mailbox::call;
+use crate::convert::{self, Object, report};
+use crate::gil::{DropWithoutGil, without_gil};
+use crate::interrupt::interruptible;
 use crate::paged::PagedCache;
 use crate::runtime::Runtime;
-
-type Object<'py> = Bound<'py, PyAny>;
+use crate::store::options;
 
 /// A store for paged caches that any number of processes open at once.
 #[pyclass(frozen, module = "tutti_storage._native")]
-pub(crate) struct SharedStore(Detached<(tutti_store::SharedStore, Arc<StorageRuntime>)>);
+pub(crate) struct SharedStore(DropWithoutGil<(tutti_store::SharedStore, Arc<StorageRuntime>)>);
 
-/// The index of a `SharedStore`, for a process that moves no bytes.
+/// Looks up keys in a `SharedStore` through its socket, for a process that moves no bytes.
 #[pyclass(frozen, module = "tutti_storage._native")]
 pub(crate) struct Lookups(tutti_store::Lookups);
 
@@ -29,11 +26,6 @@ pub(crate) struct Lookups(tutti_store::Lookups);
 #[pyclass(frozen, module = "tutti_storage._native")]
 pub(crate) struct Pin {
     _pin: Mutex<tutti_store::Pin>,
-}
-
-fn options(capacity: Option<u64>, name: &str, scheme: Option<&str>) -> Options {
-    let options = capacity.map_or_else(Options::existing, Options::new);
-    scheme.into_iter().fold(options.name(name), Options::scheme)
 }
 
 #[pymethods]
@@ -52,14 +44,14 @@ impl SharedStore {
         let open = move || {
             Ok((tutti_store::SharedStore::open(runtime.clone(), &options, may_resize)?, runtime))
         };
-        Ok(Self(Detached::new(interruptible(py, open)?)))
+        Ok(Self(DropWithoutGil::new(interruptible(py, open)?)))
     }
 
     #[staticmethod]
     fn can_share(runtime: &Bound<'_, Runtime>, name: &str, scheme: Option<&str>) -> PyResult<bool> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
         let options = options(None, name, scheme).read_only(true);
-        call(py, || tutti_store::SharedStore::can_share(runtime, &options))
+        without_gil(py, || tutti_store::SharedStore::can_share(runtime, &options))
     }
 
     #[getter]
@@ -79,15 +71,15 @@ impl SharedStore {
 
     fn delete(&self, namespace: String, keys: &Object<'_>) -> PyResult<()> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        call(py, || self.0.0.delete(namespace, keys))
+        without_gil(py, || self.0.0.delete(namespace, keys))
     }
 
     fn clear(&self, py: Python<'_>, namespace: String) -> PyResult<()> {
-        call(py, || self.0.0.clear(namespace))
+        without_gil(py, || self.0.0.clear(namespace))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.0.close())
+        without_gil(py, || self.0.0.close())
     }
 }
 
@@ -108,7 +100,7 @@ impl Lookups {
 
     fn contains(&self, namespace: String, keys: &Object<'_>) -> PyResult<Vec<bool>> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        call(py, || self.0.contains(namespace, keys))
+        without_gil(py, || self.0.contains(namespace, keys))
     }
 
     fn touch(
@@ -118,11 +110,11 @@ impl Lookups {
         pin: bool,
     ) -> PyResult<(Vec<bool>, Option<Pin>)> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        let (present, pin) = call(py, || self.0.touch(namespace, keys, pin))?;
+        let (present, pin) = without_gil(py, || self.0.touch(namespace, keys, pin))?;
         Ok((present, pin.map(|pin| Pin { _pin: pin.into() })))
     }
 
     fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        report(py, &call(py, || self.0.statistics())?)
+        report(py, &without_gil(py, || self.0.statistics())?)
     }
 }

@@ -1,4 +1,4 @@
-//! The buffers of one call.
+//! Checks and registers the buffers that one call passes, and keeps them alive for its I/O.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,68 +9,64 @@ use pyo3::types::{PyByteArray, PyBytes, PyList, PyMapping, PySet, PyTuple};
 use tutti::{Direction, StorageRuntime, Stream};
 use tutti_store::{Span, Value};
 
-use crate::autograd::{Filled, Tensor, check_fillable};
+use crate::autograd::{FilledTensors, Tensor, check_fillable};
 use crate::buffer::{Buffer, Storage, current_stream};
-use crate::convert::{invalid, wrong_type};
-use crate::mailbox::{self, Mailbox};
+use crate::convert::{Name, Object, invalid, wrong_type};
+use crate::gil::{GilQueue, release_objects, without_gil};
+use crate::interrupt;
 use crate::region::Region;
-use crate::unfinished;
 
-pub(crate) struct Lending<'a, 'py> {
+pub(crate) struct CallBuffers<'a, 'py> {
     py: Python<'py>,
     runtime: &'a StorageRuntime,
-    mailbox: Arc<Mailbox>,
+    gil_queue: Arc<GilQueue>,
     direction: Direction,
     /// `torch.Tensor`, if the program has imported it.
-    tensor_type: Option<Bound<'py, PyAny>>,
+    tensor_type: Option<Object<'py>>,
     gpu: Option<i32>,
-    /// The last storage that was found in place.
-    checked: Option<Arc<Storage>>,
-    /// The caller has promised to leave its buffers on the same pages.
-    pub(crate) pin: bool,
+    /// The last storage found not to have moved, so that many slices of a region cost one check.
+    last_checked: Option<Arc<Storage>>,
+    /// Whether the user has promised to leave the buffers on the same pages.
+    pin: bool,
     addresses: Vec<Range<usize>>,
     filled: Vec<(usize, Tensor)>,
 }
 
-/// What a call needs, besides its regions, once they have all been checked.
-pub(crate) struct Lent {
+/// What a call needs to submit its I/O, besides its regions.
+pub(crate) struct Prepared {
     /// Torch's current stream, if any buffer is on a GPU.
     pub(crate) stream: Option<Stream>,
     /// The addresses that a read fills.
-    pub(crate) buffers: Vec<Range<usize>>,
-    pub(crate) filled: Filled,
+    pub(crate) destinations: Vec<Range<usize>>,
+    pub(crate) filled: FilledTensors,
 }
 
-impl<'a, 'py> Lending<'a, 'py> {
+impl<'a, 'py> CallBuffers<'a, 'py> {
     pub(crate) fn new(
         py: Python<'py>,
         runtime: &'a StorageRuntime,
         direction: Direction,
     ) -> PyResult<Self> {
-        let mailbox = Mailbox::open(py)?;
+        let gil_queue = GilQueue::open(py)?;
         let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
         let torch = modules.call_method1(intern!(py, "get"), (intern!(py, "torch"),))?;
         let tensor_type = torch.getattr_opt(intern!(py, "Tensor"))?;
         Ok(Self {
             py,
             runtime,
-            mailbox,
+            gil_queue,
             direction,
             tensor_type,
             gpu: None,
-            checked: None,
+            last_checked: None,
             pin: false,
             addresses: Vec::new(),
             filled: Vec::new(),
         })
     }
 
-    /// `what` names the buffer in errors.
-    pub(crate) fn region(
-        &mut self,
-        object: &Bound<'py, PyAny>,
-        what: &dyn Fn() -> String,
-    ) -> PyResult<Region> {
+    /// Adds one buffer, tensor or `Region` to the call.
+    pub(crate) fn add(&mut self, object: &Object<'py>, what: Name<'_>) -> PyResult<Region> {
         let region = self.register(object, what)?;
         self.addresses.extend(region.addresses());
         if let Some(storage) = region.storage.as_ref().filter(|_| self.direction == Direction::Read)
@@ -82,45 +78,40 @@ impl<'a, 'py> Lending<'a, 'py> {
         Ok(region)
     }
 
-    fn register(
-        &mut self,
-        object: &Bound<'py, PyAny>,
-        what: &dyn Fn() -> String,
-    ) -> PyResult<Region> {
+    fn register(&mut self, object: &Object<'py>, what: Name<'_>) -> PyResult<Region> {
         if let Ok(region) = object.cast::<Region>() {
             let region = region.get();
-            region.storage.iter().try_for_each(|storage| self.check_in_place(storage, what))?;
-            return self.admit(region.is_writable, region.gpu, what).map(|()| region.clone());
+            region.storage.iter().try_for_each(|storage| self.check_not_moved(storage, what))?;
+            return self
+                .check_access(region.is_writable, region.gpu, what)
+                .map(|()| region.clone());
         }
         let buffer = match &self.tensor_type {
             Some(tensor) if object.is_instance(tensor)? => Buffer::of_tensor(object, what)?,
             _ => Buffer::of_object(object, what)?,
         };
         let (is_writable, gpu, storage) = (buffer.is_writable, buffer.gpu, buffer.storage.clone());
-        self.admit(is_writable, gpu, what)?;
-        let memory = buffer.register(self.runtime, &self.mailbox, self.pin)?;
+        self.check_access(is_writable, gpu, what)?;
+        let memory = buffer.register(self.runtime, &self.gil_queue, self.pin)?;
         let range = 0..memory.as_ref().map_or(0, |memory| memory.len());
         Ok(Region { memory, range, is_writable, gpu, storage })
     }
 
-    fn check_in_place(
-        &mut self,
-        storage: &Arc<Storage>,
-        what: &dyn Fn() -> String,
-    ) -> PyResult<()> {
-        let last = self.checked.replace(storage.clone());
+    fn check_not_moved(&mut self, storage: &Arc<Storage>, what: Name<'_>) -> PyResult<()> {
+        let last = self.last_checked.replace(storage.clone());
         if last.is_some_and(|last| Arc::ptr_eq(&last, storage)) || !storage.has_moved(self.py)? {
             return Ok(());
         }
-        let fault = "is of a tensor that has since been resized or shared; register it again";
-        Err(invalid(self.py, format!("{} {fault}", what())))
+        let message = "is of a tensor that has since been resized or shared; register it again";
+        Err(invalid(self.py, format!("{} {message}", what())))
     }
 
-    fn admit(
+    /// Refuses a read into a read-only buffer, and attaches the buffer's GPU if it has one.
+    fn check_access(
         &mut self,
         is_writable: bool,
         gpu: Option<i32>,
-        what: &dyn Fn() -> String,
+        what: Name<'_>,
     ) -> PyResult<()> {
         if self.direction == Direction::Read && !is_writable {
             let remedy = "pass one that can be filled, such as a bytearray";
@@ -128,14 +119,14 @@ impl<'a, 'py> Lending<'a, 'py> {
         }
         if let Some(gpu) = gpu.filter(|&gpu| self.gpu != Some(gpu)) {
             let runtime = self.runtime;
-            mailbox::call(self.py, || runtime.attach_gpu(gpu))?;
+            without_gil(self.py, || runtime.attach_gpu(gpu))?;
             self.gpu = Some(gpu);
         }
         Ok(())
     }
 
-    /// Each value is a buffer or a list of parts, and each part a buffer or a list of them.
-    pub(crate) fn values(&mut self, values: &Bound<'py, PyAny>) -> PyResult<Vec<Value>> {
+    /// Adds a store's values. Each is a buffer or a list of parts, which are buffers or lists.
+    pub(crate) fn add_values(&mut self, values: &Object<'py>) -> PyResult<Vec<Value>> {
         let is_one = values.is_instance_of::<PyBytes>() || values.is_instance_of::<PyByteArray>();
         if is_one || values.cast::<PyMapping>().is_ok() || values.is_instance_of::<PySet>() {
             return Err(wrong_type("`buffers`", values, "a list in the order of the keys"));
@@ -145,7 +136,7 @@ impl<'a, 'py> Lending<'a, 'py> {
             for part in items(value?)? {
                 let mut spans = Vec::new();
                 for buffer in items(part)? {
-                    let Region { memory, range, .. } = &self.region(&buffer, &what)?;
+                    let Region { memory, range, .. } = &self.add(&buffer, &what)?;
                     spans.extend(memory.iter().map(|memory| Span::new(memory, range.clone())));
                 }
                 parts = parts.part(spans);
@@ -153,27 +144,40 @@ impl<'a, 'py> Lending<'a, 'py> {
             Ok(parts)
         };
         let values = values.try_iter()?.enumerate().map(value).collect::<PyResult<_>>();
-        values.inspect_err(|_| mailbox::release_objects(self.py))
+        values.inspect_err(|_| release_objects(self.py))
     }
 
-    /// Call this just before the I/O starts.
-    pub(crate) fn finish(self) -> PyResult<Lent> {
+    /// Waits for any abandoned I/O that conflicts with the call. Submit the call's I/O right after.
+    pub(crate) fn finish(self) -> PyResult<Prepared> {
         let Self { py, runtime, mut addresses, .. } = self;
-        unfinished::wait_for_runtime(py, runtime)?;
-        unfinished::wait_for_buffers(py, &addresses)?;
+        interrupt::wait_for_runtime(py, runtime)?;
+        interrupt::wait_for_buffers(py, &addresses)?;
         if self.direction == Direction::Write {
             addresses.clear();
         }
         let stream = self.gpu.map(|gpu| current_stream(py, runtime, gpu)).transpose()?;
-        let filled = Filled::start(py, self.filled)?;
-        // Later kernels wait for I/O on a stream, so a graph that is built from now on is right.
-        let filled = if stream.is_some() { Filled::default() } else { filled };
-        Ok(Lent { stream, buffers: addresses, filled })
+        let filled = FilledTensors::start(py, self.filled)?;
+        // Later kernels wait for I/O on a stream, so its tensors need no second mark when it ends.
+        let filled = if stream.is_some() { FilledTensors::default() } else { filled };
+        Ok(Prepared { stream, destinations: addresses, filled })
     }
 }
 
-/// Those of a list or a tuple, and otherwise the object alone.
-fn items(object: Bound<'_, PyAny>) -> PyResult<Vec<Bound<'_, PyAny>>> {
+/// Implements the `register` method of a store and of a runtime.
+pub(crate) fn register(
+    runtime: &StorageRuntime,
+    buffer: &Object<'_>,
+    pin: bool,
+) -> PyResult<Region> {
+    if pin && buffer.is_instance_of::<Region>() {
+        return Err(invalid(buffer.py(), "a Region is registered already; pin its buffer"));
+    }
+    let buffers = CallBuffers::new(buffer.py(), runtime, Direction::Write)?;
+    CallBuffers { pin, ..buffers }.add(buffer, &|| "the buffer".into())
+}
+
+/// The items of a list or a tuple. Any other object is its own only item.
+fn items(object: Object<'_>) -> PyResult<Vec<Object<'_>>> {
     match object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
         true => object.try_iter()?.collect(),
         false => Ok(vec![object]),

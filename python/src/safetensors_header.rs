@@ -1,14 +1,14 @@
-//! The header of a safetensors file, checked by that format's own library.
+//! Parses and checks the header of a safetensors file with that format's own library.
 
 use pyo3::prelude::*;
 use safetensors::tensor::Metadata;
 
 use crate::convert::invalid;
 
-/// A name, a dtype, a shape, and where its bytes start after the header.
+/// A tensor's name, dtype and shape, and the offset of its bytes from the end of the header.
 type Tensor = (String, String, Vec<usize>, usize);
 
-/// The tensors that `header` describes, in the order of their bytes, which are `data_bytes` in all.
+/// Lists the tensors in `header` in file order. `data_bytes` is the size of the rest of the file.
 #[pyfunction]
 pub(crate) fn parse_safetensors_header(
     py: Python<'_>,
@@ -20,8 +20,8 @@ pub(crate) fn parse_safetensors_header(
         parsed.map_err(|error| invalid(py, format!("its header is malformed: {error}")))?;
     if metadata.data_len() != data_bytes {
         let described = metadata.data_len();
-        let fault = format!("its header describes {described} bytes, and it has {data_bytes}");
-        return Err(invalid(py, fault));
+        let message = format!("its header describes {described} bytes, and it has {data_bytes}");
+        return Err(invalid(py, message));
     }
     let tensors = metadata.offset_keys().into_iter().filter_map(|name| {
         let info = metadata.info(&name)?;
