@@ -39,7 +39,7 @@ def starts(torch, tmp_path):
 
 
 BACKGROUND = ["submit_get", "submit_read", "region", "paged submit_get"]
-WAYS = ["get", "rows", "read", "paged get", *BACKGROUND]
+METHODS = ["get", "rows", "read", "paged get", *BACKGROUND]
 
 
 def finish(started):
@@ -47,11 +47,11 @@ def finish(started):
         started.wait()
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, starts, way):
+@pytest.mark.parametrize("method", METHODS)
+def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, starts, method):
     weight = torch.ones(4, requires_grad=True, device=device)
     tensor = torch.full((1, 4), 2.0, device=device)
-    start = starts[way](tensor)
+    start = starts[method](tensor)
     loss = (weight * tensor).sum()
     started = start()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -63,21 +63,21 @@ def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, starts, 
     assert weight.grad.tolist() == [9.0] * 4
 
 
-@pytest.mark.parametrize("way", BACKGROUND)
-def test_backward_refuses_a_tensor_that_was_used_in_flight(torch, starts, way):
+@pytest.mark.parametrize("method", BACKGROUND)
+def test_backward_refuses_a_tensor_that_was_used_in_flight(torch, starts, method):
     weight, tensor = torch.ones(4, requires_grad=True), torch.full((1, 4), 2.0)
-    started = starts[way](tensor)()
+    started = starts[method](tensor)()
     loss = (weight * tensor).sum()
     started.wait()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, starts, way):
+@pytest.mark.parametrize("method", METHODS)
+def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, starts, method):
     leaf = torch.zeros(1, 4, requires_grad=True)
     for tensor in [leaf * 2, leaf]:
-        start = starts[way](tensor)
+        start = starts[method](tensor)
         with pytest.raises(RuntimeError, match="requires grad") as raised:
             start()
         assert isinstance(raised.value, tutti.InvalidArgumentError) and not tensor.any()
@@ -86,11 +86,11 @@ def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, starts,
         assert tensor.tolist() == [[9.0] * 4]
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_an_inference_tensor_is_filled(torch, starts, way):
+@pytest.mark.parametrize("method", METHODS)
+def test_an_inference_tensor_is_filled(torch, starts, method):
     with torch.inference_mode():
         tensor = torch.zeros(1, 4)
-    finish(starts[way](tensor)())
+    finish(starts[method](tensor)())
     assert tensor.tolist() == [[9.0] * 4]
 
 

@@ -37,7 +37,7 @@ def fill(store, numbers):
     return store.put([str(number) for number in numbers], [value(number) for number in numbers])
 
 
-def until(condition):
+def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
@@ -55,7 +55,7 @@ def test_a_flipped_bit_is_one_miss_and_one_warning(store, tmp_path, flip, caplog
 
 def test_a_capacity_beyond_the_drives_is_a_warning_and_reserves_little(tmp_path, caplog):
     with tutti.Store([tmp_path / "a", tmp_path / "b"], "100000TiB") as store:
-        until(lambda: "will fill them; lower the capacity" in caplog.text)
+        wait_until(lambda: "will fill them; lower the capacity" in caplog.text)
         fill(store, [0])
         reserved = sum(path.stat().st_blocks * 512 for path in tmp_path.rglob("*"))
         assert 0 < reserved < shutil.disk_usage(tmp_path).total / 32
@@ -65,7 +65,7 @@ def test_logs_arrive_while_nobody_calls(store, tmp_path, flip, caplog):
     fill(store, [0])
     flip(tmp_path / "kv", value(0))
     store.submit_get(["0"], [bytearray(40_000)])
-    until(lambda: "checksum" in caplog.text)
+    wait_until(lambda: "checksum" in caplog.text)
 
 
 def test_a_full_disk_fails_the_put_and_leaves_the_key_absent(tmp_path):
@@ -174,14 +174,14 @@ def test_buffers_dropped_in_flight_live_until_their_io_ends(store):
     del source
     litter = [np.zeros(8 << 20, np.uint8) + 1 for _ in range(4)]
     store.flush()
-    until(lambda: alive() is None)
+    wait_until(lambda: alive() is None)
     into = np.zeros(8 << 20, np.uint8)
     assert store.get([b"k"], [into]) == [True] and (into == 7).all()
     alive = weakref.ref(into)
     store.submit_get([b"k"], [into])
     del into
     gc.collect()
-    until(lambda: alive() is None)
+    wait_until(lambda: alive() is None)
     assert all((array == 1).all() for array in litter)
 
 

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import tutti_storage as tutti
-from test_tensors import DELAY_CYCLES, noise
+from test_tensors import DELAY_CYCLES, random_tensor
 
 
 def keys(count):
@@ -22,7 +22,7 @@ def keys(count):
 def test_blocks_come_back_in_other_places_and_another_layout(
     torch, device, location, layers, blocks, page_bytes, by_layer
 ):
-    source = noise(torch, layers * blocks * page_bytes, device).view(layers, blocks, -1)
+    source = random_tensor(torch, layers * blocks * page_bytes, device).view(layers, blocks, -1)
     target = torch.zeros(blocks + 1, layers, page_bytes, dtype=torch.uint8, device=device)
     table = random.Random(0).sample(range(blocks), blocks)
     with tutti.Store(location, "64MiB") as store:
@@ -35,7 +35,7 @@ def test_blocks_come_back_in_other_places_and_another_layout(
 
 
 def test_each_layer_is_there_when_its_wait_ends(torch, device, store):
-    source = noise(torch, 16 << 20, device).view(16, 16, -1)
+    source = random_tensor(torch, 16 << 20, device).view(16, 16, -1)
     target = torch.zeros_like(source)
     store.register_pages(source).put(keys(16), torch.arange(16))
     transfer = store.register_pages(target).submit_get(keys(16), np.arange(16), by_layer=True)
@@ -70,7 +70,7 @@ def test_a_block_that_changes_after_a_cancel_is_not_stored(torch, cuda, store):
 
 
 def test_damage_never_reaches_the_cache(torch, device, tmp_path, store, flip):
-    source = noise(torch, 2 << 16, device).view(1, 2, -1)
+    source = random_tensor(torch, 2 << 16, device).view(1, 2, -1)
     target = torch.zeros_like(source)
     store.register_pages(source).put(keys(2), [0, 1])
     flip(tmp_path / "kv", source[0, 1].cpu().numpy())

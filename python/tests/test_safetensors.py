@@ -23,7 +23,7 @@ def assert_same(found, expected, device):
         assert tensor.device == device and torch.equal(raw(tensor), raw(expected[name])), name
 
 
-def noise(dtype, *shape):
+def random_tensor(dtype, *shape):
     bytes_ = torch.randint(2 if dtype == torch.bool else 256, (*shape, dtype.itemsize))
     return bytes_.to(torch.uint8).view(dtype).reshape(shape)
 
@@ -31,9 +31,9 @@ def noise(dtype, *shape):
 @pytest.mark.parametrize("padding", [0, 8])
 def test_every_dtype_and_shape_loads_as_the_reference_does(tmp_path, device, padding):
     torch.manual_seed(padding)
-    tensors = {name: noise(getattr(torch, name), 3, 333) for name in DTYPES.split()}
+    tensors = {name: random_tensor(getattr(torch, name), 3, 333) for name in DTYPES.split()}
     tensors |= {"scalar ü": torch.tensor(1.5), "empty": torch.zeros(0, 4)}
-    tensors["large"] = noise(torch.bfloat16, 1031, 2053)
+    tensors["large"] = random_tensor(torch.bfloat16, 1031, 2053)
     path = tmp_path / "a model?#%20.safetensors"
     reference.save_file(tensors, path, {"note": "x" * padding})
     assert_same(tutti.load_safetensors(path, device), reference.load_file(path), device)

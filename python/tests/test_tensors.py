@@ -11,7 +11,7 @@ import tutti_storage as tutti
 DELAY_CYCLES = 200_000_000
 
 
-def noise(torch, size, device, seed=0):
+def random_tensor(torch, size, device, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(256, (size,), dtype=torch.uint8, generator=generator).to(device)
 
@@ -19,7 +19,9 @@ def noise(torch, size, device, seed=0):
 def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
     sizes = [0, 1, 2112, 4096, 8448, 9344, 10_496, 18_432, 65_536, 2 << 20] * 3
     keys = [str(number) for number in range(len(sizes))]
-    values = [noise(torch, size + n % 3, device, n)[n % 3 :] for n, size in enumerate(sizes)]
+    values = [
+        random_tensor(torch, size + n % 3, device, n)[n % 3 :] for n, size in enumerate(sizes)
+    ]
     with tutti.Store(location, "64MiB") as store:
         assert all(store.put(keys, values))
         for place in [device, "cpu"]:
@@ -29,7 +31,7 @@ def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
 
 
 def test_every_dtype_is_just_bytes(torch, device, store):
-    source = noise(torch, 64, device) % 2
+    source = random_tensor(torch, 64, device) % 2
     for dtype in [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64]:
         into = torch.zeros_like(source)
         assert store.put([b"k"], [source.view(dtype)]) == store.get([b"k"], [into.view(dtype)])
@@ -42,7 +44,7 @@ def test_every_dtype_is_just_bytes(torch, device, store):
 
 def test_a_paged_cache_is_restored_layer_by_layer(torch, device, store):
     layers, pages, keys = 4, 16, [b"a", b"b", b"c"]
-    cache = noise(torch, layers * 2 * pages * 2112, device).view(layers, 2, pages, 2112)
+    cache = random_tensor(torch, layers * 2 * pages * 2112, device).view(layers, 2, pages, 2112)
     value = [[[cache[n, 0, page], cache[n, 1, page]] for n in range(layers)] for page in (9, 2, 5)]
     assert all(store.put(keys, value))
     into = torch.zeros_like(cache)
@@ -93,14 +95,14 @@ def test_a_tensor_dropped_in_flight_is_safe(torch, device, store):
 
 
 def test_a_flipped_bit_is_one_miss(torch, device, store, tmp_path, flip):
-    values = noise(torch, 3 * 9344, device).view(3, -1)
+    values = random_tensor(torch, 3 * 9344, device).view(3, -1)
     store.put(["a", "b", "c"], values)
     flip(tmp_path / "kv", values[1].cpu().numpy())
     assert store.get(["a", "b", "c"], torch.zeros_like(values)) == [True, False, True]
 
 
 def test_the_runtime_moves_tensors(torch, device, tmp_path):
-    source = noise(torch, 1_000_001, device)
+    source = random_tensor(torch, 1_000_001, device)
     into = torch.zeros_like(source)
     with tutti.Runtime(tmp_path) as runtime:
         target, region = runtime.create("file://a", "2MiB"), runtime.register(into)
@@ -143,7 +145,7 @@ def test_a_wait_times_out_and_is_interrupted(torch, cuda, store):
 
 
 def test_one_put_of_three_times_the_capacity_evicts_as_it_goes(torch, device, tmp_path):
-    values = noise(torch, 384 << 16, device).view(384, -1)
+    values = random_tensor(torch, 384 << 16, device).view(384, -1)
     keys, into = [str(number) for number in range(384)], torch.zeros_like(values)
     with tutti.Store(tmp_path, "8MiB") as store:
         assert all(store.put(keys, values))

@@ -1,4 +1,4 @@
-"""Which files make up a checkpoint. A directory gives what `from_pretrained` would load from it."""
+"""Finds the files of a checkpoint. From a directory it takes what `from_pretrained` would."""
 
 import json
 import logging
@@ -31,24 +31,24 @@ class Checkpoint:
     files: list[Path]
     index: Path | None = None
     weight_map: dict[str, str] = field(default_factory=dict)
-    """The index's file for each tensor."""
+    """The file that the index names for each tensor."""
 
 
 @dataclass
 class _Candidate:
-    """A directory's files of one name, such as `model.fp16`. Some may be an earlier save's."""
+    """The files of one checkpoint name, such as `model.fp16`. Some may be from an earlier save."""
 
-    whole: Path | None = None
+    single: Path | None = None
     index: Path | None = None
     shards: list[re.Match[str]] = field(default_factory=list)
 
 
 def find_checkpoint(runtime: Runtime, path: Path, variant: str | None) -> Checkpoint:
-    """Refuses a checkpoint that lacks a file, and logs any files of tensors that it leaves out."""
+    """Refuses a checkpoint that lacks a file, and logs any tensor files that are not part of it."""
     if not path.exists():
         raise NotFoundError(f"{path} does not exist; check the path, or download the model first")
     if path.is_dir():
-        checkpoint = _configured(runtime, path) or _choose(runtime, path, variant)
+        checkpoint = _from_config(runtime, path) or _choose(runtime, path, variant)
     elif variant is not None:
         raise InvalidArgumentError(f"{path} is a file; name its directory, or leave out `variant`")
     else:
@@ -64,7 +64,7 @@ def find_checkpoint(runtime: Runtime, path: Path, variant: str | None) -> Checkp
 
 
 def open_file(runtime: Runtime, path: Path) -> Target:
-    # A model hub's cache is made of links, which the runtime does not follow if they are absolute.
+    # Resolve links, which fill a model hub's cache, as the runtime follows no absolute one.
     return runtime.open(f"file://{os.path.realpath(path)}")
 
 
@@ -105,7 +105,7 @@ def _from_file(runtime: Runtime, path: Path) -> Checkpoint:
     return Checkpoint(files, path, weight_map)
 
 
-def _configured(runtime: Runtime, directory: Path) -> Checkpoint | None:
+def _from_config(runtime: Runtime, directory: Path) -> Checkpoint | None:
     """The checkpoint that `config.json` names, which transformers prefers to any other."""
     config = directory / "config.json"
     try:
@@ -130,7 +130,7 @@ def _file_names(directory: Path) -> list[str]:
 
 
 def _checkpoint_name(file_name: str) -> str:
-    """Such as `model.fp16`, for that checkpoint's whole file, its index and each of its shards."""
+    """The name, such as `model.fp16`, that a checkpoint's single file, index and shards share."""
     if match := _INDEX.fullmatch(file_name) or _SHARD.fullmatch(file_name):
         return match["stem"] + match["variant"].replace(".index", "", 1)
     return file_name.removesuffix(".safetensors")
@@ -149,7 +149,7 @@ def _choose(runtime: Runtime, directory: Path, variant: str | None) -> Checkpoin
         elif shard := _SHARD.fullmatch(file):
             candidates[_checkpoint_name(file)].shards.append(shard)
         elif file.endswith(".safetensors"):
-            candidates[_checkpoint_name(file)].whole = directory / file
+            candidates[_checkpoint_name(file)].single = directory / file
     if not candidates:
         raise NotFoundError(f"{directory} has no .safetensors file; name a directory that has")
 
@@ -159,12 +159,12 @@ def _choose(runtime: Runtime, directory: Path, variant: str | None) -> Checkpoin
     chosen = standard[:1] or [name for name in names if candidates[name].index] or names
     if not chosen:
         raise NotFoundError(
-            f"{directory} has no variant {variant!r}, only {_listed(list(candidates))}; "
+            f"{directory} has no variant {variant!r}, only {_abbreviate(list(candidates))}; "
             "correct `variant`"
         )
     if chosen[1:]:
         raise InvalidArgumentError(
-            f"{directory} has several checkpoints ({_listed(chosen)}); give a `variant`, or the "
+            f"{directory} has several checkpoints ({_abbreviate(chosen)}); give a `variant`, or the "
             "path of one checkpoint's index or only file"
         )
     [name] = chosen
@@ -179,64 +179,64 @@ def _choose(runtime: Runtime, directory: Path, variant: str | None) -> Checkpoin
 def _from_candidate(
     runtime: Runtime, directory: Path, candidate: _Candidate, is_for_transformers: bool
 ) -> Checkpoint:
-    """Of a whole file and an index, transformers takes the file, and diffusers takes the index."""
-    whole, index = candidate.whole, candidate.index
+    """Where there are both, transformers takes the single file and diffusers takes the index."""
+    single, index = candidate.single, candidate.index
     if index is None:
-        return Checkpoint([whole] if whole else _all_shards(directory, candidate.shards))
-    if whole is None or not whole.is_file():
+        return Checkpoint([single] if single else _all_shards(directory, candidate.shards))
+    if single is None or not single.is_file():
         return _from_file(runtime, index)
     try:
         indexed = _from_file(runtime, index)
     except (InvalidArgumentError, NotFoundError):
         if not is_for_transformers:
             raise
-        return Checkpoint([whole])
-    # A file that the index lists among others is only a part, whatever its name.
-    if whole in indexed.files and indexed.files[1:]:
+        return Checkpoint([single])
+    # If the index lists the single file among others, that file is really a shard.
+    if single in indexed.files and indexed.files[1:]:
         return indexed
-    # Saving a model whole removes an earlier save's shards, and may leave their index.
+    # Saving a model as one file removes an earlier save's shards, but may leave their index.
     is_stale = not any(map(os.path.isfile, indexed.files))
-    return Checkpoint([whole]) if is_for_transformers or is_stale else indexed
+    return Checkpoint([single]) if is_for_transformers or is_stale else indexed
 
 
 def _all_shards(directory: Path, shards: list[re.Match[str]]) -> list[Path]:
-    """Shards that have no index, if their names show that they are one whole set."""
+    """Accepts shards with no index, if their names show that they are one complete set."""
     names = [shard.string for shard in shards]
     numbers, count = {int(shard["number"]) for shard in shards}, int(shards[0]["count"])
     if len(numbers) < len(shards) or any(
         int(shard["count"]) != count or int(shard["number"]) > count for shard in shards
     ):
         raise InvalidArgumentError(
-            f"{directory} has no index, and shards of different saves ({_listed(names)}); "
+            f"{directory} has no index, and shards of different saves ({_abbreviate(names)}); "
             "remove the old ones"
         )
     # Some sets have a shard 0 besides those from 1 to their count.
     missing = next((number for number in range(1, count + 1) if number not in numbers), None)
     if missing is not None:
         raise NotFoundError(
-            f"{directory} has {_listed(names)}, and lacks shard {missing} of {count} and the "
+            f"{directory} has {_abbreviate(names)}, and lacks shard {missing} of {count} and the "
             "index; finish the download"
         )
     return [directory / name for name in names]
 
 
 def _log_files_left_out(path: Path, checkpoint: Checkpoint) -> None:
-    """For a directory, these are all but other variants. For an index, only files of its name."""
+    """Warns of all but other variants in a directory, or of files with an index's own name."""
     directory = path if path.is_dir() else path.parent
-    ours = {_checkpoint_name(file.name) for file in checkpoint.files}
+    loaded_names = {_checkpoint_name(file.name) for file in checkpoint.files}
     left_out = []
     for file in _file_names(directory):
         if file.endswith(".safetensors") and directory / file not in checkpoint.files:
             name = _checkpoint_name(file)
-            if name in ours or (directory == path and not _is_standard(name)):
+            if name in loaded_names or (directory == path and not _is_standard(name)):
                 left_out.append(file)
     if left_out:
         logging.getLogger("tutti_storage").warning(
             "the checkpoint at %s does not include %s; to load such a file, give its own path",
             path,
-            _listed(left_out),
+            _abbreviate(left_out),
         )
 
 
-def _listed(names: list[str]) -> str:
+def _abbreviate(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

@@ -1,100 +1,78 @@
 """An exception class for each status of the runtime."""
 
 import builtins
-from typing import ClassVar
+from typing import Any, ClassVar
+
+_BY_STATUS: dict[str, type["Error"]] = {}
 
 
 class Error(Exception):
-    """Any failure of Tutti's. Its message has the place, the cause and the remedy."""
+    """The base of Tutti's exceptions. A message gives the place, the cause and the remedy."""
 
+    __module__ = "tutti_storage"
     status: ClassVar[str] = "INTERNAL"
 
+    def __init_subclass__(cls, status: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if status:
+            cls.status, cls.__module__ = status, Error.__module__
+            _BY_STATUS[status] = cls
 
-class InvalidArgumentError(Error, ValueError):
+
+class InvalidArgumentError(Error, ValueError, status="INVALID_ARGUMENT"):
     """The input is wrong, and repeating the call cannot help."""
 
-    status = "INVALID_ARGUMENT"
 
-
-class OutOfRangeError(Error, ValueError):
+class OutOfRangeError(Error, ValueError, status="OUT_OF_RANGE"):
     """A range ends past its object or memory, or a value is too large."""
 
-    status = "OUT_OF_RANGE"
 
-
-class NotFoundError(Error, FileNotFoundError):
+class NotFoundError(Error, FileNotFoundError, status="NOT_FOUND"):
     """There is no such object, scheme or GPU."""
 
-    status = "NOT_FOUND"
 
-
-class UnsupportedError(Error):
+class UnsupportedError(Error, status="UNSUPPORTED"):
     """This backend, release or machine cannot do that."""
 
-    status = "UNSUPPORTED"
 
-
-class NotReadyError(Error):
+class NotReadyError(Error, status="NOT_READY"):
     """Something is absent or closed, and may come back."""
 
-    status = "NOT_READY"
+
+class BusyError(Error, status="BUSY"):
+    """A resource is in use or a queue is full. Retry later."""
 
 
-class BusyError(Error):
-    """It is in use; retry when that ends."""
-
-    status = "BUSY"
-
-
-class ResourceExhaustedError(Error):
+class ResourceExhaustedError(Error, status="RESOURCE_EXHAUSTED"):
     """Space, memory or descriptors ran out."""
 
-    status = "RESOURCE_EXHAUSTED"
 
-
-class TimeoutError(Error, builtins.TimeoutError):
+class TimeoutError(Error, builtins.TimeoutError, status="TIMEOUT"):
     """The time allowed has passed. Nothing was cancelled."""
 
-    status = "TIMEOUT"
 
-
-class DeviceError(Error):
+class DeviceError(Error, status="DEVICE_ERROR"):
     """A drive, the kernel or a GPU failed."""
 
-    status = "DEVICE_ERROR"
 
-
-class DataLossError(Error):
+class DataLossError(Error, status="DATA_LOSS"):
     """Stored bytes are missing or damaged."""
 
-    status = "DATA_LOSS"
 
-
-class InternalError(Error):
+class InternalError(Error, status="INTERNAL"):
     """A bug, such as a panic in a plugin."""
 
-    status = "INTERNAL"
 
-
-class AlreadyExistsError(Error, FileExistsError):
+class AlreadyExistsError(Error, FileExistsError, status="ALREADY_EXISTS"):
     """The name to be created is taken."""
 
-    status = "ALREADY_EXISTS"
 
-
-class PermissionDeniedError(Error, PermissionError):
+class PermissionDeniedError(Error, PermissionError, status="PERMISSION_DENIED"):
     """This user may not do that, or the file, mount, store or runtime is read-only."""
-
-    status = "PERMISSION_DENIED"
-
-
-_BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
-for _kind in (Error, *_BY_STATUS.values()):
-    _kind.__module__ = "tutti_storage"
 
 
 class InPlaceError(InvalidArgumentError, RuntimeError):
-    """Torch would refuse to write into this tensor too, with a `RuntimeError`."""
+    """A read into a tensor that torch would refuse to write in place, with a `RuntimeError`."""
 
 
 def from_status(status: str, message: str) -> Error:

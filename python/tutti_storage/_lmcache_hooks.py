@@ -2,10 +2,11 @@
 
 LMCache gives such a connector only key strings and bare addresses. That is unsafe in three ways:
 
-- Its lock on an object expires, and it then reuses the memory whether or not I/O is under way. So
-  a task's objects are held, and a held object's memory is freed only once it is released.
-- Its keys say nothing of dtypes and shapes, which its objects and its lookups do.
-- Its keys say nothing of the weights, which may differ after an engine attaches or resets its cache.
+- Its lock on an object expires, and it then reuses the memory even if I/O is under way. So the
+  connector pins each object for its I/O, and LMCache's free is deferred until the last unpin.
+- Its keys omit dtypes and shapes. So the arguments of its calls, which have them, are captured.
+- Its keys omit the weights, which may change when an engine attaches or resets its cache. So each
+  such event gets a random id, which the connector adds to its keys.
 
 The wrappers stay for the life of the process, and change nothing for LMCache's other adapters.
 """
@@ -28,7 +29,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Task:
+class CallArguments:
     """The arguments of the LMCache call that is submitting a batch."""
 
     keys: Sequence[Any]
@@ -40,12 +41,12 @@ class Task:
 
 
 @dataclass
-class _Hold:
+class _Pin:
     count: int = 0
     deferred_free: Callable[[], object] | None = None
 
 
-current_task: ContextVar[Task | None] = ContextVar("current_task", default=None)
+current_call: ContextVar[CallArguments | None] = ContextVar("current_task", default=None)
 
 # A random id of the latest reset that an engine asked for, or empty if there has been none.
 reset_id = ""
@@ -53,30 +54,30 @@ reset_id = ""
 attachment_ids: dict[str, str] = {}
 
 _is_clearing_l1_only = ContextVar("is_clearing_l1_only", default=False)
-# It covers `_holds` and every free, so an object cannot be freed between its check and its hold.
-_holds_lock = threading.Lock()
-# By the `id` of an object, which its holder keeps alive.
-_holds: dict[int, _Hold] = {}
+# Guards `_pins` and every free, so that no object is freed between its check and its pin.
+_pins_lock = threading.Lock()
+# By each object's `id`, which stays unique as whoever pinned the object keeps it alive.
+_pins: dict[int, _Pin] = {}
 
 
-def hold(memory_object: Any) -> bool:
-    """Keeps an object's memory from reuse until `release`. False if it is already freed."""
-    with _holds_lock:
+def pin(memory_object: Any) -> bool:
+    """Keeps an object's memory from reuse until `unpin`. Returns False if it is already freed."""
+    with _pins_lock:
         if not memory_object.is_valid():
             return False
-        _holds.setdefault(id(memory_object), _Hold()).count += 1
+        _pins.setdefault(id(memory_object), _Pin()).count += 1
         return True
 
 
-def release(memory_object: Any) -> None:
-    """Ends one `hold`. The last one frees the memory, if LMCache has asked for that meanwhile."""
-    with _holds_lock:
-        held = _holds[id(memory_object)]
-        held.count -= 1
-        if held.count == 0:
-            del _holds[id(memory_object)]
-            if held.deferred_free:
-                held.deferred_free()
+def unpin(memory_object: Any) -> None:
+    """Undoes one `pin`. The last one frees the memory, if LMCache asked for that meanwhile."""
+    with _pins_lock:
+        entry = _pins[id(memory_object)]
+        entry.count -= 1
+        if entry.count == 0:
+            del _pins[id(memory_object)]
+            if entry.deferred_free:
+                entry.deferred_free()
 
 
 @functools.cache
@@ -120,22 +121,22 @@ def _call_with(variable: ContextVar[_T], value: _T, call: Callable[[], Any]) -> 
 
 
 def _submit_transfer(submit: Callable[..., Any], keys: list[Any], objects: list[Any]) -> Any:
-    return _call_with(current_task, Task(keys, objects), lambda: submit(keys, objects))
+    return _call_with(current_call, CallArguments(keys, objects), lambda: submit(keys, objects))
 
 
 def _submit_lookup(
     submit: Callable[..., Any], keys: list[Any], group_layout_descs: Mapping[int, Any]
 ) -> Any:
-    task = Task(keys, layouts=group_layout_descs or {})
-    return _call_with(current_task, task, lambda: submit(keys, group_layout_descs))
+    arguments = CallArguments(keys, layouts=group_layout_descs or {})
+    return _call_with(current_call, arguments, lambda: submit(keys, group_layout_descs))
 
 
 def _free(free: Callable[..., Any], mem_objs: list[Any]) -> Any:
-    with _holds_lock:
-        for one in mem_objs:
-            if held := _holds.get(id(one)):
-                held.deferred_free = functools.partial(free, [one])
-        return free([one for one in mem_objs if id(one) not in _holds])
+    with _pins_lock:
+        for item in mem_objs:
+            if entry := _pins.get(id(item)):
+                entry.deferred_free = functools.partial(free, [item])
+        return free([item for item in mem_objs if id(item) not in _pins])
 
 
 def _attach_engine(
@@ -150,11 +151,11 @@ def _clear(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     try:
         return clear(*arguments, **options)
     finally:
-        # Until L1 is empty, it may still submit objects that the old weights computed.
+        # Change the id only after the clear: until then L1 may submit the old weights' objects.
         if not _is_clearing_l1_only.get():
             reset_id = uuid.uuid4().hex
 
 
 def _clear_over_http(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """An operator's `/cache/clear` names L1 alone, and runs the same handler as an engine's reset."""
+    """`/cache/clear` shares a handler with an engine's reset, but must leave the drives alone."""
     return _call_with(_is_clearing_l1_only, True, lambda: clear(*arguments, **options))

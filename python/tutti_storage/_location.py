@@ -1,4 +1,4 @@
-"""Where a server's store may be."""
+"""Checks the location of a server's store."""
 
 import os
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from ._native import parse_location
 Location: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def existing(location: Location) -> list[str]:
-    """Refuses to make a directory: a server that starts before its drive would fill the root disk."""
+def existing_paths(location: Location) -> list[str]:
+    """Requires each path to exist: a server started before its mount would fill the root disk."""
     paths = parse_location("the location", location)
     for path in paths:
         try:
@@ -21,5 +21,5 @@ def existing(location: Location) -> list[str]:
                 f"{path!r} does not exist; mount its drive, or make that directory"
             ) from None
         except OSError:
-            pass  # Opening it names this fault, such as a missing permission.
+            pass  # Opening the store reports any other error, such as a missing permission.
     return paths

@@ -1,4 +1,4 @@
-"""Where the pages of a paged cache's layer are."""
+"""Works out how the pages of a paged cache's layer lie in memory."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ from ._errors import InvalidArgumentError
 
 
 def describe(number: int, layer: Any) -> tuple[Any, int, int, int]:
-    """A contiguous buffer that covers the layer, its blocks, and a page's size and stride in bytes."""
+    """Returns a buffer that covers the layer, its block count, and a page's bytes and stride."""
     torch = sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(layer, torch.Tensor)
     try:
@@ -39,5 +39,5 @@ def memory_order(tensor: Any) -> Any:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether its elements fill one run of memory, in any order."""
+    """Whether the tensor's elements fill one run of memory, in any order."""
     return bool(memory_order(tensor).is_contiguous())

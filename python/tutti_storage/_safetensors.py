@@ -39,7 +39,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredTensor:
     file: Path
     target: Target
     offset: int
@@ -79,13 +79,13 @@ def load_safetensors(
     return tensors
 
 
-def _all_tensors(runtime: Runtime, checkpoint: Checkpoint) -> dict[str, _Stored]:
+def _all_tensors(runtime: Runtime, checkpoint: Checkpoint) -> dict[str, _StoredTensor]:
     """Every tensor in the checkpoint's files, whether or not its index lists it."""
-    stored: dict[str, _Stored] = {}
+    stored: dict[str, _StoredTensor] = {}
     for file in checkpoint.files:
-        for name, one in _tensors(runtime, file):
+        for name, one in _read_header(runtime, file):
             first = stored.setdefault(name, one)
-            # Only an index shows that files which overlap belong together.
+            # A tensor may repeat only if its copies are equal and an index lists both files.
             if first is not one and not (checkpoint.index and _are_equal(runtime, first, one)):
                 raise InvalidArgumentError(
                     f"{name!r} is in both {first.file} and {file}, which may be of different "
@@ -99,19 +99,19 @@ def _all_tensors(runtime: Runtime, checkpoint: Checkpoint) -> dict[str, _Stored]
     return stored
 
 
-def _are_equal(runtime: Runtime, one: _Stored, other: _Stored) -> bool:
+def _are_equal(runtime: Runtime, one: _StoredTensor, other: _StoredTensor) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     size = math.prod(one.shape) * one.dtype.itemsize
 
-    def piece(stored: _Stored, at: int) -> bytes:
+    def chunk(stored: _StoredTensor, at: int) -> bytes:
         length = min(_COMPARISON_BYTES, size - at)
         return read_bytes(runtime, stored.target, stored.offset + at, length)
 
-    return all(piece(one, at) == piece(other, at) for at in range(0, size, _COMPARISON_BYTES))
+    return all(chunk(one, at) == chunk(other, at) for at in range(0, size, _COMPARISON_BYTES))
 
 
-def _tensors(runtime: Runtime, path: Path) -> Iterator[tuple[str, _Stored]]:
+def _read_header(runtime: Runtime, path: Path) -> Iterator[tuple[str, _StoredTensor]]:
     import torch
 
     def refusal(cause: object) -> InvalidArgumentError:
@@ -128,9 +128,9 @@ def _tensors(runtime: Runtime, path: Path) -> Iterator[tuple[str, _Stored]]:
     if header_bytes > min(_HEADER_BYTES_MAX, size - _LENGTH_BYTES):
         raise refusal(f"it gives its header {header_bytes} bytes, and has {size} in all")
     header = read_bytes(runtime, target, _LENGTH_BYTES, header_bytes)
-    data = _LENGTH_BYTES + header_bytes
+    data_offset = _LENGTH_BYTES + header_bytes
     try:
-        tensors = parse_safetensors_header(header, size - data)
+        tensors = parse_safetensors_header(header, size - data_offset)
     except InvalidArgumentError as error:
         raise refusal(error) from None
     for name, kind, shape, offset in tensors:
@@ -145,4 +145,4 @@ def _tensors(runtime: Runtime, path: Path) -> Iterator[tuple[str, _Stored]]:
         # Only a tensor with no elements can have such a shape and pass the checks above.
         if math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
             raise refusal(f"{name!r} has the shape {shape}")
-        yield name, _Stored(path, target, data + offset, dtype, shape)
+        yield name, _StoredTensor(path, target, data_offset + offset, dtype, shape)

@@ -1,7 +1,7 @@
 """vLLM loads this in each of its processes. It changes nothing in a server without the connector.
 
-No connector hook sees the model or its updates. Every call that can change them goes from the engine
-core through its executor, so the connector is handed that core, once, as it starts.
+vLLM's connector interface shows neither the model nor its updates. Every call that can change the
+weights goes through the engine core, so this hands the core to the connector as it starts.
 """
 
 import functools
@@ -9,28 +9,29 @@ from typing import Any
 
 VLLM_VERSION = "0.35"
 
-# Why the connector cannot run, if it cannot.
-fault: str | None = (
+# Why the connector cannot run, or `None` once `register` has succeeded.
+refusal: str | None = (
     "vLLM has not loaded the plugin `tutti`; install tutti-storage with pip, and if VLLM_PLUGINS "
     "is set, add `tutti` to it"
 )
 
 
 def register() -> None:
-    global fault
+    global refusal
     import vllm
 
-    if fault is None:
+    if refusal is None:
         return
     if not vllm.__version__.startswith(f"{VLLM_VERSION}."):
-        fault = f"it is for vLLM {VLLM_VERSION}, and this is {vllm.__version__}; install that one"
+        refusal = f"it is for vLLM {VLLM_VERSION}, and this is {vllm.__version__}; install that one"
         return
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.engine.core import EngineCore
 
     # MultiConnector finds its children's metrics by their registered names.
     KVConnectorFactory.register_connector("TuttiConnector", "tutti_storage.vllm", "TuttiConnector")
-    # The core is already being built when it loads plugins. This is its first step with a scheduler.
+    # `EngineCore.__init__` is already running when it loads plugins, so it is too late to wrap.
+    # This is the first method that it calls once it has a scheduler.
     handshake = EngineCore._set_kv_connector_handshake_metadata
 
     @functools.wraps(handshake)
@@ -42,4 +43,4 @@ def register() -> None:
         handshake(core)
 
     EngineCore._set_kv_connector_handshake_metadata = attach_and_handshake
-    fault = None
+    refusal = None

@@ -14,33 +14,34 @@ from typing import Any
 
 from . import _lmcache_hooks as hooks
 from ._errors import Error, InvalidArgumentError, TimeoutError
-from ._location import Location, existing
+from ._location import Location, existing_paths
 from ._native import EventFd, Pending, Store
 
 __all__ = ["TuttiConnector"]
 
-# It starts the store's namespace, so that values under another scheme of keys are never found.
+# The prefix of the store's namespace, so that values under another key scheme are never found.
 _KEY_SCHEME = "lmcache-2"
 # The layout of plain bytes, such as the output of LMCache's serializers.
-_BYTES = ""
+_PLAIN_BYTES = ""
 _log = logging.getLogger("tutti_storage")
 
 # A batch's id, whether it had no failure, the first failure's message, and a bool for each key.
 _Completion = tuple[int, bool, str, list[bool] | None]
+_Query = Callable[[list[str]], list[bool]]
 
 
 @dataclass
 class _Batch:
     results: list[bool | Error]
     pending: Pending | None = None
-    # The places in `results` of the keys that `pending` has.
+    # The index in `results` of each key that `pending` has.
     submitted: list[int] = field(default_factory=list)
     # LMCache's objects, whose memory `pending` uses.
-    held: list[Any] = field(default_factory=list)
+    pinned: list[Any] = field(default_factory=list)
 
-    def release(self) -> None:
-        while self.held:
-            hooks.release(self.held.pop())
+    def unpin_all(self) -> None:
+        while self.pinned:
+            hooks.unpin(self.pinned.pop())
 
 
 class TuttiConnector:
@@ -64,9 +65,9 @@ class TuttiConnector:
         if "lmcache" in sys.modules:
             hooks.install()
         self._event = EventFd()
-        # Queued objects stay in LMCache's L1, so its size is bound enough.
+        # Queued objects stay in LMCache's L1, whose size bounds the write queue already.
         self._store = Store(
-            existing(path),
+            existing_paths(path),
             capacity,
             namespace=f"{_KEY_SCHEME}:{namespace or uuid.uuid4().hex}",
             name=name,
@@ -76,7 +77,8 @@ class TuttiConnector:
         self._are_weights_named = bool(namespace)
         self._known_layouts: frozenset[str] = frozenset()
         self._lock = threading.Lock()
-        # Keeps a lookup from finding a key that a put has just seen absent, and is about to hide.
+        # A put hides its keys until it ends. If one saw a key as absent and another then stored it,
+        # a lookup could find the key just before the first put hides it. This lock prevents that.
         self._lookup_lock = threading.Lock()
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}
@@ -93,34 +95,34 @@ class TuttiConnector:
 
     def submit_batch_set(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> int:
         def start(batch: _Batch) -> None:
-            ours = self._object_keys(keys, memoryviews)
+            store_keys = self._object_keys(keys, memoryviews)
             with self._lookup_lock:
-                # A key names its content, so one that is present needs no second write.
-                stored = zip(self._store.part_sizes(ours), memoryviews, strict=True)
+                # A key determines its value, so a key that is present needs no second write.
+                stored = zip(self._store.part_sizes(store_keys), memoryviews, strict=True)
                 batch.results = [sizes == [view.nbytes] for sizes, view in stored]
-                _start_transfer(batch, self._store.submit_put, ours, memoryviews)
+                _start_transfer(batch, self._store.submit_put, store_keys, memoryviews)
 
         return self._submit(start, len(keys))
 
     def submit_batch_get(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> int:
         def start(batch: _Batch) -> None:
-            ours = self._object_keys(keys, memoryviews)
-            _start_transfer(batch, self._store.submit_get, ours, memoryviews)
+            store_keys = self._object_keys(keys, memoryviews)
+            _start_transfer(batch, self._store.submit_get, store_keys, memoryviews)
 
         return self._submit(start, len(keys))
 
     def submit_batch_exists(self, keys: Sequence[str]) -> int:
         with self._lookup_lock:
-            return self._submit(functools.partial(self._ask, self._store.contains, keys), len(keys))
+            return self._submit_query(self._store.contains, keys)
 
     def submit_batch_delete(self, keys: Sequence[str]) -> int:
-        return self._submit(functools.partial(self._ask, self._store.delete, keys), len(keys))
+        return self._submit_query(self._store.delete, keys)
 
     def drain_completions(self) -> list[_Completion]:
         """The batches that have ended since the last call. A miss is no failure."""
         with self._lock:
             self._event.take()
-            return [_completion(id, self._batches.pop(id)) for id in self._release_ended()]
+            return [_completion(id, self._batches.pop(id)) for id in self._unpin_ended()]
 
     def close(self) -> None:
         """Waits for every batch, and flushes."""
@@ -128,19 +130,19 @@ class TuttiConnector:
             self._store.close()
         finally:
             with self._lock:
-                self._release_ended()
+                self._unpin_ended()
 
     def _submit(self, start: Callable[[_Batch], None], key_count: int) -> int:
         batch = _Batch([False] * key_count)
         try:
             start(batch)
         except Error as error:
-            # LMCache shows no completion's message.
+            # LMCache never shows a completion's message, so log it.
             _log.warning("refused a batch of LMCache's: %s", error)
             batch.results = [error] * key_count
         finally:
             if batch.pending is None:
-                batch.release()
+                batch.unpin_all()
         with self._lock:
             id = next(self._ids)
             self._batches[id] = batch
@@ -150,11 +152,14 @@ class TuttiConnector:
                 batch.pending.notify(self._event)
         return id
 
-    def _release_ended(self) -> list[int]:
-        """Gives LMCache back the memory of the batches that have ended, and returns their ids."""
+    def _submit_query(self, operation: _Query, keys: Sequence[str]) -> int:
+        return self._submit(functools.partial(self._for_all_layouts, operation, keys), len(keys))
+
+    def _unpin_ended(self) -> list[int]:
+        """Unpins the objects of the batches that have ended, and returns those batches' ids."""
         ended = [id for id, one in self._batches.items() if not one.pending or one.pending.done()]
         for id in ended:
-            self._batches[id].release()
+            self._batches[id].unpin_all()
         return ended
 
     def _object_keys(self, keys: Sequence[str], memoryviews: Sequence[memoryview]) -> list[str]:
@@ -163,36 +168,34 @@ class TuttiConnector:
             raise InvalidArgumentError(
                 f"there are {len(keys)} keys and {len(memoryviews)} buffers; give one for each key"
             )
-        task = hooks.current_task.get()
-        layouts = [_BYTES] * len(keys)
-        if task:
-            layouts = [_layout(one.get_shapes(), one.get_dtypes()) for one in task.objects]
+        call = hooks.current_call.get()
+        layouts = [_PLAIN_BYTES] * len(keys)
+        if call:
+            layouts = [_layout(one.get_shapes(), one.get_dtypes()) for one in call.objects]
             with self._lock:
                 self._known_layouts |= set(layouts)
         return [self._store_key(key, layout) for key, layout in zip(keys, layouts, strict=True)]
 
-    def _ask(
-        self, operation: Callable[[list[str]], list[bool]], keys: Sequence[str], batch: _Batch
-    ) -> None:
-        """Applies `operation` to each key in every layout that it may have, and notes if any hit.
+    def _for_all_layouts(self, operation: _Query, keys: Sequence[str], batch: _Batch) -> None:
+        """Applies `operation` to each key in every layout that it may have. Any hit counts.
 
         A lookup usually names its layouts, though a serializer may have turned the objects into
-        plain bytes. Without a name, the layouts are those that this connector has moved.
+        plain bytes. If it names none, every layout that this connector has moved is tried.
         """
-        task = hooks.current_task.get()
-        groups = task.layouts if task else {}
-        named = {group: {_layout(one.shapes, one.dtypes)} for group, one in groups.items()}
-        places, ours = [], []
-        for at, key in enumerate(keys):
-            layouts = named.get(task.keys[at].object_group_id) if task else None
-            for layout in {_BYTES, *(layouts or self._known_layouts)}:
-                places.append(at)
-                ours.append(self._store_key(key, layout))
-        for at in itertools.compress(places, operation(ours)):
-            batch.results[at] = True
+        call = hooks.current_call.get()
+        groups = call.layouts if call else {}
+        by_group = {group: {_layout(one.shapes, one.dtypes)} for group, one in groups.items()}
+        indices, store_keys = [], []
+        for index, key in enumerate(keys):
+            layouts = by_group.get(call.keys[index].object_group_id) if call else None
+            for layout in {_PLAIN_BYTES, *(layouts or self._known_layouts)}:
+                indices.append(index)
+                store_keys.append(self._store_key(key, layout))
+        for index in itertools.compress(indices, operation(store_keys)):
+            batch.results[index] = True
 
     def _store_key(self, key: str, layout: str) -> str:
-        """LMCache's key, and a digest of what else is known to set its content apart."""
+        """LMCache's key, plus a digest of the layout and of the latest attach and reset."""
         model_name = key.partition("@")[0]
         attachment_id = "" if self._are_weights_named else hooks.attachment_ids.get(model_name, "")
         return key + _key_suffix(layout, attachment_id, hooks.reset_id)
@@ -202,16 +205,16 @@ def _layout(shapes: Sequence[Sequence[int]], dtypes: Sequence[object]) -> str:
     """The dtypes and shapes of an object. Shapes tell tensor- from pipeline-parallel shards."""
     tensors = [(str(dtype), list(shape)) for dtype, shape in zip(dtypes, shapes, strict=True)]
     if all(dtype == "torch.uint8" and len(shape) == 1 for dtype, shape in tensors):
-        return _BYTES
+        return _PLAIN_BYTES
     return repr(tensors)
 
 
 @functools.lru_cache
-def _key_suffix(*facts: str) -> str:
-    if not any(facts):
+def _key_suffix(*qualifiers: str) -> str:
+    if not any(qualifiers):
         return ""
-    # A key ends with a salt that the client chooses, and LMCache allows no NUL in that.
-    return "\0" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    # A key ends with a salt that the client chooses. No salt has a NUL, so none can forge this.
+    return "\0" + hashlib.sha256(repr(qualifiers).encode()).hexdigest()[:32]
 
 
 def _start_transfer(
@@ -220,26 +223,26 @@ def _start_transfer(
     keys: list[str],
     memoryviews: Sequence[memoryview],
 ) -> None:
-    """Submits the keys that have not succeeded already, and holds LMCache's objects for them."""
-    task = hooks.current_task.get()
-    for at in range(len(keys)):
-        if batch.results[at]:
+    """Submits the keys that have not succeeded already, and pins LMCache's objects for them."""
+    call = hooks.current_call.get()
+    for index in range(len(keys)):
+        if batch.results[index]:
             continue
-        if task:
-            if not hooks.hold(task.objects[at]):
-                batch.results[at] = TimeoutError(
+        if call:
+            if not hooks.pin(call.objects[index]):
+                batch.results[index] = TimeoutError(
                     "LMCache freed an object before submitting it; raise its L1 locks' TTLs"
                 )
                 continue
-            batch.held.append(task.objects[at])
-        batch.submitted.append(at)
-    if places := batch.submitted:
-        batch.pending = submit([keys[at] for at in places], [memoryviews[at] for at in places])
+            batch.pinned.append(call.objects[index])
+        batch.submitted.append(index)
+    if indices := batch.submitted:
+        batch.pending = submit([keys[i] for i in indices], [memoryviews[i] for i in indices])
 
 
 def _completion(id: int, batch: _Batch) -> _Completion:
     if batch.pending:
-        for at, result in zip(batch.submitted, batch.pending.results(), strict=True):
-            batch.results[at] = result
+        for index, result in zip(batch.submitted, batch.pending.results(), strict=True):
+            batch.results[index] = result
     errors = [str(result) for result in batch.results if isinstance(result, Error)]
     return id, not errors, "".join(errors[:1]), [result is True for result in batch.results]

@@ -116,9 +116,9 @@ def test_preempted_requests_resume_from_the_drives_and_save_only_their_own_kv(st
 def test_a_slow_save_keeps_a_preempted_requests_blocks_from_the_next(start, monkeypatch):
     late, start_step = collections.deque([[]] * 30), Worker.start_step
 
-    def start_saves_late(worker, orders):
-        late.append(orders.saves)
-        start_step(worker, dataclasses.replace(orders, saves=late.popleft()))
+    def start_saves_late(worker, plan):
+        late.append(plan.saves)
+        start_step(worker, dataclasses.replace(plan, saves=late.popleft()))
 
     monkeypatch.setattr(Worker, "start_step", start_saves_late)
     monkeypatch.setattr("tutti_storage.vllm._saves._GRACE_SECONDS", 1000)
@@ -212,15 +212,15 @@ def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv, sett
 def test_blocks_outlast_a_passing_failure_of_every_read(start, monkeypatch):
     engine = start()
     first = engine.ask(prompt(0))
-    forget = Worker._forget_unreadable
+    delete = Worker._delete_unreadable
     calls = []
 
     def as_if_unreadable(worker, namespace, blocks, results):
         calls.append(namespace)
-        forget(worker, namespace, blocks, [tutti_storage.DeviceError("EIO")] * len(results))
+        delete(worker, namespace, blocks, [tutti_storage.DeviceError("EIO")] * len(results))
         worker._deletes.submit(int).result()
 
-    monkeypatch.setattr(Worker, "_forget_unreadable", as_if_unreadable)
+    monkeypatch.setattr(Worker, "_delete_unreadable", as_if_unreadable)
     for _ in range(3):
         answer = engine.ask_drives(prompt(0))
         assert answer.cached_tokens == FULL and is_same(first, answer)

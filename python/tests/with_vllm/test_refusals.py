@@ -52,7 +52,7 @@ def test_pooling_over_every_token_is_refused(start):
 
 def test_it_does_not_start_without_its_plugin(start, monkeypatch):
     start()
-    monkeypatch.setattr("tutti_storage._vllm_plugin.fault", "the plugin is not loaded")
+    monkeypatch.setattr("tutti_storage._vllm_plugin.refusal", "the plugin is not loaded")
     with pytest.raises(tutti.UnsupportedError, match="the plugin is not loaded"):
         start()
 
@@ -61,10 +61,10 @@ def test_the_plugin_leaves_another_version_of_vllm_alone(run):
     done = run("""
         import types
         from tutti_storage import _vllm_plugin
-        print(_vllm_plugin.fault)
+        print(_vllm_plugin.refusal)
         sys.modules["vllm"] = types.SimpleNamespace(__version__="0.351.0")
         _vllm_plugin.register()
-        print(_vllm_plugin.fault)
+        print(_vllm_plugin.refusal)
     """)
     assert "if VLLM_PLUGINS is set" in done.stdout and "this is 0.351.0" in done.stdout
 

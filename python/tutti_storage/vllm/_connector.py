@@ -1,4 +1,4 @@
-"""vLLM's connector interface. The scheduler's side is in `_scheduler`, and a worker's in `_worker`."""
+"""vLLM's connector interface, which forwards to `_scheduler` or `_worker`."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -13,12 +13,12 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from .._errors import UnsupportedError
 from . import _log, _metrics, _settings, _support
-from ._messages import Orders, Results
+from ._messages import Plan, Results
 from ._scheduler import Scheduler
 from ._worker import Worker
 
 if TYPE_CHECKING:
-    from ._engine import Engine
+    from ._engine import EngineHooks
 
 
 class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -39,7 +39,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def is_attached(self) -> bool:
         return self._scheduler is not None
 
-    def attach(self, engine: "Engine", call_workers: Callable[..., list[Any]]) -> Scheduler:
+    def attach(self, engine: "EngineHooks", call_workers: Callable[..., list[Any]]) -> Scheduler:
         self._scheduler = Scheduler(
             self.settings, self._vllm_config, self._kv_cache_manager, engine, call_workers
         )
@@ -58,7 +58,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.role is KVConnectorRole.WORKER:
             self.worker.close()
 
-    # What vLLM asks about the connector.
+    # The connector's capabilities.
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -84,7 +84,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_prom_metrics(cls, *arguments: Any) -> _metrics.Exporter:
         return _metrics.Exporter(*arguments)
 
-    # The scheduler's calls.
+    # Called in the engine core, by the scheduler.
 
     def may_load_async(self, request: Any) -> bool:
         return self.settings.loads and not self.settings.is_layerwise
@@ -92,18 +92,18 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self.scheduler.offer(request, num_computed_tokens)
+        tokens = self.scheduler.match_prefix(request, num_computed_tokens)
         return tokens, bool(tokens) and not self.settings.is_layerwise
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self.scheduler.start(request, blocks.blocks, num_external_tokens)
+        self.scheduler.plan_load(request, blocks.blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+    def build_connector_meta(self, scheduler_output: Any) -> Plan:
         return self.scheduler.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if results := connector_output.kv_connector_worker_meta:
-            self.scheduler.take_results(results)
+            self.scheduler.apply_results(results)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self.scheduler.finish(request)
@@ -127,7 +127,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_kv_connector_stats(self) -> _metrics.Stats | None:
         return self.scheduler.take_stats() if self.is_attached else None
 
-    # A worker's calls.
+    # Called in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.worker.register(kv_caches)
@@ -135,7 +135,7 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def unregister_kv_caches(self) -> None:
         self.worker.cancel_all()
 
-    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
         """The earliest hook of a step. Starting here overlaps transfers with the step's compute."""
         self.worker.start_step(kv_connector_metadata)
 
@@ -160,10 +160,10 @@ class TuttiConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self.worker.take_bad_blocks()
+        return self.worker.take_failed_blocks()
 
     def build_connector_worker_meta(self) -> Results | None:
         return self.worker.take_results()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
-        """Beside a connector that has a handshake. The default refuses pipeline parallelism."""
+        """Does nothing. MultiConnector calls it, and the default refuses pipeline parallelism."""

@@ -1,27 +1,27 @@
-"""How long the engine takes to compute KV and the drives to load it, and so how much of a hit to load."""
+"""Times the engine's steps and the drives' loads, to choose how much of a hit is worth loading."""
 
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable
 
-# A token's attention costs as much as the rest of its layers at about this many tokens of context
-# for each hidden dimension.
+# A token's attention costs as much as the rest of the model once its context is about this many
+# times the hidden size.
 _CROSSOVER_PER_HIDDEN = 6
 # Shorter steps and loads mostly measure their overheads.
 _STEP_TOKENS_MIN, _LOAD_BYTES_MIN, _LOAD_SECONDS_MIN = 256, 16 << 20, 0.05
-# What is left of the earlier loads' weight after each new one.
+# Each new load multiplies the weight of the earlier ones in the average rate by this.
 _DECAY = 0.6
-# Drives that lost to recomputing are tried again after this long, with a load of this size at most.
+# Drives that were slower than recomputing get a trial load after this long, of at most this size.
 _RETRY_SECONDS, _TRIAL_BYTES = 30.0, 128 << 20
-# A layer-wise load overlaps with compute but for its first or its last part.
+# The share of a layer-wise load, its first or last layers, that cannot overlap with compute.
 _EXPOSED_SHARE = 1 / 8
-# Computing delays the other requests, and a load does not. Beyond this many, the drives' queue decides.
-_DELAYED_MAX = 3
+# Recomputing delays the other requests, and a load does not. At most this many of them count.
+_DELAYED_REQUESTS_MAX = 3
 _CANDIDATES_MAX = 32
 
 
-class Costs:
+class CostModel:
     def __init__(self, hidden_size: int, overlapped_tokens: int) -> None:
         """`overlapped_tokens` are computed during a load: one step's if it is layer-wise, or none."""
         self._crossover = _CROSSOVER_PER_HIDDEN * hidden_size
@@ -31,23 +31,23 @@ class Costs:
         self._load_bytes = self._load_seconds = self._loaded_at = 0.0
 
     def work(self, start: int, end: int) -> float:
-        """Of computing the tokens at these positions, in tokens with no context."""
+        """The cost of computing these positions, where a token with no context costs 1."""
         return (end - start) * (1 + (start + end) / 2 / self._crossover)
 
     def note_step(self, tokens: int, work: float, seconds: float) -> None:
         if tokens >= _STEP_TOKENS_MIN:
             self._steps.append((work, seconds))
             # The largest steps have the least overhead, and a median ignores one that compiled a kernel.
-            enough = max(self._steps)[0] / 2
-            rates = [seconds / work for work, seconds in self._steps if work >= enough]
+            work_min = max(self._steps)[0] / 2
+            rates = [seconds / work for work, seconds in self._steps if work >= work_min]
             self._seconds_per_work = statistics.median_low(rates)
 
     def note_load(self, moved_bytes: int, seconds: float) -> None:
         if moved_bytes >= _LOAD_BYTES_MIN or seconds >= _LOAD_SECONDS_MIN:
             now = time.monotonic()
-            kept = _DECAY if now - self._loaded_at < _RETRY_SECONDS else 0
-            self._load_bytes = kept * self._load_bytes + max(moved_bytes, 1)
-            self._load_seconds = kept * self._load_seconds + seconds
+            decay = _DECAY if now - self._loaded_at < _RETRY_SECONDS else 0
+            self._load_bytes = decay * self._load_bytes + max(moved_bytes, 1)
+            self._load_seconds = decay * self._load_seconds + seconds
             self._loaded_at = now
 
     def choose(
@@ -58,27 +58,28 @@ class Costs:
         others: int,
         queued_bytes: int,
     ) -> int:
-        """The one of `lengths`, longest first, to load up to. `tokens.start` is to load nothing.
+        """Picks the hit length that ends the prefill soonest, or `tokens.start` to load nothing.
 
-        `tokens` are those that the request lacks, and `size` gives the bytes of a load.
+        `lengths` are the possible hits, longest first, and `tokens` are the positions that the GPU
+        lacks. `size` gives the bytes of a hit, and `others` counts the engine's other requests.
         """
         if not self._load_bytes:
             return lengths[0]
         seconds_per_byte = self._load_seconds / self._load_bytes
         if not self._seconds_per_work:
-            # A server that only hits would never time its engine. So a slow load leaves it a part.
+            # If every request hits, no step is ever timed. So recompute the end of a slow load.
             is_slow = size(lengths[0]) * seconds_per_byte > 5 * _LOAD_SECONDS_MIN
-            most = lengths[0] - is_slow * max(_STEP_TOKENS_MIN, (lengths[0] - tokens.start) // 8)
-            return next((length for length in lengths if length <= most), lengths[0])
-        weight = 1 if self._overlapped_tokens else 1 + min(others, _DELAYED_MAX)
+            limit = lengths[0] - is_slow * max(_STEP_TOKENS_MIN, (lengths[0] - tokens.start) // 8)
+            return next((length for length in lengths if length <= limit), lengths[0])
+        weight = 1 if self._overlapped_tokens else 1 + min(others, _DELAYED_REQUESTS_MAX)
 
         def seconds(length: int) -> float:
             compute = self._seconds_per_work * self.work(length, tokens.stop)
             if length == tokens.start:
                 return weight * compute
             load = (queued_bytes + size(length)) * seconds_per_byte
-            beside = self.work(length, min(tokens.stop, length + self._overlapped_tokens))
-            hidden = min(load, self._seconds_per_work * beside) * (1 - _EXPOSED_SHARE)
+            overlapped_work = self.work(length, min(tokens.stop, length + self._overlapped_tokens))
+            hidden = min(load, self._seconds_per_work * overlapped_work) * (1 - _EXPOSED_SHARE)
             return load + weight * compute - hidden
 
         best = min([*lengths[:: 1 + len(lengths) // _CANDIDATES_MAX], tokens.start], key=seconds)

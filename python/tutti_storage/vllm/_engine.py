@@ -1,4 +1,8 @@
-"""The connector's hooks in the engine core, for all that vLLM's connector interface does not tell."""
+"""Wraps the engine core's methods, to see what vLLM's connector interface does not show.
+
+That is every RPC that may change the weights, the start and end of each step, and each reset and
+pause. `_identity` decides what a change means for the KV.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,50 +15,50 @@ from vllm.v1.request import RequestStatus
 from ._connector import TuttiConnector
 from ._identity import Identity, Origin
 from ._log import logger
-from ._support import ASYNC_INSTEAD, refuse
+from ._support import ASYNC_INSTEAD, unsupported
 
-# Any other call on the workers, such as a worker extension's, may have changed the weights.
-_KEEP_EVERYTHING = frozenset(
-    [
-        "execute_model",
-        "sample_tokens",
-        "take_draft_token_ids",
-        "synchronize_device",
-        "check_health",
-        "list_loras",
-        "get_kv_connector_handshake_metadata",
-        "get_supported_tasks",
-        "has_incomplete_weight_update",
-        "profile",
-        "reset_encoder_cache",
-        "reset_mm_cache",
-        "set_kv_cache_reclaimable",
-        "compute_weight_checksums",
-    ]
-)
-# Dummy batches unload the adapters.
-_KEEP_WEIGHTS = frozenset(
-    ["add_lora", "remove_lora", "pin_lora", "execute_dummy_batch", "probe_forward"]
-)
-_MOVE_WEIGHTS = frozenset(["sleep", "wake_up", "discard"])
+# The RPCs that change neither weights nor adapters. Any other, such as a worker extension's, is
+# taken to change both.
+_READ_ONLY_RPCS = {
+    "execute_model",
+    "sample_tokens",
+    "take_draft_token_ids",
+    "synchronize_device",
+    "check_health",
+    "list_loras",
+    "get_kv_connector_handshake_metadata",
+    "get_supported_tasks",
+    "has_incomplete_weight_update",
+    "profile",
+    "reset_encoder_cache",
+    "reset_mm_cache",
+    "set_kv_cache_reclaimable",
+    "compute_weight_checksums",
+}
+# These change only which adapters are loaded. Dummy batches unload them.
+_ADAPTER_RPCS = {"add_lora", "remove_lora", "pin_lora", "execute_dummy_batch", "probe_forward"}
+# These can lose or restore the weights, but are not updates.
+_SLEEP_RPCS = {"sleep", "wake_up", "discard"}
 
 
 def attach(core: Any) -> None:
-    connectors = list(_leaves(core.scheduler.get_kv_connector()))
-    ours = [one for one in connectors if isinstance(one, TuttiConnector)]
+    connectors = list(_leaf_connectors(core.scheduler.get_kv_connector()))
+    ours = [connector for connector in connectors if isinstance(connector, TuttiConnector)]
     if ours and not ours[0].is_attached:
-        Engine(core, ours, [one for one in connectors if one not in ours])
+        EngineHooks(core, ours, [connector for connector in connectors if connector not in ours])
 
 
-def _leaves(connector: Any) -> Iterator[Any]:
+def _leaf_connectors(connector: Any) -> Iterator[Any]:
     if not hasattr(connector, "sub_connectors"):
         yield connector
     for child in getattr(connector, "sub_connectors", ()):
-        yield from _leaves(child)
+        yield from _leaf_connectors(child)
 
 
 def _on_worker(_: Any, position: int, method: str, *arguments: object) -> object:
-    ours = [one for one in _leaves(get_kv_transfer_group()) if isinstance(one, TuttiConnector)]
+    """Runs in a worker, and calls a method of the `Worker` of the connector at `position`."""
+    connectors = _leaf_connectors(get_kv_transfer_group())
+    ours = [connector for connector in connectors if isinstance(connector, TuttiConnector)]
     return getattr(ours[position].worker, method)(*arguments)
 
 
@@ -63,23 +67,24 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(inner)(functools.partial(wrapper, inner)))
 
 
-class Engine:
+class EngineHooks:
     def __init__(self, core: Any, ours: list[TuttiConnector], others: list[Any]) -> None:
         self._scheduler, self._executor = core.scheduler, core.model_executor
         self._others, self._rpc = others, core.model_executor.collective_rpc
         self._choose_failure_policy(ours)
         self.identity = Identity(core.scheduler, self._call_workers)
         self.identity.refresh()
-        # Whether the other connectors may hold KV of earlier weights is told by this falling behind.
-        self._changes_reset = self.identity.changes
-        self._encoder_reset = self.identity.changes
+        # The generations at which the other connectors and the encoder cache were last emptied.
+        # While one is behind `identity.generation`, that cache may hold data of earlier weights.
+        self._others_generation = self.identity.generation
+        self._encoder_generation = self.identity.generation
         # How many pauses and sleeps are under way.
         self.pauses = 0
-        self._ours = [
+        self._tutti_schedulers = [
             connector.attach(self, functools.partial(self._call_workers, _on_worker, position))
             for position, connector in enumerate(ours)
         ]
-        _wrap(core.model_executor, "collective_rpc", self._call)
+        _wrap(core.model_executor, "collective_rpc", self._on_rpc)
         _wrap(core.scheduler, "schedule", self._schedule)
         _wrap(core.scheduler, "update_from_output", self._end_step)
         _wrap(core.scheduler, "reset_prefix_cache", self._reset)
@@ -88,14 +93,14 @@ class Engine:
 
     def admit(self, request: Any) -> Origin | None:
         origin = self.identity.admit(request)
-        if self._others and self._changes_reset != self.identity.changes:
-            # vLLM takes no connector's hit for a request with a limit, whatever that is.
+        if self._others and self._others_generation != self.identity.generation:
+            # Block the others' stale hits: vLLM ignores connectors for a request with any limit.
             request.prefix_cache_hit_limit = request.get_max_cache_hit_length()
         return origin
 
     def has_stale_encoder_outputs(self) -> bool:
-        """Whether vLLM's cache of images' embeddings may have some of earlier weights."""
-        return self._encoder_reset != self.identity.changes
+        """Whether vLLM's cache of image embeddings may hold some from earlier weights."""
+        return self._encoder_generation != self.identity.generation
 
     def request(self, request_id: str) -> Any:
         return self._scheduler.requests[request_id]
@@ -116,32 +121,32 @@ class Engine:
             what = (
                 "layer-wise loads with the policy `recompute`, under which vLLM emits wrong tokens"
             )
-            raise refuse(what, "leave out kv_load_failure_policy")
+            raise unsupported(what, "leave out kv_load_failure_policy")
         elif self._others or ours[1:]:
             what = "layer-wise loads beside another connector, which would keep a failed step's KV"
-            raise refuse(what, ASYNC_INSTEAD)
+            raise unsupported(what, ASYNC_INSTEAD)
 
-    def _call(self, inner: Callable[..., Any], method: Any, *rest: Any, **options: Any) -> Any:
+    def _on_rpc(self, inner: Callable[..., Any], method: Any, *rest: Any, **options: Any) -> Any:
         name = method if isinstance(method, str) else None
-        if name not in _KEEP_EVERYTHING:
-            self.identity.doubt_adapters()
-            if name not in _KEEP_WEIGHTS:
-                self.identity.doubt_weights(was_updated=name not in _MOVE_WEIGHTS)
+        if name not in _READ_ONLY_RPCS:
+            self.identity.suspect_adapters()
+            if name not in _ADAPTER_RPCS:
+                self.identity.suspect_weights(was_updated=name not in _SLEEP_RPCS)
         return inner(method, *rest, **options)
 
     def _schedule(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        # An update in many calls is fingerprinted once, when the engine is about to use it.
+        # Fingerprint only when there is work, so that an update made in many calls costs one pass.
         if self._scheduler.has_unfinished_requests():
             self._refresh()
         identity = self.identity
-        if self._changes_reset != identity.changes and not identity.has_mixed_requests():
-            self._changes_reset = identity.changes
+        if self._others_generation != identity.generation and not identity.has_mixed_requests():
+            self._others_generation = identity.generation
             for connector in self._others:
                 connector.reset_cache()
-        # Requests with images wait for this, so those that use the old embeddings soon end.
+        # New requests with images wait for this reset, so the old embeddings soon fall out of use.
         encoder = self._scheduler.encoder_cache_manager
         if self.has_stale_encoder_outputs() and not encoder.request_cached_ids:
-            self._encoder_reset = identity.changes
+            self._encoder_generation = identity.generation
             if encoder.cached:
                 self._scheduler.reset_encoder_cache()
                 self._executor.reset_encoder_cache()
@@ -156,11 +161,11 @@ class Engine:
         recomputes = self._recomputes_synchronous_loads or not step.has_sync_kv_loads
         self._scheduler.recompute_kv_load_failures = recomputes
         transfers = output.kv_connector_output
-        is_bad = step.has_sync_kv_loads and transfers and bool(transfers.invalid_block_ids)
+        has_failed = step.has_sync_kv_loads and transfers and bool(transfers.invalid_block_ids)
         outputs = inner(step, output)
-        for scheduler in self._ours:
-            if is_bad:
-                scheduler.drop_bad_step()
+        for scheduler in self._tutti_schedulers:
+            if has_failed:
+                scheduler.discard_step_kv()
             scheduler.end_step()
         return outputs
 
@@ -170,18 +175,18 @@ class Engine:
         reset_running_requests: bool = False,
         reset_connector: bool = False,
     ) -> bool:
-        # A program in the engine's own process can change weights with no call. It then resets.
-        self.identity.doubt_weights(was_updated=False)
+        # Code in this process can change weights with no RPC, and must then reset the cache.
+        self.identity.suspect_weights(was_updated=False)
         self._refresh()
-        # vLLM refuses to reset while blocks are held.
-        for scheduler in self._ours:
+        # vLLM refuses to reset while a save or a load holds blocks.
+        for scheduler in self._tutti_schedulers:
             scheduler.end_saves(finish=bool(self.pauses) or not reset_connector)
             for request in scheduler.abandon_loads() if reset_running_requests else ():
-                self._unload(request)
+                self._undo_load(request)
         return inner(reset_running_requests, reset_connector)
 
-    def _unload(self, request: Any) -> None:
-        """Leaves it as a load that failed whole would, as vLLM preempts only requests that run."""
+    def _undo_load(self, request: Any) -> None:
+        """Resets a request as a failed load would, since vLLM preempts only running requests."""
         if request.status is RequestStatus.WAITING_FOR_REMOTE_KVS:
             self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
         self._scheduler.kv_cache_manager.free(request)
@@ -189,7 +194,7 @@ class Engine:
         self._scheduler._refresh_queued_workload(request)
 
     def _pause(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """A pause resets the connector, perhaps later, though the user asked for no such thing."""
+        """Counts pauses, so that the reset which vLLM makes during one does not empty the store."""
 
         def end(_: object = None) -> None:
             self.pauses -= 1

@@ -9,41 +9,41 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 
-from ._groups import Group
-from ._index import Index
+from ._groups import CacheGroup
+from ._index import StoreIndex
 from ._messages import Blocks
 
-# The store does not say which keys it evicts. So after it has dropped any, those that were announced
-# are looked up again, this many at a time.
+# The store does not say which keys it evicts. So after any eviction, a sweep looks up the published
+# keys again, this many at a time, and retracts those that are gone.
 _SWEEP_KEYS, _SWEEP_SECONDS = 2048, 0.05
 
 
 @dataclass(slots=True)
-class Announcement:
+class BlockEvent:
     key: bytes
     event: Any
 
 
-class Events:
-    def __init__(self, manager: Any, index: Index) -> None:
+class EventQueue:
+    def __init__(self, manager: Any, index: StoreIndex) -> None:
         self._manager, self._index = manager, index
-        self.are_on: bool = manager.enable_kv_cache_events
+        self.is_enabled: bool = manager.enable_kv_cache_events
         self._queue: list[Any] = []
-        # The hash that was published for each namespace, group and key.
-        self._announced: OrderedDict[tuple[str, int, bytes], Any] = OrderedDict()
+        # The block hash that was published for each namespace, group and key.
+        self._published: OrderedDict[tuple[str, int, bytes], Any] = OrderedDict()
         self._unswept, self._swept_at = 0, 0.0
 
-    def prepare(self, request: Any, group: Group, block: int, key: bytes) -> Announcement | None:
-        if not self.are_on:
+    def prepare(self, request: Any, group: CacheGroup, block: int, key: bytes) -> BlockEvent | None:
+        if not self.is_enabled:
             return None
         pool, lora = self._manager.block_pool, request.lora_request
         start, end = block * group.block_tokens, (block + 1) * group.block_tokens
-        *parent, own = map(
+        *parent, block_hash = map(
             maybe_convert_block_hash, group.hashes(request, range(max(0, block - 1), block + 1))
         )
         kind, window = self._manager.kv_cache_event_metadata[group.number]
         event = BlockStored(
-            block_hashes=[own],
+            block_hashes=[block_hash],
             parent_block_hash=parent[0] if parent else None,
             token_ids=request.all_token_ids[start:end],
             block_size=group.block_tokens,
@@ -60,22 +60,22 @@ class Events:
             if pool.num_hash_lookahead_tokens
             else None,
         )
-        return Announcement(key, event)
+        return BlockEvent(key, event)
 
-    def announce(self, namespace: str, announcements: list[Announcement]) -> None:
-        for one in announcements:
-            name = namespace, one.event.group_idx, one.key
-            if name not in self._announced:
-                self._announced[name] = one.event.block_hashes[0]
-                self._queue.append(one.event)
-        # A small store may have evicted some of them already.
-        self._unswept += len(announcements) if self._unswept else 0
+    def publish(self, namespace: str, stored_events: list[BlockEvent]) -> None:
+        for stored in stored_events:
+            name = namespace, stored.event.group_idx, stored.key
+            if name not in self._published:
+                self._published[name] = stored.event.block_hashes[0]
+                self._queue.append(stored.event)
+        # Extend a running sweep to the new keys, as a small store may have evicted some already.
+        self._unswept += len(stored_events) if self._unswept else 0
 
     def note_removals(self) -> None:
-        self._unswept = len(self._announced)
+        self._unswept = len(self._published)
 
     def retract_all(self) -> None:
-        self._retract(list(self._announced))
+        self._retract(list(self._published))
 
     def has_work(self) -> bool:
         return bool(self._queue or self._unswept)
@@ -87,17 +87,17 @@ class Events:
         return events
 
     def _sweep(self) -> None:
-        names = list(itertools.islice(self._announced, min(self._unswept, _SWEEP_KEYS)))
+        names = list(itertools.islice(self._published, min(self._unswept, _SWEEP_KEYS)))
         self._unswept, self._swept_at = max(0, self._unswept - _SWEEP_KEYS), time.monotonic()
         for name in names:
-            self._announced.move_to_end(name)
+            self._published.move_to_end(name)
         for (namespace, group), run in itertools.groupby(sorted(names), lambda name: name[:2]):
             keys = [key for _, _, key in run]
             if (found := self._index.find(namespace, Blocks(group, keys), touch=False)) is not None:
                 pairs = zip(keys, found, strict=True)
-                self._retract([(namespace, group, key) for key, is_there in pairs if not is_there])
+                self._retract([(namespace, group, key) for key, exists in pairs if not exists])
 
     def _retract(self, names: list[tuple[str, int, bytes]]) -> None:
         for group, run in itertools.groupby(names, lambda name: name[1]):
-            hashes = [self._announced.pop(name) for name in run]
+            hashes = [self._published.pop(name) for name in run]
             self._queue.append(BlockRemoved(hashes, medium=MEDIUM_STORAGE, group_idx=group))

@@ -1,4 +1,7 @@
-"""Digests of what a worker really holds: its weights, its adapters and its settings."""
+"""Digests of what a worker really holds: its weights, its adapters and its settings.
+
+They are part of every key, so a change to what is hashed makes all stored blocks miss.
+"""
 
 import dataclasses
 import enum
@@ -17,72 +20,70 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from .._pages import memory_order
-from ._support import refuse
+from ._support import unsupported
 
 _ROW_WORDS = 4096
-# Summing a piece takes twice its size in spare memory.
-_PIECE_BYTES = 32 << 20
+# Tensors are summed in chunks, as a sum takes twice its chunk's size in spare memory.
+_CHUNK_BYTES = 32 << 20
 
-# The settings are hashed whole, so that one which vLLM adds can only cost hits. These are known to
-# leave a block's bytes alone, or say where the weights came from, which are hashed themselves.
-_IGNORED = frozenset(
-    [
-        "model",
-        "model_weights",
-        "served_model_name",
-        "revision",
-        "hf_config_path",
-        "hf_token",
-        "config_format",
-        "subfolder",
-        "tokenizer",
-        "tokenizer_mode",
-        "tokenizer_revision",
-        "skip_tokenizer_init",
-        "draft_load_config",
-        "trust_remote_code",
-        "_name_or_path",
-        "_commit_hash",
-        "transformers_version",
-        "seed",
-        "enforce_eager",
-        "max_logprobs",
-        "logprobs_mode",
-        "generation_config",
-        "override_generation_config",
-        "logits_processors",
-        "allowed_local_media_path",
-        "allowed_media_domains",
-        "renderer_num_workers",
-        "enable_sleep_mode",
-        "enable_cumem_allocator",
-        "sleep_preserve_parameter_names",
-        "mm_processor_cache_gb",
-        "mm_processor_cache_type",
-        "mm_shm_cache_buffer_name",
-        "limit_per_prompt",
-        "target_model_config",
-        "target_parallel_config",
-        "draft_parallel_config",
-        "gpu_memory_utilization",
-        "kv_cache_memory_bytes",
-        "num_gpu_blocks",
-        "num_gpu_blocks_override",
-        "num_cpu_blocks",
-        "kv_cache_size_tokens",
-        "kv_cache_max_concurrency",
-        "user_specified_block_size",
-        "enable_extensible_kv_cache",
-        "_extensible_kv_cache_resolved",
-        "enable_prefix_caching",
-        "prefix_cache_retention_interval",
-        "kv_offloading_size",
-        "kv_offloading_backend",
-        "max_loras",
-        "max_cpu_loras",
-        "default_mm_loras",
-    ]
-)
+# Configs are hashed whole, so a field that vLLM adds can cost hits but never give a wrong one.
+# These fields are left out: they do not affect the KV, or only say where the weights came from.
+_IGNORED = {
+    "model",
+    "model_weights",
+    "served_model_name",
+    "revision",
+    "hf_config_path",
+    "hf_token",
+    "config_format",
+    "subfolder",
+    "tokenizer",
+    "tokenizer_mode",
+    "tokenizer_revision",
+    "skip_tokenizer_init",
+    "draft_load_config",
+    "trust_remote_code",
+    "_name_or_path",
+    "_commit_hash",
+    "transformers_version",
+    "seed",
+    "enforce_eager",
+    "max_logprobs",
+    "logprobs_mode",
+    "generation_config",
+    "override_generation_config",
+    "logits_processors",
+    "allowed_local_media_path",
+    "allowed_media_domains",
+    "renderer_num_workers",
+    "enable_sleep_mode",
+    "enable_cumem_allocator",
+    "sleep_preserve_parameter_names",
+    "mm_processor_cache_gb",
+    "mm_processor_cache_type",
+    "mm_shm_cache_buffer_name",
+    "limit_per_prompt",
+    "target_model_config",
+    "target_parallel_config",
+    "draft_parallel_config",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks",
+    "num_gpu_blocks_override",
+    "num_cpu_blocks",
+    "kv_cache_size_tokens",
+    "kv_cache_max_concurrency",
+    "user_specified_block_size",
+    "enable_extensible_kv_cache",
+    "_extensible_kv_cache_resolved",
+    "enable_prefix_caching",
+    "prefix_cache_retention_interval",
+    "kv_offloading_size",
+    "kv_offloading_backend",
+    "max_loras",
+    "max_cpu_loras",
+    "default_mm_loras",
+}
 _CONFIGS = [
     "model_config",
     "cache_config",
@@ -93,73 +94,75 @@ _CONFIGS = [
     "num_hash_lookahead_tokens",
     "additional_config",
 ]
-_PARALLEL = [
+_PARALLEL_FIELDS = [
     "tensor_parallel_size",
     "pipeline_parallel_size",
     "prefill_context_parallel_size",
     "decode_context_parallel_size",
     "cp_kv_cache_interleave_size",
 ]
-_VARIABLES = ["VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_BATCH_INVARIANT"]
-# An image's id is a hash of its pixels before these have been applied.
+_ENVIRONMENT_VARIABLES = ["VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_BATCH_INVARIANT"]
+# An image's id hashes its pixels before preprocessing, so these files must be hashed too.
 _PROCESSOR_FILES = [
     f"{kind}_config.json" for kind in ("preprocessor", "processor", "video_preprocessor")
 ]
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(_plain(value)).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(_canonical(value)).encode()).hexdigest()
 
 
-def _plain(value: Any) -> object:
-    """A form that JSON takes, and that is the same in every process."""
+def _canonical(value: Any) -> object:
+    """Converts a config to JSON values that are the same in every process."""
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if dataclasses.is_dataclass(value) and not hasattr(value, "to_dict"):
         fields = {one.name: getattr(value, one.name, None) for one in dataclasses.fields(value)}
-        return [type(value).__name__, _plain(fields)]
+        return [type(value).__name__, _canonical(fields)]
     if hasattr(value, "to_dict"):
-        return _plain(value.to_dict())
+        return _canonical(value.to_dict())
     if isinstance(value, Mapping):
-        return [[str(k), _plain(value[k])] for k in sorted(value, key=str) if k not in _IGNORED]
+        return [[str(k), _canonical(value[k])] for k in sorted(value, key=str) if k not in _IGNORED]
     if isinstance(value, set | frozenset):
-        return sorted(json.dumps(_plain(item)) for item in value)
+        return sorted(json.dumps(_canonical(item)) for item in value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_canonical(item) for item in value]
     if isinstance(value, enum.Enum | torch.dtype | os.PathLike | bytes):
         return str(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    # A function's effect, such as that of `hf_overrides`, shows in what it made.
+    # A function, such as `hf_overrides`, is not hashed: its effect shows in the config it changed.
     return (
-        type(value).__name__ if callable(value) else _plain(getattr(value, "__dict__", type(value)))
+        type(value).__name__
+        if callable(value)
+        else _canonical(getattr(value, "__dict__", type(value)))
     )
 
 
 def of_settings(config: Any) -> str:
-    """It reads files, so it holds only as the server starts."""
+    """Call it only as the server starts, since the files that it reads may change later."""
     model = config.model_config
     files = _PROCESSOR_FILES if model.is_multimodal_model else []
     return digest(
         [
             vllm.__version__,
             [getattr(config, name) for name in _CONFIGS],
-            [getattr(config.parallel_config, name) for name in _PARALLEL],
-            [os.environ.get(name) for name in _VARIABLES],
+            [getattr(config.parallel_config, name) for name in _PARALLEL_FIELDS],
+            [os.environ.get(name) for name in _ENVIRONMENT_VARIABLES],
             [get_hf_file_to_dict(name, model.model, model.revision) for name in files],
         ]
     )
 
 
 def of_models(models: Iterable[torch.nn.Module]) -> str | None:
-    """`None` in the middle of an update, when some weights have no memory."""
+    """Returns `None` in the middle of an update, when some weights have no memory."""
     tensors, facts = {}, []
     for number, model in enumerate(models):
         for name, module in model.named_modules(prefix=str(number)):
             backend = type(getattr(module, "impl", None))
-            # Attention kernels take fp8 scales from these, and not from the buffers beside them.
+            # Attention kernels read their fp8 scales from these floats, and not from the buffers.
             scales = [getattr(module, f"_{part}_scale_float", None) for part in "qkv"]
-            facts.append([name, _code(module.__class__), backend.__name__, *scales])
+            facts.append([name, _class_digest(module.__class__), backend.__name__, *scales])
             tensors.update({f"{name}.{part}": held for part, held in _tensors_of(name, module)})
     if any(tensor.is_meta for tensor in tensors.values()):
         return None
@@ -167,7 +170,7 @@ def of_models(models: Iterable[torch.nn.Module]) -> str | None:
 
 
 def of_adapter(adapter: Any, config: Any) -> str:
-    """Of the copy in memory, which vLLM goes on using when the files change."""
+    """Digests the adapter in memory, which vLLM goes on using even if its files change."""
     tensors: dict[str, Any] = {}
     facts: dict[str, Any] = {}
     for name, layer in [*adapter.loras.items(), *adapter.modules_to_save.items()]:
@@ -178,8 +181,8 @@ def of_adapter(adapter: Any, config: Any) -> str:
 
 
 @functools.cache
-def _code(kind: Any) -> str:
-    """A layer's class, with its source, as `trust_remote_code` takes that from the model's folder."""
+def _class_digest(kind: Any) -> str:
+    """A layer's class and a hash of its source, which `trust_remote_code` takes from the model."""
     source = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or os.devnull)
     return f"{kind.__qualname__} {hashlib.sha256(source.read_bytes()).hexdigest()}"
 
@@ -193,7 +196,7 @@ def _tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch
     # Some kernels repack a layer's weights, and keep them in attributes.
     packed = [*_attributes(module, 2), *_attributes(method, 3)]
     if not _has_matrix(tensor for _, tensor in own + packed):
-        raise refuse(
+        raise unsupported(
             f"the layer {name}, whose {type(method).__name__} keeps its weights where they cannot "
             "be fingerprinted",
             "choose another kernel or quantization",
@@ -215,22 +218,23 @@ def _attributes(holder: object, depth: int) -> Iterator[tuple[str, torch.Tensor]
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def of_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Reads every byte, on the device that has it.
+    """Digests every byte of the tensors, on the device that holds them.
 
-    Each 16 KiB is reduced to the sum of its 32-bit words times fixed random factors, modulo 2^64, and
-    the sums are hashed. A row that differs has the same sum with a chance of 2^-32 at the most.
+    Each 16 KiB row is reduced to the sum of its 32-bit words times fixed random factors, modulo
+    2^64, and the sums are hashed. Two different rows have the same sum with a chance of at most
+    2^-32.
     """
     total, sums = hashlib.sha256(), []
     for name in sorted(tensors):
         tensor = tensors[name].detach()
         total.update(f"{name} {tensor.dtype} {tuple(tensor.shape)} {tensor.stride()};".encode())
         flat = memory_order(tensor).contiguous().view(-1).view(torch.uint8)
-        whole = len(flat) - len(flat) % (4 * _ROW_WORDS) if flat.storage_offset() % 4 == 0 else 0
-        for piece in [*flat[:whole].split(_PIECE_BYTES), *flat[whole:].split(_PIECE_BYTES)]:
-            if len(piece) % (4 * _ROW_WORDS) or piece.storage_offset() % 4:
-                piece = torch.cat([piece, piece.new_zeros(-len(piece) % (4 * _ROW_WORDS))])
-            if len(piece):
-                rows = piece.view(torch.int32).view(-1, _ROW_WORDS)
+        body = len(flat) - len(flat) % (4 * _ROW_WORDS) if flat.storage_offset() % 4 == 0 else 0
+        for chunk in [*flat[:body].split(_CHUNK_BYTES), *flat[body:].split(_CHUNK_BYTES)]:
+            if len(chunk) % (4 * _ROW_WORDS) or chunk.storage_offset() % 4:
+                chunk = torch.cat([chunk, chunk.new_zeros(-len(chunk) % (4 * _ROW_WORDS))])
+            if len(chunk):
+                rows = chunk.view(torch.int32).view(-1, _ROW_WORDS)
                 sums.append((rows * _factors(rows.device)).sum(1))
     for one in sums:
         total.update(one.cpu().numpy())

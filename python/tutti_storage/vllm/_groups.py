@@ -1,4 +1,4 @@
-"""A model's cache groups: their blocks' keys, and which blocks a hit of some length needs."""
+"""vLLM's KV cache groups: the keys of their blocks, and which blocks a hit needs."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from ._identity import Origin
 
 
-class Group:
+class CacheGroup:
     def __init__(self, number: int, manager: Any, block_bytes: int) -> None:
         self.number, self.block_bytes, self._manager = number, block_bytes, manager
         self.block_tokens: int = manager.block_size
@@ -18,9 +18,9 @@ class Group:
         self.is_mamba = type(manager) is MambaManager
 
     def hashes(self, request: Any, blocks: range) -> list[bytes]:
-        """A hash covers all tokens before it, so a block has that of its last ones."""
-        each = self._hashes_per_block
-        return list(request.block_hashes[(blocks.start + 1) * each - 1 : blocks.stop * each : each])
+        """Each block's last hash, which covers every token up to the block's end."""
+        step = self._hashes_per_block
+        return list(request.block_hashes[(blocks.start + 1) * step - 1 : blocks.stop * step : step])
 
     def keys(self, request: Any, origin: Origin, blocks: range) -> list[bytes]:
         tag = self.number.to_bytes(2, "little") + origin.adapter
@@ -29,25 +29,25 @@ class Group:
     def table(self, request: Any) -> list[Any]:
         return self._manager.req_to_blocks.get(request.request_id, [])  # type: ignore[no-any-return]
 
-    def needed(self, have_tokens: int, tokens: int) -> range:
-        """All of full attention's blocks, the last window's, or the one with Mamba's state."""
-        first = max(have_tokens, self._manager.get_num_skipped_tokens(tokens))
+    def needed(self, gpu_tokens: int, tokens: int) -> range:
+        """The blocks that a hit of `tokens` loads: all, the last window's, or one Mamba state."""
+        first = max(gpu_tokens, self._manager.get_num_skipped_tokens(tokens))
         return range(first // self.block_tokens, tokens // self.block_tokens)
 
 
 def hit_lengths(
-    groups: list[Group], present: list[list[bool]], have_tokens: int, tokens_max: int, step: int
+    groups: list[CacheGroup], present: list[list[bool]], gpu_tokens: int, tokens_max: int, step: int
 ) -> Iterator[int]:
-    """Each multiple of `step` that the blocks which are present can take a request to, longest first."""
+    """Yields each multiple of `step` for which every group has its blocks, longest first."""
     sparse = []
     for group, found in zip(groups, present, strict=True):
         if group.is_full_attention:
-            end = [*found, False].index(False, min(have_tokens // group.block_tokens, len(found)))
+            end = [*found, False].index(False, min(gpu_tokens // group.block_tokens, len(found)))
             tokens_max = min(tokens_max, end * group.block_tokens)
         else:
             sparse.append((group, [0, *itertools.accumulate(found)]))
-    for tokens in range(tokens_max // step * step, have_tokens, -step):
-        spans = ((group.needed(have_tokens, tokens), counts) for group, counts in sparse)
+    for tokens in range(tokens_max // step * step, gpu_tokens, -step):
+        spans = ((group.needed(gpu_tokens, tokens), counts) for group, counts in sparse)
         if not sparse or all(
             counts[span.stop] - counts[span.start] == len(span) for span, counts in spans
         ):

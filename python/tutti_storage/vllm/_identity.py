@@ -1,8 +1,8 @@
-"""Which weights a request's KV comes from. It lives in the engine core.
+"""Tracks which weights each request's KV comes from, so that stale KV is never saved or served.
 
-A block's hash covers its tokens, and a LoRA adapter's name and path. So after any change of weights,
-the GPU's own cache has blocks that look current and are not. They must not be saved, and nor must
-anything that is computed from them.
+vLLM's block hash covers the tokens and a LoRA adapter's name and path, but no weights. So after the
+weights change, the GPU's own cache has blocks that look current and are not. Neither they nor
+anything computed from them may be saved. A request that has such blocks is called *mixed*.
 """
 
 import re
@@ -23,11 +23,11 @@ _NO_LIMIT = 1 << 62
 
 @dataclass(frozen=True)
 class Origin:
-    """What decides a request's KV, besides its blocks' hashes."""
+    """All that determines a request's KV, besides its block hashes."""
 
-    model: str
-    adapter: bytes
-    # The hashes name the content only this far.
+    model: str  # The fingerprint of the weights and settings.
+    adapter: bytes  # The digest of its LoRA adapter, or empty.
+    # Its block hashes identify the content of only this many tokens.
     tokens_max: int
 
 
@@ -35,29 +35,30 @@ class Identity:
     def __init__(self, scheduler: Any, call_workers: Callable[..., list[Any]]) -> None:
         self._scheduler, self._call_workers = scheduler, call_workers
         self.model: str | None = None
-        self.changes = 0
-        self._is_due, self._was_updated = True, False
+        # Goes up each time that the model or an adapter is found to have changed.
+        self.generation = 0
+        self._needs_fingerprint, self._was_updated = True, False
         # The digest of each adapter that the workers are known to hold, by id.
-        self._held: dict[int, str] = {}
-        # The digest that the GPU's blocks with an adapter's name and path come from.
-        self._cached: dict[tuple[str, str], str | None] = {}
-        self._adapters: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self._worker_adapters: dict[int, str] = {}
+        # By name and path, the digest of the adapter that computed the GPU's cached blocks.
+        self._gpu_adapters: dict[tuple[str, str], str | None] = {}
+        self._request_adapters = weakref.WeakKeyDictionary[Any, str | None]()
         # Requests whose KV may come from two sets of weights.
         self._mixed: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def doubt_weights(self, was_updated: bool) -> None:
-        self._is_due, self._was_updated = True, self._was_updated or was_updated
+    def suspect_weights(self, was_updated: bool) -> None:
+        self._needs_fingerprint, self._was_updated = True, self._was_updated or was_updated
 
-    def doubt_adapters(self) -> None:
-        self._held = {}
+    def suspect_adapters(self) -> None:
+        self._worker_adapters = {}
 
     def refresh(self) -> None:
-        """Fingerprints the weights, if they may have changed. They must not be asleep."""
-        if not self._is_due:
+        """Fingerprints the weights if they may have changed. The workers must be awake."""
+        if not self._needs_fingerprint:
             return
         start = time.monotonic()
         digests = self._call_workers(_weights.fingerprint, self._was_updated)
-        self._is_due = self._was_updated = False
+        self._needs_fingerprint = self._was_updated = False
         model = _fingerprint.digest(digests)[:32] if all(digests) else None
         if model != self.model:
             self.model = model
@@ -66,15 +67,15 @@ class Identity:
             logger.info("The model's fingerprint is %s, and took %.2f s", model, seconds)
 
     def admit(self, request: Any) -> Origin | None:
-        """For a request that has no KV yet. `None` if its blocks are neither to be loaded nor saved."""
+        """The origin of a request that has no KV yet, or `None` if it must not load or save."""
         adapter: str | None = ""
         if request.lora_request is not None:
-            self._adapters.pop(request, None)
+            self._request_adapters.pop(request, None)
             self.check_adapters([request])
-            adapter = self._adapters[request]
+            adapter = self._request_adapters[request]
         if request not in self._mixed and (self.model is None or adapter is None):
             self._isolate(request)
-        # A streaming session can keep the hash of a token that it has discarded.
+        # A streaming (`resumable`) session can keep the hash of a token that it has discarded.
         if request in self._mixed or request.resumable or self.model is None or adapter is None:
             return None
         return Origin(self.model, bytes.fromhex(adapter)[:16], self._tokens_max(request))
@@ -86,35 +87,41 @@ class Identity:
         return any(not request.is_finished() for request in self._mixed)
 
     def check_adapters(self, requests: Iterable[Any]) -> None:
-        """Before requests run, as a worker reads an adapter's files again once it has dropped it."""
+        """Call it before requests run: a worker that dropped an adapter rereads its files."""
         requests = [request for request in requests if request.lora_request is not None]
         wanted = {request.lora_request.lora_int_id: request.lora_request for request in requests}
-        if not wanted.keys() <= self._held.keys():
-            # A worker drops the adapter that it used longest ago, which must not be a running one.
+        if not wanted.keys() <= self._worker_adapters.keys():
+            # Touch the running adapters too, as a worker evicts the least recently used one.
             running = (request.lora_request for request in self._scheduler.running)
             kept = {lora.lora_int_id: lora for lora in running if lora is not None}
-            order = [lora for number, lora in kept.items() if number not in wanted]
-            answers = self._call_workers(_weights.adapters, [*order, *wanted.values()])
-            numbers = set.intersection(*map(set, answers))
-            self._held = {n: _fingerprint.digest([held[n] for held in answers]) for n in numbers}
+            order = [lora for lora_id, lora in kept.items() if lora_id not in wanted]
+            by_worker = self._call_workers(_weights.adapters, [*order, *wanted.values()])
+            ids = set.intersection(*map(set, by_worker))
+            self._worker_adapters = {
+                lora_id: _fingerprint.digest([held[lora_id] for held in by_worker])
+                for lora_id in ids
+            }
         for request in requests:
             if request.lora_request.load_inplace:
-                # The workers read its files at every step, and after this check.
-                self._held.pop(request.lora_request.lora_int_id, None)
+                # The workers reread it at every step, after this check, so its digest is unknown.
+                self._worker_adapters.pop(request.lora_request.lora_int_id, None)
         for request in requests:
             lora = request.lora_request
-            current, name = self._held.get(lora.lora_int_id), (lora.lora_name, lora.lora_path)
+            current, name = self._worker_adapters.get(lora.lora_int_id), _adapter_name(request)
             if (
-                self._adapters.setdefault(request, current) != current
+                self._request_adapters.setdefault(request, current) != current
                 and request not in self._mixed
             ):
                 self._invalidate([request])
-            if request not in self._mixed and self._cached.setdefault(name, current) != current:
-                self._cached[name] = current
+            if (
+                request not in self._mixed
+                and self._gpu_adapters.setdefault(name, current) != current
+            ):
+                self._gpu_adapters[name] = current
                 self._invalidate(
-                    one
-                    for one, its in self._adapters.items()
-                    if _name(one) == name and its != current
+                    other
+                    for other, digest in self._request_adapters.items()
+                    if _adapter_name(other) == name and digest != current
                 )
 
     def empty_gpu_cache(self) -> None:
@@ -123,26 +130,26 @@ class Identity:
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
 
     def _invalidate(self, requests: Iterable[Any]) -> None:
-        self.changes += 1
+        self.generation += 1
         self.empty_gpu_cache()
         for request in list(requests):
-            # One that was admitted in this step has blocks, though it counts no computed tokens yet.
+            # Test for blocks, as a request admitted in this step has some but no computed tokens.
             if any(self._scheduler.kv_cache_manager.get_block_ids(request.request_id)):
                 self._isolate(request)
 
     def _isolate(self, request: Any) -> None:
-        """Gives its blocks, and those that it has yet to compute, hashes that no other request has."""
+        """Marks a request as mixed, and salts its hashes so that no other request hits its KV."""
         self._mixed.add(request)
         request.cache_salt = secrets.token_hex(16)
         request.block_hashes.clear()
         request.update_block_hashes()
 
     def _tokens_max(self, request: Any) -> int:
-        """Up to the first image or sound whose id does not name its embedding."""
+        """The tokens before the first image or sound whose id does not determine its embedding."""
         config = self._scheduler.vllm_config
         media = config.model_config.multimodal_config
         for feature in request.mm_features or ():
-            # vLLM then numbers them, and may hash the number together with the request's options.
+            # With both caches off, an id is a counter, which vLLM may hash to look like content.
             are_numbered = (
                 media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching
             )
@@ -153,5 +160,5 @@ class Identity:
         return _NO_LIMIT
 
 
-def _name(request: Any) -> tuple[str, str]:
+def _adapter_name(request: Any) -> tuple[str, str]:
     return request.lora_request.lora_name, request.lora_request.lora_path

@@ -8,32 +8,32 @@ from .._errors import Error, TimeoutError
 from .._native import Lookups, Pin
 from ._log import logger
 from ._messages import Blocks, Rank, shard_keys
-from ._support import refuse
+from ._support import unsupported
 
-# A lookup holds up the scheduler, so after one that times out the store is left alone for a while.
+# A lookup blocks the scheduler, so after one times out, lookups miss for `_PAUSE_SECONDS`.
 _TIMEOUT_SECONDS, _PAUSE_SECONDS = 0.5, 10.0
 _START_TIMEOUT_SECONDS = 30.0
 
 
-class Index:
-    """It reaches only this node's stores. Other nodes are taken to hold their shards of the same blocks.
+class StoreIndex:
+    """Looks up blocks in this node's stores, and assumes that other nodes have the same ones.
 
-    If one does not, the load fails there, and the recomputed blocks are saved again.
+    If another node lacks its shard, the load fails there, and the recomputed blocks are saved
+    again.
     """
 
     def __init__(self, ranks: list[Rank]) -> None:
         self._stores: dict[str, Lookups] = {}
         for store_id, address in {(rank.store_id, rank.store_address) for rank in ranks}:
             try:
-                if (
-                    store := Lookups(address, _TIMEOUT_SECONDS, _START_TIMEOUT_SECONDS)
-                ).id == store_id:
+                store = Lookups(address, _TIMEOUT_SECONDS, _START_TIMEOUT_SECONDS)
+                if store.id == store_id:
                     self._stores[store_id] = store
             except Error as error:
                 logger.debug("Taking a rank to be on another node: %s", error)
         if not self._stores:
             what = "a scheduler that reaches none of its workers' stores"
-            raise refuse(what, "run the engine core on a node with a worker, as the same user")
+            raise unsupported(what, "run the engine core on a node with a worker, as the same user")
         local = [rank for rank in ranks if rank.store_id in self._stores]
         self.has_every_rank = len(local) == len(ranks)
         self._shards = {(rank.store_id, rank.shard): rank.block_bytes.keys() for rank in local}
@@ -58,7 +58,7 @@ class Index:
                         found = store.contains(namespace, keys)
                     present = list(map(operator.and_, present, found))
         except Error as error:
-            self._fail(error)
+            self._note_failure(error)
             return None
         self._is_failing = False
         return present
@@ -72,11 +72,11 @@ class Index:
             for store in self._stores.values():
                 total.update(store.statistics())
         except Error as error:
-            self._fail(error)
+            self._note_failure(error)
             return None
         return total
 
-    def _fail(self, error: Error) -> None:
+    def _note_failure(self, error: Error) -> None:
         if isinstance(error, TimeoutError):
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if not self._is_failing:

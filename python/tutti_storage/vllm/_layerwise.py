@@ -6,63 +6,63 @@ from ._log import logger
 STALL_SECONDS = 10.0
 
 
-class Layerwise:
-    """Some attention paths read their KV with no call to the connector.
+class LayerwiseLoads:
+    """Makes each layer wait for its pages.
 
-    So a layer counts as announcing itself only once it has been seen to, and the others are loaded
-    before the pass begins.
+    Some attention code reads its KV without calling `wait_for_layer_load`. So a layer is trusted to
+    call only once it has been seen to, and all other layers are loaded before the pass begins.
     """
 
     def __init__(self, layers: list[str]) -> None:
         self._numbers = {name: number for number, name in enumerate(layers)}
-        # Layers that announce themselves in the pass, and those that do so after it, in a drafter's.
-        self._in_pass: set[int] = set()
-        self._after_pass: set[int] = set()
-        self._never: set[int] = set()
-        # `None` outside a pass.
-        self._seen: set[int] | None = None
+        # The layers seen to call during the pass, and after it, as a draft model's do.
+        self._call_in_pass: set[int] = set()
+        self._call_after_pass: set[int] = set()
+        self._untrusted: set[int] = set()
+        # The layers that have called in this pass, or `None` outside a pass.
+        self._called: set[int] | None = None
         self._transfers: list[Transfer] = []
-        self._loaded = 0
+        self._loaded_layers = 0
 
     def start(self, transfers: list[Transfer]) -> None:
-        self._transfers, self._seen, self._loaded = transfers, set(), 0
+        self._transfers, self._called, self._loaded_layers = transfers, set(), 0
         if transfers:
-            announced = (self._in_pass | self._after_pass) - self._never
-            self._wait(max(set(self._numbers.values()) - announced, default=-1))
+            trusted = (self._call_in_pass | self._call_after_pass) - self._untrusted
+            self._wait(max(set(self._numbers.values()) - trusted, default=-1))
 
     def wait_for(self, layer: str) -> None:
         if (number := self._numbers.get(layer)) is None:
             return
-        if self._seen is None:
-            self._after_pass.add(number)
+        if self._called is None:
+            self._call_after_pass.add(number)
         else:
-            self._seen.add(number)
+            self._called.add(number)
             self._wait(number)
 
     def finish(self) -> bool:
-        """Waits for the rest. `False` if a layer may have run before its pages were there."""
-        seen, self._seen = self._seen or set(), None
-        silent = self._in_pass - seen - self._never if self._transfers else set()
-        self._in_pass |= seen
-        if silent:
+        """Waits for all layers. Returns `False` if one may have run before its pages arrived."""
+        called, self._called = self._called or set(), None
+        skipped = self._call_in_pass - called - self._untrusted if self._transfers else set()
+        self._call_in_pass |= called
+        if skipped:
             logger.error(
-                "%d layers did not wait for their KV, and are now loaded first", len(silent)
+                "%d layers did not wait for their KV, and are now loaded first", len(skipped)
             )
-            self._never |= silent
+            self._untrusted |= skipped
         for transfer in self._transfers:
-            _until_stalled(transfer, len(self._numbers) - 1)
+            _wait_or_cancel_if_stalled(transfer, len(self._numbers) - 1)
             transfer.results()
         self._transfers = []
-        return not silent
+        return not skipped
 
     def _wait(self, layer: int) -> None:
-        if layer >= self._loaded:
+        if layer >= self._loaded_layers:
             for transfer in self._transfers:
-                _until_stalled(transfer, layer)
-            self._loaded = layer + 1
+                _wait_or_cancel_if_stalled(transfer, layer)
+            self._loaded_layers = layer + 1
 
 
-def _until_stalled(transfer: Transfer, layer: int) -> None:
+def _wait_or_cancel_if_stalled(transfer: Transfer, layer: int) -> None:
     while True:
         moved = transfer.moved_bytes()
         try:

@@ -17,12 +17,12 @@ def shard_keys(shard: int, keys: list[bytes]) -> list[bytes]:
 
 @dataclass(frozen=True)
 class Rank:
-    """A worker's place in the store. Ranks with the same KV have the same shard."""
+    """A worker's store and shard. Ranks that hold the same KV have the same shard."""
 
     shard: int
     store_id: str
     store_address: str
-    # By the number of each cache group that it has layers of.
+    # The bytes of its shard of a block, for each cache group in which it has layers.
     block_bytes: dict[int, int]
 
 
@@ -32,7 +32,7 @@ class Blocks:
 
     group: int
     keys: list[bytes] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)
+    block_ids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -50,22 +50,22 @@ class Save:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
-    """For one step."""
+class Plan(KVConnectorMetadata):  # type: ignore[misc]
+    """The scheduler's instructions to every worker for one step."""
 
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
-    # Saves whose blocks the next step may overwrite.
+    # The numbers of the saves to cancel, because the next step may overwrite their blocks.
     cancelled: list[int] = field(default_factory=list)
 
 
 @dataclass
 class LoadResult:
     request_id: str
-    passed: bool
+    succeeded: bool
     moved_bytes: int
     seconds: float
-    # The part of the time that no earlier result has counted.
+    # The part of `seconds` that overlaps no earlier load, from which the drives' rate is taken.
     busy_seconds: float
 
 

@@ -34,7 +34,7 @@ _BUCKET_SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 @dataclass
 class Stats(KVConnectorStats):  # type: ignore[misc]
-    """`data` has, for each store, each counter's increase, gauge's value and histogram's samples."""
+    """By store, `data` has each counter's increase, gauge's value and histogram's samples."""
 
     def reset(self) -> None:
         self.data: dict[str, dict[str, Any]] = {}
@@ -44,9 +44,9 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
 
     def aggregate(self, other: Self) -> Self:
         for store, values in other.data.items():
-            ours = self.data[store] = dict(self.data.get(store, {}))
+            sums = self.data[store] = dict(self.data.get(store, {}))
             for name, value in values.items():
-                ours[name] = value if name in _GAUGES or name not in ours else ours[name] + value
+                sums[name] = value if name in _GAUGES or name not in sums else sums[name] + value
         return self
 
     def reduce(self) -> dict[str, int]:
@@ -71,11 +71,11 @@ class Recorder:
     def observe(self, name: str, seconds: float) -> None:
         self._values.setdefault(name, []).append(seconds)
 
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return bool(self._values)
 
     def note_store(self, statistics: Counter[str]) -> bool:
-        """Takes the store's own figures, and says whether it has dropped any values since the last."""
+        """Records the store's statistics, and returns whether it has dropped any more values."""
         before, self._statistics = self._statistics or statistics, statistics
         self._values.update({name: statistics[name] for name in _GAUGES})
         for name in ("evictions", "damaged"):

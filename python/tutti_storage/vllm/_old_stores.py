@@ -1,4 +1,4 @@
-"""The stores `NAME-dpN` of TuttiTier. Their keys omit the weights, so nothing may load from them."""
+"""Finds and removes TuttiTier's stores, `NAME-dpN`, which are unsafe: their keys omit weights."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ _GIB = 1 << 30
 
 
 def find(runtime: Runtime, name: str) -> dict[str, int]:
-    """The bytes of each, by the start of its URIs."""
+    """The size in bytes of each old store, by the prefix of its URIs."""
     found: dict[str, int] = {}
     for backend in runtime._backends():
         start = f"{backend['scheme']}://{name}-dp"
@@ -37,7 +37,7 @@ def report(runtime: Runtime, settings: Settings) -> None:
 
 
 def remove(runtime: Runtime, store: str) -> None:
-    """Fails if a server has it open."""
+    """Removes an old store's files. Fails if a server has the store open."""
     scheme, name = store.split("://")
     with contextlib.suppress(NotFoundError):
         Store(runtime, name=name, scheme=scheme, read_only=True).close()

@@ -1,7 +1,7 @@
 """Saves, from the step that computes their blocks until every rank has reported.
 
-A save holds its blocks, so that no other request overwrites them while they are copied. It is sent
-only once its step has ended, and so once every rank's loads in that step have passed.
+A save holds a reference to its blocks, so that no other request overwrites them during the copy.
+It is sent only after its step has ended, so that KV computed from a failed load is never saved.
 """
 
 import itertools
@@ -10,15 +10,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._events import Announcement, Events
-from ._messages import Blocks, Orders, Save, SaveResult
+from ._events import BlockEvent, EventQueue
+from ._messages import Blocks, Plan, Save, SaveResult
 from ._metrics import Recorder
 
-# When the engine runs short of blocks, a save may hold some that are otherwise free for this long.
+# When the engine runs short of blocks, a save that holds otherwise free ones gets this long.
 _GRACE_SECONDS = 0.25
-# A drive that takes longer than this over a save would keep the engine from ever being idle.
+# Any save is cancelled after this long, or a hung drive would keep the engine from being idle.
 _DEADLINE_SECONDS = 30.0
-# After a save that stored nothing in its time, new ones are dropped for this long.
+# After a cancelled save that stored nothing, new saves are dropped for this long.
 _PAUSE_SECONDS = 1.0
 _FREE_SHARE_MIN = 0.02
 
@@ -27,7 +27,7 @@ _FREE_SHARE_MIN = 0.02
 class _Job:
     save: Save
     held: list[Any] = field(default_factory=list)
-    announcements: list[Announcement] = field(default_factory=list)
+    stored_events: list[BlockEvent] = field(default_factory=list)
     sent_at: float = 0.0
     results: list[SaveResult] = field(default_factory=list)
 
@@ -35,16 +35,16 @@ class _Job:
         return any(block.ref_cnt == 1 for block in self.held)
 
 
-class Saves:
-    def __init__(self, pool: Any, ranks: int, events: Events, recorder: Recorder) -> None:
+class SaveQueue:
+    def __init__(self, pool: Any, ranks: int, events: EventQueue, recorder: Recorder) -> None:
         self._pool, self._ranks, self._events, self._recorder = pool, ranks, events, recorder
         self._numbers = itertools.count()
-        # A job goes through these four in turn.
+        # A job goes through these four stages in order. `_computing` has a list for each step.
         self._planned: dict[tuple[str, int], _Job] = {}
         self._computing: deque[list[_Job]] = deque()
         self._ready: list[_Job] = []
         self._sent: dict[int, _Job] = {}
-        self._keys: set[bytes] = set()
+        self._queued_keys: set[bytes] = set()
         self._is_short = False
         self._paused_until = 0.0
 
@@ -52,52 +52,50 @@ class Saves:
         return bool(self._planned or self._ready or self._sent or any(self._computing))
 
     def add(
-        self, namespace: str, group: int, key: bytes, block: Any, announcement: Announcement | None
+        self, namespace: str, group: int, key: bytes, block: Any, stored_event: BlockEvent | None
     ) -> None:
-        """For a block that will be complete when the step that is being planned ends."""
-        if key in self._keys:
+        """Queues a block that will be complete at the end of the step now being planned."""
+        if key in self._queued_keys:
             return
         if self._paused_until and time.monotonic() < self._paused_until:
             return self._recorder.count("dropped_saves", 1)
         if (job := self._planned.get((namespace, group))) is None:
             job = _Job(Save(next(self._numbers), namespace, Blocks(group)))
             self._planned[namespace, group] = job
-        self._keys.add(key)
+        self._queued_keys.add(key)
         self._pool.touch([block])
         job.held.append(block)
         job.save.blocks.keys.append(key)
-        job.save.blocks.numbers.append(block.block_id)
-        if announcement:
-            job.announcements.append(announcement)
+        job.save.blocks.block_ids.append(block.block_id)
+        if stored_event:
+            job.stored_events.append(stored_event)
 
     def note_shortage(self) -> bool:
-        """An allocation has failed. Says whether blocks will come free as saves end."""
+        """Notes that an allocation failed. Returns whether blocks will come free as saves end."""
         self._is_short = True
         return any(job.holds_free_blocks() for job in [*self._unsent(), *self._sent.values()])
 
-    def plan_step(self, orders: Orders) -> None:
+    def plan_step(self, plan: Plan) -> None:
         self._computing.append(list(self._planned.values()))
         self._planned = {}
-        now, is_short = (
-            time.monotonic(),
-            self._is_short or self._pool.get_usage() > 1 - _FREE_SHARE_MIN,
-        )
+        now = time.monotonic()
+        is_short = self._is_short or self._pool.get_usage() > 1 - _FREE_SHARE_MIN
         self._is_short = False
         for number, job in self._sent.items():
             age = now - job.sent_at
-            is_in_the_way = is_short and age > _GRACE_SECONDS and job.holds_free_blocks()
-            if job.held and (is_in_the_way or age > _DEADLINE_SECONDS):
-                # This step's blocks are allocated already, and the workers see the cancel before
-                # the next step writes anything.
-                orders.cancelled.append(number)
+            blocks_allocation = is_short and age > _GRACE_SECONDS and job.holds_free_blocks()
+            if job.held and (blocks_allocation or age > _DEADLINE_SECONDS):
+                # Releasing now is safe: this step's blocks are allocated already, and the workers
+                # see the cancel before the next step writes anything.
+                plan.cancelled.append(number)
                 self._release(job)
-        orders.saves = self._send(self._ready)
+        plan.saves = self._send(self._ready)
         self._ready = []
 
     def end_step(self) -> None:
         self._ready += self._computing.popleft()
 
-    def take_result(self, result: SaveResult) -> None:
+    def apply_result(self, result: SaveResult) -> None:
         job = self._sent[result.number]
         job.results.append(result)
         if len(job.results) < self._ranks:
@@ -110,8 +108,8 @@ class Saves:
         self._recorder.count("saved_bytes", sum(one.moved_bytes for one in job.results))
         self._recorder.count("dropped_saves", len(dropped))
         self._recorder.observe("save_seconds", max(one.seconds for one in job.results))
-        stored = [one for index, one in enumerate(job.announcements) if index not in dropped]
-        self._events.announce(job.save.namespace, stored)
+        stored = [one for index, one in enumerate(job.stored_events) if index not in dropped]
+        self._events.publish(job.save.namespace, stored)
 
     def drop_unsent(self) -> None:
         for job in self._unsent():
@@ -122,7 +120,7 @@ class Saves:
             jobs.clear()
 
     def send_early(self) -> list[Save]:
-        """Takes the saves whose steps have all ended, for a caller that cannot wait for the next."""
+        """Returns the saves whose steps have ended, for a caller that cannot wait for a step."""
         jobs, self._ready = self._ready, []
         if not self._computing:
             jobs += self._planned.values()
@@ -130,7 +128,7 @@ class Saves:
         return self._send(jobs)
 
     def release_all(self) -> None:
-        """Once the workers have ended every save. Some of their reports may still be on the way."""
+        """Call it after the workers have ended every save, even if some have not reported."""
         self.drop_unsent()
         for job in self._sent.values():
             self._release(job)
@@ -146,7 +144,7 @@ class Saves:
 
     def _release(self, job: _Job) -> None:
         if job.held:
-            self._keys.difference_update(job.save.blocks.keys)
-            # The GPU's cache evicts a prefix from its end.
+            self._queued_keys.difference_update(job.save.blocks.keys)
+            # Free the last block first, so that the GPU's cache evicts a prefix from its end.
             self._pool.free_blocks(reversed(job.held))
             job.held = []

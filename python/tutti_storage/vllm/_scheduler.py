@@ -1,4 +1,7 @@
-"""The scheduler's side: it finds each request's hit, and decides what every step loads and saves."""
+"""The scheduler's side: it finds each request's hit, and decides what every step loads and saves.
+
+A request goes through `match_prefix`, `plan_load`, `plan_step` at each of its steps, and `finish`.
+"""
 
 import time
 from collections import deque
@@ -8,32 +11,32 @@ from typing import TYPE_CHECKING, Any
 
 from .._native import Pin
 from . import _fingerprint
-from ._costs import Costs
-from ._events import Announcement, Events
-from ._groups import Group
+from ._costs import CostModel
+from ._events import BlockEvent, EventQueue
+from ._groups import CacheGroup
 from ._identity import Origin
-from ._index import Index
-from ._messages import Blocks, Load, LoadResult, Orders, Results
+from ._index import StoreIndex
+from ._messages import Blocks, Load, LoadResult, Plan, Results
 from ._metrics import Recorder, Stats
-from ._prefix import Prefix, Unsaved
-from ._saves import Saves
+from ._prefix import Prefix, UnsavedBlock
+from ._saves import SaveQueue
 from ._settings import Settings
-from ._support import ASYNC_INSTEAD, refuse
+from ._support import ASYNC_INSTEAD, unsupported
 
 if TYPE_CHECKING:
-    from ._engine import Engine
+    from ._engine import EngineHooks
 
-# A request that waits for blocks is asked about at every step, and this long a lookup serves again.
+# vLLM asks about a waiting request at every step, so its lookup is reused for this long.
 _LOOKUP_SECONDS = 0.1
 _STATISTICS_SECONDS = 1.0
 
 
 @dataclass
-class _Loading:
+class _ActiveLoad:
     load: Load
     tokens: int
     size: int
-    announcements: list[Announcement]
+    stored_events: list[BlockEvent]
     results: list[LoadResult] = field(default_factory=list)
 
 
@@ -42,7 +45,7 @@ class _Step:
     planned_at: float
     tokens: int
     work: float
-    # Of its layer-wise loads.
+    # These keep the blocks of its layer-wise loads from being evicted.
     pins: list[Pin]
 
 
@@ -52,106 +55,104 @@ class Scheduler:
         settings: Settings,
         config: Any,
         manager: Any,
-        engine: "Engine",
+        engine: "EngineHooks",
         call_workers: Callable[..., list[Any]],
     ) -> None:
         self._settings, self._manager, self._engine = settings, manager, engine
         self._identity, self._call_workers = engine.identity, call_workers
-        self._changes = self._identity.changes
+        self._generation = self._identity.generation
         described = call_workers("describe")
         ranks = [rank for rank, _ in described]
-        self._layout = _fingerprint.digest([settings.namespace, [its for _, its in described]])[:32]
-        self._ranks, self._index = len(ranks), Index(ranks)
+        layouts = [layout for _, layout in described]
+        self._layout = _fingerprint.digest([settings.namespace, layouts])[:32]
+        self._rank_count, self._index = len(ranks), StoreIndex(ranks)
         if settings.is_layerwise and not self._index.has_every_rank:
-            raise refuse(
-                "layer-wise loads on several nodes, whose hits it cannot pin", ASYNC_INSTEAD
-            )
+            what = "layer-wise loads on several nodes, whose hits it cannot pin"
+            raise unsupported(what, ASYNC_INSTEAD)
         self._groups = [
-            Group(number, its, sum(rank.block_bytes.get(number, 0) for rank in ranks))
-            for number, its in enumerate(manager.coordinator.single_type_managers)
+            CacheGroup(number, group, sum(rank.block_bytes.get(number, 0) for rank in ranks))
+            for number, group in enumerate(manager.coordinator.single_type_managers)
         ]
         overlapped = settings.is_layerwise * config.scheduler_config.max_num_batched_tokens
-        self._costs = Costs(config.model_config.get_hidden_size(), overlapped)
+        self._costs = CostModel(config.model_config.get_hidden_size(), overlapped)
         self._recorder = Recorder(settings.label)
-        self.events = Events(manager, self._index)
-        self.saves = Saves(manager.block_pool, self._ranks, self.events, self._recorder)
-        self._requests: dict[str, Prefix] = {}
-        # Requests that get no second load, which could fail for ever.
+        self.events = EventQueue(manager, self._index)
+        self.saves = SaveQueue(manager.block_pool, self._rank_count, self.events, self._recorder)
+        self._prefixes: dict[str, Prefix] = {}
+        # Requests whose load failed. They get no second load, which could fail for ever.
         self._failed: set[str] = set()
-        self._offered: set[str] = set()
-        self._orders, self._pins = Orders(), list[Pin]()
-        self._loading: dict[str, _Loading] = {}
+        # Requests that `match_prefix` has answered in this step, and that have no blocks yet.
+        self._matched: set[str] = set()
+        self._plan, self._pins = Plan(), list[Pin]()
+        self._loading: dict[str, _ActiveLoad] = {}
         self._steps: deque[_Step] = deque()
         self._step_ended_at = self._statistics_at = 0.0
         self._has_old_statistics = False
         self._read_statistics()
 
-    def offer(self, request: Any, have_tokens: int) -> int | None:
-        """How many more tokens to load. `None` has vLLM ask again at the next step."""
-        changes = self._identity.changes
+    def match_prefix(self, request: Any, gpu_tokens: int) -> int | None:
+        """How many tokens to load beyond the GPU's hit. `None` has vLLM ask again next step."""
+        generation = self._identity.generation
         origin = self._engine.admit(request)
-        if have_tokens and changes != self._identity.changes:
-            # The GPU's hit was found before its blocks were known to be stale.
+        if gpu_tokens and generation != self._identity.generation:
+            # `admit` found a changed adapter, so the GPU's hit may be stale. Have vLLM look again.
             return None
         if request.mm_features and self._engine.has_stale_encoder_outputs():
             return None
-        self._offered.add(request.request_id)
+        self._matched.add(request.request_id)
         if origin is None:
-            self._requests.pop(request.request_id, None)
+            self._prefixes.pop(request.request_id, None)
             return 0
-        state = self._look_up(request, origin)
-        state.have_tokens = state.hit_tokens = state.offered_tokens = have_tokens
+        prefix = self._look_up(request, origin)
+        prefix.gpu_tokens = prefix.hit_tokens = prefix.load_tokens = gpu_tokens
         if (
             not self._settings.loads
             or request.skip_reading_external_kv
             or request.request_id in self._failed
         ):
             return 0
-        lengths = state.hit_lengths()
+        lengths = prefix.hit_lengths()
         if not lengths:
             return 0
-        if self._is_being_loaded(state):
-            self._offered.discard(request.request_id)
+        if self._is_being_loaded(prefix):
+            self._matched.discard(request.request_id)
             return None
-        state.hit_tokens = lengths[0]
-        state.offered_tokens = self._costs.choose(
+        prefix.hit_tokens = lengths[0]
+        prefix.load_tokens = self._costs.choose(
             lengths,
-            range(have_tokens, request.num_tokens),
-            lambda tokens: self._size(have_tokens, tokens),
+            range(gpu_tokens, request.num_tokens),
+            lambda tokens: self._load_bytes(gpu_tokens, tokens),
             others=self._engine.count_requests() - 1,
             queued_bytes=sum(loading.size for loading in self._loading.values()),
         )
-        return state.offered_tokens - have_tokens
+        return prefix.load_tokens - gpu_tokens
 
-    def start(self, request: Any, tables: Any, tokens: int) -> None:
-        """The request has its blocks. It comes here again when an asynchronous load has ended."""
-        if request.request_id not in self._offered:
+    def plan_load(self, request: Any, tables: Any, tokens: int) -> None:
+        """Called once a request has blocks. The second call, after an async load, does nothing."""
+        if request.request_id not in self._matched:
             return
-        self._offered.remove(request.request_id)
-        if (state := self._requests.get(request.request_id)) is None:
+        self._matched.remove(request.request_id)
+        if (prefix := self._prefixes.get(request.request_id)) is None:
             return
-        self._recorder.count("skipped_tokens", state.hit_tokens - state.offered_tokens)
-        pins, state.pins = state.pins, []
+        self._recorder.count("skipped_tokens", prefix.hit_tokens - prefix.load_tokens)
+        pins, prefix.pins = prefix.pins, []
         if not tokens:
             return
         self._pins += pins
-        state.is_loaded_here = True
-        end, wanted, announcements = state.have_tokens + tokens, [], list[Announcement]()
-        for group, keys, table in zip(self._groups, state.keys, tables, strict=True):
-            blocks = [at for at in group.needed(state.have_tokens, end) if not table[at].is_null]
-            wanted.append(
-                Blocks(
-                    group.number, [keys[at] for at in blocks], [table[at].block_id for at in blocks]
-                )
-            )
+        prefix.has_started_load = True
+        end, wanted, stored_events = prefix.gpu_tokens + tokens, [], list[BlockEvent]()
+        for group, keys, table in zip(self._groups, prefix.keys, tables, strict=True):
+            blocks = [at for at in group.needed(prefix.gpu_tokens, end) if not table[at].is_null]
+            block_ids = [table[at].block_id for at in blocks]
+            wanted.append(Blocks(group.number, [keys[at] for at in blocks], block_ids))
             prepared = (self.events.prepare(request, group, at, keys[at]) for at in blocks)
-            announcements += filter(None, prepared if self.events.are_on else ())
-        load = Load(request.request_id, state.namespace, wanted)
-        self._orders.loads.append(load)
-        size = self._size(state.have_tokens, end)
-        self._loading[request.request_id] = _Loading(load, tokens, size, announcements)
+            stored_events += filter(None, prepared if self.events.is_enabled else ())
+        load = Load(request.request_id, prefix.namespace, wanted)
+        self._plan.loads.append(load)
+        size = self._load_bytes(prefix.gpu_tokens, end)
+        self._loading[request.request_id] = _ActiveLoad(load, tokens, size, stored_events)
 
-    def plan_step(self, step: Any) -> Orders:
+    def plan_step(self, step: Any) -> Plan:
         running = [self._engine.request(request_id) for request_id in step.num_scheduled_tokens]
         self._identity.check_adapters(running)
         self._drop_stale_saves()
@@ -159,25 +160,23 @@ class Scheduler:
         for request, tokens in zip(running, step.num_scheduled_tokens.values(), strict=True):
             end = request.num_computed_tokens + tokens
             work += self._costs.work(end - tokens, end) if tokens > 1 else 1
-            if state := self._requests.get(request.request_id):
-                state.has_run = True
-                self._save(state, state.unsaved_blocks(end))
+            if prefix := self._prefixes.get(request.request_id):
+                prefix.has_run = True
+                self._save(prefix, prefix.unsaved_blocks(end))
         for request_id, states in step.kv_connector_block_state.boundary_state_offloads.items():
-            if state := self._requests.get(request_id):
-                self._save(state, state.mamba_states(states))
-        if self._offered:
-            # These were asked about, and then got no blocks.
+            if prefix := self._prefixes.get(request_id):
+                self._save(prefix, prefix.mamba_states(states))
+        if self._matched:
+            # vLLM matched these requests and then could not allocate blocks for them.
             self.saves.note_shortage()
-            for request_id in self._offered & self._requests.keys():
-                self._requests[request_id].pins = []
-            self._offered.clear()
-        orders, self._orders = self._orders, Orders()
-        self.saves.plan_step(orders)
-        self._steps.append(
-            _Step(time.monotonic(), step.total_num_scheduled_tokens, work, self._pins)
-        )
-        self._pins = []
-        return orders
+            for request_id in self._matched & self._prefixes.keys():
+                self._prefixes[request_id].pins = []
+            self._matched.clear()
+        plan, self._plan = self._plan, Plan()
+        self.saves.plan_step(plan)
+        pins, self._pins = self._pins, []
+        self._steps.append(_Step(time.monotonic(), step.total_num_scheduled_tokens, work, pins))
+        return plan
 
     def end_step(self) -> None:
         step, now = self._steps.popleft(), time.monotonic()
@@ -187,43 +186,44 @@ class Scheduler:
             self._costs.note_step(step.tokens, step.work, seconds)
         self._step_ended_at = now
 
-    def take_results(self, results: Results) -> None:
+    def apply_results(self, results: Results) -> None:
         for save in results.saves:
-            self.saves.take_result(save)
+            self.saves.apply_result(save)
         for load in results.loads:
             loading = self._loading[load.request_id]
             loading.results.append(load)
-            if len(loading.results) == self._ranks:
+            if len(loading.results) == self._rank_count:
                 self._end_load(self._loading.pop(load.request_id))
 
     def finish(self, request: Any) -> None:
-        if (state := self._requests.pop(request.request_id, None)) and state.has_run:
+        if (prefix := self._prefixes.pop(request.request_id, None)) and prefix.has_run:
             computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
-            self._save(state, state.unsaved_blocks(computed_tokens))
+            self._save(prefix, prefix.unsaved_blocks(computed_tokens))
         self._failed.discard(request.request_id)
 
     def has_work(self) -> bool:
         return self.saves.has_work() or self.events.has_work()
 
     def end_saves(self, finish: bool) -> None:
-        """Gives back every block that a save holds."""
+        """Releases every block that a save holds. With `finish`, saves first get time to end."""
         self._drop_stale_saves()
         if self.saves.has_work():
             more = self.saves.send_early() if finish else []
             for results in self._call_workers("drain", finish, more):
-                self.take_results(results)
+                self.apply_results(results)
             self.saves.release_all()
 
     def abandon_loads(self) -> list[Any]:
-        """Gives the requests that have been loaded and have not run. Nothing touches their blocks."""
+        """Cancels all loads, and returns the requests that have started one and not yet run."""
         if self._loading:
             self._call_workers("abandon_loads")
-        return [s.request for s in self._requests.values() if s.is_loaded_here and not s.has_run]
+        return [s.request for s in self._prefixes.values() if s.has_started_load and not s.has_run]
 
-    def drop_bad_step(self) -> None:
-        """After a step that ran on a failed load, of any connector.
+    def discard_step_kv(self) -> None:
+        """Drops the KV of a step that ran on a failed load, whichever connector made the load.
 
-        vLLM drops the blocks of the requests that it fails, but not of one that was aborted meanwhile.
+        vLLM drops the blocks of the requests that it fails, but not of one that was aborted
+        meanwhile.
         """
         self.saves.drop_unsent()
         self._identity.empty_gpu_cache()
@@ -234,13 +234,13 @@ class Scheduler:
         self.end_saves(finish=False)
         self.events.retract_all()
         self._statistics_at = 0.0
-        for state in self._requests.values():
-            state.looked_up_at = 0.0
+        for prefix in self._prefixes.values():
+            prefix.looked_up_at = 0.0
         return all(self._call_workers("clear", self._namespace(self._identity.model)))
 
     def take_stats(self) -> Stats | None:
-        """The step waits for the store's figures, so a busy engine seldom asks for them."""
-        self._has_old_statistics |= self._recorder.has_news()
+        """Reading the store's statistics blocks the step, so a busy engine seldom does it."""
+        self._has_old_statistics |= self._recorder.has_updates()
         is_last_step = self._has_old_statistics and not self._engine.count_requests()
         if is_last_step or time.monotonic() - self._statistics_at > _STATISTICS_SECONDS:
             self._read_statistics()
@@ -255,58 +255,58 @@ class Scheduler:
         return f"vllm/{model}/{self._layout}"
 
     def _look_up(self, request: Any, origin: Origin) -> Prefix:
-        state = self._requests.get(request.request_id)
-        if state and state.origin == origin and self._is_current(state):
-            return state
+        prefix = self._prefixes.get(request.request_id)
+        if prefix and prefix.origin == origin and self._can_reuse_lookup(prefix):
+            return prefix
         namespace = self._namespace(origin.model)
-        state = Prefix(request, origin, namespace, self._groups, self._manager)
-        # After a failure some rank lacks a block, perhaps one that the index does not cover.
+        prefix = Prefix(request, origin, namespace, self._groups, self._manager)
+        # After a failed load, save every block again: a rank on another node may lack one.
         if request.request_id not in self._failed:
-            state.look_up(self._index, pin=self._settings.is_layerwise)
-        self._requests[request.request_id] = state
-        return state
+            prefix.look_up(self._index, pin=self._settings.is_layerwise)
+        self._prefixes[request.request_id] = prefix
+        return prefix
 
-    def _is_current(self, state: Prefix) -> bool:
-        """Whether its lookup serves again. One that has run has more blocks, and pins are not kept."""
-        has_moved_on = state.has_run or state.is_loaded_here or self._settings.is_layerwise
-        return not has_moved_on and time.monotonic() - state.looked_up_at < _LOOKUP_SECONDS
+    def _can_reuse_lookup(self, prefix: Prefix) -> bool:
+        """Not once the request has run and has more blocks, nor if its load needs new pins."""
+        is_outdated = prefix.has_run or prefix.has_started_load or self._settings.is_layerwise
+        return not is_outdated and time.monotonic() - prefix.looked_up_at < _LOOKUP_SECONDS
 
-    def _size(self, have_tokens: int, tokens: int) -> int:
+    def _load_bytes(self, gpu_tokens: int, tokens: int) -> int:
         return sum(
-            len(group.needed(have_tokens, tokens)) * group.block_bytes for group in self._groups
+            len(group.needed(gpu_tokens, tokens)) * group.block_bytes for group in self._groups
         )
 
-    def _is_being_loaded(self, state: Prefix) -> bool:
+    def _is_being_loaded(self, prefix: Prefix) -> bool:
         """Whether another request is loading its next block, which it can then share on the GPU."""
         group = self._groups[0]
-        key = state.keys[0][state.have_tokens // group.block_tokens]
+        key = prefix.keys[0][prefix.gpu_tokens // group.block_tokens]
         firsts = (loading.load.blocks[0].keys[:1] for loading in self._loading.values())
         return bool(self._manager.enable_caching) and [key] in firsts
 
-    def _end_load(self, loading: _Loading) -> None:
+    def _end_load(self, loading: _ActiveLoad) -> None:
         request_id, results = loading.load.request_id, loading.results
         moved_bytes = sum(one.moved_bytes for one in results)
         self._costs.note_load(moved_bytes, max(one.busy_seconds for one in results))
         self._recorder.count("loaded_bytes", moved_bytes)
         self._recorder.observe("load_seconds", max(one.seconds for one in results))
-        if all(one.passed for one in results):
+        if all(one.succeeded for one in results):
             self._recorder.count("hit_tokens", loading.tokens)
-            return self.events.announce(loading.load.namespace, loading.announcements)
+            return self.events.publish(loading.load.namespace, loading.stored_events)
         self._recorder.count("failed_loads", 1)
-        if state := self._requests.get(request_id):
+        if prefix := self._prefixes.get(request_id):
             self._failed.add(request_id)
-            state.forget_hits()
+            prefix.forget_hits()
         if self._settings.is_layerwise:
-            self.drop_bad_step()
+            self.discard_step_kv()
 
     def _drop_stale_saves(self) -> None:
-        if self._changes != self._identity.changes:
-            self._changes = self._identity.changes
+        if self._generation != self._identity.generation:
+            self._generation = self._identity.generation
             self.saves.drop_unsent()
             self.events.retract_all()
 
-    def _save(self, state: Prefix, blocks: Iterable[Unsaved]) -> None:
-        if self._settings.saves and not self._identity.is_mixed(state.request):
+    def _save(self, prefix: Prefix, blocks: Iterable[UnsavedBlock]) -> None:
+        if self._settings.saves and not self._identity.is_mixed(prefix.request):
             for group, at, key, block in blocks:
-                announcement = self.events.prepare(state.request, group, at, key)
-                self.saves.add(state.namespace, group.number, key, block, announcement)
+                stored_event = self.events.prepare(prefix.request, group, at, key)
+                self.saves.add(prefix.namespace, group.number, key, block, stored_event)

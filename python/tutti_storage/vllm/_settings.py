@@ -1,4 +1,4 @@
-"""What the user writes in `kv_connector_extra_config`."""
+"""Parses and checks `kv_connector_extra_config`."""
 
 import difflib
 import glob
@@ -10,15 +10,15 @@ from .._errors import InvalidArgumentError
 from .._native import parse_location, parse_size
 
 _EXAMPLE = '{"path": "/mnt/nvme0/kv", "capacity": "500GiB"}'
-_TEXTS = {"namespace": "", "name": "vllm", "scheme": ""}
+_TEXT_DEFAULTS = {"namespace": "", "name": "vllm", "scheme": ""}
 _CHOICES = {"load": ["async", "layerwise"], "access_mode": ["readwrite", "read", "write"]}
-_KEYS = ["path", "capacity", "read_only", *_TEXTS, *_CHOICES]
+_KEYS = ["path", "capacity", "read_only", *_TEXT_DEFAULTS, *_CHOICES]
 
 
 @dataclass(frozen=True)
 class Settings:
     paths: list[str]
-    # `None` is the capacity that the store has.
+    # `None` keeps the capacity of the existing store.
     capacity_bytes: int | None
     namespace: str
     name: str
@@ -50,7 +50,7 @@ def read(transfer_config: Any) -> Settings:
     paths = given["path"] if isinstance(given["path"], list | tuple) else [given["path"]]
     if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
         raise _invalid("path", "is not a directory, a list of them or a YAML file; write one")
-    texts = {key: given.get(key, default) for key, default in _TEXTS.items()}
+    texts = {key: given.get(key, default) for key, default in _TEXT_DEFAULTS.items()}
     for key, text in texts.items():
         if not isinstance(text, str):
             raise _invalid(key, f"is {text!r}; write text, in quotes")
@@ -61,8 +61,8 @@ def read(transfer_config: Any) -> Settings:
     loads = access != "write" and role != "kv_producer"
     saves = not is_read_only and role != "kv_consumer"
     if not (loads or saves):
-        fault = f"is {access!r}, `read_only` is {read_only} and `kv_role` is {role!r}"
-        raise _invalid("access_mode", f"{fault}, so it would neither load nor save; use kv_both")
+        problem = f"is {access!r}, `read_only` is {read_only} and `kv_role` is {role!r}"
+        raise _invalid("access_mode", f"{problem}, so it would neither load nor save; use kv_both")
     paths = parse_location("TuttiConnector's `path`", paths)
     if (capacity := given.get("capacity")) is not None:
         capacity = parse_size("TuttiConnector's `capacity`", capacity)
@@ -82,7 +82,7 @@ def read(transfer_config: Any) -> Settings:
 
 
 def _may_have_a_store(path: str) -> bool:
-    """A quick look, which spares most mistakes the wait for the model. The workers make sure."""
+    """A quick check, to report most mistakes before the model loads. The workers check fully."""
     return os.path.isfile(path) or bool(glob.glob("*", root_dir=path))
 
 
@@ -94,5 +94,5 @@ def choice(given: dict[str, Any], key: str) -> str:
     return chosen
 
 
-def _invalid(key: str, fault: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"TuttiConnector's `{key}` {fault}")
+def _invalid(key: str, problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"TuttiConnector's `{key}` {problem}")

@@ -1,4 +1,4 @@
-"""What the connector cannot serve correctly, and so refuses at the start."""
+"""Refuses, at the start, the models and settings that the connector cannot serve correctly."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,11 +18,11 @@ from .._errors import UnsupportedError
 from ._settings import Settings
 
 _MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
-_WITHOUT = "run this model without the connector"
+_NO_CONNECTOR = "run this model without the connector"
 ASYNC_INSTEAD = 'leave out "load": "layerwise"'
 
 
-def refuse(what: str, remedy: str) -> UnsupportedError:
+def unsupported(what: str, remedy: str) -> UnsupportedError:
     return UnsupportedError(f"TuttiConnector does not support {what}; {remedy}")
 
 
@@ -32,23 +32,23 @@ def is_full_attention(cache_config: Any) -> bool:
 
 
 def check(config: Any, cache_config: Any, settings: Settings) -> None:
-    if _vllm_plugin.fault:
-        raise UnsupportedError(f"TuttiConnector cannot start: {_vllm_plugin.fault}")
-    for what, remedy in _faults(config, cache_config, settings):
-        raise refuse(what, remedy)
+    if _vllm_plugin.refusal:
+        raise UnsupportedError(f"TuttiConnector cannot start: {_vllm_plugin.refusal}")
+    for what, remedy in _problems(config, cache_config, settings):
+        raise unsupported(what, remedy)
 
 
-def _faults(config: Any, cache_config: Any, settings: Settings) -> Iterator[tuple[str, str]]:
+def _problems(config: Any, cache_config: Any, settings: Settings) -> Iterator[tuple[str, str]]:
     parallel = config.parallel_config
     if config.model_config.is_diffusion:
-        yield "diffusion models, which rewrite their KV", _WITHOUT
+        yield "diffusion models, which rewrite their KV", _NO_CONNECTOR
     if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
-        yield "pooling that needs every token of the prompt computed", _WITHOUT
+        yield "pooling that needs every token of the prompt computed", _NO_CONNECTOR
     layers = config.compilation_config.static_forward_context.values()
     if any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers):
-        yield "prefix language models, whose KV depends on later tokens", _WITHOUT
+        yield "prefix language models, whose KV depends on later tokens", _NO_CONNECTOR
     if not cache_config.kv_cache_groups:
-        yield "models with no KV cache", _WITHOUT
+        yield "models with no KV cache", _NO_CONNECTOR
     if parallel.enable_elastic_ep:
         yield "elastic expert parallelism", "leave out --enable-elastic-ep"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
@@ -58,7 +58,7 @@ def _faults(config: Any, cache_config: Any, settings: Settings) -> Iterator[tupl
             yield "Mamba layers without prefix caching", "add --enable-prefix-caching"
         is_plain = group.prefix_cacheable and group.enable_kv_transfer and not group.host_resident
         if group.manager_cls not in _MANAGERS or not is_plain:
-            yield f"this model's cache of the kind {group.manager_cls.__name__}", _WITHOUT
-    # vLLM ignores or mishandles every other report of a failed synchronous load.
+            yield f"this model's cache of the kind {group.manager_cls.__name__}", _NO_CONNECTOR
+    # vLLM handles a failed synchronous load correctly only with one full-attention group.
     if settings.is_layerwise and not is_full_attention(cache_config):
         yield "layer-wise loads with sliding windows, Mamba or hybrid models", ASYNC_INSTEAD

@@ -1,4 +1,4 @@
-"""A worker's side: it moves its own shard of each block between its KV cache and its node's store."""
+"""A worker's side: it moves its shard of each block between its KV cache and its node's store."""
 
 import contextlib
 import os
@@ -10,23 +10,23 @@ from typing import Any
 from vllm.distributed.parallel_state import get_node_count
 
 from .._errors import DeviceError, Error
-from .._location import existing
+from .._location import existing_paths
 from .._native import PagedCache, Runtime, SharedStore, Transfer
 from . import _fingerprint, _layout, _old_stores
-from ._layerwise import STALL_SECONDS, Layerwise
+from ._layerwise import STALL_SECONDS, LayerwiseLoads
 from ._log import logger
-from ._messages import Blocks, Load, LoadResult, Orders, Rank, Results, Save, SaveResult, shard_keys
+from ._messages import Blocks, Load, LoadResult, Plan, Rank, Results, Save, SaveResult, shard_keys
 from ._settings import Settings
-from ._support import is_full_attention, refuse
+from ._support import is_full_attention, unsupported
 
-# Blocks that stay unreadable this long are given up. So many failed loads are remembered.
+# Blocks that stay unreadable this long are deleted. This many such loads are tracked.
 _OUTAGE_SECONDS_MAX, _UNREADABLE_LOADS_MAX = 60.0, 1024
 # How long a reset or a sleep waits for the saves in flight.
 _DRAIN_SECONDS = 2.0
 
 
 @dataclass
-class _Loading:
+class _ActiveLoad:
     load: Load
     transfers: list[tuple[Blocks, Transfer]]
     started: float
@@ -45,8 +45,8 @@ class Worker:
         rank = parallel.rank % parallel.world_size
         self._shard = rank // cache_config.kv_tp_replicas
         try:
-            paths = existing(settings.location)
-            # A config says itself whether its drives are read-only.
+            paths = existing_paths(settings.location)
+            # A YAML config says for itself whether its drives are read-only.
             is_read_only = settings.is_read_only and os.path.isdir(paths[0])
             self._runtime = Runtime(paths, read_only=is_read_only)
         except Error as error:
@@ -54,22 +54,22 @@ class Worker:
         self._store = self._open(parallel, rank)
         if rank == 0 and parallel.data_parallel_index == 0:
             _old_stores.report(self._runtime, settings)
-        self._reports_blocks = is_full_attention(cache_config)
+        self._can_report_blocks = is_full_attention(cache_config)
         # vLLM frees a block once its step has ended, when a drafter may still be writing to it.
         self._loads_wait_for_stream = config.speculative_config is not None
         self._layers: dict[int, dict[str, Any]] = {}
         self._caches: dict[int, PagedCache] = {}
         self._layout = ""
-        self.layerwise: Layerwise | None = None
-        self._loads: list[_Loading] = []
+        self.layerwise: LayerwiseLoads | None = None
+        self._loads: list[_ActiveLoad] = []
         self._busy_until = 0.0
         self._saves: dict[int, Transfer] = {}
-        self._bad_blocks: set[int] = set()
-        # Since when each load has met I/O errors at every try, by its first key.
+        self._failed_blocks: set[int] = set()
+        # By a load's first key, the time since which every try has met I/O errors.
         self._unreadable_since: dict[bytes, float] = {}
         self._results = Results()
-        self._is_dropping = False
-        # A delete waits for the store's owner, and a step must not.
+        self._is_dropping_saves = False
+        # A delete waits for the process that owns the store, so it must not run in a step.
         self._deletes = ThreadPoolExecutor(1, "tutti-deletes")
 
     def _open(self, parallel: Any, rank: int) -> SharedStore:
@@ -80,7 +80,7 @@ class Worker:
             name, shares = f"{settings.name}-rank{rank}", parallel.world_size
         else:
             what = "data parallelism on a backend that only one process can write"
-            raise refuse(what, "use directories, with no erasure coding or passthrough")
+            raise unsupported(what, "use directories, with no erasure coding or passthrough")
         capacity = settings.capacity_bytes and settings.capacity_bytes // shares
         return SharedStore(
             runtime, capacity, name, settings.scheme, settings.saves, settings.is_read_only
@@ -89,11 +89,11 @@ class Worker:
     def register(self, tensors: dict[str, Any]) -> None:
         self._layers = _layout.pages(self._cache_config, tensors)
         self._layout = _fingerprint.digest(_layout.describe(self._cache_config, tensors))
-        # Groups share the buffers that are made for the first, if those are large enough.
+        # Register the largest pages first, so that other groups share their staging buffers.
         for group in sorted(self._layers, key=lambda group: -max(self._page_bytes(group))):
             self._caches[group] = self._store.register_pages(self._layers[group].values())
         if self._settings.is_layerwise:
-            self.layerwise = Layerwise(list(self._layers[0]))
+            self.layerwise = LayerwiseLoads(list(self._layers[0]))
 
     def _page_bytes(self, group: int) -> list[int]:
         return [pages.shape[1] for pages in self._layers[group].values()]
@@ -106,12 +106,12 @@ class Worker:
     # What the engine core calls between steps.
 
     def describe(self) -> tuple[Rank, str]:
-        """With a digest of how its pages are laid out."""
+        """This worker's rank, and a digest of how its pages are laid out."""
         block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
         return Rank(self._shard, self._store.id, self._store.address, block_bytes), self._layout
 
     def drain(self, finish: bool, more: tuple[Save, ...] = ()) -> Results | None:
-        """Ends every save. If they are to `finish`, they get some time first."""
+        """Starts `more`, then ends every save. With `finish`, they get time before the cancel."""
         for save in more:
             self._start_save(save)
         deadline = time.monotonic() + finish * _DRAIN_SECONDS
@@ -133,51 +133,51 @@ class Worker:
         return True
 
     def abandon_loads(self) -> None:
-        """They end with no failure, as their blocks may be another request's by then."""
+        """Cancels loads without failing their blocks, which may be another request's by then."""
         for loading in self._loads:
             loading.is_abandoned = True
-        self._bad_blocks.clear()
+        self._failed_blocks.clear()
         self.cancel_all()
 
     def cancel_all(self) -> None:
-        """Returns once nothing touches the KV cache."""
-        loads = [transfer for one in self._loads for _, transfer in one.transfers]
-        for transfer in [*loads, *self._saves.values()]:
+        """Cancels every transfer, and returns once nothing touches the KV cache."""
+        for transfer in [*self._load_transfers(), *self._saves.values()]:
             transfer.cancel()
             transfer.results()
 
     # What vLLM calls in a step.
 
-    def start_step(self, orders: Orders) -> None:
-        for number in orders.cancelled:
+    def start_step(self, plan: Plan) -> None:
+        for number in plan.cancelled:
             if transfer := self._saves.get(number):
                 transfer.cancel()
-        for load in orders.loads:
+        for load in plan.loads:
             self._start_load(load)
-        for save in orders.saves:
+        for save in plan.saves:
             self._start_save(save)
         if self.layerwise:
-            self.layerwise.start([transfer for one in self._loads for _, transfer in one.transfers])
+            self.layerwise.start(self._load_transfers())
 
     def end_forward(self) -> None:
         if self.layerwise and not self.layerwise.finish():
-            self._bad_blocks.update(n for one in self._loads for n in one.load.blocks[0].numbers)
+            for loading in self._loads:
+                self._failed_blocks.update(loading.load.blocks[0].block_ids)
 
     def poll(self) -> tuple[set[str], set[str]]:
-        """The requests whose asynchronous loads have ended, and those to be recomputed whole."""
+        """The requests whose async loads have ended, and those of them to be recomputed whole."""
         self._poll_saves()
         finished, failed, now = set(), set(), time.monotonic()
         for loading in list(self._loads):
             if all(transfer.done() for _, transfer in loading.transfers):
                 finished.add(loading.load.request_id)
-                if not self._end_load(loading) and not self._reports_blocks:
+                if not self._end_load(loading) and not self._can_report_blocks:
                     failed.add(loading.load.request_id)
         self._cancel_stalled_loads(now)
         return (set(), set()) if self.layerwise else (finished, failed)
 
-    def take_bad_blocks(self) -> set[int]:
-        blocks, self._bad_blocks = self._bad_blocks, set()
-        return blocks if self._reports_blocks else set()
+    def take_failed_blocks(self) -> set[int]:
+        blocks, self._failed_blocks = self._failed_blocks, set()
+        return blocks if self._can_report_blocks else set()
 
     def take_results(self) -> Results | None:
         if not (self._results.loads or self._results.saves):
@@ -185,44 +185,50 @@ class Worker:
         results, self._results = self._results, Results()
         return results
 
+    def _load_transfers(self) -> list[Transfer]:
+        return [transfer for loading in self._loads for _, transfer in loading.transfers]
+
     def _start_load(self, load: Load) -> None:
         by_layer, transfers = self.layerwise is not None, []
         for blocks in load.blocks:
             if cache := self._caches.get(blocks.group):
                 transfer = cache.in_namespace(load.namespace).submit_get(
                     shard_keys(self._shard, blocks.keys),
-                    blocks.numbers,
+                    blocks.block_ids,
                     by_layer=by_layer,
                     # vLLM may have just queued the zeroing of a synchronous load's blocks.
                     after_stream=by_layer or self._loads_wait_for_stream,
                 )
                 transfers.append((blocks, transfer))
         now = time.monotonic()
-        self._loads.append(_Loading(load, transfers, now, (now, 0)))
+        self._loads.append(_ActiveLoad(load, transfers, now, (now, 0)))
 
-    def _end_load(self, loading: _Loading) -> bool:
-        bad = self._bad_blocks.intersection(n for one, _ in loading.transfers for n in one.numbers)
+    def _end_load(self, loading: _ActiveLoad) -> bool:
+        block_ids = (block_id for blocks, _ in loading.transfers for block_id in blocks.block_ids)
+        failed = self._failed_blocks.intersection(block_ids)
         for blocks, transfer in [] if loading.is_abandoned else loading.transfers:
             results = transfer.results()
-            bad.update(n for n, hit in zip(blocks.numbers, results, strict=True) if hit is not True)
-            self._forget_unreadable(loading.load.namespace, blocks, results)
-        self._bad_blocks |= bad
+            pairs = zip(blocks.block_ids, results, strict=True)
+            failed.update(block_id for block_id, hit in pairs if hit is not True)
+            self._delete_unreadable(loading.load.namespace, blocks, results)
+        self._failed_blocks |= failed
         seconds = max((transfer.elapsed() for _, transfer in loading.transfers), default=0)
         ended, busy_since = loading.started + seconds, max(self._loads[0].started, self._busy_until)
         self._busy_until = max(ended, self._busy_until)
         self._loads.remove(loading)
         request_id, moved = loading.load.request_id, loading.moved_bytes()
-        result = LoadResult(request_id, not bad, moved, seconds, max(0, ended - busy_since))
+        result = LoadResult(request_id, not failed, moved, seconds, max(0, ended - busy_since))
         self._results.loads.append(result)
-        return not bad
+        return not failed
 
-    def _forget_unreadable(
+    def _delete_unreadable(
         self, namespace: str, blocks: Blocks, results: list[bool | Error]
     ) -> None:
-        """Then the recomputed blocks are saved in their place, and later requests do not fail on them.
+        """Deletes blocks that met I/O errors, so that their recomputed copies can be saved.
 
-        If nothing could be read, the drive may be away for a moment, and would not take the saves.
-        Then the blocks stay, unless the same load has failed a while before.
+        If nothing could be read, the drive may be away only for a moment, and would refuse the
+        saves too. Then the blocks are kept until the same load has failed for
+        `_OUTAGE_SECONDS_MAX`.
         """
         pairs = zip(blocks.keys, results, strict=True)
         keys = [key for key, result in pairs if isinstance(result, DeviceError)]
@@ -239,7 +245,7 @@ class Worker:
             self._deletes.submit(self._store.delete, namespace, shard_keys(self._shard, keys))
 
     def _cancel_stalled_loads(self, now: float) -> None:
-        """Loads wait for each other, so they are stalled only if none of them moves."""
+        """Loads queue behind each other, so they count as stalled only if none of them moves."""
         for loading in self._loads:
             if (moved := loading.moved_bytes()) != loading.progress[1]:
                 loading.progress = now, moved
@@ -248,15 +254,14 @@ class Worker:
         moved_at = [one.progress[0] for one in self._loads if one.progress[1]]
         if now - max(self._loads[0].started, self._busy_until, *moved_at) > STALL_SECONDS:
             logger.warning("No load has moved for %d s, so they are recomputed", STALL_SECONDS)
-            for loading in self._loads:
-                for _, transfer in loading.transfers:
-                    transfer.cancel()
+            for transfer in self._load_transfers():
+                transfer.cancel()
 
     def _start_save(self, save: Save) -> None:
         if cache := self._caches.get(save.blocks.group):
             keys = shard_keys(self._shard, save.blocks.keys)
             cache = cache.in_namespace(save.namespace)
-            self._saves[save.number] = cache.submit_put(keys, save.blocks.numbers, replace=False)
+            self._saves[save.number] = cache.submit_put(keys, save.blocks.block_ids, replace=False)
         else:
             self._results.saves.append(SaveResult(save.number, [], 0, 0))
 
@@ -265,8 +270,8 @@ class Worker:
             transfer = self._saves.pop(number)
             results = transfer.results()
             dropped = [index for index, result in enumerate(results) if result is not True]
-            if dropped and not self._is_dropping:
+            if dropped and not self._is_dropping_saves:
                 logger.warning("Dropping saves until the drives keep up: %s", results[dropped[0]])
-            self._is_dropping = bool(dropped)
+            self._is_dropping_saves = bool(dropped)
             result = SaveResult(number, dropped, transfer.moved_bytes(), transfer.elapsed())
             self._results.saves.append(result)
