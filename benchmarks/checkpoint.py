@@ -1,7 +1,6 @@
 #!/usr/bin/env python
 """Compares `load_safetensors` to a GPU with other loaders, and with the drive's own rate."""
 
-import argparse
 import contextlib
 import functools
 import gc
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import torch
 import tutti_storage as tutti
-from runs import GIB, MIB, Sample, Table, byte_size, run_script, scratch, skip
+from runs import GIB, MIB, Report, Sample, report_options, run_script, scratch, skip
 from safetensors.torch import load_file, save_file
 
 DEVICE = "cuda:0"
@@ -32,7 +31,7 @@ Loader = Callable[[list[Path]], contextlib.AbstractContextManager[Tensors]]
 
 
 def write_checkpoint(directory: Path, size: int) -> list[Path]:
-    """The format pads headers to 8 bytes, so shards' data start at 0 and 8 modulo 16 in turn."""
+    """Headers are padded to 8 bytes, so shards alternate between data at 0 and 8 modulo 16."""
     files: list[Path] = []
     file_by_name: dict[str, str] = {}
     while size > 0:
@@ -115,7 +114,7 @@ def drive_alone(files: list[Path]) -> Iterator[Tensors]:
 
 
 def sample(load: Loader, files: list[Path], expected: Tensors) -> Sample:
-    """With nothing in the page cache, unless the files are in tmpfs, nor in torch's allocator."""
+    """Times one load, after emptying torch's allocator and (except on tmpfs) the page cache."""
     for path in files:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -133,30 +132,27 @@ def sample(load: Loader, files: list[Path], expected: Tensors) -> Sample:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report_options(__doc__, size="8GiB", pairs=3)
     option = parser.add_argument
     option("--directory", type=Path, default=Path("."), help="on the drive to measure (.)")
-    option("--size", type=byte_size, default="8GiB", help="of the checkpoint (8GiB)")
-    option("--pairs", type=int, default=3, help="runs of each side (3)")
-    option("--json", action="store_true", help="print JSON")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         skip("there is no GPU")
-    table = Table(options)
+    report = Report(options)
     peers: dict[str, Loader] = {"the drive alone": drive_alone, "safetensors": with_safetensors}
     for name, loader in [("fastsafetensors", with_fastsafetensors), ("kvikio", with_kvikio)]:
         if importlib.util.find_spec(name):
             peers[name] = loader
         else:
-            table.say(f"skipped: {name} is not installed")
+            report.log(f"skipped: {name} is not installed")
     with scratch([options.directory]) as [directory]:
         files = write_checkpoint(directory, options.size)
         with with_safetensors(files) as expected:
             run = functools.partial(sample, files=files, expected=expected)
             sides = {name: functools.partial(run, loader) for name, loader in peers.items()}
             work = f"{options.size / GIB:g} GiB from {options.directory}"
-            table.compare(work, functools.partial(run, with_tutti), sides)
-    table.finish()
+            report.compare(work, functools.partial(run, with_tutti), sides)
+    report.finish()
 
 
 if __name__ == "__main__":

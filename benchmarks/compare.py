@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gpu
 import runs
-from runs import GIB, KIB, MIB, Case, Setup, Table, byte_size, scratch
+from runs import GIB, KIB, MIB, Case, Report, Setup, byte_size, scratch
 
 FIO_CASES = {
     "random": Case("randread", 4 * KIB, 64),
@@ -26,30 +26,30 @@ FIO_CASES = {
 CASES = [*FIO_CASES, "priority", *gpu.CASES]
 
 
-def against_fio(table: Table, setup: Setup, case: Case) -> None:
+def against_fio(report: Report, setup: Setup, case: Case) -> None:
     if not shutil.which("fio"):
-        table.say(f"{case}: skipped, as fio is not installed")
+        report.log(f"{case}: skipped, as fio is not installed")
         return
     peer = {runs.run(["fio", "--version"]).strip(): partial(runs.fio_sample, setup, case)}
-    table.compare(case, partial(runs.tutti_sample, setup, case), peer)
+    report.compare(case, partial(runs.tutti_sample, setup, case), peer)
 
 
-def priority(table: Table, setup: Setup) -> None:
+def priority(report: Report, setup: Setup) -> None:
     case = FIO_CASES["latency"]
     ours, peer = (
         partial(runs.tutti_sample, setup, case, ["--beside-writes", mark])
         for mark in ("background", "foreground")
     )
-    table.compare(f"{case} beside background writes", ours, {"no priority": peer})
+    report.compare(f"{case} beside background writes", ours, {"no priority": peer})
 
 
 def transfer_memory(setup: Setup, size: int) -> dict[str, int]:
     with scratch(setup.directories) as drives:
         source, copy, yaml = (drives[0] / name for name in ("source", "copy", "tutti.yaml"))
         uri = f"{runs.write_config(yaml, drives)}://object"
-        runs.write_noise(source, size)
-        put = runs.usage([setup.tutti, "put", "-c", yaml, source, uri]).ru_maxrss * KIB
-        get = runs.usage([setup.tutti, "get", "-c", yaml, uri, copy]).ru_maxrss * KIB
+        runs.write_random_file(source, size)
+        put = runs.run_with_rusage([setup.tutti, "put", "-c", yaml, source, uri]).ru_maxrss * KIB
+        get = runs.run_with_rusage([setup.tutti, "get", "-c", yaml, uri, copy]).ru_maxrss * KIB
         if not filecmp.cmp(source, copy, shallow=False):
             sys.exit("the file that came back differs from the one that was stored")
     return {"file_bytes": size, "put_resident_bytes": put, "get_resident_bytes": get}
@@ -80,21 +80,21 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     setup = Setup(options.tutti, options.directory, options.size, options.seconds, options.threads)
-    table = Table(options)
+    report = Report(options)
     for name in options.cases:
         if name in FIO_CASES:
-            against_fio(table, setup, FIO_CASES[name])
+            against_fio(report, setup, FIO_CASES[name])
         elif name == "priority":
-            priority(table, setup)
-    gpu.compare(table, setup, [name for name in options.cases if name in gpu.CASES])
+            priority(report, setup)
+    gpu.compare(report, setup, [name for name in options.cases if name in gpu.CASES])
     peaks = transfer_memory(setup, options.file_size) if options.file_size else {}
     if peaks:
-        table.say(
+        report.log(
             f"Peak resident memory for a file of {options.file_size / MIB:.0f} MiB: "
             f"put {peaks['put_resident_bytes'] / MIB:.0f} MiB, "
             f"get {peaks['get_resident_bytes'] / MIB:.0f} MiB"
         )
-    table.finish(transfer=peaks)
+    report.finish(transfer=peaks)
 
 
 if __name__ == "__main__":

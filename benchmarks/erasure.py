@@ -24,7 +24,7 @@ OTHERS = [Case("randread", 4 * KIB, 64), Case("randwrite", 4 * KIB, 64), Case("w
 
 @contextlib.contextmanager
 def backend(setup: Setup, parity: int, lost: int = 0) -> Iterator[tuple[Setup, str]]:
-    """A new backend, whose first drives may have been lost, and the URI of an object on it."""
+    """Makes a backend and removes its first `lost` drives. Yields its setup and an object's URI."""
     with runs.scratch(setup.directories) as parents:
         drives, config = [parent / "drive" for parent in parents], parents[0] / "tutti.yaml"
         for drive in drives:
@@ -37,15 +37,15 @@ def backend(setup: Setup, parity: int, lost: int = 0) -> Iterator[tuple[Setup, s
 
 
 def io_sample(setup: Setup, case: Case, parity: int, lost: int = 0) -> Sample:
-    with backend(setup, parity, lost) as (made, _):
-        return runs.tutti_sample(made, case)
+    with backend(setup, parity, lost) as (created, _):
+        return runs.tutti_sample(created, case)
 
 
 def put_sample(setup: Setup, source: Path, parity: int) -> Sample:
-    """Fresh writes. The time is that of the whole command, with its flush."""
-    with backend(setup, parity) as (made, uri):
+    """Times a whole `tutti put` of a new object, with its flush."""
+    with backend(setup, parity) as (created, uri):
         start = time.monotonic()
-        used = runs.usage([setup.tutti, "put", "-c", made.config, source, uri])
+        used = runs.run_with_rusage([setup.tutti, "put", "-c", created.config, source, uri])
         seconds = time.monotonic() - start
     cpu_seconds = used.ru_utime + used.ru_stime
     return Sample(setup.size / seconds, cpu_seconds / setup.size * 1e9)
@@ -55,15 +55,15 @@ def stored_bytes(drives: Sequence[Path]) -> int:
     return sum(path.stat().st_blocks * 512 for drive in drives for path in drive.rglob("*"))
 
 
-def upkeep(setup: Setup, source: Path, parity: int) -> dict[str, float]:
+def rebuild_figures(setup: Setup, source: Path, parity: int) -> dict[str, float]:
     """Stores `source`, and rebuilds it onto as many new drives as there is parity."""
     size, width = source.stat().st_size, len(setup.directories)
-    with backend(setup, parity) as (made, uri):
-        put = runs.usage([setup.tutti, "put", "-c", made.config, source, uri])
-        get = runs.usage([setup.tutti, "get", "-c", made.config, uri, "/dev/null"])
-        overhead = stored_bytes(made.directories) / (size * width / (width - parity)) - 1
-        command: list[object] = [setup.tutti, "rebuild", "--json", "-c", made.config]
-        for drive in made.directories[:parity]:
+    with backend(setup, parity) as (created, uri):
+        put = runs.run_with_rusage([setup.tutti, "put", "-c", created.config, source, uri])
+        get = runs.run_with_rusage([setup.tutti, "get", "-c", created.config, uri, "/dev/null"])
+        overhead = stored_bytes(created.directories) / (size * width / (width - parity)) - 1
+        command: list[object] = [setup.tutti, "rebuild", "--json", "-c", created.config]
+        for drive in created.directories[:parity]:
             shutil.rmtree(drive)
             drive.mkdir()
             command.append(f"--replace={drive}")
@@ -93,29 +93,28 @@ def parse_arguments() -> argparse.Namespace:
 
 def compare(options: argparse.Namespace, drives: list[Path]) -> None:
     setup = Setup(options.tutti, drives, options.size, options.seconds, threads=1)
-    parity, table, upkeeps = options.parity, runs.Table(options), []
-    cases = [(case, 0) for case in READS + OTHERS * (not options.brief)] + [
-        (case, parity) for case in READS
-    ]
+    parity, report, rebuilds = options.parity, runs.Report(options), []
+    cases = [(case, 0) for case in READS + OTHERS * (not options.brief)]
+    cases += [(case, parity) for case in READS]
     for case, lost in cases:
         ours, peer = (partial(io_sample, setup, case, *side) for side in [(parity, lost), (0, 0)])
-        table.compare(f"{case}{f', {lost} drives lost' * bool(lost)}", ours, {"striping": peer})
+        report.compare(f"{case}{f', {lost} drives lost' * bool(lost)}", ours, {"striping": peer})
     with runs.scratch([Path("/dev/shm")]) as (directory,):
         source = directory / "source"
-        runs.write_noise(source, setup.size)
+        runs.write_random_file(source, setup.size)
         put = partial(put_sample, setup, source)
-        table.compare("fresh writes", partial(put, parity), {"striping": partial(put, 0)})
+        report.compare("fresh writes", partial(put, parity), {"striping": partial(put, 0)})
         for size in (setup.size, 4 * setup.size):
-            runs.write_noise(source, size)
-            upkeeps.append(figures := upkeep(setup, source, parity))
-            table.say(
+            runs.write_random_file(source, size)
+            rebuilds.append(figures := rebuild_figures(setup, source, parity))
+            report.log(
                 f"An object of {size / MIB:.0f} MiB: "
                 f"{figures['space_beyond_parity']:.2%} of space beyond parity, "
                 f"put in {figures['put_resident_bytes'] / MIB:.0f} MiB, "
                 f"got in {figures['get_resident_bytes'] / MIB:.0f} MiB, "
                 f"rebuilt at {figures['rebuild_bytes_per_second'] / 1e9:.2f} GB/s"
             )
-    table.finish(upkeep=upkeeps)
+    report.finish(upkeep=rebuilds)
 
 
 def main() -> None:

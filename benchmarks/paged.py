@@ -4,7 +4,6 @@
 Gets are compared with one copy from pinned memory, and puts with the runtime's plain writes.
 """
 
-import argparse
 import functools
 import random
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import torch
 import tutti_storage as tutti
-from runs import KIB, MIB, Sample, Table, byte_size, run_script, scratch, skip
+from runs import KIB, MIB, Report, Sample, report_options, run_script, scratch, skip
 
 # Layers and a page's bytes: Llama-3.1-8B on one GPU, and Llama-3.1-70B on each of eight.
 SHAPES = [(32, 64 * KIB), (80, 8 * KIB)]
@@ -30,7 +29,7 @@ def timed(size: int, work: Callable[[], object]) -> Sample:
 
 
 def plain_writes(directory: Path, source: torch.Tensor, files: int) -> Sample:
-    """Into one file that exists, or into several whose making counts, as the store's does."""
+    """Writes one existing file, or several whose creation is timed too, as the store's is."""
     each = len(source) // files // PLAIN_WRITE_BYTES * PLAIN_WRITE_BYTES
     with scratch([directory]) as [folder], tutti.Runtime(folder) as runtime:
         region = runtime.register(source, pin=True)
@@ -47,7 +46,7 @@ def plain_writes(directory: Path, source: torch.Tensor, files: int) -> Sample:
         return timed(each * files, write)
 
 
-def measure(table: Table, directory: Path, size: int, layers: int, page_bytes: int) -> None:
+def measure(report: Report, directory: Path, size: int, layers: int, page_bytes: int) -> None:
     count = size // (layers * page_bytes)
     source = torch.randint(256, (layers, count, page_bytes), dtype=torch.uint8, device="cuda")
     target, size = torch.empty_like(source), source.numel()
@@ -71,30 +70,27 @@ def measure(table: Table, directory: Path, size: int, layers: int, page_bytes: i
 
     plain = functools.partial(plain_writes, directory, source.view(-1))
     peers = {"plain writes to one file": 1, f"to {PLAIN_FILES} new files": PLAIN_FILES}
-    table.compare(f"Put, {work}", put, {k: functools.partial(plain, n) for k, n in peers.items()})
+    report.compare(f"Put, {work}", put, {k: functools.partial(plain, n) for k, n in peers.items()})
     with scratch([directory]) as [folder], tutti.Store(folder, 3 * size) as store:
         store.register_pages(source).put(keys, blocks)
         store.flush()
         cache = store.register_pages(target)
         for name, by_layer in [("Get", False), ("Get by layer", True)]:
             ours = functools.partial(get, cache, by_layer)
-            table.compare(f"{name}, {work}", ours, {"a pinned copy": copy})
+            report.compare(f"{name}, {work}", ours, {"a pinned copy": copy})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report_options(__doc__, size="4GiB")
     option = parser.add_argument
     option("--directory", type=Path, default=Path("/dev/shm"), help="for the store (/dev/shm)")
-    option("--size", type=byte_size, default="4GiB", help="of the cache (4GiB)")
-    option("--pairs", type=int, default=5, help="runs of each side (5)")
-    option("--json", action="store_true", help="print JSON")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         skip("there is no GPU")
-    table = Table(options)
+    report = Report(options)
     for layers, page_bytes in SHAPES:
-        measure(table, options.directory, options.size, layers, page_bytes)
-    table.finish()
+        measure(report, options.directory, options.size, layers, page_bytes)
+    report.finish()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timed runs of tutti and of fio, and their comparison in interleaved pairs."""
+"""What the benchmarks share: timed runs of tutti and of fio, compared in interleaved pairs."""
 
 import argparse
 import contextlib
@@ -56,7 +56,7 @@ class Setup:
 class Sample:
     bytes_per_second: float
     cpu_seconds_per_gb: float
-    # Of one request, and 0 where that means nothing.
+    # The latency of one request, or 0 where it is not measured.
     median_latency_us: float = 0
     p99_latency_us: float = 0
 
@@ -91,46 +91,53 @@ def run(command: Sequence[object], watch: Callable[[int], None] = lambda pid: No
 @contextlib.contextmanager
 def scratch(parents: Sequence[Path]) -> Iterator[list[Path]]:
     with contextlib.ExitStack() as stack:
-        made = (tempfile.TemporaryDirectory(prefix="tutti-compare-", dir=p) for p in parents)
-        yield [Path(stack.enter_context(directory)).resolve() for directory in made]
+        created = (tempfile.TemporaryDirectory(prefix="tutti-compare-", dir=p) for p in parents)
+        yield [Path(stack.enter_context(directory)).resolve() for directory in created]
 
 
-def write_config(path: Path, drives: Sequence[Path], parity: int = 0) -> str:
-    """Writes the config of a local, striped or erasure-coded backend, and gives its scheme."""
-    scheme, resolver, datapath, contract = "file", "local-file", "local-nvme", "ext4-local-nvme"
-    settings = {}
-    if parity:
-        scheme, resolver, datapath, contract = "ec", "erasure-file", *["erasure-nvme"] * 2
-        settings = {"data_shards": len(drives) - parity, "parity_shards": parity}
-    elif len(drives) > 1:
-        scheme, resolver, datapath, contract = (
-            "striped",
-            "striped-file",
-            *["striped-local-nvme"] * 2,
-        )
-    provider = {"type": "directory", "paths": [str(drive) for drive in drives]}
-    parts = {"resource": "drives", "resolver": "names", "datapath": "io", "config": settings}
+def config_text(
+    resource: Mapping[str, object], resolver: str, scheme: str, datapath: str, **settings: object
+) -> str:
+    """The config of one backend. JSON is valid YAML."""
+    contract = "ext4-local-nvme" if datapath == "local-nvme" else datapath
+    parts = {"resource": "space", "resolver": "names", "datapath": "io", "config": settings}
     storage = {
-        "resources": [{"id": "drives", "type": "nvme", "provider": provider}],
+        "resources": [{"id": "space", **resource}],
         "resolvers": [{"id": "names", "type": resolver, "scheme": scheme}],
         "datapaths": [{"id": "io", "type": datapath}],
         "backends": [{"id": "scratch", "contract": contract, **parts}],
     }
-    path.write_text(json.dumps({"storage": storage}, ensure_ascii=False), encoding="utf-8")
+    return json.dumps({"storage": storage}, ensure_ascii=False)
+
+
+def memfs_config(capacity: int | str) -> str:
+    return config_text({"type": "memory", "config": {"capacity_bytes": capacity}}, *["memfs"] * 3)
+
+
+def write_config(path: Path, drives: Sequence[Path], parity: int = 0) -> str:
+    """Writes the config of a local, striped or erasure-coded backend, and returns its scheme."""
+    resolver, scheme, datapath, settings = "local-file", "file", "local-nvme", {}
+    if parity:
+        resolver, scheme, datapath = "erasure-file", "ec", "erasure-nvme"
+        settings = {"data_shards": len(drives) - parity, "parity_shards": parity}
+    elif len(drives) > 1:
+        resolver, scheme, datapath = "striped-file", "striped", "striped-local-nvme"
+    nvme = {"type": "nvme", "provider": {"type": "directory", "paths": list(map(str, drives))}}
+    path.write_text(config_text(nvme, resolver, scheme, datapath, **settings), encoding="utf-8")
     return scheme
 
 
-def write_noise(path: Path, size: int) -> None:
+def write_random_file(path: Path, size: int) -> None:
     with path.open("wb") as file:
         for start in range(0, size, MIB):
             file.write(os.urandom(min(MIB, size - start)))
-        # Writing it back must not run on into a timed part.
+        # Sync now, or the writeback would run during a timed part.
         file.flush()
         os.fsync(file.fileno())
 
 
-def usage(command: Sequence[object]) -> resource.struct_rusage:
-    """Runs tutti. The kernel starts its peak memory at this script's own, so that may be high."""
+def run_with_rusage(command: Sequence[object]) -> resource.struct_rusage:
+    """Runs tutti. Its peak memory may read high, as the kernel starts it at this script's own."""
     arguments = [str(part) for part in command]
     _, status, used = os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
     if status != 0:
@@ -152,7 +159,7 @@ def tutti_sample(setup: Setup, case: Case, flags: Sequence[object] = ()) -> Samp
 
 
 def busy_cores(pid: int, after: float, seconds: float) -> float:
-    """Of a whole process. fio's own figure leaves out the kernel's io_uring workers."""
+    """The cores that a process uses. fio's own figure leaves out the kernel's io_uring workers."""
     clock = ~pid << 3 | 2  # What clock_getcpuclockid(3) gives on Linux.
     time.sleep(after)
     cpu, start = time.clock_gettime(clock), time.monotonic()
@@ -190,7 +197,7 @@ def fio_round(setup: Setup, case: Case) -> Sample:
         with contextlib.chdir(directories[0]):
             run(shared + fill + jobs)
             output = run(HUGE_PAGES + shared + timed + jobs, watch)
-    # Notes may come before the JSON.
+    # fio may print notes before the JSON.
     job = json.loads(output[output.index("{") :])["jobs"][0][case.rw.removeprefix("rand")]
     latencies = [job["lat_ns"]["percentile"][name] / 1e3 for name in ("50.000000", "99.000000")]
     return Sample(job["bw_bytes"], cores[0] / job["bw_bytes"] * 1e9, *latencies)
@@ -201,16 +208,16 @@ def fio_sample(setup: Setup, case: Case) -> Sample:
     return Sample(*map(statistics.mean, zip(*rounds, strict=True)))
 
 
-class Table:
+class Report:
     """Runs comparisons, and prints each as it ends. With --json, `finish` prints them all."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.pairs: int = options.pairs
         self.as_json: bool = options.json
         self.rows: list[dict[str, Any]] = []
-        self.say(f"Medians of {self.pairs} interleaved pairs, and the range of their ratios")
+        self.log(f"Medians of {self.pairs} interleaved pairs, and the range of their ratios")
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
 
     def compare(self, work: object, ours: Side, peers: Mapping[str, Side]) -> None:
@@ -223,7 +230,7 @@ class Table:
         for peer, theirs in zip(peers, samples[1:], strict=True):
             row: dict[str, Any] = {"work": str(work), "peer": peer}
             self.rows.append(row)
-            self.say(f"{work}, against {peer}")
+            self.log(f"{work}, against {peer}")
             for name, (unit, scale) in FIGURES.items():
                 values = [[getattr(one, name) for one in side] for side in (samples[0], theirs)]
                 if not all(values[0] + values[1]):
@@ -231,7 +238,7 @@ class Table:
                 ratios = [a / b for a, b in zip(*values, strict=True)]
                 mine, other, ratio = map(statistics.median, (*values, ratios))
                 row[name] = {"ours": mine, "peer": other, "ratio": ratio, "ratios": ratios}
-                self.say(
+                self.log(
                     f"  {unit:<10}{mine / scale:10.3f} against {other / scale:10.3f}: "
                     f"{ratio:.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
                 )
@@ -242,34 +249,26 @@ class Table:
 
 
 def byte_size(text: str) -> int:
-    """Has Tutti read a size: its Python package if that is installed, and otherwise its binary."""
+    """Parses a size with Tutti's Python package if it is installed, or else with its binary."""
     if text.isdecimal():
         return int(text)
     try:
         from tutti_storage._native import parse_size
     except ImportError:
-        return _checked_size(text)
+        return _size_from_binary(text)
     try:
         return parse_size("size", text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _checked_size(text: str) -> int:
+def _size_from_binary(text: str) -> int:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--tutti", type=Path, default=RELEASE)
     binary = finder.parse_known_args()[0].tutti.resolve()
     if not binary.is_file():
         sys.exit(f"{binary} is missing; run `cargo build --release`, or pass --tutti")
-    storage = {
-        "resources": [{"id": "r", "type": "memory", "config": {"capacity_bytes": text}}],
-        "resolvers": [{"id": "n", "type": "memfs", "scheme": "memfs"}],
-        "datapaths": [{"id": "d", "type": "memfs"}],
-        "backends": [
-            {"id": "b", "contract": "memfs", "resource": "r", "resolver": "n", "datapath": "d"}
-        ],
-    }
-    command, config = [binary, "check", "--json", "/dev/stdin"], json.dumps({"storage": storage})
+    command, config = [binary, "check", "--json", "/dev/stdin"], memfs_config(text)
     done = subprocess.run(command, input=config, capture_output=True, text=True, check=False)
     key = "storage.resources[0].config.capacity_bytes"
     if done.returncode != 0:
@@ -277,14 +276,21 @@ def _checked_size(text: str) -> int:
     return int(json.loads(done.stdout)[key])
 
 
-def common_options(description: str | None, size: str) -> argparse.ArgumentParser:
+def report_options(description: str | None, size: str, pairs: int = 5) -> argparse.ArgumentParser:
+    """The options of every script that prints a `Report`."""
     parser = argparse.ArgumentParser(description=description)
     option = parser.add_argument
-    option("--tutti", type=Path, default=RELEASE, help="the binary (target/release/tutti)")
-    option("--pairs", type=int, default=5, help="runs of each side for each case (5)")
+    option("--pairs", type=int, default=pairs, help=f"runs of each side for each case ({pairs})")
     option("--size", type=byte_size, default=size, help=f"bytes stored ({size})")
-    option("--seconds", type=float, default=3.0, help="of each round (3)")
     option("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def common_options(description: str | None, size: str) -> argparse.ArgumentParser:
+    parser = report_options(description, size)
+    option = parser.add_argument
+    option("--tutti", type=Path, default=RELEASE, help="the binary (target/release/tutti)")
+    option("--seconds", type=float, default=3.0, help="of each round (3)")
     return parser
 
 
@@ -304,7 +310,7 @@ def skip(reason: str) -> None:
 
 
 def run_script(main: Callable[[], None]) -> None:
-    """A signal unwinds `main`, so that it cleans up."""
+    """Runs `main`, and turns SIGTERM into an exit that lets it clean up."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         main()

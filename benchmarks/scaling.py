@@ -19,14 +19,14 @@ def main() -> None:
     options = runs.parse(parser)
     if options.drives < 2 or options.rate < MIB:
         parser.error("--drives must be at least 2, and --rate at least 1MiB")
-    table = runs.Table(options)
+    report = runs.Report(options)
     with slow_drives.make(options.drives, 2 * options.size + 128 * MIB, options.rate) as drives:
         striped = Setup(options.tutti, drives, options.size, options.seconds, threads=1)
         single = dataclasses.replace(striped, directories=drives[:1])
         for case in CASES:
             ours, peer = (functools.partial(runs.tutti_sample, s, case) for s in (striped, single))
-            table.compare(f"{case} on {options.drives} drives", ours, {"one drive": peer})
-    table.finish()
+            report.compare(f"{case} on {options.drives} drives", ours, {"one drive": peer})
+    report.finish()
 
 
 if __name__ == "__main__":

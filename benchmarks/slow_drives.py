@@ -13,7 +13,7 @@ CGROUP_V1, CGROUP_V2 = Path("/sys/fs/cgroup/blkio"), Path("/sys/fs/cgroup")
 
 @contextlib.contextmanager
 def loop_drive(directory: Path, size: int) -> Iterator[str]:
-    """Mounts a new ext4 filesystem on `directory`, and gives its device's MAJOR:MINOR."""
+    """Mounts a new ext4 filesystem on `directory`, and yields its device's MAJOR:MINOR."""
     image = directory.with_suffix(".img")
     with image.open("xb") as file:
         file.truncate(size)
@@ -52,7 +52,7 @@ def throttled(devices: list[str], bytes_per_second: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def make(count: int, size: int, bytes_per_second: int) -> Iterator[list[Path]]:
-    """Gives their directories, and removes everything at the end."""
+    """Yields the directories of `count` new drives, and removes everything at the end."""
     if os.geteuid() != 0:
         runs.skip("loop devices and cgroups need root")
     with contextlib.ExitStack() as stack:

@@ -43,7 +43,7 @@ def values(names: list[bytes]) -> list[bytes]:
 
 
 def fill(directory: Path, count: int) -> tuple[float, float]:
-    """Gives keys a second, and bytes of memory for each."""
+    """Returns keys a second, and bytes of memory for each."""
     before, start = memory("RssAnon"), time.perf_counter()
     with tutti.Store(directory, "100GiB") as store:
         for first in range(0, count, BATCH_KEYS):
@@ -54,7 +54,7 @@ def fill(directory: Path, count: int) -> tuple[float, float]:
 
 
 def reopen(directory: Path, count: int) -> tuple[float, float, float]:
-    """Gives the seconds, and the bytes of memory for each key afterwards and at the peak."""
+    """Returns the seconds, and the bytes of memory for each key afterwards and at the peak."""
     before, all_before, start = memory("RssAnon"), memory("VmRSS"), time.perf_counter()
     with tutti.Store(directory, "100GiB") as store:
         seconds = time.perf_counter() - start
@@ -70,14 +70,14 @@ def reopen(directory: Path, count: int) -> tuple[float, float, float]:
 def disk_use(directory: Path) -> int:
     used = 0
     for path in directory.rglob("*"):
-        # Eviction goes on meanwhile.
+        # Eviction may remove a file during the walk.
         with contextlib.suppress(FileNotFoundError):
             used += path.stat().st_blocks * 512
     return used
 
 
 def overfill(config: Path, capacity: int, first: int) -> tuple[int, int]:
-    """Writes half the capacity. Gives the most disk use seen, and the bytes of values kept."""
+    """Writes half the capacity. Returns the peak disk use, and the bytes of values kept."""
     chunk, most = 64 * KIB, 0
     pool = mmap.mmap(-1, 8 * MIB)
     pool[:] = os.urandom(len(pool))

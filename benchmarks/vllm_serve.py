@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 import tutti_storage as tutti
-from runs import GIB, KIB, run_script, scratch, write_noise
+from runs import GIB, KIB, run_script, scratch, write_random_file
 from vllm_server import Server
 from vllm_workloads import BLOCK_TOKENS, STREAMS, VOCABULARY, Workloads
 
@@ -37,9 +37,9 @@ MODEL = {
     "rope_theta": 500000.0,
 }
 LAYER_TOKEN_BYTES = 4 * KIB
-# In long prefixes: the GPU's cache and the CPU tier each, and a store.
+# Sizes, as multiples of the long prefix: of the GPU's cache and the CPU tier, and of a store.
 CACHE_PREFIXES, STORE_PREFIXES = 1.5, 12
-# Saves are given the time that they would take at these rates.
+# After a request, the benchmark waits as long as its saves would take at these rates.
 SAVE_BYTES_PER_SECOND = {"ram": 8e9, "tmpfs": 3e9, "disk": 1.2e9}
 
 
@@ -99,10 +99,8 @@ def transfer_config(kind: str, directory: Path, prefix_bytes: int) -> dict[str, 
         tiers = [{"type": "fs", "root_dir": str(directory)}]
         extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": tiers}
     elif kind != "cpu":
-        config |= {
-            "kv_connector": "TuttiConnector",
-            "kv_connector_module_path": "tutti_storage.vllm",
-        }
+        config["kv_connector"] = "TuttiConnector"
+        config["kv_connector_module_path"] = "tutti_storage.vllm"
         extra = {"path": str(directory), "capacity": STORE_PREFIXES * prefix_bytes, "load": kind}
     return config | {"kv_connector_extra_config": extra}
 
@@ -110,12 +108,8 @@ def transfer_config(kind: str, directory: Path, prefix_bytes: int) -> dict[str, 
 @contextlib.contextmanager
 def serve(name: str, options: argparse.Namespace, model: Path) -> Iterator[Workloads]:
     side, size = SIDES[name], options.tokens * options.layers * LAYER_TOKEN_BYTES
-    arguments = [
-        model,
-        "--load-format=dummy",
-        "--skip-tokenizer-init",
-        "--disable-uvicorn-access-log",
-    ]
+    arguments = [model, "--load-format=dummy", "--skip-tokenizer-init"]
+    arguments += ["--disable-uvicorn-access-log"]
     arguments += [f"--block-size={BLOCK_TOKENS}", f"--max-model-len={options.tokens + 64}"]
     arguments += [f"--max-num-seqs={STREAMS + 8}", "--worker-extension-cls=vllm_serve.Weights"]
     arguments += [f"--kv-cache-memory-bytes={int(CACHE_PREFIXES * size)}"]
@@ -149,7 +143,7 @@ def measure(name: str, workloads: Workloads) -> Iterator[tuple[str, float]]:
 def raw_read_seconds(directory: Path, size: int) -> float:
     """The quickest of three direct reads of one file, with no checksums, into host memory."""
     with scratch([directory]) as [folder], tutti.Runtime(folder) as runtime:
-        write_noise(folder / "noise", size)
+        write_random_file(folder / "noise", size)
         buffer = runtime.register(mmap.mmap(-1, size, mmap.MAP_PRIVATE), pin=True)
         requests = [(runtime.open("file://noise"), 0, buffer)]
         return min(timeit.repeat(lambda: runtime.read(requests), number=1, repeat=3))

@@ -66,7 +66,7 @@ class Server:
         self.kill()
 
     def kill(self) -> None:
-        """With its engine and its workers."""
+        """Kills the server, its engine core and its workers."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

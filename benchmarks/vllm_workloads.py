@@ -18,12 +18,12 @@ LOAD_PERIOD_SECONDS = 0.5
 @dataclass
 class Workloads:
     server: Server
-    # Of the long prefix. Every other length is a share of it.
+    # The length of the long prefix. Every other length is a share of it.
     tokens: int
     rounds: int
     # How long the side takes to save the long prefix.
-    settle_seconds: float
-    # Whether a prefix is sent down to the drives by resetting the connector's own CPU tier too.
+    save_seconds: float
+    # Whether a reset must empty the connector's CPU tier too, for a hit to come from the drives.
     resets_connector: bool
 
     def __post_init__(self) -> None:
@@ -33,9 +33,9 @@ class Workloads:
     def text(self, tokens: int) -> list[int]:
         return self.random.choices(range(VOCABULARY), k=tokens)
 
-    def settle(self, share: float = 1) -> None:
-        """vLLM's tiers finish their saves only while the engine steps."""
-        end = time.monotonic() + share * self.settle_seconds
+    def wait_for_saves(self, share: float = 1) -> None:
+        """Keeps the engine stepping, as vLLM's tiers finish their saves only then."""
+        end = time.monotonic() + share * self.save_seconds
         while time.monotonic() < end:
             self.server.complete([1])
             time.sleep(0.01)
@@ -45,19 +45,19 @@ class Workloads:
         self.server.complete(self.text(self.tokens // 4 + 1), 2)
         seconds = []
         for prefix in [*(self.text(self.tokens) for _ in range(self.rounds // 2)), self.prefix]:
-            self.settle()
+            self.wait_for_saves()
             seconds.append(self.server.complete([*prefix, 1]).first_token_seconds)
-        self.settle()
+        self.wait_for_saves()
         return {"miss s": statistics.median(seconds)}
 
     def hit(self) -> dict[str, float]:
-        """Compares the tokens with those of a hit in the GPU's cache, unless some were recomputed."""
+        """Also checks that a full hit gives the same tokens as a hit in the GPU's cache."""
         prompt, answers = [*self.prefix, 1], []
         in_gpu = [self.server.complete(prompt, 8) for _ in range(self.rounds)]
-        for _ in range(self.rounds if self.settle_seconds else 0):
+        for _ in range(self.rounds if self.save_seconds else 0):
             self.server.reset(self.resets_connector)
             answers.append(self.server.complete(prompt, 8))
-            self.settle(0.05)
+            self.wait_for_saves(0.05)
         for answer in answers:
             is_same = (answer.tokens, answer.logprobs) == (in_gpu[0].tokens, in_gpu[0].logprobs)
             if answer.cached_tokens == self.tokens and not is_same:
@@ -65,9 +65,8 @@ class Workloads:
         figures = {"GPU hit s": statistics.median(one.first_token_seconds for one in in_gpu)}
         if answers:
             figures["hit s"] = statistics.median(one.first_token_seconds for one in answers)
-            figures["loaded share"] = (
-                statistics.median(one.cached_tokens for one in answers) / self.tokens
-            )
+            loaded_tokens = statistics.median(one.cached_tokens for one in answers)
+            figures["loaded share"] = loaded_tokens / self.tokens
         return figures
 
     def partial_hit(self) -> dict[str, float]:
@@ -78,14 +77,14 @@ class Workloads:
             if is_reset:
                 self.server.reset(self.resets_connector)
             answer = self.server.complete(self.prefix[:-new] + self.text(new))
-            self.settle(1 / 8)
+            self.wait_for_saves(1 / 8)
             return answer.first_token_seconds
 
         def median(is_reset: bool) -> float:
             return statistics.median(first_token(is_reset) for _ in range(self.rounds))
 
         figures = {"partial GPU hit s": median(is_reset=False)}
-        if self.settle_seconds:
+        if self.save_seconds:
             figures["partial hit s"] = median(is_reset=True)
         return figures
 
@@ -95,16 +94,16 @@ class Workloads:
         Four prefixes in turn outgrow the GPU's cache, so each is loaded. With no connector there is
         one, which hits in the GPU, and shows what vLLM's handling of such requests costs.
         """
-        prefixes = [self.text(self.tokens // 2 + 1) for _ in range(4 if self.settle_seconds else 1)]
+        prefixes = [self.text(self.tokens // 2 + 1) for _ in range(4 if self.save_seconds else 1)]
         for prefix in prefixes:
             self.server.complete(prefix)
-        self.settle()
+        self.wait_for_saves()
         length, rates = self.tokens // 64, dict[str, list[float]]()
         for name, beside in [("warm-up", []), *2 * [("decode", []), ("decode beside", prefixes)]]:
             prompts, ended = [self.text(BLOCK_TOKENS) for _ in range(STREAMS)], threading.Event()
             body = {"prompt": prompts, "max_tokens": length, "ignore_eos": True, "temperature": 0}
             with ThreadPoolExecutor(1) as pool:
-                loads = pool.submit(self._ask_in_turn, beside, ended)
+                loads = pool.submit(self._request_in_rotation, beside, ended)
                 start = time.perf_counter()
                 try:
                     self.server.post("/v1/completions", body)
@@ -114,7 +113,7 @@ class Workloads:
                 loads.result()
         return {f"{name} tokens/s": statistics.mean(rates[name]) for name in list(rates)[1:]}
 
-    def _ask_in_turn(self, prompts: list[list[int]], ended: threading.Event) -> None:
+    def _request_in_rotation(self, prompts: list[list[int]], ended: threading.Event) -> None:
         spent = 0.0
         while prompts and not ended.wait(LOAD_PERIOD_SECONDS - spent):
             prompts.append(prompts.pop(0))
@@ -137,7 +136,7 @@ class Workloads:
 
         for history in histories:
             self.server.complete(history)
-        self.settle(2)
+        self.wait_for_saves(2)
         with ThreadPoolExecutor(CLIENTS) as pool:
             start = time.perf_counter()
             waits = list(pool.map(turn, order, questions))

@@ -54,7 +54,7 @@ class Session:
         return self.model(tokens, past_key_values=cache, logits_to_keep=1).logits[:, -1]
 
     def seconds_to_first_token(self, work: Callable[[], torch.Tensor]) -> float:
-        """The second of two runs, as a server is warm."""
+        """Times the second of two runs, since a real server is warm."""
         work().argmax().item()
         start = time.perf_counter()
         work().argmax().item()
@@ -69,7 +69,7 @@ class Session:
         return steps.numpy().tobytes(), text
 
     def save(self, cache: DynamicCache) -> None:
-        """A key for each block of tokens, whose value has a part for each layer."""
+        """Stores each block of tokens under one key, with a part for each layer."""
         layers = [to_blocks(layer.keys, layer.values) for layer in cache.layers]
         if not all(self.store.put(self.keys, zip(*layers, strict=True))):
             sys.exit("the cache could not be stored")
