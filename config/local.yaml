@@ -3,8 +3,8 @@ storage:
   resources:
     - id: drive
       type: nvme
-      # The path starts at this file's directory. For a mounted drive, name a directory inside it
-      # and leave `create` out, so that a failed mount is an error.
+      # The path is relative to this file's directory. For a mounted drive, name a directory inside
+      # it and leave `create` out, so that a failed mount is an error.
       provider: {type: directory, paths: [data/local], create: true}
   resolvers:
     - {id: files, type: local-file, scheme: file}

@@ -3,7 +3,7 @@ storage:
   resources:
     - id: drives
       type: nvme
-      # One directory on each drive, always in the same order. The paths start at this file's
+      # One directory on each drive, always in the same order. Paths are relative to this file's
       # directory. For mounted drives, name a directory inside each and leave `create` out, so
       # that a failed mount is an error.
       provider:

@@ -1,4 +1,4 @@
-# A runtime on drive 0 of the daemon of directories.yaml.
+# A runtime that leases drive 0 from the daemon that directories.yaml configures.
 #   tutti bench kv -c config/daemon/client-local.yaml
 storage:
   resources:

@@ -1,4 +1,4 @@
-# A runtime that stripes over both drives of the daemon of directories.yaml.
+# A runtime that stripes over both drives of the daemon that directories.yaml configures.
 #   tutti bench kv -c config/daemon/client-striped.yaml
 storage:
   resources:

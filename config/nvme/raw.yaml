@@ -1,5 +1,5 @@
 # Drives with no filesystem, striped into one target of a fixed size. URI: raw://0
-# Starting labels the drives that are blank, and refuses those that hold anything else.
+# At start-up, blank drives are labelled, and drives that hold other data are refused.
 storage:
   resources:
     - id: drives

@@ -1,5 +1,5 @@
-//! One file per object, on one drive. This plugin also has the `nvme` resource, which grants drives
-//! to every backend that stores on them.
+//! The `ext4-local-nvme` backend: one file per object, on one drive. Start with `resolver.rs`. This
+//! plugin also has the `nvme` resource (`resource/`), which grants drives to every drive backend.
 //!
 //! `file://a/b.bin` is relative to the drive's directory, and `file:///mnt/d0/a/b.bin` is an
 //! absolute path inside it.
@@ -27,7 +27,7 @@ impl Contract for Ext4LocalNvme {
 pub fn plugin() -> Plugin {
     Plugin::new("local-nvme", env!("CARGO_PKG_VERSION"))
         .resource::<resource::Nvme>()
-        .resolver::<resolver::LocalFiles>()
-        .datapath::<FileDataPath<object::Object>>()
+        .resolver::<resolver::LocalResolver>()
+        .datapath::<FileDataPath<object::LocalObject>>()
         .contract::<Ext4LocalNvme>()
 }

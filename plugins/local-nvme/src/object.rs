@@ -1,28 +1,27 @@
-//! An open object.
+//! An open object, which is one whole file.
 
 use std::sync::Arc;
 
 use tutti_drives::{Extent, File, Layout, OpeningSize};
 use tutti_sdk::{ParcelType, Result, Target};
 
-/// An object that is one whole file.
-pub(crate) struct Object {
+pub(crate) struct LocalObject {
     file: Arc<File>,
     opening_size: OpeningSize,
 }
 
-impl Object {
+impl LocalObject {
     pub(crate) fn new(file: Arc<File>) -> Self {
         Self { opening_size: OpeningSize::new(file.known_size()), file }
     }
 }
 
-impl ParcelType for Object {
+impl ParcelType for LocalObject {
     const TYPE_ID: &'static str = "ext4-local-nvme-payload";
     const VERSION: u32 = 1;
 }
 
-impl Target for Object {
+impl Target for LocalObject {
     fn size(&self) -> Result<u64> {
         self.opening_size.take().map_or_else(|| self.file.size(), Ok)
     }
@@ -40,7 +39,7 @@ impl Target for Object {
     }
 }
 
-impl Layout for Object {
+impl Layout for LocalObject {
     const DATAPATH: &'static str = "local-nvme";
 
     fn files(&self) -> &[Arc<File>] {

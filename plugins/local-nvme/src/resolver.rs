@@ -8,14 +8,14 @@ use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
 };
 
-use crate::object::Object;
+use crate::object::LocalObject;
 
-pub(crate) struct LocalFiles {
+pub(crate) struct LocalResolver {
     directory: Directory,
     files: Arc<Files>,
 }
 
-impl ResolverFactory for LocalFiles {
+impl ResolverFactory for LocalResolver {
     const TYPE: &'static str = "local-file";
     type Config = Empty;
 
@@ -33,19 +33,19 @@ impl ResolverFactory for LocalFiles {
     }
 }
 
-impl LocalFiles {
-    fn at(
+impl LocalResolver {
+    fn resolve_with(
         &self,
         name: &str,
         open: impl FnOnce(DrivePath) -> Result<Arc<File>>,
     ) -> Result<Resolved> {
-        let place = self.directory.place(name)?;
-        let long_name = place.to_string();
-        Ok(Resolved::new(Parcel::private(Object::new(open(place)?))).with_long_name(long_name))
+        let path = self.directory.place(name)?;
+        let long_name = path.to_string();
+        Ok(Resolved::new(Parcel::private(LocalObject::new(open(path)?))).with_long_name(long_name))
     }
 
-    /// Runs `call`, and again if it found nothing because the directory was deleted and made anew.
-    fn following<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+    /// Runs `call`, and again if it gave `NotFound` because the directory was deleted and recreated.
+    fn with_reopen<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
             Err(error)
                 if error.code() == Code::NotFound && self.directory.reopen_if_deleted()? =>
@@ -57,29 +57,29 @@ impl LocalFiles {
     }
 }
 
-impl Resolver for LocalFiles {
+impl Resolver for LocalResolver {
     fn capabilities(&self) -> &[Capability] {
         &[Capability::CREATE, Capability::RENAME, Capability::LIST]
     }
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
-        self.following(|| self.at(name, |place| self.files.open(place)))
+        self.with_reopen(|| self.resolve_with(name, |path| self.files.open(path)))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
         self.directory.remake_if_deleted()?;
-        self.at(name, |place| self.files.create(place, size))
+        self.resolve_with(name, |path| self.files.create(path, size))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        let place = self.directory.place(name)?;
-        self.following(|| self.files.remove(&place))?;
-        place.sync_name()
+        let path = self.directory.place(name)?;
+        self.with_reopen(|| self.files.remove(&path))?;
+        path.sync_name()
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let (from, to) = (self.directory.place(from)?, self.directory.place(to)?);
-        self.following(|| self.files.rename(&from, &to))?;
+        self.with_reopen(|| self.files.rename(&from, &to))?;
         Files::sync_rename(&from, &to)
     }
 

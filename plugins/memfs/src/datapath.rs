@@ -7,11 +7,11 @@ use tutti_sdk::{
     BackendContext, Capability, DataPath, DataPathFactory, Diagnostics, Limits, Parcel, Result,
 };
 
-use crate::object::Object;
+use crate::object::MemfsObject;
 
-pub(crate) struct Copier;
+pub(crate) struct MemfsDataPath;
 
-impl DataPathFactory for Copier {
+impl DataPathFactory for MemfsDataPath {
     const TYPE: &'static str = "memfs";
     type Config = Empty;
 
@@ -20,8 +20,8 @@ impl DataPathFactory for Copier {
     }
 }
 
-impl DataPath for Copier {
-    type Target = Object;
+impl DataPath for MemfsDataPath {
+    type Target = MemfsObject;
 
     fn capabilities(&self) -> &[Capability] {
         use Capability as C;
@@ -36,7 +36,7 @@ impl DataPath for Copier {
         limits
     }
 
-    fn open(&self, payload: Parcel) -> Result<Object> {
+    fn open(&self, payload: Parcel) -> Result<MemfsObject> {
         payload.take()
     }
 

@@ -1,13 +1,14 @@
-//! Objects in host memory, which last as long as their runtime.
+//! The `memfs` backend: objects in host memory, which last as long as their runtime. It is the
+//! smallest backend, so read it first: `resource.rs`, `resolver.rs`, `datapath.rs`, then `object.rs`.
 //!
 //! `memfs://name` is a named object. `memfs://4096`, all digits, is a new zeroed object of that
 //! many bytes at each open. Together they may not exceed the resource's `capacity_bytes`.
 
 mod datapath;
-mod mapping;
 mod object;
-mod pool;
+mod pages;
 mod resolver;
+mod resource;
 
 use tutti_sdk::config::Empty;
 use tutti_sdk::{Contract, Plugin};
@@ -26,8 +27,8 @@ impl Contract for Memfs {
 /// The plugin's factories and contract.
 pub fn plugin() -> Plugin {
     Plugin::new("memfs", env!("CARGO_PKG_VERSION"))
-        .resource::<pool::Memory>()
-        .resolver::<resolver::Names>()
-        .datapath::<datapath::Copier>()
+        .resource::<resource::Memory>()
+        .resolver::<resolver::MemfsResolver>()
+        .datapath::<datapath::MemfsDataPath>()
         .contract::<Memfs>()
 }

@@ -5,27 +5,27 @@ use std::sync::Arc;
 use rustix_futex_sync::RwLock;
 use tutti_sdk::{Code, Destination, Error, ParcelType, Result, Source, Target};
 
-use crate::mapping::Mapping;
-use crate::pool::Budget;
+use crate::pages::Pages;
+use crate::resource::Budget;
 
 #[derive(Clone)]
-pub(crate) struct Object(Arc<Contents>);
+pub(crate) struct MemfsObject(Arc<Contents>);
 
 struct Contents {
     /// Reads and writes share the lock; only resizing and discarding exclude them.
-    bytes: RwLock<Mapping>,
+    bytes: RwLock<Pages>,
     budget: Arc<Budget>,
 }
 
-impl ParcelType for Object {
+impl ParcelType for MemfsObject {
     const TYPE_ID: &'static str = "memfs-payload";
     const VERSION: u32 = 1;
 }
 
-impl Object {
+impl MemfsObject {
     pub(crate) fn new(budget: &Arc<Budget>, size: u64) -> Result<Self> {
         budget.charge(size)?;
-        let bytes = Mapping::new(size as usize).map_err(|error| {
+        let bytes = Pages::new(size as usize).map_err(|error| {
             budget.refund(size);
             Error::io(format_args!("cannot map {size} bytes"), &error)
         })?;
@@ -39,8 +39,8 @@ impl Drop for Contents {
     }
 }
 
-/// The host has checked the range, but another handle may have shrunk the object since.
-fn locate(bytes: &Mapping, offset: u64, length: usize) -> Result<usize> {
+/// Checks a range again, as another handle may have shrunk the object since the host checked it.
+fn check_range(bytes: &Pages, offset: u64, length: usize) -> Result<usize> {
     match (offset as usize).checked_add(length) {
         Some(end) if end <= bytes.len() => Ok(offset as usize),
         _ => Err(Code::OutOfRange.error(format!(
@@ -50,25 +50,26 @@ fn locate(bytes: &Mapping, offset: u64, length: usize) -> Result<usize> {
     }
 }
 
-impl Target for Object {
+impl Target for MemfsObject {
     fn size(&self) -> Result<u64> {
         Ok(self.0.bytes.read().len() as u64)
     }
 
     fn read(&self, offset: u64, into: Destination<'_>) -> Result<()> {
         let bytes = self.0.bytes.read();
-        bytes.read(locate(&bytes, offset, into.len())?, into);
+        bytes.read(check_range(&bytes, offset, into.len())?, into);
         Ok(())
     }
 
     fn write(&self, offset: u64, from: Source<'_>) -> Result<()> {
         let bytes = self.0.bytes.read();
-        bytes.write(locate(&bytes, offset, from.len())?, &from);
+        bytes.write(check_range(&bytes, offset, from.len())?, &from);
         Ok(())
     }
 
     fn resize(&self, size: u64) -> Result<()> {
         let mut bytes = self.0.bytes.write();
+        // Charge for growth first, and afterwards refund whatever the object does not use.
         let held = size.max(bytes.len() as u64);
         self.0.budget.charge(held - bytes.len() as u64)?;
         let resized = bytes.resize(size as usize);
@@ -81,13 +82,13 @@ impl Target for Object {
     }
 
     fn map(&self) -> Result<tutti_sdk::Mapping> {
-        // Lent bytes still count against the capacity.
-        Ok(self.0.bytes.read().lend(self.clone()))
+        // The clone keeps the object's bytes charged to the budget while they are mapped.
+        Ok(self.0.bytes.read().share(self.clone()))
     }
 
     fn discard(&self, offset: u64, length: u64) -> Result<()> {
         let mut bytes = self.0.bytes.write();
-        let offset = locate(&bytes, offset, length as usize)?;
+        let offset = check_range(&bytes, offset, length as usize)?;
         bytes.zero(offset, length as usize);
         Ok(())
     }

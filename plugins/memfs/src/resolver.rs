@@ -11,15 +11,15 @@ use tutti_sdk::{
     Result, Target,
 };
 
-use crate::object::Object;
-use crate::pool::Budget;
+use crate::object::MemfsObject;
+use crate::resource::Budget;
 
-pub(crate) struct Names {
-    objects: Mutex<BTreeMap<String, Object>>,
+pub(crate) struct MemfsResolver {
+    objects: Mutex<BTreeMap<String, MemfsObject>>,
     budget: Arc<Budget>,
 }
 
-impl ResolverFactory for Names {
+impl ResolverFactory for MemfsResolver {
     const TYPE: &'static str = "memfs";
     type Config = Empty;
 
@@ -44,11 +44,11 @@ fn not_found() -> Error {
     Code::NotFound.error("no such object; create it first, as memfs starts empty in each runtime")
 }
 
-fn resolved(object: Object) -> Resolved {
+fn resolved(object: MemfsObject) -> Resolved {
     Resolved::new(Parcel::private(object))
 }
 
-impl Resolver for Names {
+impl Resolver for MemfsResolver {
     fn capabilities(&self) -> &[Capability] {
         &[Capability::CREATE, Capability::RENAME, Capability::LIST]
     }
@@ -58,7 +58,7 @@ impl Resolver for Names {
             return self.objects.lock().get(name).cloned().map(resolved).ok_or_else(not_found);
         }
         match name.parse() {
-            Ok(size @ 1..) => Object::new(&self.budget, size).map(resolved),
+            Ok(size @ 1..) => MemfsObject::new(&self.budget, size).map(resolved),
             _ => Err(Code::InvalidArgument.error("write a name, or a size from 1 to 2^64-1 bytes")),
         }
     }
@@ -69,7 +69,7 @@ impl Resolver for Names {
         if objects.contains_key(name) {
             return Err(Code::AlreadyExists.error("it exists; remove it or choose another name"));
         }
-        let object = Object::new(&self.budget, size)?;
+        let object = MemfsObject::new(&self.budget, size)?;
         objects.insert(name.into(), object.clone());
         Ok(resolved(object))
     }

@@ -14,7 +14,7 @@ use tutti_sdk::{
 use crate::format::write_labels;
 use crate::plan::plan_labels;
 use crate::probe::Probe;
-use crate::target::{DriveSet, Drives, RawTarget};
+use crate::target::{DriveSet, RawTarget};
 
 #[derive(Serialize, Deserialize)]
 #[serde(default)]
@@ -70,9 +70,9 @@ impl ResolverFactory for RawResolver {
         let probes: Vec<_> = devices.iter().enumerate().map(probe).collect::<Result<_>>()?;
         let labels = plan_labels(&probes, unit_bytes, claims)?;
         write_labels(&devices, &probes, &labels)?;
-        let files = devices.iter().map(|device| device.file().clone()).collect();
-        let drives = Arc::new(Drives { devices, files });
-        let target = |set| RawTarget { set, drives: drives.clone() };
+        let files: Arc<[_]> = devices.iter().map(|device| device.file().clone()).collect();
+        let devices: Arc<[_]> = devices.into();
+        let target = |set| RawTarget { set, devices: devices.clone(), files: files.clone() };
         Ok(Self(DriveSet::group(&labels).into_iter().map(target).collect()))
     }
 }

@@ -9,19 +9,13 @@ use tutti_sdk::{Capability, ParcelType, Result, Target};
 
 use crate::label::{Label, RESERVED_BYTES};
 
-/// All of the backend's drives, in the order of the config.
-pub(crate) struct Drives {
-    pub(crate) devices: Vec<Device>,
-    pub(crate) files: Vec<Arc<File>>,
-}
-
 /// The drives that form one target.
 #[derive(Clone)]
 pub(crate) struct DriveSet {
     number: usize,
     pub(crate) geometry: Geometry,
     pub(crate) shard_bytes: u64,
-    /// For each shard, the index of its drive in [`Drives`].
+    /// For each shard, the index of its drive in the config.
     pub(crate) drives: Vec<usize>,
 }
 
@@ -43,7 +37,9 @@ impl DriveSet {
 #[derive(Clone)]
 pub(crate) struct RawTarget {
     pub(crate) set: DriveSet,
-    pub(crate) drives: Arc<Drives>,
+    /// All of the backend's drives, in the order of the config. `files` has their files.
+    pub(crate) devices: Arc<[Device]>,
+    pub(crate) files: Arc<[Arc<File>]>,
 }
 
 impl RawTarget {
@@ -52,9 +48,9 @@ impl RawTarget {
     }
 
     fn for_each_shard(&self, work: impl Fn(usize, &Device) -> Result<()> + Sync) -> Result<()> {
-        for_each_drive(self.drives.devices.len(), |drive| {
+        for_each_drive(self.devices.len(), |drive| {
             let shard = self.set.drives.iter().position(|&member| member == drive);
-            shard.map_or(Ok(()), |shard| work(shard, &self.drives.devices[drive]))
+            shard.map_or(Ok(()), |shard| work(shard, &self.devices[drive]))
         })
     }
 }
@@ -93,7 +89,7 @@ impl Layout for RawTarget {
     ];
 
     fn files(&self) -> &[Arc<File>] {
-        &self.drives.files
+        &self.files
     }
 
     fn locate(&self, offset: u64) -> Extent {

@@ -1,15 +1,13 @@
-//! The record beside each shard, which says what the shard is.
+//! The descriptor: a record beside each shard, with the object's id, geometry and exact size.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::File;
+use tutti_drives::stripe::{Geometry, Record};
 use tutti_sdk::{Code, Error, Result};
 
-use tutti_drives::stripe::Geometry;
-use tutti_drives::stripe::Record;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Descriptor {
     /// The same in all of an object's descriptors, and kept by a rename.
     pub(crate) id: String,
@@ -18,7 +16,7 @@ pub(crate) struct Descriptor {
     pub(crate) unit: u64,
     pub(crate) rotation: u64,
     pub(crate) size: u64,
-    /// Only in shard 0's: a resize has begun, so the sizes in the others mean nothing.
+    /// Set only in shard 0's descriptor, during a resize. The other descriptors' sizes are then stale.
     pub(crate) resizing: bool,
 }
 
@@ -40,12 +38,12 @@ impl Descriptor {
         Self { shard, ..self.clone() }
     }
 
-    /// What marks the shard's own file, which has no room for a header.
+    /// The extended attribute that ties the shard file, which has no header, to this descriptor.
     pub(crate) fn label(&self) -> String {
         format!("1 {} {}", self.id, self.shard)
     }
 
-    /// Fails unless this, from `file`, is for shard `shard` of `shards`.
+    /// Fails unless this descriptor, read from `file`, is for shard `shard` of `shards`.
     pub(crate) fn expect_position(&self, file: &File, shard: usize, shards: usize) -> Result<()> {
         if (self.shard, self.shards) == (shard, shards) {
             return Ok(());
@@ -59,8 +57,8 @@ impl Descriptor {
         )))
     }
 
-    /// Fails unless this, from `file`, describes the same object as shard 0's.
-    pub(crate) fn expect_like(&self, file: &File, first: &Self) -> Result<()> {
+    /// Fails unless this descriptor, read from `file`, agrees with shard 0's, which is `first`.
+    pub(crate) fn expect_same_object(&self, file: &File, first: &Self) -> Result<()> {
         let difference = if self.id != first.id {
             format!("object id {}, not {}", self.id, first.id)
         } else if self.unit != first.unit {

@@ -1,56 +1,91 @@
-//! The `striped-file` resolver.
+//! The `striped-local-nvme` contract and its `striped-file` resolver.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use tutti_drives::{DrivePath, ResolverView};
-use tutti_sdk::config::Empty;
+use serde::{Deserialize, Serialize};
+use tutti_drives::stripe::{self, Geometry, Record};
+use tutti_drives::{DRIVES_MAX, DrivePath, on_drive};
+use tutti_os::lock::LOCK_TIMEOUT;
+use tutti_sdk::config::{ByteSize, Check, Empty};
 use tutti_sdk::{
-    BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
-    file_footprint,
+    BackendContext, Capability, Code, Contract, Entry, Parcel, Resolved, Resolver, ResolverFactory,
+    Result, file_footprint,
 };
 
 use crate::descriptor::Descriptor;
-use crate::name::{self, Name};
-use crate::object::{Object, Registry};
+use crate::drives::Drives;
+use crate::intent::{self, with_name_lock};
+use crate::layout::list_files;
+use crate::object::{OpenObjects, StripedObject};
+use crate::paths::ObjectPaths;
 use crate::shards::{Expected, Shards};
-use crate::site::{Drives, Site};
-use crate::{StripedLocalNvme, intent};
-use tutti_drives::on_drive;
-use tutti_drives::stripe::Geometry;
-use tutti_drives::stripe::Record;
+use crate::uri::{self, long_name};
 
-/// After this a listing takes a name as it is, in mid-change.
-const LISTING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+/// How long a listing waits for a name's lock before it reads the name without it.
+const LIST_LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct StripedFiles {
-    drives: Drives,
-    unit_bytes: u64,
-    /// It starts anywhere, so that short-lived programs spread their objects too.
-    next_rotation: AtomicU64,
-    registry: Arc<Registry>,
+#[derive(Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Config {
+    stripe_unit: ByteSize,
 }
 
-impl ResolverFactory for StripedFiles {
+impl Default for Config {
+    fn default() -> Self {
+        Self { stripe_unit: stripe::UNIT_DEFAULT }
+    }
+}
+
+pub(crate) struct StripedLocalNvme;
+
+impl Contract for StripedLocalNvme {
+    const NAME: &'static str = "striped-local-nvme";
+    const RESOURCE: &'static str = "nvme";
+    const SLICES: RangeInclusive<u32> = 2..=DRIVES_MAX;
+    const RESOLVER: &'static str = "striped-file";
+    const SCHEME: &'static str = "striped";
+    const DATAPATH: &'static str = "striped-local-nvme";
+    type Config = Config;
+
+    fn check(config: &mut Config, check: &mut Check) -> Result<()> {
+        stripe::check_unit(config.stripe_unit, check)
+    }
+}
+
+pub(crate) struct StripedResolver {
+    drives: Drives,
+    unit_bytes: u64,
+    /// Starts at random, so that short-lived programs also spread small objects over the drives.
+    next_rotation: AtomicU64,
+    open_objects: Arc<OpenObjects>,
+}
+
+impl ResolverFactory for StripedResolver {
     const TYPE: &'static str = "striped-file";
     type Config = Empty;
 
     fn build(_: Empty, view: Parcel, backend: &BackendContext) -> Result<Self> {
         Ok(Self {
             unit_bytes: backend.config::<StripedLocalNvme>()?.stripe_unit.0,
-            drives: Drives::open(&view.decode::<ResolverView>()?)?,
+            drives: Drives::open(&view.decode()?)?,
             next_rotation: AtomicU64::new(tutti_os::random()?),
-            registry: Arc::default(),
+            open_objects: Arc::default(),
         })
     }
 }
 
-impl StripedFiles {
-    /// Compares what the long form adds to a name with this backend.
+impl StripedResolver {
+    /// Splits a name into its path, devs and geometry, and checks those against this backend.
     fn parse<'a>(&self, text: &'a str) -> Result<(&'a str, Vec<DrivePath>, Expected)> {
-        let (Name { path, query }, unit_bytes) = (Name::parse(text)?, self.unit_bytes);
-        let devs = self.drives.devs(query.as_ref().map(|query| &query.devs[..]))?;
+        let ((path, query), unit_bytes) = (uri::parse(text)?, self.unit_bytes);
+        let devs = match &query {
+            Some(query) => self.drives.devs(&query.devs)?,
+            None => self.drives.default_devs()?,
+        };
         if let Some(query) = query.as_ref().filter(|query| query.unit_bytes != unit_bytes) {
             return Err(Code::InvalidArgument.error(format!(
                 "`unit` is {}, but the backend's `stripe_unit` is {unit_bytes}; make them equal",
@@ -62,114 +97,103 @@ impl StripedFiles {
         Ok((path, devs, Expected { unit_bytes, rotation, is_long: query.is_some() }))
     }
 
-    fn site(&self, text: &str) -> Result<(Site<'_>, Expected)> {
+    fn locate(&self, text: &str) -> Result<(ObjectPaths<'_>, Expected)> {
         let (path, devs, expected) = self.parse(text)?;
-        Ok((self.drives.site(path, devs)?, expected))
+        Ok((ObjectPaths::new(&self.drives, path, devs)?, expected))
     }
 
-    fn resolved(&self, site: &Site, shards: Shards, is_new: bool) -> Resolved {
+    fn resolved(&self, paths: &ObjectPaths, shards: Shards, is_new: bool) -> Resolved {
         let rotation = shards.geometry.rotation;
-        let resolved = Resolved::new(Parcel::private(Object::new(shards, &self.registry, is_new)));
-        match name::long(&site.name, &site.spelt_devs(), self.unit_bytes, rotation) {
+        let resolved =
+            Resolved::new(Parcel::private(StripedObject::new(shards, &self.open_objects, is_new)));
+        match long_name(&paths.name, &paths.dev_strings(), self.unit_bytes, rotation) {
             Some(long) => resolved.with_long_name(long),
             None => resolved,
         }
     }
-
-    /// The names under `prefix` that have a file on any drive, as the others may have been emptied.
-    fn candidates(&self, prefix: &str, devs: &[DrivePath]) -> Result<BTreeSet<String>> {
-        let mut names = BTreeSet::new();
-        for (drive, dev) in devs.iter().enumerate() {
-            let files = self.drives.list(drive, dev, prefix).map_err(on_drive(drive))?;
-            names.extend(files.into_iter().map(|file| file.0).filter(|name| !name.contains('?')));
-        }
-        Ok(names)
-    }
 }
 
-/// The size and rotation of the object at `site`, which are 0 and unknown if it is too damaged.
-fn glance(site: &Site) -> Result<Option<(u64, Option<u64>)>> {
-    let mut seen = Ok(None);
-    for drive in 0..site.count() {
-        let Some(file) = site.open_record(site.descriptor(drive))? else { continue };
+/// What a listing shows of an object: `None` if there is none, and zeros if no descriptor is intact.
+fn size_and_rotation(paths: &ObjectPaths) -> Result<Option<(u64, u64)>> {
+    let mut found = Ok(None);
+    for drive in 0..paths.devs.len() {
+        let Some(file) = paths.drives.open_record(paths.descriptor(drive))? else { continue };
         match Descriptor::load(&file) {
-            Ok(Some(descriptor)) => return Ok(Some((descriptor.size, Some(descriptor.rotation)))),
-            Ok(None) => seen = Ok(Some((0, None))),
-            Err(error) => seen = Err(error),
+            Ok(Some(descriptor)) => return Ok(Some((descriptor.size, descriptor.rotation))),
+            Ok(None) => found = Ok(Some((0, 0))),
+            Err(error) => found = Err(error),
         }
     }
-    match seen {
-        Ok(None) if site.has_labelled_shard()? => Ok(Some((0, None))),
-        seen => seen,
+    match found {
+        Ok(None) if paths.has_labelled_shard()? => Ok(Some((0, 0))),
+        found => found,
     }
 }
 
-impl Resolver for StripedFiles {
+impl Resolver for StripedResolver {
     fn capabilities(&self) -> &[Capability] {
         &[Capability::CREATE, Capability::RENAME, Capability::LIST]
     }
 
     fn footprint(&self, size: u64) -> u64 {
-        let shards = self.drives.directories.len() as u64;
+        let shards = self.drives.count() as u64;
         let geometry = Geometry { unit_bytes: self.unit_bytes, shards, rotation: 0 };
         let descriptor = file_footprint(1);
         file_footprint(geometry.shard_bytes(size)).saturating_add(descriptor).saturating_mul(shards)
     }
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
-        let (site, expected) = self.site(name)?;
-        let open = || {
-            intent::steadily(&site, tutti_os::lock::LOCK_TIMEOUT, || Shards::open(&site, &expected))
-        };
+        let (paths, expected) = self.locate(name)?;
+        let open = || with_name_lock(&paths, LOCK_TIMEOUT, || Shards::open(&paths, &expected));
         let shards = open().or_else(|error| match error.code() {
-            // A caller may delete what is lost, so a drive that is only away must not look like it.
+            // Callers may delete a lost object, so an unmounted drive must not give `DataLoss`.
             Code::DataLoss => {
                 self.drives.reopen_deleted()?;
-                self.drives.expect_none_away(&site.devs).and_then(|()| open())
+                self.drives.verify(&paths.devs).and_then(|_| open())
             }
             Code::NotFound if self.drives.reopen_deleted()? => open(),
-            Code::NotFound if !self.drives.were_all_seen.load(Relaxed) => {
-                self.drives.expect_none_away(&site.devs).and(Err(error))
+            Code::NotFound if !self.drives.is_verified.load(Relaxed) => {
+                self.drives.verify(&paths.devs).and(Err(error))
             }
             _ => Err(error),
         })?;
-        if !self.drives.were_all_seen.load(Relaxed) && site.is_in_own_devs() {
+        if !self.drives.is_verified.load(Relaxed) && paths.is_in_default_devs() {
             self.drives.note_whole_object();
         }
-        Ok(self.resolved(&site, shards, false))
+        Ok(self.resolved(&paths, shards, false))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
-        let (site, expected) = self.site(name)?;
-        self.drives.prepare_change(&site.devs)?;
-        let _lock = intent::lock(&[&site])?;
-        let survey = site.survey()?;
-        if survey.has_descriptors || survey.has_shards {
+        let (paths, expected) = self.locate(name)?;
+        self.drives.prepare_change(&paths.devs)?;
+        let _lock = intent::lock(&[&paths])?;
+        let existing = paths.check_existing()?;
+        if existing.has_descriptors || existing.has_shards {
             return Err(Code::AlreadyExists
                 .error("the name is taken; remove the object first or choose another name"));
         }
-        let mut geometry = expected.geometry(&site);
+        let mut geometry = expected.geometry(&paths);
         if !expected.is_long {
             geometry.rotation = self.next_rotation.fetch_add(1, Relaxed) % geometry.shards;
         }
-        Ok(self.resolved(&site, Shards::create(&site, geometry, size)?, true))
+        Ok(self.resolved(&paths, Shards::create(&paths, geometry, size)?, true))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        let (site, expected) = self.site(name)?;
-        self.drives.prepare_change(&site.devs)?;
-        let _lock = intent::lock(&[&site])?;
-        let survey = site.survey()?;
-        let is_reached = survey.has_descriptors
-            || survey.has_shards && (expected.is_long || site.has_labelled_shard()?);
-        if !is_reached {
-            return Err(expected.not_found(&site, survey.has_shards));
+        let (paths, expected) = self.locate(name)?;
+        self.drives.prepare_change(&paths.devs)?;
+        let _lock = intent::lock(&[&paths])?;
+        let existing = paths.check_existing()?;
+        let is_removable = existing.has_descriptors
+            || existing.has_shards && (expected.is_long || paths.has_labelled_shard()?);
+        if !is_removable {
+            return Err(expected.not_found(&paths, existing.has_shards));
         }
-        intent::remove(&site, survey.has_descriptors)
+        intent::remove(&paths, existing.has_descriptors)
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let ((from, expected), (to, wanted)) = (self.site(from)?, self.site(to)?);
+        let ((from, expected), (to, wanted)) = (self.locate(from)?, self.locate(to)?);
         self.drives.prepare_change(&from.devs)?;
         let _lock = intent::lock(&[&from, &to])?;
         let shards = Shards::open(&from, &expected)?;
@@ -183,33 +207,40 @@ impl Resolver for StripedFiles {
         if from.name == to.name && from.devs == to.devs {
             return Ok(());
         }
-        // This fails if what is there must not be replaced from here.
-        to.survey()?;
+        // Never replace an object of an unknown format, or one that was made on other drives.
+        to.check_existing()?;
         intent::rename(&from, &to, described)
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         let (path, devs, expected) = self.parse(prefix)?;
         self.drives.reopen_deleted()?;
+        // Take names from every drive, as any of them may have been emptied.
+        let mut names = BTreeSet::new();
+        for (drive, (directory, dev)) in self.drives.directories.iter().zip(&devs).enumerate() {
+            let files = list_files(directory, dev, path).map_err(on_drive(drive))?;
+            names.extend(files.into_iter().map(|file| file.0).filter(|name| !name.contains('?')));
+        }
         let mut entries = Vec::new();
-        for name in self.candidates(path, &devs)? {
-            let Ok(site) = self.drives.site(&name, devs.clone()) else { continue };
-            // One object in trouble hides no other.
-            let seen = match intent::steadily(&site, LISTING_PATIENCE, || glance(&site)) {
-                Err(error) if error.code() == Code::Busy => glance(&site),
+        for name in names {
+            let Ok(paths) = ObjectPaths::new(&self.drives, &name, devs.clone()) else { continue };
+            let read = || size_and_rotation(&paths);
+            let found = match with_name_lock(&paths, LIST_LOCK_TIMEOUT, read) {
+                Err(error) if error.code() == Code::Busy => read(),
                 Err(error) if error.code() == Code::NotFound => Ok(None),
-                seen => seen,
+                found => found,
             };
-            let seen = seen.unwrap_or_else(|error| {
+            // An unreadable object is listed with size 0, so that it does not hide the others.
+            let found = found.unwrap_or_else(|error| {
                 tracing::warn!("`{name}` has no size: {error}");
-                Some((0, None))
+                Some((0, 0))
             });
-            let Some((size, rotation)) = seen else { continue };
-            let long = || {
-                name::long(&name, &site.spelt_devs(), self.unit_bytes, rotation.unwrap_or_default())
+            let Some((size, rotation)) = found else { continue };
+            let listed = match expected.is_long {
+                true => long_name(&name, &paths.dev_strings(), self.unit_bytes, rotation),
+                false => Some(name),
             };
-            let spelt = if expected.is_long { long() } else { Some(name.clone()) };
-            entries.extend(spelt.map(|spelt| Entry::new(spelt, size)));
+            entries.extend(listed.map(|name| Entry::new(name, size)));
         }
         Ok(entries)
     }

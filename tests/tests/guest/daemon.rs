@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::machine::{Config, EXT4, address, blank, device, expect_clean, mount, sh, unmount_all};
+use crate::machine::{
+    Config, EXT4, blank, device, expect_clean, mount, pci_address, sh, unmount_all,
+};
 
 pub(crate) fn finds_mounts_and_serves_drives_for_passthrough() {
     let order = [2, 0, 3, 1];
@@ -15,7 +17,7 @@ pub(crate) fn finds_mounts_and_serves_drives_for_passthrough() {
         sh(format!("echo {drive} >{}/name", mount(&blank(drive), EXT4)));
         nvmes.push(json!({
             "device_id": id,
-            "pci_addr": address(drive),
+            "pci_addr": pci_address(drive),
             "namespace_id": if drive == 1 { 3 } else { 1 },
             "backing_mount_path": format!("/mnt/{id}"),
         }));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tutti::{Code, Result, Spec, StorageRuntime};
 
-/// Runs a script that must succeed, and gives what it printed.
+/// Runs a script that must succeed, and returns what it printed.
 #[track_caller]
 pub(crate) fn sh(script: impl AsRef<str>) -> String {
     let script = script.as_ref();
@@ -17,11 +17,11 @@ pub(crate) fn sh(script: impl AsRef<str>) -> String {
     text.trim().to_owned()
 }
 
-/// What a test unwinds with when this kernel cannot set it up.
+/// The panic payload that marks a test as skipped, with the reason.
 pub(crate) struct Skipped(pub(crate) String);
 
 /// Runs a script, and skips the test if it fails, as the kernel then lacks `feature`.
-pub(crate) fn needs(feature: &str, script: impl AsRef<str>) {
+pub(crate) fn skip_unless(feature: &str, script: impl AsRef<str>) {
     let output = Command::new("sh").args(["-ec", script.as_ref()]).output().unwrap();
     if !output.status.success() {
         let errors = String::from_utf8_lossy(&output.stderr);
@@ -65,18 +65,19 @@ pub(crate) fn device(drive: usize) -> String {
     eventually(|| node(&find("/sys/block", "device/serial", &format!("tutti-{drive}"))?))
 }
 
-pub(crate) fn address(drive: usize) -> String {
+pub(crate) fn pci_address(drive: usize) -> String {
     let controller = find("/sys/class/nvme", "serial", &format!("tutti-{drive}")).unwrap();
     sh(format!("cat {}/address", controller.display()))
 }
 
+/// Erases one of the script's drives, and returns its block device.
 pub(crate) fn blank(drive: usize) -> String {
     let device = device(drive);
     sh(format!("blkdiscard {device}; blockdev --rereadpt {device}"));
     device
 }
 
-/// Makes and mounts a filesystem, and gives the directory.
+/// Makes and mounts a filesystem, and returns the directory.
 pub(crate) fn mount(device: &str, mkfs: &str) -> String {
     let directory = device.replace("/dev/", "/mnt/");
     sh(format!("{mkfs} -q {device}; mkdir -p {directory}; mount {device} {directory}"));
@@ -133,7 +134,7 @@ impl Config {
         self
     }
 
-    /// Writes it to a file, whose path this gives.
+    /// Writes the config to a file, and returns its path.
     pub(crate) fn save(&self) -> &'static str {
         std::fs::write("/tmp/config.yaml", self.0.to_string()).unwrap();
         "/tmp/config.yaml"

@@ -1,4 +1,4 @@
-//! The start of a target, beside what it should hold.
+//! Reads and writes the start of a target, and compares it with a model in memory.
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ pub(crate) fn read(
     Ok(memory.bytes()?.to_vec())
 }
 
-/// Writes and reads the first `size` bytes in many shapes, and gives what they end up as.
+/// Writes and reads the first `size` bytes in many shapes, and returns their final contents.
 pub(crate) fn exercise(runtime: &StorageRuntime, target: &Target, size: usize) -> Vec<u8> {
     let (mut random, mut model) = (Rng::with_seed(size as u64), noise(0, size));
     write(runtime, target, 0, &model).unwrap();
@@ -58,7 +58,7 @@ pub(crate) fn exercise(runtime: &StorageRuntime, target: &Target, size: usize) -
         runtime.run(&[request]).unwrap().status().unwrap();
         assert!(memory.bytes().unwrap()[bytes] == model[at..at + length], "{length} at {at}");
     }
-    // Neighbours in the target that are scattered in memory make commands with lists.
+    // Neighbours in the target that are scattered in memory make vectored commands.
     for block in [4096, 512] {
         let mut slots: Vec<_> = (0..300).map(|slot| slot * block..(slot + 1) * block).collect();
         random.shuffle(&mut slots);

@@ -7,14 +7,14 @@ use serde_json::json;
 use tutti::{Code, StorageRuntime};
 
 use crate::machine::{Config, EXT4, blank, directories, expect_clean, mount, refused, sh};
-use crate::machine::{eventually, needs, unmount_all};
+use crate::machine::{eventually, skip_unless, unmount_all};
 use crate::model::{exercise, noise, read, write};
 
 fn config(directory: &str) -> Config {
     Config::new("file", directories(&[directory.into()]), "passthrough")
 }
 
-/// Gives an empty ext4 on a drive: its device, its directory, and a runtime on it.
+/// Makes an empty ext4 on a drive, and returns its device, its directory and a runtime on it.
 fn start(drive: usize, options: &str) -> (String, String, StorageRuntime) {
     let device = blank(drive);
     let directory = mount(&device, &format!("{EXT4} {options}"));
@@ -102,7 +102,7 @@ pub(crate) fn an_encrypted_file_is_refused() {
         "mount -o test_dummy_encryption,inlinecrypt {device} {directory}
          mkdir {directory}/secret; echo text >{directory}/secret/plain"
     );
-    needs("inline encryption for ext4", set_up);
+    skip_unless("inline encryption for ext4", set_up);
     refused(
         config(&directory).start().create("file://secret/a", 8192),
         Code::Unsupported,
@@ -264,7 +264,7 @@ pub(crate) fn evicted_descriptors_come_back() {
     assert!(runtime.statistics().unwrap()[0].counters["descriptor_cache_misses"] >= 12);
 }
 
-/// A file whose name changes gets its descriptor back, and then a second one for its lease.
+/// Removing or renaming an evicted file reopens it, and then opens it again for its kernel lease.
 pub(crate) fn names_change_with_one_descriptor_to_spare() {
     let directory = mount(&blank(0), EXT4);
     let config = config(&directory).with("datapaths", "config.handle_cache_capacity", json!(4));

@@ -1,4 +1,4 @@
-//! What is on the drive when a command returns.
+//! Simulates a power cut by copying a mounted drive as soon as a `tutti` command returns.
 
 use std::fs;
 

@@ -1,11 +1,11 @@
-//! Raw drives, and drives that fail or go.
+//! Raw drives, and drives that fail or are removed.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use serde_json::json;
 use tutti::{Code, Error, MemoryKind, Request, StorageRuntime, Target};
 
-use crate::machine::{Config, EXT4, address, blank, block, device, directories, eventually};
+use crate::machine::{Config, EXT4, blank, block, device, directories, eventually, pci_address};
 use crate::machine::{mount, refused, sh, unmount_all};
 use crate::model::{exercise, noise, read, write};
 
@@ -36,7 +36,7 @@ pub(crate) fn drives_in_use_are_refused_until_claimed() {
     refused(config.try_start(), Code::Busy, "is mounted, or held");
     sh(format!("! {EXT4} -q {}", devices[1]));
     drop(runtime);
-    // The claim is spent, and covers neither our data nor a later filesystem.
+    // Labelling changed the token, so the old claim erases neither our data nor a later filesystem.
     let runtime = claiming.start();
     assert_eq!(read(&runtime, &runtime.open("raw://0").unwrap(), 7..11).unwrap(), b"kept");
     drop(runtime);
@@ -150,7 +150,7 @@ pub(crate) fn an_error_status_fails_its_own_request() {
 }
 
 pub(crate) fn benchmarks_have_a_row_per_drive() {
-    let provider = json!({"type": "block", "pci_addrs": [address(4), address(2)]});
+    let provider = json!({"type": "block", "pci_addrs": [pci_address(4), pci_address(2)]});
     let devices = [blank(4), blank(2)];
     let config = Config::new("raw", provider, "passthrough");
     let config = config.with("backends", "config.striped", json!(false));
@@ -166,10 +166,10 @@ pub(crate) fn benchmarks_have_a_row_per_drive() {
         }
     }
     let findings = sh(format!("tutti doctor -c {} || true", config.save()));
-    assert!(findings.contains(&address(4)), "{findings}");
+    assert!(findings.contains(&pci_address(4)), "{findings}");
 }
 
-/// Rewrites and reads back 2 MiB again and again, and calls `fault` meanwhile. Gives the bytes last
+/// Rewrites and reads back 2 MiB again and again, and calls `fault` meanwhile. Returns the bytes last
 /// written, or the first error.
 pub(crate) fn under_load(
     runtime: &StorageRuntime,
@@ -219,7 +219,7 @@ pub(crate) fn a_removed_drive_fails_striping_and_not_erasure() {
         }
         let (runtime, uri) = (config.start(), format!("{scheme}://0"));
         let target = runtime.open(&uri).or_else(|_| runtime.create(&uri, 2 * MIB as u64)).unwrap();
-        let remove = format!("echo 1 >/sys/bus/pci/devices/{}/remove", address(5));
+        let remove = format!("echo 1 >/sys/bus/pci/devices/{}/remove", pci_address(5));
         let outcome = under_load(&runtime, &target, || drop(sh(remove)));
         if scheme == "ec" {
             assert!(read(&runtime, &target, 0..2 * MIB).unwrap() == outcome.unwrap());
@@ -246,7 +246,8 @@ pub(crate) fn reboot_before() {
 }
 
 pub(crate) fn reboot_after() {
-    let provider = json!({"type": "block", "pci_addrs": [address(9), address(7), address(8)]});
+    let provider =
+        json!({"type": "block", "pci_addrs": [pci_address(9), pci_address(7), pci_address(8)]});
     let runtime = Config::new("raw", provider, "io_uring").start();
     let target = runtime.open("raw://0").unwrap();
     assert!(read(&runtime, &target, 0..REBOOT_BYTES).unwrap() == noise(5, REBOOT_BYTES));

@@ -19,7 +19,7 @@ impl Remote {
         Self::of(&blank(drive), drive)
     }
 
-    /// `drive` gives the name and the port.
+    /// Exports `backing`. The number `drive` sets the subsystem's name and the port.
     fn of(backing: &str, drive: usize) -> Self {
         let (name, port) = (Self::name(drive), 4420 + drive);
         sh(format!(
@@ -42,7 +42,7 @@ impl Remote {
         format!("nqn.2026-01.test:drive{drive}")
     }
 
-    /// The target goes away under its host.
+    /// Stops the NVMe target while its host is still connected.
     fn stop(&self) {
         sh(format!("rm -f /sys/kernel/config/nvmet/ports/{}/subsystems/*", 4420 + self.drive));
     }

@@ -7,22 +7,23 @@ use tutti::{Code, StorageRuntime, Target};
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long, start_on};
+use crate::{UNIT, file, files, long_uri, start_on};
 
 const DRIVES: usize = 4;
 
 /// A set that holds `striped://a`, and that object's bytes.
-fn filled() -> (Store, Vec<u8>) {
+fn store_with_object() -> (Store, Vec<u8>) {
     let (store, bytes) = (Store::striped(DRIVES, UNIT), noise(1, 50_000));
     put(&store.start(), "striped://a", &bytes).flush().unwrap();
     (store, bytes)
 }
 
+/// Simulates an unmount: the drive moves aside, and an empty directory takes its path.
 fn unmount(drive: &Path) {
     fs::rename(drive, drive.with_extension("away")).and_then(|()| fs::create_dir(drive)).unwrap();
 }
 
-/// It fails if anything was put in the mount point.
+/// Undoes [`unmount`], and panics if anything was stored in the bare mount point.
 fn mount(drive: &Path) {
     fs::remove_dir(drive).and_then(|()| fs::rename(drive.with_extension("away"), drive)).unwrap();
 }
@@ -39,17 +40,17 @@ fn unlabel(store: &Store) {
 }
 
 #[track_caller]
-fn no_name_changes(store: &Store, runtime: &StorageRuntime, drive: usize) {
+fn expect_name_changes_refused(store: &Store, runtime: &StorageRuntime, drive: usize) {
     let cause = &format!("drive {drive}: ");
     let elsewhere: Vec<_> = store.drives.iter().map(|drive| drive.join("elsewhere")).collect();
     refused(runtime.create("striped://new", 1), Code::NotReady, cause);
-    refused(runtime.create(&long("new", &elsewhere, ""), 1), Code::NotReady, cause);
+    refused(runtime.create(&long_uri("new", &elsewhere, ""), 1), Code::NotReady, cause);
     refused(runtime.rename("striped://a", "striped://b"), Code::NotReady, cause);
     refused(runtime.remove("striped://a"), Code::NotReady, cause);
 }
 
 #[track_caller]
-fn no_byte_changes(runtime: &StorageRuntime, target: &Target, code: Code, drive: usize) {
+fn expect_writes_refused(runtime: &StorageRuntime, target: &Target, code: Code, drive: usize) {
     let cause = &format!("drive {drive}: ");
     for unit in 0..DRIVES as u64 {
         refused(write(runtime, target, unit * UNIT, b"new"), code, cause);
@@ -60,15 +61,15 @@ fn no_byte_changes(runtime: &StorageRuntime, target: &Target, code: Code, drive:
 }
 
 #[test]
-fn nothing_changes_while_a_drive_is_away_from_the_start() {
+fn nothing_changes_while_a_drive_is_unmounted_from_the_start() {
     for (drive, has_labels) in (0..DRIVES).flat_map(|drive| [(drive, true), (drive, false)]) {
-        let (store, bytes) = filled();
+        let (store, bytes) = store_with_object();
         if !has_labels {
             unlabel(&store);
         }
         unmount(&store.drives[drive]);
         let runtime = store.start();
-        no_name_changes(&store, &runtime, drive);
+        expect_name_changes_refused(&store, &runtime, drive);
         refused(runtime.open("striped://a"), Code::NotReady, "not mounted");
         mount(&store.drives[drive]);
         let runtime = store.start();
@@ -80,26 +81,26 @@ fn nothing_changes_while_a_drive_is_away_from_the_start() {
 #[test]
 fn a_set_with_no_objects_left_still_misses_its_drive() {
     for (drive, has_labels) in [(0, true), (0, false), (2, true), (2, false)] {
-        let (store, _) = filled();
+        let (store, _) = store_with_object();
         store.start().remove("striped://a").unwrap();
         if !has_labels {
             unlabel(&store);
         }
         unmount(&store.drives[drive]);
-        no_name_changes(&store, &store.start(), drive);
+        expect_name_changes_refused(&store, &store.start(), drive);
     }
 }
 
 #[test]
-fn nothing_changes_once_a_drive_has_gone_away_under_a_runtime() {
+fn nothing_changes_once_a_drive_is_unmounted_under_a_runtime() {
     for drive in [0, 2] {
-        let (store, bytes) = filled();
+        let (store, bytes) = store_with_object();
         let runtime = store.start();
         let target = runtime.open("striped://a").unwrap();
         write(&runtime, &target, 0, &bytes[..10]).unwrap();
         unmount(&store.drives[drive]);
-        no_name_changes(&store, &runtime, drive);
-        no_byte_changes(&runtime, &target, Code::NotReady, drive);
+        expect_name_changes_refused(&store, &runtime, drive);
+        expect_writes_refused(&runtime, &target, Code::NotReady, drive);
         mount(&store.drives[drive]);
         target.flush().unwrap();
         same(&get(&runtime, "striped://a").unwrap(), &bytes);
@@ -108,16 +109,16 @@ fn nothing_changes_once_a_drive_has_gone_away_under_a_runtime() {
 
 #[test]
 fn another_sets_drive_is_not_taken() {
-    let ((mut store, _), (other, _)) = (filled(), filled());
+    let ((mut store, _), (other, _)) = (store_with_object(), store_with_object());
     store.drives[1].clone_from(&other.drives[1]);
     let runtime = start_on(&store.drives, UNIT);
-    no_name_changes(&store, &runtime, 1);
+    expect_name_changes_refused(&store, &runtime, 1);
     refused(runtime.open("striped://a"), Code::NotReady, "another set");
 }
 
-/// The lost object can be found and removed, and a later runtime has what is stored next.
+/// Checks that the lost object can be listed and removed, and that new objects are then kept.
 #[track_caller]
-fn carries_on(store: &Store, runtime: &StorageRuntime) {
+fn expect_recovery(store: &Store, runtime: &StorageRuntime) {
     refused(runtime.open("striped://a"), Code::DataLoss, "is missing");
     assert_eq!(runtime.list("striped://").unwrap()[0].uri, "striped://a");
     runtime.remove("striped://a").unwrap();
@@ -131,37 +132,37 @@ fn carries_on(store: &Store, runtime: &StorageRuntime) {
 #[test]
 fn emptied_drives_are_taken_back() {
     for drives in [&[0][..], &[2], &[0, 1, 2]] {
-        let (store, _) = filled();
+        let (store, _) = store_with_object();
         drives.iter().for_each(|&drive| empty(&store.drives[drive]));
-        carries_on(&store, &store.start());
+        expect_recovery(&store, &store.start());
     }
 }
 
 #[test]
 fn a_drive_that_is_emptied_or_deleted_under_a_runtime_fails_its_objects_and_is_taken_back() {
-    let harms: [fn(&Path); 3] = [
+    let damages: [fn(&Path); 3] = [
         empty,
         |drive| fs::remove_dir_all(drive).unwrap(),
         |drive| fs::remove_dir_all(drive).and_then(|()| fs::create_dir(drive)).unwrap(),
     ];
-    for harm in harms {
+    for damage in damages {
         for (drive, has_labels) in [(0, true), (2, true), (2, false)] {
-            let (store, _) = filled();
+            let (store, _) = store_with_object();
             if !has_labels {
                 unlabel(&store);
             }
             let runtime = store.start();
             let target = runtime.open("striped://a").unwrap();
-            harm(&store.drives[drive]);
-            no_byte_changes(&runtime, &target, Code::DataLoss, drive);
-            carries_on(&store, &runtime);
+            damage(&store.drives[drive]);
+            expect_writes_refused(&runtime, &target, Code::DataLoss, drive);
+            expect_recovery(&store, &runtime);
         }
     }
 }
 
 #[test]
 fn a_flush_notices_a_deleted_descriptor() {
-    let (store, _) = filled();
+    let (store, _) = store_with_object();
     let runtime = store.start();
     let target = runtime.open("striped://a").unwrap();
     fs::remove_file(file(&store, 3, "a.stripe")).unwrap();
@@ -170,7 +171,7 @@ fn a_flush_notices_a_deleted_descriptor() {
 
 #[test]
 fn a_moved_set_remembers_its_new_directories() {
-    let (store, bytes) = filled();
+    let (store, bytes) = store_with_object();
     let (old, new) = (&store.drives[1], store.drives[1].with_extension("new"));
     fs::create_dir(&new).unwrap();
     fs::rename(old.join("striped"), new.join("striped")).unwrap();
@@ -179,12 +180,12 @@ fn a_moved_set_remembers_its_new_directories() {
     let runtime = start_on(&moved, UNIT);
     put(&runtime, "striped://b", b"more");
     same(&get(&runtime, "striped://a").unwrap(), &bytes);
-    no_name_changes(&store, &store.start(), 1);
+    expect_name_changes_refused(&store, &store.start(), 1);
 }
 
 #[test]
 fn a_drive_that_is_gone_for_good_is_replaced_by_starting_anew() {
-    let (store, _) = filled();
+    let (store, _) = store_with_object();
     unmount(&store.drives[3]);
     refused(store.start().create("striped://a", 1), Code::NotReady, "remove the folder `striped`");
     store.drives[..3].iter().for_each(|drive| empty(drive));

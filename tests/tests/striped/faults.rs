@@ -7,23 +7,24 @@ use tutti::Code;
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long, rotation, start_on};
+use crate::{UNIT, file, files, long_uri, rotation, start_on};
 
 fn edit(path: &Path, from: &str, to: &str) {
     fs::write(path, fs::read_to_string(path).unwrap().replacen(from, to, 1)).unwrap();
 }
 
-/// Does `harm` to the shard and descriptor of `a` on each drive in turn. The sound `b` is beside it.
+/// For each drive in turn, applies `damage` to the shard and descriptor of `a`, and checks that `a`
+/// fails with `cause` but can be listed and removed. An intact object `b` is stored beside it.
 #[track_caller]
-fn harmed(harm: impl Fn(&Path, &Path), cause: &str) {
+fn check_damage(damage: impl Fn(&Path, &Path), cause: &str) {
     for drive in 0..3 {
         let store = Store::striped(3, UNIT);
         let runtime = store.start();
         for name in ["a", "b"] {
-            put(&runtime, &long(name, &store.drives, ""), &noise(1, 50_000));
+            put(&runtime, &long_uri(name, &store.drives, ""), &noise(1, 50_000));
         }
-        harm(&file(&store, drive, &format!("a.shard{drive}")), &file(&store, drive, "a.stripe"));
-        for uri in [store.uri("a"), long("a", &store.drives, "")] {
+        damage(&file(&store, drive, &format!("a.shard{drive}")), &file(&store, drive, "a.stripe"));
+        for uri in [store.uri("a"), long_uri("a", &store.drives, "")] {
             refused(runtime.open(&uri), Code::DataLoss, cause);
             refused(runtime.open(&uri), Code::DataLoss, &format!("drive {drive}"));
         }
@@ -40,30 +41,33 @@ fn take_from_b(path: &Path) {
 
 #[test]
 fn a_missing_shard_or_descriptor() {
-    harmed(|shard, _| fs::remove_file(shard).unwrap(), "is missing");
-    harmed(|_, descriptor| fs::remove_file(descriptor).unwrap(), "a.stripe is missing");
+    check_damage(|shard, _| fs::remove_file(shard).unwrap(), "is missing");
+    check_damage(|_, descriptor| fs::remove_file(descriptor).unwrap(), "a.stripe is missing");
 }
 
 #[test]
 fn a_short_shard() {
     let cut = |shard: &Path| fs::File::options().write(true).open(shard)?.set_len(3 * UNIT - 1);
-    harmed(|shard, _| cut(shard).unwrap(), "is short");
+    check_damage(|shard, _| cut(shard).unwrap(), "is short");
 }
 
 #[test]
 fn a_damaged_descriptor() {
-    harmed(|_, descriptor| edit(descriptor, "50000", "40000"), "is damaged");
-    harmed(|_, descriptor| fs::write(descriptor, b"").unwrap(), "is damaged");
+    check_damage(|_, descriptor| edit(descriptor, "50000", "40000"), "is damaged");
+    check_damage(|_, descriptor| fs::write(descriptor, b"").unwrap(), "is damaged");
 }
 
 #[test]
 fn another_objects_shard_and_descriptor() {
-    harmed(|shard, descriptor| [shard, descriptor].into_iter().for_each(take_from_b), "object id");
+    check_damage(
+        |shard, descriptor| [shard, descriptor].into_iter().for_each(take_from_b),
+        "object id",
+    );
 }
 
 #[test]
 fn another_objects_shard_alone() {
-    harmed(|shard, _| take_from_b(shard), "is another shard");
+    check_damage(|shard, _| take_from_b(shard), "is another shard");
 }
 
 #[test]
@@ -73,13 +77,13 @@ fn a_lone_shard_that_was_copied_without_its_label() {
         let other = shard.with_file_name("b").with_extension(shard.extension().unwrap());
         fs::write(shard, fs::read(other).unwrap()).unwrap();
     };
-    harmed(|shard, _| copy(shard), "lacks the label");
+    check_damage(|shard, _| copy(shard), "lacks the label");
 }
 
 #[test]
 fn a_damaged_version() {
     for version in [" 1 ", " 3 ", " 0 "] {
-        harmed(|_, descriptor| edit(descriptor, " 2 ", version), "is damaged");
+        check_damage(|_, descriptor| edit(descriptor, " 2 ", version), "is damaged");
     }
 }
 
@@ -108,7 +112,12 @@ fn a_descriptor_from_before_a_resize() {
 
 /// Checks that nothing opens, removes or replaces `a`.
 #[track_caller]
-fn untouchable(store: &Store, runtime: &tutti::StorageRuntime, code: Code, cause: &str) {
+fn expect_refused_unchanged(
+    store: &Store,
+    runtime: &tutti::StorageRuntime,
+    code: Code,
+    cause: &str,
+) {
     put(runtime, "striped://new", b"new");
     let before = files(store);
     refused(runtime.open("striped://a"), code, cause);
@@ -123,7 +132,12 @@ fn other_drives_or_another_order() {
     let store = Store::striped(3, UNIT);
     put(&store.start(), "striped://a", b"kept");
     let fewer = start_on(&store.drives[..2], UNIT);
-    untouchable(&store, &fewer, Code::InvalidArgument, "shard 0 of 3, but this is drive 0 of 2");
+    expect_refused_unchanged(
+        &store,
+        &fewer,
+        Code::InvalidArgument,
+        "shard 0 of 3, but this is drive 0 of 2",
+    );
     for (order, cause) in [
         ([0, 2, 1], "shard 2 of 3, but this is drive 1 of 3"),
         ([1, 0, 2], "shard 1 of 3, but this is drive 0 of 3"),
@@ -149,10 +163,10 @@ fn an_unknown_version() {
     let json = ours.splitn(4, ' ').last().unwrap().trim_end();
     let crc = crc_fast::crc32_iscsi(format!("tutti-stripe 3 {json}").as_bytes());
     fs::write(&descriptor, format!("tutti-stripe 3 {crc:08x} {json}\n")).unwrap();
-    untouchable(&store, &runtime, Code::Unsupported, "version 3");
+    expect_refused_unchanged(&store, &runtime, Code::Unsupported, "version 3");
     fs::write(&descriptor, &ours).unwrap();
     fs::write(file(&store, 0, "a.intent"), "tutti-intent 7 anything").unwrap();
-    untouchable(&store, &runtime, Code::Unsupported, "version 7");
+    expect_refused_unchanged(&store, &runtime, Code::Unsupported, "version 7");
 }
 
 #[test]
@@ -160,15 +174,15 @@ fn another_unit_or_rotation() {
     let store = Store::striped(3, UNIT);
     let runtime = store.start();
     let right = rotation(&put(&runtime, "striped://a", b"kept"));
-    let wrong = |name| long(name, &store.drives, &format!("&rot={}", right + 1));
+    let wrong = |name| long_uri(name, &store.drives, &format!("&rot={}", right + 1));
     let remedy = format!("write `rot={right}`");
     refused(runtime.open(&wrong("a")), Code::InvalidArgument, &remedy);
     refused(runtime.rename("striped://a", &wrong("b")), Code::InvalidArgument, &remedy);
-    assert_eq!(get(&runtime, &long("a", &store.drives, "")).unwrap(), b"kept");
+    assert_eq!(get(&runtime, &long_uri("a", &store.drives, "")).unwrap(), b"kept");
 
     let other = start_on(&store.drives, 4096);
     refused(other.open("striped://a"), Code::InvalidArgument, "set it to 8192");
-    refused(other.open(&long("a", &store.drives, "")), Code::InvalidArgument, "`unit` is 8192");
+    refused(other.open(&long_uri("a", &store.drives, "")), Code::InvalidArgument, "`unit` is 8192");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The bytes in the raw files, against an independent program.
+//! Compares the shard files' bytes with those of `shards.py`, an independent implementation.
 
 use std::fs;
 use std::io::Write;
@@ -8,9 +8,9 @@ use tutti::{Code, Request};
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long, rotation, start_on};
+use crate::{UNIT, file, files, long_uri, rotation, start_on};
 
-fn script(store: &Store, action: &str, name: &str, rotation: usize, input: &[u8]) -> Vec<u8> {
+fn run_script(store: &Store, action: &str, name: &str, rotation: usize, input: &[u8]) -> Vec<u8> {
     let python = std::env::var_os("TUTTI_TEST_PYTHON").unwrap_or("python3".into());
     let mut child = Command::new(python)
         .args(["-c", include_str!("shards.py"), action, name])
@@ -35,13 +35,13 @@ fn our_shards_follow_the_formula() {
             let (name, bytes) = (size.to_string(), noise(1, size));
             let target = put(&runtime, &store.uri(&name), &bytes);
             target.flush().unwrap();
-            same(&script(&store, "read", &name, rotation(&target), &[]), &bytes);
+            same(&run_script(&store, "read", &name, rotation(&target), &[]), &bytes);
         }
     }
 }
 
 #[test]
-fn resized_shards_follow_it_too() {
+fn resized_shards_follow_the_formula() {
     let store = Store::striped(3, UNIT);
     let (runtime, bytes) = (store.start(), noise(2, 100_000));
     let target = put(&runtime, "striped://a", &bytes[..60_000]);
@@ -49,7 +49,7 @@ fn resized_shards_follow_it_too() {
         target.resize(size as u64).unwrap();
         write(&runtime, &target, 0, &bytes[..size]).unwrap();
         target.flush().unwrap();
-        same(&script(&store, "read", "a", rotation(&target), &[]), &bytes[..size]);
+        same(&run_script(&store, "read", "a", rotation(&target), &[]), &bytes[..size]);
     }
 }
 
@@ -58,24 +58,25 @@ fn another_programs_shards_read_back() {
     for (drives, rotation) in [(2, 1), (3, 2), (4, 0), (4, 3)] {
         let store = Store::striped(drives, UNIT);
         let (runtime, mut bytes) = (store.start(), noise(3, 100_001));
-        script(&store, "described", "described", rotation, &bytes);
-        script(&store, "bare", "bare", rotation, &bytes);
+        run_script(&store, "described", "described", rotation, &bytes);
+        run_script(&store, "bare", "bare", rotation, &bytes);
         same(&get(&runtime, "striped://described").unwrap(), &bytes);
 
         bytes.resize(bytes.len().next_multiple_of(drives * UNIT as usize), 0);
         // The rotation is cut to 32 bits, and then taken modulo the count.
-        let uri = long("bare", &store.drives, &format!("&rot={}", (1 << 32) + drives + rotation));
+        let uri =
+            long_uri("bare", &store.drives, &format!("&rot={}", (1 << 32) + drives + rotation));
         same(&get(&runtime, &uri).unwrap(), &bytes);
         assert!(!file(&store, 0, ".lock").exists(), "reading changes nothing");
     }
 }
 
 #[test]
-fn bare_shards_go_by_long_names_and_the_shortest_one() {
+fn bare_shards_need_long_names_and_take_their_size_from_the_shortest() {
     let store = Store::striped(2, UNIT);
     let (runtime, bytes) = (store.start(), noise(4, 6 * UNIT as usize));
-    script(&store, "bare", "a", 0, &bytes);
-    let [a, b] = ["a", "b"].map(|name| long(name, &store.drives, ""));
+    run_script(&store, "bare", "a", 0, &bytes);
+    let [a, b] = ["a", "b"].map(|name| long_uri(name, &store.drives, ""));
     refused(runtime.open("striped://a"), Code::NotFound, "add `?devs=");
     refused(runtime.remove("striped://a"), Code::NotFound, "add `?devs=");
     refused(runtime.create("striped://a", 1), Code::AlreadyExists, "taken");
@@ -142,7 +143,7 @@ fn requests_past_another_runtimes_shrink_are_refused() {
 }
 
 #[test]
-fn the_most_drives_work_and_one_is_refused() {
+fn the_most_drives_work_and_a_single_drive_is_refused() {
     // Syncing each of them is quickest in memory.
     let root = tempfile::tempdir_in("/dev/shm").unwrap();
     let drives: Vec<_> = (0..256).map(|n| root.path().join(n.to_string())).collect();

@@ -1,4 +1,4 @@
-//! What is particular to the striped-nvme backend. The conformance suite covers the rest.
+//! Tests of what only the striped backend does. The conformance suite covers the rest.
 
 mod drives;
 mod faults;
@@ -15,7 +15,7 @@ use tutti_tests::{Store, spec, striped};
 const UNIT: u64 = 8192;
 
 /// The long URI of `name` in `devs`, with `rest` after the unit.
-fn long(name: &str, devs: &[PathBuf], rest: &str) -> String {
+fn long_uri(name: &str, devs: &[PathBuf], rest: &str) -> String {
     let devs: Vec<_> = devs.iter().map(|dev| dev.to_str().unwrap()).collect();
     format!("striped://{name}?devs={}&unit={UNIT}{rest}", devs.join(","))
 }

@@ -7,20 +7,20 @@ use tutti::Code;
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long};
+use crate::{UNIT, file, files, long_uri};
 
 #[test]
 fn long_names_reach_other_directories_of_the_drives() {
     let store = Store::striped(2, UNIT);
     let runtime = store.start();
     let shared: Vec<_> = store.drives.iter().map(|drive| drive.join("shared")).collect();
-    put(&runtime, &long("a", &store.drives, "&rot=1"), b"bytes");
-    let uri = long("x/b", &shared, "&rot=1");
+    put(&runtime, &long_uri("a", &store.drives, "&rot=1"), b"bytes");
+    let uri = long_uri("x/b", &shared, "&rot=1");
     runtime.rename("striped://a", &uri).unwrap();
-    let target = runtime.open(&long("x//./b", &shared, "")).unwrap();
+    let target = runtime.open(&long_uri("x//./b", &shared, "")).unwrap();
     assert_eq!(target.long_uri(), uri);
     assert!(fs::read(shared[1].join("striped/x/b.shard1")).unwrap().starts_with(b"bytes"));
-    assert_eq!(runtime.list(&long("", &shared, "")).unwrap()[0].uri, uri);
+    assert_eq!(runtime.list(&long_uri("", &shared, "")).unwrap()[0].uri, uri);
     assert_eq!(runtime.list("striped://").unwrap().len(), 0);
 }
 
@@ -37,9 +37,9 @@ fn nothing_outside_the_drives_is_reached() {
     for uri in [
         store.uri("../../outside/a"),
         store.uri("link/a"),
-        long("a", &[first.clone(), outside.clone()], ""),
-        long("a", &[first.clone(), second.join("../outside")], ""),
-        long("a", &[second, first], ""),
+        long_uri("a", &[first.clone(), outside.clone()], ""),
+        long_uri("a", &[first.clone(), second.join("../outside")], ""),
+        long_uri("a", &[second, first], ""),
     ] {
         refused(runtime.open(&uri), Code::InvalidArgument, "outside");
         refused(runtime.create(&uri, 1), Code::InvalidArgument, "outside");
@@ -60,8 +60,8 @@ fn bad_names_are_refused_with_their_cause() {
         (store.uri("a\0"), "NUL"),
         (store.uri("a.shard1/b"), "named like an object's files"),
         (store.uri("a?b"), "`b` is not a key"),
-        (long("", &store.drives, ""), "is empty"),
-        (long("a", &store.drives[..1], ""), "has 2 drives"),
+        (long_uri("", &store.drives, ""), "is empty"),
+        (long_uri("a", &store.drives[..1], ""), "has 2 drives"),
     ] {
         refused(runtime.create(&uri, 1), Code::InvalidArgument, cause);
     }
@@ -83,13 +83,13 @@ fn names_like_an_objects_files_are_objects_of_their_own() {
 }
 
 #[test]
-fn a_rename_onto_another_spelling_of_the_name_loses_nothing() {
+fn a_rename_onto_an_alias_of_the_name_loses_nothing() {
     let store = Store::striped(2, UNIT);
     let runtime = store.start();
     put(&runtime, "striped://a", b"kept");
     let links: Vec<_> = store.drives.iter().map(|drive| drive.join("link")).collect();
     links.iter().for_each(|link| symlink(".", link).unwrap());
-    runtime.rename("striped://a", &long("a", &links, "")).unwrap();
+    runtime.rename("striped://a", &long_uri("a", &links, "")).unwrap();
     assert_eq!(get(&runtime, "striped://a").unwrap(), b"kept");
 }
 
@@ -98,14 +98,15 @@ fn opens_race_with_another_runtimes_resizes_and_crossed_renames() {
     let store = Store::striped(3, UNIT);
     let runtimes = [store.start(), store.start(), store.start()];
     let target = put(&runtimes[0], "striped://a", b"kept");
-    let settled = |result: tutti::Result<()>| {
+    let ok_or_not_found = |result: tutti::Result<()>| {
         assert!(result.as_ref().err().is_none_or(|e| e.code() == Code::NotFound), "{result:?}")
     };
     let changes = |next_round: &dyn Fn()| {
         std::thread::scope(|scope| {
             for (from, to) in [("striped://a", "striped://b"), ("striped://b", "striped://a")] {
                 let runtime = &runtimes[0];
-                scope.spawn(move || (0..10).for_each(|_| settled(runtime.rename(from, to))));
+                scope
+                    .spawn(move || (0..10).for_each(|_| ok_or_not_found(runtime.rename(from, to))));
             }
             for n in 0..20 {
                 next_round();
@@ -116,7 +117,7 @@ fn opens_race_with_another_runtimes_resizes_and_crossed_renames() {
     beside(changes, || {
         for uri in ["striped://a", "striped://b"] {
             let check = |target| same(&read(&runtimes[1], &target, 0, 4).unwrap(), b"kept");
-            settled(runtimes[1].open(uri).map(check));
+            ok_or_not_found(runtimes[1].open(uri).map(check));
         }
     });
     assert_eq!((runtimes[2].list("striped://").unwrap().len(), files(&store).len()), (1, 6));

@@ -23,34 +23,36 @@ type Objects = BTreeMap<&'static str, Vec<u8>>;
 
 struct Change {
     name: &'static str,
-    make: fn(&StorageRuntime) -> Result<()>,
+    /// Runs in the child process.
+    apply: fn(&StorageRuntime) -> Result<()>,
+    /// Makes the same change to the expected contents.
     model: fn(&mut Objects),
 }
 
 const CHANGES: [Change; 7] = [
     Change {
         name: "create",
-        make: |runtime| runtime.create("striped://new/c", 20_000)?.flush(),
+        apply: |runtime| runtime.create("striped://new/c", 20_000)?.flush(),
         model: |objects| drop(objects.insert("new/c", vec![0; 20_000])),
     },
     Change {
         name: "rename",
-        make: |runtime| runtime.rename("striped://a", "striped://new/c"),
+        apply: |runtime| runtime.rename("striped://a", "striped://new/c"),
         model: |objects| move_a(objects, "new/c"),
     },
     Change {
         name: "replace",
-        make: |runtime| runtime.rename("striped://a", "striped://b"),
+        apply: |runtime| runtime.rename("striped://a", "striped://b"),
         model: |objects| move_a(objects, "b"),
     },
     Change {
         name: "remove",
-        make: |runtime| runtime.remove("striped://a"),
+        apply: |runtime| runtime.remove("striped://a"),
         model: |objects| drop(objects.remove("a")),
     },
     Change {
         name: "remove_from_full_drives",
-        make: |runtime| {
+        apply: |runtime| {
             let full = SeccompAction::Errno(libc::ENOSPC as u32);
             tracer::filter(vec![(libc::SYS_pwrite64, Vec::new())], full);
             runtime.remove("striped://a")
@@ -59,12 +61,12 @@ const CHANGES: [Change; 7] = [
     },
     Change {
         name: "grow",
-        make: |runtime| runtime.open("striped://a")?.resize(70_000),
+        apply: |runtime| runtime.open("striped://a")?.resize(70_000),
         model: |objects| objects.get_mut("a").unwrap().resize(70_000, 0),
     },
     Change {
         name: "shrink",
-        make: |runtime| runtime.open("striped://a")?.resize(5000),
+        apply: |runtime| runtime.open("striped://a")?.resize(5000),
         model: |objects| objects.get_mut("a").unwrap().truncate(5000),
     },
 ];
@@ -81,12 +83,14 @@ fn main() {
         let runtime = start(Path::new(root), [0, 1, 2]);
         tracer::begin_steps();
         return match CHANGES.iter().find(|change| change.name == name) {
-            Some(change) => (change.make)(&runtime).unwrap(),
+            Some(change) => (change.apply)(&runtime).unwrap(),
             None => drop(runtime.list("striped://").unwrap()),
         };
     }
     let trials = CHANGES.iter().map(|change| {
-        Trial::ignorable_test(format!("at_every_step_of_{}", change.name), || Ok(kill(change)))
+        Trial::ignorable_test(format!("at_every_step_of_{}", change.name), || {
+            Ok(kill_at_every_step(change))
+        })
     });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }
@@ -96,7 +100,7 @@ fn start(root: &Path, order: [usize; 3]) -> StorageRuntime {
     StorageRuntime::new(&striped(spec(), &drives, 4096)).unwrap()
 }
 
-fn child(name: &str, root: &Path, steps: usize) -> Option<i32> {
+fn run_child(name: &str, root: &Path, steps: usize) -> Option<i32> {
     let mut command = Command::new(std::env::current_exe().unwrap());
     tracer::run(command.args([CHILD, name]).arg(root), steps)
 }
@@ -112,15 +116,17 @@ fn objects(runtime: &StorageRuntime, first: usize) -> Objects {
 }
 
 /// What can happen between a kill and the next open.
-const AFTERMATHS: [fn(&Path, usize); 3] = [
+const BEFORE_REOPEN: [fn(&Path, usize); 3] = [
     |_, _| (),
-    // The process that ends the change is killed too, each time a step later.
-    |root, step| _ = (step % 3..).step_by(3).find(|&steps| child("list", root, steps).is_some()),
+    // The process that recovers is killed too, each time a step later.
+    |root, step| {
+        _ = (step % 3..).step_by(3).find(|&steps| run_child("list", root, steps).is_some())
+    },
     // Drives in the wrong order must do no harm.
     |root, step| drop(start(root, [[0, 2, 1], [1, 0, 2]][step % 2]).list("striped://")),
 ];
 
-fn kill(change: &Change) -> Completion {
+fn kill_at_every_step(change: &Change) -> Completion {
     let before = Objects::from([("a", noise(1, 30_001)), ("b", noise(2, 9000))]);
     let mut after = before.clone();
     (change.model)(&mut after);
@@ -131,7 +137,7 @@ fn kill(change: &Change) -> Completion {
         before
             .iter()
             .for_each(|(name, bytes)| drop(put(&runtime, &format!("striped://{name}"), bytes)));
-        match child(change.name, root.path(), step) {
+        match run_child(change.name, root.path(), step) {
             Some(tracer::NO_PTRACE) => return Completion::ignored_with("ptrace is not allowed"),
             Some(status) => {
                 assert!(status == 0 && step >= 10, "status {status} after {step} steps");
@@ -140,18 +146,18 @@ fn kill(change: &Change) -> Completion {
             }
             None => {}
         }
-        for (index, aftermath) in AFTERMATHS.iter().enumerate() {
+        for (index, scenario) in BEFORE_REOPEN.iter().enumerate() {
             let copy = TempDir::new_in("/dev/shm").unwrap();
             let mut cp = Command::new("cp");
             assert!(cp.arg("-aT").args([root.path(), copy.path()]).status().unwrap().success());
-            aftermath(copy.path(), step);
+            scenario(copy.path(), step);
             let runtime = start(copy.path(), [0, 1, 2]);
             let found = objects(&runtime, step + index);
-            assert!(found == before || found == after, "step {step}, aftermath {index}");
-            check_rest(&runtime, copy.path(), &found, (step, index));
+            assert!(found == before || found == after, "step {step}, scenario {index}");
+            check_no_leftovers(&runtime, copy.path(), &found, (step, index));
         }
         if change.name == "replace" {
-            // With an empty directory in the place of a drive, the change has to wait.
+            // With an empty directory in place of a drive, recovery must wait for that drive.
             drop(start(root.path(), [0, 1, 9]).list("striped://"));
             check_reuse(&runtime, &before);
         }
@@ -159,14 +165,19 @@ fn kill(change: &Change) -> Completion {
     Completion::Completed
 }
 
-/// No file is left over, and no byte from past an object's end.
-fn check_rest(runtime: &StorageRuntime, root: &Path, found: &Objects, case: (usize, usize)) {
-    // Drives in the wrong order may keep a copy of a record that is no longer in force.
-    let is_spare = |path: &str| {
+/// Checks that no stray file remains, and that growing an object exposes no old bytes.
+fn check_no_leftovers(
+    runtime: &StorageRuntime,
+    root: &Path,
+    found: &Objects,
+    case: (usize, usize),
+) {
+    // Drives in the wrong order may keep a stale copy of an intent.
+    let is_expected = |path: &str| {
         let is_shared = path.ends_with(".lock") || path.contains("/.drive-");
         is_shared || case.1 == 2 && path.ends_with(".intent")
     };
-    let files: Vec<_> = tree(root).into_iter().filter(|path| !is_spare(path)).collect();
+    let files: Vec<_> = tree(root).into_iter().filter(|path| !is_expected(path)).collect();
     assert_eq!(files.len(), 6 * found.len(), "{case:?}: {files:?}");
     for (name, bytes) in found {
         let target = runtime.open(&format!("striped://{name}")).unwrap();
@@ -175,7 +186,7 @@ fn check_rest(runtime: &StorageRuntime, root: &Path, found: &Objects, case: (usi
     }
 }
 
-/// The record left at the new name must not move a later object of the old name.
+/// Checks that an intent left at the new name does not move a later object of the old name.
 fn check_reuse(runtime: &StorageRuntime, before: &Objects) {
     let was_kept = runtime.remove("striped://a").is_ok();
     put(runtime, "striped://a", b"later");

@@ -21,7 +21,7 @@ const CHANGES: &[i64] = &[
     libc::SYS_renameat2,
 ];
 
-/// Gives `calls` the `action`, in this thread and those that it starts.
+/// Applies a seccomp `action` to `calls`, in this thread and those that it starts.
 pub(crate) fn filter(calls: Vec<(i64, Vec<SeccompRule>)>, action: SeccompAction) {
     let arch = std::env::consts::ARCH.try_into().unwrap();
     let filter =
@@ -29,7 +29,7 @@ pub(crate) fn filter(calls: Vec<(i64, Vec<SeccompRule>)>, action: SeccompAction)
     seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 }
 
-/// In the child: every change from here on is a step.
+/// Called in the child. Each later system call that changes a file is a step that the parent counts.
 pub(crate) fn begin_steps() {
     // SAFETY: these calls take no pointers.
     unsafe {
@@ -38,7 +38,7 @@ pub(crate) fn begin_steps() {
         }
         libc::raise(libc::SIGSTOP);
     }
-    // A filter cannot see the flags of `openat2`, so paths are opened step by step.
+    // A filter cannot see the flags of `openat2`, so force the fallback to `openat`.
     filter(vec![(libc::SYS_openat2, Vec::new())], SeccompAction::Errno(libc::ENOSYS as u32));
     let (flag, size) = (libc::O_EXCL as u64, SeccompCmpArgLen::Dword);
     let creates = SeccompCondition::new(2, size, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
@@ -47,7 +47,7 @@ pub(crate) fn begin_steps() {
     filter(calls, SeccompAction::Trace(0));
 }
 
-/// Runs `command` for up to `steps` steps. Gives its exit status, or `None` if it had to be killed.
+/// Runs `command` for up to `steps` steps. Returns its exit status, or `None` if it had to be killed.
 pub(crate) fn run(command: &mut Command, mut steps: usize) -> Option<i32> {
     #[allow(clippy::zombie_processes, reason = "the loop reaps it")]
     let child = command.spawn().unwrap().id() as i32;

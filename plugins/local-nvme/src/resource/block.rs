@@ -10,13 +10,13 @@ use tutti_drives::{ResolverSlice, SliceKind};
 use tutti_os::sysfs;
 use tutti_sdk::{Code, Error, Result};
 
-use super::{Config, Nvme};
+use super::config::Provider;
 
-pub(super) fn grant(config: &Config) -> Result<Nvme> {
-    let provider = &config.provider;
+pub(super) fn slices(provider: &Provider) -> Result<Vec<ResolverSlice>> {
     let mut paths = provider.paths.clone().unwrap_or_default();
     for address in provider.pci_addrs.iter().flatten() {
-        paths.push(at_address(address, provider.namespace_id.unwrap_or(1))?);
+        let device = device_at_pci_address(address, provider.namespace_id.unwrap_or(1));
+        paths.push(device.map_err(|fault| Code::NotReady.error(fault))?);
     }
     let mut seen = HashMap::new();
     let slice = |(index, path): (usize, PathBuf)| {
@@ -40,21 +40,17 @@ pub(super) fn grant(config: &Config) -> Result<Nvme> {
         (slice.kind, slice.claims) = (SliceKind::Block, provider.claim.clone().unwrap_or_default());
         Ok(slice)
     };
-    let slices = paths.into_iter().enumerate().map(slice).collect::<Result<_>>()?;
-    Ok(Nvme::unleased(slices, config.queues() as u32))
+    paths.into_iter().enumerate().map(slice).collect()
 }
 
-fn at_address(address: &str, nsid: u32) -> Result<PathBuf> {
-    let find = || {
-        let (_, disk) = sysfs::namespace_at(Path::new("/sys"), address, nsid)?;
-        let (path, number) = (sysfs::node(&disk)?, sysfs::number(&disk)?);
-        match fs::metadata(&path) {
-            Ok(found) if found.rdev() == number => Ok(path),
-            _ => Err(format!(
-                "{} is not the namespace at {address}; give this process the host's own /dev",
-                path.display()
-            )),
-        }
-    };
-    find().map_err(|fault: String| Code::NotReady.error(fault))
+fn device_at_pci_address(address: &str, nsid: u32) -> Result<PathBuf, String> {
+    let (_, disk) = sysfs::namespace_at(Path::new("/sys"), address, nsid)?;
+    let (path, number) = (sysfs::node(&disk)?, sysfs::number(&disk)?);
+    match fs::metadata(&path) {
+        Ok(found) if found.rdev() == number => Ok(path),
+        _ => Err(format!(
+            "{} is not the namespace at {address}; give this process the host's own /dev",
+            path.display()
+        )),
+    }
 }

@@ -1,4 +1,4 @@
-//! The settings of the `nvme` resource. The fields are in the order of the effective spec.
+//! The settings of the `nvme` resource. The effective spec prints the fields in this order.
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -61,6 +61,7 @@ fn required<T>(value: Option<T>, check: &Check, parent: &str, key: &str) -> Resu
     value.ok_or_else(|| check.invalid(parent, format!("missing key `{key}`; add it")))
 }
 
+/// Fails if `key` is `present`, as it belongs to the provider type `owner`.
 fn forbid(present: bool, check: &Check, key: &str, owner: &str) -> Result<()> {
     if !present {
         return Ok(());
@@ -119,6 +120,7 @@ fn check_addresses(addresses: &mut [String], check: &Check) -> Result<usize> {
 }
 
 impl Config {
+    /// Validates the settings, fills in defaults, and reports the number of drives.
     pub(super) fn check(&mut self, check: &mut Check) -> Result<()> {
         let Provider { kind, pci_addrs, namespace_id, claim, .. } = &self.provider;
         for (key, present) in [
@@ -148,7 +150,7 @@ impl Config {
         asked.unwrap_or(QUEUES_DEFAULT)
     }
 
-    /// What to ask a daemon for.
+    /// The lease request for the `nvme-service` provider.
     pub(super) fn request(&self) -> AcquireNvmeSlicesRequest {
         let asked = self.allocation.as_ref();
         let selection = match asked.and_then(|asked| asked.selection) {
@@ -194,7 +196,7 @@ impl Config {
         }
     }
 
-    /// The rules of providers that list their drives themselves.
+    /// The rules that the `directory` and `block` providers share.
     fn check_unleased(&mut self, check: &mut Check) -> Result<()> {
         forbid(self.provider.endpoint.is_some(), check, "endpoint", "nvme-service")?;
         let allocation = self.allocation.get_or_insert_default();

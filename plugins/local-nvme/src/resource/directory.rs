@@ -4,30 +4,19 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use tutti_drives::{ResolverSlice, create_directories};
 use tutti_sdk::{Code, Error, ResourceContext, Result};
 
-use super::{Config, Nvme};
+use super::config::Provider;
 
-pub(super) fn grant(config: &Config, context: &ResourceContext) -> Result<Nvme> {
-    let mut made = Vec::new();
-    grant_making(config, context, &mut made).inspect_err(|_| {
-        made.iter().rev().for_each(|directory| drop(fs::remove_dir(directory)));
-    })
-}
-
-fn grant_making<'a>(
-    config: &'a Config,
-    context: &ResourceContext,
-    made: &mut Vec<&'a Path>,
-) -> Result<Nvme> {
-    let (mut names, mut seen) = (Vec::new(), HashMap::new());
-    for (index, path) in config.provider.paths.iter().flatten().enumerate() {
+/// Checks each directory, creating it if the config says so. A failure removes those it created.
+pub(super) fn slices(provider: &Provider, context: &ResourceContext) -> Result<Vec<ResolverSlice>> {
+    let (paths, mut created, mut seen) = (provider.paths.as_deref(), Vec::new(), HashMap::new());
+    let slices = paths.unwrap_or_default().iter().enumerate().map(|(index, path)| {
         let drive = format!("drive {index} ({})", path.display());
-        if config.provider.create == Some(true) {
-            create_directories(path, None, made)
+        if provider.create == Some(true) {
+            create_directories(path, None, &mut created)
                 .map_err(|error| Error::io(format!("cannot create {drive}"), &error))?;
         }
         let missing = match fs::metadata(path) {
@@ -52,8 +41,10 @@ fn grant_making<'a>(
             }
             Err(error) => return Err(Error::io(format!("cannot reach {drive}"), &error)),
         };
-        let slice = names.push_mut(ResolverSlice::directory(path.clone(), missing));
-        slice.read_only = config.provider.read_only == Some(true);
-    }
-    Ok(Nvme::unleased(names, config.queues() as u32))
+        let mut slice = ResolverSlice::directory(path.clone(), missing);
+        slice.read_only = provider.read_only == Some(true);
+        Ok(slice)
+    });
+    let slices = slices.collect::<Result<_>>();
+    slices.inspect_err(|_| created.iter().rev().for_each(|path| drop(fs::remove_dir(path))))
 }

@@ -1,4 +1,5 @@
-//! The `nvme` resource: drives, from one of several providers.
+//! The `nvme` resource, which grants drives. Start with `config.rs`: its `provider.type` chooses
+//! `directory.rs`, `block.rs` or `service.rs` to find them.
 
 mod block;
 mod config;
@@ -7,24 +8,15 @@ mod service;
 
 use config::{Config, ProviderType};
 use tutti_daemon_protocol::Lease;
-use tutti_drives::{DataPathSlice, DataPathView, ResolverSlice, ResolverView};
+use tutti_drives::{DataPathSlice, DataPathView, ResolverView};
 use tutti_sdk::config::Check;
 use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFactory, Result};
 
-/// What a provider has granted.
 pub(crate) struct Nvme {
     resolver: ResolverView,
     datapath: DataPathView,
-    /// Released by the drop. That cannot fail a shutdown: a daemon that is away reaps it later.
+    /// Released on drop, which cannot fail a shutdown: an unreachable daemon expires it later.
     _lease: Option<Lease>,
-}
-
-impl Nvme {
-    fn unleased(slices: Vec<ResolverSlice>, queues: u32) -> Self {
-        let queues = slices.iter().map(|slice| DataPathSlice::of(slice, queues)).collect();
-        let (resolver, datapath) = (ResolverView { slices }, DataPathView { slices: queues });
-        Self { resolver, datapath, _lease: None }
-    }
 }
 
 impl ResourceFactory for Nvme {
@@ -36,11 +28,24 @@ impl ResourceFactory for Nvme {
     }
 
     fn build(config: Config, context: &ResourceContext) -> Result<Self> {
-        match config.provider.kind {
-            ProviderType::Directory => directory::grant(&config, context),
-            ProviderType::Block => block::grant(&config),
-            ProviderType::NvmeService => service::grant(&config, context),
-        }
+        let with_queues = |slice| {
+            let queues = DataPathSlice::of(&slice, config.queues() as u32);
+            (slice, queues)
+        };
+        let (provider, mut lease) = (&config.provider, None);
+        let (names, queues) = match provider.kind {
+            ProviderType::Directory => {
+                directory::slices(provider, context)?.into_iter().map(with_queues).unzip()
+            }
+            ProviderType::Block => block::slices(provider)?.into_iter().map(with_queues).unzip(),
+            ProviderType::NvmeService => {
+                let lease = lease.insert(service::acquire(&config, context)?);
+                lease.slices().iter().map(service::views).unzip()
+            }
+        };
+        let (resolver, datapath) =
+            (ResolverView { slices: names }, DataPathView { slices: queues });
+        Ok(Self { resolver, datapath, _lease: lease })
     }
 }
 

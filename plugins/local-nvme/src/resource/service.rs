@@ -1,31 +1,26 @@
 //! The `nvme-service` provider: drives on lease from `tutti daemon`.
 
 use tutti_daemon_protocol::wire::{DriveKind, NvmeSlice};
-use tutti_daemon_protocol::{Client, Endpoint};
-use tutti_drives::{DataPathSlice, DataPathView, ResolverSlice, ResolverView, SliceKind};
+use tutti_daemon_protocol::{Client, Endpoint, Lease};
+use tutti_drives::{DataPathSlice, ResolverSlice, SliceKind};
 use tutti_sdk::{ResourceContext, Result};
 
-use super::{Config, Nvme};
+use super::config::Config;
 
-pub(super) fn grant(config: &Config, context: &ResourceContext) -> Result<Nvme> {
+pub(super) fn acquire(config: &Config, context: &ResourceContext) -> Result<Lease> {
     let endpoint: Endpoint = config.provider.endpoint.as_deref().unwrap_or_default().parse()?;
     let mut request = config.request();
     (request.accel_id, request.allow_missing) = (context.accel_id, context.allow_missing);
     let revoker = context.revoker.clone();
-    let lease = Client::new(&endpoint)?.lease(request, move |cause| {
+    Client::new(&endpoint)?.lease(request, move |cause| {
         tracing::warn!("{}", cause.message());
         revoker.revoke(cause);
-    })?;
-    let (names, queues) = lease.slices().iter().map(views).unzip();
-    Ok(Nvme {
-        resolver: ResolverView { slices: names },
-        datapath: DataPathView { slices: queues },
-        _lease: Some(lease),
     })
 }
 
-/// A missing drive has an empty view path, so nothing can be written to its bare mount point.
-fn views(slice: &NvmeSlice) -> (ResolverSlice, DataPathSlice) {
+/// One leased drive as the resolver and the datapath see it. A missing drive has an empty view path,
+/// so nothing can be written to its bare mount point.
+pub(super) fn views(slice: &NvmeSlice) -> (ResolverSlice, DataPathSlice) {
     let missing = !slice.missing_reason.is_empty();
     if missing {
         tracing::warn!("starting without device {}: {}", slice.device_id, slice.missing_reason);

@@ -12,61 +12,61 @@ const GRANULE_BYTES: usize = 64 << 10;
 
 /// Zero-initialised bytes. No reference to them is ever made. Methods panic on a range that does
 /// not fit.
-pub(crate) struct Mapping {
-    /// Never empty, and all zeros past `length`.
-    pages: Arc<MmapRaw>,
+pub(crate) struct Pages {
+    /// At least one byte long, and all zeros past `length`.
+    map: Arc<MmapRaw>,
     length: usize,
 }
 
-impl Mapping {
+impl Pages {
     pub(crate) fn new(length: usize) -> io::Result<Self> {
-        let pages = MmapRaw::from(MmapMut::map_anon(length.max(1))?);
+        let map = MmapRaw::from(MmapMut::map_anon(length.max(1))?);
         // Both only help speed: fewer page faults, and no copy-on-write after a fork.
-        let _ = pages.advise(Advice::HugePage);
-        let _ = pages.advise(Advice::DontFork);
-        Ok(Self { pages: Arc::new(pages), length })
+        let _ = map.advise(Advice::HugePage);
+        let _ = map.advise(Advice::DontFork);
+        Ok(Self { map: Arc::new(map), length })
     }
 
-    /// Lends the pages, for as long as the loan keeps `company`.
-    pub(crate) fn lend(&self, company: impl Send + Sync + 'static) -> tutti_sdk::Mapping {
-        let owner = (self.pages.clone(), company);
-        // SAFETY: the owner keeps the pages mapped, and while it shares them `zero` keeps them and
+    /// Shares the pages with the host, for a GPU to use. The mapping keeps them and `guard` alive.
+    pub(crate) fn share(&self, guard: impl Send + Sync + 'static) -> tutti_sdk::Mapping {
+        let owner = (self.map.clone(), guard);
+        // SAFETY: `owner` keeps the pages mapped. While it exists, `zero` frees none of them and
         // `resize` fails.
-        unsafe { tutti_sdk::Mapping::new(self.at(0, self.length), self.length, owner) }
+        unsafe { tutti_sdk::Mapping::new(self.pointer(0, self.length), self.length, owner) }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.length
     }
 
-    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+    fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(offset <= self.length && length <= self.length - offset);
-        self.pages.as_mut_ptr().wrapping_add(offset)
+        self.map.as_mut_ptr().wrapping_add(offset)
     }
 
     pub(crate) fn read(&self, offset: usize, mut into: Destination<'_>) {
-        // SAFETY: `at` checks the range, and `&self` keeps it mapped.
-        unsafe { into.copy_from_raw(0, self.at(offset, into.len()), into.len()) }
+        // SAFETY: `pointer` checks the range, and `&self` keeps it mapped.
+        unsafe { into.copy_from_raw(0, self.pointer(offset, into.len()), into.len()) }
     }
 
     pub(crate) fn write(&self, offset: usize, from: &Source<'_>) {
-        // SAFETY: `at` checks the range, `&self` keeps it mapped, and nothing refers to it.
-        unsafe { from.copy_to_raw(0, self.at(offset, from.len()), from.len()) }
+        // SAFETY: `pointer` checks the range, `&self` keeps it mapped, and nothing refers to it.
+        unsafe { from.copy_to_raw(0, self.pointer(offset, from.len()), from.len()) }
     }
 
-    /// Zeroes a range, giving its whole pages back to the kernel unless they are lent.
+    /// Zeroes a range, giving its whole pages back to the kernel unless they are shared.
     pub(crate) fn zero(&mut self, offset: usize, length: usize) {
         let end = offset + length;
         let inner_start = offset.next_multiple_of(GRANULE_BYTES).min(end);
         let inner_length = (end - inner_start) / GRANULE_BYTES * GRANULE_BYTES;
-        self.at(offset, length);
+        self.pointer(offset, length);
         // An empty range is skipped, since the call would widen it to a whole page.
-        // SAFETY: `at` checked the range, it is whole pages, `&mut self` excludes every other use,
+        // SAFETY: `pointer` checked the range, it is whole pages, `&mut self` excludes every other use,
         // and private anonymous pages read as zeros after this advice.
         let freed = inner_length > 0
-            && Arc::get_mut(&mut self.pages).is_some()
+            && Arc::get_mut(&mut self.map).is_some()
             && unsafe {
-                self.pages.unchecked_advise_range(
+                self.map.unchecked_advise_range(
                     UncheckedAdvice::DontNeed,
                     inner_start,
                     inner_length,
@@ -75,20 +75,20 @@ impl Mapping {
             .is_ok();
         let inner_end = inner_start + if freed { inner_length } else { 0 };
         for (start, end) in [(offset, inner_start), (inner_end, end)] {
-            // SAFETY: `at` checks the range, and `&mut self` excludes every other thread.
-            unsafe { self.at(start, end - start).write_bytes(0, end - start) };
+            // SAFETY: `pointer` checks the range, and `&mut self` excludes every other thread.
+            unsafe { self.pointer(start, end - start).write_bytes(0, end - start) };
         }
     }
 
     pub(crate) fn resize(&mut self, length: usize) -> io::Result<()> {
-        let pages = Arc::get_mut(&mut self.pages).ok_or(io::ErrorKind::ResourceBusy)?;
+        let map = Arc::get_mut(&mut self.map).ok_or(io::ErrorKind::ResourceBusy)?;
         // SAFETY: the mapping is anonymous, and unshared, so no pointer into it is live.
-        unsafe { pages.remap(length.max(1), RemapOptions::new().may_move(true)) }?;
-        // Shrinking keeps the rest of the last page, which growing would show again.
+        unsafe { map.remap(length.max(1), RemapOptions::new().may_move(true)) }?;
+        // A shrink leaves old bytes in the last page, which a later growth would expose.
         let page = rustix::param::page_size();
         let kept = self.length.min(length.max(1).next_multiple_of(page)).saturating_sub(length);
         // SAFETY: the kernel maps whole pages, so these bytes are mapped; no other use exists.
-        unsafe { self.pages.as_mut_ptr().add(length).write_bytes(0, kept) };
+        unsafe { self.map.as_mut_ptr().add(length).write_bytes(0, kept) };
         self.length = length;
         Ok(())
     }

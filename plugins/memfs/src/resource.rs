@@ -9,7 +9,7 @@ use tutti_sdk::{
 };
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub(crate) struct Config {
     config: Memory,
 }
 
@@ -32,22 +32,22 @@ impl Resource for Memory {
 
 impl ResourceFactory for Memory {
     const TYPE: &'static str = "memory";
-    type Config = Settings;
+    type Config = Config;
 
-    fn check(settings: &mut Settings, check: &mut Check) -> Result<()> {
-        if settings.config.capacity_bytes.0 == 0 {
+    fn check(config: &mut Config, check: &mut Check) -> Result<()> {
+        if config.config.capacity_bytes.0 == 0 {
             let remedy = "must be above 0; write a size such as `64MiB`";
             return Err(check.invalid("config.capacity_bytes", remedy));
         }
         Ok(())
     }
 
-    fn build(settings: Settings, _: &ResourceContext) -> Result<Self> {
-        Ok(settings.config)
+    fn build(config: Config, _: &ResourceContext) -> Result<Self> {
+        Ok(config.config)
     }
 }
 
-/// The sizes of all live objects, named or not, against the capacity.
+/// Keeps the total size of all live objects, named or not, within the capacity.
 pub(crate) struct Budget {
     capacity: u64,
     used: AtomicU64,
