@@ -1,4 +1,4 @@
-//! Allocation ids that prove their own origin.
+//! Lease ids, which the protocol calls allocation ids.
 //!
 //! An id is 64 random bits followed by their keyed hash. So the daemon can tell a lease that has
 //! ended from an id that it never issued, for ever, without remembering any past lease.
@@ -14,9 +14,9 @@ use tutti_sdk::Result;
 pub(crate) struct LeaseId(pub(crate) u64, pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Key(u64, u64);
+pub(crate) struct IdKey(u64, u64);
 
-impl Key {
+impl IdKey {
     pub(crate) fn generate() -> Result<Self> {
         Ok(Self(random()?, random()?))
     }
@@ -25,8 +25,8 @@ impl Key {
         random().map(|nonce| self.sign(nonce))
     }
 
-    /// The id that `text` spells, if this key issued it.
-    pub(crate) fn recognise(self, text: &str) -> Option<LeaseId> {
+    /// Parses an id, and returns it only if this key issued it.
+    pub(crate) fn verify(self, text: &str) -> Option<LeaseId> {
         let id = self.sign(u64::from_str_radix(text.get(..16)?, 16).ok()?);
         (id.to_string() == text).then_some(id)
     }

@@ -1,37 +1,38 @@
 //! The lease daemon: it owns drives, and leases queues on them to any number of processes.
 //!
-//! It moves no data and never touches a GPU. `docs/daemon.md` is the manual.
+//! It moves no data and never touches a GPU. `docs/daemon.md` is the manual. Start with `manager.rs`,
+//! which grants and ends leases for the RPCs in `service.rs`. `drives/` finds and mounts the drives.
 //!
 //! Its Rust API is internal to Tutti, and may change in any release.
 
-mod broker;
 mod config;
-mod describe;
 mod drives;
 mod id;
-mod journal;
-mod ledger;
+mod lease_table;
 mod listen;
+mod manager;
 mod process;
+mod responses;
 mod select;
 mod server;
 mod service;
+mod state_file;
 
 use std::sync::Arc;
 
-use broker::Broker;
 pub use config::Config;
-use drives::{Drives, Linux};
-use journal::Journal;
-use listen::Listener;
+use drives::Drives;
+use drives::system::Linux;
+use manager::LeaseManager;
 use server::Server;
+use state_file::StateFile;
 use tutti_daemon_protocol::Endpoint;
 use tutti_sdk::Result;
 
 /// A running daemon. Dropping it stops it, with one attempt at each unmount.
 pub struct Daemon {
     endpoint: Endpoint,
-    broker: Arc<Broker>,
+    manager: Arc<LeaseManager>,
     /// `None` once stopped.
     server: Option<Server>,
 }
@@ -42,13 +43,13 @@ impl Daemon {
     pub fn start(config: Config) -> Result<Self> {
         config.notes().iter().for_each(|note| tracing::warn!("{note}"));
         // Both fail if another daemon is running, so they come before any mount or link changes.
-        let listener = Listener::bind(&config)?;
-        let (journal, saved) = Journal::open(&config.state_file, &process::boot_id()?)?;
+        let (socket, endpoint) = listen::bind(&config)?;
+        let (state_file, saved) = StateFile::open(&config.state_file, &process::boot_id()?)?;
         let drives = Drives::bring_up(&config, Box::new(Linux), &saved.mounts);
-        let broker = Arc::new(Broker::new(config, drives, journal, saved));
-        let mut daemon = Self { endpoint: listener.endpoint.clone(), broker, server: None };
-        let started = daemon.broker.save().and_then(|()| Server::start(listener, &daemon.broker));
-        daemon.server = Some(started.inspect_err(|_| daemon.broker.take_down(&mut || true))?);
+        let manager = Arc::new(LeaseManager::new(config, drives, state_file, saved));
+        let mut daemon = Self { endpoint, manager, server: None };
+        let started = daemon.manager.save().and_then(|()| Server::start(socket, &daemon.manager));
+        daemon.server = Some(started.inspect_err(|_| daemon.manager.take_down(&mut || true))?);
         Ok(daemon)
     }
 
@@ -59,20 +60,20 @@ impl Daemon {
 
     /// The logical block size of its NVMe drives, or 4096 if it has none.
     pub fn block_size(&self) -> u32 {
-        self.broker.drives.block_size()
+        self.manager.drives.block_size()
     }
 
     /// Stops serving, removes the views and unmounts what it mounted. Leases stay in the state file.
     ///
-    /// A busy mount is retried as the config says, or until `abandon` gives true.
-    pub fn stop(mut self, mut abandon: impl FnMut() -> bool) {
-        self.take_down(&mut abandon);
+    /// A busy mount is retried as the config says, or until `give_up` returns true.
+    pub fn stop(mut self, mut give_up: impl FnMut() -> bool) {
+        self.take_down(&mut give_up);
     }
 
-    fn take_down(&mut self, abandon: &mut dyn FnMut() -> bool) {
+    fn take_down(&mut self, give_up: &mut dyn FnMut() -> bool) {
         if let Some(server) = self.server.take() {
             server.stop();
-            self.broker.take_down(abandon);
+            self.manager.take_down(give_up);
         }
     }
 }

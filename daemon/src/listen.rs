@@ -1,4 +1,4 @@
-//! The listening socket.
+//! Binds the daemon's TCP or Unix socket.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -15,11 +15,6 @@ use crate::config::Config;
 /// The room in `sockaddr_un`, less the closing NUL.
 const SOCKET_PATH_BYTES_MAX: usize = 107;
 
-pub(crate) struct Listener {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) socket: Socket,
-}
-
 pub(crate) enum Socket {
     Tcp(TcpListener),
     Unix(UnixListener, SocketFile),
@@ -34,14 +29,13 @@ impl Drop for SocketFile {
     }
 }
 
-impl Listener {
-    pub(crate) fn bind(config: &Config) -> Result<Self> {
-        let bound = match &config.endpoint {
-            Endpoint::Tcp(host, port) => tcp(host, *port, config.allow_remote),
-            Endpoint::Unix(path) => unix(path),
-        };
-        bound.map_err(|e| e.context(format!("grpc.endpoint: cannot listen on {}", config.endpoint)))
-    }
+/// Returns the socket and its endpoint, which has the port that the kernel chose if `config` says 0.
+pub(crate) fn bind(config: &Config) -> Result<(Socket, Endpoint)> {
+    let bound = match &config.endpoint {
+        Endpoint::Tcp(host, port) => tcp(host, *port, config.allow_remote),
+        Endpoint::Unix(path) => unix(path).map(|socket| (socket, config.endpoint.clone())),
+    };
+    bound.map_err(|e| e.context(format!("grpc.endpoint: cannot listen on {}", config.endpoint)))
 }
 
 fn failed(error: io::Error) -> Error {
@@ -55,7 +49,7 @@ fn failed(error: io::Error) -> Error {
     code.error(format!("{error}; {remedy}"))
 }
 
-fn tcp(host: &str, port: u16, allow_remote: bool) -> Result<Listener> {
+fn tcp(host: &str, port: u16, allow_remote: bool) -> Result<(Socket, Endpoint)> {
     let addresses: Vec<_> = format!("{host}:{port}").to_socket_addrs().map_err(failed)?.collect();
     if !allow_remote && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
         return Err(Code::InvalidArgument.error(
@@ -66,10 +60,10 @@ fn tcp(host: &str, port: u16, allow_remote: bool) -> Result<Listener> {
     let socket = TcpListener::bind(&addresses[..]).map_err(failed)?;
     socket.set_nonblocking(true).map_err(failed)?;
     let endpoint = Endpoint::Tcp(host.into(), socket.local_addr().map_err(failed)?.port());
-    Ok(Listener { endpoint, socket: Socket::Tcp(socket) })
+    Ok((Socket::Tcp(socket), endpoint))
 }
 
-fn unix(path: &Path) -> Result<Listener> {
+fn unix(path: &Path) -> Result<Socket> {
     if path.as_os_str().len() > SOCKET_PATH_BYTES_MAX {
         return Err(Code::InvalidArgument.error(format!(
             "a socket's path may have at most {SOCKET_PATH_BYTES_MAX} bytes; choose a shorter one"
@@ -87,8 +81,8 @@ fn unix(path: &Path) -> Result<Listener> {
     }
     let socket = UnixListener::bind(path).map_err(failed)?;
     let file = SocketFile(path.into());
-    // Like a loopback port, it is open to every user who can reach it: its directory decides.
+    // Like a loopback port, the socket is open to all users. Its directory's mode restricts access.
     fs::set_permissions(path, Permissions::from_mode(0o666)).map_err(failed)?;
     socket.set_nonblocking(true).map_err(failed)?;
-    Ok(Listener { endpoint: Endpoint::Unix(path.into()), socket: Socket::Unix(socket, file) })
+    Ok(Socket::Unix(socket, file))
 }

@@ -1,4 +1,4 @@
-//! Who holds a lease, and whether that process still lives.
+//! Identifies the process that owns a lease, and detects its exit.
 
 use std::{fs, io};
 
@@ -9,7 +9,7 @@ use tutti_sdk::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Peer {
     /// On a Unix socket. `pid` is 0 for a process outside the daemon's PID namespace.
-    Known { uid: u32, pid: u32 },
+    Unix { uid: u32, pid: u32 },
     /// On this machine, over TCP.
     Local,
     /// On another machine, so its PID means nothing here.
@@ -21,54 +21,56 @@ pub(crate) struct Owner {
     pub(crate) pid: u32,
     /// Known only on a Unix socket.
     pub(crate) uid: Option<u32>,
-    pub(crate) life: Life,
+    pub(crate) life: Liveness,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Life {
-    /// In clock ticks since boot. A later process with the same PID has another value.
+pub(crate) enum Liveness {
+    /// The start time, in clock ticks since boot. A later process with the same PID has another value.
     Started(u64),
     /// The client named a PID that no process had.
     Absent,
-    /// The daemon cannot see the process, so only silence ends its lease.
+    /// The daemon cannot see the process, so only a timeout expires its lease.
     Hidden,
 }
 
 impl Peer {
+    /// The PID that the kernel reports, or else the one that the client `claimed`.
     pub(crate) fn pid(self, claimed: u32) -> u32 {
-        if let Self::Known { pid, .. } = self { pid } else { claimed }
+        if let Self::Unix { pid, .. } = self { pid } else { claimed }
     }
 
     pub(crate) fn owner(self, claimed_pid: u32) -> Owner {
         let pid = self.pid(claimed_pid);
-        let life = || start_time(pid).map(|found| found.map_or(Life::Absent, Life::Started));
+        let life =
+            || start_time(pid).map(|found| found.map_or(Liveness::Absent, Liveness::Started));
         let (uid, life) = match self {
-            Self::Known { uid, .. } => {
-                (Some(uid), life().ok().filter(|&life| life != Life::Absent))
+            Self::Unix { uid, .. } => {
+                (Some(uid), life().ok().filter(|&life| life != Liveness::Absent))
             }
             Self::Local => (None, life().ok()),
             Self::Remote => (None, None),
         };
-        Owner { pid, uid, life: life.unwrap_or(Life::Hidden) }
+        Owner { pid, uid, life: life.unwrap_or(Liveness::Hidden) }
     }
 }
 
 impl Owner {
     /// Whether `peer` may renew or release this owner's lease.
-    pub(crate) fn admits(&self, peer: Peer) -> bool {
+    pub(crate) fn allows(&self, peer: Peer) -> bool {
         match (self.uid, peer) {
-            (Some(owner), Peer::Known { uid, .. }) => uid == owner || uid == 0,
+            (Some(owner), Peer::Unix { uid, .. }) => uid == owner || uid == 0,
             _ => true,
         }
     }
 
     pub(crate) fn is_gone(&self) -> bool {
         match self.life {
-            // The daemon's own trouble, such as having no descriptor left, is nobody's death.
-            Life::Started(time) => start_time(self.pid).is_ok_and(|now| now != Some(time)),
-            Life::Absent => true,
-            Life::Hidden => false,
+            // A failure to read `/proc`, as with no descriptor left, must not expire the lease.
+            Liveness::Started(time) => start_time(self.pid).is_ok_and(|now| now != Some(time)),
+            Liveness::Absent => true,
+            Liveness::Hidden => false,
         }
     }
 }
@@ -96,7 +98,7 @@ fn parse_stat(stat: &str) -> Option<u64> {
     field(22)?.parse().ok()
 }
 
-/// PIDs and start times mean something only within one boot.
+/// Identifies this boot. Stored PIDs and start times are valid only within it.
 pub(crate) fn boot_id() -> Result<String> {
     let path = "/proc/sys/kernel/random/boot_id";
     let id = fs::read_to_string(path).map_err(|e| Error::io(format!("cannot read {path}"), &e))?;
@@ -119,17 +121,17 @@ mod tests {
     }
 
     #[test]
-    fn only_a_process_that_can_be_seen_is_judged() {
+    fn only_a_process_that_can_be_seen_is_watched() {
         assert!(!Peer::Local.owner(std::process::id()).is_gone());
         assert!(Peer::Local.owner(0).is_gone());
         assert!(!Peer::Remote.owner(0).is_gone());
-        assert!(!Peer::Known { uid: 1, pid: 0 }.owner(0).is_gone());
+        assert!(!Peer::Unix { uid: 1, pid: 0 }.owner(0).is_gone());
     }
 
     #[test]
-    fn a_lease_admits_its_user_and_root() {
-        let user = |uid| Peer::Known { uid, pid: 1 };
+    fn a_lease_allows_its_user_and_root() {
+        let user = |uid| Peer::Unix { uid, pid: 1 };
         let owner = user(1000).owner(0);
-        assert_eq!([1000, 0, 1001].map(|uid| owner.admits(user(uid))), [true, true, false]);
+        assert_eq!([1000, 0, 1001].map(|uid| owner.allows(user(uid))), [true, true, false]);
     }
 }

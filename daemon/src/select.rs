@@ -1,16 +1,16 @@
-//! Which drives a request gets. It changes nothing, so a refusal cannot leave anything behind.
+//! Chooses the drives and the queue count for a request, without reserving anything.
 
 use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, NvmeSelectionMode as Mode};
 
 use crate::config::{Config, DRIVES_MAX};
-use crate::ledger::Ledger;
+use crate::lease_table::LeaseTable;
 
 /// The cause and remedy of a refusal, as sent to the client.
 pub(crate) type Refusal = String;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Selection {
-    /// On each drive that is present.
+    /// The queues granted on each drive that is present.
     pub(crate) queues: u32,
     /// Device ids in slice order, each with the reason if it is missing.
     pub(crate) drives: Vec<(i32, Option<String>)>,
@@ -19,15 +19,15 @@ pub(crate) struct Selection {
 /// `fault` says why a device cannot serve the request's accelerator now, if it cannot.
 pub(crate) fn select(
     config: &Config,
-    ledger: &Ledger,
+    table: &LeaseTable,
     request: &AcquireNvmeSlicesRequest,
     fault: impl Fn(i32) -> Option<String>,
 ) -> Result<Selection, Refusal> {
-    check_shape(config, request)?;
+    check_request(config, request)?;
     let asked = u32::try_from(request.queues_per_controller).ok().filter(|&asked| asked > 0);
     let queues = asked.unwrap_or(config.queues_default).min(config.queues_max);
     let accel_id = request.accel_id;
-    let judge = |id: i32, may_be_missing: bool| {
+    let check_drive = |id: i32, may_be_missing: bool| {
         let Some(drive) = config.drives.get(&id) else {
             return Err(format!("device {id} is unknown; use one of {:?}", config.drives.keys()));
         };
@@ -36,7 +36,7 @@ pub(crate) fn select(
                 "device {id} does not allow accelerator {accel_id}; add it to `allowed_accel_ids`"
             ));
         }
-        let budget = ledger.budget(id);
+        let budget = table.budget(id);
         match fault(id) {
             Some(reason) if may_be_missing => Ok((id, Some(reason))),
             Some(reason) => Err(format!("device {id} is unavailable: {reason}")),
@@ -52,15 +52,15 @@ pub(crate) fn select(
     if request.device_ids.is_empty() {
         let mut reasons = Vec::new();
         for &id in config.drives.keys() {
-            match judge(id, false) {
+            match check_drive(id, false) {
                 Ok(drive) => return Ok(Selection { queues, drives: vec![drive] }),
                 Err(reason) => reasons.push(reason),
             }
         }
         return Err(format!("no device can serve accelerator {accel_id}: {}", reasons.join(". ")));
     }
-    let judged = request.device_ids.iter().map(|&id| judge(id, request.allow_missing));
-    let drives = judged.collect::<Result<Vec<_>, _>>()?;
+    let checked = request.device_ids.iter().map(|&id| check_drive(id, request.allow_missing));
+    let drives = checked.collect::<Result<Vec<_>, _>>()?;
     match &drives[0] {
         (id, Some(reason)) if drives.iter().all(|(_, missing)| missing.is_some()) => {
             Err(format!("every device asked for is unavailable; device {id}: {reason}"))
@@ -69,7 +69,7 @@ pub(crate) fn select(
     }
 }
 
-fn check_shape(config: &Config, request: &AcquireNvmeSlicesRequest) -> Result<(), Refusal> {
+fn check_request(config: &Config, request: &AcquireNvmeSlicesRequest) -> Result<(), Refusal> {
     let AcquireNvmeSlicesRequest { accel_id, selection, device_ids: ids, .. } = request;
     if !config.view_roots.contains_key(accel_id) {
         let known = config.view_roots.keys();

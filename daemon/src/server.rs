@@ -2,13 +2,15 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use futures_lite::{FutureExt, future, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
+use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 use tonic::body::Body;
 use tonic::codegen::http::Request;
@@ -18,14 +20,14 @@ use tutti_daemon_protocol::wire::DESCRIPTORS;
 use tutti_daemon_protocol::wire::nvme_service_server::NvmeServiceServer;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::broker::Broker;
-use crate::listen::{Listener, Socket};
+use crate::listen::Socket;
+use crate::manager::LeaseManager;
 use crate::service::Service;
 
 /// Several times the largest valid request.
 const REQUEST_BYTES_MAX: usize = 16 << 10;
 const STREAMS_PER_CONNECTION_MAX: u32 = 256;
-/// Drops the connections of peers that vanished.
+/// HTTP/2 pings detect peers that vanished, so that their connections are closed.
 const PING_INTERVAL: Duration = Duration::from_secs(300);
 const ACCEPT_RETRY: Duration = Duration::from_millis(500);
 
@@ -35,27 +37,17 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn start(listener: Listener, broker: &Arc<Broker>) -> Result<Self> {
+    pub(crate) fn start(socket: Socket, manager: &Arc<LeaseManager>) -> Result<Self> {
+        let failed = |error| Error::io("cannot start the server", &error);
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(failed)?;
+        let serving = runtime.block_on(async { listen(socket, manager.clone()) });
+        let (serving, manager) = (serving.map_err(failed)?, manager.clone());
         let (stop, stopped) = oneshot::channel();
-        let (failure, failed) = mpsc::channel();
-        let broker = broker.clone();
-        let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            Err(error) => _ = failure.send(error),
-            // Dropping the runtime closes every connection: an open stream must not delay a stop.
-            Ok(runtime) => runtime.block_on(async {
-                match listen(listener.socket, broker.clone()) {
-                    Err(error) => _ = failure.send(error),
-                    Ok(serving) => {
-                        drop(failure);
-                        async { _ = stopped.await }.or(reap(&broker)).or(serving).await;
-                    }
-                }
-            }),
-        };
-        let error = |error| Error::io("cannot start the server", &error);
-        let thread =
-            thread::Builder::new().name("tutti-daemon".into()).spawn(run).map_err(error)?;
-        failed.recv().map_or(Ok(Self { stop, thread }), |cause| Err(error(cause)))
+        // Dropping the runtime closes every connection, so an open stream cannot delay a stop.
+        let run =
+            move || runtime.block_on(async { _ = stopped.await }.or(reap(&manager)).or(serving));
+        let thread = thread::Builder::new().name("tutti-daemon".into()).spawn(run);
+        Ok(Self { stop, thread: thread.map_err(failed)? })
     }
 
     pub(crate) fn stop(self) {
@@ -66,50 +58,44 @@ impl Server {
     }
 }
 
-async fn reap(broker: &Broker) {
-    let period = Duration::from_secs((broker.config.heartbeat_interval_sec / 2).max(1).into());
+async fn reap(manager: &LeaseManager) {
+    let period = Duration::from_secs((manager.config.heartbeat_interval_sec / 2).max(1).into());
     loop {
         let due = Instant::now() + period;
         tokio::time::sleep(period).await;
-        // If this thread was held up, heartbeats are waiting unread, through no fault of clients.
-        broker.reap(due.elapsed());
+        // If this thread was stalled, heartbeats are waiting unread, so the delay must not count.
+        manager.reap(due.elapsed());
     }
 }
 
-fn listen(socket: Socket, broker: Arc<Broker>) -> io::Result<future::Boxed<()>> {
+fn listen(socket: Socket, manager: Arc<LeaseManager>) -> io::Result<future::Boxed<()>> {
     match socket {
         Socket::Tcp(socket) => {
-            let socket = Arc::new(TcpListener::from_std(socket)?);
-            serve(broker, move || {
-                let socket = socket.clone();
-                async move {
-                    let (connection, _) = socket.accept().await?;
-                    connection.set_nodelay(true).map(|()| connection)
-                }
+            let socket = TcpListener::from_std(socket)?;
+            serve(manager, move |context| {
+                let (connection, _) = ready!(socket.poll_accept(context))?;
+                Poll::Ready(connection.set_nodelay(true).map(|()| connection))
             })
         }
         Socket::Unix(socket, file) => {
-            // The file goes first, so that it is never removed from under a successor.
-            let socket = Arc::new((file, UnixListener::from_std(socket)?));
-            serve(broker, move || {
-                let socket = socket.clone();
-                async move { Ok(socket.1.accept().await?.0) }
+            // The file is removed before the socket closes, as a new daemon may then bind its path.
+            let owned = (file, UnixListener::from_std(socket)?);
+            serve(manager, move |context| {
+                // Naming the whole pair makes the closure own both parts.
+                let owned = &owned;
+                owned.1.poll_accept(context).map_ok(|(connection, _)| connection)
             })
         }
     }
 }
 
-fn serve<C, F>(
-    broker: Arc<Broker>,
-    accept: impl Fn() -> F + Send + 'static,
-) -> io::Result<future::Boxed<()>>
-where
-    C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-    F: Future<Output = io::Result<C>> + Send,
-{
-    let connections = stream::unfold(accept, |accept| async move {
+fn serve<C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
+    manager: Arc<LeaseManager>,
+    accept: impl FnMut(&mut Context) -> Poll<io::Result<C>> + Send + 'static,
+) -> io::Result<future::Boxed<()>> {
+    let connections = stream::unfold(accept, |mut accept| async move {
         loop {
-            match accept().await {
+            match future::poll_fn(&mut accept).await {
                 Ok(connection) => return Some((Ok::<_, Infallible>(connection), accept)),
                 // With no descriptor left, trying again at once would spin.
                 Err(error) => tracing::warn!("{}", Error::io("cannot accept a client", &error)),
@@ -118,7 +104,7 @@ where
         }
     });
     let leases =
-        NvmeServiceServer::new(Service(broker)).max_decoding_message_size(REQUEST_BYTES_MAX);
+        NvmeServiceServer::new(Service(manager)).max_decoding_message_size(REQUEST_BYTES_MAX);
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()

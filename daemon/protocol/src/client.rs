@@ -1,20 +1,24 @@
-//! Blocking calls to a daemon, each with a deadline.
+//! Blocking calls to a daemon, each with a timeout.
 
 use std::error::Error as _;
+use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tonic::transport::{self, Channel};
 use tonic::{Response, Status};
+use tutti_os::fork::ProcessLocal;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::Endpoint;
-use crate::reactor::Reactor;
+use crate::endpoint::Endpoint;
+use crate::thread::ClientThread;
 use crate::wire::nvme_service_client::NvmeServiceClient;
 use crate::wire::{AcceleratorInfo, Empty, NvmeResource};
 
-const DEADLINE: Duration = Duration::from_secs(4);
+const CALL_TIMEOUT: Duration = Duration::from_secs(4);
+/// HTTP/2 pings detect a daemon that vanished without closing the connection.
+const PING_INTERVAL: Duration = Duration::from_secs(300);
 
 type Stub = NvmeServiceClient<Channel>;
 
@@ -23,11 +27,16 @@ type Stub = NvmeServiceClient<Channel>;
 /// A call that has no answer within 4 seconds is [`Code::NotReady`]. Clones share the connection.
 /// In a forked child, calls fail and the drop does nothing.
 #[derive(Clone)]
-pub struct Client(Arc<(Link, Reactor)>);
+pub struct Client(pub(crate) ProcessLocal<Arc<Shared>>);
+
+pub(crate) struct Shared {
+    pub(crate) connection: Connection,
+    pub(crate) thread: ClientThread,
+}
 
 /// The part of a client that its thread uses.
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub(crate) endpoint: Endpoint,
     stub: Stub,
 }
@@ -42,11 +51,11 @@ impl Client {
         let target = transport::Endpoint::from_shared(uri).map_err(|error| {
             Code::InvalidArgument.error(format!("{endpoint}: {error}; check the endpoint"))
         })?;
-        // Pings find a peer that vanished without closing the connection.
-        let target = target.connect_timeout(DEADLINE).http2_keep_alive_interval(DEADLINE * 75);
-        let reactor = Reactor::start()?;
-        let stub = reactor.run(async move { Stub::new(target.connect_lazy()) })?;
-        Ok(Self(Arc::new((Link { endpoint: endpoint.clone(), stub }, reactor))))
+        let target = target.connect_timeout(CALL_TIMEOUT).http2_keep_alive_interval(PING_INTERVAL);
+        let thread = ClientThread::start()?;
+        let stub = thread.run(async move { Stub::new(target.connect_lazy()) })?;
+        let connection = Connection { endpoint: endpoint.clone(), stub };
+        Ok(Self(ProcessLocal::new(Arc::new(Shared { connection, thread }))))
     }
 
     /// The daemon's accelerators, by id.
@@ -67,66 +76,47 @@ impl Client {
         T: Send + 'static,
         F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
     {
-        let link = self.link().clone();
-        self.reactor().run(async move { link.call(rpc).await })?
-    }
-
-    pub(crate) fn link(&self) -> &Link {
-        &self.0.0
-    }
-
-    pub(crate) fn reactor(&self) -> &Reactor {
-        &self.0.1
+        let connection = self.0.get()?.connection.clone();
+        self.0.get()?.thread.run(async move { connection.call(rpc).await })?
     }
 
     /// An error that names the daemon.
     pub(crate) fn error(&self, code: Code, text: impl AsRef<str>) -> Error {
-        code.error(format!("the daemon at {} {}", self.link().endpoint, text.as_ref()))
+        code.error(format!("the daemon at {} {}", self.0.peek().connection.endpoint, text.as_ref()))
     }
 }
 
-impl Drop for Client {
-    fn drop(&mut self) {
-        if self.reactor().is_inherited() {
-            // Tearing it down would wake, or wait for, the parent's thread.
-            std::mem::forget(self.0.clone());
-        }
-    }
-}
-
-impl Link {
+impl Connection {
     pub(crate) async fn call<T, F>(&self, rpc: impl FnOnce(Stub) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let endpoint = &self.endpoint;
-        let cause = match tokio::time::timeout(DEADLINE, rpc(self.stub.clone())).await {
-            Ok(Ok(response)) => return Ok(response.into_inner()),
-            Err(_) => format!("no answer in {} seconds", DEADLINE.as_secs()),
-            // Only a failure of the transport has a source.
-            Ok(Err(status)) => match std::iter::successors(status.source(), |&e| e.source()).last()
-            {
-                Some(root) => match root.downcast_ref::<io::Error>() {
-                    Some(denied) if denied.kind() == io::ErrorKind::PermissionDenied => {
-                        let action = format!("cannot reach the daemon at {endpoint}");
-                        return Err(Error::io(action, denied));
-                    }
-                    _ => root.to_string(),
-                },
-                None => {
-                    let is_denied = status.code() == tonic::Code::PermissionDenied;
-                    let code = if is_denied { Code::PermissionDenied } else { Code::NotReady };
-                    return Err(code.error(format!(
-                        "the daemon at {endpoint} failed the call: {} ({:?}); check its log",
-                        status.message(),
-                        status.code()
-                    )));
-                }
-            },
+        let unreachable = |cause: &dyn Display| {
+            let remedy = "start `tutti daemon`, or fix the endpoint";
+            Code::NotReady
+                .error(format!("cannot reach the daemon at {endpoint}: {cause}; {remedy}"))
         };
-        Err(Code::NotReady.error(format!(
-            "cannot reach the daemon at {endpoint}: {cause}; start `tutti daemon`, or fix the \
-             endpoint"
-        )))
+        let seconds = CALL_TIMEOUT.as_secs();
+        let status = match tokio::time::timeout(CALL_TIMEOUT, rpc(self.stub.clone())).await {
+            Ok(Ok(response)) => return Ok(response.into_inner()),
+            Ok(Err(status)) => status,
+            Err(_) => return Err(unreachable(&format!("no answer in {seconds} seconds"))),
+        };
+        // A status has a source only if the transport failed. Otherwise the daemon sent it.
+        let Some(root) = std::iter::successors(status.source(), |&e| e.source()).last() else {
+            let (message, kind) = (status.message(), status.code());
+            let is_denied = kind == tonic::Code::PermissionDenied;
+            let code = if is_denied { Code::PermissionDenied } else { Code::NotReady };
+            return Err(code.error(format!(
+                "the daemon at {endpoint} failed the call: {message} ({kind:?}); check its log"
+            )));
+        };
+        Err(match root.downcast_ref::<io::Error>() {
+            Some(denied) if denied.kind() == io::ErrorKind::PermissionDenied => {
+                Error::io(format!("cannot reach the daemon at {endpoint}"), denied)
+            }
+            _ => unreachable(&root),
+        })
     }
 }

@@ -1,22 +1,23 @@
-//! A checked grant that stays alive until it is released.
+//! Acquires a lease, renews it with heartbeats, and releases it.
 
 use std::time::{Duration, SystemTime};
 
 use tokio::task::AbortHandle;
 use tonic::Status;
+use tutti_os::fork::ProcessLocal;
 use tutti_sdk::{Code, Error, Result};
 
-use crate::client::Link;
+use crate::client::{Client, Connection, Shared};
+use crate::validate;
 use crate::wire::admin_notice::Kind;
 use crate::wire::{
     AcquireNvmeSlicesRequest, ConnectRequest, DisconnectRequest, HeartbeatMsg, NvmeSlice,
     ReleaseRequest,
 };
-use crate::{Client, grant};
 
 const INTERVAL_SEC_MAX: u32 = 10;
-/// After a failed heartbeat, so that a restarted daemon hears from us well within its timeout.
-const RETRY: Duration = Duration::from_millis(500);
+/// The wait after a failed heartbeat. It is short, to reach a restarted daemon within its timeout.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Queues on drives, renewed in the background and released on drop.
 ///
@@ -28,7 +29,7 @@ pub struct Lease {
     /// It came from `Connect`, and so ends with `Disconnect`.
     is_legacy: bool,
     /// `None` once released.
-    heartbeat: Option<AbortHandle>,
+    heartbeat: Option<ProcessLocal<AbortHandle>>,
 }
 
 impl Client {
@@ -42,19 +43,19 @@ impl Client {
         on_revoked: impl FnOnce(Error) + Send + 'static,
     ) -> Result<Lease> {
         request.client_pid = std::process::id();
-        grant::check_lists(&request, &self.accelerators()?, &self.resources()?)
+        validate::request(&request, &self.accelerators()?, &self.resources()?)
             .map_err(|(code, text)| self.error(code, text))?;
         let sent = request.clone();
         let grant = self.call(|mut stub| async move { stub.acquire_nvme_slices(sent).await })?;
         self.check_refusal(&grant.error_message)?;
-        if let Err(fault) = grant::check(&request, &grant) {
+        if let Err(fault) = validate::grant(&request, &grant) {
             if !grant.allocation_id.is_empty() {
-                self.release(&grant.allocation_id).unwrap_or_else(|e| tracing::warn!("{e}"));
+                self.release(&grant.allocation_id, false).unwrap_or_else(|e| tracing::warn!("{e}"));
             }
             let text = format!("made a bad grant: {fault}; check its version and its log");
             return Err(self.error(Code::InvalidArgument, text));
         }
-        Ok(self.keep(grant.allocation_id, grant.slices, on_revoked))
+        self.start_heartbeat(grant.allocation_id, grant.slices, on_revoked)
     }
 
     /// As [`lease`](Self::lease), through the legacy `Connect`. Its answer has too few fields for
@@ -76,7 +77,7 @@ impl Client {
             lease_timeout_sec: grant.lease_timeout_sec,
             ..NvmeSlice::default()
         };
-        let mut lease = self.keep(grant.allocation_id, vec![slice], on_revoked);
+        let mut lease = self.start_heartbeat(grant.allocation_id, vec![slice], on_revoked)?;
         lease.is_legacy = true;
         Ok(lease)
     }
@@ -88,33 +89,32 @@ impl Client {
         }
     }
 
-    fn keep(
+    fn start_heartbeat(
         &self,
         id: String,
         slices: Vec<NvmeSlice>,
         on_revoked: impl FnOnce(Error) + Send + 'static,
-    ) -> Lease {
+    ) -> Result<Lease> {
         let intervals = slices.iter().map(|slice| slice.heartbeat_interval_sec);
         let seconds = intervals.min().unwrap_or(1).clamp(1, INTERVAL_SEC_MAX);
-        let (link, renewed) = (self.link().clone(), id.clone());
-        let heartbeat = self.reactor().handle.spawn(async move {
-            on_revoked(renew(&link, &renewed, Duration::from_secs(seconds.into())).await);
+        let Shared { connection, thread } = &**self.0.get()?;
+        let (connection, renewed) = (connection.clone(), id.clone());
+        let heartbeat = thread.handle.spawn(async move {
+            on_revoked(renew(&connection, &renewed, Duration::from_secs(seconds.into())).await);
         });
-        let heartbeat = Some(heartbeat.abort_handle());
-        Lease { client: self.clone(), id, slices, is_legacy: false, heartbeat }
+        let heartbeat = Some(ProcessLocal::new(heartbeat.abort_handle()));
+        Ok(Lease { client: self.clone(), id, slices, is_legacy: false, heartbeat })
     }
 
-    fn release(&self, id: &str) -> Result<()> {
-        let request = ReleaseRequest { allocation_id: id.into() };
-        let answer = self.call(|mut stub| async move { stub.release(request).await })?;
-        self.check_refusal(&answer.error_message)
-    }
-
-    fn disconnect(&self, id: &str) -> Result<()> {
-        let request =
-            DisconnectRequest { allocation_id: id.into(), client_pid: std::process::id() };
-        let answer = self.call(|mut stub| async move { stub.disconnect(request).await })?;
-        self.check_refusal(&answer.error_message)
+    fn release(&self, id: &str, is_legacy: bool) -> Result<()> {
+        let allocation_id = id.into();
+        self.check_refusal(&if is_legacy {
+            let request = DisconnectRequest { allocation_id, client_pid: std::process::id() };
+            self.call(|mut stub| async move { stub.disconnect(request).await })?.error_message
+        } else {
+            let request = ReleaseRequest { allocation_id };
+            self.call(|mut stub| async move { stub.release(request).await })?.error_message
+        })
     }
 }
 
@@ -136,16 +136,10 @@ impl Lease {
 
     fn end(&mut self) -> Result<()> {
         let Some(heartbeat) = self.heartbeat.take() else { return Ok(()) };
-        if self.client.reactor().is_inherited() {
-            std::mem::forget(heartbeat);
-            return Ok(());
-        }
+        // A forked child must leave its parent's lease alone.
+        let Ok(heartbeat) = heartbeat.get() else { return Ok(()) };
         heartbeat.abort();
-        if self.is_legacy {
-            self.client.disconnect(&self.id)
-        } else {
-            self.client.release(&self.id)
-        }
+        self.client.release(&self.id, self.is_legacy)
     }
 }
 
@@ -157,43 +151,48 @@ impl Drop for Lease {
     }
 }
 
-/// Sends heartbeats until the daemon says that the lease is gone, and gives the cause.
-async fn renew(link: &Link, id: &str, interval: Duration) -> Error {
-    let mut reached = true;
+/// Sends heartbeats until the daemon says that the lease is gone, and returns the cause.
+async fn renew(connection: &Connection, id: &str, interval: Duration) -> Error {
+    let mut was_reachable = true;
     loop {
-        // Twice per interval, as the timeout may be only a second longer than it.
-        tokio::time::sleep(if reached { interval / 2 } else { RETRY }).await;
-        let answer = beat(link, id).await;
-        match &answer {
+        // Send twice per interval, as the lease's timeout may be only a second longer than that.
+        tokio::time::sleep(if was_reachable { interval / 2 } else { RETRY_INTERVAL }).await;
+        let reply = send_heartbeat(connection, id).await;
+        match &reply {
             Ok(HeartbeatMsg { notice: Some(notice), .. })
                 if notice.kind() == Kind::LeaseRevoked =>
             {
                 return Code::NotReady.error(format!(
                     "the daemon at {} revoked the lease: {}; create a new runtime to get another",
-                    link.endpoint, notice.message
+                    connection.endpoint, notice.message
                 ));
             }
-            Ok(_) if !reached => tracing::info!("the daemon at {} is back", link.endpoint),
-            Err(error) if reached => tracing::warn!("cannot renew the lease, retrying: {error}"),
+            Ok(_) if !was_reachable => {
+                tracing::info!("the daemon at {} is back", connection.endpoint)
+            }
+            Err(error) if was_reachable => {
+                tracing::warn!("cannot renew the lease, retrying: {error}")
+            }
             _ => {}
         }
-        reached = answer.is_ok();
+        was_reachable = reply.is_ok();
     }
 }
 
-async fn beat(link: &Link, id: &str) -> Result<HeartbeatMsg> {
+async fn send_heartbeat(connection: &Connection, id: &str) -> Result<HeartbeatMsg> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let message = HeartbeatMsg {
         allocation_id: id.into(),
         timestamp_ns: now.as_nanos() as u64,
         notice: None,
     };
-    link.call(|mut stub| async move {
-        let mut echoes = stub.heartbeat(tokio_stream::once(message)).await?.into_inner();
-        let echo = echoes.message().await?.ok_or_else(|| Status::unknown("no echo"))?;
-        // Read to the end, so that the stream is closed and not reset.
-        _ = echoes.message().await;
-        Ok(echo.into())
-    })
-    .await
+    connection
+        .call(|mut stub| async move {
+            let mut echoes = stub.heartbeat(tokio_stream::once(message)).await?.into_inner();
+            let echo = echoes.message().await?.ok_or_else(|| Status::unknown("no echo"))?;
+            // Read to the end, so that the stream is closed and not reset.
+            _ = echoes.message().await;
+            Ok(echo.into())
+        })
+        .await
 }

@@ -1,12 +1,12 @@
-//! The lease daemon's wire protocol, and a blocking client for it.
+//! The lease daemon's wire protocol, and a blocking client for it. Start with `lease.rs`.
 //!
 //! Its Rust API is internal to Tutti, and may change in any release.
 
 mod client;
 mod endpoint;
-mod grant;
 mod lease;
-mod reactor;
+mod thread;
+mod validate;
 
 pub use client::Client;
 pub use endpoint::Endpoint;

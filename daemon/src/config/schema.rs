@@ -1,4 +1,4 @@
-//! The keys of the YAML file, in both of its spellings. An empty value means the default.
+//! The keys of the YAML file, canonical and legacy. An empty value means the default.
 
 use serde::{Deserialize, Deserializer};
 
@@ -9,7 +9,7 @@ pub(super) struct Root {
     pub(super) gpus: Option<Vec<Gpu>>,
     pub(super) nvmes: Vec<Nvme>,
     pub(super) queue_pool: Option<QueuePool>,
-    pub(super) lease: Option<Lease>,
+    pub(super) lease: Option<LeaseSection>,
     pub(super) unmount_retry: Option<UnmountRetry>,
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Nvme {
     pub(super) create: Option<bool>,
 }
 
-/// An address that was left blank must not turn a drive into a directory on the root disk.
+/// Refuses a blank `pci_addr`, which would otherwise make the drive a directory on the root disk.
 fn not_blank<'de, D: Deserializer<'de>>(node: D) -> Result<Option<String>, D::Error> {
     String::deserialize(node).map(Some)
 }
@@ -59,7 +59,7 @@ pub(super) struct QueuePool {
 }
 
 #[derive(Default, Deserialize)]
-pub(super) struct Lease {
+pub(super) struct LeaseSection {
     pub(super) heartbeat_interval_sec: Option<u32>,
     pub(super) timeout_sec: Option<u32>,
     pub(super) state_file: Option<String>,
@@ -71,8 +71,8 @@ pub(super) struct UnmountRetry {
     pub(super) max: Option<u32>,
 }
 
-/// The keys that the two spellings name differently.
-pub(super) struct Spelling {
+/// The keys whose canonical and legacy names differ.
+pub(super) struct KeyNames {
     pub(super) list: &'static str,
     pub(super) id: &'static str,
     pub(super) view_root: &'static str,
@@ -80,7 +80,7 @@ pub(super) struct Spelling {
     pub(super) allowed: &'static str,
 }
 
-pub(super) const CANONICAL: Spelling = Spelling {
+pub(super) const CANONICAL: KeyNames = KeyNames {
     list: "accelerators",
     id: "accel_id",
     view_root: "view_root",
@@ -88,7 +88,7 @@ pub(super) const CANONICAL: Spelling = Spelling {
     allowed: "allowed_accel_ids",
 };
 
-pub(super) const LEGACY: Spelling = Spelling {
+pub(super) const LEGACY: KeyNames = KeyNames {
     list: "gpus",
     id: "id",
     view_root: "mount_path",

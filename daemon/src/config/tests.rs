@@ -1,3 +1,7 @@
+use std::path::Path;
+
+use tutti_sdk::{Code, Result};
+
 use super::*;
 
 const CANONICAL: &str = "
@@ -17,7 +21,7 @@ nvmes:
 /// Reads `yaml` as if it were a file in `dir`.
 pub(crate) fn read(yaml: &str, dir: impl AsRef<Path>) -> Result<Config> {
     let document = tutti_yaml::read(yaml.as_bytes())?;
-    validate::config(tutti_sdk::config::parse("", &document)?, dir.as_ref())
+    load::validate(tutti_sdk::config::parse("", &document)?, dir.as_ref())
 }
 
 #[test]
@@ -56,8 +60,8 @@ fn the_legacy_spelling_numbers_drives_by_position() {
     let config = read(LEGACY, "/etc").unwrap();
     let drives = config.drives.iter().map(|(&id, d)| (id, d.backing.to_str().unwrap(), &d.allowed));
     assert_eq!(Vec::from_iter(drives), [(0, "/m0", &vec![1]), (1, "/m1", &vec![0, 1])]);
-    let places = config.notes().iter().map(|note| note.split_once(": ").unwrap().0);
-    assert_eq!(Vec::from_iter(places), ["gpus", "nvmes[0].kernel_ioq_cap"]);
+    let fields = config.notes().iter().map(|note| note.split_once(": ").unwrap().0);
+    assert_eq!(Vec::from_iter(fields), ["gpus", "nvmes[0].kernel_ioq_cap"]);
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! Which processes keep a mount busy.
+//! Finds the processes that keep a mount busy, for the log.
 
 use std::fs;
 use std::path::Path;
@@ -9,16 +9,16 @@ pub(super) fn holders(mount: &Path) -> Vec<String> {
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     let describe = |process: fs::DirEntry| {
         let pid: u32 = process.file_name().to_str()?.parse().ok()?;
-        let hold = hold(&process.path(), &mount)?;
+        let usage = describe_use(&process.path(), &mount)?;
         let command = fs::read(process.path().join("comm")).unwrap_or_default();
         let command = String::from_utf8_lossy(&command);
-        Some(format!("PID {pid} ({}) {hold}", command.trim_end().escape_debug()))
+        Some(format!("PID {pid} ({}) {usage}", command.trim_end().escape_debug()))
     };
     processes.filter_map(describe).collect()
 }
 
-/// Compares names and not devices, as a `stat` of another process's file may hang.
-fn hold(process: &Path, mount: &Path) -> Option<String> {
+/// How a process uses `mount`. It compares paths, as a `stat` of another process's file may hang.
+fn describe_use(process: &Path, mount: &Path) -> Option<String> {
     let inside = |link| fs::read_link(link).ok().filter(|target| target.starts_with(mount));
     let mut descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
     if let Some(file) = descriptors.find_map(|descriptor| inside(descriptor.path())) {

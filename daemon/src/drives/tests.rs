@@ -15,7 +15,7 @@ struct Fake {
     mounts: Arc<Mutex<BTreeMap<PathBuf, Dev>>>,
 }
 
-impl Machine for Fake {
+impl System for Fake {
     fn sysfs(&self) -> &Path {
         self.root.path()
     }

@@ -11,7 +11,7 @@ use tutti_sdk::Error;
 pub(super) struct View {
     pub(super) link: PathBuf,
     dir: PathBuf,
-    /// The filesystem that it was published on.
+    /// The device number of the filesystem that it was published on.
     device: u64,
 }
 
@@ -31,13 +31,13 @@ impl View {
         if !found.is_dir() {
             return Err(in_the_way(&dir));
         }
-        let point = || match fs::read_link(&link) {
+        let make_link = || match fs::read_link(&link) {
             Ok(target) if target == dir => Ok(()),
             Ok(_) => fs::remove_file(&link).and_then(|()| symlink(&dir, &link)),
             Err(_) => fs::create_dir_all(link.parent().unwrap_or(&link))
                 .and_then(|()| symlink(&dir, &link)),
         };
-        point().map_err(|error| failed("create", &link, error))?;
+        make_link().map_err(|error| failed("create", &link, error))?;
         Ok(Self { link, dir, device: found.dev() })
     }
 
@@ -52,7 +52,7 @@ impl View {
     }
 
     /// Removes the link, and the directory if it is empty and no client may have it open.
-    pub(super) fn withdraw(&self, is_leased: bool) {
+    pub(super) fn unpublish(&self, is_leased: bool) {
         if self.is_linked()
             && let Err(error) = fs::remove_file(&self.link)
         {
@@ -75,10 +75,10 @@ fn make_like_parent(dir: &Path, parent: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
         created => created?,
     }
-    // Users of the drive could swap the new directory for a link.
+    // Work through a descriptor, as a user of the drive could swap the directory for a symlink.
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let (made, model) = (rustix::fs::open(dir, flags, Mode::empty())?, parent.metadata()?);
-    // Only root can give a directory away.
-    _ = fchown(&made, Some(model.uid()), Some(model.gid()));
-    fs::File::from(made).set_permissions(Permissions::from_mode(model.mode()))
+    let (made, parent) = (rustix::fs::open(dir, flags, Mode::empty())?, parent.metadata()?);
+    // Only root may change the owner. Any other daemon keeps the directory as its own.
+    _ = fchown(&made, Some(parent.uid()), Some(parent.gid()));
+    fs::File::from(made).set_permissions(Permissions::from_mode(parent.mode()))
 }

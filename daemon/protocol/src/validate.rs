@@ -1,4 +1,4 @@
-//! What a client checks before it asks, and before it trusts the answer.
+//! Checks a lease request before it is sent, and the daemon's grant before it is used.
 
 use tutti_sdk::Code;
 
@@ -7,9 +7,9 @@ use crate::wire::{
     NvmeResource, NvmeSelectionMode, NvmeSlice,
 };
 
-/// Finds the faults that no retry can cure. Whether a drive is up and has room is left to the
-/// acquire itself, whose refusal is current and gives the cause.
-pub(crate) fn check_lists(
+/// Compares a request with the daemon's lists, for errors that no retry can cure. Whether a drive
+/// is up and has free queues can change, so that is left to the daemon.
+pub(crate) fn request(
     request: &Request,
     accelerators: &[AcceleratorInfo],
     drives: &[NvmeResource],
@@ -44,7 +44,7 @@ pub(crate) fn check_lists(
     Ok(())
 }
 
-pub(crate) fn check(request: &Request, grant: &AcquireNvmeSlicesResponse) -> Result<(), String> {
+pub(crate) fn grant(request: &Request, grant: &AcquireNvmeSlicesResponse) -> Result<(), String> {
     if grant.allocation_id.is_empty() {
         return Err("it has no allocation id".into());
     }

@@ -3,36 +3,36 @@ use std::os::unix::fs::PermissionsExt;
 use tempfile::TempDir;
 
 use super::*;
-use crate::ledger::tests::lease;
+use crate::lease_table::tests::lease;
 
 /// A state file in which leases 1 and 2 were granted, and then 1 was ended.
-fn written() -> (TempDir, PathBuf, Key) {
+fn written() -> (TempDir, PathBuf, IdKey) {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("state");
-    let (mut journal, _) = Journal::open(&path, "boot").unwrap();
-    journal.describe([(0, "/d0".into())].into(), vec!["/d0".into()]);
-    journal.rewrite([].iter()).unwrap();
+    let (mut state_file, _) = StateFile::open(&path, "boot").unwrap();
+    state_file.set_drives([(0, "/d0".into())].into(), vec!["/d0".into()]);
+    state_file.rewrite([].iter()).unwrap();
     let leases = [lease(1, 4, &[0]), lease(2, 8, &[1, 0])];
-    journal.record(Record::Grant(&leases[0]), leases[..1].iter()).unwrap();
-    journal.record(Record::Grant(&leases[1]), leases.iter()).unwrap();
-    journal.record(Record::End(leases[0].id), leases[1..].iter()).unwrap();
-    (dir, path, journal.key())
+    state_file.record(Record::Grant(&leases[0]), leases[..1].iter()).unwrap();
+    state_file.record(Record::Grant(&leases[1]), leases.iter()).unwrap();
+    state_file.record(Record::End(leases[0].id), leases[1..].iter()).unwrap();
+    (dir, path, state_file.key())
 }
 
 fn numbers(path: &Path) -> Vec<u64> {
-    Journal::open(path, "boot").unwrap().1.leases.keys().map(|id| id.0).collect()
+    StateFile::open(path, "boot").unwrap().1.leases.keys().map(|id| id.0).collect()
 }
 
 #[test]
 fn a_restart_finds_the_live_leases_and_a_reboot_finds_none() {
     let (_dir, path, key) = written();
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let (journal, saved) = Journal::open(&path, "boot").unwrap();
+    let (state_file, saved) = StateFile::open(&path, "boot").unwrap();
     assert_eq!(Vec::from_iter(saved.leases.into_values()), [lease(2, 8, &[1, 0])]);
-    assert_eq!((journal.key(), saved.mounts), (key, vec!["/d0".into()]));
-    drop(journal);
-    let (journal, saved) = Journal::open(&path, "another boot").unwrap();
-    assert_eq!((journal.key(), saved.leases.len(), saved.mounts.len()), (key, 0, 0));
+    assert_eq!((state_file.key(), saved.mounts), (key, vec!["/d0".into()]));
+    drop(state_file);
+    let (state_file, saved) = StateFile::open(&path, "another boot").unwrap();
+    assert_eq!((state_file.key(), saved.leases.len(), saved.mounts.len()), (key, 0, 0));
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn a_file_that_is_not_understood_is_refused_untouched() {
         ("my notes\n".into(), Code::DataLoss, "line 1"),
     ] {
         fs::write(&path, &text).unwrap();
-        let error = Journal::open(&path, "boot").err().unwrap();
+        let error = StateFile::open(&path, "boot").err().unwrap();
         assert!(error.code() == code && error.message().contains(cause), "{error}");
         assert_eq!(fs::read_to_string(&path).unwrap(), text);
     }
@@ -68,22 +68,22 @@ fn a_file_that_is_not_understood_is_refused_untouched() {
 #[test]
 fn two_daemons_cannot_share_a_file() {
     let (_dir, path, _) = written();
-    let _first = Journal::open(&path, "boot").unwrap();
-    assert_eq!(Journal::open(&path, "boot").err().unwrap().code(), Code::Busy);
+    let _first = StateFile::open(&path, "boot").unwrap();
+    assert_eq!(StateFile::open(&path, "boot").err().unwrap().code(), Code::Busy);
 }
 
 #[test]
 fn the_file_stays_small_however_many_leases_pass() {
     let (_dir, path, _) = written();
-    let (mut journal, _) = Journal::open(&path, "boot").unwrap();
+    let (mut state_file, _) = StateFile::open(&path, "boot").unwrap();
     let (kept, devices) = (lease(2, 8, &[1, 0]), Vec::from_iter(1_000_000_000..1_000_000_256));
     for number in 3..4_000 {
         let passing = lease(number, 1, &devices);
-        journal.record(Record::Grant(&passing), [&kept, &passing].into_iter()).unwrap();
-        journal.record(Record::End(passing.id), [&kept].into_iter()).unwrap();
+        state_file.record(Record::Grant(&passing), [&kept, &passing].into_iter()).unwrap();
+        state_file.record(Record::End(passing.id), [&kept].into_iter()).unwrap();
         assert!(path.metadata().unwrap().len() < SLACK_BYTES as u64 + 10_000);
     }
-    drop(journal);
+    drop(state_file);
     assert_eq!(numbers(&path), [2]);
 }
 
@@ -97,7 +97,7 @@ fn version_1_is_read() {
         r#"{"end":[1,0]}"#,
     ];
     fs::write(dir.path().join("state"), lines.join("\n") + "\n").unwrap();
-    let (_, saved) = Journal::open(&dir.path().join("state"), "boot").unwrap();
+    let (_, saved) = StateFile::open(&dir.path().join("state"), "boot").unwrap();
     assert_eq!(Vec::from_iter(saved.leases.into_values()), [lease(2, 8, &[1, 0])]);
     assert_eq!((saved.drives, saved.mounts), ([(0, "/d0".into())].into(), vec!["/d0".into()]));
 }

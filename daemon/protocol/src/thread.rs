@@ -1,8 +1,7 @@
-//! The thread that carries a client's calls and heartbeats.
+//! The thread that runs a client's calls and heartbeats.
 //!
-//! Callers only wait on a channel, so they may be anywhere, inside an async runtime too.
+//! Callers only wait on a channel, so they may themselves be inside an async runtime.
 
-use std::process;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
@@ -10,14 +9,13 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tutti_sdk::{Code, Error, Result};
 
-pub(crate) struct Reactor {
+pub(crate) struct ClientThread {
     pub(crate) handle: Handle,
     /// Dropping the sender ends the thread.
     thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    pid: u32,
 }
 
-impl Reactor {
+impl ClientThread {
     pub(crate) fn start() -> Result<Self> {
         let failed = |error| Error::io("cannot start the daemon's client", &error);
         let (stop, stopped) = oneshot::channel();
@@ -34,26 +32,16 @@ impl Reactor {
         let thread = thread::Builder::new().name("tutti-lease".into()).spawn(run);
         let thread = thread.map_err(failed)?;
         let handle = started.recv().map_err(|_| crashed())?.map_err(failed)?;
-        Ok(Self { handle, thread: Some((stop, thread)), pid: process::id() })
-    }
-
-    /// A forked child has a copy of this value and of its sockets, but not the thread.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.pid != process::id()
+        Ok(Self { handle, thread: Some((stop, thread)) })
     }
 
     pub(crate) fn run<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<T> {
-        if self.is_inherited() {
-            return Err(Code::InvalidArgument.error(
-                "this client belongs to the parent of a forked process; create one in the child",
-            ));
-        }
-        let (done, answer) = mpsc::sync_channel(1);
+        let (done, reply) = mpsc::sync_channel(1);
         self.handle.spawn(async move { _ = done.send(work.await) });
-        answer.recv().map_err(|_| crashed())
+        reply.recv().map_err(|_| crashed())
     }
 }
 
@@ -61,7 +49,7 @@ fn crashed() -> Error {
     Code::Internal.error("the daemon's client panicked; report this as a bug")
 }
 
-impl Drop for Reactor {
+impl Drop for ClientThread {
     fn drop(&mut self) {
         let Some((stop, thread)) = self.thread.take() else { return };
         drop(stop);

@@ -1,4 +1,4 @@
-//! Drives and grants as the wire describes them.
+//! Builds the protocol's messages about drives and grants.
 
 use std::path::Path;
 
@@ -6,23 +6,23 @@ use tutti_daemon_protocol::wire::{
     AllowedGpu, ConnectResponse, DeviceInfo, DriveKind, NvmeResource, NvmeSlice,
 };
 
-use crate::broker::Broker;
 use crate::config::Source;
-use crate::drives::BLOCK_BYTES_USUAL;
+use crate::drives::BLOCK_BYTES_DEFAULT;
+use crate::manager::LeaseManager;
 
 /// The kernel runs every controller with pages of this size.
 const CONTROLLER_PAGE_BYTES: u32 = 4096;
 
-pub(crate) fn text(path: &Path) -> String {
+pub(crate) fn path_string(path: &Path) -> String {
     path.to_string_lossy().into()
 }
 
 /// The fields that do not change while the daemon runs.
-fn facts(broker: &Broker, device_id: i32) -> NvmeResource {
-    let (config, drive) = (&broker.config, &broker.config.drives[&device_id]);
+fn static_fields(manager: &LeaseManager, device_id: i32) -> NvmeResource {
+    let (config, drive) = (&manager.config, &manager.config.drives[&device_id]);
     let mut out = NvmeResource {
         device_id,
-        backing_mount_path: text(&drive.backing),
+        backing_mount_path: path_string(&drive.backing),
         controller_queue_capacity: drive.queue_capacity,
         allowed_accel_ids: drive.allowed.clone(),
         heartbeat_interval_sec: config.heartbeat_interval_sec,
@@ -32,16 +32,16 @@ fn facts(broker: &Broker, device_id: i32) -> NvmeResource {
     match &drive.source {
         Source::Directory { .. } => {
             out.set_kind(DriveKind::Directory);
-            out.logical_block_size = BLOCK_BYTES_USUAL;
+            out.logical_block_size = BLOCK_BYTES_DEFAULT;
         }
         Source::Pci { address, namespace_id, .. } => {
             (out.pci_bdf, out.namespace_id) = (address.clone(), *namespace_id);
         }
     }
-    if let Some(found) = broker.drives.namespace(device_id) {
+    if let Some(found) = manager.drives.namespace(device_id) {
         out.chrdev_minor = rustix::fs::minor(found.controller.number) as i32;
-        out.chrdev_path = text(&found.controller.path);
-        out.block_path = text(&found.block.path);
+        out.chrdev_path = path_string(&found.controller.path);
+        out.block_path = path_string(&found.block.path);
         out.page_size = CONTROLLER_PAGE_BYTES;
         out.logical_block_size = found.block_bytes;
         out.queue_depth = found.queue_depth;
@@ -50,34 +50,34 @@ fn facts(broker: &Broker, device_id: i32) -> NvmeResource {
         out.kernel_io_qps = found.kernel_queues;
     }
     out.logical_block_size_log = out.logical_block_size.checked_ilog2().unwrap_or(0);
-    // Clients may work out the capacity as the difference of these two.
+    // Clients may compute the capacity as `max_user_qid - kernel_io_qps`.
     out.max_user_qid = out.kernel_io_qps.saturating_add(drive.queue_capacity);
     out
 }
 
-pub(crate) fn resource(broker: &Broker, device_id: i32) -> NvmeResource {
-    let (facts, budget) = (facts(broker, device_id), broker.budget(device_id));
-    let views = facts.allowed_accel_ids.iter().map(|&accel| broker.drives.view(device_id, accel));
+pub(crate) fn resource(manager: &LeaseManager, device_id: i32) -> NvmeResource {
+    let (drive, budget) = (static_fields(manager, device_id), manager.budget(device_id));
+    let views = drive.allowed_accel_ids.iter().map(|&accel| manager.drives.view(device_id, accel));
     let faults: Vec<_> = views.filter_map(Result::err).collect();
-    let available = faults.len() < facts.allowed_accel_ids.len() && budget.free() > 0;
+    let available = faults.len() < drive.allowed_accel_ids.len() && budget.free() > 0;
     let full = (budget.free() == 0).then(|| "every queue is leased".into());
     NvmeResource {
         reserved_queues: budget.reserved,
         available_queues: budget.free(),
         available,
         diagnostic: faults.into_iter().next().or(full).unwrap_or_default(),
-        ..facts
+        ..drive
     }
 }
 
 pub(crate) fn slice(
-    broker: &Broker,
+    manager: &LeaseManager,
     accel_id: i32,
     queues: u32,
     (device_id, missing): (i32, Option<String>),
 ) -> NvmeSlice {
-    let drive = facts(broker, device_id);
-    let link = broker.drives.link(device_id, accel_id).filter(|_| missing.is_none());
+    let drive = static_fields(manager, device_id);
+    let link = manager.drives.link(device_id, accel_id).filter(|_| missing.is_none());
     NvmeSlice {
         device_id,
         accel_id,
@@ -86,7 +86,7 @@ pub(crate) fn slice(
         chrdev_path: drive.chrdev_path,
         block_path: drive.block_path,
         backing_mount_path: drive.backing_mount_path,
-        view_path: link.map(text).unwrap_or_default(),
+        view_path: link.map(path_string).unwrap_or_default(),
         namespace_id: drive.namespace_id,
         page_size: drive.page_size,
         logical_block_size: drive.logical_block_size,
@@ -106,11 +106,15 @@ pub(crate) fn slice(
     }
 }
 
-pub(crate) fn legacy_device(broker: &Broker, device_id: i32) -> DeviceInfo {
-    let drive = facts(broker, device_id);
+pub(crate) fn legacy_device(manager: &LeaseManager, device_id: i32) -> DeviceInfo {
+    let drive = static_fields(manager, device_id);
     let gpu = |&cuda_device: &i32| AllowedGpu {
         cuda_device,
-        mount_path: broker.drives.view(device_id, cuda_device).map(text).unwrap_or_default(),
+        mount_path: manager
+            .drives
+            .view(device_id, cuda_device)
+            .map(path_string)
+            .unwrap_or_default(),
     };
     DeviceInfo {
         device_id,

@@ -17,8 +17,8 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use tutti_sdk::{Code, Error, Result};
 
-use crate::id::{Key, LeaseId};
-use crate::ledger::Lease;
+use crate::id::{IdKey, LeaseId};
+use crate::lease_table::Lease;
 
 const VERSION: u64 = 1;
 const SLACK_BYTES: usize = 4 << 20;
@@ -28,8 +28,8 @@ const LINE_BYTES_MAX: u64 = 4 << 20;
 struct Header {
     tutti_leases: u64,
     boot_id: String,
-    key: Key,
-    /// What each device id meant.
+    key: IdKey,
+    /// Each device id's backing path, so that a restart notices a drive that has moved.
     drives: BTreeMap<i32, PathBuf>,
     /// The mounts that the daemon made, and so may undo.
     mounts: Vec<PathBuf>,
@@ -50,17 +50,15 @@ pub(crate) struct Saved {
     pub(crate) leases: BTreeMap<LeaseId, Lease>,
 }
 
-pub(crate) struct Journal {
+pub(crate) struct StateFile {
     path: PathBuf,
     header: Header,
     /// `None` while the file may lack a change or end in half a line.
     file: Option<File>,
+    /// How much may be appended before the file is rewritten.
     room_bytes: usize,
+    /// An `flock`, not an OFD lock, so that it also excludes a daemon of an earlier release.
     _lock: File,
-}
-
-fn beside(path: &Path, suffix: &str) -> PathBuf {
-    path.with_added_extension(suffix)
 }
 
 fn create(path: &Path) -> io::Result<File> {
@@ -69,29 +67,29 @@ fn create(path: &Path) -> io::Result<File> {
     options.custom_flags(OFlags::NOFOLLOW.bits() as i32).open(path)
 }
 
-fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
+fn json_line(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut bytes = serde_json::to_vec(value)?;
     bytes.push(b'\n');
     Ok(bytes)
 }
 
-impl Journal {
+impl StateFile {
     /// Locks and reads the file. It is left as it is until the first write.
     pub(crate) fn open(path: &Path, boot_id: &str) -> Result<(Self, Saved)> {
-        let place = format!("lease.state_file: cannot use {}", path.display());
-        let failed = |error| Error::io(&place, &error);
+        let context = format!("lease.state_file: cannot use {}", path.display());
+        let failed = |error| Error::io(&context, &error);
         fs::create_dir_all(path.parent().unwrap_or(path)).map_err(failed)?;
-        let lock = create(&beside(path, "lock")).map_err(failed)?;
+        let lock = create(&path.with_added_extension("lock")).map_err(failed)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::Error(error) => failed(error),
             TryLockError::WouldBlock => {
-                Code::Busy.error(format!("{place}: another daemon has it; stop that one first"))
+                Code::Busy.error(format!("{context}: another daemon has it; stop that one first"))
             }
         })?;
         let (key, saved) = match File::open(path) {
-            Ok(file) => replay(file, boot_id).map_err(|error| error.context(&place))?,
+            Ok(file) => replay(file, boot_id).map_err(|error| error.context(&context))?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                (Key::generate()?, Saved::default())
+                (IdKey::generate()?, Saved::default())
             }
             Err(error) => return Err(failed(error)),
         };
@@ -100,12 +98,12 @@ impl Journal {
         Ok((Self { path: path.into(), header, file: None, room_bytes: 0, _lock: lock }, saved))
     }
 
-    pub(crate) fn key(&self) -> Key {
+    pub(crate) fn key(&self) -> IdKey {
         self.header.key
     }
 
     /// Takes effect at the next [`rewrite`](Self::rewrite).
-    pub(crate) fn describe(&mut self, drives: BTreeMap<i32, PathBuf>, mounts: Vec<PathBuf>) {
+    pub(crate) fn set_drives(&mut self, drives: BTreeMap<i32, PathBuf>, mounts: Vec<PathBuf>) {
         (self.header.drives, self.header.mounts) = (drives, mounts);
     }
 
@@ -115,7 +113,7 @@ impl Journal {
         record: Record<&Lease>,
         live: impl Iterator<Item = &'a Lease>,
     ) -> Result<()> {
-        let bytes = line(&record)?;
+        let bytes = json_line(&record)?;
         if let Some(mut file) = self.file.take()
             && bytes.len() <= self.room_bytes
             && file.write_all(&bytes).is_ok()
@@ -129,11 +127,11 @@ impl Journal {
     pub(crate) fn rewrite<'a>(&mut self, live: impl Iterator<Item = &'a Lease>) -> Result<()> {
         self.file = None;
         let write = || {
-            let mut bytes = line(&self.header)?;
+            let mut bytes = json_line(&self.header)?;
             for lease in live {
-                bytes.extend(line(&Record::Grant(lease))?);
+                bytes.extend(json_line(&Record::Grant(lease))?);
             }
-            let fresh = beside(&self.path, "new");
+            let fresh = self.path.with_added_extension("new");
             let mut file = create(&fresh)?;
             file.write_all(&bytes)?;
             file.sync_data()?;
@@ -146,7 +144,7 @@ impl Journal {
     }
 }
 
-fn replay(file: File, boot_id: &str) -> Result<(Key, Saved)> {
+fn replay(file: File, boot_id: &str) -> Result<(IdKey, Saved)> {
     let mut reader = BufReader::new(file);
     let mut next_line = || -> Result<Vec<u8>> {
         let mut bytes = Vec::new();

@@ -1,4 +1,4 @@
-//! Grants, renews and ends leases: the ledger, the state file and the drives under one lock.
+//! Grants, renews and ends leases. One lock keeps the lease table and the state file in step.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,27 +9,27 @@ use tutti_sdk::Result;
 
 use crate::config::Config;
 use crate::drives::Drives;
-use crate::id::{Key, LeaseId};
-use crate::journal::{Journal, Record, Saved};
-use crate::ledger::{Budget, Expiry, Lease, Ledger};
+use crate::id::{IdKey, LeaseId};
+use crate::lease_table::{Budget, Expiry, Lease, LeaseTable};
 use crate::process::Peer;
 use crate::select::{Refusal, Selection, select};
+use crate::state_file::{Record, Saved, StateFile};
 
-/// How many revoked leases can still be told why.
+/// How many revocations' causes are kept, to answer their clients' next heartbeats.
 const CAUSES_MAX: usize = 1024;
 const NEVER_ISSUED: &str = "this daemon never issued that allocation id; check the id and endpoint";
 const NOT_YOURS: &str = "the lease belongs to another user; act as that user, or as root";
 
-pub(crate) struct Broker {
+pub(crate) struct LeaseManager {
     pub(crate) config: Config,
     pub(crate) drives: Drives,
-    key: Key,
+    key: IdKey,
     state: Mutex<State>,
 }
 
 struct State {
-    ledger: Ledger,
-    journal: Journal,
+    table: LeaseTable,
+    state_file: StateFile,
     /// The latest revocations, oldest first.
     causes: VecDeque<(LeaseId, String)>,
 }
@@ -40,11 +40,12 @@ pub(crate) enum Renewal {
     Denied(&'static str),
 }
 
-impl Broker {
-    pub(crate) fn new(config: Config, drives: Drives, journal: Journal, saved: Saved) -> Self {
-        let ledger = Ledger::new(config.drives.iter().map(|(&id, d)| (id, d.queue_capacity)));
-        let key = journal.key();
-        let mut state = State { ledger, journal, causes: VecDeque::new() };
+impl LeaseManager {
+    /// Takes over the `saved` leases, except those on drives that `config` has moved or forbidden.
+    pub(crate) fn new(config: Config, drives: Drives, state_file: StateFile, saved: Saved) -> Self {
+        let table = LeaseTable::new(config.drives.iter().map(|(&id, d)| (id, d.queue_capacity)));
+        let key = state_file.key();
+        let mut state = State { table, state_file, causes: VecDeque::new() };
         for lease in saved.leases.into_values() {
             let is_unchanged = |id: &i32| {
                 config.drives.get(id).is_some_and(|drive| {
@@ -53,9 +54,11 @@ impl Broker {
                 })
             };
             match lease.devices.iter().find(|id| !is_unchanged(id)) {
-                // The client could not be heard while no daemon ran, so its timeout starts anew.
-                None => state.ledger.insert(lease, Instant::now()),
-                Some(id) => state.blame(&lease, format!("a new config took device {id} away")),
+                // No heartbeat could arrive while the daemon was down, so the timeout starts again.
+                None => state.table.insert(lease, Instant::now()),
+                Some(id) => {
+                    state.note_revocation(&lease, format!("a new config took device {id} away"))
+                }
             }
         }
         Self { config, drives, key, state: Mutex::new(state) }
@@ -63,14 +66,14 @@ impl Broker {
 
     /// Writes the whole state file.
     pub(crate) fn save(&self) -> Result<()> {
-        let State { ledger, journal, .. } = &mut *self.state.lock();
+        let State { table, state_file, .. } = &mut *self.state.lock();
         let paths = self.config.drives.iter().map(|(&id, drive)| (id, drive.backing.clone()));
-        journal.describe(paths.collect(), self.drives.owned_mounts());
-        journal.rewrite(ledger.leases())
+        state_file.set_drives(paths.collect(), self.drives.owned_mounts());
+        state_file.rewrite(table.leases())
     }
 
     pub(crate) fn budget(&self, device: i32) -> Budget {
-        self.state.lock().ledger.budget(device)
+        self.state.lock().table.budget(device)
     }
 
     pub(crate) fn acquire(
@@ -80,15 +83,15 @@ impl Broker {
     ) -> Result<(LeaseId, Selection), Refusal> {
         let (accel_id, owner) = (request.accel_id, peer.owner(request.client_pid));
         let id = self.key.issue().map_err(|error| error.message().to_owned())?;
-        let State { ledger, journal, .. } = &mut *self.state.lock();
+        let State { table, state_file, .. } = &mut *self.state.lock();
         let fault = |device| self.drives.view(device, accel_id).err();
-        let selection = select(&self.config, ledger, request, fault)?;
+        let selection = select(&self.config, table, request, fault)?;
         let present = selection.drives.iter().filter(|(_, missing)| missing.is_none());
         let devices = present.map(|&(device, _)| device).collect();
         let lease = Lease { id, owner, accel_id, queues: selection.queues, devices };
-        ledger.insert(lease.clone(), Instant::now());
-        if let Err(error) = journal.record(Record::Grant(&lease), ledger.leases()) {
-            ledger.remove(id);
+        table.insert(lease.clone(), Instant::now());
+        if let Err(error) = state_file.record(Record::Grant(&lease), table.leases()) {
+            table.remove(id);
             tracing::error!("{error}");
             return Err(error.message().into());
         }
@@ -97,17 +100,17 @@ impl Broker {
         Ok((id, selection))
     }
 
-    /// Gives whether the lease had ended already. With `claimed_pid`, it must be that process's.
+    /// Returns whether the lease had already ended. With `claimed_pid`, that process must own it.
     pub(crate) fn release(
         &self,
         id: &str,
         peer: Peer,
         claimed_pid: Option<u32>,
     ) -> Result<bool, Refusal> {
-        let id = self.key.recognise(id).ok_or(NEVER_ISSUED)?;
+        let id = self.key.verify(id).ok_or(NEVER_ISSUED)?;
         let mut state = self.state.lock();
-        let Some(&Lease { owner, .. }) = state.ledger.get(id) else { return Ok(true) };
-        if !owner.admits(peer) {
+        let Some(&Lease { owner, .. }) = state.table.get(id) else { return Ok(true) };
+        if !owner.allows(peer) {
             return Err(NOT_YOURS.into());
         }
         if let Some(pid) = claimed_pid.map(|pid| peer.pid(pid)).filter(|&pid| pid != owner.pid) {
@@ -119,14 +122,14 @@ impl Broker {
     }
 
     pub(crate) fn renew(&self, id: &str, peer: Peer) -> Renewal {
-        let Some(id) = self.key.recognise(id) else {
+        let Some(id) = self.key.verify(id) else {
             return Renewal::Revoked("it has no record of that allocation id".into());
         };
-        let State { ledger, causes, .. } = &mut *self.state.lock();
-        match ledger.get(id) {
-            Some(lease) if !lease.owner.admits(peer) => Renewal::Denied(NOT_YOURS),
+        let State { table, causes, .. } = &mut *self.state.lock();
+        match table.get(id) {
+            Some(lease) if !lease.owner.allows(peer) => Renewal::Denied(NOT_YOURS),
             Some(_) => {
-                ledger.renew(id, Instant::now());
+                table.renew(id, Instant::now());
                 Renewal::Renewed
             }
             None => Renewal::Revoked(match causes.iter().find(|(ended, _)| *ended == id) {
@@ -136,46 +139,47 @@ impl Broker {
         }
     }
 
-    /// Ends the leases of silent and dead clients. `deafness` is how long the daemon was stalled.
-    pub(crate) fn reap(&self, deafness: Duration) {
+    /// Ends the leases of clients that have timed out or exited. `stall` is how late this call is, which
+    /// does not count towards a timeout.
+    pub(crate) fn reap(&self, stall: Duration) {
         let (now, seconds) = (Instant::now(), self.config.timeout_sec);
         let mut state = self.state.lock();
-        state.ledger.excuse(deafness, now);
+        state.table.discount_stall(stall, now);
         let timeout = Duration::from_secs(seconds.into());
-        for (id, expiry) in state.ledger.expired(now, timeout, |owner| owner.is_gone()) {
+        for (id, expiry) in state.table.expired(now, timeout, |owner| owner.is_gone()) {
             let Some(lease) = state.end(id) else { continue };
             let cause = match expiry {
-                Expiry::Silent => format!("no heartbeat came for over {seconds} seconds"),
+                Expiry::TimedOut => format!("no heartbeat came for over {seconds} seconds"),
                 Expiry::ProcessGone => format!(
                     "its process, PID {}, is gone (from a container, use a Unix socket)",
                     lease.owner.pid
                 ),
             };
-            state.blame(&lease, cause);
+            state.note_revocation(&lease, cause);
         }
     }
 
-    pub(crate) fn take_down(&self, abandon: &mut dyn FnMut() -> bool) {
+    pub(crate) fn take_down(&self, give_up: &mut dyn FnMut() -> bool) {
         let is_leased = |device, accel_id| {
             let state = self.state.lock();
-            state.ledger.leases().any(|l| l.accel_id == accel_id && l.devices.contains(&device))
+            state.table.leases().any(|l| l.accel_id == accel_id && l.devices.contains(&device))
         };
-        self.drives.take_down(&self.config, &is_leased, abandon);
+        self.drives.take_down(&self.config, &is_leased, give_up);
         self.save().unwrap_or_else(|error| tracing::error!("{error}"));
     }
 }
 
 impl State {
     fn end(&mut self, id: LeaseId) -> Option<Lease> {
-        let lease = self.ledger.remove(id)?;
-        // At worst a restart revives the lease, and it expires again.
-        if let Err(error) = self.journal.record(Record::End(id), self.ledger.leases()) {
+        let lease = self.table.remove(id)?;
+        // If the end is not recorded, a restart revives the lease, which then expires again.
+        if let Err(error) = self.state_file.record(Record::End(id), self.table.leases()) {
             tracing::error!("{error}");
         }
         Some(lease)
     }
 
-    fn blame(&mut self, lease: &Lease, cause: String) {
+    fn note_revocation(&mut self, lease: &Lease, cause: String) {
         tracing::warn!("revoked the lease {} of PID {}: {cause}", lease.id, lease.owner.pid);
         if self.causes.len() == CAUSES_MAX {
             self.causes.pop_front();

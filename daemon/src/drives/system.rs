@@ -1,4 +1,4 @@
-//! What bringing up a drive asks of the operating system, so that tests can stand in for it.
+//! The system calls that finding and mounting drives need, behind a trait so that tests can fake them.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -7,20 +7,20 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Dev, FileType, StatxAttributes, StatxFlags};
 use rustix::mount::{MountFlags, UnmountFlags};
 
-pub(crate) trait Machine: Send + Sync {
+pub(crate) trait System: Send + Sync {
     fn sysfs(&self) -> &Path;
     /// The type and number of a device node.
     fn node(&self, path: &Path) -> io::Result<(FileType, Dev)>;
     /// The device that is mounted at `path`, if that is a mount point.
     fn mounted(&self, path: &Path) -> io::Result<Option<Dev>>;
     fn mount(&self, device: &Path, path: &Path) -> io::Result<()>;
-    /// Neither forced nor lazy.
+    /// A plain unmount, which fails while the mount is busy.
     fn unmount(&self, path: &Path) -> io::Result<()>;
 }
 
 pub(crate) struct Linux;
 
-impl Machine for Linux {
+impl System for Linux {
     fn sysfs(&self) -> &Path {
         Path::new("/sys")
     }

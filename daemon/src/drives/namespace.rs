@@ -1,20 +1,17 @@
-//! The facts about the namespace at a PCI address.
+//! Reads from sysfs the device nodes and limits of the NVMe namespace at a PCI address.
 
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dev, FileType};
-pub(super) use tutti_os::sysfs::spell;
 use tutti_os::sysfs::{self, children, number, parse, read};
 
-use super::Machine;
+use super::system::System;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Node {
     pub(crate) path: PathBuf,
     pub(crate) number: Dev,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Namespace {
     pub(crate) controller: Node,
     pub(crate) block: Node,
@@ -26,13 +23,13 @@ pub(crate) struct Namespace {
     pub(crate) kernel_queues: u32,
 }
 
-pub(super) fn find(machine: &dyn Machine, address: &str, nsid: u32) -> Result<Namespace, String> {
-    let function = machine.sysfs().join("bus/pci/devices").join(address);
-    let (controller, disk) = sysfs::namespace_at(machine.sysfs(), address, nsid)?;
+pub(super) fn find(system: &dyn System, address: &str, nsid: u32) -> Result<Namespace, String> {
+    let function = system.sysfs().join("bus/pci/devices").join(address);
+    let (controller, disk) = sysfs::namespace_at(system.sysfs(), address, nsid)?;
     let partitions = children(&disk).into_iter().filter(|part| part.join("partition").exists());
     Ok(Namespace {
-        controller: node(machine, &controller, FileType::CharacterDevice)?,
-        block: node(machine, &disk, FileType::BlockDevice)?,
+        controller: node(system, &controller, FileType::CharacterDevice)?,
+        block: node(system, &disk, FileType::BlockDevice)?,
         partitions: partitions.map(|part| number(&part)).collect::<Result<_, _>>()?,
         block_bytes: read(&disk, "queue/logical_block_size")?,
         transfer_bytes_max: u64::from(read::<u32>(&disk, "queue/max_hw_sectors_kb")?) << 10,
@@ -43,11 +40,11 @@ pub(super) fn find(machine: &dyn Machine, address: &str, nsid: u32) -> Result<Na
     })
 }
 
-fn node(machine: &dyn Machine, dir: &Path, kind: FileType) -> Result<Node, String> {
+fn node(system: &dyn System, dir: &Path, kind: FileType) -> Result<Node, String> {
     let (path, number) = (sysfs::node(dir)?, number(dir)?);
-    let fault = match machine.node(&path) {
+    let fault = match system.node(&path) {
         Ok(found) if found == (kind, number) => return Ok(Node { path, number }),
-        Ok(_) => format!("it is not device {}", spell(number)),
+        Ok(_) => format!("it is not device {}", sysfs::spell(number)),
         Err(error) => error.to_string(),
     };
     Err(format!("cannot use {}: {fault}; give the daemon the host's /dev", path.display()))

@@ -1,4 +1,5 @@
-//! Who holds how many queues of each drive. Pure state: the caller supplies time and liveness.
+//! The live leases, and the queues that they reserve on each drive. It does no I/O: the caller
+//! supplies the time, and says which processes are gone.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ pub(crate) struct Lease {
     pub(crate) id: LeaseId,
     pub(crate) owner: Owner,
     pub(crate) accel_id: i32,
-    /// Held on each of `devices`, which are distinct.
+    /// How many queues it holds on each of `devices`, which are distinct.
     pub(crate) queues: u32,
     pub(crate) devices: Vec<i32>,
 }
@@ -21,20 +22,20 @@ pub(crate) struct Lease {
 /// Why the reaper ends a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Expiry {
-    Silent,
+    TimedOut,
     ProcessGone,
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct LeaseTable {
     budgets: BTreeMap<i32, Budget>,
-    /// Each with the time of its last sign of life.
+    /// Each lease, with the time of its last renewal.
     leases: BTreeMap<LeaseId, (Lease, Instant)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Budget {
     pub(crate) capacity: u32,
-    /// Above `capacity` only if a restart lowered that under live leases.
+    /// Above `capacity` only if a restart lowered the capacity while leases were live.
     pub(crate) reserved: u32,
 }
 
@@ -44,7 +45,7 @@ impl Budget {
     }
 }
 
-impl Ledger {
+impl LeaseTable {
     pub(crate) fn new(capacities: impl IntoIterator<Item = (i32, u32)>) -> Self {
         let budget = |(device, capacity)| (device, Budget { capacity, reserved: 0 });
         Self { budgets: capacities.into_iter().map(budget).collect(), leases: BTreeMap::new() }
@@ -62,7 +63,7 @@ impl Ledger {
         self.leases.values().map(|(lease, _)| lease)
     }
 
-    /// Reserves a lease's queues. Whether they fit is for [`select`](crate::select) to decide.
+    /// Reserves a lease's queues. The caller has checked that they fit, or is restoring the lease.
     pub(crate) fn insert(&mut self, lease: Lease, now: Instant) {
         self.remove(lease.id);
         for &device in &lease.devices {
@@ -80,14 +81,16 @@ impl Ledger {
     }
 
     pub(crate) fn renew(&mut self, id: LeaseId, now: Instant) {
-        if let Some((_, heard)) = self.leases.get_mut(&id) {
-            *heard = now;
+        if let Some((_, renewed_at)) = self.leases.get_mut(&id) {
+            *renewed_at = now;
         }
     }
 
-    /// Takes `deafness`, a time in which the daemon could not listen, off every lease's silence.
-    pub(crate) fn excuse(&mut self, deafness: Duration, now: Instant) {
-        self.leases.values_mut().for_each(|(_, heard)| *heard = now.min(*heard + deafness));
+    /// Extends every lease by `stall`, a time in which the daemon could not receive heartbeats.
+    pub(crate) fn discount_stall(&mut self, stall: Duration, now: Instant) {
+        self.leases
+            .values_mut()
+            .for_each(|(_, renewed_at)| *renewed_at = now.min(*renewed_at + stall));
     }
 
     pub(crate) fn expired(
@@ -96,12 +99,13 @@ impl Ledger {
         timeout: Duration,
         is_gone: impl Fn(&Owner) -> bool,
     ) -> Vec<(LeaseId, Expiry)> {
-        let judge = |(lease, heard): &(Lease, Instant)| match now.duration_since(*heard) {
+        let expiry = |(lease, renewed_at): &(Lease, Instant)| match now.duration_since(*renewed_at)
+        {
             _ if is_gone(&lease.owner) => Some((lease.id, Expiry::ProcessGone)),
-            silence if silence > timeout => Some((lease.id, Expiry::Silent)),
+            idle if idle > timeout => Some((lease.id, Expiry::TimedOut)),
             _ => None,
         };
-        self.leases.values().filter_map(judge).collect()
+        self.leases.values().filter_map(expiry).collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The rules of the config. Each fault starts with its YAML path.
+//! Reads and validates the config file. Each error starts with the YAML path of the bad value.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -7,38 +7,52 @@ use std::time::Duration;
 
 use tutti_daemon_protocol::Endpoint;
 use tutti_sdk::config::parse_directory;
-use tutti_sdk::{Code, Result};
+use tutti_sdk::{Code, Error, Result};
 
-use super::schema::{CANONICAL, LEGACY, Nvme, Root, Spelling};
+use super::schema::{CANONICAL, KeyNames, LEGACY, Nvme, Root};
 use super::{Config, DRIVES_MAX, DriveConfig, Source};
 
-/// In the first view root, unless the config names a place.
-const STATE_FILE: &str = ".tutti-leases";
+const STATE_FILE_DEFAULT: &str = ".tutti-leases";
 const ACCELERATORS_MAX: usize = 256;
 /// The most I/O queues that an NVMe controller can have.
 const QUEUE_CAPACITY_MAX: u32 = 65_535;
 
-fn invalid<T>(place: impl Display, fault: impl Display) -> Result<T> {
-    Err(Code::InvalidArgument.error(format!("{place}: {fault}")))
+impl Config {
+    /// Reads a YAML file. Its relative paths start at the file's directory or, for a pipe, at the
+    /// working directory. Every failure is [`Code::InvalidArgument`].
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let (document, dir) = tutti_yaml::read_file(path.as_ref())?;
+        // Canonical, because a restart matches drives by path, however the config file was named.
+        let dir = Path::new(".").join(dir.unwrap_or(".".as_ref())).canonicalize().map_err(|e| {
+            Code::InvalidArgument
+                .error(Error::io("cannot find the config's directory", &e).message())
+        })?;
+        validate(tutti_sdk::config::parse("", &document)?, &dir)
+    }
 }
 
-fn positive(place: &str, value: Option<u32>, default: u32) -> Result<u32> {
+/// An error about `field`, a YAML path such as `nvmes[0].pci_addr`.
+fn invalid<T>(field: impl Display, fault: impl Display) -> Result<T> {
+    Err(Code::InvalidArgument.error(format!("{field}: {fault}")))
+}
+
+fn positive(field: &str, value: Option<u32>, default: u32) -> Result<u32> {
     match value.unwrap_or(default) {
-        0 => invalid(place, format!("must be above 0; raise it, or remove it to get {default}")),
+        0 => invalid(field, format!("must be above 0; raise it, or remove it to get {default}")),
         value => Ok(value),
     }
 }
 
-struct Reader<'a> {
+struct Validator<'a> {
     dir: &'a Path,
-    keys: Spelling,
-    /// Each path and PCI address, with the place that has it.
+    keys: KeyNames,
+    /// Each path and PCI address seen so far, with its YAML path, to refuse repeats.
     taken: HashMap<PathBuf, String>,
     view_roots: BTreeMap<i32, PathBuf>,
     notes: Vec<String>,
 }
 
-pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
+pub(super) fn validate(root: Root, dir: &Path) -> Result<Config> {
     let mut notes = Vec::new();
     let (keys, accelerators): (_, Vec<_>) = match (root.accelerators, root.gpus) {
         (Some(list), None) => {
@@ -51,10 +65,10 @@ pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
         (None, None) => return invalid("root", "missing key `accelerators`; add it"),
         _ => return invalid("root", "has both `accelerators` and the legacy `gpus`; keep one"),
     };
-    let mut reader =
-        Reader { dir, keys, taken: HashMap::new(), view_roots: BTreeMap::new(), notes };
-    reader.accelerators(&accelerators)?;
-    let drives = reader.drives(root.nvmes)?;
+    let mut validator =
+        Validator { dir, keys, taken: HashMap::new(), view_roots: BTreeMap::new(), notes };
+    validator.accelerators(&accelerators)?;
+    let drives = validator.drives(root.nvmes)?;
 
     let pool = root.queue_pool.unwrap_or_default();
     let queues_default = positive("queue_pool.default_per_client", pool.default_per_client, 4)?;
@@ -71,10 +85,10 @@ pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
         return invalid("lease.heartbeat_interval_sec", fault);
     }
     let state_file = match lease.state_file {
-        Some(path) => reader.path("lease.state_file", &path)?,
-        None => reader.view_roots[&accelerators[0].0].join(STATE_FILE),
+        Some(path) => validator.path("lease.state_file", &path)?,
+        None => validator.view_roots[&accelerators[0].0].join(STATE_FILE_DEFAULT),
     };
-    // It is read before anything is mounted, and written after everything is unmounted.
+    // The state file is read before anything is mounted, and written after everything is unmounted.
     let mut mounts = drives.values().filter(|drive| matches!(drive.source, Source::Pci { .. }));
     if mounts.any(|drive| state_file.starts_with(&drive.backing)) {
         let fault =
@@ -84,14 +98,14 @@ pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
     let (grpc, retry) = (root.grpc.unwrap_or_default(), root.unmount_retry.unwrap_or_default());
     let endpoint = grpc.endpoint.map(|text| text.parse::<Endpoint>()).transpose();
     let endpoint = match endpoint.map_err(|e| e.context("grpc.endpoint"))?.unwrap_or_default() {
-        Endpoint::Unix(path) => Endpoint::Unix(reader.path("grpc.endpoint", path)?),
+        Endpoint::Unix(path) => Endpoint::Unix(validator.path("grpc.endpoint", path)?),
         tcp => tcp,
     };
     let interval_ms = positive("unmount_retry.interval_ms", retry.interval_ms, 1000)?;
     Ok(Config {
         endpoint,
         allow_remote: grpc.allow_remote.unwrap_or(false),
-        view_roots: reader.view_roots,
+        view_roots: validator.view_roots,
         drives,
         queues_default,
         queues_max,
@@ -100,48 +114,48 @@ pub(super) fn config(root: Root, dir: &Path) -> Result<Config> {
         state_file,
         unmount_interval: Duration::from_millis(interval_ms.into()),
         unmount_attempts: positive("unmount_retry.max", retry.max, 30)?,
-        notes: reader.notes,
+        notes: validator.notes,
     })
 }
 
-fn check_count(place: &str, count: usize, max: usize) -> Result<()> {
+fn check_count(field: &str, count: usize, max: usize) -> Result<()> {
     if (1..=max).contains(&count) {
         return Ok(());
     }
-    invalid(place, format!("has {count} entries; list from 1 to {max}"))
+    invalid(field, format!("has {count} entries; list from 1 to {max}"))
 }
 
-impl Reader<'_> {
-    fn claim(&mut self, place: &str, what: &Path) -> Result<()> {
-        self.taken.insert(what.into(), place.into()).map_or(Ok(()), |first| {
-            invalid(place, format!("{} is also {first}; give each its own", what.display()))
+impl Validator<'_> {
+    fn check_unique(&mut self, field: &str, what: &Path) -> Result<()> {
+        self.taken.insert(what.into(), field.into()).map_or(Ok(()), |first| {
+            invalid(field, format!("{} is also {first}; give each its own", what.display()))
         })
     }
 
-    fn path(&mut self, place: &str, path: impl AsRef<Path>) -> Result<PathBuf> {
+    fn path(&mut self, field: &str, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path =
-            parse_directory(path.as_ref(), self.dir).or_else(|fault| invalid(place, fault))?;
+            parse_directory(path.as_ref(), self.dir).or_else(|fault| invalid(field, fault))?;
         let path: PathBuf = std::path::absolute(self.dir.join(path))
-            .or_else(|error| invalid(place, format!("{error}; write an absolute path")))?
+            .or_else(|error| invalid(field, format!("{error}; write an absolute path")))?
             .components()
             .collect();
         if path.to_str().is_none_or(|text| text.contains('\0')) {
-            return invalid(place, format!("{path:?} is not plain UTF-8; use another directory"));
+            return invalid(field, format!("{path:?} is not plain UTF-8; use another directory"));
         }
-        self.claim(place, &path).map(|()| path)
+        self.check_unique(field, &path).map(|()| path)
     }
 
     fn accelerators(&mut self, list: &[(i32, String)]) -> Result<()> {
-        let Spelling { list: name, id: id_key, view_root: root_key, .. } = self.keys;
+        let KeyNames { list: name, id: id_key, view_root: root_key, .. } = self.keys;
         check_count(name, list.len(), ACCELERATORS_MAX)?;
         for (index, &(id, ref view_root)) in list.iter().enumerate() {
-            let place = format!("{name}[{index}].{id_key}");
+            let field = format!("{name}[{index}].{id_key}");
             if id < -1 {
-                return invalid(place, format!("found {id}; write 0 or more, or -1 for HOST"));
+                return invalid(field, format!("found {id}; write 0 or more, or -1 for HOST"));
             }
             let path = self.path(&format!("{name}[{index}].{root_key}"), view_root)?;
             if self.view_roots.insert(id, path).is_some() {
-                return invalid(place, format!("{id} is repeated; give each entry its own id"));
+                return invalid(field, format!("{id} is repeated; give each entry its own id"));
             }
         }
         Ok(())
@@ -151,24 +165,24 @@ impl Reader<'_> {
         check_count("nvmes", list.len(), DRIVES_MAX)?;
         let mut drives = BTreeMap::new();
         for (index, entry) in list.into_iter().enumerate() {
-            let place = format!("nvmes[{index}]");
-            self.check_spelling(&place, &entry)?;
+            let field = format!("nvmes[{index}]");
+            self.check_key_names(&field, &entry)?;
             let id = match entry.device_id {
                 None if self.keys.list == LEGACY.list => index as i32,
-                None => return invalid(place, "missing key `device_id`; add it"),
+                None => return invalid(field, "missing key `device_id`; add it"),
                 Some(id) => id,
             };
             if id < 0 || drives.contains_key(&id) {
                 let fault = format!("found {id}; give each entry its own id, from 0");
-                return invalid(format!("{place}.device_id"), fault);
+                return invalid(format!("{field}.device_id"), fault);
             }
-            drives.insert(id, self.drive(&place, entry)?);
+            drives.insert(id, self.drive(&field, entry)?);
         }
         Ok(drives)
     }
 
-    fn check_spelling(&self, place: &str, entry: &Nvme) -> Result<()> {
-        let Spelling { list, backing, allowed, .. } = self.keys;
+    fn check_key_names(&self, field: &str, entry: &Nvme) -> Result<()> {
+        let KeyNames { list, backing, allowed, .. } = self.keys;
         let keys = [
             (CANONICAL.list, "device_id", entry.device_id.is_some(), ""),
             (CANONICAL.list, CANONICAL.backing, entry.backing_mount_path.is_some(), backing),
@@ -179,24 +193,24 @@ impl Reader<'_> {
         let foreign = keys.into_iter().find(|&(owner, _, present, _)| present && owner != list);
         foreign.map_or(Ok(()), |(owner, key, _, ours)| {
             let remedy = if ours.is_empty() { "remove it".into() } else { format!("use `{ours}`") };
-            invalid(place, format!("`{key}` goes with `{owner}`, not with `{list}`; {remedy}"))
+            invalid(field, format!("`{key}` goes with `{owner}`, not with `{list}`; {remedy}"))
         })
     }
 
-    fn drive(&mut self, place: &str, entry: Nvme) -> Result<DriveConfig> {
-        let Spelling { list, backing: backing_key, allowed: allowed_key, .. } = self.keys;
-        let source = self.source(place, &entry)?;
+    fn drive(&mut self, field: &str, entry: Nvme) -> Result<DriveConfig> {
+        let KeyNames { list, backing: backing_key, allowed: allowed_key, .. } = self.keys;
+        let source = self.source(field, &entry)?;
         let Some(backing) = entry.backing_mount_path.or(entry.mount_path) else {
-            return invalid(place, format!("missing key `{backing_key}`; add it"));
+            return invalid(field, format!("missing key `{backing_key}`; add it"));
         };
-        let backing = self.path(&format!("{place}.{backing_key}"), backing)?;
+        let backing = self.path(&format!("{field}.{backing_key}"), backing)?;
         let mut allowed = entry.allowed_accel_ids.or(entry.allowed_gpus).unwrap_or_default();
         for (index, id) in allowed.iter().enumerate() {
-            let place = format!("{place}.{allowed_key}[{index}]");
+            let field = format!("{field}.{allowed_key}[{index}]");
             if !self.view_roots.contains_key(id) {
-                return invalid(place, format!("{id} is not in `{list}`; add it, or remove this"));
+                return invalid(field, format!("{id} is not in `{list}`; add it, or remove this"));
             } else if allowed[..index].contains(id) {
-                return invalid(place, format!("{id} is repeated; keep only one"));
+                return invalid(field, format!("{id} is repeated; keep only one"));
             }
         }
         if allowed.is_empty() {
@@ -206,12 +220,12 @@ impl Reader<'_> {
         let queue_capacity = entry.queue_capacity.unwrap_or(128);
         if !(1..=QUEUE_CAPACITY_MAX).contains(&queue_capacity) {
             let fault = format!("found {queue_capacity}; write from 1 to {QUEUE_CAPACITY_MAX}");
-            return invalid(format!("{place}.queue_capacity"), fault);
+            return invalid(format!("{field}.queue_capacity"), fault);
         }
         Ok(DriveConfig { source, backing, allowed, queue_capacity })
     }
 
-    fn source(&mut self, place: &str, entry: &Nvme) -> Result<Source> {
+    fn source(&mut self, field: &str, entry: &Nvme) -> Result<Source> {
         let Some(text) = &entry.pci_addr else {
             // These keys suggest a forgotten `pci_addr`, which would put data on the wrong disk.
             let pci_keys = [
@@ -221,22 +235,22 @@ impl Reader<'_> {
             ];
             if let Some((key, _)) = pci_keys.into_iter().find(|&(_, present)| present) {
                 let fault = "has no meaning for a plain directory; add `pci_addr`, or remove it";
-                return invalid(format!("{place}.{key}"), fault);
+                return invalid(format!("{field}.{key}"), fault);
             }
             return Ok(Source::Directory { create: entry.create.unwrap_or(false) });
         };
-        let at = format!("{place}.pci_addr");
+        let at = format!("{field}.pci_addr");
         let Some(address) = tutti_os::sysfs::pci_address(text.trim()) else {
             let remedy = "write it as `lspci -D` does, such as `0000:3b:00.0`";
             return invalid(at, format!("`{text}` is not a PCI address; {remedy}"));
         };
-        self.claim(&at, address.as_ref())?;
+        self.check_unique(&at, address.as_ref())?;
         if entry.create.is_some() {
-            return invalid(format!("{place}.create"), "is for plain directories; remove it");
+            return invalid(format!("{field}.create"), "is for plain directories; remove it");
         }
         if entry.kernel_ioq_cap.is_some_and(|cap| cap != 0) {
             self.notes.push(format!(
-                "{place}.kernel_ioq_cap: has no effect on the stock NVMe driver; `queue_capacity` \
+                "{field}.kernel_ioq_cap: has no effect on the stock NVMe driver; `queue_capacity` \
                  sets the budget"
             ));
         }
