@@ -13,15 +13,15 @@ const EDIT_BYTES: usize = 12;
 const EDITS_MAX: usize = 16;
 
 /// Writes a target's first inputs to the directory `TUTTI_FUZZ_CORPUS`, if that is set.
-pub fn sow(seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+pub fn write_seeds(seeds: impl IntoIterator<Item = impl AsRef<[u8]>>) {
     let Some(corpus) = std::env::var_os("TUTTI_FUZZ_CORPUS") else { return };
     for (number, seed) in seeds.into_iter().enumerate() {
         std::fs::write(std::path::Path::new(&corpus).join(format!("seed-{number}")), seed).unwrap();
     }
 }
 
-/// Reads `input` as edits: a kind, two choices of what it applies to, and a value. A byte shifts and
-/// inverts the value, as faults cluster near 0 and near the largest number.
+/// Decodes `input` as edits to stored data: a kind, two selectors of what to edit, and a value. The
+/// `scale` byte shifts and inverts the value, as bugs cluster near 0 and near the largest number.
 pub fn edits(input: &[u8]) -> impl Iterator<Item = (u8, u8, u8, u64)> {
     let edits = input.as_chunks::<EDIT_BYTES>().0.iter().take(EDITS_MAX);
     edits.map(|&[kind, which, at, scale, value @ ..]| {
@@ -32,13 +32,13 @@ pub fn edits(input: &[u8]) -> impl Iterator<Item = (u8, u8, u8, u64)> {
 
 /// Single edits of each kind, with 1 and with the largest number.
 pub fn edit_seeds() -> impl Iterator<Item = [u8; EDIT_BYTES]> {
-    let ways = [0, 2, 64].into_iter().flat_map(|which| [(which, 0), (which, 129)]);
-    ways.flat_map(|(which, scale)| {
+    let variants = [0, 2, 64].into_iter().flat_map(|which| [(which, 0), (which, 129)]);
+    variants.flat_map(|(which, scale)| {
         (0..20).map(move |kind| [kind, which, 1, scale, 1, 0, 0, 0, 0, 0, 0, 0])
     })
 }
 
-/// A record of the striped plugin with a valid checksum. `#` in `json` stands for `drive`, so that
+/// A record of the striped or raw backend with a valid checksum. `#` in `json` stands for `drive`, so that
 /// one mutation changes all drives alike.
 pub fn record(kind: &str, json: &str, drive: usize) -> Vec<u8> {
     let json = json.trim_ascii_end().replace('#', &drive.to_string());

@@ -10,7 +10,7 @@ use tutti::{Spec, StorageRuntime};
 const DEPTH: usize = 6;
 const DRIVES: [&str; 3] = ["d0", "d1", "local"];
 const SECRETS: [&str; 3] = ["a", "a.shard0", "a.shard1"];
-/// No target makes an object of this size, so one that has it is a secret.
+/// No target makes an object of this size, so such an object must be a file in `outside`.
 const SECRET_BYTES: u64 = 5 * 4096;
 const CONFIG: &str = "
 storage:
@@ -43,7 +43,7 @@ pub struct Sandbox {
 }
 
 impl Default for Sandbox {
-    /// Its files outlast the process, to show what a finding did.
+    /// The files are kept after the process ends, so that a finding can be examined.
     fn default() -> Self {
         let top = tempfile::tempdir().unwrap().keep();
         let base = top.join("n/".repeat(DEPTH - 1) + "n");
@@ -69,7 +69,7 @@ impl Sandbox {
         is_safe.then(|| text.replace('@', self.base.to_str().unwrap()))
     }
 
-    /// Empties the drives, but for their links.
+    /// Empties the drives, and recreates their links to `outside`.
     pub fn reset(&self) {
         for drive in DRIVES.map(|drive| self.base.join(drive)) {
             for path in children(&drive) {

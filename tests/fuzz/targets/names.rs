@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use tutti_fuzz::{Sandbox, sow};
+use tutti_fuzz::{Sandbox, write_seeds};
 
 static SANDBOX: LazyLock<Sandbox> = LazyLock::new(Sandbox::default);
 
@@ -53,7 +53,7 @@ fn call(line: &str) -> Option<()> {
     Some(())
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(seeds()), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_seeds(seeds()), |input: &[u8]| {
     let Some(text) = SANDBOX.expand(input) else { return };
     SANDBOX.reset();
     text.lines().take(8).for_each(|line| _ = call(line));

@@ -4,7 +4,7 @@
 //! of `=` repeats the one before, and a drive whose line is no label is blank.
 #![no_main]
 
-use tutti_fuzz::{record, sow};
+use tutti_fuzz::{record, write_seeds};
 
 fn seeds() -> Vec<String> {
     let label = |number, numbers: usize, shard, shards, unit| {
@@ -20,7 +20,7 @@ fn seeds() -> Vec<String> {
     ]
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(seeds()), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_seeds(seeds()), |input: &[u8]| {
     let text = String::from_utf8_lossy(input);
     let Some((config, lines)) = text.split_at_checked(1) else { return };
     let (mut heads, mut json) = (Vec::new(), "");

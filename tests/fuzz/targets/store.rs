@@ -4,7 +4,7 @@
 use std::sync::{Arc, LazyLock};
 
 use tutti::{MemoryKind, Request, Result};
-use tutti_fuzz::{Sandbox, edit_seeds, edits, sow};
+use tutti_fuzz::{Sandbox, edit_seeds, edits, write_seeds};
 use tutti_store::fuzzing::{KEYS, SEGMENT_BYTES_MAX, forge};
 use tutti_store::{Options, Span, Store, Value};
 
@@ -58,7 +58,7 @@ fn use_store() -> Result<()> {
     store.close()
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(edit_seeds()), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_seeds(edit_seeds()), |input: &[u8]| {
     SANDBOX.reset_memfs();
     forge(edits(input)).into_iter().for_each(|(name, bytes)| drop(write_object(&name, bytes)));
     let _ = use_store();

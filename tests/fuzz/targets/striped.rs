@@ -8,7 +8,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use tutti::{MemoryKind, Request, Result};
-use tutti_fuzz::{Sandbox, record, sow};
+use tutti_fuzz::{Sandbox, record, write_seeds};
 
 const SHARD_BYTES: usize = 8192;
 
@@ -62,7 +62,7 @@ fn use_object(uri: &str) -> Result<()> {
     target.flush()
 }
 
-libfuzzer_sys::fuzz_target!(init: sow(seeds()), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: write_seeds(seeds()), |input: &[u8]| {
     let Some(text) = SANDBOX.expand(input) else { return };
     SANDBOX.reset();
     text.lines().take(6).for_each(|line| _ = store(line));
