@@ -13,7 +13,7 @@ const ID: StoreId = StoreId([1; 16]);
 const PART_BYTES: usize = 1000;
 
 struct Change {
-    turn: u32,
+    sequence: u32,
     key: Vec<u8>,
     offset: u64,
     parts: Vec<Part>,
@@ -29,10 +29,10 @@ struct Segment {
     flipped_starts: u64,
 }
 
-/// The names and bytes of a sound store's objects, after `edits`: each a kind, two choices of what
-/// it applies to, and a value.
+/// The names and bytes of a valid store's objects, after `edits`. An edit is a kind, a choice of
+/// segment, a choice of entry or position, and a value.
 pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec<u8>)> {
-    let (mut label, mut segments) = sound();
+    let (mut label, mut segments) = valid();
     for (kind, which, at, value) in edits {
         let (segment, at) = (&mut segments[usize::from(which) % 3], usize::from(at));
         let count = segment.changes.len();
@@ -42,31 +42,31 @@ pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec
             1 => label.listings.push(Listing {
                 segment: value,
                 pages_at_open: which.checked_sub(1).map(u32::from),
-                marked_pages: at as u32,
+                required_pages: at as u32,
             }),
             2 => (label.next_segment, label.listings) = (value, Vec::new()),
             3 => segment.number = value,
             4 => segment.bytes = value % SEGMENT_BYTES_MAX,
             5 => segment.patches.push((at, value as u8)),
             6 => segment.flipped_starts = value,
-            7 => change.turn = value as u32,
+            7 => change.sequence = value as u32,
             8 => change.offset = value,
             9 => change.key.resize(usize::from(value as u16), 0),
             10 => change.parts.resize(value as usize % 10_000, Part { bytes: 0, crc: 0 }),
             11 => change.parts.iter_mut().take(1).for_each(|part| part.bytes = value as u32),
-            _ => segment.changes.push(Change::sound(value as u32 % 16, at as u8)),
+            _ => segment.changes.push(Change::valid(value as u32 % 16, at as u8)),
         }
     }
     objects(&label, &segments)
 }
 
 /// The segments hold the keys 3 to 5, then 5, 0 and 1, and then 1 to 3.
-fn sound() -> (Label, [Segment; 3]) {
+fn valid() -> (Label, [Segment; 3]) {
     let listing =
-        |segment| Listing { segment, pages_at_open: None, marked_pages: segment as u32 - 1 };
+        |segment| Listing { segment, pages_at_open: None, required_pages: segment as u32 - 1 };
     let listings = [1, 2].map(listing).into();
     let label = Label { generation: 1, next_segment: 3, listings, ..Label::new(ID) };
-    (label, [1, 2, 3].map(Segment::sound))
+    (label, [1, 2, 3].map(Segment::valid))
 }
 
 fn objects(label: &Label, segments: &[Segment]) -> Vec<(String, Vec<u8>)> {
@@ -77,21 +77,23 @@ fn objects(label: &Label, segments: &[Segment]) -> Vec<(String, Vec<u8>)> {
 
 impl Change {
     /// Values are all zeros, so one passes its checksum at any offset before the journal.
-    fn sound(turn: u32, key: u8) -> Self {
-        let part = Part { bytes: PART_BYTES as u32, crc: crate::crc::of(&[&[0; PART_BYTES]]) };
+    fn valid(sequence: u32, key: u8) -> Self {
+        let part =
+            Part { bytes: PART_BYTES as u32, crc: crate::format::crc32c(&[&[0; PART_BYTES]]) };
         let key = [&ID.prefix("")[..], &[key % KEYS]].concat();
-        Self { turn, key, offset: u64::from(turn) * BLOCK_BYTES, parts: vec![part; 2] }
+        Self { sequence, key, offset: u64::from(sequence) * BLOCK_BYTES, parts: vec![part; 2] }
     }
 
     fn encode(&self) -> Vec<u8> {
         let hash = ID.hash(&ID.prefix(""), self.key.get(16..17).unwrap_or_default());
-        entry::encode(self.turn, hash, self.offset, &self.key, &self.parts)
+        entry::encode(self.sequence, hash, self.offset, &self.key, &self.parts)
     }
 }
 
 impl Segment {
-    fn sound(number: u64) -> Self {
-        let changes = (1..=3).map(|turn| Change::sound(turn, 2 * number as u8 + turn as u8));
+    fn valid(number: u64) -> Self {
+        let changes =
+            (1..=3).map(|sequence| Change::valid(sequence, 2 * number as u8 + sequence as u8));
         let changes = changes.collect();
         Self { number, bytes: 128 << 10, changes, patches: Vec::new(), flipped_starts: 0 }
     }

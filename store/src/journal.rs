@@ -1,30 +1,42 @@
-//! A segment's journal: its unwritten end in memory, and reading its pages back.
+//! A segment's journal: the tail that is still in memory, and reads of the pages that were written.
 
 use std::ops::Range;
 
-use tutti::{Code, Error, Outcome, Request, Result};
+use borsh::{BorshDeserialize, BorshSerialize};
+use tutti::{Code, Error, Request, Result};
 
-use crate::Span;
+use crate::backend::SegmentFile;
+use crate::backend::aligned::AlignedBuffer;
 use crate::format::page::{self, Address, PAIR_BYTES, PAYLOAD_BYTES, Page};
 use crate::format::{BLOCK_BYTES, StoreId};
-use crate::scratch::Scratch;
-use crate::site::Object;
+use crate::value::Span;
 
-/// Entries lie end to end in the payloads of the pages, and are found by their position in those.
+/// Entries lie end to end in the payloads of the pages. An entry's *position* is its offset in all the
+/// payloads together.
 #[derive(Default)]
 pub(crate) struct Journal {
     pub(crate) pages_written: u32,
     /// The checksum of the last page written.
     chain: u32,
-    /// The payload of the pages after that.
+    /// The entries that have not been written yet.
     tail: Vec<u8>,
     /// The pages of the tail that start with an entry, in order.
     starts: Vec<u32>,
-    /// The label's salt, if the journal was read at the open. Pages may lie beyond the end that was
-    /// found, and a new page that equalled the one before them would let them join.
+    /// The label's salt, if the journal existed at the open. Old pages may lie beyond the end that the
+    /// open found. Without the salt, a new page could equal their old predecessor, and chain them back
+    /// in.
     salt: Option<u32>,
     /// How many pages the open found.
     pub(crate) pages_at_open: Option<u32>,
+}
+
+/// Where an entry can be had.
+#[derive(BorshSerialize, BorshDeserialize)]
+pub(crate) enum EntrySource {
+    /// The encoded entry itself, as its page has not been written yet.
+    Unwritten(Vec<u8>),
+    /// Its position in its segment's journal.
+    Journal(Range<usize>),
 }
 
 /// Pages that are ready to be written.
@@ -49,7 +61,8 @@ impl Journal {
         !self.tail.is_empty()
     }
 
-    /// How many pages it will have once `more` bytes have been appended, and all written.
+    /// How many pages the journal will have once `more` bytes have been appended and everything is
+    /// written.
     pub(crate) fn pages_with(&self, more: usize) -> u32 {
         self.pages_written + page::count(self.tail.len() + more)
     }
@@ -58,7 +71,7 @@ impl Journal {
         self.pages_written as usize * PAYLOAD_BYTES
     }
 
-    /// Gives the entry's position.
+    /// Appends an encoded entry, and returns its position.
     pub(crate) fn append(&mut self, entry: &[u8]) -> usize {
         let position = self.written_bytes() + self.tail.len();
         if position.is_multiple_of(PAYLOAD_BYTES) {
@@ -68,26 +81,29 @@ impl Journal {
         position
     }
 
-    /// The entry at `position`, unless it has been written.
-    pub(crate) fn unwritten(&self, position: &Range<usize>) -> Option<&[u8]> {
-        Some(&self.tail[position.start.checked_sub(self.written_bytes())?..][..position.len()])
+    pub(crate) fn source(&self, position: Range<usize>) -> EntrySource {
+        match position.start.checked_sub(self.written_bytes()) {
+            Some(start) => EntrySource::Unwritten(self.tail[start..][..position.len()].to_vec()),
+            None => EntrySource::Journal(position),
+        }
     }
 
-    /// Pads the tail to whole pages and encodes them. It stays until [`Self::committed`].
-    pub(crate) fn seal(&mut self, store: StoreId, object: &Object) -> (Commit, Scratch) {
+    /// Pads the tail to whole pages and encodes them for writing. The tail is kept until
+    /// [`Self::committed`], so a failed write can be retried.
+    pub(crate) fn seal(&mut self, store: StoreId, file: &SegmentFile) -> (Commit, AlignedBuffer) {
         let pages = page::count(self.tail.len());
         self.tail.resize(pages as usize * PAYLOAD_BYTES, 0);
         let length = pages as usize * PAIR_BYTES as usize;
-        let (mut scratch, mut chain) = (Scratch::with_capacity(length), self.chain);
-        let pairs = scratch.push_zeros(length).rchunks_mut(PAIR_BYTES as usize);
+        let (mut buffer, mut chain) = (AlignedBuffer::with_capacity(length), self.chain);
+        let pairs = buffer.push_zeros(length).rchunks_mut(PAIR_BYTES as usize);
         let payloads = self.tail.chunks(PAYLOAD_BYTES);
         for ((pair, payload), page) in pairs.zip(payloads).zip(self.pages_written..) {
             let starts = self.starts.binary_search(&page).map_or(0, |_| self.salt.unwrap_or(1));
-            let at = Address { store, segment: object.number, page };
+            let at = Address { store, segment: file.number, page };
             chain = Page { previous: chain, starts, payload }.encode(at, pair);
         }
-        let offset = page::offset(object.bytes, self.pages_written + pages - 1);
-        (Commit { offset, pages, chain }, scratch)
+        let offset = page::offset(file.bytes, self.pages_written + pages - 1);
+        (Commit { offset, pages, chain }, buffer)
     }
 
     pub(crate) fn committed(&mut self, commit: &Commit) {
@@ -98,17 +114,17 @@ impl Journal {
     }
 }
 
-/// Reads both copies of a page into pair `pair` of `memory`, each on its own, so that a bad sector
-/// fails only one. They are requests `2 * pair` and the next.
+/// Requests that read both copies of a page into blocks `2 * pair` and `2 * pair + 1` of `memory`.
+/// They are separate, so that a bad sector fails only one.
 pub(crate) fn read_pair<'a>(
-    object: &'a Object,
+    file: &'a SegmentFile,
     page: u32,
     memory: &'a Span,
     pair: usize,
 ) -> [Request<'a>; 2] {
     [0, 1].map(|copy| {
-        let offset = page::offset(object.bytes, page) + copy as u64 * BLOCK_BYTES;
-        Request::read(&object.target, offset, &memory.memory, block(memory, 2 * pair + copy))
+        let offset = page::offset(file.bytes, page) + copy as u64 * BLOCK_BYTES;
+        Request::read(&file.target, offset, &memory.memory, block(memory, 2 * pair + copy))
     })
 }
 
@@ -116,7 +132,7 @@ fn block(memory: &Span, request: usize) -> Range<usize> {
     memory.cut(request * BLOCK_BYTES as usize, BLOCK_BYTES as usize)
 }
 
-/// What the requests of [`read_pair`] brought.
+/// What the requests of [`read_pair`] have read.
 pub(crate) struct Pairs<'a> {
     pub(crate) memory: &'a Span,
     /// All of the span's memory.
@@ -141,8 +157,4 @@ impl<'a> Pairs<'a> {
                 None => Code::DataLoss.error("both copies of its journal page are damaged"),
             })
     }
-}
-
-pub(crate) fn results(outcome: &Outcome) -> Vec<Result<(), &Error>> {
-    outcome.results().collect()
 }

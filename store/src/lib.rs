@@ -20,29 +20,38 @@
 //! store.close()
 //! # }
 //! ```
+//!
+//! # The source
+//!
+//! Each module uses only those below it, except that `store` and `paged` use the client in `sharing`.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `sharing` | Lets several processes use one store, through its owner |
+//! | `store` | [`Store`], the public handle |
+//! | `paged` | Moves an engine's blocks by their numbers |
+//! | `write` | The writer thread. `write/eviction.rs` decides what is evicted. |
+//! | `read` | Reads values, and verifies their checksums |
+//! | `state`, `queue`, `sizing` | What the threads share, the queued changes, and the sizes of segments |
+//! | `recover`, `index`, `journal` | What is stored where, and rebuilding that at an open |
+//! | `backend` | The store's objects, lock and label on a backend |
+//! | `format` | The bytes on the drives |
 
-mod crc;
-mod damage;
-mod entries;
-mod finisher;
+mod backend;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod index;
 mod journal;
-mod label;
-mod lock;
 mod options;
 mod paged;
 mod pending;
-mod protocol;
+mod queue;
 mod read;
 mod recover;
-mod scratch;
-mod shared;
 mod sharing;
-mod site;
-mod space;
+mod sizing;
+mod state;
 mod statistics;
 mod store;
 mod value;
@@ -52,7 +61,9 @@ pub use options::Options;
 pub use paged::{Layer, PagedCache, Transfer};
 pub use pending::Pending;
 #[doc(hidden)]
-pub use sharing::{Lookups, Pin, SharedStore};
+pub use sharing::lookups::{Lookups, Pin};
+#[doc(hidden)]
+pub use sharing::store::SharedStore;
 pub use statistics::Statistics;
 pub use store::Store;
 pub use value::{Span, Value};

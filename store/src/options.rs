@@ -56,8 +56,8 @@ impl Options {
         Self { scheme: Some(scheme.into()), ..self }
     }
 
-    /// How many bytes of values may wait to be written; 4 GiB by default. The queue holds no
-    /// copies, so this bounds how much of the caller's memory stays lent. An empty queue takes a
+    /// How many bytes of values may wait to be written; 4 GiB by default. The queue holds no copies,
+    /// so this bounds how much of the caller's memory the store borrows. An empty queue accepts a
     /// batch of any size.
     pub fn write_queue_bytes(self, write_queue_bytes: u64) -> Self {
         Self { write_queue_bytes, ..self }

@@ -1,14 +1,15 @@
-//! A batch in flight, and the ways to learn that it has ended.
+//! [`Pending`], the caller's handle on submitted keys, and [`Promise`], the store's side of it. The
+//! waiting is done by the same [`Latch`] as for the runtime's batches.
 
+use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{fmt, process};
 
-use tutti::{Code, EventFd, Result};
-
-use crate::shared::{check_process, lock};
+use rustix_futex_sync::Mutex;
+use tutti::{Code, Error, EventFd, Latch, Result};
+use tutti_os::fork::Process;
 
 /// Submitted keys. Block on it, poll it, `.await` it on any executor, or have it signal an
 /// [`EventFd`]. Its results are in the order of the keys.
@@ -17,64 +18,54 @@ use crate::shared::{check_process, lock};
 /// child, it has ended and every key has failed.
 #[must_use = "keys may fail or miss; wait for the results"]
 pub struct Pending<T> {
-    slot: Arc<Slot<T>>,
+    results: Arc<Results<T>>,
     keys: usize,
-    process: u32,
+    process: Process,
     /// Cancels the reads of a get.
     pub(crate) canceller: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
-struct Slot<T> {
-    state: Mutex<State<T>>,
-    ended: Condvar,
-    start: Instant,
+struct Results<T> {
+    /// `None` until a key has its result, and for good if a panic kept it from getting one.
+    by_key: Mutex<Vec<Option<Result<T>>>>,
+    submitted_at: Instant,
+    /// Set to the time that the keys took, when they have ended.
+    ended: Latch<Duration>,
 }
 
-struct State<T> {
-    /// `None` where a panic kept a key from being answered.
-    results: Vec<Option<Result<T>>>,
-    /// How long it took, once it has ended.
-    took: Option<Duration>,
-    task: Option<Waker>,
-    event_fds: Vec<EventFd>,
-}
-
-/// The store's side of a [`Pending`], which ends when this is dropped.
-pub(crate) struct Promise<T>(Arc<Slot<T>>);
+/// Collects the results of a [`Pending`], which ends when this is dropped.
+pub(crate) struct Promise<T>(Arc<Results<T>>);
 
 pub(crate) fn pair<T: Clone>(keys: usize) -> (Promise<T>, Pending<T>) {
-    let state = State { results: vec![None; keys], took: None, task: None, event_fds: vec![] };
-    let slot =
-        Arc::new(Slot { state: Mutex::new(state), ended: Condvar::new(), start: Instant::now() });
-    (Promise(slot.clone()), Pending { slot, keys, process: process::id(), canceller: None })
+    let by_key = Mutex::new(vec![None; keys]);
+    let results =
+        Arc::new(Results { by_key, submitted_at: Instant::now(), ended: Latch::default() });
+    (
+        Promise(results.clone()),
+        Pending { results, keys, process: Process::current(), canceller: None },
+    )
+}
+
+pub(crate) fn panicked() -> Error {
+    Code::Internal.error("a thread of the store panicked; open it again")
 }
 
 impl<T> Promise<T> {
     pub(crate) fn set(&self, key: usize, result: Result<T>) {
-        lock(&self.0.state).results[key] = Some(result);
+        self.0.by_key.lock()[key] = Some(result);
     }
 }
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
-        state.took = Some(self.0.start.elapsed());
-        let (task, event_fds) = (state.task.take(), std::mem::take(&mut state.event_fds));
-        drop(state);
-        self.0.ended.notify_all();
-        event_fds.iter().for_each(EventFd::signal);
-        task.into_iter().for_each(Waker::wake);
+        self.0.ended.set(self.0.submitted_at.elapsed());
     }
 }
 
 impl<T: Clone> Pending<T> {
     /// Blocks until every key has ended.
     pub fn wait(&self) -> Vec<Result<T>> {
-        loop {
-            if let Some(results) = self.results_within(Duration::from_secs(3600)) {
-                return results;
-            }
-        }
+        self.results_within(Duration::MAX).expect("a wait with no limit does not time out")
     }
 
     /// Blocks for at most `timeout`. [`Code::Timeout`] cancels nothing, and waiting again is fine.
@@ -93,39 +84,31 @@ impl<T: Clone> Pending<T> {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.state().map_or(true, |state| state.took.is_some())
+        !self.process.is_current() || self.results.ended.get().is_some()
     }
 
     /// The time from its submission to its end, or to now.
     pub fn elapsed(&self) -> Duration {
-        self.state().ok().and_then(|state| state.took).unwrap_or_else(|| self.slot.start.elapsed())
+        self.results.ended.get().copied().unwrap_or_else(|| self.results.submitted_at.elapsed())
     }
 
     /// Adds 1 to `event_fd` when it ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
-        let mut state = self.state()?;
-        match state.took.is_some() {
-            true => event_fd.signal(),
-            false => state.event_fds.push(event_fd.clone()),
-        }
-        Ok(())
-    }
-
-    fn state(&self) -> Result<MutexGuard<'_, State<T>>> {
-        check_process(self.process).map(|()| lock(&self.slot.state))
+        self.process.check().map(|()| self.results.ended.notify(event_fd))
     }
 
     fn results_within(&self, timeout: Duration) -> Option<Vec<Result<T>>> {
-        let state = match self.state() {
-            Ok(state) => state,
-            Err(error) => return Some(vec![Err(error); self.keys]),
-        };
-        let waited =
-            self.slot.ended.wait_timeout_while(state, timeout, |state| state.took.is_none());
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let lost = || Err(Code::Internal.error("a thread of the store panicked; open it again"));
-        let results = state.results.iter().map(|result| result.clone().unwrap_or_else(lost));
-        state.took.map(|_| results.collect())
+        if let Err(error) = self.process.check() {
+            return Some(vec![Err(error); self.keys]);
+        }
+        self.results.ended.wait(timeout)?;
+        let results = self.results.by_key.lock();
+        Some(
+            results
+                .iter()
+                .map(|result| result.clone().unwrap_or_else(|| Err(panicked())))
+                .collect(),
+        )
     }
 }
 
@@ -134,13 +117,10 @@ impl<T: Clone> Future for Pending<T> {
     type Output = Vec<Result<T>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Ok(mut state) = self.state()
-            && state.took.is_none()
-        {
-            state.task = Some(context.waker().clone());
-            return Poll::Pending;
+        if !self.is_done() {
+            self.results.ended.register_waker(context.waker());
         }
-        Poll::Ready(self.wait())
+        self.results_within(Duration::ZERO).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

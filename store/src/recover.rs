@@ -1,15 +1,16 @@
-//! Building the index from the journals. No value is read, and nothing is changed.
+//! Rebuilding the index from the journals when a store opens. No value is read, and nothing is
+//! changed.
 
 use tutti::{Code, Error, Result};
 
+use crate::backend::aligned::AlignedBuffer;
+use crate::backend::{SegmentFile, StoreBackend};
 use crate::format::entry::Entry;
 use crate::format::label::Label;
 use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
 use crate::format::{BLOCK_BYTES, KeyHash, StoreId};
 use crate::index::{Index, Segment};
 use crate::journal::{self, Journal, Pairs};
-use crate::scratch::Scratch;
-use crate::site::{Object, Site};
 
 /// A journal is read in windows that double up to this many pages.
 const WINDOW_PAGES_MAX: u32 = 512;
@@ -18,92 +19,102 @@ pub(crate) struct Recovered {
     pub(crate) index: Index,
     pub(crate) next_segment: u64,
     /// The segments that are not in the index, oldest first.
-    pub(crate) useless: Vec<u64>,
+    pub(crate) stale_segments: Vec<u64>,
 }
 
-/// `salt` is what new pages of these journals will have.
-pub(crate) fn index(site: &Site, label: &Label, salt: u32) -> Result<Recovered> {
-    let numbers: Vec<_> = site.segments()?.into_keys().collect();
-    let (mut index, mut useless) = (Index::default(), Vec::new());
+/// Replays every segment's journal. `salt` goes into the pages that this open will append.
+pub(crate) fn index(backend: &StoreBackend, label: &Label, salt: u32) -> Result<Recovered> {
+    let numbers: Vec<_> = backend.segments()?.into_keys().collect();
+    let (mut index, mut stale_segments) = (Index::default(), Vec::new());
     for &number in &numbers {
         let is_ours = number >= label.next_segment || label.listing(number).is_some();
         // Opening without a segment would lose its values, or bring back those deleted meanwhile.
         let refused = |error: Error| {
-            let uri = site.segment_uri(number);
+            let uri = backend.segment_uri(number);
             error.context(format!("cannot open the store until {uri} is readable or removed"))
         };
-        if !is_ours || !replay(site, label, number, salt, &mut index).map_err(refused)? {
-            useless.push(number);
+        if !is_ours || !replay(backend, label, number, salt, &mut index).map_err(refused)? {
+            stale_segments.push(number);
         }
     }
     let pages = |number| {
         let mut segments = index.segments.iter().map(|(_, segment)| segment);
-        segments.find(|s| s.object.number == number).map_or(0, |s| s.journal.pages_written)
+        segments.find(|s| s.file.number == number).map_or(0, |s| s.journal.pages_written)
     };
-    if let Some(lost) = label.listings.iter().rfind(|one| pages(one.segment) < one.marked_pages) {
+    if let Some(lost) = label.listings.iter().rfind(|one| pages(one.segment) < one.required_pages) {
         let mut keys = 0;
         while let Some(&oldest) = index.order.front()
-            && index.segments[oldest].object.number <= lost.segment
+            && index.segments[oldest].file.number <= lost.segment
         {
             let segment = index.remove_segment(oldest);
-            useless.push(segment.object.number);
+            stale_segments.push(segment.file.number);
             keys += segment.keys();
         }
         if keys > 0 {
-            let uri = site.segment_uri(lost.segment);
+            let uri = backend.segment_uri(lost.segment);
             tracing::warn!(
                 "dropped {keys} values, as {uri} lost changes that may have replaced them"
             );
         }
     }
-    useless.sort_unstable();
+    stale_segments.sort_unstable();
     let last = numbers.last().max(label.listings.last().map(|listing| &listing.segment));
     let next_segment = last.map_or(1, |number| number.saturating_add(1)).max(label.next_segment);
-    Ok(Recovered { index, next_segment, useless })
+    Ok(Recovered { index, next_segment, stale_segments })
 }
 
-/// The key of each value in a journal, unless fewer than `pages` of it can be read.
+/// The key hash of each value in a segment's journal. Returns `None` if fewer than `pages` of the
+/// journal can be read.
 pub(crate) fn stored_keys(
-    site: &Site,
+    backend: &StoreBackend,
     id: StoreId,
-    object: &Object,
+    file: &SegmentFile,
     pages: u32,
 ) -> Option<Vec<KeyHash>> {
-    let read = Pages::read(site, id, object, None).ok().filter(|read| read.count() >= pages)?;
+    let read = RecoveredJournal::read(backend, id, file, None)
+        .ok()
+        .filter(|read| read.count() >= pages)?;
     let values = read.entries().into_iter().filter(|(entry, _)| !entry.is_tombstone());
     Some(values.map(|(entry, _)| entry.hash).collect())
 }
 
-/// Adds a segment to the index, unless it is lost or its journal is empty.
-fn replay(site: &Site, label: &Label, number: u64, salt: u32, index: &mut Index) -> Result<bool> {
-    let uri = site.segment_uri(number);
-    let Some(target) = site.open_unless_lost(&uri)? else {
+/// Adds a segment to the index. Returns false if it is lost or its journal is empty.
+fn replay(
+    backend: &StoreBackend,
+    label: &Label,
+    number: u64,
+    salt: u32,
+    index: &mut Index,
+) -> Result<bool> {
+    let uri = backend.segment_uri(number);
+    let Some(target) = backend.open_unless_lost(&uri)? else {
         tracing::warn!("dropping {uri}, of which some part is missing");
         return Ok(false);
     };
-    let object = Object { number, bytes: target.size()?, target };
+    let file = SegmentFile { number, bytes: target.size()?, target };
     let end = label.listing(number).and_then(|listing| listing.pages_at_open);
-    let pages = Pages::read(site, label.id, &object, end.map(|page| (page, label.salt)))?;
+    let pages =
+        RecoveredJournal::read(backend, label.id, &file, end.map(|page| (page, label.salt)))?;
     if pages.count() == 0 {
         return Ok(false);
     }
     let mut entries = pages.entries();
-    entries.sort_by_key(|(entry, _)| entry.turn);
-    let mut segment = Segment::new(object, Journal::resume(pages.count(), pages.chain, salt));
+    entries.sort_by_key(|(entry, _)| entry.sequence);
+    let mut segment = Segment::new(file, Journal::resume(pages.count(), pages.chain, salt));
     segment.reserve_records(entries.iter().filter(|(entry, _)| !entry.is_tombstone()).count());
-    let key = index.push_segment(segment);
+    let slot = index.push_segment(segment);
     for (entry, position) in entries {
-        // A value that cannot be in its segment is lost, but it still replaces an older one.
-        let end = entry.value_end(index.segments[key].object.bytes);
-        let cancels = match end {
-            None => index.forget(entry.hash),
-            Some(_) => index.publish(key, &entry, position),
+        // A value that lies outside its segment is lost, but it still supersedes an older one.
+        let end = entry.value_end(index.segments[slot].file.bytes);
+        let supersedes = match end {
+            None => index.remove_key(entry.hash),
+            Some(_) => index.publish(slot, &entry, position),
         };
-        let segment = &mut index.segments[key];
+        let segment = &mut index.segments[slot];
         let end = end.unwrap_or(0).next_multiple_of(BLOCK_BYTES);
-        (segment.turns, segment.data_end) = (entry.turn, segment.data_end.max(end));
-        if cancels {
-            segment.note_cancel(position + entry.encoded_bytes());
+        (segment.last_sequence, segment.data_end) = (entry.sequence, segment.data_end.max(end));
+        if supersedes {
+            segment.note_superseding(position + entry.encoded_bytes());
         }
     }
     Ok(true)
@@ -111,49 +122,53 @@ fn replay(site: &Site, label: &Label, number: u64, salt: u32, index: &mut Index)
 
 /// A journal, up to the first page of which neither copy is intact.
 #[derive(Default)]
-struct Pages {
+struct RecoveredJournal {
     payload: Vec<u8>,
     /// The positions of the pages that start with an entry.
     starts: Vec<usize>,
     chain: u32,
 }
 
-impl Pages {
+impl RecoveredJournal {
     fn count(&self) -> u32 {
         (self.payload.len() / PAYLOAD_BYTES) as u32
     }
 
-    /// `resumed` is a page, and the salt that it must have.
+    /// Reads a journal. `resumed` has the number of the first page appended since the last open, and
+    /// the salt that this page must have.
     fn read(
-        site: &Site,
+        backend: &StoreBackend,
         store: StoreId,
-        object: &Object,
+        file: &SegmentFile,
         resumed: Option<(u32, u32)>,
     ) -> Result<Self> {
-        let pages_max = u32::try_from(object.bytes / PAIR_BYTES).unwrap_or(u32::MAX);
-        // The page that seemed to end the journal. It is read again, in case it was misread.
-        let (mut pages, mut doubted) = (Self::default(), None);
+        let pages_max = u32::try_from(file.bytes / PAIR_BYTES).unwrap_or(u32::MAX);
+        // `retried` is the page that seemed to end the journal. It is read once more, in case it was
+        // misread.
+        let (mut pages, mut retried) = (Self::default(), None);
         'windows: while pages.count() < pages_max {
             let first = pages.count();
-            let length = if doubted == Some(first) { 1 } else { first.clamp(16, WINDOW_PAGES_MAX) };
+            let length = if retried == Some(first) { 1 } else { first.clamp(16, WINDOW_PAGES_MAX) };
             let window = first..pages_max.min(first + length);
-            let memory = &Scratch::zeroed(&site.runtime, window.len() * PAIR_BYTES as usize)?;
+            let memory =
+                &AlignedBuffer::zeroed(&backend.runtime, window.len() * PAIR_BYTES as usize)?;
             let pairs = window.enumerate();
-            let read = |(pair, page)| journal::read_pair(object, page, memory, pair);
-            let outcome = site.runtime.run(&pairs.clone().flat_map(read).collect::<Vec<_>>())?;
-            let (bytes, results) = (&memory.memory.bytes()?, &journal::results(&outcome));
+            let read = |(pair, page)| journal::read_pair(file, page, memory, pair);
+            let outcome = backend.runtime.run(&pairs.clone().flat_map(read).collect::<Vec<_>>())?;
+            let (bytes, results) =
+                (&memory.memory.bytes()?, &outcome.results().collect::<Vec<_>>());
             for (pair, number) in pairs {
-                let at = Address { store, segment: object.number, page: number };
+                let at = Address { store, segment: file.number, page: number };
                 let salt = resumed.filter(|&(page, _)| page == number).map(|(_, salt)| salt);
                 let found = Pairs { memory, bytes, results }.page(pair, at, |page| {
                     page.previous == pages.chain && salt.is_none_or(|salt| page.starts == salt)
                 });
                 let (page, crc) = match found {
                     Ok(found) => found,
-                    Err(_) if doubted.replace(number) != Some(number) => continue 'windows,
+                    Err(_) if retried.replace(number) != Some(number) => continue 'windows,
                     Err(error)
                         if error.code() == Code::DataLoss
-                            && (outcome.status().is_ok() || site.has_every_drive()) =>
+                            && (outcome.status().is_ok() || backend.has_every_drive()) =>
                     {
                         return Ok(pages);
                     }

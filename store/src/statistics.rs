@@ -16,7 +16,8 @@ macro_rules! statistics {
         }
 
         impl Statistics {
-            /// Its form on the store's socket, which is no part of this type's interface.
+            /// Encodes it for the store's socket. Deriving Borsh would put that crate in the public
+            /// API.
             pub(crate) fn encode(&self, to: &mut impl io::Write) -> io::Result<()> {
                 BorshSerialize::serialize(&[$(self.$name),+], to)
             }
@@ -25,7 +26,7 @@ macro_rules! statistics {
                 Ok(Self { $($name: u64::deserialize_reader(from)?,)+ })
             }
 
-            /// The kind, name, meaning and value of each.
+            /// The Prometheus type, name, help text and value of each statistic.
             fn metrics(&self) -> impl Iterator<Item = (&str, &str, &str, u64)> {
                 [$((stringify!($kind), stringify!($name), $help, self.$name),)+].into_iter()
             }

@@ -22,7 +22,7 @@ impl Span {
         self.range.len()
     }
 
-    /// The `bytes` that start `skip` bytes in.
+    /// The range of the memory that starts `skip` bytes into this span and is `bytes` long.
     pub(crate) fn cut(&self, skip: usize, bytes: usize) -> Range<usize> {
         self.range.start + skip..self.range.start + skip + bytes
     }
@@ -82,7 +82,7 @@ impl Value {
         bytes(&self.spans)
     }
 
-    pub(crate) fn check(&self, runtime: &StorageRuntime, has_stream: bool) -> Result<()> {
+    fn check(&self, runtime: &StorageRuntime, has_stream: bool) -> Result<()> {
         self.spans.iter().try_for_each(|span| span.check(runtime, has_stream))
     }
 }
@@ -96,6 +96,27 @@ impl From<Span> for Value {
 
 pub(crate) fn bytes(spans: &[Span]) -> u64 {
     spans.iter().map(|span| span.len() as u64).sum()
+}
+
+/// Checks that there is one value for each key, that each value's spans are usable, and that `more`
+/// accepts each index.
+pub(crate) fn check_values(
+    runtime: &StorageRuntime,
+    keys: usize,
+    values: &[Value],
+    has_stream: bool,
+    more: impl Fn(usize) -> Result<()>,
+) -> Result<()> {
+    if keys != values.len() {
+        return Err(Code::InvalidArgument.error(format!(
+            "there are {keys} keys and {} values; pass one value for each key",
+            values.len()
+        )));
+    }
+    values.iter().enumerate().try_for_each(|(index, value)| {
+        let checked = value.check(runtime, has_stream).and_then(|()| more(index));
+        checked.map_err(|error| error.context(format_args!("key {index}")))
+    })
 }
 
 /// Refuses destinations that share bytes: one could be verified, and then overwritten by the other.

@@ -8,6 +8,7 @@ pub mod fork;
 pub mod lock;
 pub mod parallel;
 pub mod sysfs;
+pub mod thread;
 pub mod thread_pool;
 
 use tutti_sdk::{Code, Result};

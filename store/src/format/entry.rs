@@ -1,23 +1,26 @@
-//! One change: a value that was stored, or a tombstone.
+//! A journal entry, which records one change: a value that was stored, or a tombstone for a deleted
+//! key.
+
+use tutti::{Code, Result};
 
 use super::{KeyHash, Prefix, take};
 
-pub(crate) const KEY_BYTES_MAX: usize = 1024;
+const KEY_BYTES_MAX: usize = 1024;
 pub(crate) const PARTS_MAX: usize = 4096;
 pub(crate) const TOMBSTONE_BYTES: usize = 24;
 const PART_BYTES: usize = 8;
 
-/// `key bytes: u16, parts: u16, turn: u32, hash: u64, offset: u64`, the key, and then for each part
+/// `key bytes: u16, parts: u16, sequence: u32, hash: u64, offset: u64`, the key, and then for each part
 /// `bytes: u32, crc: u32`. A tombstone has no key and no parts.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
-    /// Its rank among its segment's changes. Entries are journalled as their writes end, and apply
-    /// in the order in which they were submitted.
-    pub(crate) turn: u32,
+    /// Its sequence number among its segment's changes. Entries reach the journal as their writes end,
+    /// so recovery sorts by this to apply them in the order of their submission.
+    pub(crate) sequence: u32,
     pub(crate) hash: KeyHash,
     /// Where the first part is in the segment. The others follow with no gaps.
     pub(crate) offset: u64,
-    /// With its namespace's prefix.
+    /// The key, after its namespace's prefix.
     pub(crate) key: &'a [u8],
     parts: &'a [[u8; PART_BYTES]],
 }
@@ -28,15 +31,31 @@ pub(crate) struct Part {
     pub(crate) crc: u32,
 }
 
+pub(crate) fn check_keys(keys: &[impl AsRef<[u8]>]) -> Result<()> {
+    let mut lengths = keys.iter().map(|key| key.as_ref().len()).enumerate();
+    match lengths.find(|(_, bytes)| !(1..=KEY_BYTES_MAX).contains(bytes)) {
+        None => Ok(()),
+        Some((index, bytes)) => Err(Code::InvalidArgument.error(format!(
+            "key {index} has {bytes} bytes; use 1 to {KEY_BYTES_MAX}, such as a hash"
+        ))),
+    }
+}
+
 pub(crate) fn encoded_bytes(key_bytes: usize, parts: usize) -> usize {
     TOMBSTONE_BYTES + key_bytes + parts * PART_BYTES
 }
 
-pub(crate) fn encode(turn: u32, hash: KeyHash, offset: u64, key: &[u8], parts: &[Part]) -> Vec<u8> {
+pub(crate) fn encode(
+    sequence: u32,
+    hash: KeyHash,
+    offset: u64,
+    key: &[u8],
+    parts: &[Part],
+) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(encoded_bytes(key.len(), parts.len()));
     bytes.extend((key.len() as u16).to_le_bytes());
     bytes.extend((parts.len() as u16).to_le_bytes());
-    bytes.extend(turn.to_le_bytes());
+    bytes.extend(sequence.to_le_bytes());
     bytes.extend(hash.0.to_le_bytes());
     bytes.extend(offset.to_le_bytes());
     bytes.extend(key);
@@ -52,23 +71,24 @@ pub(crate) fn prefix_of(key: &[u8]) -> Prefix {
     key.first_chunk().copied().unwrap_or_default()
 }
 
-pub(crate) fn tombstone(turn: u32, hash: KeyHash) -> Vec<u8> {
-    encode(turn, hash, 0, &[], &[])
+pub(crate) fn tombstone(sequence: u32, hash: KeyHash) -> Vec<u8> {
+    encode(sequence, hash, 0, &[], &[])
 }
 
 impl<'a> Entry<'a> {
-    /// The entry at the start of `bytes`, unless it is cut short or is padding, whose turn is 0.
+    /// The entry at the start of `bytes`. Returns `None` if it is cut short or is padding, whose
+    /// sequence number is 0.
     pub(crate) fn decode(mut bytes: &'a [u8]) -> Option<Self> {
         let key_bytes = usize::from(u16::from_le_bytes(take(&mut bytes)?));
         let parts = usize::from(u16::from_le_bytes(take(&mut bytes)?));
         let entry = Self {
-            turn: u32::from_le_bytes(take(&mut bytes)?),
+            sequence: u32::from_le_bytes(take(&mut bytes)?),
             hash: KeyHash(u64::from_le_bytes(take(&mut bytes)?)),
             offset: u64::from_le_bytes(take(&mut bytes)?),
             key: bytes.split_off(..key_bytes)?,
             parts: bytes.split_off(..parts * PART_BYTES)?.as_chunks().0,
         };
-        (entry.turn != 0).then_some(entry)
+        (entry.sequence != 0).then_some(entry)
     }
 
     pub(crate) fn encoded_bytes(&self) -> usize {
@@ -86,7 +106,8 @@ impl<'a> Entry<'a> {
         })
     }
 
-    /// Where its value ends, unless it is a tombstone or that is past `segment_bytes`.
+    /// Where its value ends. Returns `None` for a tombstone, and for a value that runs past
+    /// `segment_bytes`.
     pub(crate) fn value_end(&self, segment_bytes: u64) -> Option<u64> {
         let end = self.offset.checked_add(self.value_bytes())?;
         (!self.is_tombstone() && end <= segment_bytes).then_some(end)

@@ -1,9 +1,9 @@
-//! The object that gives a store's format and identity. Its two slots are written in turn.
+//! The label: the object that has a store's format version, its identity and the list of its segments.
+//! Its two slots are written alternately, so a torn write leaves the previous label.
 
 use tutti::{Code, Result};
 
-use super::{StoreId, take};
-use crate::crc;
+use super::{StoreId, crc32c, take};
 
 const MAGIC: [u8; 8] = *b"TUTTI-KV";
 const VERSION: u32 = 2;
@@ -17,20 +17,22 @@ const HEAD_BYTES: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Listing {
     pub(crate) segment: u64,
-    /// How many pages the last open found in its journal, if the segment is older than that open.
-    /// The next page counts only if it has the label's salt, so pages that were misread stay lost.
+    /// How many journal pages the last open found, if the segment is older than that open. The next
+    /// page is valid only if it has the label's salt. So if that open misread a page and took the
+    /// journal to end there, the old pages beyond it never come back.
     pub(crate) pages_at_open: Option<u32>,
-    /// This many pages were durable, and they hold every entry that replaces or deletes a value.
-    /// If they are gone, values in older segments may be stale.
-    pub(crate) marked_pages: u32,
+    /// The journal must have at least this many pages. They were durable, and they hold every entry
+    /// that supersedes a value. If they are gone, values in older segments may be stale.
+    pub(crate) required_pages: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Label {
-    /// The higher one wins. Its lowest bit is its slot.
+    /// Counts the label's writes. The slot with the higher one is current, and its lowest bit is the
+    /// number of its slot.
     pub(crate) generation: u64,
     pub(crate) id: StoreId,
-    /// The last one that was given. Version 1 has none.
+    /// The capacity that the store was last opened with. Version 1 has none.
     pub(crate) capacity_bytes: Option<u64>,
     /// Random and odd. Each open that may write chooses its own.
     pub(crate) salt: u32,
@@ -44,7 +46,7 @@ pub(crate) struct Label {
 fn open_slot(slot: &[u8]) -> Option<(u32, &[u8])> {
     let mut rest = slot.strip_prefix(&MAGIC)?;
     let (version, crc) = (take(&mut rest)?, u32::from_le_bytes(take(&mut rest)?));
-    (crc == crc::of(&[&version, rest])).then_some((u32::from_le_bytes(version), rest))
+    (crc == crc32c(&[&version, rest])).then_some((u32::from_le_bytes(version), rest))
 }
 
 impl Label {
@@ -61,8 +63,8 @@ impl Label {
         found.ok().map(|index| &self.listings[index])
     }
 
-    pub(crate) fn marked_pages(&self, segment: u64) -> u32 {
-        self.listing(segment).map_or(0, |listing| listing.marked_pages)
+    pub(crate) fn required_pages(&self, segment: u64) -> u32 {
+        self.listing(segment).map_or(0, |listing| listing.required_pages)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -70,12 +72,14 @@ impl Label {
         rest.extend(self.capacity_bytes.unwrap_or(0).to_le_bytes());
         rest.extend(self.salt.to_le_bytes());
         rest.extend(self.next_segment.to_le_bytes());
-        // The newest go first. Should the oldest not fit, the next open evicts them, which is safe.
+        // The newest segments go first. If the oldest do not fit, the next open evicts them, which is
+        // safe.
         let mut later = self.next_segment;
         for listing in self.listings.iter().rev() {
             let mut bytes = Vec::new();
             let pages = listing.pages_at_open.map_or(0, |pages| u64::from(pages) + 1);
-            for number in [later.wrapping_sub(listing.segment), pages, listing.marked_pages.into()]
+            for number in
+                [later.wrapping_sub(listing.segment), pages, listing.required_pages.into()]
             {
                 leb128::write::unsigned(&mut bytes, number).expect("a vector takes any write");
             }
@@ -86,7 +90,7 @@ impl Label {
             later = listing.segment;
         }
         rest.resize(SLOT_BYTES - HEAD_BYTES, 0);
-        let crc = crc::of(&[&VERSION.to_le_bytes(), &rest]);
+        let crc = crc32c(&[&VERSION.to_le_bytes(), &rest]);
         [&MAGIC[..], &VERSION.to_le_bytes(), &crc.to_le_bytes(), &rest].concat()
     }
 
@@ -123,8 +127,8 @@ impl Label {
         if version == 1 {
             for _ in 0..u32::from_le_bytes(take(&mut bytes)?) {
                 let segment = u64::from_le_bytes(take(&mut bytes)?);
-                let marked_pages = u32::from_le_bytes(take(&mut bytes)?);
-                label.listings.push(Listing { segment, pages_at_open: None, marked_pages });
+                let required_pages = u32::from_le_bytes(take(&mut bytes)?);
+                label.listings.push(Listing { segment, pages_at_open: None, required_pages });
             }
             return Some(label);
         }
@@ -136,8 +140,8 @@ impl Label {
         while let Some(step @ 1..) = next() {
             segment = segment.checked_sub(step)?;
             let pages_at_open = u32::try_from(next()?).ok()?.checked_sub(1);
-            let marked_pages = next()?.try_into().ok()?;
-            label.listings.push(Listing { segment, pages_at_open, marked_pages });
+            let required_pages = next()?.try_into().ok()?;
+            label.listings.push(Listing { segment, pages_at_open, required_pages });
         }
         label.listings.reverse();
         Some(label)
@@ -149,7 +153,7 @@ fn a_label_that_overflows_lists_its_newest_segments() {
     let listing = |segment: u64| Listing {
         segment,
         pages_at_open: segment.is_multiple_of(2).then_some(1 << 19),
-        marked_pages: 1 << 19,
+        required_pages: 1 << 19,
     };
     for (count, kept) in [(0, 0), (2300, 2300), (5000, 2720)] {
         let listings: Vec<_> = (1..=count).map(listing).collect();

@@ -12,7 +12,7 @@ tutti_sdk::link_plugin!(tutti_memfs::plugin);
 fn forged(edit: impl Fn(&mut Label, &mut Segment)) -> Arc<StorageRuntime> {
     let spec = Spec::from_yaml(include_str!("../../../config/memfs.yaml")).unwrap();
     let runtime = StorageRuntime::new(&spec).unwrap();
-    let (mut label, mut segments) = sound();
+    let (mut label, mut segments) = valid();
     edit(&mut label, &mut segments[2]);
     for (name, bytes) in objects(&label, &segments) {
         let length = bytes.len();
@@ -44,7 +44,7 @@ fn a_value_outside_its_segment_is_absent_and_so_is_the_one_before() {
 
 #[test]
 fn a_segment_with_no_turn_left_is_full() {
-    let runtime = forged(|_, head| head.changes[0].turn = u32::MAX);
+    let runtime = forged(|_, head| head.changes[0].sequence = u32::MAX);
     let store = open(&runtime);
     put(&runtime, &store, 10).unwrap();
     store.close().unwrap();

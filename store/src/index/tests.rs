@@ -1,15 +1,17 @@
 use tutti::{Spec, StorageRuntime};
 
 use super::*;
+use crate::backend::SegmentFile;
 use crate::format::entry::Part;
+use crate::journal::Journal;
 
 #[test]
 fn records_follow_the_keys_and_not_the_puts() {
     let spec = Spec::from_yaml(include_str!("../../../config/memfs.yaml")).unwrap();
     let runtime = StorageRuntime::new(&spec).unwrap();
-    let object = Object { number: 1, bytes: 1, target: runtime.create("memfs://a", 1).unwrap() };
+    let file = SegmentFile { number: 1, bytes: 1, target: runtime.create("memfs://a", 1).unwrap() };
     let mut index = Index::default();
-    let key = index.push_segment(Segment::new(object, Journal::default()));
+    let key = index.push_segment(Segment::new(file, Journal::default()));
     // Each put has a shape of its own, and a namespace that differs from the last one's.
     let (prefix, sizes) = (|put: u32| [put as u8 % 2; 16], |put: u32| [1, put + 2]);
     for put in 0..10_000 {
@@ -25,6 +27,6 @@ fn records_follow_the_keys_and_not_the_puts() {
     }
     let odd = index.in_namespace(&prefix(1));
     assert!(odd.len() == 50 && odd.iter().all(|hash| hash.0 % 2 == 1));
-    (0..100).for_each(|hash| assert!(index.forget(KeyHash(hash))));
+    (0..100).for_each(|hash| assert!(index.remove_key(KeyHash(hash))));
     assert_eq!(index.segments[key].records.capacity(), 0);
 }

@@ -1,4 +1,5 @@
-//! Gets: finding values and reading their entries once, and then their pages step by step.
+//! Gets of paged blocks. A lookup finds the values and reads their journal entries once. Their pages
+//! are then read and verified ([`Lookup::read`]) one *step*, or run of layers, at a time.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,192 +8,233 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tutti::{Code, Copier, Error, Request, Result, Run, Staging};
 
-use super::pool::{Order, Pool};
-use super::{Job, checksum};
-use crate::entries::{self, Entries, EntryReads};
+use super::context::{Context, checksum};
+use super::transfer::TransferState;
+use crate::backend::SegmentFile;
 use crate::format::entry::Entry;
 use crate::format::{BLOCK_BYTES, Prefix};
-use crate::journal;
-use crate::protocol::{self, Channel, Keys, Located, Location, Reply};
-use crate::site::Object;
+use crate::read::entries::{self, Entries, EntryReads};
+use crate::sharing::client::ClientSession;
+use crate::sharing::message::{self, Keys, Located, Location, Reply};
 
-/// How many keys are looked up together. Pages start to move once the first of them have been.
+/// How many keys one lookup has. Pages start to move as soon as the first lookup ends.
 const LOOKUP_KEYS: usize = 256;
 const BLOCK: usize = BLOCK_BYTES as usize;
 
+/// A task's priority. Lower goes first, comparing the fields in order, and no two tasks share one.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Order {
+    /// Lets a short get overtake a long one.
+    pub(super) rank: u64,
+    /// Counts the pool's gets.
+    pub(super) get: u64,
+    /// In a get by layer, the step, so that every block's first layers come first. Otherwise 0.
+    pub(super) layer_step: usize,
+    pub(super) first_key: usize,
+    /// 0 or 1 for a lookup, and then one number for each step of reads.
+    pub(super) stage: usize,
+}
+
 pub(super) enum Task {
-    Find {
-        job: Arc<Job>,
+    Lookup {
+        transfer: Arc<TransferState>,
         keys: Range<usize>,
-        rank: (u64, u64),
+        order: Order,
         by_layer: bool,
     },
-    /// One step of as many values as fit a buffer.
+    /// Reads one step of as many values as fit a buffer.
     Read {
-        found: Arc<Found>,
+        lookup: Arc<Lookup>,
         values: Range<usize>,
         step: usize,
     },
 }
 
-/// The values of some of a job's keys. Their segments stay readable until it is dropped.
-pub(super) struct Found {
-    job: Arc<Job>,
+/// The values that a lookup found. Their segments stay readable until it is dropped.
+pub(super) struct Lookup {
+    transfer: Arc<TransferState>,
     keys: Range<usize>,
-    /// Before the channel, which holds their segments.
-    values: Vec<Value>,
-    channel: Channel,
+    /// Declared before the session, so that the segments are closed before the owner is told to
+    /// release them.
+    values: Vec<StoredBlock>,
+    session: ClientSession,
     has_warned: AtomicBool,
 }
 
 /// One step of some values, read and checked, and waiting to be scattered.
-pub(super) struct Checked {
-    found: Arc<Found>,
+pub(super) struct VerifiedBuffer {
+    lookup: Arc<Lookup>,
     step: usize,
     results: Vec<(usize, Result<bool>)>,
-    /// Of the values that passed.
+    /// The copies for the values that passed their checks.
     runs: Vec<Run>,
 }
 
-struct Value {
+struct StoredBlock {
     key: usize,
-    object: Arc<Object>,
+    file: Arc<SegmentFile>,
     offset: u64,
-    /// Of each layer's page.
+    /// The stored checksum of each layer's page.
     checksums: Vec<u32>,
 }
 
 impl Task {
-    pub(super) fn first(job: &Arc<Job>, rank: (u64, u64), by_layer: bool) -> Vec<(Order, Self)> {
-        let count = job.work.keys.len();
+    pub(super) fn first(
+        transfer: &Arc<TransferState>,
+        order: Order,
+        by_layer: bool,
+    ) -> Vec<(Order, Self)> {
+        let count = transfer.spec.keys.len();
         let find = |start: usize| {
             let keys = start..count.min(start + LOOKUP_KEYS);
-            // A lookup goes before the reads of the keys that precede its own, so none waits for it.
+            // A lookup goes before the reads of the previous lookup's keys, so that the reads never
+            // run out.
+            let (first_key, stage) = (start.saturating_sub(LOOKUP_KEYS), start.min(1));
             (
-                (rank.0, rank.1, (0, start.saturating_sub(LOOKUP_KEYS), start.min(1))),
-                Self::Find { job: job.clone(), keys, rank, by_layer },
+                Order { first_key, stage, ..order },
+                Self::Lookup { transfer: transfer.clone(), keys, order, by_layer },
             )
         };
         (0..count).step_by(LOOKUP_KEYS).map(find).collect()
     }
 
-    pub(super) fn job(&self) -> &Arc<Job> {
+    pub(super) fn transfer(&self) -> &Arc<TransferState> {
         match self {
-            Self::Find { job, .. } => job,
-            Self::Read { found, .. } => &found.job,
+            Self::Lookup { transfer, .. } => transfer,
+            Self::Read { lookup, .. } => &lookup.transfer,
         }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let Self::Read { found, values, step } = self else { return 0 };
-        let work = &found.job.work;
-        values.len() * work.layout.extent(&work.steps[*step]).len()
+        let Self::Read { lookup, values, step } = self else { return 0 };
+        let spec = &lookup.transfer.spec;
+        values.len() * spec.layout.extent(&spec.steps[*step]).len()
     }
 
-    /// Gives what it has left in the buffer, if anything.
-    pub(super) fn run(self, pool: &Pool, staging: &Staging) -> Option<Checked> {
+    /// Runs the task. A lookup passes its reads to `queue`, and a read returns what is in `staging`.
+    pub(super) fn run(
+        self,
+        context: &Context,
+        staging: &Staging,
+        queue: impl FnOnce(Vec<(Order, Self)>),
+    ) -> Option<VerifiedBuffer> {
         match self {
-            _ if self.job().is_cancelled() => {}
-            Self::Find { job, keys, rank, by_layer } => {
-                match Found::new(pool, &job, keys.clone()) {
-                    Ok(found) => pool.add_reads(Arc::new(found).reads(pool, rank, by_layer)),
+            _ if self.transfer().is_cancelled() => {}
+            Self::Lookup { transfer, keys, order, by_layer } => {
+                match Lookup::new(context, &transfer, keys.clone()) {
+                    Ok(lookup) => queue(Arc::new(lookup).reads(context, order, by_layer)),
                     Err(error) => {
-                        tracing::warn!("{}: cannot fetch blocks: {error}", pool.site.stem);
-                        job.settle(keys.map(|key| (key, Err(error.clone()))));
+                        tracing::warn!(
+                            "{}: cannot fetch blocks: {error}",
+                            context.backend.uri_prefix
+                        );
+                        transfer.finish_keys(keys.map(|key| (key, Err(error.clone()))));
                     }
                 }
             }
-            Self::Read { found, values, step } => {
-                let (values, mut runs) = (&found.values[values], Vec::new());
-                let results = found.read(pool, staging, values, step, &mut runs);
+            Self::Read { lookup, values, step } => {
+                let (values, mut runs) = (&lookup.values[values], Vec::new());
+                let results = lookup.read(context, staging, values, step, &mut runs);
                 let results = results.unwrap_or_else(|error| vec![Err(error); values.len()]);
-                let judge = |(value, result): (&Value, Result<()>)| {
-                    let failed = |error| found.judge(pool, value.key, error);
+                let classify_failure = |(value, result): (&StoredBlock, Result<()>)| {
+                    let failed = |error| lookup.classify_failure(context, value.key, error);
                     (value.key, result.map_or_else(failed, |()| Ok(true)))
                 };
-                let results = values.iter().zip(results).map(judge).collect();
-                return Some(Checked { found, step, results, runs });
+                let results = values.iter().zip(results).map(classify_failure).collect();
+                return Some(VerifiedBuffer { lookup, step, results, runs });
             }
         }
         None
     }
 }
 
-impl Checked {
-    pub(super) fn job(&self) -> &Arc<Job> {
-        &self.found.job
+impl VerifiedBuffer {
+    pub(super) fn transfer(&self) -> &Arc<TransferState> {
+        &self.lookup.transfer
     }
 
-    /// Scatters buffers of one job in one go.
+    /// Copies several buffers of one transfer into the cache, in one call.
     pub(super) fn scatter(copier: &mut Copier, batch: &mut [(Self, Staging)]) {
-        let job = batch[0].0.job().clone();
+        let transfer = batch[0].0.transfer().clone();
         let copies = batch.iter_mut().map(|(checked, staging)| (staging, &checked.runs[..]));
-        let copied = job.copy(copier, copies);
+        let copied = transfer.copy(copier, copies);
         for (Self { step, results, runs, .. }, _) in batch {
             let bytes = runs.iter().filter(|_| copied.is_ok()).map(|run| run.bytes).sum();
             let results = results.drain(..).map(|(key, result)| (key, copied.clone().and(result)));
-            job.record(*step..*step + 1, bytes, results);
+            transfer.record(*step..*step + 1, bytes, results);
         }
     }
 }
 
-impl Found {
-    /// Looks keys up and reads their entries. Those that need no reading get their results.
-    fn new(pool: &Pool, job: &Arc<Job>, keys: Range<usize>) -> Result<Self> {
-        let wanted = Keys::new(&job.work.namespace, &job.work.keys[keys.clone()]);
-        let (channel, Located { id, values }) =
-            match pool.link.start(protocol::Request::Locate(wanted))? {
-                (channel, Reply::Located(located)) if located.values.len() == keys.len() => {
-                    (channel, located)
+impl Lookup {
+    /// Looks keys up and reads their entries. Keys that miss or fail here get their results at once.
+    fn new(context: &Context, transfer: &Arc<TransferState>, keys: Range<usize>) -> Result<Self> {
+        let wanted = Keys::new(&transfer.spec.namespace, &transfer.spec.keys[keys.clone()]);
+        let (session, Located { id, values }) =
+            match context.client.start(message::Request::Locate(wanted))? {
+                (session, Reply::Located(located)) if located.values.len() == keys.len() => {
+                    (session, located)
                 }
                 (_, other) => return Err(other.unexpected()),
             };
         let has_warned = AtomicBool::new(false);
-        let mut found =
-            Self { job: job.clone(), keys: keys.clone(), values: Vec::new(), channel, has_warned };
-        let mut objects = HashMap::new();
+        let mut lookup = Self {
+            transfer: transfer.clone(),
+            keys: keys.clone(),
+            values: Vec::new(),
+            session,
+            has_warned,
+        };
+        let mut files = HashMap::new();
         for Location { segment, .. } in values.iter().flatten() {
-            objects.entry(*segment).or_insert_with(|| found.channel.segment(&pool.site, *segment));
+            files
+                .entry(*segment)
+                .or_insert_with(|| lookup.session.segment(&context.backend, *segment));
         }
         let sources = values.iter().flatten();
-        let sources =
-            sources.filter_map(|at| Some((objects[&at.segment].as_ref().ok()?, &at.entry)));
-        let reads = EntryReads::new(&pool.site.runtime, sources)?;
-        let outcome = pool.site.runtime.run(&reads.requests())?;
-        let entries = reads.conclude(id, &journal::results(&outcome));
-        let (prefix, mut settled) = (id.prefix(&job.work.namespace), Vec::new());
+        let sources = sources.filter_map(|at| Some((files[&at.segment].as_ref().ok()?, &at.entry)));
+        let reads = EntryReads::new(&context.backend.runtime, sources)?;
+        let outcome = context.backend.runtime.run(&reads.requests())?;
+        let entries = reads.verify(id, &outcome);
+        let (prefix, mut logged) = (id.prefix(&transfer.spec.namespace), Vec::new());
         for (key, location) in keys.zip(&values) {
             let Some(location) = location else {
-                settled.push((key, Ok(false)));
+                logged.push((key, Ok(false)));
                 continue;
             };
             let offset = location.offset;
-            match objects[&location.segment].clone() {
-                Err(error) => settled.push((key, Err(found.warn(pool, error)))),
-                Ok(object) => match checksums(job, key, &prefix, location, &entries) {
+            match files[&location.segment].clone() {
+                Err(error) => logged.push((key, Err(lookup.warn(context, error)))),
+                Ok(file) => match checksums(transfer, key, &prefix, location, &entries) {
                     Ok(Some(checksums)) => {
-                        found.values.push(Value { key, object, offset, checksums })
+                        lookup.values.push(StoredBlock { key, file, offset, checksums })
                     }
-                    Ok(None) => settled.push((key, Ok(false))),
-                    Err(error) => settled.push((key, found.judge(pool, key, error))),
+                    Ok(None) => logged.push((key, Ok(false))),
+                    Err(error) => logged.push((key, lookup.classify_failure(context, key, error))),
                 },
             }
         }
-        job.settle(settled.into_iter());
-        Ok(found)
+        transfer.finish_keys(logged.into_iter());
+        Ok(lookup)
     }
 
-    fn reads(self: Arc<Self>, pool: &Pool, rank: (u64, u64), by_layer: bool) -> Vec<(Order, Task)> {
-        let (work, mut tasks) = (&self.job.work, Vec::new());
-        for (step, layers) in work.steps.iter().enumerate() {
-            let extent = work.layout.extent(layers);
+    fn reads(
+        self: Arc<Self>,
+        context: &Context,
+        order: Order,
+        by_layer: bool,
+    ) -> Vec<(Order, Task)> {
+        let (spec, mut tasks) = (&self.transfer.spec, Vec::new());
+        for (step, layers) in spec.steps.iter().enumerate() {
+            let extent = spec.layout.extent(layers);
             let (mut start, mut filled) = (0, 0);
             for end in 0..=self.values.len() {
                 let next = self.values.get(end).map(|value| value.blocks(&extent).1);
-                if end > start && next.is_none_or(|bytes| filled + bytes > pool.staging_bytes) {
-                    let order = (if by_layer { step } else { 0 }, self.values[start].key, 2 + step);
-                    let task = Task::Read { found: self.clone(), values: start..end, step };
-                    tasks.push(((rank.0, rank.1, order), task));
+                if end > start && next.is_none_or(|bytes| filled + bytes > context.staging_bytes) {
+                    let (layer_step, first_key) =
+                        (if by_layer { step } else { 0 }, self.values[start].key);
+                    let task = Task::Read { lookup: self.clone(), values: start..end, step };
+                    tasks.push((Order { layer_step, first_key, stage: 2 + step, ..order }, task));
                     (start, filled) = (end, 0);
                 }
                 filled += next.unwrap_or(0);
@@ -204,20 +246,20 @@ impl Found {
     /// Reads one step of some values, and adds to `runs` the pages of those that pass their checks.
     fn read(
         &self,
-        pool: &Pool,
+        context: &Context,
         staging: &Staging,
-        values: &[Value],
+        values: &[StoredBlock],
         step: usize,
         runs: &mut Vec<Run>,
     ) -> Result<Vec<Result<()>>> {
-        let (work, staging) = (&self.job.work, staging.memory());
-        let (layers, mut filled) = (&work.steps[step], 0);
-        let extent = work.layout.extent(layers);
+        let (spec, staging) = (&self.transfer.spec, staging.memory());
+        let (layers, mut filled) = (&spec.steps[step], 0);
+        let extent = spec.layout.extent(layers);
         let (mut requests, mut starts) = (Vec::with_capacity(values.len()), Vec::new());
         for value in values {
             let (offset, bytes) = value.blocks(&extent);
             requests.push(Request::read(
-                &value.object.target,
+                &value.file.target,
                 offset,
                 staging,
                 filled..filled + bytes,
@@ -225,16 +267,16 @@ impl Found {
             starts.push(filled + (value.offset + extent.start as u64 - offset) as usize);
             filled += bytes;
         }
-        let runtime = &pool.site.runtime;
+        let runtime = &context.backend.runtime;
         let mut results: Vec<_> = match runtime.run(&requests) {
             Ok(outcome) => outcome.results().map(|result| result.map_err(Error::clone)).collect(),
             // One read past the end of a segment that has been cut short refuses the whole batch.
             Err(_) => requests.iter().map(|&request| runtime.run(&[request])?.status()).collect(),
         };
         let staged = staging.bytes()?;
-        self.job.wait_for_stream()?;
+        self.transfer.wait_for_stream()?;
         for ((value, start), result) in values.iter().zip(starts).zip(&mut results) {
-            let pages = || work.layout.runs(work.blocks[value.key], layers.clone(), start);
+            let pages = || spec.layout.runs(spec.blocks[value.key], layers.clone(), start);
             let is_intact = |run: Run| checksum(&staged, run) == value.checksums[run.memory];
             match result {
                 Ok(()) if pages().all(is_intact) => runs.extend(pages()),
@@ -245,40 +287,41 @@ impl Found {
         Ok(results)
     }
 
-    /// A value that fails its checks is a miss. Any other failure is the key's result.
-    fn judge(&self, pool: &Pool, key: usize, error: Error) -> Result<bool> {
+    /// Turns an error into a key's result. Damage is a miss, and the owner is asked to check the
+    /// value. Any other error is returned.
+    fn classify_failure(&self, context: &Context, key: usize, error: Error) -> Result<bool> {
         if !entries::is_damage(&error) {
-            return Err(self.warn(pool, error));
+            return Err(self.warn(context, error));
         }
-        let keys = Keys::new(&self.job.work.namespace, &self.job.work.keys[key..=key]);
+        let keys = Keys::new(&self.transfer.spec.namespace, &self.transfer.spec.keys[key..=key]);
         // If the owner has gone, the next get finds the damage again.
-        let _ = pool.link.tell(protocol::Request::Verify(keys));
+        let _ = context.client.call_once(message::Request::Verify(keys));
         Ok(false)
     }
 
-    fn warn(&self, pool: &Pool, error: Error) -> Error {
-        if !self.job.is_cancelled() && !self.has_warned.swap(true, Relaxed) {
-            tracing::warn!("{}: cannot fetch blocks: {error}", pool.site.stem);
+    fn warn(&self, context: &Context, error: Error) -> Error {
+        if !self.transfer.is_cancelled() && !self.has_warned.swap(true, Relaxed) {
+            tracing::warn!("{}: cannot fetch blocks: {error}", context.backend.uri_prefix);
         }
         error
     }
 }
 
-impl Drop for Found {
+impl Drop for Lookup {
     fn drop(&mut self) {
-        let counts = &mut self.channel.counts;
-        for result in self.job.results(self.keys.clone()) {
+        let counts = &mut self.session.counts;
+        for result in self.transfer.results(self.keys.clone()) {
             match result {
                 Ok(true) => counts.hits += 1,
                 Ok(false) => counts.misses += 1,
                 Err(_) => counts.failures += 1,
             }
         }
-        counts.read_bytes = counts.hits * self.job.work.layout.value_bytes() as u64;
+        counts.read_bytes = counts.hits * self.transfer.spec.layout.value_bytes() as u64;
     }
 }
 
-impl Value {
+impl StoredBlock {
     /// The offset and the length of the whole blocks that hold `extent` of it.
     fn blocks(&self, extent: &Range<usize>) -> (u64, usize) {
         let start = self.offset + extent.start as u64;
@@ -287,9 +330,10 @@ impl Value {
     }
 }
 
-/// The checksums in a key's entry. `None` if that is another key's, which has the same hash.
+/// The checksums in a key's journal entry. Returns `None` if the entry is that of another key with the
+/// same hash.
 fn checksums(
-    job: &Job,
+    transfer: &TransferState,
     key: usize,
     prefix: &Prefix,
     location: &Location,
@@ -297,8 +341,8 @@ fn checksums(
 ) -> Result<Option<Vec<u32>>> {
     let bytes = entries.bytes(location.segment, &location.entry)?;
     let entry = Entry::decode(&bytes).filter(|entry| entry.offset == location.offset);
-    let (entry, layout) = (entry.ok_or_else(entries::mismatch)?, &job.work.layout);
-    if entry.key.strip_prefix(prefix) != Some(&job.work.keys[key]) {
+    let (entry, layout) = (entry.ok_or_else(entries::mismatch)?, &transfer.spec.layout);
+    if entry.key.strip_prefix(prefix) != Some(&transfer.spec.keys[key]) {
         return Ok(None);
     }
     if !entry.parts().map(|part| part.bytes).eq(layout.part_bytes()) {

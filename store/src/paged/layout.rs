@@ -1,4 +1,4 @@
-//! Where a paged cache's pages are in memory, and how a block's value is cut into transfers.
+//! Where a paged cache's pages are in memory, and how a block's value is cut into steps.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -129,18 +129,19 @@ impl Layout {
         self.layers.iter().map(|layer| layer.page_bytes as u32)
     }
 
-    /// Where some layers' pages are in a value.
+    /// The byte range within a value of some layers' pages.
     pub(super) fn extent(&self, layers: &Range<usize>) -> Range<usize> {
         self.offsets[layers.start]..self.offsets[layers.end]
     }
 
-    /// What a buffer needs for any one page, read in whole blocks.
+    /// The smallest staging buffer that holds any one page, read in whole blocks.
     pub(super) fn staging_bytes_min(&self) -> usize {
         let page_bytes = self.layers.iter().map(|layer| layer.page_bytes).max().unwrap_or(0);
         (page_bytes + 2 * BLOCK_BYTES as usize).next_multiple_of(BLOCK_BYTES as usize)
     }
 
-    /// Cuts the layers into runs that each fit a buffer, and `by_layer` into enough to overlap.
+    /// Cuts the layers into steps that each fit a staging buffer. With `by_layer` the steps are also
+    /// small enough for loading to overlap with compute.
     pub(super) fn steps(&self, staging_bytes: usize, by_layer: bool) -> Vec<Range<usize>> {
         let most = staging_bytes - 2 * BLOCK_BYTES as usize;
         let even = self.value_bytes() / self.value_bytes().div_ceil(most);

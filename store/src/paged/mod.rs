@@ -1,9 +1,10 @@
 //! Moving the blocks of a paged cache. A block is one value, and each layer's page is a part of it.
 //!
-//! The caller only queues a transfer. A [`pool`] of threads does the rest, through staging buffers
-//! that stay in the processor's caches: in [`get`] a thread reads a few pages and checks them before
-//! they are scattered, and [`put`] is the reverse.
+//! The caller only queues a [`Transfer`], and the threads of a `pool` do the rest, through staging
+//! buffers that stay in the processor's caches. In `get.rs` a thread reads a few pages and verifies
+//! their checksums, and they are then scattered into the cache. `put.rs` does the reverse.
 
+mod context;
 mod get;
 mod layout;
 mod pool;
@@ -11,19 +12,19 @@ mod put;
 mod transfer;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 pub use layout::Layer;
 use layout::Layout;
 use pool::Pool;
-use transfer::Job;
+use rustix_futex_sync::Mutex;
 pub use transfer::Transfer;
-use tutti::{Code, Direction, Result, Run, Stream};
+use transfer::TransferState;
+use tutti::{Code, Direction, Result, Stream};
 
-use crate::protocol::Link;
-use crate::shared::{check_process, lock};
-use crate::site::Site;
-use crate::store::check_keys;
+use crate::backend::StoreBackend;
+use crate::format::entry::check_keys;
+use crate::sharing::client::Client;
 
 /// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
 ///
@@ -102,16 +103,16 @@ impl PagedCache {
         blocks: &[u32],
         after: Option<&Stream>,
     ) -> Result<Transfer> {
-        check_process(self.pool.process)?;
+        self.pool.process.check()?;
         check_keys(keys)?;
         let is_get = matches!(kind, Kind::Get | Kind::GetByLayer);
         self.check_blocks(keys.len(), blocks, is_get)?;
         self.pool.check_open()?;
         let memories = self.layout.layers.iter().map(|layer| &*layer.memory);
         let direction = if is_get { Direction::Read } else { Direction::Write };
-        let lent = self.pool.site.runtime.lend(memories, direction)?;
-        let steps = self.layout.steps(self.pool.staging_bytes, kind == Kind::GetByLayer);
-        let work = transfer::Work {
+        let lent = self.pool.context.backend.runtime.lend(memories, direction)?;
+        let steps = self.layout.steps(self.pool.context.staging_bytes, kind == Kind::GetByLayer);
+        let spec = transfer::TransferSpec {
             layout: self.layout.clone(),
             namespace: self.namespace.clone(),
             keys: keys.iter().map(|key| key.as_ref().to_vec()).collect(),
@@ -119,10 +120,10 @@ impl PagedCache {
             steps,
             after: after.map(Stream::mark).transpose()?,
         };
-        let (job, transfer) = Job::start(work, lent);
+        let (state, transfer) = TransferState::start(spec, lent);
         match kind {
-            Kind::Get | Kind::GetByLayer => self.pool.add_get(&job, kind == Kind::GetByLayer),
-            Kind::Put | Kind::Insert => self.pool.add_put(job, kind == Kind::Put),
+            Kind::Get | Kind::GetByLayer => self.pool.add_get(&state, kind == Kind::GetByLayer),
+            Kind::Put | Kind::Insert => self.pool.add_put(state, kind == Kind::Put),
         }?;
         Ok(transfer)
     }
@@ -149,11 +150,6 @@ impl PagedCache {
     }
 }
 
-/// The CRC32C of a page in a staging buffer.
-fn checksum(staged: &[u8], page: Run) -> u32 {
-    crc_fast::crc32_iscsi(&staged[page.staged_at..][..page.bytes])
-}
-
 impl fmt::Debug for PagedCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (layers, blocks) = (self.layout.layers.len(), self.layout.blocks());
@@ -161,27 +157,27 @@ impl fmt::Debug for PagedCache {
     }
 }
 
-/// A store's pools. Caches share one, if its buffers suit them.
+/// A store's pools of threads. Caches share a pool if its buffers suit them.
 pub(crate) struct Pools {
-    site: Site,
-    link: Arc<Link>,
+    backend: StoreBackend,
+    client: Arc<Client>,
     /// `None` once it is closed.
     all: Mutex<Option<Vec<Arc<Pool>>>>,
 }
 
 impl Pools {
-    pub(crate) fn new(site: Site, link: Arc<Link>) -> Self {
-        Self { site, link, all: Mutex::new(Some(Vec::new())) }
+    pub(crate) fn new(backend: StoreBackend, client: Arc<Client>) -> Self {
+        Self { backend, client, all: Mutex::new(Some(Vec::new())) }
     }
 
     pub(crate) fn register(&self, layers: Vec<Layer>, namespace: &str) -> Result<PagedCache> {
-        let mut all = lock(&self.all);
-        let all = all.as_mut().ok_or_else(crate::shared::closed)?;
-        let layout = Arc::new(Layout::new(&self.site.runtime, layers)?);
+        let mut all = self.all.lock();
+        let all = all.as_mut().ok_or_else(crate::state::closed)?;
+        let layout = Arc::new(Layout::new(&self.backend.runtime, layers)?);
         let pool = match all.iter().find(|pool| pool.suits(&layout)) {
             Some(pool) => pool.clone(),
             None => {
-                all.push(Pool::start(self.site.clone(), self.link.clone(), &layout)?);
+                all.push(Pool::start(self.backend.clone(), self.client.clone(), &layout)?);
                 all[all.len() - 1].clone()
             }
         };
@@ -189,13 +185,13 @@ impl Pools {
     }
 
     pub(crate) fn wait_for_puts(&self) {
-        let all = lock(&self.all).clone();
+        let all = self.all.lock().clone();
         all.iter().flatten().for_each(|pool| pool.wait_for_puts());
     }
 
     /// Refuses new transfers, and waits for the others.
     pub(crate) fn close(&self) {
-        let all = lock(&self.all).take();
+        let all = self.all.lock().take();
         all.iter().flatten().for_each(|pool| pool.close());
     }
 }

@@ -1,39 +1,40 @@
-//! Puts: reserving places, gathering pages and writing them there, and committing their checksums.
+//! Puts of paged blocks: reserving space with the owner, gathering pages and writing them there, and
+//! committing their checksums.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use rustix_futex_sync::Mutex;
 use tutti::{Direction, Error, Request, Result, Staging};
 
-use super::pool::Pool;
-use super::transfer::cancelled;
-use super::{Job, checksum};
+use super::context::{Context, checksum};
+use super::transfer::{TransferState, cancelled};
+use crate::backend::SegmentFile;
 use crate::format::BLOCK_BYTES;
-use crate::protocol::{self, Channel, Keys, Reply, Reserved};
-use crate::shared::lock;
-use crate::site::Object;
+use crate::sharing::client::ClientSession;
+use crate::sharing::message::{self, Keys, Reply, Reserved};
 
 /// The values of a reservation appear together, once the last of them has been written.
 const RESERVATION_BYTES_MAX: usize = 256 << 20;
 const RESERVATION_KEYS_MAX: usize = 4096;
 
-/// One step of as many values as fit a buffer.
+/// Writes one step of as many values as fit a buffer.
 pub(super) struct Task {
     reservation: Arc<Reservation>,
     values: Range<usize>,
     step: usize,
 }
 
-/// Places in one segment. Dropping it commits the values that have been written whole.
+/// Space reserved in one segment. Dropping it commits the values that have been written whole.
 struct Reservation {
-    job: Arc<Job>,
-    stem: String,
+    transfer: Arc<TransferState>,
+    uri_prefix: String,
     /// `None` only while being dropped.
-    object: Option<Arc<Object>>,
+    file: Option<Arc<SegmentFile>>,
     /// The key and the offset of each value.
-    places: Vec<(usize, u64)>,
+    offsets_by_key: Vec<(usize, u64)>,
     written: Mutex<Vec<Written>>,
-    channel: Channel,
+    session: ClientSession,
 }
 
 #[derive(Clone)]
@@ -43,27 +44,38 @@ struct Written {
     failure: Option<Error>,
 }
 
-/// Gets places for all of a job's keys, and queues their writes.
-pub(super) fn place(pool: &Pool, job: &Arc<Job>, replace: bool) {
-    let (count, mut next) = (job.work.keys.len(), 0);
-    let mut placed = job.wait_for_stream();
-    while placed.is_ok() && next < count && !job.is_cancelled() {
-        placed = reserve(pool, job, next, replace).map(|taken| next += taken);
+/// Reserves space for all of a transfer's keys, and passes the writes of each reservation to `queue`.
+pub(super) fn reserve_all(
+    context: &Context,
+    transfer: &Arc<TransferState>,
+    replace: bool,
+    queue: &dyn Fn(Vec<Task>),
+) {
+    let (count, mut next) = (transfer.spec.keys.len(), 0);
+    let mut reserved = transfer.wait_for_stream();
+    while reserved.is_ok() && next < count && !transfer.is_cancelled() {
+        reserved = reserve(context, transfer, next, replace, queue).map(|taken| next += taken);
     }
-    if let Err(error) = placed {
-        job.settle((next..count).map(|key| (key, Err(error.clone()))));
+    if let Err(error) = reserved {
+        transfer.finish_keys((next..count).map(|key| (key, Err(error.clone()))));
     }
 }
 
-/// Gives how many keys from `first` it has dealt with.
-fn reserve(pool: &Pool, job: &Arc<Job>, first: usize, replace: bool) -> Result<usize> {
-    let work = &job.work;
-    let most = (RESERVATION_BYTES_MAX / work.layout.value_bytes()).clamp(1, RESERVATION_KEYS_MAX);
-    let wanted = &work.keys[first..work.keys.len().min(first + most)];
+/// Makes one reservation, for keys from `first` on. Returns how many keys it covers.
+fn reserve(
+    context: &Context,
+    transfer: &Arc<TransferState>,
+    first: usize,
+    replace: bool,
+    queue: &dyn Fn(Vec<Task>),
+) -> Result<usize> {
+    let spec = &transfer.spec;
+    let most = (RESERVATION_BYTES_MAX / spec.layout.value_bytes()).clamp(1, RESERVATION_KEYS_MAX);
+    let wanted = &spec.keys[first..spec.keys.len().min(first + most)];
     let (keys, part_bytes) =
-        (Keys::new(&work.namespace, wanted), work.layout.part_bytes().collect());
-    let (channel, reply) =
-        pool.link.start(protocol::Request::Reserve { keys, part_bytes, replace })?;
+        (Keys::new(&spec.namespace, wanted), spec.layout.part_bytes().collect());
+    let (session, reply) =
+        context.client.start(message::Request::Reserve { keys, part_bytes, replace })?;
     let Reserved { segment, offsets } = match reply {
         Reply::Reserved(reserved) if (1..=wanted.len()).contains(&reserved.offsets.len()) => {
             reserved
@@ -71,26 +83,33 @@ fn reserve(pool: &Pool, job: &Arc<Job>, first: usize, replace: bool) -> Result<u
         other => return Err(other.unexpected()),
     };
     let keys = (first..).zip(offsets.iter().copied());
-    let places: Vec<_> = keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
-    let object = places.first().map(|_| channel.segment(&pool.site, segment)).transpose()?;
-    job.settle(keys.filter(|(_, offset)| offset.is_none()).map(|(key, _)| (key, Ok(true))));
-    if object.is_some() {
-        let (checksums, steps_left) = (vec![0; work.layout.layers.len()], work.steps.len());
-        let written = vec![Written { checksums, steps_left, failure: None }; places.len()].into();
-        let (job, stem) = (job.clone(), pool.site.stem.clone());
-        pool.add_writes(Reservation { job, stem, object, places, written, channel }.tasks(pool));
+    let offsets_by_key: Vec<_> =
+        keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
+    let file =
+        offsets_by_key.first().map(|_| session.segment(&context.backend, segment)).transpose()?;
+    transfer
+        .finish_keys(keys.filter(|(_, offset)| offset.is_none()).map(|(key, _)| (key, Ok(true))));
+    if file.is_some() {
+        let (checksums, steps_left) = (vec![0; spec.layout.layers.len()], spec.steps.len());
+        let written =
+            vec![Written { checksums, steps_left, failure: None }; offsets_by_key.len()].into();
+        let (transfer, uri_prefix) = (transfer.clone(), context.backend.uri_prefix.clone());
+        queue(
+            Reservation { transfer, uri_prefix, file, offsets_by_key, written, session }
+                .tasks(context),
+        );
     }
     Ok(offsets.len())
 }
 
 impl Reservation {
-    fn tasks(self, pool: &Pool) -> Vec<Task> {
-        let (count, steps) = (self.places.len(), self.job.work.steps.len());
-        let padded = self.job.work.layout.value_bytes().next_multiple_of(BLOCK_BYTES as usize);
-        let together = if steps == 1 { pool.staging_bytes / padded } else { 1 };
+    fn tasks(self, context: &Context) -> Vec<Task> {
+        let (count, steps) = (self.offsets_by_key.len(), self.transfer.spec.steps.len());
+        let padded = self.transfer.spec.layout.value_bytes().next_multiple_of(BLOCK_BYTES as usize);
+        let values_per_task = if steps == 1 { context.staging_bytes / padded } else { 1 };
         let reservation = Arc::new(self);
-        let tasks = (0..count).step_by(together).flat_map(|start| {
-            let (reservation, values) = (&reservation, start..count.min(start + together));
+        let tasks = (0..count).step_by(values_per_task).flat_map(|start| {
+            let (reservation, values) = (&reservation, start..count.min(start + values_per_task));
             (0..steps).map(move |step| Task {
                 reservation: reservation.clone(),
                 values: values.clone(),
@@ -100,30 +119,30 @@ impl Reservation {
         tasks.collect()
     }
 
-    fn object(&self) -> &Object {
-        self.object.as_ref().expect("only `drop` takes the object")
+    fn file(&self) -> &SegmentFile {
+        self.file.as_ref().expect("only `drop` takes the file")
     }
 }
 
 impl Task {
-    pub(super) fn job(&self) -> &Arc<Job> {
-        &self.reservation.job
+    pub(super) fn transfer(&self) -> &Arc<TransferState> {
+        &self.reservation.transfer
     }
 
     pub(super) fn segment(&self) -> u64 {
-        self.reservation.object().number
+        self.reservation.file().number
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let work = &self.job().work;
-        self.values.len() * work.layout.extent(&work.steps[self.step]).len()
+        let spec = &self.transfer().spec;
+        self.values.len() * spec.layout.extent(&spec.steps[self.step]).len()
     }
 
-    pub(super) fn run(self, pool: &Pool, staging: &mut Staging) {
-        let layers = self.job().work.steps[self.step].clone();
-        let results = self.write(pool, staging);
+    pub(super) fn run(self, context: &Context, staging: &mut Staging) {
+        let layers = self.transfer().spec.steps[self.step].clone();
+        let results = self.write(context, staging);
         let results = results.unwrap_or_else(|error| vec![Err(error); self.values.len()]);
-        let all = &mut lock(&self.reservation.written)[self.values.clone()];
+        let all = &mut self.reservation.written.lock()[self.values.clone()];
         for (written, result) in all.iter_mut().zip(results) {
             match result {
                 Ok(checksums) => {
@@ -135,31 +154,33 @@ impl Task {
         }
     }
 
-    /// Gives the checksums of each value's pages.
-    fn write(&self, pool: &Pool, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
-        let (job, block) = (self.job(), BLOCK_BYTES as usize);
-        let (work, places) = (&job.work, &self.reservation.places[self.values.clone()]);
-        let layers = &work.steps[self.step];
-        let extent = work.layout.extent(layers);
-        // A drive takes the bytes directly if they are as far into a block here as they will be there.
-        let (within, is_last) = (extent.start % block, layers.end == work.layout.layers.len());
+    /// Gathers and writes the pages, and returns the checksums of each value's pages.
+    fn write(&self, context: &Context, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
+        let (transfer, block) = (self.transfer(), BLOCK_BYTES as usize);
+        let (spec, offsets_by_key) =
+            (&transfer.spec, &self.reservation.offsets_by_key[self.values.clone()]);
+        let layers = &spec.steps[self.step];
+        let extent = spec.layout.extent(layers);
+        // Direct I/O needs the bytes to start as far into a block of the buffer as into their block on
+        // the drive.
+        let (within, is_last) = (extent.start % block, layers.end == spec.layout.layers.len());
         let each = (within + extent.len()).next_multiple_of(block);
-        let pages = places.iter().enumerate().flat_map(|(number, &(key, _))| {
-            work.layout.runs(work.blocks[key], layers.clone(), number * each + within)
+        let pages = offsets_by_key.iter().enumerate().flat_map(|(number, &(key, _))| {
+            spec.layout.runs(spec.blocks[key], layers.clone(), number * each + within)
         });
         let pages: Vec<_> = pages.collect();
-        job.copy(&mut lock(&pool.gatherer), [(&mut *staging, &pages[..])].into_iter())?;
+        transfer.copy(&mut context.gatherer.lock(), [(&mut *staging, &pages[..])].into_iter())?;
         let staged = staging.bytes_mut()?;
         // The padding would otherwise store what the buffer held before.
         staged
             .chunks_mut(each)
-            .take(places.len())
+            .take(offsets_by_key.len())
             .for_each(|one| one[within + extent.len()..].fill(0));
         let checksums = pages.chunks(layers.len());
         let checksums: Vec<Vec<_>> = checksums
             .map(|pages| pages.iter().map(|&page| checksum(staged, page)).collect())
             .collect();
-        let target = &self.reservation.object().target;
+        let target = &self.reservation.file().target;
         let end = if is_last { each } else { within + extent.len() };
         let run = |direction| {
             let request = |(number, &(_, offset)): (usize, &(usize, u64))| {
@@ -172,12 +193,16 @@ impl Task {
                     range,
                 )
             };
-            pool.site.runtime.run(&places.iter().enumerate().map(request).collect::<Vec<_>>())
+            context
+                .backend
+                .runtime
+                .run(&offsets_by_key.iter().enumerate().map(request).collect::<Vec<_>>())
         };
         let outcome = run(Direction::Write)?;
-        if pool.site.is_on_tmpfs {
-            // A page's first read moves it between the kernel's lists, under one lock. Left to a get,
-            // whose threads all do that at once, it would cut the get's rate to a third.
+        if context.backend.is_on_tmpfs {
+            // Read the pages back once. A tmpfs page's first read moves it between the kernel's LRU
+            // lists, under one lock. If a get's threads all did that at once, its rate would fall to a
+            // third.
             drop(run(Direction::Read));
         }
         let results = outcome.results().zip(checksums);
@@ -189,11 +214,11 @@ impl Task {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.object = None;
-        let written = std::mem::take(&mut *lock(&self.written));
+        self.file = None;
+        let written = std::mem::take(&mut *self.written.lock());
         let whole = |value: &Written| (value.steps_left == 0).then(|| value.checksums.clone());
         let committed =
-            self.channel.call(protocol::Request::Commit(written.iter().map(whole).collect()));
+            self.session.call(message::Request::Commit(written.iter().map(whole).collect()));
         let result = |value: Written| match value.steps_left {
             0 => committed.as_ref().map(|_| true).map_err(Error::clone),
             _ => Err(value.failure.unwrap_or_else(cancelled)),
@@ -201,11 +226,11 @@ impl Drop for Reservation {
         let results: Vec<_> = written.into_iter().map(result).collect();
         let mut failures = results.iter().filter_map(|result| result.as_ref().err());
         if let Some(error) = failures.find(|&error| *error != cancelled()) {
-            tracing::warn!("{}: cannot store blocks: {error}", self.stem);
+            tracing::warn!("{}: cannot store blocks: {error}", self.uri_prefix);
         }
-        let work = &self.job.work;
-        let bytes = results.iter().flatten().count() * work.layout.value_bytes();
-        let keys = self.places.iter().map(|&(key, _)| key);
-        self.job.record(0..work.steps.len(), bytes, keys.zip(results));
+        let spec = &self.transfer.spec;
+        let bytes = results.iter().flatten().count() * spec.layout.value_bytes();
+        let keys = self.offsets_by_key.iter().map(|&(key, _)| key);
+        self.transfer.record(0..spec.steps.len(), bytes, keys.zip(results));
     }
 }

@@ -1,27 +1,28 @@
-//! One call's blocks: how far they have got, and whether their memory may still be touched.
+//! One call's transfer: how far its blocks have got, and whether the cache's memory may still be
+//! touched.
 
 use std::fmt;
 use std::ops::{Deref, Range};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use tutti::{Code, Copier, Error, LentMemory, Result, Run, Staging, StreamMark};
+use tutti_os::fork::Process;
 
-use super::Layout;
-use crate::Pending;
-use crate::pending::{self, Promise};
-use crate::shared::{check_process, lock};
+use super::layout::Layout;
+use crate::pending::{self, Pending, Promise};
 
 /// Blocks on their way to or from a [`PagedCache`](crate::PagedCache). It is a [`Pending`] with a
 /// result for each key, and dropping it cancels nothing.
 #[must_use = "keys may fail or miss; wait for the results"]
 pub struct Transfer {
     pending: Pending<bool>,
-    job: Arc<Job>,
-    process: u32,
+    state: Arc<TransferState>,
+    process: Process,
 }
 
-pub(super) struct Work {
+pub(super) struct TransferSpec {
     pub(super) layout: Arc<Layout>,
     pub(super) namespace: Arc<str>,
     pub(super) keys: Vec<Vec<u8>>,
@@ -31,8 +32,8 @@ pub(super) struct Work {
     pub(super) after: Option<StreamMark>,
 }
 
-pub(super) struct Job {
-    pub(super) work: Work,
+pub(super) struct TransferState {
+    pub(super) spec: TransferSpec,
     progress: Mutex<Progress>,
     advanced: Condvar,
 }
@@ -47,7 +48,7 @@ struct Progress {
     /// How many threads are touching the cache's memory.
     copies: usize,
     is_cancelled: bool,
-    /// `None` once it has ended.
+    /// The borrowed cache memory and the promise. `None` once the transfer has ended.
     open: Option<(Arc<LentMemory>, Promise<bool>)>,
 }
 
@@ -55,9 +56,9 @@ pub(super) fn cancelled() -> Error {
     Code::NotReady.error("the transfer was cancelled")
 }
 
-impl Job {
-    pub(super) fn start(work: Work, lent: LentMemory) -> (Arc<Self>, Transfer) {
-        let (keys, steps) = (work.keys.len(), work.steps.len());
+impl TransferState {
+    pub(super) fn start(spec: TransferSpec, lent: LentMemory) -> (Arc<Self>, Transfer) {
+        let (keys, steps) = (spec.keys.len(), spec.steps.len());
         let (promise, pending) = pending::pair(keys);
         let progress = Mutex::new(Progress {
             keys: vec![(Ok(true), steps); keys],
@@ -68,23 +69,23 @@ impl Job {
             is_cancelled: false,
             open: Some((lent.into(), promise)),
         });
-        let job = Arc::new(Self { work, progress, advanced: Condvar::new() });
-        job.end_if_due(lock(&job.progress));
-        (job.clone(), Transfer { pending, job, process: std::process::id() })
+        let state = Arc::new(Self { spec, progress, advanced: Condvar::new() });
+        state.end_if_done(state.progress.lock());
+        (state.clone(), Transfer { pending, state, process: Process::current() })
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
-        lock(&self.progress).is_cancelled
+        self.progress.lock().is_cancelled
     }
 
     pub(super) fn cancel(&self) {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         progress.is_cancelled = true;
-        self.end_if_due(progress);
+        self.end_if_done(progress);
     }
 
     pub(super) fn wait_for_stream(&self) -> Result<()> {
-        self.work.after.as_ref().map_or(Ok(()), StreamMark::wait)
+        self.spec.after.as_ref().map_or(Ok(()), StreamMark::wait)
     }
 
     /// Copies between buffers and the cache. It fails if a cancel came before the copy's end, as the
@@ -94,30 +95,30 @@ impl Job {
         copier: &mut Copier,
         batch: impl Iterator<Item = (&'a mut Staging, &'a [Run])>,
     ) -> Result<()> {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         let open = progress.open.as_ref().filter(|_| !progress.is_cancelled);
         let lent = open.ok_or_else(cancelled)?.0.clone();
         progress.copies += 1;
         drop(progress);
         let copied = copier.copy(&lent, batch);
         drop(lent);
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         progress.copies -= 1;
         if !progress.is_cancelled {
             return copied;
         }
-        self.end_if_due(progress);
+        self.end_if_done(progress);
         Err(cancelled())
     }
 
-    /// Notes that some keys have got through `steps`, and how.
+    /// Records the results of `steps` for some keys.
     pub(super) fn record(
         &self,
         steps: Range<usize>,
         moved_bytes: usize,
         results: impl Iterator<Item = (usize, Result<bool>)>,
     ) {
-        let (mut progress, mut count) = (lock(&self.progress), 0);
+        let (mut progress, mut count) = (self.progress.lock(), 0);
         for (key, result) in results {
             progress.all_hit &= result == Ok(true);
             let (so_far, steps_left) = &mut progress.keys[key];
@@ -130,30 +131,29 @@ impl Job {
         let keys_left = &mut progress.keys_left[steps];
         keys_left.iter_mut().for_each(|left| *left -= count);
         if keys_left.contains(&0) {
-            self.end_if_due(progress);
+            self.end_if_done(progress);
         }
     }
 
-    /// Notes the whole results of keys that were never in any step.
-    pub(super) fn settle(&self, results: impl Iterator<Item = (usize, Result<bool>)>) {
-        self.record(0..self.work.steps.len(), 0, results);
+    /// Records the final results of keys that need no I/O.
+    pub(super) fn finish_keys(&self, results: impl Iterator<Item = (usize, Result<bool>)>) {
+        self.record(0..self.spec.steps.len(), 0, results);
     }
 
     /// Each key's result so far.
     pub(super) fn results(&self, keys: Range<usize>) -> Vec<Result<bool>> {
-        lock(&self.progress).keys[keys].iter().map(outcome).collect()
+        self.progress.lock().keys[keys].iter().map(outcome).collect()
     }
 
     pub(super) fn wait(&self) {
-        let waited = self.advanced.wait_while(lock(&self.progress), |it| it.open.is_some());
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        drop(self.advanced.wait_while(self.progress.lock(), |it| it.open.is_some()));
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        lock(&self.progress).open.is_none()
+        self.progress.lock().open.is_none()
     }
 
-    fn end_if_due(&self, mut progress: MutexGuard<'_, Progress>) {
+    fn end_if_done(&self, mut progress: MutexGuard<'_, Progress>) {
         let is_due = match progress.is_cancelled {
             true => progress.copies == 0,
             false => progress.keys_left.iter().all(|&left| left == 0),
@@ -180,18 +180,17 @@ impl Transfer {
     ///
     /// [`Code::Timeout`] cancels nothing, and waiting again is fine.
     pub fn wait_for_layer(&self, layer: usize, timeout: Duration) -> Result<bool> {
-        check_process(self.process)?;
-        let Job { work, progress, advanced } = &*self.job;
-        let Some(step) = work.steps.iter().position(|layers| layers.contains(&layer)) else {
-            let last = work.layout.layers.len() - 1;
+        self.process.check()?;
+        let TransferState { spec, progress, advanced } = &*self.state;
+        let Some(step) = spec.steps.iter().position(|layers| layers.contains(&layer)) else {
+            let last = spec.layout.layers.len() - 1;
             return Err(Code::OutOfRange
                 .error(format!("there is no layer {layer}; choose from 0 to {last}")));
         };
         let is_behind = |progress: &mut Progress| {
             progress.open.is_some() && progress.keys_left[..=step].iter().any(|&left| left > 0)
         };
-        let waited = advanced.wait_timeout_while(lock(progress), timeout, is_behind);
-        let (mut progress, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let (mut progress, _) = advanced.wait_timeout_while(progress.lock(), timeout, is_behind);
         if is_behind(&mut progress) {
             let fault = format!("layer {layer} is still in flight after {timeout:?}; wait again");
             return Err(Code::Timeout.error(fault));
@@ -205,14 +204,14 @@ impl Transfer {
     /// The blocks of a put may be changed as soon as this returns. One of its keys that fails may
     /// still be stored, and then has what its block held before the cancel.
     pub fn cancel(&self) {
-        if check_process(self.process).is_ok() {
-            self.job.cancel();
+        if self.process.is_current() {
+            self.state.cancel();
         }
     }
 
     /// The bytes that have been read or written so far.
     pub fn moved_bytes(&self) -> u64 {
-        check_process(self.process).map_or(0, |()| lock(&self.job.progress).moved_bytes)
+        self.process.check().map_or(0, |()| self.state.progress.lock().moved_bytes)
     }
 }
 

@@ -1,20 +1,21 @@
-//! The ways to fetch values.
+//! The gets of a [`Store`]: blocking, submitted, and on a GPU stream. [`Fetch`] does their reads and
+//! checks.
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tutti::{Batch, Outcome, Request, Result, Stream};
+use tutti::{Batch, Outcome, Result, StorageRuntime, Stream};
 
-use super::{Store, check_values};
-use crate::pending::Promise;
+use super::Store;
+use crate::pending::{self, Pending, Promise};
 use crate::read::Fetch;
-use crate::shared::Shared;
-use crate::{Pending, Value, pending, value};
+use crate::state::StoreCore;
+use crate::value::{self, Value, check_values};
 
-/// A fetch, and the keys that it is for, with their prefixes.
+/// A fetch, and the keys that were asked for, each with its namespace's prefix.
 struct Get {
-    shared: Arc<Shared>,
+    core: Arc<StoreCore>,
     fetch: Fetch,
     keys: Vec<Vec<u8>>,
 }
@@ -23,8 +24,8 @@ impl Store {
     /// Fills host memory with `parts` of each key's value (`..` for all) and waits. `true` is a hit,
     /// whose bytes have been verified.
     ///
-    /// Each value's memory must have the size of those parts together, and no two may overlap. That
-    /// of an absent key is left alone; after damage or an error its bytes are unspecified.
+    /// Each value's memory must have the total size of those parts, and no two may overlap. The memory
+    /// of an absent key is left alone. After damage or an error, its bytes are unspecified.
     pub fn get(
         &self,
         keys: &[impl AsRef<[u8]>],
@@ -32,8 +33,8 @@ impl Store {
         parts: impl RangeBounds<usize>,
     ) -> Result<Vec<Result<bool>>> {
         let get = self.prepare(keys, values, parts, false)?;
-        let outcome = self.shared.site.runtime.run(&get.fetch.requests())?;
-        Ok(get.conclude(&outcome))
+        let outcome = get.runtime().run(&get.fetch.requests())?;
+        Ok(get.finish(&outcome))
     }
 
     /// Starts a [`get`](Self::get), and never blocks.
@@ -44,21 +45,22 @@ impl Store {
         parts: impl RangeBounds<usize>,
     ) -> Result<Pending<bool>> {
         let get = self.prepare(keys, values, parts, false)?;
-        self.start(get, |requests| self.shared.site.runtime.submit(requests))
+        let batch = get.runtime().submit(&get.fetch.requests())?;
+        Ok(get.finish_later(batch))
     }
 
-    /// Starts a [`get`](Self::get). A small one runs on this thread for up to `patience` first.
+    /// Starts a [`get`](Self::get). A small one runs on this thread for up to `timeout` first.
     #[doc(hidden)]
     pub fn submit_get_inline(
         &self,
         keys: &[impl AsRef<[u8]>],
         values: Vec<Value>,
         parts: impl RangeBounds<usize>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Pending<bool>> {
         let get = self.prepare(keys, values, parts, false)?;
-        let batch = self.shared.site.runtime.submit_inline(&get.fetch.requests(), patience)?;
-        let Some(outcome) = batch.try_wait() else { return Ok(self.finish_later(get, batch)) };
+        let batch = get.runtime().submit_inline(&get.fetch.requests(), timeout)?;
+        let Some(outcome) = batch.try_wait() else { return Ok(get.finish_later(batch)) };
         let (promise, pending) = pending::pair(get.keys.len());
         get.answer(&outcome, promise);
         Ok(pending)
@@ -76,7 +78,8 @@ impl Store {
         parts: impl RangeBounds<usize>,
     ) -> Result<Pending<bool>> {
         let get = self.prepare(keys, values, parts, true)?;
-        self.start(get, |requests| self.shared.site.runtime.submit_on(stream, requests))
+        let batch = get.runtime().submit_on(stream, &get.fetch.requests())?;
+        Ok(get.finish_later(batch))
     }
 
     fn prepare(
@@ -86,8 +89,8 @@ impl Store {
         parts: impl RangeBounds<usize>,
         has_stream: bool,
     ) -> Result<Get> {
-        let hashes = self.hashes(keys)?;
-        check_values(&self.shared.site.runtime, keys.len(), &values, has_stream, |_| Ok(()))?;
+        let (core, hashes) = (self.core()?, self.hashes(keys)?);
+        check_values(&core.backend.runtime, keys.len(), &values, has_stream, |_| Ok(()))?;
         value::check_disjoint(&values)?;
         let past = |bound: Bound<&usize>, included: usize| match bound {
             Bound::Included(part) => Some(part.saturating_add(included)),
@@ -96,40 +99,35 @@ impl Store {
         };
         let parts = (past(parts.start_bound(), 0).unwrap_or(0), past(parts.end_bound(), 1));
         let mut wanted: Vec<_> = hashes.into_iter().zip(values).collect();
-        let fetch = Fetch::new(&self.shared, self.shared.open_state()?, &mut wanted, parts)?;
+        let fetch = Fetch::new(core, core.open_state()?, &mut wanted, parts)?;
         let keys = keys.iter().map(|key| [&self.prefix, key.as_ref()].concat()).collect();
-        Ok(Get { shared: self.shared.clone(), fetch, keys })
-    }
-
-    fn start(
-        &self,
-        get: Get,
-        submit: impl FnOnce(&[Request<'_>]) -> Result<Batch>,
-    ) -> Result<Pending<bool>> {
-        let batch = submit(&get.fetch.requests())?;
-        Ok(self.finish_later(get, batch))
-    }
-
-    fn finish_later(&self, get: Get, batch: Batch) -> Pending<bool> {
-        let (promise, mut pending) = pending::pair(get.keys.len());
-        pending.canceller = Some(Box::new(batch.canceller()));
-        self.shared.finisher.after(batch, move |outcome| get.answer(outcome, promise));
-        pending
+        Ok(Get { core: core.clone(), fetch, keys })
     }
 }
 
 impl Get {
+    fn runtime(&self) -> &StorageRuntime {
+        &self.core.backend.runtime
+    }
+
+    fn finish_later(self, batch: Batch) -> Pending<bool> {
+        let (promise, mut pending) = pending::pair(self.keys.len());
+        pending.canceller = Some(Box::new(batch.canceller()));
+        self.core.clone().when_ended(batch, move |outcome| self.answer(outcome, promise));
+        pending
+    }
+
     fn answer(self, outcome: &Outcome, promise: Promise<bool>) {
-        let results = self.conclude(outcome).into_iter().enumerate();
+        let results = self.finish(outcome).into_iter().enumerate();
         results.for_each(|(index, result)| promise.set(index, result));
     }
 
-    fn conclude(self, outcome: &Outcome) -> Vec<Result<bool>> {
-        let verdicts = self.fetch.conclude(outcome).into_iter().zip(self.keys);
-        let mut state = self.shared.state();
+    fn finish(self, outcome: &Outcome) -> Vec<Result<bool>> {
+        let stored_keys = self.fetch.finish(outcome).into_iter().zip(self.keys);
+        let mut state = self.core.state();
         let counts = &mut state.counts;
-        let results = verdicts.map(|((verdict, bytes), key)| {
-            let result = verdict.map(|stored| stored == Some(key));
+        let results = stored_keys.map(|((stored_key, bytes), key)| {
+            let result = stored_key.map(|stored| stored == Some(key));
             match result {
                 Ok(true) => {
                     (counts.hits, counts.read_bytes) = (counts.hits + 1, counts.read_bytes + bytes)
@@ -142,7 +140,7 @@ impl Get {
         let results: Vec<_> = results.collect();
         drop(state);
         if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
-            tracing::warn!("{}: cannot fetch values: {error}", self.shared.site.stem);
+            tracing::warn!("{}: cannot fetch values: {error}", self.core.backend.uri_prefix);
         }
         results
     }

@@ -1,14 +1,17 @@
-//! The ways to store values.
+//! The puts of a [`Store`]. They check their arguments and queue the values for the writer thread.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use tutti::{ByteSize, Code, Result, Stream};
+use tutti_os::thread::catch_panic;
 
-use super::{Store, check_values};
-use crate::shared::State;
-use crate::write::{Group, Item, Job, Origin, Put};
-use crate::{Pending, Value, pending, value};
+use super::Store;
+use crate::pending::{self, Pending};
+use crate::queue::{Origin, Placement, Put, PutItem, WriterJob};
+use crate::state::State;
+use crate::value::{self, Value, check_values};
+use crate::write::WriteGroup;
 
 impl Store {
     /// Stores values from host memory and waits, first for room in the write queue if need be.
@@ -35,9 +38,12 @@ impl Store {
         keys: &[impl AsRef<[u8]>],
         values: Vec<Value>,
     ) -> Result<Pending<()>> {
-        let (launcher, groups) = channel();
-        let pending = self.enqueue_put(keys, values, Some(launcher), true)?;
-        groups.into_iter().for_each(|group| group.launch(Some(stream)));
+        let (core, (stream_caller, placements)) = (self.core()?, channel());
+        let pending = self.enqueue_put(keys, values, Some(stream_caller), true)?;
+        // Every placement must become a group, even after a panic, or its segment stays reserved.
+        for placement in placements {
+            catch_panic(|| WriteGroup::new(core, placement).submit(Some(stream)));
+        }
         Ok(pending)
     }
 
@@ -45,21 +51,28 @@ impl Store {
         &self,
         keys: &[impl AsRef<[u8]>],
         values: Vec<Value>,
-        launcher: Option<Sender<Group>>,
+        stream_caller: Option<Sender<Placement>>,
         waits: bool,
     ) -> Result<Pending<()>> {
-        let hashes = self.hashes(keys)?;
-        self.shared.check_writable()?;
+        let (core, hashes) = (self.core()?, self.hashes(keys)?);
+        core.check_writable()?;
         let keys: Vec<_> = keys.iter().map(|key| [&self.prefix, key.as_ref()].concat()).collect();
-        let storable = |index: usize| self.check_storable(&keys[index], &values[index]);
-        check_values(&self.shared.site.runtime, keys.len(), &values, launcher.is_some(), storable)?;
-        let weight: u64 = values.iter().map(|value| Item::weight(value.bytes())).sum();
+        let storable = |index: usize| {
+            core.sizing.check_storable(keys[index].len(), values[index].parts().map(value::bytes))
+        };
+        check_values(
+            &core.backend.runtime,
+            keys.len(),
+            &values,
+            stream_caller.is_some(),
+            storable,
+        )?;
+        let weight: u64 = values.iter().map(|value| PutItem::weight(value.bytes())).sum();
         let limit = self.options.write_queue_bytes;
         let has_room = |state: &State| {
             state.counts.queued_bytes == 0 || state.counts.queued_bytes + weight <= limit
         };
-        let mut state =
-            self.shared.wait_until(|state| !waits || state.is_closing || has_room(state));
+        let mut state = core.wait_until(|state| !waits || state.is_closing || has_room(state));
         state.check_open()?;
         if !has_room(&state) {
             return Err(Code::Busy.error(format!(
@@ -68,19 +81,13 @@ impl Store {
             )));
         }
         state.counts.queued_bytes += weight;
-        let items = keys.into_iter().zip(hashes).zip(values).enumerate();
-        let items = items.map(|(index, ((key, hash), value))| {
-            let (replaces, ticket) = (state.index.forget(hash), state.index.claim(hash, &key));
-            let (origin, bytes, parts) = (Origin::Put, value.bytes(), value.parts().len());
-            Item { index, key, hash, ticket, replaces, origin, value, bytes, parts }
+        let items = hashes.into_iter().zip(keys).zip(values).enumerate();
+        let items = items.map(|(position, (key, value))| {
+            PutItem::begin(&mut state.index, position, key, Origin::Put, value)
         });
         let (promise, pending) = pending::pair(items.len());
-        let put = Put { items: items.collect(), launcher, promise: Arc::new(promise) };
-        self.shared.enqueue(&mut state, Job::Put(put));
+        let put = Put { items: items.collect(), stream_caller, promise: Arc::new(promise) };
+        core.enqueue(&mut state, WriterJob::Put(put));
         Ok(pending)
-    }
-
-    fn check_storable(&self, key: &[u8], value: &Value) -> Result<()> {
-        self.budget.check_storable(key.len(), value.parts().map(value::bytes))
     }
 }

@@ -1,63 +1,66 @@
-//! Removing an evicted segment. A filesystem can take as long over that as over writing one, so it
-//! goes on beside the writes to the newest.
+//! Removing an evicted segment. A filesystem can take as long to remove a segment as to write one, so
+//! the removal runs on a thread beside the writes to the head.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use tutti::Result;
+use tutti_os::thread::spawn;
 
-use crate::shared::{Shared, spawn};
-use crate::site::Object;
+use crate::backend::SegmentFile;
+use crate::state::StoreCore;
 
-/// One at a time, so that segments leave the drives oldest first.
+/// Removes one segment at a time, so that they leave the drives oldest first.
 pub(super) struct Removal {
-    shared: Arc<Shared>,
-    /// The number and the cost of a segment that has left the index, and may be on the drives.
-    doomed: Option<(u64, u64)>,
-    /// The doomed segment, until its removal has started.
-    waiting: Option<Arc<Object>>,
+    core: Arc<StoreCore>,
+    /// The number and the footprint of a segment that has left the index, and may still be on the
+    /// drives.
+    evicted: Option<(u64, u64)>,
+    /// That segment's file, until its removal has started.
+    waiting: Option<Arc<SegmentFile>>,
     thread: Option<JoinHandle<Result<()>>>,
 }
 
 impl Removal {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, doomed: None, waiting: None, thread: None }
+    pub(super) fn new(core: Arc<StoreCore>) -> Self {
+        Self { core, evicted: None, waiting: None, thread: None }
     }
 
-    /// What [`finish`](Self::finish) will give back.
-    pub(super) fn cost(&self) -> u64 {
-        self.doomed.map_or(0, |(_, cost)| cost)
+    /// The capacity that [`finish`](Self::finish) will free.
+    pub(super) fn footprint(&self) -> u64 {
+        self.evicted.map_or(0, |(_, footprint)| footprint)
     }
 
-    /// Takes the segment that goes next. The last removal must have finished.
-    pub(super) fn doom(&mut self, object: Arc<Object>) {
-        self.doomed = Some((object.number, self.shared.site.space.cost(object.bytes)));
-        self.waiting = Some(object);
+    /// Sets the segment to remove next. The previous removal must have finished.
+    pub(super) fn schedule(&mut self, file: Arc<SegmentFile>) {
+        self.evicted = Some((file.number, self.core.backend.space.footprint(file.bytes)));
+        self.waiting = Some(file);
     }
 
-    /// Removes the doomed segment in the background, once nothing reads it.
+    /// Starts removing the segment in the background. The thread first waits until nothing reads it.
     pub(super) fn start(&mut self) {
-        let Some(object) = self.waiting.take() else { return };
-        let shared = self.shared.clone();
+        let Some(file) = self.waiting.take() else { return };
+        let core = self.core.clone();
         let remove = move || {
-            drop(shared.wait_until(|_| Arc::strong_count(&object) == 1));
-            let number = object.number;
+            drop(core.wait_until(|_| Arc::strong_count(&file) == 1));
+            let number = file.number;
             // An object that is open keeps its space.
-            drop(object);
-            shared.site.remove_segment(number)
+            drop(file);
+            core.backend.remove_segment(number)
         };
-        // Without a thread, `finish` does it. Readers are safe, as open objects outlive their names.
+        // If no thread can start, `finish` removes it at once. That is safe for readers, as an open
+        // object outlives its name.
         self.thread = spawn("tutti-store-rm", remove).ok();
     }
 
     /// Returns once the segment is gone. After a failure, the next call tries again.
     pub(super) fn finish(&mut self) -> Result<()> {
-        let Some((number, cost)) = self.doomed else { return Ok(()) };
+        let Some((number, footprint)) = self.evicted else { return Ok(()) };
         self.start();
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
-        ended.unwrap_or_else(|| self.shared.site.remove_segment(number))?;
-        let counts = &mut self.shared.state().counts;
-        (counts.used_bytes, self.doomed) = (counts.used_bytes.saturating_sub(cost), None);
+        ended.unwrap_or_else(|| self.core.backend.remove_segment(number))?;
+        let counts = &mut self.core.state().counts;
+        (counts.used_bytes, self.evicted) = (counts.used_bytes.saturating_sub(footprint), None);
         Ok(())
     }
 }

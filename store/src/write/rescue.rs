@@ -1,22 +1,26 @@
-//! Copying values forward from a segment that is about to go.
+//! Rescue: copying values to the head from a segment that is about to be evicted.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tutti::{MemoryKind, Result};
 
-use super::{GROUP_BYTES, Group, Item, Origin, Put, Writer, budget};
+use super::group::{self, WriteGroup};
+use super::writer::{GROUP_BYTES, Writer};
 use crate::format::page::PAIR_BYTES;
 use crate::format::{BLOCK_BYTES, KeyHash};
 use crate::index::{Record, Segment, ValueId};
+use crate::pending::{self, Pending};
+use crate::queue::{Origin, Put, PutItem};
 use crate::read::Fetch;
-use crate::{Pending, Span, Value, pending};
+use crate::sizing;
+use crate::value::{Span, Value};
 
 pub(super) struct Rescued {
     hash: KeyHash,
     id: ValueId,
     sizes: Vec<u32>,
-    bytes: u64,
+    pub(super) bytes: u64,
     entry_bytes: usize,
 }
 
@@ -31,34 +35,22 @@ impl Rescued {
     }
 }
 
-/// How much of a segment the values take, with their entries.
+/// The size of a segment that holds the values and their entries.
 fn room(values: &VecDeque<Rescued>) -> u64 {
     let end = values.iter().fold(0, |end: u64, value| {
-        end.next_multiple_of(Item::alignment(value.bytes, Origin::Rescue)) + value.bytes
+        end.next_multiple_of(PutItem::alignment(value.bytes, Origin::Rescue)) + value.bytes
     });
-    // Each further batch of writes starts a block, and may start a page.
+    // Each batch of writes after the first starts a new block, and may start a new journal page.
     let batches = (end + values.len() as u64 * BLOCK_BYTES) / (GROUP_BYTES / 2);
     let padding = batches.min(values.len() as u64 - 1) * (BLOCK_BYTES + PAIR_BYTES);
-    budget::room(end, values.iter().map(|value| value.entry_bytes).sum()) + padding
+    sizing::room(end, values.iter().map(|value| value.entry_bytes).sum()) + padding
 }
 
 impl Writer {
-    /// A segment's values that were hit, as far as puts have paid for copying them.
-    pub(super) fn hot_values(&mut self, key: usize) -> VecDeque<Rescued> {
-        let segment = &self.shared.state().index.segments[key];
-        let hit = segment.live().filter(|record| record.was_hit);
-        let is_paid = |value: &Rescued| {
-            // Empty values pay too, or a reader could keep the writer copying them for ever.
-            let left = self.rescue_bytes.checked_sub(value.bytes.max(1));
-            left.inspect(|&left| self.rescue_bytes = left).is_some()
-        };
-        hit.map(|record| Rescued::new(segment, record)).filter(is_paid).collect()
-    }
-
     /// Copies values of the segment `from` to the head, as far as the capacity has room.
     ///
-    /// If they need a new segment, it has `wanted_bytes` when they take at most `shared_bytes` of
-    /// that. Otherwise it is just large enough, as the value that comes next would not fit the rest.
+    /// If they need a new segment and take at most `shared_bytes`, it gets `wanted_bytes`, so that the
+    /// put which is waiting fits too. Otherwise it is just large enough for them.
     pub(super) fn rescue(
         &mut self,
         from: usize,
@@ -69,16 +61,16 @@ impl Writer {
         if values.is_empty() {
             return;
         }
-        let (room, mut state) = (room(&values), self.shared.state());
+        let (room, mut state) = (room(&values), self.core.state());
         let is_head = state.index.order.back() == Some(&from);
         let fits = !is_head && state.index.head().is_some_and(|head| room <= head.free_bytes());
         drop(state);
-        let free_bytes = self.shared.site.space.affordable(self.free_cost().unwrap_or(0));
+        let free_bytes = self.core.backend.space.largest_within(self.free_footprint().unwrap_or(0));
         let bytes = match room <= shared_bytes && wanted_bytes <= free_bytes {
             true => wanted_bytes,
-            false => self.budget.fitted_bytes(room).min(free_bytes),
+            false => self.core.sizing.fitted_bytes(room).min(free_bytes),
         };
-        let least = budget::room(values[0].bytes, values[0].entry_bytes);
+        let least = sizing::room(values[0].bytes, values[0].entry_bytes);
         let has_new_head = !fits && least <= bytes && self.add_segment(bytes, bytes, false).is_ok();
         if has_new_head || !is_head {
             self.copy_to_head(values);
@@ -104,14 +96,15 @@ impl Writer {
         }
         if let Some(writing) = writing {
             drop(writing.wait());
-            // A kill must not lose what was only moved. A failure shows at the next flush.
+            // Journal the copies now, as a kill must not lose values that were only moved. The next
+            // flush reports a failure.
             let _ = self.write_journals();
             let _ = self.unflushed_since.map(|_| self.flush_journals());
         }
     }
 
     fn read_for_rescue(&self, chunk: &[Rescued]) -> Result<Copies> {
-        let runtime = &self.shared.site.runtime;
+        let runtime = &self.core.backend.runtime;
         let blocks = |hot: &Rescued| hot.bytes.max(1).next_multiple_of(BLOCK_BYTES) as usize;
         let memory = Arc::new(runtime.allocate(chunk.iter().map(blocks).sum(), MemoryKind::Host)?);
         let (mut start, mut wanted) = (0, Vec::new());
@@ -124,32 +117,33 @@ impl Writer {
             wanted.push((hot.hash, value));
             start += blocks(hot);
         }
-        let fetch = Fetch::new(&self.shared, self.shared.state(), &mut wanted.clone(), (0, None))?;
+        let fetch = Fetch::new(&self.core, self.core.state(), &mut wanted.clone(), (0, None))?;
         let outcome = runtime.run(&fetch.requests())?;
-        let verdicts = fetch.conclude(&outcome).into_iter().zip(wanted);
-        Ok(verdicts.map(|((key, _), (_, value))| Some((key.ok()??, value))).collect())
+        let stored_keys = fetch.finish(&outcome).into_iter().zip(wanted);
+        Ok(stored_keys.map(|((key, _), (_, value))| Some((key.ok()??, value))).collect())
     }
 
     fn rewrite(&self, chunk: &[Rescued], read: Copies) -> Pending<()> {
         let mut items = VecDeque::new();
-        let mut state = self.shared.state();
+        let mut state = self.core.state();
         for (hot, read) in chunk.iter().zip(read) {
-            // Any later change to the key has taken it out of the index, or will cancel the claim.
+            // Skip a key that has changed since it was read. A change from now on overtakes this
+            // write.
             if let Some((key, value)) = read
-                && state.index.holds(hot.hash, hot.id)
+                && state.index.has_value(hot.hash, hot.id)
             {
-                let ticket = state.index.claim(hot.hash, &key);
-                items.push_back(Item::rescued(items.len(), key, hot.hash, ticket, value));
+                let (index, key) = (&mut state.index, (hot.hash, key));
+                items.push_back(PutItem::begin(index, items.len(), key, Origin::Rescue, value));
             }
         }
         drop(state);
         let (promise, pending) = pending::pair(items.len());
-        let mut put = Put { items, launcher: None, promise: Arc::new(promise) };
-        if let Some(group) = Group::place(&self.shared, &mut put, u64::MAX, 0) {
-            group.launch(None);
+        let mut put = Put { items, stream_caller: None, promise: Arc::new(promise) };
+        if let Some(placement) = group::allocate(&self.core, &mut put, u64::MAX, 0) {
+            WriteGroup::new(&self.core, placement).submit(None);
         }
-        let mut state = self.shared.state();
-        put.items.iter().for_each(|item| _ = state.index.release(item.hash, item.ticket));
+        let mut state = self.core.state();
+        put.items.iter().for_each(|item| _ = state.index.end_write(item.hash, item.write_id));
         pending
     }
 }

@@ -34,9 +34,10 @@ fn short_path(path: &Path) -> io::Result<(File, String)> {
 /// Listens at `path`, in place of any socket that an earlier owner left.
 pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
     let (_directory, short) = short_path(path.parent().unwrap_or(path))?;
-    let temporary = format!("{short}/.{:016x}.sock", getrandom::u64().map_err(io::Error::other)?);
+    let temporary = format!("{short}/.{:016x}.sock", tutti_os::random().map_err(io::Error::other)?);
     let socket = new_socket()?;
-    // Its file gets this mode, so no other user can connect before the directory's group is let in.
+    // The socket file inherits this mode, so no other user can connect before the directory's group is
+    // granted access.
     rustix::fs::fchmod(&socket, Mode::from_raw_mode(NEW_FILE_MODE))?;
     net::bind(&socket, &SocketAddrUnix::new(&temporary)?)?;
     let finish = || {
@@ -99,7 +100,7 @@ impl Connection {
     }
 }
 
-/// Waits until a socket has something to give, or has been shut down. `false` is a timeout.
+/// Waits until a socket is readable, or has been shut down. Returns false on a timeout.
 pub(super) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
     let mut wanted = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
     let timeout = timeout.try_into().ok();

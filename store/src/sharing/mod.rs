@@ -1,20 +1,17 @@
 //! How processes share a store.
 //!
 //! The process with the store's lock is its *owner*, and keeps the index and the journals. The others
-//! ask it where values are or may go, and move the bytes themselves. A [`Session`] answers one
+//! ask it where values are or may go, and move the bytes themselves. A `session` answers one
 //! caller's requests, which come through a Unix socket or, in the owner itself, by a plain call.
 //!
 //! A reader checks each value's key and checksums, so a wrong answer costs a miss and no more.
+//!
+//! Start at `store.rs`, which opens or attaches, and at `message.rs`, which lists the requests.
 
-mod link;
-mod message;
+pub(crate) mod client;
+pub(crate) mod lookups;
+pub(crate) mod message;
 mod server;
 mod session;
 mod socket;
-
-pub(crate) use link::{Channel, Link};
-pub(crate) use message::{Counts, Keys, Located, Location, Reply, Request, Reserved, Welcome};
-pub(crate) use server::Server;
-pub(crate) use session::Owner;
-use session::Session;
-pub(crate) use socket::Connection;
+pub(crate) mod store;

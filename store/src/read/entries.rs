@@ -5,33 +5,26 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-use tutti::{Code, Error, Request, Result, StorageRuntime};
+use tutti::{Code, Error, Outcome, Request, Result, StorageRuntime};
 
-use crate::Span;
+use crate::backend::SegmentFile;
+use crate::backend::aligned::AlignedBuffer;
 use crate::format::StoreId;
 use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
-use crate::journal::{self, Pairs};
-use crate::scratch::Scratch;
-use crate::site::Object;
+use crate::journal::{self, EntrySource, Pairs};
+use crate::value::Span;
 
-#[derive(BorshSerialize, BorshDeserialize)]
-pub(crate) enum EntrySource {
-    Unwritten(Vec<u8>),
-    /// Its position in its segment's journal.
-    Journal(Range<usize>),
-}
-
-/// The journal pages that some entries are in, each to be read once.
+/// Reads of the journal pages that hold some entries. A page is read once, however many of the entries
+/// it has.
 #[derive(Default)]
 pub(crate) struct EntryReads {
-    pages: Vec<(Arc<Object>, u32)>,
+    pages: Vec<(Arc<SegmentFile>, u32)>,
     /// Indices into `pages`, by segment and page.
     numbers: HashMap<(u64, u32), usize>,
     memory: Option<Span>,
 }
 
-/// What the reads brought.
+/// The pages that [`EntryReads`] has read and verified.
 pub(crate) struct Entries<'a> {
     reads: &'a EntryReads,
     payloads: Vec<Result<Vec<u8>>>,
@@ -44,20 +37,21 @@ fn pages(position: &Range<usize>) -> Range<u32> {
 impl EntryReads {
     pub(crate) fn new<'a>(
         runtime: &StorageRuntime,
-        sources: impl Iterator<Item = (&'a Arc<Object>, &'a EntrySource)>,
+        sources: impl Iterator<Item = (&'a Arc<SegmentFile>, &'a EntrySource)>,
     ) -> Result<Self> {
         let mut reads = Self::default();
-        for (object, source) in sources {
+        for (file, source) in sources {
             let EntrySource::Journal(position) = source else { continue };
             for page in pages(position) {
-                reads.numbers.entry((object.number, page)).or_insert_with(|| {
-                    reads.pages.push((object.clone(), page));
+                reads.numbers.entry((file.number, page)).or_insert_with(|| {
+                    reads.pages.push((file.clone(), page));
                     reads.pages.len() - 1
                 });
             }
         }
         if !reads.pages.is_empty() {
-            reads.memory = Some(Scratch::zeroed(runtime, reads.pages.len() * PAIR_BYTES as usize)?);
+            reads.memory =
+                Some(AlignedBuffer::zeroed(runtime, reads.pages.len() * PAIR_BYTES as usize)?);
         }
         Ok(reads)
     }
@@ -70,14 +64,15 @@ impl EntryReads {
         let Some(memory) = &self.memory else { return Vec::new() };
         let pages = self.pages.iter().enumerate();
         pages
-            .flat_map(|(pair, (object, page))| journal::read_pair(object, *page, memory, pair))
+            .flat_map(|(pair, (file, page))| journal::read_pair(file, *page, memory, pair))
             .collect()
     }
 
-    /// `results` starts with those of [`Self::requests`].
-    pub(crate) fn conclude(&self, store: StoreId, results: &[Result<(), &Error>]) -> Entries<'_> {
-        let payload = |memory: &Span, (pair, (object, page)): (usize, &(Arc<Object>, u32))| {
-            let at = Address { store, segment: object.number, page: *page };
+    /// Verifies the pages. The batch must have started with [`Self::requests`].
+    pub(crate) fn verify(&self, store: StoreId, outcome: &Outcome) -> Entries<'_> {
+        let results = &outcome.results().take(self.request_count()).collect::<Vec<_>>();
+        let payload = |memory: &Span, (pair, (file, page)): (usize, &(Arc<SegmentFile>, u32))| {
+            let at = Address { store, segment: file.number, page: *page };
             let bytes = &memory.memory.bytes()?;
             Ok(Pairs { memory, bytes, results }.page(pair, at, |_| true)?.0.payload.to_vec())
         };
@@ -89,7 +84,7 @@ impl EntryReads {
 }
 
 impl Entries<'_> {
-    /// The encoded entry, for a source that the reads were made with.
+    /// The encoded entry of one of the sources that [`EntryReads::new`] was given.
     pub(crate) fn bytes<'a>(&self, segment: u64, source: &'a EntrySource) -> Result<Cow<'a, [u8]>> {
         let position = match source {
             EntrySource::Unwritten(bytes) => return Ok(bytes.into()),
@@ -109,7 +104,7 @@ pub(crate) fn mismatch() -> Error {
     Code::DataLoss.error("its checksum does not match; unless a crash tore it, check the drive")
 }
 
-/// Whether a get's failure may be the value's own, as when its segment has been cut short.
+/// Whether a get's error may mean that the value is damaged. A truncated segment gives `OutOfRange`.
 pub(crate) fn is_damage(error: &Error) -> bool {
     matches!(error.code(), Code::DataLoss | Code::OutOfRange)
 }

@@ -1,33 +1,37 @@
-//! The caller's side of the protocol.
+//! The client's side of the protocol.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix_futex_sync::Mutex;
 use tutti::{Code, Error, Result};
 
-use super::{Connection, Counts, Owner, Reply, Request, Session, Welcome};
-use crate::shared::{lock, read_only};
-use crate::site::{Object, Site};
+use super::message::{Counts, Reply, Request, Welcome};
+use super::session::Session;
+use super::socket::Connection;
+use crate::backend::{SegmentFile, StoreBackend};
+use crate::state::{StoreCore, read_only};
 
 const IDLE_CONNECTIONS_MAX: usize = 16;
 
-/// The way to a store's owner, which may become this process.
-pub(crate) struct Link {
-    owner: Mutex<Option<Owner>>,
+/// Starts sessions with a store's owner: by a plain call if that is this process, and otherwise
+/// through its socket.
+pub(crate) struct Client {
+    owner: Mutex<Option<Arc<StoreCore>>>,
     address: PathBuf,
     timeout: Duration,
     is_read_only: bool,
     idle: Mutex<Vec<Connection>>,
 }
 
-/// One session. Dropping it lets go of what its last request holds.
-pub(crate) struct Channel {
-    link: Arc<Link>,
+/// The client's end of one session. Dropping it releases what its last request holds.
+pub(crate) struct ClientSession {
+    client: Arc<Client>,
     /// `None` once its connection has failed.
     peer: Option<Peer>,
-    /// Sent when it is dropped.
+    /// How the session's gets ended. The owner is told when the session is dropped.
     pub(crate) counts: Counts,
 }
 
@@ -36,12 +40,13 @@ enum Peer {
     Remote(Connection),
 }
 
-impl Link {
-    pub(crate) fn here(owner: Owner) -> Self {
+impl Client {
+    pub(crate) fn here(owner: Arc<StoreCore>) -> Self {
         Self { owner: Mutex::new(Some(owner)), ..Self::at(PathBuf::new(), Duration::MAX) }
     }
 
-    /// To whoever listens at `address`. A reply that takes longer than `timeout` is a failure.
+    /// A client of whichever process listens at `address`. A reply that takes longer than `timeout` is
+    /// a failure.
     pub(crate) fn at(address: PathBuf, timeout: Duration) -> Self {
         Self {
             owner: Mutex::default(),
@@ -52,18 +57,19 @@ impl Link {
         }
     }
 
-    /// Then it refuses changes itself, as the owner may be one that takes them.
+    /// A read-only client refuses changes itself, as the owner would accept them.
     pub(crate) fn read_only(self, is_read_only: bool) -> Self {
         Self { is_read_only, ..self }
     }
 
     /// Later sessions are with `owner` in this process or, with none, go through the socket.
-    pub(crate) fn set_owner(&self, owner: Option<Owner>) {
-        *lock(&self.owner) = owner;
-        lock(&self.idle).clear();
+    pub(crate) fn set_owner(&self, owner: Option<Arc<StoreCore>>) {
+        *self.owner.lock() = owner;
+        self.idle.lock().clear();
     }
 
-    /// A connection of the caller's own, which ends when the owner does.
+    /// Opens a connection that is outside the pool. It closes when the owner ends, which is how the
+    /// caller learns of that.
     pub(crate) fn attach(&self) -> Result<(Connection, Welcome)> {
         let mut connection = self.connect()?;
         match exchange(&mut connection, &Request::Hello).map_err(|error| self.failure(&error))? {
@@ -73,15 +79,15 @@ impl Link {
     }
 
     /// Starts a session with `request`.
-    pub(crate) fn start(self: &Arc<Self>, request: Request) -> Result<(Channel, Reply)> {
+    pub(crate) fn start(self: &Arc<Self>, request: Request) -> Result<(ClientSession, Reply)> {
         if self.is_read_only
             && matches!(request, Request::Reserve { .. } | Request::Delete(_) | Request::Clear(_))
         {
             return Err(read_only());
         }
-        let owner = lock(&self.owner).clone();
+        let owner = self.owner.lock().clone();
         // An idle connection has something to read only if its owner has gone.
-        let mut idle = std::iter::from_fn(|| lock(&self.idle).pop());
+        let mut idle = std::iter::from_fn(|| self.idle.lock().pop());
         let peer = match owner {
             Some(owner) => Peer::Local(Session::new(owner).into()),
             None => match idle.find(|connection| !connection.wait(Duration::ZERO)) {
@@ -89,13 +95,13 @@ impl Link {
                 None => Peer::Remote(self.connect()?),
             },
         };
-        let mut channel =
-            Channel { link: self.clone(), peer: Some(peer), counts: Counts::default() };
-        channel.call(request).map(|reply| (channel, reply))
+        let mut session =
+            ClientSession { client: self.clone(), peer: Some(peer), counts: Counts::default() };
+        session.call(request).map(|reply| (session, reply))
     }
 
-    /// For a request whose reply says only whether it worked.
-    pub(crate) fn tell(self: &Arc<Self>, request: Request) -> Result<()> {
+    /// Makes a request whose reply says only whether it worked.
+    pub(crate) fn call_once(self: &Arc<Self>, request: Request) -> Result<()> {
         self.start(request).map(drop)
     }
 
@@ -129,7 +135,7 @@ fn exchange(connection: &mut Connection, request: &Request) -> io::Result<Reply>
     connection.send(request).and_then(|()| connection.receive())
 }
 
-impl Channel {
+impl ClientSession {
     pub(crate) fn call(&mut self, request: Request) -> Result<Reply> {
         let reply = match &mut self.peer {
             Some(Peer::Local(session)) => Ok(session.answer(request)),
@@ -141,28 +147,29 @@ impl Channel {
             Ok(reply) => Ok(reply),
             Err(error) => {
                 self.peer = None;
-                Err(self.link.failure(&error))
+                Err(self.client.failure(&error))
             }
         }
     }
 
-    /// A segment that the session holds. Drop it before the channel, or its removal waits.
-    pub(crate) fn segment(&self, site: &Site, number: u64) -> Result<Arc<Object>> {
+    /// Opens a segment that the session holds. Drop it before the session, or the segment's removal
+    /// waits.
+    pub(crate) fn segment(&self, backend: &StoreBackend, number: u64) -> Result<Arc<SegmentFile>> {
         match &self.peer {
-            Some(Peer::Local(session)) if let Some(object) = session.segment(number) => Ok(object),
-            _ => site.open_segment(number).map(Arc::new),
+            Some(Peer::Local(session)) if let Some(file) = session.segment(number) => Ok(file),
+            _ => backend.open_segment(number).map(Arc::new),
         }
     }
 }
 
-impl Drop for Channel {
+impl Drop for ClientSession {
     fn drop(&mut self) {
         let release = Request::Release(self.counts);
         match self.peer.take() {
             Some(Peer::Local(mut session)) => drop(session.answer(release)),
             Some(Peer::Remote(mut connection)) => {
                 let is_sent = connection.send(&release).is_ok();
-                let mut idle = lock(&self.link.idle);
+                let mut idle = self.client.idle.lock();
                 if is_sent && idle.len() < IDLE_CONNECTIONS_MAX {
                     idle.push(connection);
                 }

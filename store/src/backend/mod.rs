@@ -1,26 +1,32 @@
-//! Where a store lives: its backend, and the names of its objects.
+//! The backend that a store lives on, and the names of the store's objects there.
+
+pub(crate) mod aligned;
+pub(crate) mod label_file;
+pub(crate) mod lock;
+pub(crate) mod space;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tutti::{BackendInfo, Capability, Code, Request, Result, StorageRuntime, Target};
+use space::Space;
+use tutti::{BackendInfo, Capability, Code, Error, Request, Result, StorageRuntime, Target};
 use tutti_os::access::Access;
 
-use crate::space::Space;
-use crate::{Options, Span};
+use crate::options::Options;
+use crate::value::Span;
 
 const NAME_BYTES_MAX: usize = 128;
 
 #[derive(Clone)]
-pub(crate) struct Site {
+pub(crate) struct StoreBackend {
     pub(crate) runtime: Arc<StorageRuntime>,
     /// The start of its objects' URIs, such as `file://kv`.
-    pub(crate) stem: String,
+    pub(crate) uri_prefix: String,
     pub(crate) is_durable: bool,
-    /// Whether a kill of the process loses what has not been flushed.
-    pub(crate) holds_writes: bool,
+    /// Whether the backend keeps writes in this process until a flush, so that a kill loses them.
+    pub(crate) buffers_writes: bool,
     /// Whether several processes can write one object at once, and each read what the others wrote.
     pub(crate) is_shareable: bool,
     pub(crate) is_on_tmpfs: bool,
@@ -29,14 +35,15 @@ pub(crate) struct Site {
     pub(crate) space: Space,
 }
 
-/// An open segment. Whoever does I/O on one holds it, and it is not evicted until they let go.
-pub(crate) struct Object {
+/// An open segment. Whoever does I/O on one holds an `Arc` of it, and an evicted segment is not
+/// removed until all of those are dropped.
+pub(crate) struct SegmentFile {
     pub(crate) number: u64,
     pub(crate) bytes: u64,
     pub(crate) target: Target,
 }
 
-impl Site {
+impl StoreBackend {
     pub(crate) fn new(runtime: Arc<StorageRuntime>, options: &Options) -> Result<Self> {
         let name = &options.name;
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
@@ -51,9 +58,9 @@ impl Site {
         let paths = statistics.drives.into_iter().map(|drive| PathBuf::from(drive.path));
         let directories: Vec<_> = paths.filter(|path| path.is_dir()).collect();
         Ok(Self {
-            stem: format!("{}://{name}", backend.scheme),
+            uri_prefix: format!("{}://{name}", backend.scheme),
             is_durable: backend.supports(Capability::DURABLE),
-            holds_writes: backend.supports(Capability::DURABLE)
+            buffers_writes: backend.supports(Capability::DURABLE)
                 && !backend.supports(Capability::WRITE_THROUGH),
             // Under passthrough on XFS, two runtimes lock each other out of a file.
             is_shareable: backend.supports(Capability::WRITE_THROUGH)
@@ -67,16 +74,16 @@ impl Site {
     }
 
     pub(crate) fn label_uri(&self) -> String {
-        format!("{}.label", self.stem)
+        format!("{}.label", self.uri_prefix)
     }
 
     pub(crate) fn segment_uri(&self, number: u64) -> String {
-        format!("{}.{number:010}.segment", self.stem)
+        format!("{}.{number:010}.segment", self.uri_prefix)
     }
 
-    /// The size of each segment that exists, by its number.
+    /// Lists the backend, and returns the size of each segment by its number.
     pub(crate) fn segments(&self) -> Result<BTreeMap<u64, u64>> {
-        let objects = self.runtime.list(&format!("{}.", self.stem))?;
+        let objects = self.runtime.list(&format!("{}.", self.uri_prefix))?;
         let number = |uri: &str| {
             let number = uri.strip_suffix(".segment")?.rsplit('.').next()?.parse().ok()?;
             (uri == self.segment_uri(number)).then_some(number)
@@ -84,12 +91,13 @@ impl Site {
         Ok(objects.iter().filter_map(|object| Some((number(&object.uri)?, object.size))).collect())
     }
 
-    /// Takes the world's access from those of the store's files that are plain files in its
-    /// directories. Backends that keep objects in folders of their own do that themselves.
+    /// Removes world access from the store's files, which the last release created with it. This
+    /// covers plain files in the backend's directories. Backends that keep objects in folders of their
+    /// own do it themselves.
     pub(crate) fn tighten_modes(&self, name: &str, segments: &[u64]) {
         let segments = segments.iter().copied().map(|number| self.segment_uri(number));
-        let uris = segments.chain([self.label_uri(), format!("{}.lock", self.stem)]);
-        let files: Vec<_> = uris.map(|uri| uri.replacen(&self.stem, name, 1)).collect();
+        let uris = segments.chain([self.label_uri(), format!("{}.lock", self.uri_prefix)]);
+        let files: Vec<_> = uris.map(|uri| uri.replacen(&self.uri_prefix, name, 1)).collect();
         for directory in &self.directories {
             let Ok(access) = Access::of_directory(directory) else { continue };
             let paths = files.iter().map(|file| directory.join(file));
@@ -105,7 +113,8 @@ impl Site {
         }
     }
 
-    /// The next value of a stored counter. One that wrapped would put new changes before old ones.
+    /// The next value of a stored counter. It fails at the limit, as a counter that wrapped would put
+    /// new changes before old ones.
     pub(crate) fn successor(&self, count: u64, what: &str) -> Result<u64> {
         count.checked_add(1).ok_or_else(|| {
             let label = self.label_uri();
@@ -115,16 +124,16 @@ impl Site {
         })
     }
 
-    pub(crate) fn open_segment(&self, number: u64) -> Result<Object> {
+    pub(crate) fn open_segment(&self, number: u64) -> Result<SegmentFile> {
         let target = self.runtime.open(&self.segment_uri(number))?;
-        Ok(Object { number, bytes: target.size()?, target })
+        Ok(SegmentFile { number, bytes: target.size()?, target })
     }
 
-    /// `None` if the object does not exist, or will never open again.
+    /// Opens an object. Returns `None` if it does not exist, or is damaged beyond repair.
     pub(crate) fn open_unless_lost(&self, uri: &str) -> Result<Option<Target>> {
         match self.runtime.open(uri) {
             Err(error) if error.code() == Code::NotFound => Ok(None),
-            // A passing fault looks the same, so it gets a second try.
+            // A transient fault gives the same error as a lost object, so try once more.
             Err(error) if error.code() == Code::DataLoss && self.has_every_drive() => {
                 match self.runtime.open(uri) {
                     Err(error) if error.code() == Code::DataLoss => Ok(None),
@@ -135,23 +144,25 @@ impl Site {
         }
     }
 
-    /// Whether a segment's name no longer leads to all of it.
-    pub(crate) fn is_lost(&self, segment: &Object) -> bool {
+    /// Whether an open segment has since been removed or truncated.
+    pub(crate) fn is_lost(&self, segment: &SegmentFile) -> bool {
         let is_whole = |target: Target| target.size().ok().is_none_or(|size| size == segment.bytes);
         let opened = self.open_unless_lost(&self.segment_uri(segment.number));
         opened.is_ok_and(|target| !target.is_some_and(is_whole))
     }
 
-    /// What a backend with redundancy reports as lost may come back with a drive that is away.
+    /// Whether no drive is missing. If one is, data that a redundant backend reports as lost may still
+    /// come back.
     pub(crate) fn has_every_drive(&self) -> bool {
-        let scheme = self.stem.split(':').next().unwrap_or_default();
+        let scheme = self.uri_prefix.split(':').next().unwrap_or_default();
         match self.runtime.health(scheme) {
             Ok(health) => health.drives.iter().all(|drive| drive.problem.is_none()),
             Err(error) => error.code() == Code::Unsupported,
         }
     }
 
-    /// Makes an object, in place of any that a failure or a cleaner has left in pieces.
+    /// Creates an object, replacing any remains of one that a crash or a cleaner has left under that
+    /// name.
     pub(crate) fn create(&self, uri: &str, bytes: u64) -> Result<Target> {
         let create = || self.runtime.create(uri, bytes);
         match create() {
@@ -177,6 +188,11 @@ impl Site {
         let request = Request::write(target, offset, &span.memory, span.range.clone());
         self.runtime.run(&[request])?.status()
     }
+}
+
+/// Whether an error from an open object may mean that its files have been removed.
+pub(crate) fn may_be_loss(error: &Error) -> bool {
+    matches!(error.code(), Code::DataLoss | Code::NotFound | Code::OutOfRange)
 }
 
 fn is_on_tmpfs(directory: &PathBuf) -> bool {

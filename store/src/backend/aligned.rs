@@ -1,4 +1,4 @@
-//! Short-lived host memory that drives can reach directly.
+//! Short-lived host memory that is aligned for direct I/O.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -6,18 +6,18 @@ use std::sync::Arc;
 
 use tutti::{MemoryKind, Result, StorageRuntime};
 
-use crate::Span;
 use crate::format::BLOCK_BYTES;
+use crate::value::Span;
 
 /// Bytes that start on a block boundary. They come from the heap, which unlike a new mapping costs
 /// no page faults once it is warm.
-pub(crate) struct Scratch {
+pub(crate) struct AlignedBuffer {
     /// Never grows past its first capacity, so it never moves.
     bytes: Vec<u8>,
     start: usize,
 }
 
-impl Scratch {
+impl AlignedBuffer {
     pub(crate) fn with_capacity(capacity: usize) -> Self {
         let mut bytes = Vec::<u8>::with_capacity(capacity + BLOCK_BYTES as usize);
         let address = bytes.as_ptr() as usize;
@@ -28,9 +28,9 @@ impl Scratch {
     }
 
     pub(crate) fn zeroed(runtime: &StorageRuntime, length: usize) -> Result<Span> {
-        let mut scratch = Self::with_capacity(length);
-        scratch.push_zeros(length);
-        scratch.register(runtime)
+        let mut buffer = Self::with_capacity(length);
+        buffer.push_zeros(length);
+        buffer.register(runtime)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -44,10 +44,10 @@ impl Scratch {
         &mut self.bytes[at..]
     }
 
-    /// Appends `range` of a span's memory, and gives the copy.
+    /// Appends `range` of a span's memory, and returns the copy.
     ///
-    /// `Memory::bytes` would refuse, and make others be refused, while any other range of that
-    /// memory is being read into.
+    /// It avoids `Memory::bytes`, which fails while any other range of that memory is being read into,
+    /// and would make such reads fail in turn.
     pub(crate) fn push_from(&mut self, span: &Span, range: Range<usize>) -> &[u8] {
         let (memory, at, length) = (&span.memory, self.bytes.len(), range.len());
         assert!(matches!(memory.kind(), MemoryKind::Host | MemoryKind::Pinned));

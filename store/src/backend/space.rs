@@ -1,4 +1,4 @@
-//! What objects cost on a backend's drives.
+//! How much of the drives an object takes: its *footprint*, which includes metadata and parity.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use tutti::{BackendInfo, StorageRuntime};
 
 use crate::format::BLOCK_BYTES;
 
-/// The sum of the filesystems that a backend is on.
+/// The total and free space of the filesystems that a backend is on.
 #[derive(Clone, Copy)]
 pub(crate) struct Filesystems {
     pub(crate) total_bytes: u64,
@@ -16,7 +16,7 @@ pub(crate) struct Filesystems {
 }
 
 impl Filesystems {
-    /// `None` if there is no directory, or one does not tell.
+    /// Returns `None` if there is no directory, or if one's filesystem reports no size.
     pub(crate) fn of(directories: &[PathBuf]) -> Option<Self> {
         let measure = |directory: &PathBuf| {
             let stat = rustix::fs::statvfs(directory).ok().filter(|stat| stat.f_blocks > 0)?;
@@ -36,7 +36,8 @@ impl Filesystems {
 pub(crate) struct Space {
     runtime: Arc<StorageRuntime>,
     scheme: String,
-    /// Whole blocks. Writing part of one costs more than writing all of it.
+    /// The backend's write unit, in whole blocks. Writing part of a unit is slower than writing all of
+    /// it.
     pub(crate) write_unit_bytes: u64,
 }
 
@@ -46,28 +47,32 @@ impl Space {
         Self { runtime: runtime.clone(), scheme: backend.scheme.clone(), write_unit_bytes }
     }
 
-    /// The most that an object of this size takes. A backend that cannot say has room for nothing.
-    pub(crate) fn cost(&self, bytes: u64) -> u64 {
-        self.runtime.footprint(&self.scheme, bytes).map_or(u64::MAX, |cost| cost.max(bytes))
+    /// The most that an object of this size takes. If the backend cannot say, it is `u64::MAX`, so
+    /// that nothing fits.
+    pub(crate) fn footprint(&self, bytes: u64) -> u64 {
+        self.runtime
+            .footprint(&self.scheme, bytes)
+            .map_or(u64::MAX, |footprint| footprint.max(bytes))
     }
 
-    /// The size of the largest object of whole write units that costs at most `cost`.
-    pub(crate) fn affordable(&self, cost: u64) -> u64 {
+    /// The size of the largest object of whole write units whose footprint is at most `footprint`.
+    pub(crate) fn largest_within(&self, footprint: u64) -> u64 {
         let unit = self.write_unit_bytes;
-        let (mut fitting, mut too_many) = (0, cost / unit + 1);
+        let (mut fitting, mut too_many) = (0, footprint / unit + 1);
         while too_many - fitting > 1 {
             let units = fitting.midpoint(too_many);
-            *if self.cost(units * unit) <= cost { &mut fitting } else { &mut too_many } = units;
+            *if self.footprint(units * unit) <= footprint { &mut fitting } else { &mut too_many } =
+                units;
         }
         fitting * unit
     }
 
-    /// The largest size that costs no more than `bytes` in whole write units.
+    /// Rounds `bytes` up to whole write units, and then as far as the footprint stays the same.
     pub(crate) fn round_up(&self, bytes: u64) -> u64 {
         let bytes = bytes.next_multiple_of(self.write_unit_bytes);
-        match self.cost(bytes) {
+        match self.footprint(bytes) {
             u64::MAX => bytes,
-            cost => self.affordable(cost),
+            footprint => self.largest_within(footprint),
         }
     }
 }

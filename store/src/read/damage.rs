@@ -6,42 +6,41 @@
 use std::sync::Arc;
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
-use tutti::{Code, Error, Request, Result};
+use tutti::{Error, Request, Result};
 
-use crate::entries::{self, EntryReads, EntrySource};
+use super::entries::{self, EntryReads};
+use crate::backend::aligned::AlignedBuffer;
+use crate::backend::{SegmentFile, may_be_loss};
 use crate::format::entry::Entry;
 use crate::format::{BLOCK_BYTES, KeyHash};
 use crate::index::ValueId;
-use crate::journal;
-use crate::scratch::Scratch;
-use crate::shared::Shared;
-use crate::site::Object;
+use crate::journal::EntrySource;
+use crate::state::StoreCore;
 
 const READ_BYTES_MAX: u64 = 4 << 20;
 
 struct Suspect {
     hash: KeyHash,
     id: ValueId,
-    object: Arc<Object>,
+    file: Arc<SegmentFile>,
     offset: u64,
     entry: EntrySource,
 }
 
-impl Shared {
-    /// Reads a key's value, and drops it if it is damaged. It blocks.
+impl StoreCore {
+    /// Reads a key's value again, and drops it from the store if it is damaged. Blocks for the reads.
     pub(crate) fn drop_if_damaged(&self, hash: KeyHash) {
         let state = self.state();
-        let Some(place) = state.index.find(hash) else { return };
-        let (segment, record) = state.index.at(place);
-        let (object, entry) = (segment.object.clone(), segment.entry_source(record));
-        let suspect =
-            Suspect { hash, id: segment.id(record), object, offset: record.offset, entry };
+        let Some(id) = state.index.find(hash) else { return };
+        let (segment, record) = state.index.at(id);
+        let (file, entry) = (segment.file.clone(), segment.entry_source(record));
+        let suspect = Suspect { hash, id: segment.id(record), file, offset: record.offset, entry };
         drop(state);
-        let uri = self.site.segment_uri(suspect.object.number);
+        let uri = self.backend.segment_uri(suspect.file.number);
         let value = format!("the value at byte {} of {uri}", suspect.offset);
         let cause = match suspect.is_intact(self) {
             Ok(false) => Some(entries::mismatch()),
-            Err(error) if self.is_final(&suspect, &error) => Some(error),
+            Err(error) if self.is_segment_lost(&suspect, &error) => Some(error),
             Err(error) => {
                 tracing::warn!("cannot read {value}, and kept it: {error}");
                 None
@@ -55,7 +54,7 @@ impl Shared {
             }
         };
         let mut state = self.state();
-        let cause = cause.filter(|_| state.index.holds(hash, suspect.id));
+        let cause = cause.filter(|_| state.index.has_value(hash, suspect.id));
         if cause.is_some() {
             state.counts.damaged += 1;
             self.delete(&mut state, &[hash]);
@@ -66,37 +65,37 @@ impl Shared {
         cause.inspect(|cause| tracing::warn!("dropped {value}: {}", cause.message()));
     }
 
-    /// Whether a read failed because its segment has been removed or cut short. Any other failure may
-    /// pass: a backend with parity reports bytes as lost while too many of its drives are away.
-    fn is_final(&self, suspect: &Suspect, error: &Error) -> bool {
+    /// Whether a read failed because its segment has been removed or truncated. Any other failure may
+    /// be transient: a backend with parity reports bytes as lost while too many of its drives are
+    /// away.
+    fn is_segment_lost(&self, suspect: &Suspect, error: &Error) -> bool {
         self.suspect_loss(&mut self.state(), error);
-        may_be_loss(error) && self.site.is_lost(&suspect.object)
+        may_be_loss(error) && self.backend.is_lost(&suspect.file)
     }
 }
 
 impl Suspect {
-    /// An error is a read's. Bytes that were read and are wrong give `false`.
-    fn is_intact(&self, shared: &Shared) -> Result<bool> {
-        let runtime = &shared.site.runtime;
-        let reads = EntryReads::new(runtime, [(&self.object, &self.entry)].into_iter())?;
+    /// Returns false if the bytes are wrong, and an error only if they could not be read.
+    fn is_intact(&self, core: &StoreCore) -> Result<bool> {
+        let runtime = &core.backend.runtime;
+        let reads = EntryReads::new(runtime, [(&self.file, &self.entry)].into_iter())?;
         let outcome = runtime.run(&reads.requests())?;
-        let entries = reads.conclude(shared.id, &journal::results(&outcome));
-        let Ok(bytes) = entries.bytes(self.object.number, &self.entry) else {
+        let entries = reads.verify(core.id, &outcome);
+        let Ok(bytes) = entries.bytes(self.file.number, &self.entry) else {
             return outcome.status().map(|()| false);
         };
         let is_ours = |entry: &Entry<'_>| (entry.hash, entry.offset) == (self.hash, self.offset);
         let Some(entry) = Entry::decode(&bytes).filter(is_ours) else { return Ok(false) };
         let most = entry.value_bytes().min(READ_BYTES_MAX) + BLOCK_BYTES;
-        let (scratch, mut offset) = (Scratch::zeroed(runtime, most as usize)?, self.offset);
+        let (buffer, mut offset) = (AlignedBuffer::zeroed(runtime, most as usize)?, self.offset);
         for part in entry.parts() {
             let (mut digest, end) = (Digest::new(Crc32Iscsi), offset + u64::from(part.bytes));
             while offset < end {
                 let bytes = (end - offset).min(READ_BYTES_MAX);
-                let range = scratch.cut((offset % BLOCK_BYTES) as usize, bytes as usize);
-                let read =
-                    Request::read(&self.object.target, offset, &scratch.memory, range.clone());
+                let range = buffer.cut((offset % BLOCK_BYTES) as usize, bytes as usize);
+                let read = Request::read(&self.file.target, offset, &buffer.memory, range.clone());
                 runtime.run(&[read])?.status()?;
-                digest.update(&scratch.memory.bytes()?[range]);
+                digest.update(&buffer.memory.bytes()?[range]);
                 offset += bytes;
             }
             if digest.finalize() as u32 != part.crc {
@@ -105,9 +104,4 @@ impl Suspect {
         }
         Ok(true)
     }
-}
-
-/// Whether an error from an open object may mean that its files have been removed.
-pub(crate) fn may_be_loss(error: &Error) -> bool {
-    matches!(error.code(), Code::DataLoss | Code::NotFound | Code::OutOfRange)
 }

@@ -1,4 +1,4 @@
-//! The requests that write a group, and its parts' checksums from theirs.
+//! Planning the requests that write a group, and computing each part's checksum from theirs.
 //!
 //! A drive must read a block to write part of it. So host bytes that share a block with others are
 //! first gathered into whole blocks, and the rest go straight from the caller's memory.
@@ -7,60 +7,60 @@ use std::ops::Range;
 
 use tutti::{Error, Outcome, Request, Result, StorageRuntime, Target};
 
-use super::group::Placed;
-use crate::format::BLOCK_BYTES;
+use crate::backend::aligned::AlignedBuffer;
 use crate::format::entry::Part;
-use crate::scratch::Scratch;
-use crate::{Span, crc, journal, value};
+use crate::format::{BLOCK_BYTES, crc32c};
+use crate::queue::PlacedItem;
+use crate::value::{self, Span};
 
-/// With ragged ends, a span's whole blocks are worth a request of their own from this size.
+/// A span with unaligned ends is copied whole, unless its whole blocks come to at least this much.
 const DIRECT_BYTES_MIN: usize = 32 << 10;
 
-pub(super) struct Transfers<'a> {
+pub(super) struct WritePlan<'a> {
     /// In the order of their offsets, with no gaps.
     writes: Vec<Write<'a>>,
-    pieces: Vec<Piece>,
+    runs: Vec<ChecksumRun>,
     /// Gathered bytes and padding.
     gathered: Option<Span>,
 }
 
 struct Write<'a> {
     offset: u64,
-    /// `None` is the gathered bytes.
+    /// The caller's memory, or `None` for the gathered bytes.
     span: Option<&'a Span>,
     range: Range<usize>,
 }
 
-/// A run of bytes of one part.
-struct Piece {
+/// A run of one part's bytes that one request writes.
+struct ChecksumRun {
     bytes: usize,
     request: usize,
-    /// Known at once if it was gathered, and otherwise that of its request.
+    /// Set if the bytes were gathered. Otherwise the runtime computes it for the request.
     crc: Option<u32>,
 }
 
 struct Planner<'a> {
     writes: Vec<Write<'a>>,
-    pieces: Vec<Piece>,
-    scratch: Option<Scratch>,
+    runs: Vec<ChecksumRun>,
+    buffer: Option<AlignedBuffer>,
     offset: u64,
     end: u64,
 }
 
 impl<'a> Planner<'a> {
-    /// Accounts for the next `bytes` of scratch, which the caller appends.
-    fn gather(&mut self, bytes: usize) -> &mut Scratch {
+    /// Plans the write of the next `bytes` of the gather buffer, which the caller then appends.
+    fn gather(&mut self, bytes: usize) -> &mut AlignedBuffer {
         let most = (self.end - self.offset) as usize;
-        let scratch = self.scratch.get_or_insert_with(|| Scratch::with_capacity(most));
+        let buffer = self.buffer.get_or_insert_with(|| AlignedBuffer::with_capacity(most));
         match self.writes.last_mut() {
             Some(Write { span: None, range, .. }) => range.end += bytes,
             _ => {
-                let range = scratch.len()..scratch.len() + bytes;
+                let range = buffer.len()..buffer.len() + bytes;
                 self.writes.push(Write { offset: self.offset, span: None, range });
             }
         }
         self.offset += bytes as u64;
-        scratch
+        buffer
     }
 
     fn pad_to(&mut self, offset: u64) {
@@ -75,12 +75,12 @@ impl<'a> Planner<'a> {
         if bytes == 0 {
             return;
         } else if copies {
-            crc = Some(crc::of(&[self.gather(bytes).push_from(span, range)]));
+            crc = Some(crc32c(&[self.gather(bytes).push_from(span, range)]));
         } else {
             self.writes.push(Write { offset: self.offset, span: Some(span), range });
             self.offset += bytes as u64;
         }
-        self.pieces.push(Piece { bytes, request: self.writes.len() - 1, crc });
+        self.runs.push(ChecksumRun { bytes, request: self.writes.len() - 1, crc });
     }
 
     fn add_gathering(&mut self, span: &'a Span) {
@@ -96,18 +96,17 @@ impl<'a> Planner<'a> {
     }
 }
 
-impl<'a> Transfers<'a> {
-    /// Memory that a stream has yet to fill cannot be read now, so then nothing `gathers`.
-    pub(super) fn plan(
+impl<'a> WritePlan<'a> {
+    /// Plans a group's writes. `gathers` must be false on a stream, which has yet to fill the memory.
+    pub(super) fn new(
         runtime: &StorageRuntime,
-        placed: &'a [Placed],
+        placed: &'a [PlacedItem],
         extent: &Range<u64>,
         gathers: bool,
     ) -> Result<Self> {
-        let (writes, pieces, scratch) = Default::default();
-        let mut planner =
-            Planner { writes, pieces, scratch, offset: extent.start, end: extent.end };
-        for Placed { item, offset, .. } in placed {
+        let (writes, runs, buffer) = Default::default();
+        let mut planner = Planner { writes, runs, buffer, offset: extent.start, end: extent.end };
+        for PlacedItem { item, offset, .. } in placed {
             planner.pad_to(*offset);
             for span in &item.value.spans {
                 match gathers {
@@ -117,9 +116,9 @@ impl<'a> Transfers<'a> {
             }
         }
         planner.pad_to(extent.end);
-        let Planner { writes, pieces, scratch, .. } = planner;
-        let gathered = scratch.map(|scratch| scratch.register(runtime)).transpose()?;
-        Ok(Self { writes, pieces, gathered })
+        let Planner { writes, runs, buffer, .. } = planner;
+        let gathered = buffer.map(|buffer| buffer.register(runtime)).transpose()?;
+        Ok(Self { writes, runs, gathered })
     }
 
     pub(super) fn requests<'b>(&'b self, target: &'b Target) -> Vec<Request<'b>> {
@@ -137,29 +136,28 @@ impl<'a> Transfers<'a> {
         self.writes.iter().map(request).collect()
     }
 
-    pub(super) fn into_sums(self) -> Sums {
-        Sums(self.pieces)
+    pub(super) fn into_checksums(self) -> ChecksumPlan {
+        ChecksumPlan(self.runs)
     }
 }
 
-/// What is needed to work out checksums once the batch has ended.
-pub(super) struct Sums(Vec<Piece>);
+/// What is needed to compute the parts' checksums once the batch has ended.
+pub(super) struct ChecksumPlan(Vec<ChecksumRun>);
 
-impl Sums {
+impl ChecksumPlan {
     /// The parts of each value, or why it was not stored.
-    pub(super) fn conclude(self, outcome: &Outcome, placed: &[Placed]) -> Vec<Result<Vec<Part>>> {
-        let (results, mut pieces) = (journal::results(outcome), self.0.into_iter());
+    pub(super) fn finish(self, outcome: &Outcome, placed: &[PlacedItem]) -> Vec<Result<Vec<Part>>> {
+        let (results, mut runs) = (outcome.results().collect::<Vec<_>>(), self.0.into_iter());
         let values = placed.iter().map(|placed| {
             let mut failure = None::<&Error>;
             let parts = placed.item.value.parts().map(|spans| {
                 let bytes = value::bytes(spans) as usize;
                 let (mut done, mut crc) = (0, 0);
                 while done < bytes {
-                    let piece = pieces.next().expect("every byte is in a piece");
-                    failure = failure.or(results[piece.request].err());
-                    let next = piece.crc.or_else(|| outcome.checksum(piece.request)).unwrap_or(0);
-                    (done, crc) =
-                        (done + piece.bytes, tutti::join_checksums(crc, next, piece.bytes));
+                    let run = runs.next().expect("every byte is in a piece");
+                    failure = failure.or(results[run.request].err());
+                    let next = run.crc.or_else(|| outcome.checksum(run.request)).unwrap_or(0);
+                    (done, crc) = (done + run.bytes, tutti::join_checksums(crc, next, run.bytes));
                 }
                 Part { bytes: bytes as u32, crc }
             });

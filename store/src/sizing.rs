@@ -1,43 +1,42 @@
-//! How a capacity is cut into segments.
+//! Choosing the sizes of segments, so that a capacity is well used with any mix of values.
 
 use tutti::{ByteSize, Code, Result};
 
+use crate::backend::space::{Filesystems, Space};
 use crate::format::BLOCK_BYTES;
 use crate::format::entry::{self, PARTS_MAX};
 use crate::format::label::LABEL_BYTES;
 use crate::format::page::{self, PAIR_BYTES};
-use crate::space::{Filesystems, Space};
 
 const CAPACITY_BYTES_MAX: u64 = 1 << 60;
 const SEGMENT_BYTES_MIN: u64 = 128 << 10;
 /// Journal pages that values leave free in their segment, so that deletes work on a full disk.
-pub(super) const SPARE_PAGES: u32 = 1;
+pub(crate) const SPARE_PAGES: u32 = 1;
 
-#[derive(Clone)]
-pub(crate) struct Budget {
-    pub(super) capacity_bytes: u64,
+pub(crate) struct Sizing {
+    pub(crate) capacity_bytes: u64,
     space: Space,
-    /// The size of a segment of small values.
-    pub(super) usual_bytes: u64,
+    /// The usual size of a segment, which suits small values.
+    pub(crate) usual_bytes: u64,
     /// Segments of this size are few enough for the label to list them all.
     listable_bytes: u64,
-    /// The cost of the smallest object, which is about what the backend adds to each.
+    /// The footprint of the smallest object, which is about what the backend adds to every object.
     overhead_bytes: u64,
     /// The size of one segment that takes the whole capacity.
-    pub(super) whole_bytes: u64,
+    pub(crate) whole_bytes: u64,
 }
 
-/// The size of the smallest segment that takes a value.
-pub(super) fn room(value_bytes: u64, entry_bytes: usize) -> u64 {
+/// The size of the smallest segment that holds a value, with its entry and the spare pages.
+pub(crate) fn room(value_bytes: u64, entry_bytes: usize) -> u64 {
     let pages = u64::from(page::count(entry_bytes) + SPARE_PAGES);
     value_bytes.next_multiple_of(BLOCK_BYTES) + pages * PAIR_BYTES
 }
 
-impl Budget {
+impl Sizing {
     /// The smallest capacity that a backend allows.
     pub(crate) fn capacity_bytes_min(space: &Space) -> u64 {
-        let segments = space.cost(space.round_up(SEGMENT_BYTES_MIN)).saturating_mul(4);
-        segments.saturating_add(space.cost(LABEL_BYTES))
+        let segments = space.footprint(space.round_up(SEGMENT_BYTES_MIN)).saturating_mul(4);
+        segments.saturating_add(space.footprint(LABEL_BYTES))
     }
 
     pub(crate) fn new(
@@ -45,7 +44,8 @@ impl Budget {
         space: Space,
         drives: Option<Filesystems>,
     ) -> Result<Self> {
-        let (label_cost, least) = (space.cost(LABEL_BYTES), Self::capacity_bytes_min(&space));
+        let (label_footprint, least) =
+            (space.footprint(LABEL_BYTES), Self::capacity_bytes_min(&space));
         if !(least..=CAPACITY_BYTES_MAX).contains(&capacity_bytes) {
             return Err(Code::InvalidArgument.error(format!(
                 "a store on this backend cannot have a capacity of {capacity_bytes} bytes; give it \
@@ -53,19 +53,19 @@ impl Budget {
                 ByteSize(least.min(CAPACITY_BYTES_MAX).next_multiple_of(1 << 20))
             )));
         }
-        let whole_bytes = space.affordable(capacity_bytes - label_cost);
+        let whole_bytes = space.largest_within(capacity_bytes - label_footprint);
         // Small segments waste little capacity and are quick to evict. Large ones keep down the
         // number of objects, and what the backend adds to each.
         let reach = drives.map_or(whole_bytes, |drives| whole_bytes.min(drives.total_bytes));
         let usual = (reach / 64).clamp(SEGMENT_BYTES_MIN, 1 << 30).max(reach / 1024);
         let mut usual_bytes = space.round_up(usual);
-        while let doubled = space.cost(2 * usual_bytes)
+        while let doubled = space.footprint(2 * usual_bytes)
             && doubled <= capacity_bytes / 8
-            && doubled / 19 < space.cost(usual_bytes) / 10
+            && doubled / 19 < space.footprint(usual_bytes) / 10
         {
             usual_bytes *= 2;
         }
-        let (listable_bytes, overhead_bytes) = (reach / 2048, space.cost(space.round_up(1)));
+        let (listable_bytes, overhead_bytes) = (reach / 2048, space.footprint(space.round_up(1)));
         Ok(Self { capacity_bytes, space, usual_bytes, listable_bytes, overhead_bytes, whole_bytes })
     }
 
@@ -96,15 +96,17 @@ impl Budget {
         )))
     }
 
-    /// The size of a new segment whose first value takes `each` of [`room`]. Where the backend allows,
-    /// it has at most `slack_bytes` more. `last_each` is for the first value of the segment before.
+    /// The size of a new segment. `each` is the [`room`] of its first value, and `last_each` that of
+    /// the previous segment's first value. Where the backend allows, it exceeds `each` by at most
+    /// `slack_bytes`.
     ///
-    /// Values of one size are the rule, so it is cut to hold a whole number of them.
-    pub(super) fn segment_bytes(&self, each: u64, slack_bytes: u64, last_each: u64) -> u64 {
+    /// Values usually have one size, so the segment is cut to hold a whole number of them.
+    pub(crate) fn segment_bytes(&self, each: u64, slack_bytes: u64, last_each: u64) -> u64 {
         let mut most =
             each.saturating_add(slack_bytes).min(self.usual_bytes).max(SEGMENT_BYTES_MIN);
-        // A fitted segment wastes about half the overhead on each value, and a roomy one about half
-        // a value. Striping and parity can make the first the greater.
+        // A segment fitted to one value wastes about half the backend's overhead, and a roomy one
+        // about half a value. With striping and parity the first can be the larger, and then the
+        // segment is made roomy.
         let largest = each.max(last_each);
         let roomy = largest.saturating_mul(8).min(self.whole_bytes / 16);
         if self.overhead_bytes > SEGMENT_BYTES_MIN / 8
@@ -117,12 +119,12 @@ impl Budget {
     }
 
     /// The size of a segment that is to hold `bytes` and no more.
-    pub(super) fn fitted_bytes(&self, bytes: u64) -> u64 {
+    pub(crate) fn fitted_bytes(&self, bytes: u64) -> u64 {
         self.space.round_up(bytes.max(self.listable_bytes)).min(self.whole_bytes)
     }
 
-    /// The most that eviction copies forward before puts have paid for more.
-    pub(super) fn rescue_bytes_max(&self) -> u64 {
+    /// The most credit for copying hit values forward that the writer can save up.
+    pub(crate) fn rescue_credit_max(&self) -> u64 {
         self.whole_bytes / 2
     }
 }

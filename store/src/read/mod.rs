@@ -1,33 +1,43 @@
-//! Gets. The index gives enough to read a value and its entry at once, and they are compared after.
+//! Reading values, and verifying their checksums ([`Hit::verify`]).
+//!
+//! The index knows where a value is, and the value's journal entry has its key and checksums. Both are
+//! read in one batch, in which the runtime computes the CRC32C of the bytes as they arrive, and they
+//! are compared afterwards.
+
+mod damage;
+pub(crate) mod entries;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use entries::{Entries, EntryReads};
+use rustix_futex_sync::MutexGuard;
 use tutti::{Code, Outcome, Request, Result};
 
-use crate::entries::{self, Entries, EntryReads, EntrySource};
+use crate::backend::SegmentFile;
 use crate::format::KeyHash;
 use crate::format::entry::{Entry, Part};
 use crate::index::Index;
-use crate::shared::{Shared, State};
-use crate::site::Object;
-use crate::{Span, Value, journal};
+use crate::journal::EntrySource;
+use crate::state::{State, StoreCore};
+use crate::value::{Span, Value};
 
-/// The key, with its prefix, whose verified bytes are now in the value's memory. `None` is a miss.
-pub(crate) type Verdict = Result<Option<Vec<u8>>>;
+/// The stored key, with its prefix, of a value whose verified bytes are now in the caller's memory.
+/// `None` is a miss. The caller must compare keys, as two can share a hash.
+pub(crate) type StoredKey = Result<Option<Vec<u8>>>;
 
 /// One batch of reads. Until it is dropped, the segments that it reads are not removed.
 pub(crate) struct Fetch {
-    shared: Arc<Shared>,
+    core: Arc<StoreCore>,
     /// For each key, in order.
-    found: Vec<Result<Option<Found>>>,
+    found: Vec<Result<Option<Hit>>>,
     entries: EntryReads,
 }
 
-struct Found {
+struct Hit {
     hash: KeyHash,
-    object: Arc<Object>,
-    /// Of the first part that is wanted.
+    file: Arc<SegmentFile>,
+    /// Where the first wanted part starts in the segment.
     offset: u64,
     first_part: usize,
     sizes: Vec<u32>,
@@ -35,13 +45,13 @@ struct Found {
     value: Value,
 }
 
-/// The wanted parts: from the first, up to the second or to the end.
+/// The first wanted part, and the part after the last one. `None` means up to the end.
 pub(crate) type Parts = (usize, Option<usize>);
 
 impl Fetch {
     pub(crate) fn new(
-        shared: &Arc<Shared>,
-        mut state: std::sync::MutexGuard<'_, State>,
+        core: &Arc<StoreCore>,
+        mut state: MutexGuard<'_, State>,
         wanted: &mut [(KeyHash, Value)],
         parts: Parts,
     ) -> Result<Self> {
@@ -50,20 +60,20 @@ impl Fetch {
             wanted.iter_mut().map(|(hash, value)| find(&mut state.index, *hash, value, parts));
         let found = found.collect();
         drop(state);
-        let mut fetch = Self { shared: shared.clone(), found, entries: EntryReads::default() };
-        let sources = fetch.found.iter().flatten().flatten().map(|one| (&one.object, &one.entry));
-        fetch.entries = EntryReads::new(&shared.site.runtime, sources)?;
+        let mut fetch = Self { core: core.clone(), found, entries: EntryReads::default() };
+        let sources = fetch.found.iter().flatten().flatten().map(|one| (&one.file, &one.entry));
+        fetch.entries = EntryReads::new(&core.backend.runtime, sources)?;
         Ok(fetch)
     }
 
-    /// The pages, and then the pieces of each value.
+    /// The reads of the journal pages, and then those of each value's ranges.
     pub(crate) fn requests(&self) -> Vec<Request<'_>> {
         let mut requests = self.entries.requests();
         for found in self.found.iter().flatten().flatten() {
             let mut offset = found.offset;
-            for (_, span, range) in found.pieces() {
+            for (_, span, range) in found.ranges() {
                 let next = offset + range.len() as u64;
-                let request = Request::read(&found.object.target, offset, &span.memory, range);
+                let request = Request::read(&found.file.target, offset, &span.memory, range);
                 requests.push(request.with_checksum());
                 offset = next;
             }
@@ -71,45 +81,45 @@ impl Fetch {
         requests
     }
 
-    /// Verifies what [`Self::requests`] brought, and drops the values that are damaged. Each
-    /// verdict comes with the number of bytes that were read for it.
-    pub(crate) fn conclude(self, outcome: &Outcome) -> Vec<(Verdict, u64)> {
-        let results = journal::results(outcome);
-        let entries = self.entries.conclude(self.shared.id, &results);
+    /// Verifies what [`Self::requests`] read, and drops damaged values from the store. Each key's
+    /// result comes with the number of bytes that were read for it.
+    pub(crate) fn finish(self, outcome: &Outcome) -> Vec<(StoredKey, u64)> {
+        let results = outcome.results().collect::<Vec<_>>();
+        let entries = self.entries.verify(self.core.id, outcome);
         let mut next_request = self.entries.request_count();
-        let mut verdict = |found: &Found| {
+        let mut verify_one = |found: &Hit| {
             let mut parts: Vec<_> =
                 found.sizes.iter().map(|&bytes| Part { bytes, crc: 0 }).collect();
             let mut failure = None;
-            for (part, _, range) in found.pieces() {
+            for (part, _, range) in found.ranges() {
                 failure = failure.or(results[next_request].err());
-                let piece = outcome.checksum(next_request).unwrap_or(0);
-                parts[part].crc = tutti::join_checksums(parts[part].crc, piece, range.len());
+                let crc = outcome.checksum(next_request).unwrap_or(0);
+                parts[part].crc = tutti::join_checksums(parts[part].crc, crc, range.len());
                 next_request += 1;
             }
             match failure.cloned().map_or_else(|| found.verify(&entries, &parts), Err) {
                 Ok(key) => (Ok(Some(key)), found.value.bytes()),
                 Err(error) if entries::is_damage(&error) => {
-                    self.shared.drop_if_damaged(found.hash);
+                    self.core.drop_if_damaged(found.hash);
                     (Ok(None), 0)
                 }
-                // The arguments have been checked, so this is the drive's fault. A plugin from SDK 1.0
-                // gives this code for a missing permission too.
+                // The arguments were checked earlier, so this error is the drive's. A plugin built
+                // with SDK 1.0 gives this code for a missing permission too.
                 Err(error) if error.code() == Code::InvalidArgument => {
                     (Err(Code::DeviceError.error(error.message())), 0)
                 }
                 Err(error) => {
-                    self.shared.suspect_loss(&mut self.shared.state(), &error);
+                    self.core.suspect_loss(&mut self.core.state(), &error);
                     (Err(error), 0)
                 }
             }
         };
-        let verdicts = self.found.iter().map(|found| match found {
-            Ok(Some(found)) => verdict(found),
+        let results_by_key = self.found.iter().map(|found| match found {
+            Ok(Some(found)) => verify_one(found),
             Ok(None) => (Ok(None), 0),
             Err(error) => (Err(error.clone()), 0),
         });
-        verdicts.collect()
+        results_by_key.collect()
     }
 }
 
@@ -117,20 +127,16 @@ impl Drop for Fetch {
     fn drop(&mut self) {
         self.found.clear();
         self.entries = EntryReads::default();
-        self.shared.state().reads -= 1;
-        self.shared.progress.notify_all();
+        self.core.state().reads -= 1;
+        self.core.progress.notify_all();
     }
 }
 
-/// Takes `value` only for a key that will be read, as freeing memory under the lock could block.
-fn find(
-    index: &mut Index,
-    hash: KeyHash,
-    value: &mut Value,
-    parts: Parts,
-) -> Result<Option<Found>> {
-    let Some(place) = index.find(hash) else { return Ok(None) };
-    let (segment, record) = index.at(place);
+/// Looks a key up, and marks it as hit. It takes `value` only if the key will be read: this runs under
+/// the store's lock, where freeing the caller's memory could block.
+fn find(index: &mut Index, hash: KeyHash, value: &mut Value, parts: Parts) -> Result<Option<Hit>> {
+    let Some(id) = index.find(hash) else { return Ok(None) };
+    let (segment, record) = index.at(id);
     let mut sizes = segment.part_sizes(record);
     let (stored, start, end) = (sizes.len(), parts.0, parts.1.unwrap_or(sizes.len()));
     if start >= end || end > stored {
@@ -151,14 +157,15 @@ fn find(
         )));
     }
     let entry = segment.entry_source(record);
-    let (object, value) = (segment.object.clone(), std::mem::take(value));
-    index.note_hit(place);
-    Ok(Some(Found { hash, object, offset, first_part: start, sizes, entry, value }))
+    let (file, value) = (segment.file.clone(), std::mem::take(value));
+    index.note_hit(id);
+    Ok(Some(Hit { hash, file, offset, first_part: start, sizes, entry, value }))
 }
 
-impl Found {
-    /// The value's memory, cut wherever a span or a part ends, each piece with its part and span.
-    fn pieces(&self) -> impl Iterator<Item = (usize, &Span, Range<usize>)> {
+impl Hit {
+    /// The value's memory, cut wherever a span or a part ends. Each range comes with the index of its
+    /// part, and its span.
+    fn ranges(&self) -> impl Iterator<Item = (usize, &Span, Range<usize>)> {
         let (mut spans, mut sizes) = (self.value.spans.iter(), self.sizes.iter().enumerate());
         let (mut span, mut used, mut part, mut left) = (spans.next(), 0, 0, 0);
         std::iter::from_fn(move || {
@@ -174,9 +181,10 @@ impl Found {
         })
     }
 
-    /// Gives the stored key, if the entry agrees with the `parts` that were read.
+    /// Returns the stored key, if the sizes and checksums in the journal entry equal those of the
+    /// `parts` that were read.
     fn verify(&self, entries: &Entries<'_>, parts: &[Part]) -> Result<Vec<u8>> {
-        let bytes = entries.bytes(self.object.number, &self.entry)?;
+        let bytes = entries.bytes(self.file.number, &self.entry)?;
         let agrees = |entry: &Entry<'_>| {
             let stored = entry.parts().skip(self.first_part).take(parts.len());
             entry.hash == self.hash && stored.eq(parts.iter().copied())

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use borsh::{BorshDeserialize, BorshSerialize};
 use tutti::{Code, Error};
 
-use crate::Statistics;
-use crate::entries::EntrySource;
 use crate::format::StoreId;
+use crate::journal::EntrySource;
+use crate::statistics::Statistics;
 
 pub(super) const VERSION: u32 = 1;
 
@@ -17,27 +17,29 @@ pub(crate) struct Keys {
     pub(crate) keys: Vec<Vec<u8>>,
 }
 
-/// Those that say so *hold* something until the session's next request.
+/// Some requests make the owner *hold* something, which it does until the session's next request.
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(crate) enum Request {
     Hello,
-    /// Which keys are present. They count as hit, and with `pin` it holds them against eviction.
+    /// Asks which keys are present, and counts them as hit. With `pin`, the owner holds them against
+    /// eviction.
     Touch {
         keys: Keys,
         pin: bool,
     },
     Contains(Keys),
-    /// Where values are. It holds their segments, which stay readable even if they are evicted.
+    /// Asks where values are. The owner holds their segments, which stay readable even if they are
+    /// evicted.
     Locate(Keys),
     /// Has the owner read values that failed a get's checks, and drop those that are damaged.
     Verify(Keys),
-    /// Asks for places, in one segment, for the first values. It holds them.
+    /// Asks for space, in one segment, for the first values. The owner holds that space.
     Reserve {
         keys: Keys,
         part_bytes: Vec<u32>,
         replace: bool,
     },
-    /// For each place that was reserved, the checksums of its parts if it was written.
+    /// Ends a reservation. Each value that was written comes with the checksums of its parts.
     Commit(Vec<Option<Vec<u32>>>),
     /// Ends a hold, and has no reply.
     Release(Counts),
@@ -87,7 +89,8 @@ pub(crate) struct Location {
 #[derive(Default, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Reserved {
     pub(crate) segment: u64,
-    /// For each of the first keys. `None` is one that is present, or that another is writing.
+    /// The offset for each of the first keys. `None` is for a key that is present, or that another
+    /// client is writing.
     pub(crate) offsets: Vec<Option<u64>>,
 }
 
@@ -107,7 +110,7 @@ impl Keys {
 }
 
 impl Reply {
-    /// The error for a reply that is not of the kind that its request has.
+    /// The error in a `Failed` reply, or one that says that the reply does not match its request.
     pub(crate) fn unexpected(self) -> Error {
         match self {
             Self::Failed { code, message } => {

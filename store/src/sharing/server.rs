@@ -6,14 +6,18 @@ use std::net::Shutdown;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix_futex_sync::Mutex;
 use tutti::{Error, Result};
+use tutti_os::thread::spawn;
 
-use super::{Connection, Owner, Request, Session, socket};
-use crate::shared::{lock, spawn};
+use super::message::Request;
+use super::session::Session;
+use super::socket::{self, Connection};
+use crate::state::StoreCore;
 
 /// How long a silent client, such as a stopped one, may keep eviction waiting.
 const HOLD_MAX: Duration = Duration::from_secs(60);
@@ -29,12 +33,12 @@ pub(crate) struct Server {
 
 struct Socket {
     path: PathBuf,
-    /// With the inode of its file. `None` once the server is stopping.
+    /// The listener, and the inode of its socket file. `None` once the server is stopping.
     listener: Mutex<Option<(Arc<UnixListener>, u64)>>,
 }
 
 impl Server {
-    pub(crate) fn start(path: &Path, owner: Owner) -> Result<Self> {
+    pub(crate) fn start(path: &Path, owner: Arc<StoreCore>) -> Result<Self> {
         let failed = |error| Error::io(format!("cannot listen at {}", path.display()), &error);
         let listener = Mutex::new(Some(listen(path).map_err(failed)?));
         let socket = Arc::new(Socket { path: path.into(), listener });
@@ -49,17 +53,18 @@ fn listen(path: &Path) -> io::Result<(Arc<UnixListener>, u64)> {
 }
 
 impl Socket {
-    /// The listener, once it has a connection waiting. `None` if the server is stopping.
-    fn wait(&self, owner: &Owner) -> Option<Arc<UnixListener>> {
+    /// Returns the listener once a connection is waiting, or `None` if the server is stopping.
+    /// Meanwhile it restores a socket file that was removed.
+    fn wait(&self, owner: &Arc<StoreCore>) -> Option<Arc<UnixListener>> {
         loop {
-            let listener = lock(&self.listener).as_ref()?.0.clone();
+            let listener = self.listener.lock().as_ref()?.0.clone();
             if socket::wait_for(&listener, SOCKET_CHECK_PERIOD) {
                 return Some(listener);
             }
-            let mut current = lock(&self.listener);
+            let mut current = self.listener.lock();
             if current.is_some()
                 && self.path.symlink_metadata().is_err()
-                && owner.shared.open_state().is_ok()
+                && owner.open_state().is_ok()
                 && let Ok(new) = listen(&self.path)
             {
                 *current = Some(new);
@@ -68,7 +73,7 @@ impl Socket {
     }
 }
 
-fn accept(socket: &Socket, owner: &Owner) {
+fn accept(socket: &Socket, owner: &Arc<StoreCore>) {
     let mut clients: Vec<(UnixStream, JoinHandle<()>)> = Vec::new();
     while let Some(listener) = socket.wait(owner) {
         let accepted = listener.accept();
@@ -110,7 +115,7 @@ fn serve(connection: &mut Connection, mut session: Session) -> io::Result<()> {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Some((listener, inode)) = lock(&self.socket.listener).take() {
+        if let Some((listener, inode)) = self.socket.listener.lock().take() {
             let is_ours = |found: Metadata| !found.is_symlink() && found.ino() == inode;
             if self.socket.path.symlink_metadata().is_ok_and(is_ours) {
                 let _ = std::fs::remove_file(&self.socket.path);

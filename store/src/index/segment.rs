@@ -1,0 +1,222 @@
+//! What the index knows of one segment: its records, its journal, and the space that it has left.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::backend::SegmentFile;
+use crate::format::entry::{self, Entry};
+use crate::format::page::{self, PAIR_BYTES};
+use crate::format::{KeyHash, Prefix};
+use crate::journal::{EntrySource, Journal};
+
+/// Keeps positions in a journal within 32 bits.
+const JOURNAL_PAGES_MAX: u32 = 1 << 19;
+
+/// Distinguishes one value of a key from all its earlier and later ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ValueId {
+    segment: u64,
+    entry_position: u32,
+}
+
+/// One value in a segment.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub(crate) hash: KeyHash,
+    pub(crate) offset: u64,
+    entry_position: u32,
+    pub(crate) entry_bytes: u16,
+    parts: u16,
+    /// The size that all parts have or, if they are `uneven`, an index into [`Segment::shapes`].
+    shape: u32,
+    uneven: bool,
+    /// Whether it was read since it was written. Eviction then copies it forward.
+    pub(crate) was_hit: bool,
+    /// False once its key has been replaced or deleted.
+    is_live: bool,
+}
+
+const _: () = assert!(size_of::<Record>() == 32);
+
+impl Record {
+    /// Where its entry is in its segment's journal.
+    pub(super) fn entry_range(&self) -> Range<usize> {
+        let start = self.entry_position as usize;
+        start..start + usize::from(self.entry_bytes)
+    }
+}
+
+pub(crate) struct Segment {
+    pub(crate) file: Arc<SegmentFile>,
+    pub(super) records: Vec<Record>,
+    /// How many records are of values that were replaced or deleted.
+    dead_records: usize,
+    pub(crate) has_hits: bool,
+    pub(super) shapes: Vec<Box<[u32]>>,
+    /// For each run of records in one namespace, the number of its first record, and the namespace.
+    pub(super) namespaces: Vec<(u32, Prefix)>,
+    pub(crate) journal: Journal,
+    /// Where the next value goes.
+    pub(crate) data_end: u64,
+    /// The sequence number of the latest change in this segment.
+    pub(crate) last_sequence: u32,
+    /// Journal pages reserved for the writes in flight. It is 0 exactly when there are none.
+    pub(crate) reserved_pages: u32,
+    /// How many lookups have pinned its keys. Eviction waits until this is 0.
+    pub(crate) pins: u32,
+    /// The length in pages of the journal up to its last entry that supersedes (replaces or deletes) a
+    /// value. If those pages were lost, the old values would come back.
+    pub(crate) superseding_pages: u32,
+    pub(crate) needs_flush: bool,
+}
+
+impl Segment {
+    pub(crate) fn new(file: SegmentFile, journal: Journal) -> Self {
+        Self {
+            file: Arc::new(file),
+            records: Vec::new(),
+            dead_records: 0,
+            has_hits: false,
+            shapes: Vec::new(),
+            namespaces: Vec::new(),
+            journal,
+            pins: 0,
+            data_end: 0,
+            last_sequence: 0,
+            reserved_pages: 0,
+            superseding_pages: 0,
+            needs_flush: true,
+        }
+    }
+
+    pub(crate) fn reserve_records(&mut self, count: usize) {
+        self.records.reserve_exact(count);
+    }
+
+    /// How many of its values are live.
+    pub(crate) fn keys(&self) -> usize {
+        self.records.len() - self.dead_records
+    }
+
+    pub(crate) fn live(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter().filter(|record| record.is_live)
+    }
+
+    pub(crate) fn id(&self, record: &Record) -> ValueId {
+        ValueId { segment: self.file.number, entry_position: record.entry_position }
+    }
+
+    /// The space between the values and the journal, which grow towards each other.
+    pub(crate) fn free_bytes(&self) -> u64 {
+        let pages = self.journal.pages_with(0) + self.reserved_pages;
+        self.file.bytes.saturating_sub(self.data_end + u64::from(pages) * PAIR_BYTES)
+    }
+
+    pub(crate) fn next_sequence(&mut self) -> u32 {
+        self.last_sequence += 1;
+        self.last_sequence
+    }
+
+    /// Whether values that end at `data_end` would still fit if the journal grew by `pages`.
+    pub(crate) fn fits(&self, data_end: u64, pages: u32) -> bool {
+        let pages = self.journal.pages_with(0) + self.reserved_pages + pages;
+        let has_sequence = self.last_sequence < u32::MAX;
+        has_sequence
+            && pages <= JOURNAL_PAGES_MAX
+            && data_end + u64::from(pages) * PAIR_BYTES <= self.file.bytes
+    }
+
+    /// Appends an entry to the journal, and returns its position. It `supersedes` if its key may have
+    /// an older value on the drives.
+    pub(crate) fn log(&mut self, entry: &[u8], supersedes: bool) -> usize {
+        let position = self.journal.append(entry);
+        if supersedes {
+            self.note_superseding(position + entry.len());
+        }
+        position
+    }
+
+    pub(crate) fn note_superseding(&mut self, entry_end: usize) {
+        self.superseding_pages = self.superseding_pages.max(page::count(entry_end));
+    }
+
+    pub(crate) fn part_sizes(&self, record: &Record) -> Vec<u32> {
+        match record.uneven {
+            true => self.shapes[record.shape as usize].to_vec(),
+            false => vec![record.shape; record.parts.into()],
+        }
+    }
+
+    pub(crate) fn entry_source(&self, record: &Record) -> EntrySource {
+        self.journal.source(record.entry_range())
+    }
+
+    pub(super) fn namespace(&self, record: u32) -> &Prefix {
+        namespace_of(&self.namespaces, record)
+    }
+
+    /// Appends the record of a value whose parts have these sizes, and returns its number.
+    fn push(
+        &mut self,
+        mut record: Record,
+        prefix: Prefix,
+        sizes: impl Iterator<Item = u32> + Clone,
+    ) -> u32 {
+        if self.namespaces.last().is_none_or(|(_, last)| *last != prefix) {
+            self.namespaces.push((self.records.len() as u32, prefix));
+        }
+        if record.uneven {
+            // An engine has a few shapes at most, so the last few are all that is worth searching.
+            let mut recent = self.shapes.iter().enumerate().rev().take(8);
+            let known = recent.find(|(_, shape)| shape.iter().copied().eq(sizes.clone()));
+            record.shape = known.map_or(self.shapes.len(), |(index, _)| index) as u32;
+            if known.is_none() {
+                self.shapes.push(sizes.collect());
+            }
+        }
+        self.records.push(record);
+        self.records.len() as u32 - 1
+    }
+
+    pub(super) fn record(&mut self, entry: &Entry<'_>, position: usize) -> u32 {
+        let sizes = entry.parts().map(|part| part.bytes);
+        let shape = sizes.clone().next().unwrap_or(0);
+        let record = Record {
+            hash: entry.hash,
+            offset: entry.offset,
+            entry_position: position as u32,
+            entry_bytes: entry.encoded_bytes() as u16,
+            parts: sizes.len() as u16,
+            shape,
+            uneven: sizes.clone().any(|size| size != shape),
+            was_hit: false,
+            is_live: true,
+        };
+        self.push(record, entry::prefix_of(entry.key), sizes)
+    }
+
+    /// Marks a record as dead. Once a third of the records are dead they are freed, so that memory
+    /// grows with the number of keys and not with the number of puts. Returns whether that has
+    /// renumbered the others.
+    pub(super) fn mark_dead(&mut self, record: u32) -> bool {
+        self.records[record as usize].is_live = false;
+        self.dead_records += 1;
+        (self.dead_records > self.keys() / 2).then(|| self.compact()).is_some()
+    }
+
+    fn compact(&mut self) {
+        let live = Vec::with_capacity(self.keys());
+        let records = std::mem::replace(&mut self.records, live);
+        let shapes = std::mem::take(&mut self.shapes);
+        let namespaces = std::mem::take(&mut self.namespaces);
+        for (number, record) in (0..).zip(records).filter(|(_, record)| record.is_live) {
+            let sizes = if record.uneven { &shapes[record.shape as usize][..] } else { &[] };
+            self.push(record, *namespace_of(&namespaces, number), sizes.iter().copied());
+        }
+        self.dead_records = 0;
+    }
+}
+
+fn namespace_of(runs: &[(u32, Prefix)], record: u32) -> &Prefix {
+    &runs[runs.partition_point(|&(first, _)| first <= record) - 1].1
+}
