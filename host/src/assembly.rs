@@ -1,4 +1,4 @@
-//! Building the components of a spec, all or none, and taking them down in order.
+//! Builds the plugin components of a spec, all or none, and shuts them down in order.
 
 use std::sync::atomic::AtomicBool;
 
@@ -23,18 +23,19 @@ pub struct ResourceInfo {
 }
 
 /// One backend's components.
-pub(crate) struct Parts {
+pub(crate) struct Components {
     pub(crate) id: String,
     pub(crate) contract: String,
     pub(crate) scheme: String,
     pub(crate) resolver: ResolverBox,
     pub(crate) datapath: DataPathBox,
-    /// Those of the resolver and of the datapath, sorted.
+    /// The capabilities of the resolver and the datapath together, sorted.
     pub(crate) capabilities: Vec<String>,
-    /// Each is at least 1.
+    /// Every limit is at least 1.
     pub(crate) limits: Limits,
     /// Set once its resource is lost; [`Assembly::check_grant`] then says why.
     pub(crate) revoked: RArc<AtomicBool>,
+    /// The index of its resource in [`Assembly::grants`].
     grant: usize,
 }
 
@@ -43,10 +44,10 @@ struct Grant {
     resource: ResourceBox,
 }
 
-/// Every component of a runtime. Its owner drops all queues and targets before it.
+/// Every component of a runtime. Its owner must drop all queues and targets first.
 pub(crate) struct Assembly {
     /// In the spec's order.
-    pub(crate) backends: Vec<Parts>,
+    pub(crate) backends: Vec<Components>,
     grants: Vec<Grant>,
 }
 
@@ -81,8 +82,8 @@ impl Assembly {
         let datapath = (io.plugin)
             .create_datapath(&order(spec, backend, io), view(grant.resource.datapath_view())?)
             .map_err(|error| io.locate(error))?;
-        // Stored before they are asked anything, so that a rollback takes them in their turn.
-        let parts = self.backends.push_mut(Parts {
+        // Store both before calling them, so that a rollback drops them in the usual order.
+        let components = self.backends.push_mut(Components {
             id: backend.contract.id.clone(),
             contract: backend.contract.component.name.clone(),
             scheme: backend.scheme.clone(),
@@ -93,12 +94,12 @@ impl Assembly {
             revoked: grant.resource.revoked(),
             grant: backend.resource,
         });
-        let of_resolver = description(names, parts.resolver.describe())?;
-        let of_datapath = description(io, parts.datapath.describe())?;
-        parts.capabilities = [of_resolver.capabilities, of_datapath.capabilities].concat();
-        parts.capabilities.sort();
-        parts.capabilities.dedup();
-        parts.limits = at_least_one(of_datapath.limits);
+        let of_resolver = description(names, components.resolver.describe())?;
+        let of_datapath = description(io, components.datapath.describe())?;
+        components.capabilities = [of_resolver.capabilities, of_datapath.capabilities].concat();
+        components.capabilities.sort();
+        components.capabilities.dedup();
+        components.limits = at_least_one(of_datapath.limits);
         Ok(())
     }
 
@@ -125,7 +126,7 @@ impl Assembly {
 
     fn take_down(&mut self) -> Result<()> {
         let mut datapaths = Vec::new();
-        for Parts { resolver, datapath, .. } in self.backends.drain(..).rev() {
+        for Components { resolver, datapath, .. } in self.backends.drain(..).rev() {
             drop(resolver);
             datapaths.push(datapath);
         }
@@ -160,8 +161,8 @@ fn order(spec: &EffectiveSpec, backend: &BackendPlan, plan: &Plan) -> Order {
     }
 }
 
-fn description(plan: &Plan, answer: RawResult<impl AsRef<str>>) -> Result<Description> {
-    lift(answer).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
+fn description(plan: &Plan, raw: RawResult<impl AsRef<str>>) -> Result<Description> {
+    lift(raw).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
 }
 
 fn at_least_one(mut limits: Limits) -> Limits {

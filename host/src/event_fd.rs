@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
+use tutti_os::fork::ProcessLocal;
 
 use crate::{Error, Result};
-use tutti_os::fork::ProcessLocal;
 
 /// A non-blocking eventfd that is readable once a batch given to
 /// [`Batch::notify`](crate::Batch::notify) has ended. One serves any number of batches.

@@ -19,40 +19,52 @@
 //! target.flush()
 //! # }
 //! ```
+//!
+//! To read the source, start with `runtime/submit.rs`, and follow a request into `io` or `gpu`.
 
 mod assembly;
+mod checksum;
+mod cuda;
 mod event_fd;
+mod gate;
 mod gpu;
 mod io;
 mod latch;
 mod memory;
+mod op;
 mod plugins;
 mod runtime;
+mod shared;
 mod spec;
 mod sync;
-mod target;
+
 mod threads;
 
-#[doc(hidden)]
-pub use assembly::ResourceInfo;
+pub use cuda::driver::{Accelerator, accelerators};
+pub use cuda::stream::Stream;
 pub use event_fd::EventFd;
-#[doc(hidden)]
-pub use gpu::StreamMark;
-pub use gpu::{Accelerator, ListEntry, Prepared, Stream, accelerators};
-pub use io::{Batch, Completion, Outcome, Queue, Request, join_checksums};
-#[doc(hidden)]
-pub use latch::Latch;
-pub use memory::{Memory, MemoryKind, View};
+pub use gpu::{list::ListEntry, prepared::Prepared};
+pub use io::batch::{Batch, Outcome};
+pub use io::queue::{Completion, Queue};
+pub use io::{backend::BackendInfo, request::Request, target::Target};
+pub use memory::{Memory, View, region::MemoryKind};
 pub use plugins::{PluginInfo, PluginReport, RefusedPlugin};
-pub use runtime::{BackendInfo, ObjectInfo, State, Statistics, StorageRuntime, Submission};
-#[doc(hidden)]
-pub use runtime::{Copier, LentMemory, Run, Staging};
+pub use runtime::{State, StorageRuntime};
+pub use runtime::{backends::Statistics, objects::ObjectInfo, submit::Submission};
 pub use spec::{CpuList, EffectiveSpec, Profile, Spec, SpecEntry};
-pub use target::Target;
-#[doc(hidden)]
-pub use tutti_sdk::abi::copy_shared;
 pub use tutti_sdk::config::ByteSize;
 pub use tutti_sdk::{
     Capability, Code, Direction, DriveCounts, DriveHealth, Error, Findings, Health, Maintenance,
     Progress, Result,
+};
+
+// For the store, the Python package and the tests. These are not part of the stable API.
+#[doc(hidden)]
+pub use {
+    assembly::ResourceInfo,
+    checksum::join_checksums,
+    cuda::stream::Event as StreamMark,
+    latch::Latch,
+    runtime::copier::{Copier, LentMemory, Run, Staging},
+    tutti_sdk::abi::copy_shared,
 };

@@ -1,4 +1,4 @@
-//! The primitives of the protocols that `tests/loom` compiles against its own versions of them.
+//! Synchronization types for the files that `tests/loom` checks. It substitutes loom's versions.
 
 pub(crate) use std::sync::OnceLock;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64};

@@ -1,7 +1,7 @@
 //! The runtime's threads, and the rule that I/O threads never wait for the application.
 //!
 //! Freeing CUDA memory waits for kernels, which may be waiting for I/O, and the owner of registered
-//! memory may need a lock such as Python's. So an I/O thread passes such values to a janitor.
+//! memory may need a lock such as Python's. So an I/O thread leaves such drops to a [`DropThread`].
 
 use std::cell::Cell;
 use std::io;
@@ -35,7 +35,7 @@ pub(crate) fn spawn_io(
         IS_IO_THREAD.set(true);
         // The CPUs were there when the runtime started. If they have gone, I/O must still go on.
         if let Some(cpus) = cpus
-            && let Err(error) = move_to(cpus.iter().map(|cpu| cpu as usize))
+            && let Err(error) = set_affinity(cpus.iter().map(|cpu| cpu as usize))
         {
             tracing::warn!("an I/O thread is not on CPUs {cpus}: {error}");
         }
@@ -43,7 +43,7 @@ pub(crate) fn spawn_io(
     })
 }
 
-fn move_to(cpus: impl Iterator<Item = usize>) -> io::Result<()> {
+fn set_affinity(cpus: impl Iterator<Item = usize>) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
@@ -53,7 +53,7 @@ fn move_to(cpus: impl Iterator<Item = usize>) -> io::Result<()> {
 /// a spare thread asks for all CPUs and sees what it gets.
 pub(crate) fn usable_cpus() -> Result<CpuList> {
     let all = || 0..CpuSet::MAX_CPU;
-    let probe = move || move_to(all()).and_then(|()| Ok(sched_getaffinity(None)?));
+    let probe = move || set_affinity(all()).and_then(|()| Ok(sched_getaffinity(None)?));
     let probed = thread::Builder::new().spawn(probe);
     let set = probed.and_then(|thread| thread.join().expect("the probe does not panic"));
     let set = set.map_err(|error| Error::io("cannot choose a thread's CPUs", &error))?;
@@ -64,8 +64,8 @@ pub(crate) fn is_io_thread() -> bool {
     IS_IO_THREAD.get()
 }
 
-/// Marks this I/O thread as the GPU's poller, which does not wait even for drives.
-pub(crate) fn become_poller() {
+/// Marks this I/O thread as the GPU's poller, which must not even wait for a drive.
+pub(crate) fn mark_as_poller() {
     IS_POLLER.set(true);
 }
 
@@ -87,25 +87,27 @@ pub(crate) fn catch_panic(call: impl FnOnce()) {
     }
 }
 
-type Litter = Box<dyn Send>;
+type Garbage = Box<dyn Send>;
 
-pub(crate) struct Janitor(Mutex<Option<(Sender<Litter>, JoinHandle<()>)>>);
+/// Drops values on behalf of I/O threads. A `ThreadPool` of one would not do, as it starts its
+/// thread on first use: on an I/O thread's CPU, and too late to report a failure.
+pub(crate) struct DropThread(Mutex<Option<(Sender<Garbage>, JoinHandle<()>)>>);
 
-impl Janitor {
+impl DropThread {
     pub(crate) fn start() -> Result<Self> {
-        let (sender, litter) = crossbeam_channel::unbounded::<Litter>();
+        let (sender, garbage) = crossbeam_channel::unbounded::<Garbage>();
         let thread = spawn("tutti-janitor", move || {
-            litter.into_iter().for_each(|value| catch_panic(|| drop(value)));
+            garbage.into_iter().for_each(|value| catch_panic(|| drop(value)));
         })?;
         Ok(Self(Mutex::new(Some((sender, thread)))))
     }
 
-    /// Drops `value`: at once, unless this is an I/O thread.
-    pub(crate) fn dispose(&self, value: Litter) {
+    /// Drops `value`: on the drop thread if this is an I/O thread, and otherwise at once.
+    pub(crate) fn dispose(&self, value: Garbage) {
         if is_io_thread()
             && let Some((sender, _)) = &*self.0.lock()
         {
-            // The janitor outlives its sender, so this cannot fail.
+            // The thread outlives its sender, so this cannot fail.
             let _ = sender.send(value);
         }
     }

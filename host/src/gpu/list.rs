@@ -1,13 +1,17 @@
-//! Request lists that a kernel writes.
+//! Request lists that one of the application's kernels writes, for a prepared batch to run.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::PinUse;
-use super::ring::{Block, Boards, Work};
-use crate::io::{Admission, Op};
-use crate::runtime::shared::Shared;
-use crate::{Code, Direction, Memory, Result, Target};
+use super::Gpu;
+use super::ring::pool::PinnedBuffer;
+use super::ring::run::RunInput;
+use crate::cuda::pins::PinGuard;
+use crate::io::admission::Admission;
+use crate::io::target::Target;
+use crate::memory::Memory;
+use crate::op::Op;
+use crate::{Code, Direction, Result};
 
 /// The most requests in a list.
 const CAPACITY_MAX: usize = 1 << 24;
@@ -32,27 +36,27 @@ pub struct ListEntry {
     pub write: u16,
 }
 
-/// What an entry can name.
-struct Object {
-    /// Its target and backend are the object's.
+/// A target that entries can refer to.
+struct ListTarget {
+    /// Only its target and backend are set.
     op: Op,
     size: u64,
-    pinned: Option<PinUse>,
+    pin: Option<PinGuard>,
 }
 
 /// A count, and then the entries, in pinned memory.
 pub(super) struct List {
-    pub(super) block: Arc<Block>,
+    pub(super) buffer: Arc<PinnedBuffer>,
     capacity: usize,
-    objects: Vec<Object>,
+    objects: Vec<ListTarget>,
     /// An op for all of each memory.
     memories: Vec<Op>,
 }
 
 impl List {
-    /// Takes hold of the targets and memories, for both directions, in `admission`.
+    /// Adds guards for the targets and memories to `admission`.
     pub(super) fn new(
-        (pool, shared): (&Arc<Boards>, &Arc<Shared>),
+        Gpu { pool, shared, .. }: &Gpu,
         admission: &mut Admission,
         targets: &[&Target],
         memories: &[&Memory],
@@ -64,43 +68,42 @@ impl List {
             )));
         }
         let object = |target: &&Target| {
-            let (op, size) = (admission.hold_target(shared, target)?, target.size()?);
-            Ok(Object { op, size, pinned: target.object()?.pinned() })
+            let (op, size) = (admission.guard_target(shared, target)?, target.size()?);
+            Ok(ListTarget { op, size, pin: target.object()?.pin() })
         };
         let objects = targets.iter().map(object).collect::<Result<_>>()?;
-        let memories = memories.iter().map(|memory| admission.hold_memory(shared, memory));
+        let memories = memories.iter().map(|memory| admission.guard_memory(shared, memory));
         let memories = memories.collect::<Result<_>>()?;
-        let block = Arc::new(pool.take(8 * (1 + capacity * ENTRY_WORDS))?);
-        block.words(0..1 + capacity * ENTRY_WORDS).iter().for_each(|word| word.store(0, Relaxed));
-        Ok(Self { block, capacity, objects, memories })
+        let buffer = Arc::new(pool.take(8 * (1 + capacity * ENTRY_WORDS))?);
+        buffer.words(0..1 + capacity * ENTRY_WORDS).iter().for_each(|word| word.store(0, Relaxed));
+        Ok(Self { buffer, capacity, objects, memories })
     }
 
-    /// How many requests the list has now, and their work. Each word is read once, so a kernel that
-    /// changes it meanwhile gets nothing past the checks.
-    pub(super) fn read(&self, allows: impl Fn(&Op) -> Result<()>) -> (usize, Work) {
-        let words = self.block.words(0..1 + self.capacity * ENTRY_WORDS);
+    /// Returns how many requests the list has now, and their ops. Each word is read only once, so a
+    /// kernel that changes the list meanwhile cannot slip a request past the checks.
+    pub(super) fn read(&self, check: impl Fn(&Op) -> Result<()>) -> (usize, RunInput) {
+        let words = self.buffer.words(0..1 + self.capacity * ENTRY_WORDS);
         let count = words[0].load(Relaxed) as usize;
         if count > self.capacity {
-            let fault = format!("the list's count is {count}; it has room for {}", self.capacity);
-            let error = Code::OutOfRange.error(fault);
+            let message = format!("the list's count is {count}; it has room for {}", self.capacity);
+            let error = Code::OutOfRange.error(message);
             let failures = (0..self.capacity).map(|index| (index, error.clone())).collect();
-            return (self.capacity, Work { failures, ..Work::default() });
+            return (self.capacity, RunInput { failures, ..RunInput::default() });
         }
         let (mut ops, mut failures) = (Vec::with_capacity(count), Vec::new());
         for (index, entry) in words[1..].as_chunks::<ENTRY_WORDS>().0[..count].iter().enumerate() {
             let [offset, at, length, rest] = entry.each_ref().map(|word| word.load(Relaxed));
             let (target, memory, write) = (rest as u32, (rest >> 32) as u16, (rest >> 48) as u16);
             let entry = ListEntry { offset, at, length, target, memory, write };
-            match (length > 0)
-                .then(|| self.op(index, &entry).and_then(|op| allows(&op).map(|()| op)))
-            {
+            let to_op = || self.op(index, &entry).and_then(|op| check(&op).map(|()| op));
+            match (length > 0).then(to_op) {
                 Some(Ok(op)) => ops.push(op),
                 Some(Err(error)) => failures.push((index, error)),
                 None => {}
             }
         }
-        ops.sort_by_key(Op::kind);
-        (count, Work { ops: Arc::new(ops), failures })
+        ops.sort_by_key(Op::chunk_key);
+        (count, RunInput { ops: Arc::new(ops), failures })
     }
 
     fn op(&self, index: usize, entry: &ListEntry) -> Result<Op> {
@@ -127,6 +130,6 @@ impl List {
             (object.op.backend, object.op.raw.target, index as u64);
         (op.raw.offset, op.raw.length) = (entry.offset, entry.length as usize);
         op.raw.address += entry.at as usize;
-        Ok(object.pinned.as_ref().map_or(op, |pinned| pinned.shorten(op)))
+        Ok(object.pin.as_ref().map_or(op, |pin| pin.try_in_place(op)))
     }
 }

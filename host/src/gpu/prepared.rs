@@ -8,14 +8,26 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use rustix_futex_sync::{Condvar, Mutex};
-
-use super::cuda::{Device, Kernel};
-use super::list::List;
-use super::ring::{self, BLOCKS_MAX, Block, Board, Event, Owner, Station, Work};
-use super::{Gpu, Stream};
-use crate::io::{Admission, Backend, Holds, Op, Report};
-use crate::{Code, Error, Memory, Outcome, Result, Target};
 use tutti_os::fork::ProcessLocal;
+
+use super::Gpu;
+use super::kernel::Kernel;
+use super::list::List;
+use super::ring::batch::RegisteredBatch;
+use super::ring::chunker::thread_blocks_for;
+use super::ring::control_block::{ControlBlock, THREAD_BLOCKS_MAX};
+use super::ring::poller::Message;
+use super::ring::pool::PinnedBuffer;
+use super::ring::run::{BatchOwner, RunInput};
+use crate::cuda::device::Device;
+use crate::cuda::stream::Stream;
+use crate::io::admission::{Admission, BatchGuards};
+use crate::io::backend::Backend;
+use crate::io::batch::Outcome;
+use crate::io::target::Target;
+use crate::memory::Memory;
+use crate::op::{Op, Report};
+use crate::{Code, Error, Result};
 
 const OUTCOMES_KEPT: usize = 1024;
 
@@ -28,32 +40,34 @@ pub struct Prepared(ProcessLocal<Inner>);
 
 struct Inner {
     device: Arc<Device>,
-    parts: Arc<Parts>,
-    log: Arc<Log>,
-    station: u64,
-    events: Sender<Event>,
+    resources: Arc<LaunchResources>,
+    log: Arc<RunLog>,
+    id: u64,
+    messages: Sender<Message>,
 }
 
-/// All that a replay touches, even after the runtime has gone.
-struct Parts {
+/// Everything that a graph's replay touches, even after the runtime has gone.
+struct LaunchResources {
     kernel: Arc<Kernel>,
-    board: Arc<Board>,
-    list: Option<Arc<Block>>,
+    control: Arc<ControlBlock>,
+    list: Option<Arc<PinnedBuffer>>,
 }
 
+/// The outcomes of a prepared batch, which the poller writes and its handle waits for.
 #[derive(Default)]
-struct Log {
+struct RunLog {
     runs: Mutex<Runs>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct Runs {
-    /// How many requests each run that is under way has, oldest first.
+    /// The number of requests of each run under way, by run number.
     requests: BTreeMap<u64, usize>,
     started: u64,
     outcomes: BTreeMap<u64, Outcome>,
     closed: Option<Error>,
+    /// Whether the memory and targets are free again.
     has_released: bool,
     abandoned: BTreeSet<usize>,
 }
@@ -63,66 +77,75 @@ enum Source {
     Listed(List),
 }
 
-struct Keeper {
-    /// Before the holds, which say that the objects can be resized again.
+/// The poller's side of a [`Prepared`].
+struct PreparedBatch {
+    /// Dropped before the guards, so that a resize never finds a list's pin in its way.
     source: Option<Source>,
-    holds: Option<Holds>,
+    guards: Option<BatchGuards>,
     backends: Vec<Arc<Backend>>,
-    log: Arc<Log>,
+    log: Arc<RunLog>,
 }
 
-impl Gpu {
-    pub(crate) fn prepare(&self, mut admission: Admission) -> Result<Prepared> {
+impl Prepared {
+    pub(crate) fn new(gpu: &Gpu, mut admission: Admission) -> Result<Self> {
         admission.sort();
-        let Admission { ops, holds, requests, .. } = admission;
-        let board = self.board(requests, ring::blocks_for(&ops))?;
-        Ok(self.keep(board, Source::Fixed { ops: Arc::new(ops), requests }, holds))
+        let Admission { ops, guards, requests, .. } = admission;
+        let control = gpu.control_block(requests, thread_blocks_for(&ops))?;
+        Ok(Self::register(gpu, control, Source::Fixed { ops: Arc::new(ops), requests }, guards))
     }
 
-    pub(crate) fn prepare_list(
-        &self,
+    pub(crate) fn with_list(
+        gpu: &Gpu,
         mut admission: Admission,
         targets: &[&Target],
         memories: &[&Memory],
         capacity: usize,
-    ) -> Result<Prepared> {
-        let list =
-            List::new((&self.boards, &self.shared), &mut admission, targets, memories, capacity)?;
-        Ok(self.keep(self.board(capacity, BLOCKS_MAX)?, Source::Listed(list), admission.holds))
+    ) -> Result<Self> {
+        let list = List::new(gpu, &mut admission, targets, memories, capacity)?;
+        let control = gpu.control_block(capacity, THREAD_BLOCKS_MAX)?;
+        Ok(Self::register(gpu, control, Source::Listed(list), admission.guards))
     }
 
-    fn keep(&self, board: Arc<Board>, source: Source, holds: Holds) -> Prepared {
-        let list = if let Source::Listed(list) = &source { Some(list.block.clone()) } else { None };
-        let parts = Arc::new(Parts { kernel: self.kernel.clone(), board: board.clone(), list });
-        let (log, backends) = (Arc::<Log>::default(), self.backends.clone());
-        let keeper =
-            Keeper { source: Some(source), holds: Some(holds), backends, log: log.clone() };
-        let station = self.open(Station::prepared(board, Arc::new(keeper)));
-        let (device, events) = (self.device.clone(), self.events.clone());
-        Prepared(ProcessLocal::new(Inner { device, parts, log, station, events }))
+    fn register(
+        gpu: &Gpu,
+        control: Arc<ControlBlock>,
+        source: Source,
+        guards: BatchGuards,
+    ) -> Self {
+        let list = if let Source::Listed(it) = &source { Some(it.buffer.clone()) } else { None };
+        let resources = Arc::new(LaunchResources {
+            kernel: gpu.kernel.clone(),
+            control: control.clone(),
+            list,
+        });
+        let backends = gpu.schedulers.iter().map(|scheduler| scheduler.backend.clone()).collect();
+        let (source, guards, log) = (Some(source), Some(guards), Arc::<RunLog>::default());
+        let owner = Arc::new(PreparedBatch { source, guards, backends, log: log.clone() });
+        let id = gpu.register(RegisteredBatch::prepared(control, owner));
+        let (device, messages) = (gpu.device.clone(), gpu.messages.clone());
+        Self(ProcessLocal::new(Inner { device, resources, log, id, messages }))
     }
-}
 
-impl Prepared {
     /// Puts one run on `stream`, ordered as by [`submit_on`](crate::StorageRuntime::submit_on). If
     /// the stream is capturing, each replay of that graph is a run.
     ///
     /// A run that starts before the last one has ended fails with [`Code::Busy`].
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let Inner { device, parts, .. } = self.0.get()?;
+        let Inner { device, resources, .. } = self.0.get()?;
         let (stream, capture) = stream.for_launch(device)?;
         let launch = match &capture {
-            None => parts.board.counted_launch()?,
+            None => resources.control.counted_launch()?,
             Some(graph) => {
-                device.enter(|| graph.keep(Box::new(parts.clone())))?;
-                parts.board.captured_launch()?
+                device.enter(|| graph.keep(Box::new(resources.clone())))?;
+                resources.control.captured_launch()?
             }
         };
-        // SAFETY: `for_launch` checked the stream. The station stays for a counted launch, and a
-        // graph keeps the parts, which are all that the kernel touches once the station has closed.
-        let launched = unsafe { parts.kernel.launch(stream, parts.board.blocks, launch) };
+        // SAFETY: `for_launch` checked the stream. The batch stays registered for a counted launch.
+        // A graph keeps the resources, and once the batch has closed the kernel touches no more.
+        let launched =
+            unsafe { resources.kernel.launch(stream, resources.control.thread_blocks, launch) };
         if launched.is_err() && capture.is_none() {
-            parts.board.uncount_launch();
+            resources.control.uncount_launch();
         }
         launched
     }
@@ -132,13 +155,13 @@ impl Prepared {
     ///
     /// It is valid while this value, or a graph that captured it, exists.
     pub fn device_status(&self) -> *const u32 {
-        self.0.peek().parts.board.device_status() as *const u32
+        self.0.peek().resources.control.device_status() as *const u32
     }
 
     /// For a [list](crate::StorageRuntime::prepare_list), its device address: a `u64` that counts
     /// the requests, then a [`ListEntry`](crate::ListEntry) for each. Valid as `device_status` is.
     pub fn device_list(&self) -> Option<*mut u64> {
-        self.0.peek().parts.list.as_ref().map(|list| list.device_address() as *mut u64)
+        self.0.peek().resources.list.as_ref().map(|list| list.device_address() as *mut u64)
     }
 
     /// How many runs have started. They are numbered from 0.
@@ -152,18 +175,18 @@ impl Prepared {
         drop(self);
         let runs =
             log.changed.wait_timeout_while(log.runs.lock(), timeout, |runs| !runs.has_released).0;
-        let fault = "a launch has not ended; the batch closes once it has";
-        runs.has_released.then_some(()).ok_or_else(|| Code::Timeout.error(fault))
+        let message = "a launch has not ended; the batch closes once it has";
+        runs.has_released.then_some(()).ok_or_else(|| Code::Timeout.error(message))
     }
 
     /// Waits up to `timeout` for run number `run` to end. The last 1024 outcomes are kept.
     pub fn wait(&self, run: u64, timeout: Duration) -> Result<Outcome> {
         let log = &self.0.get()?.log;
-        let is_due = |runs: &mut Runs| {
+        let is_pending = |runs: &mut Runs| {
             runs.requests.contains_key(&run) || run >= runs.started && runs.closed.is_none()
         };
-        let mut runs = log.changed.wait_timeout_while(log.runs.lock(), timeout, is_due).0;
-        if is_due(&mut runs) {
+        let mut runs = log.changed.wait_timeout_while(log.runs.lock(), timeout, is_pending).0;
+        if is_pending(&mut runs) {
             return Err(Code::Timeout.error(format!("run {run} has not ended; wait again")));
         }
         let closed = runs.closed.clone().filter(|_| run >= runs.started);
@@ -178,8 +201,8 @@ impl Prepared {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // A runtime that has stopped has closed the station already.
-        let _ = self.events.send(Event::Closing(Some(self.station)));
+        // A runtime that has stopped has closed the batch already.
+        let _ = self.messages.send(Message::Close(Some(self.id)));
     }
 }
 
@@ -189,29 +212,29 @@ impl fmt::Debug for Prepared {
     }
 }
 
-impl Owner for Keeper {
-    fn begin(&self) -> Work {
+impl BatchOwner for PreparedBatch {
+    fn begin(&self) -> RunInput {
         let grants: Vec<_> = self.backends.iter().map(|backend| backend.check_grant()).collect();
-        let (requests, work) = match self.source.as_ref().expect("only the drop takes it") {
+        let (requests, input) = match self.source.as_ref().expect("only the drop takes it") {
             Source::Listed(list) => list.read(|op| {
                 grants[op.backend as usize].clone()?;
-                self.backends[op.backend as usize].allow(op.direction())
+                self.backends[op.backend as usize].check_direction(op.direction())
             }),
             Source::Fixed { ops, requests } if grants.iter().all(Result::is_ok) => {
-                (*requests, Work { ops: ops.clone(), ..Work::default() })
+                (*requests, RunInput { ops: ops.clone(), ..RunInput::default() })
             }
             Source::Fixed { ops, requests } => {
                 let refusal = |op: &Op| grants[op.backend as usize].clone().err();
                 let failures =
                     ops.iter().filter_map(|op| Some((op.index(), refusal(op)?))).collect();
                 let ops = ops.iter().filter(|op| refusal(op).is_none()).copied().collect();
-                (*requests, Work { ops: Arc::new(ops), failures })
+                (*requests, RunInput { ops: Arc::new(ops), failures })
             }
         };
         let runs = &mut *self.log.runs.lock();
         runs.requests.insert(runs.started, requests);
         runs.started += 1;
-        work
+        input
     }
 
     fn end(&self, run: u64, mut report: Report) {
@@ -231,11 +254,11 @@ impl Owner for Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for PreparedBatch {
     fn drop(&mut self) {
         self.source = None;
         let abandoned = std::mem::take(&mut self.log.runs.lock().abandoned);
-        self.holds.take().into_iter().for_each(|holds| holds.release(&abandoned));
+        self.guards.take().into_iter().for_each(|guards| guards.release(&abandoned));
         self.log.runs.lock().has_released = true;
         self.log.changed.notify_all();
     }

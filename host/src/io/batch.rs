@@ -1,15 +1,18 @@
-//! A batch in flight, and the ways to learn that it has ended.
+//! A batch in flight, the ways to wait for it, and its outcome.
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::{BatchState, Outcome, Report};
-use crate::gpu::Board;
-use crate::{Code, EventFd, Result};
 use tutti_os::fork::ProcessLocal;
+
+use crate::event_fd::EventFd;
+use crate::latch::Latch;
+use crate::op::Report;
+use crate::{Code, Error, Result};
 
 /// Submitted requests. Block on it, poll it, `.await` it on any executor, or have it signal an
 /// [`EventFd`].
@@ -19,21 +22,34 @@ use tutti_os::fork::ProcessLocal;
 #[must_use = "requests may fail; wait for the outcome"]
 pub struct Batch {
     requests: usize,
-    inner: ProcessLocal<(Arc<BatchState>, Option<Arc<Board>>)>,
+    state: ProcessLocal<Arc<BatchState>>,
+    /// For a batch on a stream, the device address of its statuses, and what keeps them mapped.
+    statuses: Option<ProcessLocal<(usize, Arc<dyn Send + Sync>)>>,
+}
+
+/// What a [`Batch`] shares with the threads that serve it.
+#[derive(Default)]
+pub(crate) struct BatchState {
+    pub(crate) outcome: Latch<Outcome>,
+    pub(super) is_cancelled: AtomicBool,
 }
 
 impl Batch {
-    pub(crate) fn new(requests: usize, state: Arc<BatchState>, board: Option<Arc<Board>>) -> Self {
-        Self { requests, inner: ProcessLocal::new((state, board)) }
+    pub(crate) fn new(
+        requests: usize,
+        state: Arc<BatchState>,
+        statuses: Option<(usize, Arc<dyn Send + Sync>)>,
+    ) -> Self {
+        Self {
+            requests,
+            state: ProcessLocal::new(state),
+            statuses: statuses.map(ProcessLocal::new),
+        }
     }
 
     /// Blocks until every request has ended.
     pub fn wait(&self) -> Outcome {
-        loop {
-            if let Some(outcome) = self.outcome_within(Duration::MAX) {
-                return outcome;
-            }
-        }
+        self.outcome_within(Duration::MAX).expect("this wait has no time limit")
     }
 
     /// Blocks for at most `timeout`. [`Code::Timeout`] cancels nothing, and waiting again is fine.
@@ -52,21 +68,21 @@ impl Batch {
     /// ends sooner. It never blocks, and the memory is in use until the batch has ended. A batch on a
     /// stream runs on.
     pub fn cancel(&self) {
-        if let Ok((state, _)) = self.inner.get() {
-            state.cancel();
+        if let Ok(state) = self.state.get() {
+            state.is_cancelled.store(true, Relaxed);
         }
     }
 
-    /// [`cancel`](Self::cancel), for one who gives the batch itself away.
+    /// A closure that does what [`cancel`](Self::cancel) does, and outlives this handle.
     #[doc(hidden)]
     pub fn canceller(&self) -> impl Fn() + Send + Sync + use<> {
-        let state = self.inner.peek().0.clone();
-        move || state.cancel()
+        let state = self.state.peek().clone();
+        move || state.is_cancelled.store(true, Relaxed)
     }
 
     /// Adds 1 to `event_fd` when the batch ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
-        self.inner.get().map(|(state, _)| state.outcome.notify(event_fd))
+        self.state.get().map(|state| state.outcome.notify(event_fd))
     }
 
     /// For a batch on a stream, the device address of its statuses, which kernels later on that
@@ -75,12 +91,12 @@ impl Batch {
     ///
     /// The address is valid until this value is dropped.
     pub fn device_status(&self) -> Option<*const u32> {
-        self.inner.get().ok()?.1.as_ref().map(|board| board.device_status() as *const u32)
+        Some(self.statuses.as_ref()?.get().ok()?.0 as *const u32)
     }
 
     fn outcome_within(&self, timeout: Duration) -> Option<Outcome> {
-        match self.inner.get() {
-            Ok((state, _)) => state.outcome.wait(timeout).cloned(),
+        match self.state.get() {
+            Ok(state) => state.outcome.wait(timeout).cloned(),
             Err(error) => {
                 let failures = (0..self.requests).map(|index| (index, error.clone())).collect();
                 Some(Outcome::new(self.requests, Report { failures, ..Report::default() }))
@@ -94,7 +110,7 @@ impl Future for Batch {
     type Output = Outcome;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
-        if let Ok((state, _)) = self.inner.get() {
+        if let Ok(state) = self.state.get() {
             state.outcome.register_waker(context.waker());
         }
         self.try_wait().map_or(Poll::Pending, Poll::Ready)
@@ -105,5 +121,66 @@ impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ended = self.try_wait().is_some();
         f.debug_struct("Batch").field("requests", &self.requests).field("ended", &ended).finish()
+    }
+}
+
+/// How each request of a batch ended. Requests are numbered from 0, as they were passed.
+///
+/// A request succeeds only if all its bytes were moved. After a failed read its memory range is
+/// unspecified, and after a failed write its range of the object is.
+#[derive(Clone, Debug)]
+#[must_use = "requests may have failed; call `status`"]
+pub struct Outcome {
+    requests: usize,
+    /// `None` when every request succeeded and none has a checksum.
+    details: Option<Arc<Details>>,
+}
+
+/// Both lists are sorted by request.
+#[derive(Debug)]
+struct Details {
+    failures: Vec<(usize, Error)>,
+    checksums: Vec<(usize, u32)>,
+}
+
+impl Outcome {
+    pub(crate) fn new(requests: usize, mut report: Report) -> Self {
+        report.sort_failures();
+        let Report { failures, mut checksums, .. } = report;
+        checksums.sort_unstable_by_key(|entry| entry.0);
+        let plain = failures.is_empty() && checksums.is_empty();
+        Self { requests, details: (!plain).then(|| Arc::new(Details { failures, checksums })) }
+    }
+
+    /// `Ok` if every request succeeded, otherwise the first failure.
+    pub fn status(&self) -> Result<()> {
+        let mut failures = self.failures();
+        match (failures.next(), failures.len()) {
+            (None, _) => Ok(()),
+            (Some((index, error)), 0) => Err(error.clone().context(format!("request {index}"))),
+            (Some((index, error)), more) => {
+                Err(error.clone().context(format!("request {index} (and {more} more)")))
+            }
+        }
+    }
+
+    /// The result of each request, in order.
+    pub fn results(&self) -> impl ExactSizeIterator<Item = Result<(), &Error>> {
+        let mut failures = self.failures().peekable();
+        (0..self.requests).map(move |index| {
+            failures.next_if(|failure| failure.0 == index).map_or(Ok(()), |(_, error)| Err(error))
+        })
+    }
+
+    /// The requests that failed, in order.
+    pub fn failures(&self) -> impl ExactSizeIterator<Item = (usize, &Error)> {
+        let failures = self.details.as_ref().map_or(&[][..], |details| &details.failures);
+        failures.iter().map(|(index, error)| (*index, error))
+    }
+
+    /// The CRC32C of request `index`, if it asked for one and succeeded.
+    pub fn checksum(&self, index: usize) -> Option<u32> {
+        let checksums = &self.details.as_ref()?.checksums;
+        checksums.binary_search_by_key(&index, |entry| entry.0).ok().map(|at| checksums[at].1)
     }
 }

@@ -1,36 +1,19 @@
-//! The path of a request on host memory.
+//! Serves requests on a backend's queues. A submitted batch goes through these files in order:
 //!
-//! `admission` checks [`Request`]s and turns them into `Op`s, with the `Holds` that keep their
-//! targets and memory alive. A backend's `scheduler` cuts them into shares for its `worker`s, or
-//! lends a plugin queue to the caller. Either way a `driver` feeds that queue and reaps it, and the
-//! holds are released only when every op has been answered.
+//! 1. `admission` checks each `request`, turns it into ops, and guards its `target` and memory.
+//! 2. `scheduler` splits the ops into work items, and wakes an I/O thread with a queue for each.
+//! 3. `worker` chooses the ops that the thread starts next.
+//! 4. `driver` passes them to the plugin's queue, reaps the completions and computes checksums.
+//! 5. `batch` holds the outcome, which is set once the guards have been released.
+//!
+//! `queue` skips steps 2 and 3 and drives a plugin's queue on the caller's own thread.
 
-mod admission;
-mod backend;
-mod batch;
-mod checksum;
+pub(crate) mod admission;
+pub(crate) mod backend;
+pub(crate) mod batch;
 mod driver;
-mod ending;
-mod inline;
-mod job;
-mod join;
-mod op;
-mod outcome;
-mod priority;
-mod queue;
-mod request;
-mod scheduler;
+pub(crate) mod queue;
+pub(crate) mod request;
+pub(crate) mod scheduler;
+pub(crate) mod target;
 mod worker;
-
-pub(crate) use admission::{Admission, Holds, Route};
-pub(crate) use backend::{Backend, Tally};
-pub use batch::Batch;
-pub(crate) use ending::BatchState;
-pub(crate) use inline::InlineRun;
-pub(crate) use job::OnDone;
-pub use join::join_checksums;
-pub(crate) use op::{Op, SpareLists, Way};
-pub use outcome::Outcome;
-pub(crate) use outcome::Report;
-pub use queue::{Completion, Queue};
-pub use request::Request;

@@ -1,19 +1,23 @@
-//! A queue that the caller drives.
+//! I/O on the caller's own thread: a [`Queue`] that it keeps, or one small [`InlineBatch`].
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
 
-use super::admission::check;
-use super::driver::Driver;
-use super::scheduler::Lease;
-use super::{Backend, Request, Route};
-use crate::memory::{Loan, Purpose};
-use crate::runtime::gate::Pass;
-use crate::target::Use;
-use crate::{Code, Result, StorageRuntime};
 use tutti_os::fork::ProcessLocal;
+
+use super::admission::{Admission, BatchGuards, SubmitMode, check_request};
+use super::batch::{Batch, BatchState, Outcome};
+use super::driver::QueueDriver;
+use super::request::Request;
+use super::scheduler::{QueueLease, Scheduler};
+use super::target::TargetGuard;
+use crate::gate::GateGuard;
+use crate::memory::borrow::{Access, BorrowGuard};
+use crate::op::Report;
+use crate::{Code, Result, threads};
 
 const REQUESTS_IN_FLIGHT_MAX: usize = 4096;
 
@@ -25,13 +29,13 @@ const REQUESTS_IN_FLIGHT_MAX: usize = 4096;
 pub struct Queue<'runtime> {
     inner: ProcessLocal<Inner>,
     /// The kernel completes a command on the thread that issued it, so this is not `Send`.
-    runtime: PhantomData<*const &'runtime StorageRuntime>,
+    runtime: PhantomData<*const &'runtime ()>,
 }
 
 struct Inner {
-    driver: Driver<(Loan, Use)>,
-    lease: Lease,
-    _pass: Pass,
+    driver: QueueDriver<(BorrowGuard, TargetGuard)>,
+    lease: QueueLease,
+    _gate: GateGuard,
 }
 
 /// How one request of a [`Queue`] ended.
@@ -47,17 +51,17 @@ pub struct Completion {
 }
 
 impl Queue<'_> {
-    pub(crate) fn new(pass: Pass, backend: &Arc<Backend>) -> Result<Self> {
-        let inner =
-            Inner { driver: Driver::default(), lease: backend.lease_to_keep()?, _pass: pass };
+    pub(crate) fn new(_gate: GateGuard, scheduler: &Arc<Scheduler>) -> Result<Self> {
+        let inner = Inner { driver: QueueDriver::default(), lease: scheduler.long_lease()?, _gate };
         Ok(Self { inner: ProcessLocal::new(inner), runtime: PhantomData })
     }
 
     /// Checks a request and adds it. With 4096 in flight, gives [`Code::Busy`].
     pub fn push(&mut self, request: Request<'_>, tag: u64) -> Result<()> {
-        let Inner { driver, lease: Lease { backend, .. }, .. } = self.inner.get_mut()?;
+        let Inner { driver, lease, .. } = self.inner.get_mut()?;
+        let backend = &lease.scheduler.backend;
         backend.shared.gate.check_open()?;
-        let mut op = check(&backend.shared, &request, Route::Host)?;
+        let mut op = check_request(&backend.shared, &request, SubmitMode::Host)?;
         if request.blocks.count > 1 {
             return Err(Code::Unsupported.error("a queue takes single blocks; use `submit`"));
         }
@@ -73,9 +77,9 @@ impl Queue<'_> {
             return Err(Code::Busy
                 .error(format!("the queue has {REQUESTS_IN_FLIGHT_MAX} requests; poll it first")));
         }
-        let loan = Loan::new(request.memory.claim()?, Purpose::Transfer(request.direction))?;
+        let borrow = BorrowGuard::new(request.memory.span()?, Access::Transfer(request.direction))?;
         op.raw.tag = tag;
-        driver.push(op, (loan, Use::new(request.target.object()?)?));
+        driver.push(op, (borrow, TargetGuard::new(request.target.object()?)?));
         Ok(())
     }
 
@@ -102,12 +106,13 @@ impl Queue<'_> {
 
 impl Inner {
     fn progress(&mut self, timeout: Option<Duration>, mut on_end: impl FnMut(Completion)) {
-        self.driver.progress(&mut self.lease, timeout, |holds, op, answer| {
-            if answer.abandoned {
-                std::mem::forget(holds);
+        let QueueLease { scheduler, queue, .. } = &mut self.lease;
+        self.driver.progress(&scheduler.backend, queue, timeout, |guards, op, ended| {
+            if ended.abandoned {
+                std::mem::forget(guards);
             }
-            let checksum = answer.result.as_ref().ok().copied().flatten();
-            on_end(Completion { tag: op.raw.tag, result: answer.result.map(drop), checksum });
+            let checksum = ended.result.as_ref().ok().copied().flatten();
+            on_end(Completion { tag: op.raw.tag, result: ended.result.map(drop), checksum });
         });
     }
 }
@@ -123,5 +128,59 @@ impl Drop for Inner {
 impl fmt::Debug for Queue<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Queue").field("in_flight", &self.in_flight()).finish()
+    }
+}
+
+/// A small batch that runs on its caller's thread, which saves two thread hand-offs.
+pub(crate) struct InlineBatch {
+    driver: QueueDriver<()>,
+    lease: QueueLease,
+    report: Report,
+    guards: BatchGuards,
+    requests: usize,
+}
+
+impl InlineBatch {
+    pub(crate) fn new(admission: Admission, lease: QueueLease) -> Self {
+        let Admission { ops, guards, requests, .. } = admission;
+        let mut driver = QueueDriver::default();
+        ops.into_iter().for_each(|op| driver.push(op, ()));
+        Self { driver, lease, report: Report::default(), guards, requests }
+    }
+
+    fn progress(&mut self, timeout: Option<Duration>) {
+        let Self { driver, lease: QueueLease { scheduler, queue, .. }, report, .. } = self;
+        driver.progress(&scheduler.backend, queue, timeout, |(), op, end| report.record(op, end));
+    }
+
+    pub(crate) fn finish(mut self) -> Outcome {
+        while !self.driver.is_empty() {
+            self.progress(None);
+        }
+        drop(self.lease);
+        self.guards.release(&self.report.abandoned);
+        Outcome::new(self.requests, self.report)
+    }
+
+    /// Runs the batch for up to `timeout`, and leaves the rest to a new thread.
+    pub(crate) fn into_batch(mut self, timeout: Duration) -> Batch {
+        let (start, state) = (Instant::now(), Arc::new(BatchState::default()));
+        let batch = Batch::new(self.requests, state.clone(), None);
+        while !self.driver.is_empty()
+            && let Some(left) = timeout.checked_sub(start.elapsed())
+        {
+            self.progress(Some(left));
+        }
+        // Start the thread before handing it the batch: if that fails, the caller must finish.
+        let sender = (!self.driver.is_empty()).then(|| {
+            let ((sender, receiver), state) = (channel::<Self>(), state.clone());
+            let finish = move || receiver.iter().for_each(|run| state.outcome.set(run.finish()));
+            threads::spawn_io("tutti-io", None, finish).ok().map(|_| sender)
+        });
+        match sender.flatten() {
+            Some(sender) => sender.send(self).expect("the thread waits for its run"),
+            None => state.outcome.set(self.finish()),
+        }
+        batch
     }
 }

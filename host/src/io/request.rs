@@ -1,8 +1,10 @@
-//! What a caller asks for.
+//! What a caller asks for: one transfer, or a series of equal blocks.
 
 use std::ops::{Bound, RangeBounds};
 
-use crate::{Direction, Memory, Target};
+use super::target::Target;
+use crate::Direction;
+use crate::memory::Memory;
 
 /// One transfer between a range of a [`Target`] and a range of a [`Memory`].
 ///
@@ -28,7 +30,7 @@ pub(super) struct Blocks<'a> {
     pub(super) count: usize,
     object_stride: u64,
     memory_stride: usize,
-    /// Each block's place in memory, in strides. If empty, that is its number.
+    /// Each block's position in memory, in strides. If this is empty, block `n` is at `n`.
     pages: &'a [u32],
 }
 
@@ -41,8 +43,8 @@ impl Blocks<'_> {
         (self.object_stride.saturating_mul(number as u64), self.memory_stride.saturating_mul(page))
     }
 
-    /// The most that `shift` gives. There must be a block.
-    pub(super) fn reach(&self) -> (u64, usize) {
+    /// The largest offsets that `shift` returns. `count` must be at least 1.
+    pub(super) fn shift_max(&self) -> (u64, usize) {
         let farthest = self.pages.iter().enumerate().max_by_key(|&(_, page)| page);
         let last = self.shift(self.count - 1);
         (last.0, farthest.map_or(last.1, |(number, _)| self.shift(number).1))
@@ -78,7 +80,7 @@ impl<'a> Request<'a> {
         memory: &'a Memory,
         range: impl RangeBounds<usize>,
     ) -> Self {
-        // Saturating keeps a bound that is past every memory past it.
+        // A bound that saturates is still past the end of any memory, so it is refused later.
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&start) => start.saturating_add(1),
@@ -118,10 +120,10 @@ impl<'a> Request<'a> {
 
     /// Whether it is one block, and differs from `other` in its ranges at most.
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        let marks = |one: &Self| (one.direction, one.checksum, one.background);
+        let flags = |one: &Self| (one.direction, one.checksum, one.background);
         std::ptr::eq(self.target, other.target)
             && std::ptr::eq(self.memory, other.memory)
-            && marks(self) == marks(other)
+            && flags(self) == flags(other)
             && (self.blocks.count, self.blocks.pages.len()) == (1, 0)
     }
 

@@ -9,8 +9,8 @@ const HUGE_PAGE_BYTES: usize = 1 << HUGE_PAGE_BITS;
 
 /// Zeroed, page-aligned memory.
 ///
-/// Huge pages matter here beyond the TLB: the kernel pins and describes a transfer once per
-/// contiguous piece. Reserved ones are used if there are enough, otherwise transparent ones.
+/// Huge pages save more than TLB entries: the kernel pins and describes a transfer once for each
+/// contiguous range. Reserved huge pages are used if there are enough, otherwise transparent ones.
 pub(crate) struct Pages {
     mapping: MmapRaw,
     alignment: usize,
@@ -29,7 +29,7 @@ impl Pages {
         };
         let mapping = mapping
             .map_err(|error| Error::io(format_args!("cannot allocate {length} bytes"), &error))?;
-        // Both only help speed. Without the second, a fork would copy every pinned page.
+        // Both are only for speed. Without `DontFork`, a fork would copy every pinned page.
         let _ = mapping.advise(Advice::HugePage);
         let _ = mapping.advise(Advice::DontFork);
         Ok(Self { mapping, alignment })

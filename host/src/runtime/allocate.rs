@@ -1,13 +1,18 @@
-//! Making memory and streams.
+//! Allocates and registers memory, and makes streams.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::{Core, StorageRuntime};
-use crate::gpu::{Device, DeviceAllocation, PinnedPages};
-use crate::memory::{Pages, Region};
-use crate::{Code, Memory, MemoryKind, Result, Stream};
+use crate::cuda::device::Device;
+use crate::cuda::stream::Stream;
+use crate::gpu::Gpu;
+use crate::memory::Memory;
+use crate::memory::device::{DeviceAllocation, PinnedPages, check_pointer};
+use crate::memory::pages::Pages;
+use crate::memory::region::{MemoryKind, Region};
+use crate::{Code, Result};
 
 impl StorageRuntime {
     /// Allocates `length` zero bytes. Host memory is page-aligned, and on huge pages where the
@@ -43,11 +48,11 @@ impl StorageRuntime {
         unsafe { self.register_raw_pinned(address, length, MemoryKind::Host, bytes) }
     }
 
-    /// Whether `memory` was allocated or registered here, as that of its requests must be.
+    /// Whether `memory` was allocated or registered with this runtime, which its requests need.
     #[doc(hidden)]
     pub fn owns(&self, memory: &Memory) -> bool {
-        let both = self.core().ok().zip(memory.claim().ok());
-        both.is_some_and(|(core, claim)| Arc::ptr_eq(&core.shared, &claim.region.shared))
+        let both = self.core().ok().zip(memory.span().ok());
+        both.is_some_and(|(core, span)| Arc::ptr_eq(&core.shared, &span.region.shared))
     }
 
     /// Registers memory that the caller allocated. `owner` is dropped once every [`Memory`] made
@@ -135,7 +140,7 @@ impl Core {
             )));
         }
         if kind.needs_stream() || self.gpu.get().is_some() {
-            self.device()?.check_pointer(address, length, kind)?;
+            check_pointer(self.device()?, address, length, kind)?;
         }
         let mut region = Region::new(&self.shared, address, length, kind, owner);
         region.may_pin = may_pin;
@@ -147,7 +152,7 @@ impl Core {
         self.gpu().map(|gpu| &gpu.device)
     }
 
-    pub(super) fn gpu(&self) -> Result<&crate::gpu::Gpu> {
+    pub(super) fn gpu(&self) -> Result<&Gpu> {
         self.gpu.get().ok_or_else(|| {
             Code::Unsupported
                 .error("this runtime has no GPU; set `accelerator: {profile: CUDA}` in its config")

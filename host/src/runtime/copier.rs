@@ -6,15 +6,18 @@ use std::sync::Arc;
 use tutti_sdk::abi::copy_shared;
 
 use super::StorageRuntime;
-use super::gate::Pass;
-use crate::gpu::{DeviceCopier, PinnedPages};
-use crate::memory::{Claim, Loan, Purpose, Region};
-use crate::{Code, Direction, Memory, MemoryKind, Result};
+use crate::gate::GateGuard;
+use crate::gpu::copy::DeviceCopier;
+use crate::memory::Memory;
+use crate::memory::borrow::{Access, BorrowGuard, Span};
+use crate::memory::device::PinnedPages;
+use crate::memory::region::{MemoryKind, Region};
+use crate::{Code, Direction, Result};
 
 /// A host buffer that a [`Copier`] can reach.
 pub struct Staging {
     memory: Memory,
-    /// Set if it is for device memory.
+    /// The buffer as the GPU addresses it, if it is for copies to and from device memory.
     device_address: Option<usize>,
 }
 
@@ -24,8 +27,8 @@ pub struct Copier(Option<DeviceCopier>);
 /// Memories that count as in use by requests of one direction, as long as this lives.
 pub struct LentMemory {
     direction: Direction,
-    claims: Vec<(Arc<Claim>, Loan)>,
-    _pass: Pass,
+    spans: Vec<(Arc<Span>, BorrowGuard)>,
+    _gate: GateGuard,
 }
 
 /// One contiguous copy.
@@ -69,7 +72,7 @@ impl StorageRuntime {
     #[doc(hidden)]
     pub fn copier(&self, for_device: bool) -> Result<Copier> {
         let core = self.core()?;
-        for_device.then(|| core.gpu()?.copier()).transpose().map(Copier)
+        for_device.then(|| DeviceCopier::new(core.gpu()?)).transpose().map(Copier)
     }
 
     /// Lends memories for copiers to fill (`Read`) or to copy from (`Write`).
@@ -79,12 +82,12 @@ impl StorageRuntime {
         memories: impl Iterator<Item = &'a Memory>,
         direction: Direction,
     ) -> Result<LentMemory> {
-        let _pass = self.core()?.shared.gate.enter()?;
+        let _gate = self.core()?.shared.gate.enter()?;
         let lend = |memory: &Memory| {
-            let claim = memory.claim()?;
-            Ok((claim.clone(), Loan::new(claim, Purpose::Transfer(direction))?))
+            let span = memory.span()?;
+            Ok((span.clone(), BorrowGuard::new(span, Access::Transfer(direction))?))
         };
-        Ok(LentMemory { direction, claims: memories.map(lend).collect::<Result<_>>()?, _pass })
+        Ok(LentMemory { direction, spans: memories.map(lend).collect::<Result<_>>()?, _gate })
     }
 }
 
@@ -101,7 +104,7 @@ impl Staging {
 }
 
 impl Copier {
-    /// Copies each buffer's runs to or from their memories, as the loan has it, and waits.
+    /// Copies each buffer's runs to or from their memories, in the direction of `lent`, and waits.
     pub fn copy<'a>(
         &mut self,
         lent: &LentMemory,
@@ -110,17 +113,17 @@ impl Copier {
         let mut segments = Vec::new();
         for (staging, runs) in batch {
             let host_start = staging.bytes_mut()?.as_ptr() as usize;
-            let (buffer, start) = (staging.memory.claim()?, staging.device_address);
+            let (buffer, start) = (staging.memory.span()?, staging.device_address);
             for run in runs {
-                let claim = &lent.claims[run.memory].0;
-                if !Arc::ptr_eq(&claim.region.shared, &buffer.region.shared)
-                    || [claim.region.kind.needs_stream(), start.is_some()] != [self.0.is_some(); 2]
+                let span = &lent.spans[run.memory].0;
+                if !Arc::ptr_eq(&span.region.shared, &buffer.region.shared)
+                    || [span.region.kind.needs_stream(), start.is_some()] != [self.0.is_some(); 2]
                 {
                     return Err(Code::InvalidArgument.error("the copier is for other memory"));
                 }
                 let within = buffer.locate(run.staged_at, run.bytes)? - host_start;
                 let (staged, other) =
-                    (start.unwrap_or(host_start) + within, claim.locate(run.at, run.bytes)?);
+                    (start.unwrap_or(host_start) + within, span.locate(run.at, run.bytes)?);
                 segments.push(match lent.direction {
                     Direction::Read => [staged, other, run.bytes],
                     Direction::Write => [other, staged, run.bytes],
@@ -134,7 +137,7 @@ impl Copier {
         }
         for [from, to, bytes] in segments {
             // SAFETY: every range was located in a buffer that is ours alone, or in host memory
-            // whose loan rules out a conflicting view. The copy tolerates other requests.
+            // whose borrow rules out a conflicting view. The copy tolerates other requests.
             unsafe { copy_shared(from as *const u8, to as *mut u8, bytes) };
         }
         Ok(())

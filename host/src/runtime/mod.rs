@@ -1,34 +1,31 @@
-//! [`StorageRuntime`]: its life cycle here, and its operations by subject in the modules below.
+//! [`StorageRuntime`]. This file starts and stops it, and each module adds the methods for one
+//! subject. Read `submit` first.
 
 mod allocate;
-mod copier;
-pub(crate) mod gate;
-mod maintain;
-mod names;
-pub(crate) mod shared;
-mod statistics;
-mod submit;
+pub(crate) mod backends;
+pub(crate) mod copier;
+pub(crate) mod objects;
+pub(crate) mod submit;
 
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use copier::{Copier, LentMemory, Run, Staging};
-pub use names::ObjectInfo;
 use rustix_futex_sync::Mutex;
-use shared::Shared;
-pub use statistics::{BackendInfo, Statistics};
-pub use submit::Submission;
-
-use crate::assembly::Assembly;
-use crate::gpu::{Device, Gpu, Pins};
-use crate::io::Backend;
-use crate::{Code, EffectiveSpec, Profile, ResourceInfo, Result, Spec, threads};
 use tutti_os::fork::ProcessLocal;
 
+use crate::assembly::{Assembly, ResourceInfo};
+use crate::cuda::device::Device;
+use crate::cuda::pins::PinTable;
+use crate::gpu::Gpu;
+use crate::io::backend::Backend;
+use crate::io::scheduler::Scheduler;
+use crate::shared::Shared;
+use crate::{Code, EffectiveSpec, Profile, Result, Spec, threads};
+
 /// How long dropping a runtime waits for I/O before leaving the rest to a background thread.
-const DROP_PATIENCE: Duration = Duration::from_secs(10);
+const DROP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Running backends: opens [`Target`](crate::Target)s, lends [`Memory`](crate::Memory), and moves
 /// batches of [`Request`](crate::Request)s between the two.
@@ -52,10 +49,11 @@ pub enum State {
 struct Core {
     spec: EffectiveSpec,
     shared: Arc<Shared>,
-    backends: Vec<Arc<Backend>>,
+    /// One for each backend, in the order of the spec.
+    schedulers: Vec<Arc<Scheduler>>,
     gpu: OnceLock<Gpu>,
     /// Makes a second shutdown, or a second `attach_gpu`, wait until the first has finished.
-    changing: Mutex<()>,
+    lifecycle_lock: Mutex<()>,
 }
 
 impl StorageRuntime {
@@ -70,15 +68,10 @@ impl StorageRuntime {
         spec.placement.check_machine()?;
         let device = open_device(&spec)?;
         let shared = Arc::new(Shared::new(Assembly::build(&spec)?, spec.placement.clone())?);
-        let mut core = Core {
-            spec,
-            shared,
-            backends: Vec::new(),
-            gpu: OnceLock::new(),
-            changing: Mutex::new(()),
-        };
-        if let Err(error) = core.bring_up(device) {
-            core.stop_quietly(Duration::MAX);
+        let (schedulers, gpu, lifecycle_lock) = Default::default();
+        let mut core = Core { spec, shared, schedulers, gpu, lifecycle_lock };
+        if let Err(error) = core.start_threads(device) {
+            core.stop_or_log(Duration::MAX);
             return Err(error);
         }
         Ok(Self(ProcessLocal::new(Arc::new(core))))
@@ -89,9 +82,9 @@ impl StorageRuntime {
     /// naming that one again does nothing.
     pub fn attach_gpu(&self, accel_id: i32) -> Result<()> {
         let core = self.core()?;
-        let _pass = core.shared.gate.enter()?;
-        let _changing = core.changing.lock();
-        match core.gpu.get().map(|gpu| gpu.device.ordinal()) {
+        let _gate = core.shared.gate.enter()?;
+        let _lock = core.lifecycle_lock.lock();
+        match core.gpu.get().map(|gpu| gpu.device.ordinal) {
             None => core.start_gpu(Device::open(accel_id)?),
             Some(ordinal) if ordinal == accel_id => Ok(()),
             Some(ordinal) => Err(Code::InvalidArgument.error(format!(
@@ -108,7 +101,8 @@ impl StorageRuntime {
     /// The resources that it holds: none once it has stopped.
     #[doc(hidden)]
     pub fn resources(&self) -> Vec<ResourceInfo> {
-        let list = |core: &Arc<Core>| core.shared.with_live(|live| Ok(live.assembly.resources()));
+        let list =
+            |core: &Arc<Core>| core.shared.with_plugins(|plugins| Ok(plugins.assembly.resources()));
         self.0.get().and_then(list).unwrap_or_default()
     }
 
@@ -148,25 +142,29 @@ fn open_device(spec: &EffectiveSpec) -> Result<Option<Arc<Device>>> {
 }
 
 impl Core {
-    fn bring_up(&mut self, device: Option<Arc<Device>>) -> Result<()> {
-        for index in 0..self.shared.with_live(|live| Ok(live.assembly.backends.len()))? {
-            let backend = Backend::start(&self.shared, index);
-            self.backends
-                .push(backend.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
-        }
+    fn start_threads(&mut self, device: Option<Arc<Device>>) -> Result<()> {
+        self.shared.with_plugins(|plugins| {
+            for (index, components) in plugins.assembly.backends.iter().enumerate() {
+                let started =
+                    Scheduler::start(Arc::new(Backend::new(&self.shared, index, components)));
+                self.schedulers
+                    .push(started.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
+            }
+            Ok(())
+        })?;
         device.map_or(Ok(()), |device| self.start_gpu(device))
     }
 
     fn start_gpu(&self, device: Arc<Device>) -> Result<()> {
-        let gpu = Gpu::start(device.clone(), &self.shared, self.backends.clone())?;
-        self.shared.pins.get_or_init(|| Pins::new(device));
+        let gpu = Gpu::start(device.clone(), &self.shared, self.schedulers.clone())?;
+        self.shared.pins.get_or_init(|| PinTable::new(device));
         self.gpu.get_or_init(|| gpu);
         Ok(())
     }
 
     fn stop(&self, timeout: Duration) -> Result<()> {
         self.gpu.get().into_iter().for_each(Gpu::close);
-        // Outside the lock, so that each caller waits for no longer than its own timeout.
+        // Drain before taking the lock, so that no caller waits longer than its own timeout.
         if let Err(remaining) = self.shared.gate.drain(timeout)
             && !self.shared.is_stopped()
         {
@@ -175,18 +173,18 @@ impl Core {
                  queues, and shut down again"
             )));
         }
-        let _changing = self.changing.lock();
+        let _lock = self.lifecycle_lock.lock();
         if self.shared.is_stopped() {
             return Ok(());
         }
         self.gpu.get().into_iter().for_each(Gpu::stop);
-        self.backends.iter().rev().for_each(|backend| backend.stop());
-        self.shared.janitor.stop();
+        self.schedulers.iter().rev().for_each(|scheduler| scheduler.stop());
+        self.shared.drop_thread.stop();
         self.shared.stop()
     }
 
-    /// Whether the runtime has stopped.
-    fn stop_quietly(&self, timeout: Duration) -> bool {
+    /// Like `stop`, but logs any error. Returns whether the runtime has stopped.
+    fn stop_or_log(&self, timeout: Duration) -> bool {
         if let Err(error) = self.stop(timeout) {
             tracing::warn!("while shutting down: {error}");
         }
@@ -198,13 +196,12 @@ impl Drop for StorageRuntime {
     fn drop(&mut self) {
         let Ok(core) = self.0.get() else { return };
         // A waker can drop a runtime on an I/O thread, which must not wait for its own work.
-        if !threads::is_io_thread() && core.stop_quietly(DROP_PATIENCE) {
+        if !threads::is_io_thread() && core.stop_or_log(DROP_TIMEOUT) {
             return;
         }
         let later = core.clone();
-        if threads::spawn("tutti-shutdown", move || _ = later.stop_quietly(Duration::MAX)).is_err()
-        {
-            // Devices may still use what the runtime owns.
+        if threads::spawn("tutti-shutdown", move || _ = later.stop_or_log(Duration::MAX)).is_err() {
+            // Leak it, since drives may still use what it owns.
             std::mem::forget(core.clone());
         }
     }

@@ -1,11 +1,19 @@
 //! The ways to start I/O.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Core, StorageRuntime};
-use crate::io::{Admission, BatchState, InlineRun, Route};
-use crate::{Batch, Memory, Outcome, Prepared, Queue, Request, Result, Stream, Target};
+use crate::Result;
+use crate::cuda::stream::Stream;
+use crate::gpu::prepared::Prepared;
+use crate::gpu::submitted::submit_on_stream;
+use crate::io::admission::{Admission, SubmitMode};
+use crate::io::batch::{Batch, Outcome};
+use crate::io::queue::{InlineBatch, Queue};
+use crate::io::request::Request;
+use crate::io::scheduler::QueueLease;
+use crate::io::target::Target;
+use crate::memory::Memory;
 
 /// What [`StorageRuntime::try_submit`] did with each request.
 #[derive(Debug)]
@@ -27,7 +35,7 @@ impl StorageRuntime {
     /// Requests run in no particular order, within a batch and between batches.
     pub fn submit(&self, requests: &[Request<'_>]) -> Result<Batch> {
         let core = self.core()?;
-        core.start(core.admit(requests, Route::Host)?, None)
+        core.start(core.admit(requests, SubmitMode::Host)?, None)
     }
 
     /// Like [`submit`](Self::submit), for any kind of memory, and ordered on a GPU stream.
@@ -36,14 +44,14 @@ impl StorageRuntime {
     /// batch has ended. That does not mean that it succeeded: see [`Batch::device_status`].
     pub fn submit_on(&self, stream: &Stream, requests: &[Request<'_>]) -> Result<Batch> {
         let core = self.core()?;
-        core.start(core.admit(requests, Route::Stream)?, Some(stream))
+        core.start(core.admit(requests, SubmitMode::Stream)?, Some(stream))
     }
 
     /// Checks a batch once, for any number of runs on streams or in CUDA graphs. Call it outside
     /// a capture.
     pub fn prepare(&self, requests: &[Request<'_>]) -> Result<Prepared> {
         let core = self.core()?;
-        core.gpu()?.prepare(core.admit(requests, Route::Prepared)?)
+        Prepared::new(core.gpu()?, core.admit(requests, SubmitMode::Prepared)?)
     }
 
     /// Like [`prepare`](Self::prepare), but each run takes up to `capacity` requests from a list
@@ -57,39 +65,40 @@ impl StorageRuntime {
         capacity: usize,
     ) -> Result<Prepared> {
         let core = self.core()?;
-        core.gpu()?.prepare_list(core.admit(&[], Route::Prepared)?, targets, memories, capacity)
+        let (gpu, admission) = (core.gpu()?, core.admit(&[], SubmitMode::Prepared)?);
+        Prepared::with_list(gpu, admission, targets, memories, capacity)
     }
 
     /// Starts the requests that are valid and that their backend has room for, and rejects the
     /// others. See [`BackendInfo`](crate::BackendInfo) for the limits.
     pub fn try_submit(&self, requests: &[Request<'_>]) -> Result<Submission> {
-        self.core()?.start_some(requests, None)
+        self.core()?.try_submit(requests, None)
     }
 
     /// Like [`try_submit`](Self::try_submit), ordered as by [`submit_on`](Self::submit_on).
     pub fn try_submit_on(&self, stream: &Stream, requests: &[Request<'_>]) -> Result<Submission> {
-        self.core()?.start_some(requests, Some(stream))
+        self.core()?.try_submit(requests, Some(stream))
     }
 
     /// [`submit`](Self::submit) and wait. A small batch runs on the calling thread if a queue is
     /// free, which saves two thread hand-offs.
     pub fn run(&self, requests: &[Request<'_>]) -> Result<Outcome> {
         let core = self.core()?;
-        let admission = core.admit(requests, Route::Host)?;
-        match InlineRun::lease(&core.backends, &admission) {
-            Some(lease) => Ok(InlineRun::new(admission, lease).finish()),
+        let admission = core.admit(requests, SubmitMode::Host)?;
+        match core.lease_for(&admission) {
+            Some(lease) => Ok(InlineBatch::new(admission, lease).finish()),
             None => Ok(core.start(admission, None)?.wait()),
         }
     }
 
     /// Like [`submit`](Self::submit), but a small batch first runs on the calling thread for up to
-    /// `patience`. It is as quick as [`run`](Self::run), for a caller that must be able to give up.
+    /// `timeout`. It is as quick as [`run`](Self::run), for a caller that must be able to give up.
     #[doc(hidden)]
-    pub fn submit_inline(&self, requests: &[Request<'_>], patience: Duration) -> Result<Batch> {
+    pub fn submit_inline(&self, requests: &[Request<'_>], timeout: Duration) -> Result<Batch> {
         let core = self.core()?;
-        let admission = core.admit(requests, Route::Host)?;
-        match InlineRun::lease(&core.backends, &admission) {
-            Some(lease) => Ok(InlineRun::new(admission, lease).into_batch(patience)),
+        let admission = core.admit(requests, SubmitMode::Host)?;
+        match core.lease_for(&admission) {
+            Some(lease) => Ok(InlineBatch::new(admission, lease).into_batch(timeout)),
             None => core.start(admission, None),
         }
     }
@@ -98,20 +107,20 @@ impl StorageRuntime {
     /// to do many small transfers. One queue always stays with the runtime's own threads.
     pub fn queue(&self, scheme: &str) -> Result<Queue<'_>> {
         let core = self.core()?;
-        Queue::new(core.shared.gate.enter()?, core.backend(scheme)?)
+        Queue::new(core.shared.gate.enter()?, core.scheduler(scheme)?)
     }
 }
 
 impl Core {
-    fn admit(&self, requests: &[Request<'_>], route: Route) -> Result<Admission> {
-        let mut admission = Admission::new(&self.shared, requests.len(), route)?;
+    fn admit(&self, requests: &[Request<'_>], mode: SubmitMode) -> Result<Admission> {
+        let mut admission = Admission::new(&self.shared, requests.len(), mode)?;
         admission.add_all(&self.shared, requests).map(|()| admission)
     }
 
-    fn start_some(&self, requests: &[Request<'_>], stream: Option<&Stream>) -> Result<Submission> {
-        let route = if stream.is_some() { Route::Stream } else { Route::Host };
-        let mut admission = Admission::new(&self.shared, requests.len(), route)?;
-        let mut accepted = vec![0; self.backends.len()];
+    fn try_submit(&self, requests: &[Request<'_>], stream: Option<&Stream>) -> Result<Submission> {
+        let mode = if stream.is_some() { SubmitMode::Stream } else { SubmitMode::Host };
+        let mut admission = Admission::new(&self.shared, requests.len(), mode)?;
+        let mut accepted = vec![0; self.schedulers.len()];
         let mut states = Vec::with_capacity(requests.len());
         for (index, request) in requests.iter().enumerate() {
             let state = admission.add(&self.shared, index, request, Some(&mut accepted)).map(drop);
@@ -124,13 +133,15 @@ impl Core {
         Ok(Submission { batch: any.then(|| self.start(admission, stream)).transpose()?, states })
     }
 
+    /// A queue to run the batch on, if it is small, has only one backend, and a queue is free.
+    fn lease_for(&self, admission: &Admission) -> Option<QueueLease> {
+        self.schedulers[admission.sole_backend()?].lease_for(&admission.ops)
+    }
+
     fn start(&self, admission: Admission, stream: Option<&Stream>) -> Result<Batch> {
-        let (requests, state) = (admission.requests, Arc::new(BatchState::default()));
-        let Some(stream) = stream else {
-            admission.dispatch(&self.backends, &state);
-            return Ok(Batch::new(requests, state, None));
-        };
-        let board = self.gpu()?.submit(stream, admission, state.clone())?;
-        Ok(Batch::new(requests, state, Some(board)))
+        match stream {
+            None => Ok(admission.dispatch(&self.schedulers)),
+            Some(stream) => submit_on_stream(self.gpu()?, stream, admission),
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! A batch's end, the loans on its memory, and shutdown's wait for it.
+//! Models of a batch's end, of the borrows of its memory, and of shutdown's wait for it.
 
-#[path = "../../src/memory/claim.rs"]
-mod claim;
-#[path = "../../src/runtime/gate.rs"]
+#[path = "../../src/memory/borrow.rs"]
+mod borrow;
+#[path = "../../src/gate.rs"]
 mod gate;
 #[path = "../../src/latch.rs"]
 mod latch;
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use claim::{Claim, Loan, Purpose};
+use borrow::{Access, BorrowGuard, Span};
 use gate::Gate;
 use latch::Latch;
 use loom::thread;
@@ -21,16 +21,18 @@ use crate::event_fd::EventFd;
 use crate::sync::Bytes;
 use crate::{Direction, check};
 
-type Region = Bytes;
+mod region {
+    pub(crate) type Region = crate::sync::Bytes;
+}
 
 /// Starts a read, which fills the memory and then ends as the runtime ends it.
-fn read(claim: &Arc<Claim>) -> crate::Result<(Arc<Latch<()>>, thread::JoinHandle<()>)> {
-    let loan = Loan::new(claim, Purpose::Transfer(Direction::Read))?;
-    let (batch, bytes) = (Arc::<Latch<()>>::default(), claim.region.clone());
+fn read(span: &Arc<Span>) -> crate::Result<(Arc<Latch<()>>, thread::JoinHandle<()>)> {
+    let borrow = BorrowGuard::new(span, Access::Transfer(Direction::Read))?;
+    let (batch, bytes) = (Arc::<Latch<()>>::default(), span.region.clone());
     let ended = batch.clone();
     let serve = move || {
         bytes.set(7);
-        drop(loan);
+        drop(borrow);
         ended.set(());
     };
     Ok((batch, thread::spawn(serve)))
@@ -39,11 +41,11 @@ fn read(claim: &Arc<Claim>) -> crate::Result<(Arc<Latch<()>>, thread::JoinHandle
 #[test]
 fn every_waiter_wakes_to_memory_that_is_filled_and_free() {
     check(4, || {
-        let claim = Claim::new(Arc::default(), 0, 8);
-        let (batch, _) = read(&claim).unwrap();
+        let span = Span::new(Arc::default(), 0, 8);
+        let (batch, _) = read(&span).unwrap();
         let wait = move || {
-            assert!(batch.wait(Duration::MAX).is_some() && !claim.is_lent());
-            assert_eq!(claim.region.get(), 7);
+            assert!(batch.wait(Duration::MAX).is_some() && !span.is_busy());
+            assert_eq!(span.region.get(), 7);
         };
         thread::spawn(wait.clone());
         wait();
@@ -53,7 +55,7 @@ fn every_waiter_wakes_to_memory_that_is_filled_and_free() {
 #[test]
 fn an_eventfd_is_signalled_once_and_a_pending_task_is_woken() {
     check(4, || {
-        let (batch, worker) = read(&Claim::new(Arc::default(), 0, 8)).unwrap();
+        let (batch, worker) = read(&Span::new(Arc::default(), 0, 8)).unwrap();
         let (event_fd, task) = (EventFd::default(), EventFd::default());
         batch.notify(&event_fd);
         batch.register_waker(&Waker::from(Arc::new(task.clone())));
@@ -67,11 +69,12 @@ fn an_eventfd_is_signalled_once_and_a_pending_task_is_woken() {
 #[test]
 fn a_view_never_overlaps_a_read() {
     check(4, || {
-        let claim = Claim::new(Arc::default(), 0, 8);
-        let viewed = claim.clone();
-        let view = move || Loan::new(&viewed, Purpose::View).map(|_loan| viewed.region.get());
+        let span = Span::new(Arc::default(), 0, 8);
+        let viewed = span.clone();
+        let view =
+            move || BorrowGuard::new(&viewed, Access::View).map(|_borrow| viewed.region.get());
         let viewer = thread::spawn(view);
-        let was_read = read(&claim).is_ok();
+        let was_read = read(&span).is_ok();
         assert!(viewer.join().unwrap().is_ok() || was_read);
     });
 }

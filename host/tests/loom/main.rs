@@ -3,13 +3,25 @@
 //! stand-ins for their neighbours.
 #![allow(dead_code, unreachable_pub, reason = "the models use a part of each file")]
 
+#[path = "../../src/op.rs"]
+mod op;
+
 mod completion;
 mod event_fd;
-mod io;
+
 mod ring;
 mod sync;
 
 use tutti::{Code, Direction, Error, Result};
+
+mod checksum {
+    pub(crate) use tutti::join_checksums;
+
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn crc32c(_: usize, _: usize) -> u32 {
+        unreachable!("no model asks for a checksum")
+    }
+}
 
 mod threads {
     pub(crate) fn catch_panic(call: impl FnOnce()) {

@@ -1,4 +1,4 @@
-//! What `src/sync.rs` has, from loom.
+//! Loom's versions of the types in `src/sync.rs`.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;

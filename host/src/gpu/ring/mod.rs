@@ -1,33 +1,25 @@
 //! The protocol between a batch's kernel and the host. `docs/gpu.md` has the overview.
 //!
-//! A batch's `board` is the pinned memory that host and kernel talk through, and its `station`
-//! watches that for *runs*: one, or any number if the batch is prepared. A `flight` is the host's
-//! side of one run, which the `plan` cuts into chunks as `slots` come free. The `poller` is the
-//! thread that moves them all on.
+//! The host and the kernel talk through the batch's `control_block` in pinned memory. The `poller`
+//! thread watches that for each registered `batch`. Each time the kernel starts, a `run` begins:
+//! the `chunker` cuts it into chunks as staging `slots` come free, and `commands` tell the kernel
+//! to copy them. Read `run` first.
 //!
 //! ```text
-//! kernel: started ............ takes orders, copies, marks each done ........ ended
+//! kernel: started ............ takes commands, copies, marks each done ...... ended
 //!            |                      ^                  |               ^        |
-//! read:      +-> slot -> drive I/O -+-> order          +-> free slot   |        |
-//! write:     +-> slot -> order -----+                  +-> drive I/O -> free    |
-//! host:                                all chunks ended: statuses, stop orders  +-> outcome
+//! read:      +-> slot -> drive I/O -+-> command        +-> free slot   |        |
+//! write:     +-> slot -> command ---+                  +-> drive I/O -> free    |
+//! host:                              all chunks ended: statuses, stop commands  +-> outcome
 //! ```
 
-mod board;
-mod flight;
-mod orders;
-mod plan;
-mod poller;
-mod pool;
-mod slots;
-mod station;
+pub(super) mod batch;
+pub(super) mod chunker;
+mod commands;
+pub(super) mod control_block;
+pub(super) mod poller;
+pub(super) mod pool;
+pub(super) mod run;
+pub(super) mod slots;
 #[cfg(test)]
 mod tests;
-
-pub(crate) use board::Board;
-pub(super) use board::{BLOCKS_MAX, Launch};
-pub(super) use plan::{VECTOR_BYTES, blocks_for};
-pub(super) use poller::{Drives, Event, Poller};
-pub(super) use pool::{Arena, Block, Boards};
-pub(super) use slots::{SEGMENT_WORDS, SEGMENTS_MAX, STAGING_BYTES, Slots};
-pub(super) use station::{Owner, Station, Work};

@@ -1,10 +1,10 @@
-//! What a block needs of the GPU.
+//! The GPU primitives that `block.rs` needs, on loom's types.
 #![allow(unsafe_code)]
 
 pub(super) use loom::sync::atomic::fence;
 pub(super) use loom::thread::yield_now as pause;
 
-use super::board::Launch;
+use super::control_block::Launch;
 use super::pool::Words;
 use crate::sync::{AtomicU32, AtomicU64, Bytes};
 
@@ -18,7 +18,7 @@ pub(super) fn word(base: usize, index: usize) -> &'static AtomicU64 {
 }
 
 pub(super) fn statuses(launch: &Launch) -> &'static [AtomicU32] {
-    &at::<Words>(launch.board).statuses[..launch.status_count as usize]
+    &at::<Words>(launch.control).statuses[..launch.status_count as usize]
 }
 
 pub(super) fn copy(from: usize, to: usize, _: usize) {

@@ -1,35 +1,36 @@
 //! A batch's chunks, through one staging slot, between a drive and the blocks of a kernel.
 
+#[path = "../../../src/gpu/ring/batch.rs"]
+mod batch;
 #[path = "../../../src/gpu/ring/tests/block.rs"]
 mod block;
-#[path = "../../../src/gpu/ring/board.rs"]
-mod board;
-#[path = "../../../src/gpu/ring/flight.rs"]
-mod flight;
-#[path = "../../../src/gpu/ring/orders.rs"]
-mod orders;
-#[path = "../../../src/gpu/ring/plan.rs"]
-mod plan;
+#[path = "../../../src/gpu/ring/chunker.rs"]
+mod chunker;
+#[path = "../../../src/gpu/ring/commands.rs"]
+mod commands;
+#[path = "../../../src/gpu/ring/control_block.rs"]
+mod control_block;
+#[path = "../../../src/gpu/ring/run.rs"]
+mod run;
 #[path = "../../../src/gpu/ring/slots.rs"]
 mod slots;
-#[path = "../../../src/gpu/ring/station.rs"]
-mod station;
 
 mod kernel;
 mod pool;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Sender, channel};
 use std::time::Instant;
 
-use board::Board;
-use flight::Ground;
+use batch::RegisteredBatch;
+use control_block::ControlBlock;
 use loom::thread;
-use slots::{Class, Slots};
-use station::{Owner, Station, Work};
+use run::{Backends, BatchOwner, PollerContext, RunId, RunInput};
+use slots::{SlotClass, Slots};
 
 use crate::Direction::{self, Read, Write};
-use crate::io::{Op, Report, Tally};
+use crate::op::{Counts, Op, Report, TransferPath};
 use crate::sync::Bytes;
 use crate::{Error, check};
 
@@ -39,30 +40,25 @@ fn address(bytes: &Bytes) -> usize {
 
 /// A drive that ends each transfer at once.
 struct Drive {
-    slots: Slots,
     staging: usize,
-    ended: Vec<usize>,
+    ended: Sender<usize>,
 }
 
-impl Ground for Drive {
-    fn slots(&mut self) -> &mut Slots {
-        &mut self.slots
-    }
-
-    fn issue(&mut self, chunk: usize, _: Option<usize>, ops: Vec<Op>) {
+impl Backends for Drive {
+    fn issue(&self, _: RunId, chunk: usize, _: Option<usize>, ops: Vec<Op>) {
         match ops[0].direction() {
             Read => kernel::copy(ops[0].raw.target, self.staging, 8),
             Write => kernel::copy(self.staging, ops[0].raw.target, 8),
         }
-        self.ended.push(chunk);
+        self.ended.send(chunk).unwrap();
     }
 
-    fn count(&mut self, _: u32, _: &Tally) {}
+    fn count_in_place(&self, _: u32, _: &Counts) {}
 }
 
-impl Owner for Arc<Vec<Op>> {
-    fn begin(&self) -> Work {
-        Work { ops: self.clone(), failures: Vec::new() }
+impl BatchOwner for Arc<Vec<Op>> {
+    fn begin(&self) -> RunInput {
+        RunInput { ops: self.clone(), failures: Vec::new() }
     }
 
     fn end(&self, _: u64, report: Report) {
@@ -75,53 +71,60 @@ impl Owner for Arc<Vec<Op>> {
 }
 
 /// The poller's steps for one run.
-fn serve(mut station: Station, mut drive: Drive) {
-    let mut flight = loop {
-        match station.start(|| false) {
-            Some(flight) => break flight,
+fn serve(mut batch: RegisteredBatch, slots: Slots, staging: usize) {
+    let (ended, completions) = channel();
+    let mut context = PollerContext { slots, backends: Box::new(Drive { staging, ended }) };
+    let mut run = loop {
+        match batch.start_run(0, || false) {
+            Some(run) => break run,
             None => kernel::pause(),
         }
     };
-    while !flight.is_over() {
-        while flight.start_chunk(&mut drive, Class::Staged) {}
-        while let Some(chunk) = drive.ended.pop() {
-            flight.transferred(&mut drive, chunk, Report::default());
+    while !run.is_over() {
+        while run.start_chunk(&mut context, SlotClass::Staged) {}
+        for chunk in completions.try_iter() {
+            run.on_transfer_done(&mut context, chunk, Report::default());
         }
-        if !flight.observe(&mut drive, Instant::now()) {
+        if !run.poll_kernel(&mut context, Instant::now()) {
             kernel::pause();
         }
     }
-    flight.end();
-    station.kernel_has_ended();
-    assert!(station.try_to_close(), "the board counts a launch that has ended");
+    run.end();
+    batch.on_kernel_exit();
+    assert!(batch.try_close(), "the control block counts a launch that has ended");
 }
 
 fn model(directions: &[Direction]) {
-    let (pool, staging) = (Arc::new(pool::Boards), Bytes::default());
+    let (pool, staging) = (Arc::new(pool::PinnedPool), Bytes::default());
     let mut slots = Slots::new(&pool, address(&staging)).unwrap();
-    let first = slots.take(Class::Staged).unwrap();
-    while slots.take(Class::Staged).is_some() {}
+    let first = slots.take(SlotClass::Staged).unwrap();
+    while slots.take(SlotClass::Staged).is_some() {}
     slots.free(first);
 
     // The drive's and the GPU's bytes of each op.
-    let places: Arc<[[Bytes; 2]]> = directions.iter().map(|_| Default::default()).collect();
-    let ops = directions.iter().zip(&*places).zip(0..).map(|((&direction, place), number)| {
-        place[direction as usize].set(1 + u64::from(number));
-        Op::staged(number, direction, address(&place[0]), address(&place[1]))
+    let buffers: Arc<[[Bytes; 2]]> = directions.iter().map(|_| Default::default()).collect();
+    let ops = directions.iter().zip(&*buffers).zip(0..).map(|((&direction, pair), number)| {
+        pair[direction as usize].set(1 + u64::from(number));
+        // A backend of its own gives each op a chunk of its own.
+        let mut op = Op { backend: number, path: TransferPath::Staged, ..Op::BLANK };
+        (op.raw.target, op.raw.address) = (address(&pair[0]), address(&pair[1]));
+        (op.raw.tag, op.raw.length) = (number.into(), 8);
+        op.set_direction(direction);
+        op
     });
     let ops = Arc::new(ops.collect::<Vec<_>>());
-    let board = Arc::new(Board::new(&pool, &slots.tables(), ops.len(), 1).unwrap());
-    let (launch, _tables) = (board.counted_launch().unwrap(), slots.tables());
+    let control = Arc::new(ControlBlock::new(&pool, &slots.tables(), ops.len(), 1).unwrap());
+    let (launch, _tables) = (control.counted_launch().unwrap(), slots.tables());
     kernel::statuses(&launch).iter().for_each(|status| status.store(99, Relaxed));
 
     let stream = thread::spawn(move || {
         block::block(&launch, 1);
         assert!(kernel::statuses(&launch).iter().all(|status| status.load(Relaxed) == 0));
     });
-    let drive = Drive { slots, staging: address(&staging), ended: Vec::new() };
-    serve(Station::once(board.clone(), Arc::new(ops)), drive);
-    for (place, value) in places.iter().zip(1..) {
-        assert_eq!(place.each_ref().map(|bytes| bytes.get()), [value; 2]);
+
+    serve(RegisteredBatch::once(control.clone(), Arc::new(ops)), slots, address(&staging));
+    for (pair, value) in buffers.iter().zip(1..) {
+        assert_eq!(pair.each_ref().map(|bytes| bytes.get()), [value; 2]);
     }
     stream.join().unwrap();
 }
@@ -136,14 +139,14 @@ fn a_slot_is_reused_only_after_its_copy() {
 #[test]
 fn the_last_block_to_leave_ends_the_run() {
     check(3, || {
-        let pool = Arc::new(pool::Boards);
-        let board = Board::new(&pool, &pool.take(0).unwrap(), 0, 2).unwrap();
-        let launch = board.counted_launch().unwrap();
-        // Loom cannot schedule three threads that spin, so the host has had its say already.
-        (0..2).for_each(|_| board.publish(0, 0));
+        let pool = Arc::new(pool::PinnedPool);
+        let control = ControlBlock::new(&pool, &pool.take(0).unwrap(), 0, 2).unwrap();
+        let launch = control.counted_launch().unwrap();
+        // Loom cannot schedule three threads that spin, so publish the stop commands up front.
+        (0..2).for_each(|_| control.publish(0, 0));
         let other = thread::spawn(move || block::block(&launch, 2));
         block::block(&launch, 2);
         other.join().unwrap();
-        assert!(board.has_ended(0) && board.try_to_refuse_launches(1));
+        assert!(control.has_ended(0) && control.try_refuse_launches(1));
     });
 }

@@ -7,24 +7,24 @@ use super::slots::TABLE_WORDS;
 use crate::Result;
 use crate::sync::{AtomicU32, AtomicU64};
 
-pub(crate) struct Boards;
+pub(crate) struct PinnedPool;
 
-pub(crate) struct Block(Box<Words>);
+pub(crate) struct PinnedBuffer(Box<Words>);
 
-/// A board, or the first slot's table.
+/// A control block, or the first slot's table.
 pub(super) struct Words {
     pub(super) whole: Vec<AtomicU64>,
     pub(super) statuses: [AtomicU32; 4],
 }
 
-impl Boards {
-    pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+impl PinnedPool {
+    pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<PinnedBuffer> {
         let whole = (0..TABLE_WORDS.min(bytes / 8)).map(|_| AtomicU64::new(0)).collect();
-        Ok(Block(Box::new(Words { whole, statuses: Default::default() })))
+        Ok(PinnedBuffer(Box::new(Words { whole, statuses: Default::default() })))
     }
 }
 
-impl Block {
+impl PinnedBuffer {
     pub(crate) fn words(&self, range: Range<usize>) -> &[AtomicU64] {
         &self.0.whole[range]
     }

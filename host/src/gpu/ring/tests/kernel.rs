@@ -8,11 +8,11 @@ use std::thread;
 use std::time::Duration;
 
 use super::block::{ARRIVALS, WAITING, block};
-use super::board::{GAVE_UP, Launch};
-pub(super) use super::rig::copy;
+use super::control_block::{GAVE_UP, Launch};
+pub(super) use super::fixture::copy;
 
 pub(super) fn word(base: usize, index: usize) -> &'static AtomicU64 {
-    // SAFETY: every base comes from a board or the tables, which the test keeps alive.
+    // SAFETY: every base comes from a control block or the tables, which the test keeps alive.
     unsafe { AtomicU64::from_ptr((base + 8 * index) as _) }
 }
 
@@ -26,18 +26,18 @@ pub(super) fn pause() {
 }
 
 pub(super) fn arrivals(launch: &Launch) -> u64 {
-    word(launch.board, ARRIVALS).load(SeqCst)
+    word(launch.control, ARRIVALS).load(SeqCst)
 }
 
 pub(super) fn waiting(launch: &Launch) -> u64 {
-    word(launch.board, WAITING).load(SeqCst)
+    word(launch.control, WAITING).load(SeqCst)
 }
 
 pub(super) fn give_up(launch: &Launch) {
-    word(launch.board, GAVE_UP).store(1, SeqCst);
+    word(launch.control, GAVE_UP).store(1, SeqCst);
 }
 
-/// Gives the statuses that the next kernel sees.
+/// Runs the kernel, and returns the statuses that the next kernel on its stream would see.
 pub(super) fn run(launch: &Launch, blocks: u32) -> Vec<u32> {
     thread::scope(|scope| {
         (0..blocks).for_each(|_| _ = scope.spawn(|| block(launch, blocks.into())))

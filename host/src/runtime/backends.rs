@@ -1,45 +1,17 @@
-//! What a runtime reports about its backends.
+//! Operations on whole backends: statistics, health, scrubbing and rebuilding.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use tutti_sdk::Diagnostics;
-use tutti_sdk::abi::message::decode;
+use tutti_sdk::abi::message::{decode, encode};
 
 use super::StorageRuntime;
-use super::shared::answer;
-use crate::{Capability, DriveCounts, Result};
-
-/// One backend of a runtime.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct BackendInfo {
-    /// Its `id` in the spec.
-    pub id: String,
-    /// The name of its contract.
-    pub contract: String,
-    /// The scheme of its URIs.
-    pub scheme: String,
-    /// The names of the capabilities that it declares.
-    pub capabilities: Vec<String>,
-    /// The most queues that it has at once, the caller's and the I/O threads' together.
-    pub queues: u32,
-    /// The most batches in flight before [`StorageRuntime::try_submit`] refuses more.
-    pub batches_in_flight: u64,
-    /// The most requests that one [`StorageRuntime::try_submit`] accepts for it.
-    pub batch_requests: u64,
-    /// Writes that start and end on multiples of this read nothing first: a block, or with parity
-    /// a stripe.
-    pub write_unit_bytes: u64,
-}
-
-impl BackendInfo {
-    /// Whether it declares `capability`.
-    pub fn supports(&self, capability: Capability) -> bool {
-        self.capabilities.iter().any(|name| name == capability.name())
-    }
-}
+use crate::io::backend::BackendInfo;
+use crate::plugins::lift;
+use crate::{Capability, DriveCounts, Health, Maintenance, Progress, Result};
 
 /// One backend's counts since its runtime started. A request counts once for each of its blocks,
 /// and on device memory for each of the ring's chunks that it is in.
@@ -73,24 +45,25 @@ pub struct Statistics {
 impl StorageRuntime {
     /// The backends, in the order of the spec.
     pub fn backends(&self) -> impl ExactSizeIterator<Item = &BackendInfo> {
-        self.0.peek().backends.iter().map(|backend| &backend.info)
+        self.0.peek().schedulers.iter().map(|scheduler| &scheduler.backend.info)
     }
 
     /// The most that an object of `size` bytes takes of a backend's drives, with its copies,
     /// parity and records, however it is written.
     pub fn footprint(&self, scheme: &str, size: u64) -> Result<u64> {
         let core = self.core()?;
-        let backend = core.backend(scheme)?;
-        core.shared.with_live(|live| answer(backend.parts(live).resolver.footprint(size)))
+        let backend = &core.scheduler(scheme)?.backend;
+        core.shared
+            .with_plugins(|plugins| lift(backend.components(plugins).resolver.footprint(size)))
     }
 
     /// Counts for each backend, in the order of the spec. A batch is included once it has ended.
     pub fn statistics(&self) -> Result<Vec<Statistics>> {
         let core = self.core()?;
-        core.shared.with_live(|live| {
-            let backends = core.backends.iter().map(|backend| {
+        core.shared.with_plugins(|plugins| {
+            let backends = core.backends().map(|backend| {
                 let plugin: Diagnostics =
-                    decode(&answer(backend.parts(live).datapath.diagnostics())?)?;
+                    decode(&lift(backend.components(plugins).datapath.diagnostics())?)?;
                 let totals = &backend.totals;
                 Ok(Statistics {
                     backend: backend.info.id.clone(),
@@ -108,5 +81,39 @@ impl StorageRuntime {
             });
             backends.collect()
         })
+    }
+
+    /// Examines the drives and objects of the backend with this scheme. It changes nothing.
+    pub fn health(&self, scheme: &str) -> Result<Health> {
+        self.core()?.with_uri(
+            &format!("{scheme}://"),
+            Some(Capability::HEALTH),
+            |plugins, backend, _| decode(&lift(backend.components(plugins).resolver.health())?),
+        )
+    }
+
+    /// Runs `task` on the backend with this scheme, on the calling thread, while its I/O goes on.
+    ///
+    /// `on_step` is called every second or so, and may stop the work. Work that was stopped or
+    /// killed goes on from about where it was, the next time. Check the result's `failed_objects`.
+    pub fn maintain(
+        &self,
+        scheme: &str,
+        task: &Maintenance,
+        mut on_step: impl FnMut(&Progress) -> ControlFlow<()>,
+    ) -> Result<Progress> {
+        let needs =
+            if *task == Maintenance::Scrub { Capability::SCRUB } else { Capability::REBUILD };
+        let (uri, task, mut progress) =
+            (format!("{scheme}://"), encode(task)?, Progress::default());
+        loop {
+            progress = self.core()?.with_uri(&uri, Some(needs), |plugins, backend, _| {
+                let resolver = &backend.components(plugins).resolver;
+                decode(&lift(resolver.maintain(task.as_rstr(), encode(&progress)?.as_rstr()))?)
+            })?;
+            if on_step(&progress).is_break() || progress.finished {
+                return Ok(progress);
+            }
+        }
     }
 }

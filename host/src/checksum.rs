@@ -1,13 +1,50 @@
-//! CRC32C of memory that overlapping requests may be changing, so that no slice may point at it.
+//! CRC32C: of memory that a request has moved, and of two ranges from their own checksums.
 #![allow(unsafe_code)]
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
 use tutti_sdk::abi::copy_shared;
 
+/// Polynomials are reflected, as CRC32C has them: the top bit is the constant term.
+const POLYNOMIAL: u32 = 0x82f6_3b78;
+
+/// Entry `n` is x^(8 * 2^n), which moves a remainder past 2^n bytes.
+const SHIFTS: [u32; usize::BITS as usize] = {
+    let mut shifts = [1 << (31 - 8); _];
+    let mut n = 1;
+    while n < shifts.len() {
+        shifts[n] = multiply(shifts[n - 1], shifts[n - 1]);
+        n += 1;
+    }
+    shifts
+};
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        product ^= b * (a >> 31);
+        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+        a <<= 1;
+    }
+    product
+}
+
+/// The CRC32C of two ranges end to end, from the [checksum](crate::Outcome::checksum) of each. The
+/// library's version squares matrices on each call, which takes longer than a small read.
+#[doc(hidden)]
+pub fn join_checksums(mut first: u32, second: u32, mut second_bytes: usize) -> u32 {
+    while second_bytes != 0 && first != 0 {
+        first = multiply(first, SHIFTS[second_bytes.trailing_zeros() as usize]);
+        second_bytes &= second_bytes - 1;
+    }
+    first ^ second
+}
+
+/// The CRC32C of a range that overlapping requests may be changing, so no slice may point at it.
+///
 /// # Safety
 ///
 /// The range must be mapped.
-pub(super) unsafe fn crc32c(address: usize, length: usize) -> u32 {
+pub(crate) unsafe fn crc32c(address: usize, length: usize) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("sse4.2") && is_x86_feature_detected!("pclmulqdq") {
         // SAFETY: the processor has both, and the caller vouches for the range.
@@ -17,7 +54,7 @@ pub(super) unsafe fn crc32c(address: usize, length: usize) -> u32 {
     unsafe { by_copying(address, length) }
 }
 
-/// The library takes a slice, so it gets copies, which stay in the first-level cache.
+/// The library needs a slice, so this feeds it copies that fit the first-level cache.
 unsafe fn by_copying(address: usize, length: usize) -> u32 {
     let (mut window, mut digest) = ([0; 16 << 10], Digest::new(Crc32Iscsi));
     for at in (0..length).step_by(window.len()) {
@@ -29,7 +66,7 @@ unsafe fn by_copying(address: usize, length: usize) -> u32 {
     digest.finalize() as u32
 }
 
-/// Reads the bytes in place, which is twice as fast when a drive has just written them.
+/// Reads the bytes in place, which is twice as fast as copying when a drive just wrote them.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
@@ -45,7 +82,7 @@ mod x86 {
     const fn step(bytes: usize) -> (usize, u32) {
         let (mut factor, mut power) = (1_u32 << 31, 33);
         while power < 8 * bytes {
-            (factor, power) = ((factor >> 1) ^ (0x82f6_3b78 * (factor & 1)), power + 1);
+            (factor, power) = ((factor >> 1) ^ (super::POLYNOMIAL * (factor & 1)), power + 1);
         }
         (bytes, factor)
     }
@@ -56,7 +93,7 @@ mod x86 {
         _mm_crc32_u64(0, _mm_cvtsi128_si64(_mm_clmulepi64_si128::<0>(crc, factor)) as u64)
     }
 
-    /// Feeds `$crc` the operand at `$address`. Assembly may race with a writer, as Rust may not.
+    /// Adds the operand at `$address` to `$crc`. Unlike Rust, assembly may race with a writer.
     macro_rules! feed {
         ($instruction:literal, $crc:expr, $address:expr) => {
             asm!($instruction, inout(reg) $crc, in(reg) $address, options(nostack, readonly, preserves_flags))
@@ -97,10 +134,23 @@ mod x86 {
 mod tests {
     use super::*;
 
+    fn sample(length: u32) -> Vec<u8> {
+        (0..length).map(|n| (n.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect()
+    }
+
     #[test]
-    fn both_routes_agree_with_the_library_at_every_kind_of_length() {
-        let bytes: Vec<_> =
-            (0..140_000_u32).map(|n| (n.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
+    fn joining_equals_one_pass() {
+        let of = crc_fast::crc32_iscsi;
+        let bytes = sample(70_000);
+        for cut in [0, 1, 4096, 4464, 69_999, 70_000] {
+            let (first, second) = bytes.split_at(cut);
+            assert_eq!(join_checksums(of(first), of(second), second.len()), of(&bytes), "{cut}");
+        }
+    }
+
+    #[test]
+    fn both_implementations_agree_with_the_library_at_every_kind_of_length() {
+        let bytes = sample(140_000);
         let lengths = (0..600).chain([4095, 4096, 4361, 65_535, 65_536, 70_001, 139_990]);
         for length in lengths {
             let some = &bytes[length % 9..][..length];

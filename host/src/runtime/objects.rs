@@ -1,4 +1,4 @@
-//! Operations on URIs.
+//! Operations on objects by URI: open, create, remove, rename and list.
 
 use std::sync::Arc;
 use std::{num::NonZero, thread};
@@ -7,10 +7,13 @@ use serde::Serialize;
 use tutti_sdk::abi::message::decode;
 use tutti_sdk::{Entry, config::suggest};
 
-use super::shared::{Live, answer};
 use super::{Core, StorageRuntime};
-use crate::io::Backend;
-use crate::{Capability, Code, Result, Target};
+use crate::io::backend::Backend;
+use crate::io::scheduler::Scheduler;
+use crate::io::target::Target;
+use crate::plugins::lift;
+use crate::shared::PluginObjects;
+use crate::{Capability, Code, Result};
 
 const URI_BYTES_MAX: usize = 1 << 20;
 /// With fewer opens than this to do, starting a thread costs more than it saves.
@@ -30,9 +33,9 @@ pub struct ObjectInfo {
 impl StorageRuntime {
     /// Opens an existing object.
     pub fn open(&self, uri: &str) -> Result<Target> {
-        self.core()?.at(uri, None, |live, backend, name| {
-            let resolved = answer(backend.parts(live).resolver.resolve(name.into()))?;
-            Target::open(live, backend, uri, resolved)
+        self.core()?.with_uri(uri, None, |plugins, backend, name| {
+            let resolved = lift(backend.components(plugins).resolver.resolve(name.into()))?;
+            Target::open(plugins, backend, uri, resolved)
         })
     }
 
@@ -47,11 +50,11 @@ impl StorageRuntime {
     /// A URI that is taken gives [`Code::AlreadyExists`]. To replace an object, create another and
     /// [`rename`](Self::rename) it.
     pub fn create(&self, uri: &str, size: u64) -> Result<Target> {
-        self.core()?.at(uri, Some(Capability::CREATE), |live, backend, name| {
-            let resolver = &backend.parts(live).resolver;
-            let resolved = answer(resolver.create(name.into(), size))?;
-            Target::open(live, backend, uri, resolved).inspect_err(|_| {
-                if let Err(error) = answer(resolver.remove(name.into())) {
+        self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
+            let resolver = &backend.components(plugins).resolver;
+            let resolved = lift(resolver.create(name.into(), size))?;
+            Target::open(plugins, backend, uri, resolved).inspect_err(|_| {
+                if let Err(error) = lift(resolver.remove(name.into())) {
                     tracing::warn!("cannot remove the unusable new object {uri}: {error}");
                 }
             })
@@ -60,29 +63,29 @@ impl StorageRuntime {
 
     /// Removes an object's name. Targets that are open on it keep working.
     pub fn remove(&self, uri: &str) -> Result<()> {
-        self.core()?.at(uri, Some(Capability::CREATE), |live, backend, name| {
-            answer(backend.parts(live).resolver.remove(name.into()))
+        self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
+            lift(backend.components(plugins).resolver.remove(name.into()))
         })
     }
 
     /// Renames an object within its backend, atomically replacing any object at `to`.
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         let core = self.core()?;
-        let (destination, new_name) = core.route(to)?;
-        core.at(from, Some(Capability::RENAME), |live, backend, name| {
+        let (destination, new_name) = core.parse_uri(to)?;
+        core.with_uri(from, Some(Capability::RENAME), |plugins, backend, name| {
             if !Arc::ptr_eq(backend, destination) {
                 return Err(Code::InvalidArgument
                     .error(format!("cannot rename to {to}, in another backend; copy it instead")));
             }
-            let renamed = backend.parts(live).resolver.rename(name.into(), new_name.into());
-            answer(renamed).map_err(|error| error.context(format_args!("renaming to {to}")))
+            let renamed = backend.components(plugins).resolver.rename(name.into(), new_name.into());
+            lift(renamed).map_err(|error| error.context(format_args!("renaming to {to}")))
         })
     }
 
     /// The objects whose URIs start with `prefix`, sorted. `file://` lists that whole backend.
     pub fn list(&self, prefix: &str) -> Result<Vec<ObjectInfo>> {
-        self.core()?.at(prefix, Some(Capability::LIST), |live, backend, name| {
-            let listing = answer(backend.parts(live).resolver.list(name.into()))?;
+        self.core()?.with_uri(prefix, Some(Capability::LIST), |plugins, backend, name| {
+            let listing = lift(backend.components(plugins).resolver.list(name.into()))?;
             let mut entries: Vec<Entry> = decode(&listing)?;
             entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
             let info =
@@ -103,22 +106,22 @@ fn open_threads(opens: usize) -> usize {
 }
 
 impl Core {
-    /// Runs `call` on the backend and name that `uri` gives, with the URI in any error.
-    pub(super) fn at<T>(
+    /// Runs `call` on the backend and the name in `uri`, and adds the URI to any error.
+    pub(super) fn with_uri<T>(
         &self,
         uri: &str,
         needs: Option<Capability>,
-        call: impl FnOnce(&Live, &Arc<Backend>, &str) -> Result<T>,
+        call: impl FnOnce(&PluginObjects, &Arc<Backend>, &str) -> Result<T>,
     ) -> Result<T> {
-        let _pass = self.shared.gate.enter()?;
-        let (backend, name) = self.route(uri)?;
+        let _gate = self.shared.gate.enter()?;
+        let (backend, name) = self.parse_uri(uri)?;
         let result = needs.map_or(Ok(()), |capability| backend.require(capability));
         result
-            .and_then(|()| self.shared.with_live(|live| call(live, backend, name)))
+            .and_then(|()| self.shared.with_plugins(|plugins| call(plugins, backend, name)))
             .map_err(|error| error.context(uri))
     }
 
-    fn route<'a>(&self, uri: &'a str) -> Result<(&Arc<Backend>, &'a str)> {
+    fn parse_uri<'a>(&self, uri: &'a str) -> Result<(&Arc<Backend>, &'a str)> {
         if uri.len() > URI_BYTES_MAX {
             let length = uri.len();
             return Err(Code::InvalidArgument.error(format!(
@@ -127,17 +130,21 @@ impl Core {
         }
         let Some((scheme, name)) = uri.split_once("://").filter(|(scheme, _)| !scheme.is_empty())
         else {
-            let example = self.backends[0].uri(uri.trim_start_matches("://"));
+            let example = self.schedulers[0].backend.uri(uri.trim_start_matches("://"));
             return Err(Code::InvalidArgument
                 .error(format!("`{uri}` has no scheme; write a URI such as `{example}`")));
         };
-        Ok((self.backend(scheme).map_err(|error| error.context(uri))?, name))
+        Ok((&self.scheduler(scheme).map_err(|error| error.context(uri))?.backend, name))
     }
 
-    pub(super) fn backend(&self, scheme: &str) -> Result<&Arc<Backend>> {
-        let mut backends = self.backends.iter();
-        backends.find(|backend| backend.info.scheme.eq_ignore_ascii_case(scheme)).ok_or_else(|| {
-            let known = self.backends.iter().map(|backend| backend.info.scheme.as_str());
+    pub(super) fn backends(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.schedulers.iter().map(|scheduler| &scheduler.backend)
+    }
+
+    pub(super) fn scheduler(&self, scheme: &str) -> Result<&Arc<Scheduler>> {
+        let has_scheme = |it: &&Arc<Scheduler>| it.backend.info.scheme.eq_ignore_ascii_case(scheme);
+        self.schedulers.iter().find(has_scheme).ok_or_else(|| {
+            let known = self.backends().map(|backend| backend.info.scheme.as_str());
             Code::NotFound
                 .error(format!("no backend has the scheme `{scheme}`; {}", suggest(scheme, known)))
         })

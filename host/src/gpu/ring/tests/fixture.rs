@@ -1,4 +1,4 @@
-//! A poller with a pretend GPU and drive around it.
+//! A real poller, with a fake GPU and a fake drive around it.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -12,22 +12,28 @@ use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::copy_shared;
 
 use super::kernel;
-use crate::gpu::ring::*;
-use crate::io::{OnDone, Op, Report, Tally, Way};
-use crate::memory::Pages;
-use crate::{Code, Direction, Error, Outcome};
+use crate::gpu::ring::batch::RegisteredBatch;
+use crate::gpu::ring::control_block::{ControlBlock, Launch};
+use crate::gpu::ring::poller::{Message, Poller};
+use crate::gpu::ring::pool::{Arena, PinnedBuffer, PinnedPool};
+use crate::gpu::ring::run::{Backends, BatchOwner, PollerContext, RunId, RunInput};
+use crate::gpu::ring::slots::{STAGING_BYTES, Slots};
+use crate::io::batch::Outcome;
+use crate::memory::pages::Pages;
+use crate::op::{Counts, OnDone, Op, Report, TransferPath};
+use crate::{Code, Direction, Error};
 
 pub(super) fn copy(from: usize, to: usize, length: usize) {
-    // SAFETY: every address comes from a `Shared` or a vector that its test keeps alive.
+    // SAFETY: every address comes from a `Bytes` or a vector that its test keeps alive.
     unsafe { copy_shared(from as _, to as _, length) }
 }
 
 /// Bytes that several threads reach by address.
-pub(super) struct Shared(Pages, usize);
+pub(super) struct Bytes(Pages, usize);
 
-impl Shared {
+impl Bytes {
     pub(super) fn random(seed: u64, length: usize) -> Self {
-        // A period that is odd shows any misplaced block, and is quick to make.
+        // A repeated pattern is quick to make, and its odd length exposes any misplaced block.
         let mut period = vec![0; 65_537];
         fastrand::Rng::with_seed(seed).fill(&mut period);
         let (bytes, pages) =
@@ -53,13 +59,13 @@ impl Shared {
 
 pub(super) fn op(
     direction: Direction,
-    object: &Shared,
+    object: &Bytes,
     offset: usize,
-    memory: &Shared,
+    memory: &Bytes,
     at: usize,
     length: usize,
 ) -> Op {
-    let mut op = Op { way: Way::Staged, ..Op::BLANK };
+    let mut op = Op { path: TransferPath::Staged, ..Op::BLANK };
     (op.raw.target, op.raw.offset) = (object.address(), offset as u64);
     (op.raw.address, op.raw.length) = (memory.address() + at, length);
     op.set_direction(direction);
@@ -117,94 +123,104 @@ fn serve(ops: &[Op]) -> Report {
     report
 }
 
-/// The drive, and where the staging memory is.
-struct Backend(Arc<Drive>, usize);
-
-impl Drives for Backend {
-    fn issue(&self, mut ops: Vec<Op>, staging: Option<usize>, on_done: OnDone) {
-        if let Some(slot) = staging {
-            self.0.slots.lock().push(slot);
-            for op in &mut ops {
-                (op.raw.address, op.way) = (self.1 + slot + op.raw.address, Way::Host);
-            }
-        }
-        self.0.issue(ops, on_done);
-    }
-
-    fn count(&self, _: u32, _: &Tally) {}
+struct FakeBackends {
+    drive: Arc<Drive>,
+    staging: usize,
+    messages: Sender<Message>,
 }
 
-pub(super) struct Rig {
+impl Backends for FakeBackends {
+    fn issue(&self, run: RunId, chunk: usize, staging: Option<usize>, mut ops: Vec<Op>) {
+        if let Some(slot) = staging {
+            self.drive.slots.lock().push(slot);
+            for op in &mut ops {
+                (op.raw.address, op.path) =
+                    (self.staging + slot + op.raw.address, TransferPath::Host);
+            }
+        }
+        let messages = self.messages.clone();
+        let on_done = move |report| _ = messages.send(Message::TransferDone { run, chunk, report });
+        self.drive.issue(ops, Box::new(on_done));
+    }
+
+    fn count_in_place(&self, _: u32, _: &Counts) {}
+}
+
+pub(super) struct Fixture {
     pub(super) drive: Arc<Drive>,
-    pub(super) worries: Receiver<()>,
-    boards: Arc<Boards>,
-    tables: Arc<Block>,
-    events: Sender<Event>,
-    next_station: AtomicU64,
+    pub(super) probes: Receiver<()>,
+    pool: Arc<PinnedPool>,
+    tables: Arc<PinnedBuffer>,
+    messages: Sender<Message>,
+    next_batch_id: AtomicU64,
     poller: Option<JoinHandle<()>>,
     _staging: Pages,
 }
 
-impl Rig {
-    pub(super) fn new(stall_limit: Duration) -> Self {
+impl Fixture {
+    pub(super) fn new(stall_timeout: Duration) -> Self {
         let (staging, drive) = (Pages::new(STAGING_BYTES).unwrap(), Arc::<Drive>::default());
-        let ((events, inbox), (worry, worries)) = (unbounded(), bounded(1));
-        let boards = Boards::new(|length| {
+        let ((messages, inbox), (watchdog, probes)) = (unbounded(), bounded(1));
+        let pool = PinnedPool::new(|length| {
             let pages = Pages::new(length)?;
             // SAFETY: the arena owns these new pages.
             Ok(unsafe { Arena::new(pages.address(), pages.address(), Box::new(pages)) })
         });
-        let boards = boards.unwrap();
-        let slots = Slots::new(&boards, staging.address()).unwrap();
-        let (tables, backend) =
-            (slots.tables(), Box::new(Backend(drive.clone(), staging.address())));
-        let poller = Poller::new(slots, backend, events.clone(), worry, stall_limit);
-        let (poller, next_station) = (Some(thread::spawn(move || poller.run(&inbox))), 0.into());
-        Self { drive, worries, boards, tables, events, next_station, poller, _staging: staging }
+        let pool = pool.unwrap();
+        let slots = Slots::new(&pool, staging.address()).unwrap();
+        let tables = slots.tables();
+        let backends = Box::new(FakeBackends {
+            drive: drive.clone(),
+            staging: staging.address(),
+            messages: messages.clone(),
+        });
+        let poller = Poller::new(PollerContext { slots, backends }, watchdog, stall_timeout);
+        let (poller, next_batch_id) = (Some(thread::spawn(move || poller.run(&inbox))), 0.into());
+        Self { drive, probes, pool, tables, messages, next_batch_id, poller, _staging: staging }
     }
 
-    pub(super) fn send(&self, event: Event) {
-        self.events.send(event).unwrap();
+    pub(super) fn send(&self, message: Message) {
+        self.messages.send(message).unwrap();
     }
 
-    pub(super) fn submit(&self, ops: Vec<Op>, rejected: Vec<(usize, Error)>) -> Pending {
+    pub(super) fn submit(&self, ops: Vec<Op>, rejected: Vec<(usize, Error)>) -> TestBatch {
         self.open(ops, rejected, true)
     }
 
-    pub(super) fn prepare(&self, ops: Vec<Op>) -> Pending {
+    pub(super) fn prepare(&self, ops: Vec<Op>) -> TestBatch {
         self.open(ops, Vec::new(), false)
     }
 
-    fn open(&self, mut ops: Vec<Op>, rejected: Vec<(usize, Error)>, is_once: bool) -> Pending {
+    fn open(&self, mut ops: Vec<Op>, rejected: Vec<(usize, Error)>, is_once: bool) -> TestBatch {
         let requests = ops.len() + rejected.len();
-        let board = Arc::new(Board::new(&self.boards, &self.tables, requests, 3).unwrap());
-        let launch = if is_once { board.counted_launch() } else { board.captured_launch() };
+        let control = Arc::new(ControlBlock::new(&self.pool, &self.tables, requests, 3).unwrap());
+        let launch = if is_once { control.counted_launch() } else { control.captured_launch() };
         let (ends, outcomes) = unbounded();
-        ops.sort_by_key(Op::kind);
-        let owner = Arc::new(Script { ops: Arc::new(ops), rejected, ends });
-        let station = if is_once { Station::once } else { Station::prepared };
-        let id = self.next_station.fetch_add(1, Relaxed);
-        self.send(Event::Opened(id, station(board.clone(), owner)));
-        Pending { id, board, launch: launch.unwrap(), outcomes }
+        ops.sort_by_key(Op::chunk_key);
+        let owner = Arc::new(TestOwner { ops: Arc::new(ops), rejected, ends });
+        let batch = if is_once { RegisteredBatch::once } else { RegisteredBatch::prepared };
+        let id = self.next_batch_id.fetch_add(1, Relaxed);
+        self.send(Message::Register(id, batch(control.clone(), owner)));
+        TestBatch { id, control, launch: launch.unwrap(), outcomes }
     }
 }
 
-impl Drop for Rig {
+impl Drop for Fixture {
     fn drop(&mut self) {
-        self.send(Event::Stop);
+        self.send(Message::Stop);
         self.poller.take().unwrap().join().unwrap();
     }
 }
 
-struct Script {
+struct TestOwner {
     ops: Arc<Vec<Op>>,
     rejected: Vec<(usize, Error)>,
     ends: Sender<Outcome>,
 }
 
-impl Owner for Script {
-    fn begin(&self) -> Work {
-        Work { ops: self.ops.clone(), failures: self.rejected.clone() }
+impl BatchOwner for TestOwner {
+    fn begin(&self) -> RunInput {
+        RunInput { ops: self.ops.clone(), failures: self.rejected.clone() }
     }
 
     fn end(&self, _: u64, report: Report) {
@@ -218,24 +234,24 @@ impl Owner for Script {
     }
 }
 
-pub(super) struct Pending {
+pub(super) struct TestBatch {
     pub(super) id: u64,
-    pub(super) board: Arc<Board>,
+    pub(super) control: Arc<ControlBlock>,
     pub(super) launch: Launch,
     outcomes: Receiver<Outcome>,
 }
 
-impl Pending {
-    /// Gives the statuses that the next kernel sees.
+impl TestBatch {
+    /// Runs the kernel, and returns the statuses that the next kernel on its stream would see.
     pub(super) fn run_kernel(&self) -> Vec<u32> {
-        kernel::run(&self.launch, self.board.blocks)
+        kernel::run(&self.launch, self.control.thread_blocks)
     }
 
     pub(super) fn has_ended(&self) -> bool {
         !self.outcomes.is_empty()
     }
 
-    /// Of the next run to end.
+    /// Waits for the next run to end.
     pub(super) fn outcome(&self) -> Outcome {
         self.outcomes.recv().unwrap()
     }

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult, CUstream};
 
-use super::driver::{self, check, output};
+use super::driver::{check, find_device, output};
 use crate::Result;
 
 pub(crate) struct Device {
-    ordinal: i32,
+    pub(crate) ordinal: i32,
     device: CUdevice,
     pub(super) context: CUcontext,
     /// For the runtime's own copies, so that they wait for none of the application's work.
@@ -25,39 +25,31 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    pub(crate) fn open(accel_id: i32) -> Result<Arc<Self>> {
-        let device = driver::device(accel_id)?;
+    pub(crate) fn open(ordinal: i32) -> Result<Arc<Self>> {
+        let device = find_device(ordinal)?;
         // SAFETY: `device` is valid, and the call fills its output.
         let context = unsafe {
             output("cannot open the GPU", |out| sys::cuDevicePrimaryCtxRetain(out, device))
         }?;
-        let mut opened = Self {
-            ordinal: accel_id,
-            device,
-            context,
-            stream: null_mut(),
-            keeps_context: false.into(),
-        };
+        let mut opened =
+            Self { ordinal, device, context, stream: null_mut(), keeps_context: false.into() };
         opened.stream = opened.new_stream()?;
         Ok(Arc::new(opened))
     }
 
-    pub(crate) fn ordinal(&self) -> i32 {
-        self.ordinal
-    }
-
     /// Runs `call` with this context current, then puts the caller's back.
     ///
-    /// By default, freeing, pinning or waiting while any other thread captures a graph fails, and
-    /// spoils that capture. Ours never touch a capturing stream, so they opt out of the rule.
+    /// By default, a call that frees, pins or waits fails while any other thread is capturing a
+    /// graph, and invalidates that capture. The runtime's calls never touch a capturing stream, so
+    /// this also relaxes the thread's capture mode.
     pub(crate) fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained while `self` lives.
         check("cannot use the GPU", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: `mode` is a valid place.
+        // SAFETY: `mode` is valid to read and write.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
         let result = call();
-        // SAFETY: these restore the caller's mode and context, through valid places.
+        // SAFETY: these restore the caller's mode and context, through valid pointers.
         unsafe {
             sys::cuThreadExchangeStreamCaptureMode(&mut mode);
             sys::cuCtxPopCurrent_v2(&mut null_mut());
@@ -65,15 +57,19 @@ impl Device {
         result
     }
 
-    /// Has the context last as long as the process.
+    /// Makes one driver call in this context. `action` starts its error message.
+    pub(crate) fn call(&self, action: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        self.enter(|| check(action, call()))
+    }
+
+    /// Makes the context last as long as the process.
     pub(super) fn keep_context(&self) {
         self.keeps_context.store(true, Relaxed);
     }
 
-    /// Runs a call that frees something. Its failure means that the context is gone, and the thing
-    /// with it.
-    pub(super) fn release(&self, call: impl FnOnce() -> CUresult) {
-        if let Err(error) = self.enter(|| check("cannot release a CUDA object", call())) {
+    /// Runs a call that frees a CUDA object. If it fails, the object is gone with its context.
+    pub(crate) fn release(&self, call: impl FnOnce() -> CUresult) {
+        if let Err(error) = self.call("cannot release a CUDA object", call) {
             tracing::debug!("{error}");
         }
     }
@@ -86,8 +82,8 @@ impl Device {
         })
     }
 
-    /// Has `enqueue` put work on the runtime's own stream, and waits for it.
-    pub(super) fn run(
+    /// Lets `enqueue` put work on the runtime's own stream, and waits for that work.
+    pub(crate) fn run(
         &self,
         action: &str,
         enqueue: impl FnOnce(CUstream) -> CUresult,
@@ -119,8 +115,7 @@ impl Device {
         })
     }
 
-    /// Fails if a fault has ended every kernel of the context. Only for the runtime's own threads,
-    /// as it changes the thread's capture mode.
+    /// Fails if a kernel fault has killed the context. Only the runtime's own threads call it.
     pub(crate) fn check_alive(&self) -> Result<()> {
         self.enter(|| {
             // SAFETY: the stream lives as long as `self`.

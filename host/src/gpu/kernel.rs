@@ -2,19 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
+
 use std::sync::Arc;
 
+use cudarc::driver::result::launch_kernel;
 use cudarc::driver::sys::{self, CUstream};
 
-use super::Device;
-use super::driver::{check, output};
+use super::ring::control_block::Launch;
 use crate::Result;
-use crate::gpu::ring::Launch;
+use crate::cuda::device::Device;
+use crate::cuda::driver::{check, output};
 
-const PTX: &str = concat!(include_str!("../ring/kernel.ptx"), "\0");
+const PTX: &str = concat!(include_str!("ring/kernel.ptx"), "\0");
 
-/// Fixed by the kernel.
+/// The threads in a thread block, as fixed by `kernel.cu`.
 const THREADS: u32 = 512;
 
 pub(crate) struct Kernel {
@@ -25,7 +26,7 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    /// Loads it now, since loading at the first launch could wait for the application's kernels.
+    /// Loads the kernels now, since loading at the first launch could wait for the application's.
     pub(crate) fn load(device: &Arc<Device>) -> Result<Self> {
         let action = "cannot load the runtime's kernel";
         // SAFETY: the text ends with a NUL, and the call fills its output.
@@ -47,7 +48,8 @@ impl Kernel {
     /// # Safety
     ///
     /// `stream` must be a live stream of this context. Everything that `launch` points to must stay
-    /// valid until the kernel has marked its run ended, or has failed. `blocks` is the board's.
+    /// valid until the kernel has marked its run ended, or has failed. `blocks` must be the
+    /// control block's `thread_blocks`.
     pub(crate) unsafe fn launch(
         &self,
         stream: CUstream,
@@ -73,12 +75,12 @@ impl Kernel {
         segments: u32,
         blocks: u32,
     ) -> Result<()> {
-        let each = segments.div_ceil(blocks);
-        let (mut words, mut share) = (3 * segments, 3 * each);
+        let per_block = segments.div_ceil(blocks);
+        let (mut words, mut words_per_block) = (3 * segments, 3 * per_block);
         let mut arguments: [*mut c_void; 3] =
-            [(&raw mut table).cast(), (&raw mut words).cast(), (&raw mut share).cast()];
+            [(&raw mut table).cast(), (&raw mut words).cast(), (&raw mut words_per_block).cast()];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the rest.
-        unsafe { self.start(self.copy, stream, segments.div_ceil(each), &mut arguments) }
+        unsafe { self.start(self.copy, stream, segments.div_ceil(per_block), &mut arguments) }
     }
 
     unsafe fn start(
@@ -88,32 +90,19 @@ impl Kernel {
         blocks: u32,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let (function, arguments) = (function as _, arguments.as_mut_ptr());
+        let (grid, block) = ((blocks, 1, 1), (THREADS, 1, 1));
         self.device.enter(|| {
             // SAFETY: the caller passes the function's parameters, which the driver copies here.
-            let launched = unsafe {
-                sys::cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    THREADS,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    arguments,
-                    null_mut(),
-                )
-            };
-            check("cannot launch the batch", launched)
+            let launched =
+                unsafe { launch_kernel(function as _, grid, block, 0, stream, arguments) };
+            launched.or_else(|error| check("cannot launch the batch", error.0))
         })
     }
 }
 
 impl Drop for Kernel {
     fn drop(&mut self) {
-        // SAFETY: the module is ours, and every launch has finished its board.
+        // SAFETY: the module is ours, and every launch has finished with its control block.
         self.device.release(|| unsafe { sys::cuModuleUnload(self.module as _) });
     }
 }

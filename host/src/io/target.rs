@@ -1,19 +1,20 @@
-//! Open objects.
+//! Open objects: the [`Target`] handle, and the guard that requests hold on it.
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix_futex_sync::Mutex;
+use tutti_os::fork::ProcessLocal;
 use tutti_sdk::abi::{RawResolved, TargetBox};
 
-use crate::gpu::{Pin, PinUse, Pins};
-use crate::io::Backend;
-use crate::runtime::shared::{Live, answer};
-use crate::{Capability, Code, Result};
-use tutti_os::fork::ProcessLocal;
+use super::backend::Backend;
+use crate::cuda::pins::{PinGuard, PinState, PinTable};
+use crate::plugins::lift;
+use crate::shared::PluginObjects;
+use crate::{Capability, Code, Result, threads};
 
-/// Set in `Object::users` while a resize runs.
+/// Set in `OpenObject::guards` while a resize runs.
 const RESIZING: u64 = 1 << 63;
 
 /// An open object. Clones are the same handle, and any thread may use them.
@@ -21,47 +22,47 @@ const RESIZING: u64 = 1 << 63;
 /// It closes when the last clone is dropped and the last request on it has ended, or when its
 /// runtime stops; after that its methods give [`Code::NotFound`].
 #[derive(Clone)]
-pub struct Target(ProcessLocal<Arc<Object>>);
+pub struct Target(ProcessLocal<Arc<OpenObject>>);
 
-pub(crate) struct Object {
+pub(crate) struct OpenObject {
     pub(crate) backend: Arc<Backend>,
-    /// What the plugin's queues know it by.
+    /// The value that identifies this object to the plugin's queues.
     pub(crate) token: usize,
-    /// Its place in [`Live::targets`].
+    /// Its key in [`PluginObjects::targets`].
     key: usize,
     uri: String,
     long_uri: Option<String>,
     /// The last size seen, so that requests are checked without calling the plugin.
     size: AtomicU64,
-    /// The number of [`Use`]s, and the `RESIZING` bit.
-    users: AtomicU64,
-    pin: Mutex<Pin>,
+    /// The number of [`TargetGuard`]s, and the `RESIZING` bit.
+    guards: AtomicU64,
+    pin: Mutex<PinState>,
 }
 
 /// Keeps a target open, and at its size, for requests in flight.
-pub(crate) struct Use(Arc<Object>);
+pub(crate) struct TargetGuard(Arc<OpenObject>);
 
 impl Target {
     pub(crate) fn open(
-        live: &Live,
+        plugins: &PluginObjects,
         backend: &Arc<Backend>,
         uri: &str,
         resolved: RawResolved,
     ) -> Result<Self> {
-        let raw = answer(backend.parts(live).datapath.open(resolved.payload))?;
-        Ok(Self(ProcessLocal::new(Arc::new(Object {
+        let raw = lift(backend.components(plugins).datapath.open(resolved.payload))?;
+        Ok(Self(ProcessLocal::new(Arc::new(OpenObject {
             backend: backend.clone(),
             token: raw.token(),
             uri: uri.into(),
             long_uri: resolved.long_name.into_option().map(|name| backend.uri(&name)),
-            size: AtomicU64::new(answer(raw.size())?),
-            users: AtomicU64::new(0),
+            size: AtomicU64::new(lift(raw.size())?),
+            guards: AtomicU64::new(0),
             pin: Mutex::default(),
-            key: live.targets.lock().insert(Arc::new(raw)),
+            key: plugins.targets.lock().insert(Arc::new(raw)),
         }))))
     }
 
-    pub(crate) fn object(&self) -> Result<&Arc<Object>> {
+    pub(crate) fn object(&self) -> Result<&Arc<OpenObject>> {
         self.0.get()
     }
 
@@ -70,7 +71,7 @@ impl Target {
         &self.0.peek().uri
     }
 
-    /// The URI that spells out where it was stored when it was opened.
+    /// The URI with its placement written out, as it was when the object was opened.
     pub fn long_uri(&self) -> &str {
         self.0.peek().long_uri.as_deref().unwrap_or(self.uri())
     }
@@ -82,26 +83,26 @@ impl Target {
 
     /// Whether requests on this handle are in flight.
     pub fn is_busy(&self) -> bool {
-        self.0.peek().users.load(Ordering::Acquire) != 0
+        self.0.peek().guards.load(Ordering::Acquire) != 0
     }
 
     /// Changes the size; added bytes read as zeros. [`Code::Busy`] while requests are in flight.
     pub fn resize(&self, size: u64) -> Result<()> {
         self.object()?.call(Some(Capability::RESIZE), |object, raw| {
-            let users = &object.users;
-            if users.compare_exchange(0, RESIZING, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            let guards = &object.guards;
+            if guards.compare_exchange(0, RESIZING, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 return Err(
                     Code::Busy.error("cannot resize during I/O; wait for its batches first")
                 );
             }
             if let Some(pins) = object.pins()
-                && let Ok(mapping) = answer(raw.map())
+                && let Ok(mapping) = lift(raw.map())
             {
                 pins.unpin(&mapping);
             }
-            let resized = answer(raw.resize(size));
+            let resized = lift(raw.resize(size));
             let refreshed = object.refresh_size(raw);
-            users.fetch_and(!RESIZING, Ordering::AcqRel);
+            guards.fetch_and(!RESIZING, Ordering::AcqRel);
             resized.and(refreshed).map(drop)
         })
     }
@@ -109,16 +110,16 @@ impl Target {
     /// Makes `length` bytes from `offset` read as zeros, and frees their space where possible.
     pub fn discard(&self, offset: u64, length: u64) -> Result<()> {
         let object = self.object()?;
-        let _using = Use::new(object)?;
+        let _guard = TargetGuard::new(object)?;
         object.call(Some(Capability::DISCARD), |object, raw| {
             check_range(offset, length, object.refresh_size(raw)?)?;
-            if length == 0 { Ok(()) } else { answer(raw.discard(offset, length)) }
+            if length == 0 { Ok(()) } else { lift(raw.discard(offset, length)) }
         })
     }
 
     /// Makes the object's creation, and every change that has completed, durable.
     pub fn flush(&self) -> Result<()> {
-        self.object()?.call(None, |_, raw| answer(raw.flush()))
+        self.object()?.call(None, |_, raw| lift(raw.flush()))
     }
 }
 
@@ -131,11 +132,11 @@ fn check_range(offset: u64, length: u64, size: u64) -> Result<()> {
     )))
 }
 
-impl Object {
+impl OpenObject {
     /// Checks a request's range. Only a range that seems too long costs a call to the plugin, as
     /// another handle may have grown the object.
     pub(crate) fn check_range(&self, offset: u64, length: u64) -> Result<()> {
-        check_range(offset, length, self.size.load(Ordering::Acquire)).or_else(|_| {
+        check_range(offset, length, self.known_size()).or_else(|_| {
             self.call(None, |object, raw| check_range(offset, length, object.refresh_size(raw)?))
         })
     }
@@ -144,18 +145,18 @@ impl Object {
         self.size.load(Ordering::Acquire)
     }
 
-    /// The object's own bytes for the GPU, if it has such. The first call for an object is slow.
-    pub(crate) fn pinned(&self) -> Option<PinUse> {
-        let pins = self.pins().filter(|_| self.size.load(Ordering::Acquire) >= Pins::BYTES_MIN)?;
-        self.pin.lock().get(pins, || self.call(None, |_, raw| answer(raw.map())))
+    /// Pins the object's mapping for the GPU, if it has one. The first call for an object is slow.
+    pub(crate) fn pin(&self) -> Option<PinGuard> {
+        let pins = self.pins().filter(|_| self.known_size() >= PinTable::BYTES_MIN)?;
+        self.pin.lock().get(pins, || self.call(None, |_, raw| lift(raw.map())))
     }
 
-    fn pins(&self) -> Option<&Pins> {
+    fn pins(&self) -> Option<&PinTable> {
         self.backend.shared.pins.get().filter(|_| self.backend.is_mapped)
     }
 
     fn refresh_size(&self, raw: &TargetBox) -> Result<u64> {
-        answer(raw.size()).inspect(|&size| self.size.store(size, Ordering::Release))
+        lift(raw.size()).inspect(|&size| self.size.store(size, Ordering::Release))
     }
 
     fn call<T>(
@@ -164,51 +165,51 @@ impl Object {
         call: impl FnOnce(&Self, &TargetBox) -> Result<T>,
     ) -> Result<T> {
         let shared = &self.backend.shared;
-        let result = shared.with_live(|live| {
-            let _pass = shared.gate.enter()?;
+        let result = shared.with_plugins(|plugins| {
+            let _gate = shared.gate.enter()?;
             needs.map_or(Ok(()), |capability| self.backend.require(capability))?;
-            let raw = live.targets.lock()[self.key].clone();
+            let raw = plugins.targets.lock()[self.key].clone();
             call(self, &raw)
         });
         result.map_err(|error| error.context(&self.uri))
     }
 }
 
-impl Drop for Object {
+impl Drop for OpenObject {
     fn drop(&mut self) {
-        if let pin @ Pin::Seated(_) = std::mem::take(self.pin.get_mut()) {
-            self.backend.shared.janitor.dispose(Box::new(pin));
+        if let pin @ PinState::Pinned(_) = std::mem::take(self.pin.get_mut()) {
+            self.backend.shared.drop_thread.dispose(Box::new(pin));
         }
         // If the runtime has stopped, it has closed the target already.
-        let _ = self.backend.shared.with_live(|live| {
-            let raw = live.targets.lock().remove(self.key);
-            // Closing may wait for drives, and every stream would wait with the poller.
-            if crate::threads::is_poller() {
-                self.backend.shared.janitor.dispose(Box::new(raw));
+        let _ = self.backend.shared.with_plugins(|plugins| {
+            let raw = plugins.targets.lock().remove(self.key);
+            // Closing may wait for drives, and every GPU stream would stall with the poller.
+            if threads::is_poller() {
+                self.backend.shared.drop_thread.dispose(Box::new(raw));
             }
             Ok(())
         });
     }
 }
 
-impl Use {
-    pub(crate) fn new(object: &Arc<Object>) -> Result<Self> {
-        let resizing = object.users.fetch_add(1, Ordering::AcqRel) & RESIZING != 0;
-        let using = Self(object.clone());
+impl TargetGuard {
+    pub(crate) fn new(object: &Arc<OpenObject>) -> Result<Self> {
+        let resizing = object.guards.fetch_add(1, Ordering::AcqRel) & RESIZING != 0;
+        let guard = Self(object.clone());
         if resizing {
             return Err(Code::Busy.error(format!("{} is being resized; retry after", object.uri)));
         }
-        Ok(using)
+        Ok(guard)
     }
 
-    pub(crate) fn covers(&self, object: &Arc<Object>) -> bool {
+    pub(crate) fn covers(&self, object: &Arc<OpenObject>) -> bool {
         Arc::ptr_eq(&self.0, object)
     }
 }
 
-impl Drop for Use {
+impl Drop for TargetGuard {
     fn drop(&mut self) {
-        self.0.users.fetch_sub(1, Ordering::AcqRel);
+        self.0.guards.fetch_sub(1, Ordering::AcqRel);
     }
 }
 

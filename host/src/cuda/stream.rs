@@ -1,16 +1,17 @@
-//! CUDA streams.
+//! CUDA streams, and events that mark a point in one.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUstream};
-
-use super::driver::{check, output};
-use super::{Capture, Device, Event};
-use crate::{Code, Result};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream};
 use tutti_os::fork::ProcessLocal;
+
+use super::capture::Capture;
+use super::device::Device;
+use super::driver::output;
+use crate::{Code, Result};
 
 /// A CUDA stream that batches can be ordered on. Any thread may use it.
 ///
@@ -24,19 +25,22 @@ struct Inner {
 }
 
 impl Stream {
+    fn new(device: &Arc<Device>, raw: CUstream, owned: bool) -> Self {
+        Self(ProcessLocal::new(Inner { device: device.clone(), raw: raw as usize, owned }))
+    }
+
     pub(crate) fn create(device: &Arc<Device>) -> Result<Self> {
-        let raw = device.new_stream()? as usize;
-        Ok(Self(ProcessLocal::new(Inner { device: device.clone(), raw, owned: true })))
+        Ok(Self::new(device, device.new_stream()?, true))
     }
 
     /// A stream whose kernels get the next multiprocessor that comes free.
-    pub(crate) fn create_urgent(device: &Arc<Device>) -> Result<Self> {
+    pub(crate) fn create_high_priority(device: &Arc<Device>) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the call fills its output, and raises a priority that is too low a number.
+        // SAFETY: the call fills its output, and clamps the priority to the highest that exists.
         let raw = device.enter(|| unsafe {
             output("cannot make a stream", |out| sys::cuStreamCreateWithPriority(out, flags, -100))
-        })? as usize;
-        Ok(Self(ProcessLocal::new(Inner { device: device.clone(), raw, owned: true })))
+        })?;
+        Ok(Self::new(device, raw, true))
     }
 
     /// # Safety
@@ -54,14 +58,10 @@ impl Stream {
         if context != device.context {
             return Err(Code::InvalidArgument.error(format!(
                 "the stream is not in the primary context of GPU {}; make one there",
-                device.ordinal()
+                device.ordinal
             )));
         }
-        Ok(Self(ProcessLocal::new(Inner {
-            device: device.clone(),
-            raw: raw as usize,
-            owned: false,
-        })))
+        Ok(Self::new(device, raw.cast(), false))
     }
 
     /// The `CUstream` or `cudaStream_t`, for launching the application's own kernels.
@@ -73,7 +73,7 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let Inner { device, raw, .. } = self.0.get()?;
         // SAFETY: the stream lives as long as `self`.
-        device.enter(|| check("the stream failed", unsafe { sys::cuStreamSynchronize(*raw as _) }))
+        device.call("the stream failed", || unsafe { sys::cuStreamSynchronize(*raw as _) })
     }
 
     /// Marks the end of the work that is on the stream now.
@@ -89,10 +89,10 @@ impl Stream {
         event.record(self).map(|()| event)
     }
 
-    /// The stream, if it is for `device`, and the graph that it is capturing.
+    /// Checks that the stream is on `device`. Returns it, and the graph that it is capturing.
     pub(crate) fn for_launch(&self, device: &Device) -> Result<(CUstream, Option<Capture>)> {
         let inner = self.0.get()?;
-        if inner.device.ordinal() != device.ordinal() {
+        if inner.device.ordinal != device.ordinal {
             return Err(Code::InvalidArgument
                 .error("the stream is on another GPU; use one made or wrapped by this runtime"));
         }
@@ -114,5 +114,49 @@ impl Drop for Inner {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&self.as_raw()).finish()
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event(ProcessLocal<EventInner>);
+
+struct EventInner {
+    device: Arc<Device>,
+    raw: usize,
+}
+
+impl Event {
+    /// Unless the event `is_blocking`, a wait spins, and so ends tens of microseconds sooner.
+    pub(crate) fn new(device: &Arc<Device>, is_blocking: bool) -> Result<Self> {
+        let waiting = if is_blocking { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | waiting;
+        // SAFETY: the call fills its output.
+        let raw = device.enter(|| unsafe {
+            output("cannot make an event", |out| sys::cuEventCreate(out, flags))
+        })?;
+        Ok(Self(ProcessLocal::new(EventInner { device: device.clone(), raw: raw as usize })))
+    }
+
+    pub(crate) fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the event and the stream live as long as these borrows.
+        self.call(|event| unsafe { sys::cuEventRecord(event, stream.as_raw().cast()) })
+    }
+
+    /// Blocks until the stream has reached this point.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
+        self.call(|event| unsafe { sys::cuEventSynchronize(event) })
+    }
+
+    fn call(&self, call: impl FnOnce(sys::CUevent) -> CUresult) -> Result<()> {
+        let EventInner { device, raw } = self.0.get()?;
+        device.call("the stream failed", || call(*raw as _))
+    }
+}
+
+impl Drop for EventInner {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it until its stream has reached it.
+        self.device.release(|| unsafe { sys::cuEventDestroy_v2(self.raw as _) });
     }
 }

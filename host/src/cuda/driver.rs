@@ -1,4 +1,4 @@
-//! Finding the driver and its GPUs, and reading its errors.
+//! Finds the CUDA driver and its GPUs, and translates its errors.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::{Code, Result};
 
-/// The version that the kernel's PTX was compiled for.
+/// The CUDA version that the kernel's PTX was compiled for.
 const DRIVER_VERSION_MIN: i32 = 12_080;
 
 /// A GPU of this machine.
@@ -34,7 +34,7 @@ pub fn accelerators() -> Result<Vec<Accelerator>> {
 
 fn describe(id: i32) -> Result<Accelerator> {
     let action = "cannot describe a GPU";
-    let device = device(id)?;
+    let device = find_device(id)?;
     let text = |get: unsafe fn(*mut c_char, i32, CUdevice) -> CUresult| {
         let mut bytes = [0_u8; 256];
         // SAFETY: both getters write at most the length that they are given.
@@ -53,7 +53,7 @@ fn describe(id: i32) -> Result<Accelerator> {
     })
 }
 
-/// Starts the driver, if there is one. No other call may be made unless this gave more than 0.
+/// Starts the driver, if there is one. Make no other CUDA call unless this returns more than 0.
 fn device_count() -> Result<i32> {
     let action = "cannot start the CUDA driver";
     // SAFETY: this loads the system's CUDA library, whose initializers are sound. Once it is there
@@ -78,7 +78,7 @@ fn device_count() -> Result<i32> {
     }
 }
 
-pub(super) fn device(accel_id: i32) -> Result<CUdevice> {
+pub(super) fn find_device(accel_id: i32) -> Result<CUdevice> {
     match device_count()? {
         0 => Err(Code::NotFound.error(
             "no NVIDIA driver or GPU was found; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or \
@@ -116,7 +116,7 @@ pub(crate) fn check(action: &str, result: CUresult) -> Result<()> {
 /// # Safety
 ///
 /// `call` must store a valid `T` whenever it reports success.
-pub(super) unsafe fn output<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+pub(crate) unsafe fn output<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     check(action, call(value.as_mut_ptr()))?;
     // SAFETY: the call succeeded.

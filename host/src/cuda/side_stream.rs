@@ -10,50 +10,49 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUevent_flags, CUstream};
 use rustix_futex_sync::Mutex;
 
-use super::Device;
+use super::device::Device;
 use super::driver::{check, output};
 use crate::Result;
 
 /// cuFile keeps a buffer for each stream, has 64 by default, and hangs when given 200 streams.
-const SIDES_MAX: usize = 32;
-/// Each GPU may have these whatever the others took, which with eight GPUs makes 60.
-const SIDES_ASSURED: usize = 4;
+const STREAMS_MAX: usize = 32;
+/// Each GPU can get this many even past `STREAMS_MAX`, which with eight GPUs makes 60 in all.
+const STREAMS_PER_GPU_MIN: usize = 4;
 
-static SIDES: Mutex<Sides> = Mutex::new(Sides(Vec::new()));
+static POOL: Mutex<Pool> = Mutex::new(Pool(Vec::new()));
 
 /// Each side stream, and the id of the stream that it last served.
-struct Sides(Vec<(Arc<SideStream>, u64)>);
+struct Pool(Vec<(Arc<SideStream>, u64)>);
 
-/// To be held until the application's stream has passed what was put on it.
+/// Hold this until the application's stream has passed the work that was put on it.
 pub(crate) struct SideStream {
     ordinal: i32,
     raw: usize,
-    /// cuFile's steps on a stream share one buffer, so two threads' must not interleave.
-    turn: Mutex<()>,
+    /// cuFile's operations on a stream share one buffer, so two threads must not interleave theirs.
+    enqueue_lock: Mutex<()>,
 }
 
-impl Sides {
-    /// Streams that are in use at once get one each, or none past the limit. Sharing one would
-    /// order two streams that the application keeps apart, and deadlock if the first waits for the
-    /// second.
+impl Pool {
+    /// Each application stream in use gets its own side stream, or none past the limit. Sharing one
+    /// would order two independent streams, and deadlock if the first waits for the second.
     fn choose(
         &mut self,
         ordinal: i32,
         stream: u64,
         create: impl FnOnce() -> Result<usize>,
     ) -> Result<Option<Arc<SideStream>>> {
-        let usable = self.0.iter_mut().filter(|(side, serves)| {
-            side.ordinal == ordinal && (*serves == stream || Arc::strong_count(side) == 1)
+        let usable = self.0.iter_mut().filter(|(side, served)| {
+            side.ordinal == ordinal && (*served == stream || Arc::strong_count(side) == 1)
         });
-        if let Some((side, serves)) = usable.min_by_key(|(_, serves)| *serves != stream) {
-            *serves = stream;
+        if let Some((side, served)) = usable.min_by_key(|(_, served)| *served != stream) {
+            *served = stream;
             return Ok(Some(side.clone()));
         }
         let own = self.0.iter().filter(|(side, _)| side.ordinal == ordinal).count();
-        if self.0.len() >= SIDES_MAX && own >= SIDES_ASSURED {
+        if self.0.len() >= STREAMS_MAX && own >= STREAMS_PER_GPU_MIN {
             return Ok(None);
         }
-        let side = Arc::new(SideStream { ordinal, raw: create()?, turn: Mutex::new(()) });
+        let side = Arc::new(SideStream { ordinal, raw: create()?, enqueue_lock: Mutex::new(()) });
         self.0.push((side.clone(), stream));
         Ok(Some(side))
     }
@@ -65,19 +64,22 @@ impl SideStream {
     /// # Safety
     ///
     /// `stream` must be live, and on `device`.
-    pub(crate) unsafe fn beside(device: &Device, stream: CUstream) -> Result<Option<Arc<Self>>> {
-        // A handle would not do: it may be reused, and every thread's default stream has the same.
+    pub(crate) unsafe fn for_stream(
+        device: &Device,
+        stream: CUstream,
+    ) -> Result<Option<Arc<Self>>> {
+        // Go by id, since a handle may be reused and is the same for every thread's default stream.
         // SAFETY: the caller vouches for the stream, and the call fills its output.
         let stream = device.enter(|| unsafe {
             output("cannot look up the stream", |out| sys::cuStreamGetId(stream, out))
         })?;
-        SIDES.lock().choose(device.ordinal(), stream, || {
+        POOL.lock().choose(device.ordinal, stream, || {
             device.keep_context();
             Ok(device.new_stream()? as usize)
         })
     }
 
-    /// Has `enqueue` put work on the side stream, which runs as if it were on `stream`.
+    /// Lets `enqueue` put work on the side stream, ordered as if it were on `stream`.
     ///
     /// # Safety
     ///
@@ -88,12 +90,12 @@ impl SideStream {
         stream: CUstream,
         enqueue: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
-        let (side, _turn) = (self.raw as CUstream, self.turn.lock());
+        let (side, _lock) = (self.raw as CUstream, self.enqueue_lock.lock());
         device.enter(|| {
             // SAFETY: the caller vouches for `stream`, and a side stream is never destroyed.
             unsafe { order(stream, side) }?;
             let enqueued = enqueue(self.raw)?;
-            // SAFETY: as above. Without the order, waiting here keeps the work ahead.
+            // SAFETY: as above. If the streams cannot be ordered, waiting here has the same effect.
             unsafe {
                 if order(side, stream).is_err() {
                     sys::cuStreamSynchronize(side);
@@ -104,7 +106,7 @@ impl SideStream {
     }
 }
 
-/// Has later work on `then` wait for all that is on `first`.
+/// Makes later work on `then` wait for everything that is on `first` now.
 ///
 /// # Safety
 ///
@@ -127,37 +129,38 @@ unsafe fn order(first: CUstream, then: CUstream) -> Result<()> {
 mod tests {
     use super::*;
 
-    /// A new side stream's handle is its place in the list.
-    fn try_choose(sides: &mut Sides, ordinal: i32, stream: usize) -> Option<Arc<SideStream>> {
-        let next = sides.0.len();
-        sides.choose(ordinal, stream as u64, || Ok(next)).unwrap()
+    /// A new side stream's handle is its index in the pool.
+    fn try_choose(pool: &mut Pool, ordinal: i32, stream: usize) -> Option<Arc<SideStream>> {
+        let next = pool.0.len();
+        pool.choose(ordinal, stream as u64, || Ok(next)).unwrap()
     }
 
-    fn choose(sides: &mut Sides, ordinal: i32, stream: usize) -> Arc<SideStream> {
-        try_choose(sides, ordinal, stream).unwrap()
+    fn choose(pool: &mut Pool, ordinal: i32, stream: usize) -> Arc<SideStream> {
+        try_choose(pool, ordinal, stream).unwrap()
     }
 
     #[test]
     fn a_stream_keeps_its_side_until_it_is_idle() {
-        let mut sides = Sides(Vec::new());
-        let (first, second) = (choose(&mut sides, 0, 10), choose(&mut sides, 0, 11));
-        assert_eq!((first.raw, second.raw, choose(&mut sides, 0, 10).raw), (0, 1, 0));
+        let mut pool = Pool(Vec::new());
+        let (first, second) = (choose(&mut pool, 0, 10), choose(&mut pool, 0, 11));
+        assert_eq!((first.raw, second.raw, choose(&mut pool, 0, 10).raw), (0, 1, 0));
         drop(first);
-        assert_eq!(choose(&mut sides, 0, 11).raw, 1);
-        assert_eq!(choose(&mut sides, 1, 12).raw, 2);
-        assert_eq!(choose(&mut sides, 0, 13).raw, 0);
+        assert_eq!(choose(&mut pool, 0, 11).raw, 1);
+        assert_eq!(choose(&mut pool, 1, 12).raw, 2);
+        assert_eq!(choose(&mut pool, 0, 13).raw, 0);
     }
 
     #[test]
     fn streams_past_the_limit_never_share() {
-        let mut sides = Sides(Vec::new());
-        let mut held: Vec<_> = (0..SIDES_MAX).map(|stream| choose(&mut sides, 0, stream)).collect();
-        assert!(try_choose(&mut sides, 0, 99).is_none());
-        assert_eq!(choose(&mut sides, 0, 7).raw, 7);
+        let mut pool = Pool(Vec::new());
+        let mut held: Vec<_> =
+            (0..STREAMS_MAX).map(|stream| choose(&mut pool, 0, stream)).collect();
+        assert!(try_choose(&mut pool, 0, 99).is_none());
+        assert_eq!(choose(&mut pool, 0, 7).raw, 7);
         drop(held.remove(5));
-        assert_eq!(choose(&mut sides, 0, 99).raw, 5);
-        let others = [100, 101, 102, 103, 104].map(|stream| try_choose(&mut sides, 1, stream));
-        let places = others.map(|side| side.map(|side| side.raw - SIDES_MAX));
-        assert_eq!(places, [Some(0), Some(1), Some(2), Some(3), None]);
+        assert_eq!(choose(&mut pool, 0, 99).raw, 5);
+        let others = [100, 101, 102, 103, 104].map(|stream| try_choose(&mut pool, 1, stream));
+        let indices = others.map(|side| side.map(|side| side.raw - STREAMS_MAX));
+        assert_eq!(indices, [Some(0), Some(1), Some(2), Some(3), None]);
     }
 }

@@ -11,20 +11,20 @@ const CLOSED: u64 = 1 << 63;
 
 #[derive(Default)]
 pub(crate) struct Gate {
-    /// The number of passes, and the `CLOSED` bit.
+    /// The number of guards, and the `CLOSED` bit.
     state: AtomicU64,
     lock: Mutex<()>,
     emptied: Condvar,
 }
 
-/// While one exists, no plugin component is dropped.
-pub(crate) struct Pass(Arc<Gate>);
+/// Counts as work under way. No plugin object is dropped while one exists.
+pub(crate) struct GateGuard(Arc<Gate>);
 
 impl Gate {
-    pub(crate) fn enter(self: &Arc<Self>) -> Result<Pass> {
+    pub(crate) fn enter(self: &Arc<Self>) -> Result<GateGuard> {
         self.state.fetch_add(1, Ordering::AcqRel);
-        let pass = Pass(self.clone());
-        self.check_open().map(|()| pass)
+        let guard = GateGuard(self.clone());
+        self.check_open().map(|()| guard)
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
@@ -34,13 +34,13 @@ impl Gate {
         Err(Code::NotReady.error("the runtime has been told to shut down; create a new one"))
     }
 
-    /// Refuses new passes, and waits for the others. On a timeout, gives how many remain.
+    /// Closes the gate, and waits until no guard is left. On a timeout, returns how many are.
     pub(crate) fn drain(&self, timeout: Duration) -> Result<(), u64> {
         self.state.fetch_or(CLOSED, Ordering::AcqRel);
-        let passes = || self.state.load(Ordering::Acquire) & !CLOSED;
+        let guards = || self.state.load(Ordering::Acquire) & !CLOSED;
         let mut remaining = 0;
         let busy = |_: &mut ()| {
-            remaining = passes();
+            remaining = guards();
             remaining > 0
         };
         drop(self.emptied.wait_timeout_while(self.lock.lock(), timeout, busy));
@@ -48,7 +48,7 @@ impl Gate {
     }
 }
 
-impl Drop for Pass {
+impl Drop for GateGuard {
     fn drop(&mut self) {
         if self.0.state.fetch_sub(1, Ordering::AcqRel) == CLOSED + 1 {
             let _lock = self.0.lock.lock();
