@@ -1,4 +1,4 @@
-//! The scripted backend's components, each of which asks its script first.
+//! The scripted backend's components. Each method first runs the script's action for its hook.
 
 use std::sync::{Arc, Mutex};
 
@@ -19,10 +19,10 @@ const NAME: &str = "scripted";
 /// The plugin, for `link_plugin!`.
 pub fn plugin() -> Plugin {
     let plugin = Plugin::new(NAME, "1.0.0").contract::<Grant>().resource::<Grant>();
-    plugin.resolver::<Names>().datapath::<Path>()
+    plugin.resolver::<ScriptedResolver>().datapath::<ScriptedDataPath>()
 }
 
-/// The resource, its config, its view and the contract.
+/// One type serves as the resource, its config, its view and the contract.
 #[derive(Serialize, Deserialize)]
 struct Grant {
     script: usize,
@@ -67,9 +67,9 @@ impl Resource for Grant {
     }
 }
 
-struct Names(&'static Script, Vec<Capability>);
+struct ScriptedResolver(&'static Script, Vec<Capability>);
 
-impl ResolverFactory for Names {
+impl ResolverFactory for ScriptedResolver {
     const TYPE: &'static str = NAME;
     type Config = Empty;
 
@@ -83,7 +83,7 @@ fn not_found() -> Error {
     Code::NotFound.error("no such object")
 }
 
-impl Resolver for Names {
+impl Resolver for ScriptedResolver {
     fn capabilities(&self) -> &[Capability] {
         &self.1
     }
@@ -148,15 +148,15 @@ impl Resolver for Names {
     }
 }
 
-impl Drop for Names {
+impl Drop for ScriptedResolver {
     fn drop(&mut self) {
-        self.0.visit(Hook::DropResolver);
+        self.0.enter_infallible(Hook::DropResolver);
     }
 }
 
-struct Path(&'static Script);
+struct ScriptedDataPath(&'static Script);
 
-impl DataPathFactory for Path {
+impl DataPathFactory for ScriptedDataPath {
     const TYPE: &'static str = NAME;
     type Config = Empty;
 
@@ -165,10 +165,10 @@ impl DataPathFactory for Path {
     }
 }
 
-impl DataPath for Path {
+impl DataPath for ScriptedDataPath {
     type Target = Object;
 
-    /// The resolver declares them all.
+    /// The resolver declares every capability of the backend.
     fn capabilities(&self) -> &[Capability] {
         &[]
     }
@@ -184,28 +184,28 @@ impl DataPath for Path {
 
     fn queue(&self) -> Result<Box<dyn Queue<Object>>> {
         self.0.enter(Hook::Queue)?;
-        Ok(Box::new(Lane(self.0)))
+        Ok(Box::new(ScriptedQueue(self.0)))
     }
 
     fn forget_region(&self, _: u64) {
-        self.0.visit(Hook::ForgetRegion);
+        self.0.enter_infallible(Hook::ForgetRegion);
     }
 
     fn diagnostics(&self) -> Diagnostics {
-        self.0.visit(Hook::Diagnostics);
+        self.0.enter_infallible(Hook::Diagnostics);
         Diagnostics::default()
     }
 }
 
-impl Drop for Path {
+impl Drop for ScriptedDataPath {
     fn drop(&mut self) {
-        self.0.visit(Hook::DropDataPath);
+        self.0.enter_infallible(Hook::DropDataPath);
     }
 }
 
-struct Lane(&'static Script);
+struct ScriptedQueue(&'static Script);
 
-impl Queue<Object> for Lane {
+impl Queue<Object> for ScriptedQueue {
     fn submit(&mut self, request: Request) {
         let server = lock(&self.0.state).server.clone();
         server(request);
@@ -216,8 +216,8 @@ impl Queue<Object> for Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for ScriptedQueue {
     fn drop(&mut self) {
-        self.0.visit(Hook::DropQueue);
+        self.0.enter_infallible(Hook::DropQueue);
     }
 }

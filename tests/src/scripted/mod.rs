@@ -1,4 +1,5 @@
-//! An in-memory backend that a test steers: it can hold requests, fail, panic and lie.
+//! An in-memory backend that a test controls through a [`Script`]. It can hold requests, fail,
+//! panic and return wrong bytes.
 //!
 //! A test program links it with `tutti_sdk::link_plugin!(tutti_tests::scripted::plugin)`.
 
@@ -20,7 +21,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// A request as the backend receives it.
 pub type Request = tutti_sdk::Request<Object>;
 
-/// A place where the host calls the backend.
+/// A call that the host makes to the backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "each is named after its method in the SDK")]
 pub enum Hook {
@@ -68,7 +69,7 @@ struct State {
     held: Vec<Request>,
 }
 
-/// A config can carry only text, so it names its script by a place in this list.
+/// A config can carry only text, so it names its script by an index into this list.
 static SCRIPTS: Mutex<Vec<&'static Script>> = Mutex::new(Vec::new());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -76,7 +77,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Script {
-    /// A backend that has every capability and behaves.
+    /// A backend that has every capability and no faults.
     pub fn new() -> &'static Self {
         use Capability as C;
         let capabilities =
@@ -157,7 +158,7 @@ impl Script {
 
     /// Waits until `count` requests are held, and gives all that are.
     pub fn take(&self, count: usize) -> Vec<Request> {
-        std::mem::take(&mut self.until(|state| state.held.len() >= count).held)
+        std::mem::take(&mut self.wait_until(|state| state.held.len() >= count).held)
     }
 
     /// Waits until `count` requests are held, and serves all that are.
@@ -178,7 +179,7 @@ impl Script {
 
     /// Waits until `hook` has been entered `count` times.
     pub fn await_calls(&self, hook: Hook, count: usize) {
-        drop(self.until(|state| state.calls.get(&hook).is_some_and(|&calls| calls >= count)));
+        drop(self.wait_until(|state| state.calls.get(&hook).is_some_and(|&calls| calls >= count)));
     }
 
     /// Every object's name and bytes.
@@ -192,18 +193,19 @@ impl Script {
         lock(&self.state).objects.insert(name.into(), Arc::new(Mutex::new(bytes.into())));
     }
 
-    /// Loses every object.
+    /// Deletes every object.
     pub fn wipe(&self) {
         lock(&self.state).objects.clear();
     }
 
-    fn until(&self, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+    fn wait_until(&self, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
         let waited = self.changed.wait_timeout_while(lock(&self.state), PATIENCE, |s| !ready(s));
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         assert!(ready(&state), "the host did not call the backend within {PATIENCE:?}");
         state
     }
 
+    /// Counts a call of `hook`, and runs its action.
     fn enter(&self, hook: Hook) -> Result<()> {
         let mut state = lock(&self.state);
         *state.calls.entry(hook).or_default() += 1;
@@ -214,7 +216,7 @@ impl Script {
     }
 
     /// For hooks that cannot fail, though they can panic.
-    fn visit(&self, hook: Hook) {
+    fn enter_infallible(&self, hook: Hook) {
         self.enter(hook).expect("this hook has no way to fail");
     }
 }

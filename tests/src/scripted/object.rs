@@ -43,7 +43,7 @@ pub fn serve(request: Request) {
 }
 
 impl Object {
-    /// Lends the object's bytes, for a server that misbehaves.
+    /// Gives `call` the object's bytes, for a test that serves requests wrongly on purpose.
     pub fn with_bytes<T>(&self, call: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         call(&mut lock(&self.bytes))
     }
@@ -75,6 +75,6 @@ impl Target for Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        self.script.visit(Hook::DropTarget);
+        self.script.enter_infallible(Hook::DropTarget);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tutti::{Code, MemoryKind, Request, StorageRuntime, Target};
 use tutti_tests::scripted::{Hook, Script};
 
-use crate::support::{BYTES, code, codes, ended};
+use crate::support::{BYTES, code, codes, finish};
 
 /// A runtime with `script` and memfs, and an object of [`BYTES`] in each.
 pub(crate) fn pair(script: &Script) -> (StorageRuntime, [Target; 2]) {
@@ -20,7 +20,7 @@ pub(crate) fn pair(script: &Script) -> (StorageRuntime, [Target; 2]) {
 }
 
 #[test]
-fn one_batch_spans_them_and_ends_with_the_slower() {
+fn one_batch_spans_backends_and_ends_with_the_slower() {
     let script = Script::new();
     let (runtime, targets) = pair(script);
     script.hold();
@@ -33,7 +33,7 @@ fn one_batch_spans_them_and_ends_with_the_slower() {
     held.pop().unwrap().complete(Err(Code::DeviceError.error("unplugged")));
     tutti_tests::scripted::serve(held.remove(0));
 
-    let outcome = ended(&batch);
+    let outcome = finish(&batch);
     assert_eq!(codes(&outcome), [None, None, Some(Code::DeviceError), None]);
     assert_eq!([0, 1, 2, 3].map(|n| outcome.checksum(n).is_some()), [false, false, false, true]);
     assert_eq!(&*memory.bytes().unwrap(), b"01234567\0\0\0\0cdef");
@@ -43,7 +43,7 @@ fn one_batch_spans_them_and_ends_with_the_slower() {
 }
 
 #[test]
-fn a_full_one_leaves_room_in_the_other() {
+fn a_full_backend_leaves_room_in_the_other() {
     let script = Script::new();
     script.limit(|limits| limits.batches_in_flight = 1);
     let (runtime, targets) = pair(script);
@@ -52,13 +52,13 @@ fn a_full_one_leaves_room_in_the_other() {
     let reads = targets.each_ref().map(|target| Request::read(target, 0, &memory, ..));
     let stuck = runtime.submit(&reads[..1]).unwrap();
     let batch = runtime.try_submit(&reads).unwrap().batch.unwrap();
-    assert_eq!(codes(&ended(&batch)), [Some(Code::ResourceExhausted), None]);
+    assert_eq!(codes(&finish(&batch)), [Some(Code::ResourceExhausted), None]);
     script.release(1);
-    ended(&stuck).status().unwrap();
+    finish(&stuck).status().unwrap();
 }
 
 #[test]
-fn renames_and_queues_stay_within_one() {
+fn renames_and_queues_stay_within_one_backend() {
     let script = Script::new();
     let (runtime, [ours, theirs]) = pair(script);
     assert_eq!(code(runtime.rename(ours.uri(), theirs.uri())), Some(Code::InvalidArgument));

@@ -5,17 +5,17 @@ use std::thread;
 use tutti::{Code, Request};
 use tutti_tests::scripted::Hook;
 
-use crate::support::{BYTES, Rig, code, ended, gate};
+use crate::support::{BYTES, Fixture, blocking_action, code, finish};
 
 const BUSY: Option<Code> = Some(Code::Busy);
 
 #[test]
 fn memory_that_a_read_fills_cannot_be_seen_or_changed() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let mut memory = rig.memory();
-    let batches = [rig.read(&memory), rig.read(&memory)];
-    let mut held = rig.script.take(2);
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let mut memory = fixture.memory();
+    let batches = [fixture.read(&memory), fixture.read(&memory)];
+    let mut held = fixture.script.take(2);
     while let Some(request) = held.pop() {
         assert!(memory.is_busy());
         assert_eq!(code(memory.bytes()), BUSY);
@@ -25,106 +25,109 @@ fn memory_that_a_read_fills_cannot_be_seen_or_changed() {
         assert_eq!(code(memory.split_off(1)), BUSY);
         tutti_tests::scripted::serve(request);
     }
-    batches.iter().for_each(|batch| ended(batch).status().unwrap());
+    batches.iter().for_each(|batch| finish(batch).status().unwrap());
     assert_eq!(memory.bytes_mut().unwrap(), BYTES);
 }
 
 #[test]
-fn memory_that_a_write_drains_can_be_seen_and_not_changed() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let mut memory = rig.runtime.register(b"new".into()).unwrap();
+fn memory_that_a_write_uses_can_be_seen_and_not_changed() {
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let mut memory = fixture.runtime.register(b"new".into()).unwrap();
     let before = memory.bytes().unwrap();
-    let batch = rig.runtime.submit(&[Request::write(&rig.target, 0, &memory, ..)]).unwrap();
+    let batch = fixture.runtime.submit(&[Request::write(&fixture.target, 0, &memory, ..)]).unwrap();
     assert_eq!([&*before, &*memory.bytes().unwrap()], [b"new"; 2]);
     drop(before);
     assert_eq!(code(memory.bytes_mut()), BUSY);
-    rig.script.release(1);
-    ended(&batch).status().unwrap();
+    fixture.script.release(1);
+    finish(&batch).status().unwrap();
     memory.bytes_mut().unwrap().fill(0);
-    assert_eq!(rig.script.objects()["object"], b"new3456789abcdef");
+    assert_eq!(fixture.script.objects()["object"], b"new3456789abcdef");
 }
 
 #[test]
-fn a_view_refuses_reads_on_every_route_and_leaves_no_loan() {
-    let rig = Rig::new();
-    let (free, viewed) = (rig.memory(), rig.memory());
+fn a_view_refuses_reads_by_every_method_and_leaves_no_borrow() {
+    let fixture = Fixture::new();
+    let (free, viewed) = (fixture.memory(), fixture.memory());
     let view = viewed.bytes().unwrap();
-    let reads = [&free, &viewed].map(|memory| Request::read(&rig.target, 0, memory, ..));
-    assert_eq!(code(rig.runtime.submit(&reads)), BUSY);
-    assert_eq!(code(rig.runtime.run(&reads)), BUSY);
-    assert_eq!(code(rig.runtime.try_submit(&reads[1..]).unwrap().states.remove(0)), BUSY);
-    assert_eq!(code(rig.runtime.queue(&rig.script.scheme()).unwrap().push(reads[1], 0)), BUSY);
-    assert!(!free.is_busy() && !viewed.is_busy() && !rig.target.is_busy());
+    let reads = [&free, &viewed].map(|memory| Request::read(&fixture.target, 0, memory, ..));
+    assert_eq!(code(fixture.runtime.submit(&reads)), BUSY);
+    assert_eq!(code(fixture.runtime.run(&reads)), BUSY);
+    assert_eq!(code(fixture.runtime.try_submit(&reads[1..]).unwrap().states.remove(0)), BUSY);
+    assert_eq!(
+        code(fixture.runtime.queue(&fixture.script.scheme()).unwrap().push(reads[1], 0)),
+        BUSY
+    );
+    assert!(!free.is_busy() && !viewed.is_busy() && !fixture.target.is_busy());
     assert_eq!(*view, [0; 16]);
     drop(view);
-    rig.runtime.run(&reads).unwrap().status().unwrap();
+    fixture.runtime.run(&reads).unwrap().status().unwrap();
 }
 
 #[test]
-fn split_parts_are_lent_independently() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let mut head = rig.memory();
+fn split_parts_are_borrowed_independently() {
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let mut head = fixture.memory();
     assert_eq!([0, 16].map(|at| code(head.split_off(at))), [Some(Code::OutOfRange); 2]);
     let tail = head.split_off(10).unwrap();
-    let past = rig.runtime.submit(&[Request::read(&rig.target, 0, &head, ..11)]);
+    let past = fixture.runtime.submit(&[Request::read(&fixture.target, 0, &head, ..11)]);
     assert_eq!(code(past), Some(Code::OutOfRange));
-    let batch = rig.read(&tail);
+    let batch = fixture.read(&tail);
     head.bytes_mut().unwrap().fill(b'h');
-    rig.script.release(1);
-    ended(&batch).status().unwrap();
+    fixture.script.release(1);
+    finish(&batch).status().unwrap();
     assert_eq!(&*head.bytes().unwrap(), b"hhhhhhhhhh");
     assert_eq!(&*tail.bytes().unwrap(), b"012345");
 }
 
 #[test]
 fn a_resize_and_requests_exclude_each_other() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let memory = rig.memory();
-    let batch = rig.read(&memory);
-    assert_eq!(code(rig.target.clone().resize(1)), BUSY);
-    rig.script.release(1);
-    ended(&batch).status().unwrap();
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let memory = fixture.memory();
+    let batch = fixture.read(&memory);
+    assert_eq!(code(fixture.target.clone().resize(1)), BUSY);
+    fixture.script.release(1);
+    finish(&batch).status().unwrap();
 
-    let (open, wait) = gate();
-    rig.script.on(Hook::Resize, wait);
-    let read = [Request::read(&rig.target, 0, &memory, ..)];
+    let (open, wait) = blocking_action();
+    fixture.script.on(Hook::Resize, wait);
+    let read = [Request::read(&fixture.target, 0, &memory, ..)];
     thread::scope(|scope| {
-        let resize = scope.spawn(|| rig.target.resize(1));
-        rig.script.await_calls(Hook::Resize, 1);
-        assert_eq!(code(rig.runtime.submit(&read)), BUSY);
-        assert_eq!(code(rig.target.discard(0, 1)), BUSY);
-        assert_eq!(code(rig.target.resize(2)), BUSY);
+        let resize = scope.spawn(|| fixture.target.resize(1));
+        fixture.script.await_calls(Hook::Resize, 1);
+        assert_eq!(code(fixture.runtime.submit(&read)), BUSY);
+        assert_eq!(code(fixture.target.discard(0, 1)), BUSY);
+        assert_eq!(code(fixture.target.resize(2)), BUSY);
         drop(open);
         resize.join().unwrap().unwrap();
     });
-    assert!(!rig.target.is_busy() && !memory.is_busy());
-    assert_eq!(code(rig.runtime.submit(&read)), Some(Code::OutOfRange));
+    assert!(!fixture.target.is_busy() && !memory.is_busy());
+    assert_eq!(code(fixture.runtime.submit(&read)), Some(Code::OutOfRange));
 }
 
 #[test]
 fn a_backend_may_pin_only_memory_that_is_ours_or_promised() {
-    let rig = Rig::new();
-    let (mut bytes, runtime) = (BYTES.to_vec(), &rig.runtime);
+    let fixture = Fixture::new();
+    let (mut bytes, runtime) = (BYTES.to_vec(), &fixture.runtime);
     let (address, kind) = (bytes.as_mut_ptr(), tutti::MemoryKind::Host);
     #[allow(unsafe_code)]
     // SAFETY: the vector is the owner, and nothing else can reach its bytes.
     let promised = unsafe { runtime.register_raw_pinned(address, BYTES.len(), kind, bytes) };
-    rig.script.hold();
+    fixture.script.hold();
     for (memory, may_pin) in [
-        (rig.memory(), true),
+        (fixture.memory(), true),
         (runtime.register(BYTES.into()).unwrap(), true),
         (promised.unwrap(), true),
-        (rig.watched_memory().0, false),
+        (fixture.watched_memory().0, false),
     ] {
         for direction in [tutti::Direction::Read, tutti::Direction::Write] {
-            let batch = runtime.submit(&[Request::new(direction, &rig.target, 0, &memory, ..)]);
-            let request = rig.script.take(1).remove(0);
+            let batch = runtime.submit(&[Request::new(direction, &fixture.target, 0, &memory, ..)]);
+            let request = fixture.script.take(1).remove(0);
             assert_eq!((request.direction(), request.region().may_pin), (direction, may_pin));
             request.complete(Ok(()));
-            ended(&batch.unwrap()).status().unwrap();
+            finish(&batch.unwrap()).status().unwrap();
         }
     }
 }

@@ -8,41 +8,44 @@ use std::time::Duration;
 use tutti::{Code, EventFd, Request};
 use tutti_tests::scripted::{Hook, PATIENCE, serve};
 
-use crate::support::{BYTES, Rig, code, codes, ended};
+use crate::support::{BYTES, Fixture, code, codes, finish};
 
 #[test]
 fn dropped_handles_live_until_their_request_ends() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let target = rig.runtime.create(&rig.script.uri("new"), BYTES.len() as u64).unwrap();
-    let (memory, freed) = rig.watched_memory();
-    drop(rig.runtime.submit(&[Request::write(&target, 0, &memory, ..)]).unwrap());
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let target = fixture.runtime.create(&fixture.script.uri("new"), BYTES.len() as u64).unwrap();
+    let (memory, freed) = fixture.watched_memory();
+    drop(fixture.runtime.submit(&[Request::write(&target, 0, &memory, ..)]).unwrap());
     drop((target, memory));
-    let held = rig.script.take(1);
+    let held = fixture.script.take(1);
     assert!(freed.try_recv().is_err());
-    assert_eq!([Hook::DropTarget, Hook::ForgetRegion].map(|hook| rig.script.calls(hook)), [0, 0]);
+    assert_eq!(
+        [Hook::DropTarget, Hook::ForgetRegion].map(|hook| fixture.script.calls(hook)),
+        [0, 0]
+    );
 
     held.into_iter().for_each(serve);
     let thread = freed.recv_timeout(PATIENCE).unwrap();
     assert_ne!(thread.name(), Some("tutti-io"), "an owner may block, so no I/O thread drops it");
-    assert_eq!(rig.script.calls(Hook::ForgetRegion), 1);
-    rig.script.await_calls(Hook::DropTarget, 1);
-    assert_eq!(rig.script.objects()["new"], BYTES);
+    assert_eq!(fixture.script.calls(Hook::ForgetRegion), 1);
+    fixture.script.await_calls(Hook::DropTarget, 1);
+    assert_eq!(fixture.script.objects()["new"], BYTES);
 }
 
 #[test]
 fn the_backend_forgets_a_region_before_its_last_part_is_freed() {
-    let rig = Rig::new();
-    let (mut head, freed) = rig.watched_memory();
+    let fixture = Fixture::new();
+    let (mut head, freed) = fixture.watched_memory();
     let freed = Arc::new(std::sync::Mutex::new(freed));
     let (seen, (report, reports)) = (freed.clone(), std::sync::mpsc::channel());
-    rig.script.on(Hook::ForgetRegion, move || {
+    fixture.script.on(Hook::ForgetRegion, move || {
         report.send(seen.lock().unwrap().try_recv().is_ok()).unwrap();
         Ok(())
     });
     let tail = head.split_off(4).unwrap();
     drop(head);
-    assert_eq!(rig.script.calls(Hook::ForgetRegion), 0);
+    assert_eq!(fixture.script.calls(Hook::ForgetRegion), 0);
     drop(tail);
     assert_eq!(reports.try_iter().collect::<Vec<_>>(), [false]);
     assert!(freed.lock().unwrap().try_recv().is_ok());
@@ -50,9 +53,9 @@ fn the_backend_forgets_a_region_before_its_last_part_is_freed() {
 
 #[test]
 fn memory_outlives_its_runtime() {
-    let rig = Rig::new();
-    let (memory, freed) = rig.watched_memory();
-    drop(rig);
+    let fixture = Fixture::new();
+    let (memory, freed) = fixture.watched_memory();
+    drop(fixture);
     assert_eq!(&*memory.bytes().unwrap(), BYTES);
     assert!(freed.try_recv().is_err());
     drop(memory);
@@ -61,14 +64,14 @@ fn memory_outlives_its_runtime() {
 
 #[test]
 fn a_batch_ends_with_its_last_request_in_any_order() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let memory = rig.memory();
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let memory = fixture.memory();
     let reads =
-        [0, 1, 2].map(|n| Request::read(&rig.target, 4 * n as u64, &memory, 4 * n..4 * n + 4));
-    let (batch, event_fd) = (rig.runtime.submit(&reads).unwrap(), EventFd::new().unwrap());
+        [0, 1, 2].map(|n| Request::read(&fixture.target, 4 * n as u64, &memory, 4 * n..4 * n + 4));
+    let (batch, event_fd) = (fixture.runtime.submit(&reads).unwrap(), EventFd::new().unwrap());
     batch.notify(&event_fd).unwrap();
-    let mut held = rig.script.take(3);
+    let mut held = fixture.script.take(3);
     held.sort_by_key(|request| request.offset());
     serve(held.pop().unwrap());
     held.pop().unwrap().complete(Err(Code::DataLoss.error("a bad sector")));
@@ -76,11 +79,11 @@ fn a_batch_ends_with_its_last_request_in_any_order() {
     assert_eq!(event_fd.take(), Ok(0));
 
     serve(held.pop().unwrap());
-    let outcome = ended(&batch);
+    let outcome = finish(&batch);
     assert_eq!(codes(&outcome), [None, Some(Code::DataLoss), None]);
     assert_eq!(outcome.status().unwrap_err().message(), "request 1: a bad sector");
     assert_eq!(&memory.bytes().unwrap()[..12], b"0123\0\0\0\089ab");
-    rig.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(PATIENCE).unwrap();
     assert_eq!(event_fd.take(), Ok(1));
 }
 
@@ -94,22 +97,25 @@ fn a_waker_that_panics_spares_the_runtime() {
     }
     let script = tutti_tests::scripted::Script::new();
     script.limit(|limits| limits.queues = 1);
-    let rig = Rig::on(script);
+    let fixture = Fixture::on(script);
     script.hold();
-    let mut batch = rig.read(&rig.memory());
+    let mut batch = fixture.read(&fixture.memory());
     let waker = Waker::from(Arc::new(Panics));
     assert!(Pin::new(&mut batch).poll(&mut Context::from_waker(&waker)).is_pending());
     script.release(1);
-    ended(&batch).status().unwrap();
-    rig.assert_recovers();
+    finish(&batch).status().unwrap();
+    fixture.assert_recovers();
 }
 
 #[test]
 fn an_object_that_cannot_be_opened_is_not_left_created() {
     for hook in [Hook::Open, Hook::Size] {
-        let rig = Rig::new();
-        rig.script.on(hook, || Err(Code::DeviceError.error("no")));
-        assert_eq!(code(rig.runtime.create(&rig.script.uri("new"), 1)), Some(Code::DeviceError));
-        assert_eq!(rig.script.objects().into_keys().collect::<Vec<_>>(), ["object"]);
+        let fixture = Fixture::new();
+        fixture.script.on(hook, || Err(Code::DeviceError.error("no")));
+        assert_eq!(
+            code(fixture.runtime.create(&fixture.script.uri("new"), 1)),
+            Some(Code::DeviceError)
+        );
+        assert_eq!(fixture.script.objects().into_keys().collect::<Vec<_>>(), ["object"]);
     }
 }

@@ -3,15 +3,15 @@
 use tutti::{Code, Request, Submission};
 use tutti_tests::scripted::Script;
 
-use crate::support::{BYTES, Rig, code, codes, ended};
+use crate::support::{BYTES, Fixture, code, codes, finish};
 
 const FULL: Option<Code> = Some(Code::ResourceExhausted);
 
-fn rig() -> Rig {
+fn fixture() -> Fixture {
     let script = Script::new();
     script.limit(|limits| (limits.batches_in_flight, limits.batch_requests) = (2, 3));
     script.hold();
-    Rig::on(script)
+    Fixture::on(script)
 }
 
 fn states(submission: &Submission) -> Vec<Option<Code>> {
@@ -20,75 +20,77 @@ fn states(submission: &Submission) -> Vec<Option<Code>> {
 
 #[test]
 fn a_rejected_request_takes_no_room_and_holds_nothing() {
-    let rig = rig();
-    let (memory, spare) = (rig.memory(), rig.memory());
-    let byte = |at: usize| Request::read(&rig.target, at as u64, &memory, at..=at);
-    let requests = [byte(0), byte(16), byte(1), byte(2), Request::read(&rig.target, 0, &spare, ..)];
-    let submission = rig.runtime.try_submit(&requests).unwrap();
+    let fixture = fixture();
+    let (memory, spare) = (fixture.memory(), fixture.memory());
+    let byte = |at: usize| Request::read(&fixture.target, at as u64, &memory, at..=at);
+    let requests =
+        [byte(0), byte(16), byte(1), byte(2), Request::read(&fixture.target, 0, &spare, ..)];
+    let submission = fixture.runtime.try_submit(&requests).unwrap();
     let expected = [None, Some(Code::OutOfRange), None, None, FULL];
     assert_eq!(states(&submission), expected);
     assert!(!spare.is_busy());
-    rig.script.release(3);
-    assert_eq!(codes(&ended(&submission.batch.unwrap())), expected);
+    fixture.script.release(3);
+    assert_eq!(codes(&finish(&submission.batch.unwrap())), expected);
     assert_eq!(&memory.bytes().unwrap()[..4], b"012\0");
 }
 
 #[test]
 fn a_full_backend_refuses_until_a_batch_ends() {
-    let rig = rig();
-    let memory = rig.memory();
-    let attempt =
-        || rig.runtime.try_submit(&[Request::read(&rig.target, 0, &memory, ..); 2]).unwrap();
+    let fixture = fixture();
+    let memory = fixture.memory();
+    let attempt = || {
+        fixture.runtime.try_submit(&[Request::read(&fixture.target, 0, &memory, ..); 2]).unwrap()
+    };
     let first = attempt().batch.unwrap();
-    let first_requests = rig.script.take(2);
+    let first_requests = fixture.script.take(2);
     let second = attempt().batch.unwrap();
     let refused = attempt();
     assert_eq!(states(&refused), [FULL; 2]);
     assert!(refused.batch.is_none());
 
     first_requests.into_iter().for_each(tutti_tests::scripted::serve);
-    ended(&first).status().unwrap();
+    finish(&first).status().unwrap();
     let third = attempt().batch.unwrap();
     assert_eq!(states(&attempt()), [FULL; 2]);
-    rig.script.release(4);
-    [second, third].iter().for_each(|batch| ended(batch).status().unwrap());
+    fixture.script.release(4);
+    [second, third].iter().for_each(|batch| finish(batch).status().unwrap());
 }
 
 #[test]
 fn threads_cannot_pass_the_batch_limit_together() {
-    let rig = rig();
-    let memory = rig.memory();
+    let fixture = fixture();
+    let memory = fixture.memory();
     let start = std::sync::Barrier::new(4);
     let attempt = || {
         start.wait();
-        rig.runtime.try_submit(&[Request::read(&rig.target, 0, &memory, ..)]).unwrap().batch
+        fixture.runtime.try_submit(&[Request::read(&fixture.target, 0, &memory, ..)]).unwrap().batch
     };
     for _ in 0..200 {
         let batches: Vec<_> = std::thread::scope(|scope| {
             let threads = [(); 4].map(|()| scope.spawn(attempt));
             threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
         });
-        rig.script.release(batches.len());
-        batches.iter().for_each(|batch| ended(batch).status().unwrap());
+        fixture.script.release(batches.len());
+        batches.iter().for_each(|batch| finish(batch).status().unwrap());
         assert_eq!(batches.len(), 2);
     }
 }
 
 #[test]
 fn submit_queues_what_try_submit_would_refuse() {
-    let rig = rig();
-    let memories = [(); 40].map(|()| rig.memory());
+    let fixture = fixture();
+    let memories = [(); 40].map(|()| fixture.memory());
     let submit = |memory| {
-        let byte = |at: usize| Request::read(&rig.target, at as u64, memory, at..=at);
-        rig.runtime.submit(&(0..16).map(byte).collect::<Vec<_>>()).unwrap()
+        let byte = |at: usize| Request::read(&fixture.target, at as u64, memory, at..=at);
+        fixture.runtime.submit(&(0..16).map(byte).collect::<Vec<_>>()).unwrap()
     };
     let batches = memories.each_ref().map(submit);
     let mut served = 0;
     while served < 40 * 16 {
-        served += rig.script.take(1).into_iter().map(tutti_tests::scripted::serve).count();
+        served += fixture.script.take(1).into_iter().map(tutti_tests::scripted::serve).count();
     }
     for (batch, memory) in batches.iter().zip(&memories) {
-        ended(batch).status().unwrap();
+        finish(batch).status().unwrap();
         assert_eq!(&*memory.bytes().unwrap(), BYTES);
     }
 }
@@ -97,12 +99,12 @@ fn submit_queues_what_try_submit_would_refuse() {
 fn a_stuck_request_does_not_hold_up_later_batches_on_its_queue() {
     let script = Script::new();
     script.limit(|limits| limits.queues = 1);
-    let rig = Rig::on(script);
+    let fixture = Fixture::on(script);
     script.hold();
-    let stuck = rig.read(&rig.memory());
+    let stuck = fixture.read(&fixture.memory());
     let held = script.take(1);
-    rig.assert_recovers();
+    fixture.assert_recovers();
     assert!(stuck.try_wait().is_none());
     held.into_iter().for_each(tutti_tests::scripted::serve);
-    ended(&stuck).status().unwrap();
+    finish(&stuck).status().unwrap();
 }

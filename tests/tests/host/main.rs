@@ -1,10 +1,10 @@
 //! What the runtime does when a backend is slow, full or broken.
 
 mod backends;
-mod giving_up;
+mod borrows;
+mod cancellation;
 mod lifetimes;
 mod limits;
-mod loans;
 mod panics;
 mod placement;
 mod priority;

@@ -7,7 +7,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use tutti::{Code, CpuList, MemoryKind, Request, Spec, StorageRuntime};
 use tutti_tests::scripted::{Hook, PATIENCE, Script, serve};
 
-use crate::support::{BYTES, ended, gate};
+use crate::support::{BYTES, blocking_action, finish};
 
 fn own_cpus() -> CpuList {
     let set = sched_getaffinity(None).unwrap();
@@ -17,7 +17,7 @@ fn own_cpus() -> CpuList {
 /// The CPUs of the first `count` threads of the last of `scripts`, in the order that they started.
 fn threads_of(scripts: &[&Script], spec: Spec, count: usize) -> Vec<CpuList> {
     let script = scripts[scripts.len() - 1];
-    let ((sender, seen), (open, blocked)) = (mpsc::channel(), gate());
+    let ((sender, seen), (open, blocked)) = (mpsc::channel(), blocking_action());
     script.put("object", BYTES);
     script.limit(|limits| limits.queues = count as u32);
     script.serve_with(move |request| {
@@ -36,13 +36,13 @@ fn threads_of(scripts: &[&Script], spec: Spec, count: usize) -> Vec<CpuList> {
     };
     let (batches, (ids, cpus)): (Vec<_>, (HashSet<_>, Vec<_>)) = (0..count).map(occupy).unzip();
     drop(open);
-    batches.iter().for_each(|batch| ended(batch).status().unwrap());
+    batches.iter().for_each(|batch| finish(batch).status().unwrap());
     assert_eq!(ids.len(), count);
     cpus
 }
 
 #[test]
-fn threads_take_the_entries_in_turn() {
+fn threads_take_the_entries_round_robin() {
     let all = own_cpus();
     let [first, last] = [all.iter().min(), all.iter().max()].map(CpuList::from_iter);
     let entries = [last.clone(), all.clone(), first.clone()];

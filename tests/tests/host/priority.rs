@@ -1,9 +1,9 @@
-//! Background requests beside reads.
+//! Background requests are throttled while their backend has reads.
 
 use tutti::{MemoryKind, Request};
 use tutti_tests::scripted::{Script, serve};
 
-use crate::support::{Rig, ended};
+use crate::support::{Fixture, finish};
 
 const WINDOW: usize = 4096;
 
@@ -12,19 +12,19 @@ fn beside_a_read_background_bytes_go_one_window_at_a_time() {
     let script = Script::new();
     script.limit(|limits| (limits.background_bytes, limits.queues) = (WINDOW as u64, 1));
     script.put("large", &[0; 6 * WINDOW]);
-    let rig = Rig::on(script);
-    let target = rig.runtime.open(&script.uri("large")).unwrap();
-    let mut ones = rig.runtime.allocate(6 * WINDOW, MemoryKind::Host).unwrap();
+    let fixture = Fixture::on(script);
+    let target = fixture.runtime.open(&script.uri("large")).unwrap();
+    let mut ones = fixture.runtime.allocate(6 * WINDOW, MemoryKind::Host).unwrap();
     ones.bytes_mut().unwrap().fill(1);
     script.hold();
-    let memory = rig.memory();
-    let (read, held) = (rig.read(&memory), script.take(1));
+    let memory = fixture.memory();
+    let (read, held) = (fixture.read(&memory), script.take(1));
 
     let write = |range: std::ops::Range<usize>| {
         Request::write(&target, range.start as u64, &ones, range).in_background()
     };
     let writes =
-        rig.runtime.submit(&[write(100..3 * WINDOW), write(3 * WINDOW..6 * WINDOW)]).unwrap();
+        fixture.runtime.submit(&[write(100..3 * WINDOW), write(3 * WINDOW..6 * WINDOW)]).unwrap();
     let mut end = 100;
     while end < 6 * WINDOW {
         let slice = script.take(1).remove(0);
@@ -33,8 +33,8 @@ fn beside_a_read_background_bytes_go_one_window_at_a_time() {
         assert!(end % WINDOW == 0 && slice.len() <= WINDOW, "{} bytes up to {end}", slice.len());
         serve(slice);
     }
-    ended(&writes).status().unwrap();
+    finish(&writes).status().unwrap();
     held.into_iter().for_each(serve);
-    ended(&read).status().unwrap();
+    finish(&read).status().unwrap();
     assert!(script.objects()["large"][100..].iter().all(|&byte| byte == 1));
 }

@@ -9,107 +9,108 @@ use std::time::Duration;
 use tutti::{Code, MemoryKind, State, StorageRuntime};
 use tutti_tests::scripted::{Hook, PATIENCE};
 
-use crate::support::{BYTES, Rig, code, ended, gate};
+use crate::support::{BYTES, Fixture, blocking_action, code, finish};
 
 const TEARDOWN: [Hook; 5] =
     [Hook::DropQueue, Hook::DropTarget, Hook::DropResolver, Hook::DropDataPath, Hook::Shutdown];
 
 #[test]
 fn a_timeout_frees_nothing_and_can_be_retried() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let memory = rig.memory();
-    let batch = rig.read(&memory);
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let memory = fixture.memory();
+    let batch = fixture.read(&memory);
     for timeout in [Duration::ZERO, Duration::from_millis(5)] {
-        assert_eq!(code(rig.runtime.shutdown(timeout)), Some(Code::Timeout));
-        assert_eq!(rig.runtime.state(), State::Draining);
+        assert_eq!(code(fixture.runtime.shutdown(timeout)), Some(Code::Timeout));
+        assert_eq!(fixture.runtime.state(), State::Draining);
     }
-    assert_eq!(TEARDOWN.map(|hook| rig.script.calls(hook)), [0; 5]);
-    assert_eq!(code(rig.runtime.open(rig.target.uri())), Some(Code::NotReady));
-    assert_eq!(code(rig.runtime.allocate(1, MemoryKind::Host)), Some(Code::NotReady));
+    assert_eq!(TEARDOWN.map(|hook| fixture.script.calls(hook)), [0; 5]);
+    assert_eq!(code(fixture.runtime.open(fixture.target.uri())), Some(Code::NotReady));
+    assert_eq!(code(fixture.runtime.allocate(1, MemoryKind::Host)), Some(Code::NotReady));
 
-    rig.script.release(1);
-    rig.runtime.shutdown(PATIENCE).unwrap();
+    fixture.script.release(1);
+    fixture.runtime.shutdown(PATIENCE).unwrap();
     batch.try_wait().expect("shutdown waits for the batch").status().unwrap();
     assert_eq!(&*memory.bytes().unwrap(), BYTES);
-    assert_eq!(TEARDOWN.map(|hook| rig.script.calls(hook)), [1; 5]);
+    assert_eq!(TEARDOWN.map(|hook| fixture.script.calls(hook)), [1; 5]);
 }
 
 #[test]
 fn components_go_in_the_documented_order_while_handles_remain() {
-    let rig = Rig::new();
+    let fixture = Fixture::new();
     let order = Arc::new(Mutex::new(Vec::new()));
     for hook in TEARDOWN {
         let order = order.clone();
-        rig.script.on(hook, move || {
+        fixture.script.on(hook, move || {
             order.lock().unwrap().push(hook);
             Ok(())
         });
     }
-    rig.runtime.shutdown(PATIENCE).unwrap();
-    assert_eq!(code(rig.target.flush()), Some(Code::NotFound));
-    drop(rig);
+    fixture.runtime.shutdown(PATIENCE).unwrap();
+    assert_eq!(code(fixture.target.flush()), Some(Code::NotFound));
+    drop(fixture);
     assert_eq!(*order.lock().unwrap(), TEARDOWN);
 }
 
 #[test]
-fn it_waits_for_a_call_that_is_inside_the_plugin() {
-    let rig = Rig::new();
-    let (open, wait) = gate();
-    rig.script.on(Hook::Flush, wait);
+fn shutdown_waits_for_a_call_that_is_inside_the_plugin() {
+    let fixture = Fixture::new();
+    let (open, wait) = blocking_action();
+    fixture.script.on(Hook::Flush, wait);
     thread::scope(|scope| {
-        let flush = scope.spawn(|| rig.target.flush());
-        rig.script.await_calls(Hook::Flush, 1);
-        assert_eq!(code(rig.runtime.shutdown(Duration::ZERO)), Some(Code::Timeout));
+        let flush = scope.spawn(|| fixture.target.flush());
+        fixture.script.await_calls(Hook::Flush, 1);
+        assert_eq!(code(fixture.runtime.shutdown(Duration::ZERO)), Some(Code::Timeout));
         drop(open);
-        rig.runtime.shutdown(PATIENCE).unwrap();
+        fixture.runtime.shutdown(PATIENCE).unwrap();
         flush.join().unwrap().unwrap();
     });
 }
 
 #[test]
 fn a_short_timeout_holds_while_another_thread_waits_longer() {
-    let rig = Rig::new();
-    rig.script.hold();
-    let batch = rig.read(&rig.memory());
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let batch = fixture.read(&fixture.memory());
     thread::scope(|scope| {
-        let patient = scope.spawn(|| rig.runtime.shutdown(PATIENCE));
-        while rig.runtime.state() == State::Running {
+        let waiting = scope.spawn(|| fixture.runtime.shutdown(PATIENCE));
+        while fixture.runtime.state() == State::Running {
             thread::yield_now();
         }
-        assert_eq!(code(rig.runtime.shutdown(Duration::ZERO)), Some(Code::Timeout));
-        rig.script.release(1);
-        patient.join().unwrap().unwrap();
+        assert_eq!(code(fixture.runtime.shutdown(Duration::ZERO)), Some(Code::Timeout));
+        fixture.script.release(1);
+        waiting.join().unwrap().unwrap();
     });
-    ended(&batch).status().unwrap();
-    assert_eq!(rig.script.calls(Hook::Shutdown), 1);
+    finish(&batch).status().unwrap();
+    assert_eq!(fixture.script.calls(Hook::Shutdown), 1);
 }
 
 #[test]
 fn a_failed_release_is_reported_once_and_the_runtime_stops() {
-    let rig = Rig::new();
-    rig.script.on(Hook::Shutdown, || Err(Code::DeviceError.error("the lease is stuck")));
-    let error = rig.runtime.shutdown(PATIENCE).unwrap_err();
+    let fixture = Fixture::new();
+    fixture.script.on(Hook::Shutdown, || Err(Code::DeviceError.error("the lease is stuck")));
+    let error = fixture.runtime.shutdown(PATIENCE).unwrap_err();
     assert!(error.message().contains("the lease is stuck"), "{error}");
-    assert_eq!(rig.runtime.state(), State::Stopped);
-    rig.runtime.shutdown(PATIENCE).unwrap();
+    assert_eq!(fixture.runtime.state(), State::Stopped);
+    fixture.runtime.shutdown(PATIENCE).unwrap();
 }
 
 #[test]
-fn batches_that_race_with_it_are_refused_or_finished() {
+fn batches_that_race_with_shutdown_are_refused_or_finished() {
     for _ in 0..20 {
-        let rig = Rig::new();
+        let fixture = Fixture::new();
         let submit = || {
-            let memory = rig.runtime.allocate(BYTES.len(), MemoryKind::Host)?;
-            let batch = rig.runtime.submit(&[tutti::Request::read(&rig.target, 0, &memory, ..)])?;
-            ended(&batch).status().unwrap();
+            let memory = fixture.runtime.allocate(BYTES.len(), MemoryKind::Host)?;
+            let batch =
+                fixture.runtime.submit(&[tutti::Request::read(&fixture.target, 0, &memory, ..)])?;
+            finish(&batch).status().unwrap();
             assert_eq!(&*memory.bytes().unwrap(), BYTES);
             Ok(())
         };
         thread::scope(|scope| {
             let threads = [(); 3].map(|()| scope.spawn(|| (0..).find_map(|_| code(submit()))));
-            rig.script.await_calls(Hook::Poll, 3);
-            rig.runtime.shutdown(PATIENCE).unwrap();
+            fixture.script.await_calls(Hook::Poll, 3);
+            fixture.runtime.shutdown(PATIENCE).unwrap();
             assert_eq!(threads.map(|thread| thread.join().unwrap()), [Some(Code::NotReady); 3]);
         });
     }
@@ -123,12 +124,12 @@ fn a_waker_may_drop_the_runtime() {
             drop(self.0.lock().unwrap().take());
         }
     }
-    let rig = Rig::new();
-    rig.script.hold();
-    let mut batch = rig.read(&rig.memory());
-    let waker = Waker::from(Arc::new(Dropper(Mutex::new(Some(rig.runtime)))));
+    let fixture = Fixture::new();
+    fixture.script.hold();
+    let mut batch = fixture.read(&fixture.memory());
+    let waker = Waker::from(Arc::new(Dropper(Mutex::new(Some(fixture.runtime)))));
     assert!(Pin::new(&mut batch).poll(&mut Context::from_waker(&waker)).is_pending());
-    rig.script.release(1);
-    rig.script.await_calls(Hook::Shutdown, 1);
-    ended(&batch).status().unwrap();
+    fixture.script.release(1);
+    fixture.script.await_calls(Hook::Shutdown, 1);
+    finish(&batch).status().unwrap();
 }

@@ -9,14 +9,14 @@ use tutti_tests::scripted::{PATIENCE, Script};
 
 pub(crate) const BYTES: &[u8] = b"0123456789abcdef";
 
-pub(crate) struct Rig {
+pub(crate) struct Fixture {
     pub(crate) script: &'static Script,
     pub(crate) runtime: StorageRuntime,
     /// Holds [`BYTES`].
     pub(crate) target: Target,
 }
 
-impl Rig {
+impl Fixture {
     pub(crate) fn new() -> Self {
         Self::on(Script::new())
     }
@@ -31,7 +31,7 @@ impl Rig {
         self.runtime.allocate(BYTES.len(), MemoryKind::Host).unwrap()
     }
 
-    /// Memory that holds [`BYTES`], and a channel that gets the thread that frees it.
+    /// Memory that holds [`BYTES`], and a channel that reports which thread freed it.
     pub(crate) fn watched_memory(&self) -> (Memory, Receiver<Thread>) {
         struct Owner(Vec<u8>, Sender<Thread>);
         impl Drop for Owner {
@@ -53,19 +53,20 @@ impl Rig {
         self.runtime.submit(&[Request::read(&self.target, 0, memory, ..)]).unwrap()
     }
 
-    /// Makes the backend behave, and requires that both routes to it work.
+    /// Removes every injected fault, and checks that both `submit` and `run` work again.
     #[track_caller]
     pub(crate) fn assert_recovers(&self) {
         self.script.behave();
         let (first, second) = (self.memory(), self.memory());
-        ended(&self.read(&first)).status().unwrap();
+        finish(&self.read(&first)).status().unwrap();
         self.runtime.run(&[Request::read(&self.target, 0, &second, ..)]).unwrap().status().unwrap();
         assert_eq!([&*first.bytes().unwrap(), &*second.bytes().unwrap()], [BYTES; 2]);
     }
 }
 
+/// Waits for a batch, and panics if it hangs.
 #[track_caller]
-pub(crate) fn ended(batch: &Batch) -> Outcome {
+pub(crate) fn finish(batch: &Batch) -> Outcome {
     batch.wait_timeout(PATIENCE).unwrap()
 }
 
@@ -78,7 +79,7 @@ pub(crate) fn codes(outcome: &Outcome) -> Vec<Option<Code>> {
 }
 
 /// An action for a hook that blocks until the sender is dropped.
-pub(crate) fn gate() -> (Sender<()>, impl Fn() -> Result<()> + Send + Sync) {
+pub(crate) fn blocking_action() -> (Sender<()>, impl Fn() -> Result<()> + Send + Sync) {
     let (open, opened) = mpsc::channel();
     let opened = std::sync::Mutex::new(opened);
     (open, move || {

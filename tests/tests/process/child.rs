@@ -29,7 +29,7 @@ pub(crate) fn fork<T>(state: T, body: impl FnOnce(T)) -> (Child, T) {
 
 impl Child {
     #[track_caller]
-    pub(crate) fn succeeds(self) {
+    pub(crate) fn assert_succeeds(self) {
         let (_, status) = waitpid(Some(self.0), WaitOptions::empty()).unwrap().unwrap();
         let signal = status.terminating_signal();
         assert_eq!((status.exit_status(), signal), (Some(0), None), "the child's exit and signal");
@@ -37,9 +37,9 @@ impl Child {
 }
 
 /// One end of a barrier between two processes.
-pub(crate) struct Meeting(UnixStream);
+pub(crate) struct ProcessBarrier(UnixStream);
 
-impl Meeting {
+impl ProcessBarrier {
     pub(crate) fn pair() -> [Self; 2] {
         <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| {
             end.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -47,7 +47,7 @@ impl Meeting {
         })
     }
 
-    pub(crate) fn meet(&self) {
+    pub(crate) fn wait(&self) {
         (&self.0).write_all(&[0]).unwrap();
         (&self.0).read_exact(&mut [0]).expect("the other process arrives");
     }

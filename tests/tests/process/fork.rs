@@ -16,7 +16,7 @@ fn numbered() -> Vec<u8> {
 }
 
 #[track_caller]
-fn refused<T>(result: Result<T>) {
+fn assert_refused<T>(result: Result<T>) {
     let error = result.map(drop).unwrap_err();
     assert_eq!(error.code(), Code::InvalidArgument);
     assert!(error.message().contains("forked"), "{error}");
@@ -45,34 +45,34 @@ pub(crate) fn a_child_cannot_use_or_harm_its_parents_handles(store: &Store) {
 
     let handles = (queue, batch, memories, event_fd);
     let (child, handles) = fork(handles, |(mut queue, batch, [mut memory, _], event_fd)| {
-        refused(runtime.open(&uri));
-        refused(runtime.open_batch(&[&uri]).remove(0));
-        refused(runtime.create(&store.uri("new"), 1));
-        refused(runtime.rename(&uri, &store.uri("new")));
-        refused(runtime.remove(&uri));
-        refused(runtime.list(&uri));
-        refused(runtime.allocate(1, MemoryKind::Host));
-        refused(runtime.submit(&[write]));
-        refused(runtime.try_submit(&[write]));
-        refused(runtime.run(&[write]));
-        refused(runtime.queue(store.scheme));
-        refused(runtime.statistics());
-        refused(runtime.shutdown(Duration::ZERO));
+        assert_refused(runtime.open(&uri));
+        assert_refused(runtime.open_batch(&[&uri]).remove(0));
+        assert_refused(runtime.create(&store.uri("new"), 1));
+        assert_refused(runtime.rename(&uri, &store.uri("new")));
+        assert_refused(runtime.remove(&uri));
+        assert_refused(runtime.list(&uri));
+        assert_refused(runtime.allocate(1, MemoryKind::Host));
+        assert_refused(runtime.submit(&[write]));
+        assert_refused(runtime.try_submit(&[write]));
+        assert_refused(runtime.run(&[write]));
+        assert_refused(runtime.queue(store.scheme));
+        assert_refused(runtime.statistics());
+        assert_refused(runtime.shutdown(Duration::ZERO));
         assert_eq!(runtime.state(), State::Stopped);
-        refused(target.size());
-        refused(target.resize(0));
-        refused(target.discard(0, 1));
-        refused(target.flush());
-        refused(memory.bytes());
-        refused(memory.bytes_mut());
-        refused(memory.copy_to(0, &mut [0]));
-        refused(queue.push(write, 0));
-        refused(queue.poll(None, &mut Vec::new()));
-        refused(batch.wait().status());
-        refused(batch.notify(&event_fd));
-        refused(event_fd.take());
+        assert_refused(target.size());
+        assert_refused(target.resize(0));
+        assert_refused(target.discard(0, 1));
+        assert_refused(target.flush());
+        assert_refused(memory.bytes());
+        assert_refused(memory.bytes_mut());
+        assert_refused(memory.copy_to(0, &mut [0]));
+        assert_refused(queue.push(write, 0));
+        assert_refused(queue.poll(None, &mut Vec::new()));
+        assert_refused(batch.wait().status());
+        assert_refused(batch.notify(&event_fd));
+        assert_refused(event_fd.take());
     });
-    child.succeeds();
+    child.assert_succeeds();
 
     let (mut queue, batch, memories, event_fd) = handles;
     while queue.in_flight() > 0 {
@@ -84,7 +84,7 @@ pub(crate) fn a_child_cannot_use_or_harm_its_parents_handles(store: &Store) {
     assert!(memories.iter().all(|memory| *memory.bytes().unwrap() == bytes));
 
     let (child, (runtime, ..)) = fork((runtime, target, source, memories), drop);
-    child.succeeds();
+    child.assert_succeeds();
     round_trip(&runtime, &store.uri("after"));
     runtime.shutdown(PATIENCE).unwrap();
     assert_eq!(event_fd.take(), Ok(1));
@@ -109,7 +109,7 @@ pub(crate) fn a_child_never_calls_its_parents_plugin() {
     let held = script.take(1);
 
     let (child, (batch, used, _idle, _runtime)) = fork((batch, used, idle, runtime), drop);
-    child.succeeds();
+    child.assert_succeeds();
     assert!(batch.try_wait().is_none());
     held.into_iter().for_each(tutti_tests::scripted::serve);
     batch.wait_timeout(PATIENCE).unwrap().status().unwrap();
@@ -144,6 +144,6 @@ pub(crate) fn a_child_can_start_a_runtime_of_its_own(store: &Store) {
             own.iter().for_each(|runtime| runtime.shutdown(PATIENCE).unwrap());
         }
     });
-    child.succeeds();
+    child.assert_succeeds();
     round_trip(&runtimes[0], &store.uri("parent"));
 }

@@ -7,8 +7,8 @@ use tutti::{EventFd, MemoryKind, Request, StorageRuntime};
 use tutti_tests::Store;
 use tutti_tests::scripted::PATIENCE;
 
-/// Threads, descriptors, and mappings of io_uring rings or of memory that a fork leaves out.
-fn held() -> [usize; 3] {
+/// Counts threads, descriptors, and mappings of io_uring rings or of `MADV_DONTFORK` memory.
+fn resource_counts() -> [usize; 3] {
     let entries = |path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
     // The kernel's own io_uring workers belong to the thread that submitted, and go when idle.
     let ours = |name: &String| !name.starts_with("iou-");
@@ -42,8 +42,8 @@ pub(crate) fn idle_runtimes_give_back_what_a_burst_took() {
     let runtimes = stores.each_ref().map(Store::start);
     let all = |byte| stores.iter().zip(&runtimes).for_each(|(store, one)| burst(store, one, byte));
     // One thread of each pool stays, with its ring, and pools start empty.
-    let [threads, _, mappings] = held();
-    let is_small = || held()[0] <= threads + 3 && held()[2] <= mappings + 3;
+    let [threads, _, mappings] = resource_counts();
+    let is_small = || resource_counts()[0] <= threads + 3 && resource_counts()[2] <= mappings + 3;
     all(1);
     assert!(!is_small(), "the burst took nothing");
     let start = Instant::now();
@@ -51,7 +51,7 @@ pub(crate) fn idle_runtimes_give_back_what_a_burst_took() {
         assert!(
             start.elapsed() < 2 * PATIENCE,
             "{threads} threads, {mappings} mappings: {:?}",
-            held()
+            resource_counts()
         );
         thread::sleep(Duration::from_millis(200));
     }
@@ -59,7 +59,7 @@ pub(crate) fn idle_runtimes_give_back_what_a_burst_took() {
 }
 
 pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
-    let before = held();
+    let before = resource_counts();
     for round in 0..12 {
         let runtime = store.start();
         let target = runtime.create(&store.uri(&format!("round-{round}")), 1 << 20).unwrap();
@@ -72,7 +72,11 @@ pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
         if let Ok(mut queue) = runtime.queue(store.scheme) {
             queue.push(write(8192), 0).unwrap();
         }
-        assert!(held().iter().zip(before).all(|(&now, before)| now > before), "{:?}", held());
+        assert!(
+            resource_counts().iter().zip(before).all(|(&now, before)| now > before),
+            "{:?}",
+            resource_counts()
+        );
         // With and without a shutdown, and with the handles dropped before and after the runtime.
         if round % 2 == 0 {
             runtime.shutdown(PATIENCE).unwrap();
@@ -83,9 +87,13 @@ pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
     }
     // A thread that has been joined stays in `/proc` a moment longer.
     let (start, leaked) =
-        (Instant::now(), || held().iter().zip(before).any(|(&now, then)| now > then));
+        (Instant::now(), || resource_counts().iter().zip(before).any(|(&now, then)| now > then));
     while leaked() && start.elapsed() < PATIENCE / 10 {
         thread::sleep(Duration::from_millis(1));
     }
-    assert!(!leaked(), "threads, descriptors and mappings went from {before:?} to {:?}", held());
+    assert!(
+        !leaked(),
+        "threads, descriptors and mappings went from {before:?} to {:?}",
+        resource_counts()
+    );
 }

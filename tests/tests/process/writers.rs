@@ -5,7 +5,7 @@ use std::thread;
 use tutti::{MemoryKind, Request, StorageRuntime};
 use tutti_tests::Store;
 
-use crate::child::{Meeting, fork};
+use crate::child::{ProcessBarrier, fork};
 
 const PIECE: usize = 61;
 const ROUNDS: usize = 40;
@@ -49,11 +49,11 @@ fn verify(store: &Store) {
 
 pub(crate) fn two_processes_share_blocks_and_lose_nothing(store: &Store) {
     prepare(store);
-    let [ours, theirs] = Meeting::pair();
-    let (child, ()) = fork((), |()| write_half(store, &store.start(), 1, || theirs.meet()));
+    let [ours, theirs] = ProcessBarrier::pair();
+    let (child, ()) = fork((), |()| write_half(store, &store.start(), 1, || theirs.wait()));
     drop(theirs);
-    write_half(store, &store.start(), 0, || ours.meet());
-    child.succeeds();
+    write_half(store, &store.start(), 0, || ours.wait());
+    child.assert_succeeds();
     verify(store);
 }
 
@@ -62,19 +62,19 @@ pub(crate) fn two_processes_share_blocks_and_lose_nothing(store: &Store) {
 pub(crate) fn idle_children_neither_keep_nor_release_a_lock(store: &Store) {
     prepare(store);
     let runtimes = [store.start(), store.start()];
-    let ([ours, theirs], mut staying) = (Meeting::pair(), Vec::new());
+    let ([ours, theirs], mut staying) = (ProcessBarrier::pair(), Vec::new());
     let round = std::sync::Barrier::new(2);
     thread::scope(|scope| {
         scope.spawn(|| write_half(store, &runtimes[0], 0, || _ = round.wait()));
         write_half(store, &runtimes[1], 1, || {
             round.wait();
-            staying.push(fork((), |()| theirs.meet()).0);
-            fork((), drop).0.succeeds();
+            staying.push(fork((), |()| theirs.wait()).0);
+            fork((), drop).0.assert_succeeds();
         });
     });
     drop(runtimes);
     verify(store);
     write_half(store, &store.start(), 0, || ());
-    staying.iter().for_each(|_| ours.meet());
-    staying.into_iter().for_each(|child| child.succeeds());
+    staying.iter().for_each(|_| ours.wait());
+    staying.into_iter().for_each(|child| child.assert_succeeds());
 }
