@@ -56,6 +56,7 @@ impl Daemon {
         notify_systemd(NotifyState::Ready);
         signals.forever().next();
         notify_systemd(NotifyState::Stopping);
+        // A second signal makes the daemon stop waiting for busy mounts.
         daemon.stop(|| signals.pending().next().is_some());
         Ok(())
     }
@@ -84,9 +85,7 @@ pub(crate) fn init_log() {
     let is_verbose = std::env::var_os("TUTTI_VERBOSE").is_some_and(|v| !v.is_empty() && v != "0");
     let level = if is_verbose { Level::DEBUG } else { Level::WARN };
     let filter = Targets::new().with_default(Level::WARN).with_target("tutti", level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_ansi(false)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(lines.with_writer(io::stderr)).with(filter).init();
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_target(false);
+    let lines = lines.log_internal_errors(false).with_writer(io::stderr);
+    tracing_subscriber::registry().with(lines).with(filter).init();
 }

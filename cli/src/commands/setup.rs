@@ -10,8 +10,8 @@ use crate::machine::huge_pages::HugePagePool;
 use crate::machine::sysroot::SysRoot;
 use crate::output::{Format, log, table};
 
-/// Keep total memory divided by this available. Otherwise the kernel would turn all free memory
-/// into huge pages, and then kill processes for lack of memory.
+/// One part in this many of the machine's memory is left available. Otherwise the kernel would turn
+/// all free memory into huge pages, and then kill processes for lack of memory.
 const RESERVE_DIVISOR: u64 = 16;
 
 #[derive(clap::Args)]
@@ -100,15 +100,14 @@ impl Setup {
     }
 
     fn pool(&self) -> Result<HugePagePool> {
-        let mut pools = match self.node {
-            None => HugePagePool::all(&self.root),
-            Some(wanted) => match self.root.nodes().iter().find(|(node, _)| *node == wanted) {
-                Some((_, directory)) => HugePagePool::under(directory),
-                None => {
-                    let cause = format!("there is no NUMA node {wanted}; `tutti plan` lists them");
-                    return Err(Code::NotFound.error(cause));
-                }
-            },
+        let nodes = self.root.nodes();
+        let mut pools = match (self.node, nodes.iter().find(|node| Some(node.0) == self.node)) {
+            (None, _) => HugePagePool::all(&self.root),
+            (_, Some((_, directory))) => HugePagePool::under(directory),
+            (Some(node), None) => {
+                let cause = format!("there is no NUMA node {node}; `tutti plan` lists them");
+                return Err(Code::NotFound.error(cause));
+            }
         };
         if let Some(index) = pools.iter().position(|pool| pool.page_bytes == self.page_size.0) {
             return Ok(pools.swap_remove(index));

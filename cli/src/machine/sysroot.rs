@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use tutti_os::sysfs;
 
@@ -21,6 +22,11 @@ impl Default for SysRoot {
 impl SysRoot {
     pub(crate) fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.root.join(relative)
+    }
+
+    /// The value in a file that holds only one.
+    pub(crate) fn read<T: FromStr>(&self, file: &str) -> Option<T> {
+        sysfs::read(&self.root, file).ok()
     }
 
     /// The rest of the first line of `file` that starts with `key`, trimmed.
@@ -47,17 +53,13 @@ impl SysRoot {
     }
 }
 
-/// The entries of `directory` that are named `<prefix><number><suffix>`, sorted by number.
-pub(crate) fn numbered_entries(
-    directory: &Path,
-    prefix: &str,
-    suffix: &str,
-) -> Vec<(u32, PathBuf)> {
+/// The entries of `dir` that are named `<prefix><number><suffix>`, sorted by number.
+pub(crate) fn numbered_entries(dir: &Path, prefix: &str, suffix: &str) -> Vec<(u32, PathBuf)> {
     let number = |path: PathBuf| {
         let digits = path.file_name()?.to_str()?.strip_prefix(prefix)?.strip_suffix(suffix)?;
         Some((digits.parse().ok()?, path))
     };
-    let mut entries: Vec<_> = sysfs::children(directory).into_iter().filter_map(number).collect();
+    let mut entries: Vec<_> = sysfs::children(dir).into_iter().filter_map(number).collect();
     entries.sort();
     entries
 }

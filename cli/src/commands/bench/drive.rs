@@ -1,13 +1,14 @@
 //! Describes the drives that a benchmark runs on, and checks that they have enough space.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Dev, FileType, StatxFlags, makedev, statvfs, statx};
 use serde::Serialize;
 use tutti::{ByteSize, Code, Error, Result};
 use tutti_os::sysfs;
+
+use crate::machine::sysroot::SysRoot;
 
 /// A raw device, or a directory and the device behind it. Details that cannot be found are `None`.
 #[derive(Clone, Serialize)]
@@ -38,12 +39,8 @@ impl DriveInfo {
             (makedev(info.stx_rdev_major, info.stx_rdev_minor), None, u64::MAX)
         } else {
             let space = statvfs(path).map_err(failed)?;
-            let device_number = makedev(info.stx_dev_major, info.stx_dev_minor);
-            (
-                device_number,
-                mount_info(info.stx_mnt_id),
-                space.f_bavail.saturating_mul(space.f_frsize),
-            )
+            let free = space.f_bavail.saturating_mul(space.f_frsize);
+            (makedev(info.stx_dev_major, info.stx_dev_minor), mount_info(info.stx_mnt_id), free)
         };
         let block = sysfs::block_device(device_number);
         let controller = block.as_deref().map(|block| sysfs::disk_of(block).join("device"));
@@ -78,6 +75,7 @@ fn file_server(filesystem: &str, source: &str) -> Option<String> {
     is_remote.then(|| format!("{filesystem} {source}"))
 }
 
+/// The report's name for having drives on no remote target, on one, or on several.
 pub(super) fn topology(drives: &[DriveInfo]) -> &'static str {
     let targets: BTreeSet<_> = drives.iter().filter_map(|drive| drive.remote.as_ref()).collect();
     match targets.len() {
@@ -89,9 +87,7 @@ pub(super) fn topology(drives: &[DriveInfo]) -> &'static str {
 
 /// The filesystem type and source of a mount.
 fn mount_info(id: u64) -> Option<(String, String)> {
-    let mounts = fs::read("/proc/self/mountinfo").ok()?;
-    let (mounts, start) = (String::from_utf8_lossy(&mounts), format!("{id} "));
-    let line = mounts.lines().find(|line| line.starts_with(&start))?;
+    let line = SysRoot::default().field("proc/self/mountinfo", &format!("{id} "))?;
     let mut fields = line.split_once(" - ")?.1.split(' ').map(String::from);
     Some((fields.next()?, fields.next()?))
 }

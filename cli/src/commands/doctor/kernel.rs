@@ -4,7 +4,6 @@ use std::io;
 
 use io_uring::IoUring;
 use tutti::ByteSize;
-use tutti_os::sysfs;
 
 use super::check::{Check, CheckResult};
 use crate::machine::huge_pages::HugePagePool;
@@ -20,7 +19,7 @@ const DESCRIPTORS_MIN: u64 = 8192;
 
 pub(super) fn version(root: &SysRoot) -> CheckResult {
     let (check, file) = (Check("kernel"), "proc/sys/kernel/osrelease");
-    let release: String = sysfs::read(&root.path(""), file).unwrap_or_default();
+    let release: String = root.read(file).unwrap_or_default();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse().ok());
     let lacks = match (numbers.next(), numbers.next()) {
         (Some(major), Some(minor)) if (major, minor) >= (5_u32, 19_u32) => {
@@ -35,7 +34,7 @@ pub(super) fn version(root: &SysRoot) -> CheckResult {
 
 pub(super) fn io_uring(root: &SysRoot, required: &Requirements) -> CheckResult {
     let check = Check("io_uring");
-    let disabled = sysfs::read(&root.path("proc/sys/kernel"), "io_uring_disabled").ok();
+    let disabled = root.read("proc/sys/kernel/io_uring_disabled");
     // A sandbox may allow making a ring and still deny using it.
     let probe = IoUring::new(1).and_then(|ring| ring.submit().map(|_| ring.params().clone()));
     let (cause, remedy) = match (probe, disabled) {
@@ -113,8 +112,7 @@ pub(super) fn descriptors(root: &SysRoot) -> CheckResult {
 
 pub(super) fn huge_pages(root: &SysRoot) -> CheckResult {
     let check = Check("huge_pages");
-    let modes: String = sysfs::read(&root.path("sys/kernel/mm/transparent_hugepage"), "enabled")
-        .unwrap_or_default();
+    let modes: String = root.read("sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     let mode = modes.split(['[', ']']).nth(1).unwrap_or("never");
     let describe = |pool: &HugePagePool| {
         let (size, free) = (ByteSize(pool.page_bytes), pool.available());

@@ -18,8 +18,7 @@ const NUMA: Check = Check("numa");
 
 pub(super) fn cpus(root: &SysRoot, required: &Requirements) -> CheckResult {
     let (check, file) = (Check("cpus"), "sys/devices/system/cpu/online");
-    let online = sysfs::read::<CpuList>(&root.path(""), file);
-    let (Ok(machine), Ok(online)) = (Topology::read(root), online) else {
+    let (Ok(machine), Some(online)) = (Topology::read(root), root.read::<CpuList>(file)) else {
         return check.unreadable(file);
     };
     let placed: CpuList = required.cpus.join(",").parse().unwrap_or_default();
