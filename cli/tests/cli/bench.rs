@@ -11,7 +11,7 @@ use crate::sandbox::{Running, Sandbox, exited, wait_until};
 const KV: &str = "bench kv --layers 3 --ctx-tokens 1024 --hit-pct 50 --tensor-kb 8";
 const IO: &str = "bench io --size 256KiB --seconds 0.03";
 
-/// Checks what every benchmark's JSON has, and gives the summary.
+/// Checks the fields that every benchmark's JSON has, and returns the summary.
 #[track_caller]
 fn summary(report: &Value) -> &Value {
     let keys: Vec<_> = report.as_object().unwrap().keys().collect();
@@ -86,7 +86,7 @@ fn each_drive_has_its_own_rate() {
 #[test]
 fn layers_reads_six_parents_from_its_layer_and_eight_from_the_last() {
     let report = Sandbox::new().json("bench layers --layers 2 --layer-size 3MiB --pipelines 2");
-    // With two steps in flight, only a layer's third step finds any of it stored.
+    // With two steps in flight, a layer's third step is the first that can read from that layer.
     let mib_of_a_pipeline = 2 * 3 + 2 * 6 + 3 * 8;
     assert_eq!(summary(&report)["bytes"], (2 * 2 * mib_of_a_pipeline) << 20);
 }
@@ -110,7 +110,7 @@ fn overwrite_uses_only_the_start_of_the_target_that_it_names() {
 }
 
 #[test]
-fn io_fails_below_its_floor() {
+fn io_fails_below_min_iops() {
     let sandbox = Sandbox::new();
     sandbox.succeeds(&format!("{IO} -c memfs.yaml --min-iops 1"));
     let slow = sandbox.command(&format!("{IO} -c memfs.yaml --min-iops 99999999999")).output();
@@ -139,11 +139,11 @@ fn corrupt(directory: &Path, label: &str) {
 }
 
 #[test]
-fn corrupt_data_fails_the_benchmark_and_gives_no_figure() {
+fn corrupt_data_fails_the_benchmark_and_prints_no_result() {
     let sandbox = Sandbox::new();
     let kv = format!("{KV} --requests 100000");
     let io = "bench io --size 64KiB --seconds 0.5";
-    for (arguments, label, place) in [
+    for (arguments, label, origin) in [
         (&kv[..], ".kvlw_1", "K of layer 0 of chunk 1"),
         (&kv, ".kvlw_3", "block 0"),
         (io, ".io", "block 0"),
@@ -154,13 +154,13 @@ fn corrupt_data_fails_the_benchmark_and_gives_no_figure() {
             corrupt(&sandbox.path("drive"), label);
             bench.has_ended()
         });
-        let output = exited(exited(bench.finish(), 1, "verification failed"), 1, place);
+        let output = exited(exited(bench.finish(), 1, "verification failed"), 1, origin);
         assert!(output.stdout.is_empty() && sandbox.names("drive").is_empty());
     }
 }
 
-/// A long benchmark that has made an object in its scratch directory in `out`.
-fn under_way(sandbox: &Sandbox, arguments: &str) -> Running {
+/// Starts a long benchmark, and waits until its scratch directory in `out` has an object.
+fn start_long_benchmark(sandbox: &Sandbox, arguments: &str) -> Running {
     let bench = sandbox.start(&format!("{arguments} --directory out"));
     let has_objects = |name: &String| !sandbox.names(&format!("out/{name}")).is_empty();
     wait_until(|| sandbox.names("out").iter().any(has_objects));
@@ -174,7 +174,7 @@ fn an_interrupted_benchmark_removes_its_scratch_directory() {
     for (arguments, signal) in
         [(io, Signal::INT), (&format!("{io} --batch"), Signal::TERM), (&kv, Signal::INT)]
     {
-        let mut bench = under_way(&sandbox, arguments);
+        let mut bench = start_long_benchmark(&sandbox, arguments);
         bench.signal(signal);
         wait_until(|| bench.has_ended());
         assert_eq!(bench.finish().status.signal(), Some(signal.as_raw()));
@@ -185,7 +185,7 @@ fn an_interrupted_benchmark_removes_its_scratch_directory() {
 #[test]
 fn the_next_benchmark_removes_what_a_killed_one_left() {
     let sandbox = Sandbox::new();
-    drop(under_way(&sandbox, "bench io --size 64KiB --seconds 9999"));
+    drop(start_long_benchmark(&sandbox, "bench io --size 64KiB --seconds 9999"));
     assert_eq!(sandbox.names("out").len(), 1);
     sandbox.succeeds(&format!("{IO} --directory out"));
     assert!(sandbox.names("out").is_empty());
@@ -235,7 +235,7 @@ fn the_html_report_has_charts_and_keeps_names_as_text() {
 }
 
 #[test]
-fn io_reports_the_writes_beside_it() {
+fn io_reports_the_rate_of_competing_writes() {
     let sandbox = Sandbox::new();
     for priority in ["background", "foreground"] {
         let report = sandbox.json(&format!("{IO} -c memfs.yaml --beside-writes {priority}"));

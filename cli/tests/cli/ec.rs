@@ -27,7 +27,7 @@ fn remove(sandbox: &Sandbox, names: &[&str]) {
 
 /// Expects a refusal that leaves the directory as it was.
 #[track_caller]
-fn refuses(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) {
+fn assert_refused(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) {
     let state = || -> Vec<_> {
         let names = sandbox.names("out").into_iter();
         names.map(|name| (fs::read(sandbox.path("out").join(&name)).ok(), name)).collect()
@@ -54,7 +54,7 @@ fn parity_files_are_the_codecs_blocks() {
 }
 
 #[test]
-fn any_two_files_come_back() {
+fn any_two_lost_files_are_recovered() {
     for length in [0, 4099] {
         let (sandbox, contents) = encoded(length, "");
         let recover = format!("ec recover {STRIPE}");
@@ -72,10 +72,10 @@ fn any_two_files_come_back() {
 }
 
 #[test]
-fn three_losses_are_named() {
+fn three_losses_are_refused_and_listed() {
     let (sandbox, _) = encoded(100, "");
     remove(&sandbox, &["out/a", "out/c", "out/q"]);
-    refuses(&sandbox, &format!("ec recover {STRIPE}"), 1, "out/a, out/c, out/q are missing");
+    assert_refused(&sandbox, &format!("ec recover {STRIPE}"), 1, "out/a, out/c, out/q are missing");
 }
 
 #[test]
@@ -83,9 +83,19 @@ fn checksums_catch_mistakes_with_no_file_to_spare() {
     let (sandbox, mut contents) = encoded(5000, "");
     let recover = format!("ec recover {STRIPE}");
     remove(&sandbox, &["out/a", "out/p"]);
-    refuses(&sandbox, &format!("{recover} --matrix vandermonde"), 1, "result does not match");
-    refuses(&sandbox, &recover.replace("b out/c", "c out/b"), 1, "do not match out/c, out/b");
-    refuses(
+    assert_refused(
+        &sandbox,
+        &format!("{recover} --matrix vandermonde"),
+        1,
+        "result does not match",
+    );
+    assert_refused(
+        &sandbox,
+        &recover.replace("b out/c", "c out/b"),
+        1,
+        "do not match out/c, out/b",
+    );
+    assert_refused(
         &sandbox,
         "ec recover -n 3 -k 1 out/a out/b out/c out/q",
         1,
@@ -93,22 +103,22 @@ fn checksums_catch_mistakes_with_no_file_to_spare() {
     );
     contents[1][4999] ^= 1;
     sandbox.write("out/b", &contents[1]);
-    refuses(&sandbox, &recover, 1, "the checksums in out/q do not match out/b,");
+    assert_refused(&sandbox, &recover, 1, "the checksums in out/q do not match out/b,");
     sandbox.write("out/b", &contents[1][1..]);
-    refuses(&sandbox, &recover, 1, "out/b has 4999 bytes and out/q has 5000");
+    assert_refused(&sandbox, &recover, 1, "out/b has 4999 bytes and out/q has 5000");
     sandbox.write("out/b", &contents[1]);
     setxattr(sandbox.path("out/q"), ATTRIBUTE, &[2; 21], XattrFlags::empty()).unwrap();
-    refuses(&sandbox, &recover, 1, "unknown format");
+    assert_refused(&sandbox, &recover, 1, "unknown format");
 }
 
 #[test]
-fn without_checksums_a_spare_file_checks_or_a_warning_is_given() {
+fn without_checksums_recovery_verifies_with_a_spare_file_or_warns() {
     let (sandbox, contents) = encoded(5000, "");
     FILES[3..].iter().for_each(|name| removexattr(sandbox.path(name), ATTRIBUTE).unwrap());
     let recover = format!("ec recover {STRIPE}");
     remove(&sandbox, &["out/a"]);
     sandbox.write("out/b", &contents[2]);
-    refuses(&sandbox, &recover, 1, "disagree with their parity");
+    assert_refused(&sandbox, &recover, 1, "disagree with their parity");
     remove(&sandbox, &["out/b"]);
     exited(sandbox.command(&recover).output().unwrap(), 0, "warning: the result is unchecked");
     assert!(FILES.map(|name| sandbox.read(name)) == contents);
@@ -134,7 +144,7 @@ fn bad_arguments_change_nothing() {
         ("-n 1 -k 1 drive out/p", 1, "not a regular file"),
         ("-n 1 -k 1 out/a -", 1, "not a regular file"),
     ] {
-        refuses(&sandbox, &format!("ec encode {arguments}"), status, message);
+        assert_refused(&sandbox, &format!("ec encode {arguments}"), status, message);
     }
 }
 
@@ -184,7 +194,7 @@ fn the_benchmark_covers_every_engine_and_task() {
 fn swapping_n_and_k_overwrites_no_data_file() {
     let (sandbox, _) = encoded(100, "");
     let swapped = STRIPE.replace("-n 3", "-n 2").replace("-k 2", "-k 3");
-    refuses(&sandbox, &format!("ec encode {swapped}"), 1, "looks like a data file");
+    assert_refused(&sandbox, &format!("ec encode {swapped}"), 1, "looks like a data file");
     sandbox.succeeds(&format!("ec encode {STRIPE}"));
 }
 
@@ -196,7 +206,7 @@ fn version_1_of_the_attribute_is_read() {
     let value = b"\x01\x83\x92\x06\xe3\x83\x92\x06\xe3";
     sandbox.write("out/p", "123456780");
     setxattr(sandbox.path("out/p"), ATTRIBUTE, value, XattrFlags::empty()).unwrap();
-    refuses(&sandbox, recover, 1, "out/p");
+    assert_refused(&sandbox, recover, 1, "out/p");
     sandbox.write("out/p", "123456789");
     sandbox.succeeds(recover);
     assert_eq!(sandbox.read("out/a"), b"123456789");

@@ -28,7 +28,7 @@ fn an_object_that_shrinks_meanwhile_is_an_error() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", data(SEVERAL_CHUNKS));
     let mut get = sandbox.start("get -c local.yaml file://a -");
-    // It now waits for this pipe, with its last chunk not yet requested.
+    // `get` is blocked on the full pipe, and has not yet requested its last chunk.
     get.child().stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     sandbox.write("drive/a", "");
     exited(get.finish(), 1, "cannot fetch file://a");
@@ -46,7 +46,7 @@ fn standard_output_gets_the_bytes() {
 }
 
 #[test]
-fn a_named_pipe_is_fed_and_not_replaced() {
+fn a_named_pipe_is_written_and_not_replaced() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", data(1 << 20));
     mkfifoat(CWD, sandbox.path("out/pipe"), Mode::RWXU).unwrap();
@@ -57,7 +57,7 @@ fn a_named_pipe_is_fed_and_not_replaced() {
 }
 
 #[test]
-fn a_reader_that_leaves_is_an_error_and_no_panic() {
+fn a_closed_pipe_is_an_error_and_not_a_panic() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", data(4 << 20));
     let mut get = sandbox.start("get -c local.yaml file://a -");
@@ -82,7 +82,7 @@ fn links_and_modes_survive() {
 }
 
 #[test]
-fn a_directory_that_cannot_be_listed_takes_a_file() {
+fn a_file_can_be_written_in_an_unreadable_directory() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", "new");
     sandbox.write("out/a", "old");

@@ -1,13 +1,14 @@
 //! Runs the real binary, as a user would.
 
 mod bench;
+mod check;
 mod conformance;
 mod ec;
 mod get;
-mod inspect;
+mod ls_stat_rm;
 mod machine;
-mod maintain;
+mod maintenance;
 mod manual;
-mod objects;
+mod plugins;
 mod put;
 mod sandbox;

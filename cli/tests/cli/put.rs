@@ -25,7 +25,7 @@ fn files_come_back_identical() {
 }
 
 #[test]
-fn a_long_striped_uri_gets_the_layout_that_it_spells() {
+fn a_long_striped_uri_chooses_the_layout() {
     let sandbox = Sandbox::new();
     sandbox.write("striped.yaml", include_str!("../../../config/striped.yaml"));
     sandbox.write("in", "bytes");
@@ -50,8 +50,8 @@ fn a_pipe_is_stored_to_its_end() {
     }
 }
 
-/// A `put` over `file://a` that has stored some bytes and waits for more.
-fn unfinished(sandbox: &Sandbox) -> Running {
+/// Starts a `put` over `file://a` that has stored some bytes and waits for more.
+fn start_unfinished_put(sandbox: &Sandbox) -> Running {
     sandbox.write("drive/a", "old");
     let mut put = sandbox.start("put -c local.yaml - file://a");
     put.child().stdin.as_mut().unwrap().write_all(&data(17 << 20)).unwrap();
@@ -63,7 +63,7 @@ fn unfinished(sandbox: &Sandbox) -> Running {
 fn a_signal_leaves_the_old_object_and_nothing_else() {
     for signal in [Signal::INT, Signal::TERM] {
         let sandbox = Sandbox::new();
-        let mut put = unfinished(&sandbox);
+        let mut put = start_unfinished_put(&sandbox);
         put.signal(signal);
         wait_until(|| put.has_ended());
         assert_eq!(put.finish().status.signal(), Some(signal.as_raw()));
@@ -73,9 +73,9 @@ fn a_signal_leaves_the_old_object_and_nothing_else() {
 }
 
 #[test]
-fn what_a_kill_leaves_is_hidden_and_then_swept() {
+fn a_killed_puts_temporary_is_hidden_and_later_removed() {
     let sandbox = Sandbox::new();
-    let mut put = unfinished(&sandbox);
+    let mut put = start_unfinished_put(&sandbox);
     put.signal(Signal::KILL);
     put.finish();
     assert_eq!((sandbox.names("drive").len(), sandbox.read("drive/a")), (2, b"old".to_vec()));
@@ -85,9 +85,9 @@ fn what_a_kill_leaves_is_hidden_and_then_swept() {
 }
 
 #[test]
-fn a_running_put_is_not_swept() {
+fn a_running_puts_temporary_is_not_removed() {
     let sandbox = Sandbox::new();
-    let put = unfinished(&sandbox);
+    let put = start_unfinished_put(&sandbox);
     sandbox.succeeds("put -c local.yaml local.yaml file://b");
     exited(put.finish(), 0, "");
     assert!(sandbox.read("drive/a") == data(17 << 20));
@@ -115,7 +115,7 @@ fn a_source_longer_than_its_size_is_refused() {
 }
 
 #[test]
-fn running_out_of_room_leaves_the_old_object() {
+fn running_out_of_space_leaves_the_old_object() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", "old");
     sandbox.write("in", data(1 << 20));
@@ -147,7 +147,7 @@ fn bad_input_is_named_and_stores_nothing() {
 }
 
 #[test]
-fn a_query_is_part_of_the_name_where_the_backend_knows_none() {
+fn a_backend_without_queries_keeps_one_in_the_name() {
     let sandbox = Sandbox::new();
     sandbox.write("in", "bytes");
     sandbox.succeeds("put -c local.yaml in file://q?b=1&c=/z/y");

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
-/// More than two of the chunks that `put` and `get` move, and not aligned.
+/// An unaligned size of more than two of the chunks that `put` and `get` move.
 pub(crate) const SEVERAL_CHUNKS: usize = (33 << 20) + 5;
 
 const LOCAL: &str = "
@@ -69,7 +69,7 @@ impl Sandbox {
         command
     }
 
-    /// `tutti` with `arguments`, which only spaces separate.
+    /// A `tutti` command. `arguments` is split at spaces, with no quoting.
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = self.program(TUTTI);
         command.args(arguments.split(' '));
@@ -116,7 +116,7 @@ pub(crate) fn exited(output: Output, status: i32, message: &str) -> Output {
     output
 }
 
-/// A command under way, which does not outlive a failed test.
+/// A running command, which is killed when dropped.
 pub(crate) struct Running(Option<Child>);
 
 impl Running {
@@ -154,7 +154,7 @@ pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
     }
 }
 
-/// Bytes in which no two pages are alike.
+/// Test data in which no two pages are the same.
 pub(crate) fn data(length: usize) -> Vec<u8> {
     let mut page = [0; 4096];
     fastrand::Rng::with_seed(length as u64).fill(&mut page);

@@ -7,16 +7,16 @@ use std::os::unix::net::UnixDatagram;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::Skip;
-use crate::rig::{CONFIG, Rig, python};
+use crate::MaySkip;
+use crate::sandbox::{CONFIG, Sandbox, python};
 
 const DEVICES: &str = "devices --endpoint unix:sock";
 
 pub(crate) fn devices_lists_tests_and_releases() {
-    let rig = Rig::new(CONFIG);
-    let daemon = rig.daemon();
-    let listed = rig.run(&format!("{DEVICES} --list-only"), 0, "");
-    let (host, d1) = (rig.path("host"), rig.path("d1"));
+    let sandbox = Sandbox::new(CONFIG);
+    let daemon = sandbox.daemon();
+    let listed = sandbox.run(&format!("{DEVICES} --list-only"), 0, "");
+    let (host, d1) = (sandbox.path("host"), sandbox.path("d1"));
     let lines = Vec::from_iter(listed.lines());
     assert_eq!((lines.len(), lines[0]), (5, &*format!("accel_id=-1 view_root={}", host.display())));
     let expected = format!(
@@ -32,11 +32,11 @@ pub(crate) fn devices_lists_tests_and_releases() {
         ("--accel 0 --selection striped --device 2 --device 0 --count 7", 0, &[2, 0], 7),
         ("--cuda 0 --device 1 --count 2 --hold 1", 0, &[1], 2),
     ] {
-        let report = rig.run(&format!("{DEVICES} --json {flags}"), 0, "");
+        let report = sandbox.run(&format!("{DEVICES} --json {flags}"), 0, "");
         let report: Value = serde_json::from_str(&report).unwrap();
         let slices = devices.iter().map(|id| {
             let view =
-                rig.path(&format!("{}/dir{id}", if accel_id == 0 { "gpu0" } else { "host" }));
+                sandbox.path(&format!("{}/dir{id}", if accel_id == 0 { "gpu0" } else { "host" }));
             assert_eq!(fs::read_dir(&view).unwrap().count(), 0, "a scratch file is left");
             json!({"slice_device_id": id, "accel_id": accel_id, "view_path": view,
                    "granted_queues": queues, "io": "verified"})
@@ -44,18 +44,18 @@ pub(crate) fn devices_lists_tests_and_releases() {
         assert_eq!(report["slices"], Value::from_iter(slices));
         assert_eq!(report["validated_available"], true);
     }
-    let skipped = rig.run(&format!("{DEVICES} --skip-io"), 0, "");
+    let skipped = sandbox.run(&format!("{DEVICES} --skip-io"), 0, "");
     assert!(
         skipped.ends_with("io=skipped\nreleased=true\nvalidated_available=false\n"),
         "{skipped}"
     );
-    assert_eq!(daemon.ledger(), [0, 0, 0]);
+    assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
 }
 
 pub(crate) fn devices_reports_refusals_and_bad_usage() {
-    let rig = Rig::new(CONFIG);
-    rig.run(DEVICES, 1, "cannot reach the daemon at unix:sock");
-    let daemon = rig.daemon();
+    let sandbox = Sandbox::new(CONFIG);
+    sandbox.run(DEVICES, 1, "cannot reach the daemon at unix:sock");
+    let daemon = sandbox.daemon();
     for (flags, status, message) in [
         ("--device 0 --count 17", 1, "17 are needed"),
         ("--device 0 --device 0", 1, "named twice"),
@@ -63,53 +63,53 @@ pub(crate) fn devices_reports_refusals_and_bad_usage() {
         ("--cuda 0 --accel 0", 2, "cannot be used with"),
         ("--selection striped --device 0", 2, "at least twice"),
     ] {
-        rig.run(&format!("{DEVICES} {flags}"), status, message);
+        sandbox.run(&format!("{DEVICES} {flags}"), status, message);
     }
     // With no room for the scratch file, the test fails and the lease is still released.
     let script = format!("ulimit -f 1; exec \"$TUTTI\" {DEVICES} > /dev/null");
-    rig.spawn(rig.command("sh").args(["-c", &script])).exits(1, "device 0: ");
-    assert_eq!(daemon.ledger(), [0, 0, 0]);
+    sandbox.spawn(sandbox.command("sh").args(["-c", &script])).exits(1, "device 0: ");
+    assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
 }
 
 pub(crate) fn a_daemon_that_cannot_start_says_why() {
-    let rig = Rig::new(CONFIG);
+    let sandbox = Sandbox::new(CONFIG);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let fails = |old, new: &str, message| {
-        rig.write("bad.yaml", &CONFIG.replace(old, new));
-        assert_eq!(rig.run("daemon -c bad.yaml", 1, message), "");
+        sandbox.write("bad.yaml", &CONFIG.replace(old, new));
+        assert_eq!(sandbox.run("daemon -c bad.yaml", 1, message), "");
     };
     fails("create: true", "creat: true", "nvmes[0]: unknown key `creat`");
     fails("unix:sock", "0.0.0.0:0", "set `grpc.allow_remote: true`");
     fails("unix:sock", &taken.local_addr().unwrap().to_string(), "grpc.endpoint: cannot listen");
     fails("unix:sock", "unix:daemon.yaml", "another kind of file is there");
-    assert!(!rig.path("d0").exists());
+    assert!(!sandbox.path("d0").exists());
 
-    let first = rig.daemon();
+    let first = sandbox.daemon();
     fails("state_file: state", "state_file: other", "stop the program that has it");
     fails("unix:sock", "unix:other", "another daemon has it");
     first.lease(-1, &[0], 1).unwrap().release().unwrap();
-    assert_eq!(first.ledger(), [0, 0, 0]);
+    assert_eq!(first.reserved_queues(), [0, 0, 0]);
 }
 
 pub(crate) fn the_config_is_looked_for_in_the_usual_places() {
-    let rig = Rig::new(CONFIG);
-    rig.run("daemon --check", 1, "name the config with --config");
+    let sandbox = Sandbox::new(CONFIG);
+    sandbox.run("daemon --check", 1, "name the config with --config");
     for (capacity, path, warning) in [
         (7, "sys_config.yaml", "deprecated"),
         (8, "config/sys_config.yaml", "deprecated"),
         (9, "config/local_nvme_config.yaml", ""),
     ] {
-        rig.write(path, &CONFIG.replace("16", &capacity.to_string()));
-        let dump = rig.run("daemon --check", 0, warning);
+        sandbox.write(path, &CONFIG.replace("16", &capacity.to_string()));
+        let dump = sandbox.run("daemon --check", 0, warning);
         assert!(dump.contains(&format!("nvmes[0].queue_capacity = {capacity}\n")), "{dump}");
     }
 }
 
-pub(crate) fn a_signal_stops_the_daemon_and_systemd_is_told() {
-    let rig = Rig::new(CONFIG);
-    let systemd = UnixDatagram::bind(rig.path("notify")).unwrap();
-    let mut command = rig.tutti("daemon -c daemon.yaml");
-    let daemon = rig.daemon_from(command.env("NOTIFY_SOCKET", rig.path("notify")));
+pub(crate) fn a_signal_stops_the_daemon_and_notifies_systemd() {
+    let sandbox = Sandbox::new(CONFIG);
+    let systemd = UnixDatagram::bind(sandbox.path("notify")).unwrap();
+    let mut command = sandbox.tutti("daemon -c daemon.yaml");
+    let daemon = sandbox.daemon_from(command.env("NOTIFY_SOCKET", sandbox.path("notify")));
     let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.process.id())).unwrap();
     assert!(!maps.contains("libcuda") && !maps.contains("libtutti_plugin"), "{maps}");
     daemon.process.signal(Signal::INT);
@@ -122,33 +122,36 @@ pub(crate) fn a_signal_stops_the_daemon_and_systemd_is_told() {
         assert_eq!(&message[..length], expected.as_bytes());
     }
     for name in ["sock", "host/dir0", "d0/ACCEL-1"] {
-        assert!(rig.path(name).symlink_metadata().is_err(), "{name} is left");
+        assert!(sandbox.path(name).symlink_metadata().is_err(), "{name} is left");
     }
 }
 
 pub(crate) fn the_shipped_configs_work() {
-    let rig = Rig::new("");
+    let sandbox = Sandbox::new("");
     let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/../config/daemon");
     for name in ["directories.yaml", "nvme.yaml", "client-local.yaml", "client-striped.yaml"] {
-        fs::copy(format!("{shipped}/{name}"), rig.path(name)).unwrap();
+        fs::copy(format!("{shipped}/{name}"), sandbox.path(name)).unwrap();
     }
-    rig.run("daemon --check -c nvme.yaml", 0, "");
-    let daemon = rig.daemon_from(&mut rig.tutti("daemon -c directories.yaml"));
+    sandbox.run("daemon --check -c nvme.yaml", 0, "");
+    let daemon = sandbox.daemon_from(&mut sandbox.tutti("daemon -c directories.yaml"));
     for (config, uri) in [("client-local.yaml", "file://a"), ("client-local.yaml", "file://b")] {
-        rig.run(&format!("put -c {config} nvme.yaml {uri}"), 0, "");
-        assert_eq!(rig.run(&format!("get -c {config} {uri} -"), 0, ""), rig.read("nvme.yaml"));
+        sandbox.run(&format!("put -c {config} nvme.yaml {uri}"), 0, "");
+        assert_eq!(
+            sandbox.run(&format!("get -c {config} {uri} -"), 0, ""),
+            sandbox.read("nvme.yaml")
+        );
     }
-    assert_eq!(daemon.ledger(), [0, 0]);
+    assert_eq!(daemon.reserved_queues(), [0, 0]);
 }
 
-pub(crate) fn a_stock_python_client_drives_every_rpc() -> Skip {
+pub(crate) fn a_stock_python_client_drives_every_rpc() -> MaySkip {
     for endpoint in ["127.0.0.1:0", "unix:sock"] {
-        let rig = Rig::new(&CONFIG.replace("unix:sock", endpoint));
-        let mut command = rig.command(&python()?);
+        let sandbox = Sandbox::new(&CONFIG.replace("unix:sock", endpoint));
+        let mut command = sandbox.command(&python()?);
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/every_rpc.py"));
-        let daemon = rig.daemon();
-        rig.spawn(command.arg(&daemon.endpoint)).exits(0, "");
-        assert_eq!(daemon.ledger(), [0, 0, 0]);
+        let daemon = sandbox.daemon();
+        sandbox.spawn(command.arg(&daemon.endpoint)).exits(0, "");
+        assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
     }
     Ok(())
 }

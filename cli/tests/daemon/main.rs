@@ -4,15 +4,15 @@ mod commands;
 mod doctor;
 mod leases;
 mod mounts;
-mod rig;
 mod runtimes;
+mod sandbox;
 
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
-/// The reason why a test cannot run here.
-type Skip = Result<(), String>;
+/// The result of a test that may be unable to run here. The error is the reason for skipping it.
+type MaySkip = Result<(), String>;
 
 macro_rules! trials {
     ($($test:path),*; may_skip: $($skippable:path),*) => {
@@ -37,18 +37,18 @@ fn main() -> ExitCode {
         commands::devices_reports_refusals_and_bad_usage,
         commands::a_daemon_that_cannot_start_says_why,
         commands::the_config_is_looked_for_in_the_usual_places,
-        commands::a_signal_stops_the_daemon_and_systemd_is_told,
+        commands::a_signal_stops_the_daemon_and_notifies_systemd,
         commands::the_shipped_configs_work,
         doctor::it_asks_the_configs_daemon,
-        leases::the_budget_is_shared_and_grants_are_whole,
+        leases::the_queue_budget_is_shared_and_grants_are_all_or_nothing,
         leases::a_killed_client_is_reaped,
-        leases::a_stopped_client_is_reaped_and_told,
+        leases::a_stopped_client_is_reaped_and_notified,
         leases::a_stopped_daemon_revokes_nothing,
-        leases::another_start_time_is_another_process,
+        leases::a_pid_with_another_start_time_loses_its_lease,
         leases::a_new_config_revokes_only_the_leases_it_breaks,
         runtimes::refusals_keep_their_code_and_cause,
         runtimes::an_unreachable_daemon_is_not_ready,
-        runtimes::a_runtime_keeps_to_its_grant,
+        runtimes::a_runtime_uses_no_more_queues_than_granted,
         runtimes::a_missing_drive_keeps_its_position,
         runtimes::a_revoked_lease_stops_new_work_only,
         runtimes::io_goes_on_while_the_daemon_is_killed_and_restarted,

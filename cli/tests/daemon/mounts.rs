@@ -12,8 +12,8 @@ use rustix::process::Signal;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tutti::Code;
 
-use crate::Skip;
-use crate::rig::{Rig, need_root, python, refused, tool, wait_until};
+use crate::MaySkip;
+use crate::sandbox::{Sandbox, assert_refused, python, require_root, run_tool, wait_until};
 
 const CONFIG: &str = "
 grpc: {endpoint: 'unix:sock'}
@@ -26,17 +26,17 @@ struct LoopDevice(String);
 
 impl Drop for LoopDevice {
     fn drop(&mut self) {
-        _ = tool(Command::new("losetup").args(["--detach", &self.0]));
+        _ = run_tool(Command::new("losetup").args(["--detach", &self.0]));
     }
 }
 
-fn with_drive(test: fn(&Rig, &str) -> Skip) -> Skip {
-    need_root()?;
-    let rig = Rig::new(CONFIG);
-    File::create(rig.path("image")).unwrap().set_len(64 << 20).unwrap();
-    tool(rig.command("mkfs.ext4").args(["-q", "-b", "4096", "image"]))?;
+fn with_drive(test: fn(&Sandbox, &str) -> MaySkip) -> MaySkip {
+    require_root()?;
+    let sandbox = Sandbox::new(CONFIG);
+    File::create(sandbox.path("image")).unwrap().set_len(64 << 20).unwrap();
+    run_tool(sandbox.command("mkfs.ext4").args(["-q", "-b", "4096", "image"]))?;
     let attach = ["--find", "--show", "--sector-size", "4096", "image"];
-    let device = LoopDevice(tool(rig.command("losetup").args(attach))?);
+    let device = LoopDevice(run_tool(sandbox.command("losetup").args(attach))?);
     let number = fs::metadata(&device.0).map_err(|error| format!("{}: {error}", device.0))?.rdev();
     let number = format!("{}:{}", rustix::fs::major(number), rustix::fs::minor(number));
     for (name, text) in [
@@ -53,97 +53,102 @@ fn with_drive(test: fn(&Rig, &str) -> Skip) -> Skip {
         ("nvme/c/n/queue/logical_block_size", "4096"),
         ("nvme/c/n/queue/max_hw_sectors_kb", "128"),
     ] {
-        rig.write(&format!("sys/bus/pci/devices/0000:c1:00.0/{name}"), text);
+        sandbox.write(&format!("sys/bus/pci/devices/0000:c1:00.0/{name}"), text);
     }
     let isolated = || {
         // SAFETY: only `FILES` is unsafe to unshare. This gives the thread, and the processes that
         // it starts, their own mounts.
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }
             .map_err(|error| format!("cannot make a mount namespace: {error}"))?;
-        tool(rig.command("mount").args(["--make-rprivate", "/"]))?;
-        tool(rig.command("mount").args(["--no-mtab", "--bind", "sys", "/sys"]))?;
-        test(&rig, &device.0)
+        run_tool(sandbox.command("mount").args(["--make-rprivate", "/"]))?;
+        run_tool(sandbox.command("mount").args(["--no-mtab", "--bind", "sys", "/sys"]))?;
+        test(&sandbox, &device.0)
     };
     let outcome = std::thread::scope(|scope| scope.spawn(isolated).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn is_mounted(rig: &Rig) -> bool {
-    let [inner, outer] = ["mnt", ""].map(|name| rig.path(name).metadata().unwrap().dev());
+fn is_mounted(sandbox: &Sandbox) -> bool {
+    let [inner, outer] = ["mnt", ""].map(|name| sandbox.path(name).metadata().unwrap().dev());
     inner != outer
 }
 
-pub(crate) fn a_drive_is_mounted_used_and_unmounted() -> Skip {
-    with_drive(|rig, device| {
-        let daemon = rig.daemon();
-        assert!(is_mounted(rig), "{}", daemon.process.stderr());
-        let report = rig.run("devices --endpoint unix:sock", 0, "");
-        let facts = format!("kind=pci pci_bdf=0000:c1:00.0 chrdev=/dev/zero block={device} ");
-        assert!(report.contains(&facts) && report.contains("io=verified"), "{report}");
-        rig.client_config("unix:sock", &[0], 4);
-        rig.run("put -c client.yaml daemon.yaml file://kept", 0, "");
+pub(crate) fn a_drive_is_mounted_used_and_unmounted() -> MaySkip {
+    with_drive(|sandbox, device| {
+        let daemon = sandbox.daemon();
+        assert!(is_mounted(sandbox), "{}", daemon.process.stderr());
+        let report = sandbox.run("devices --endpoint unix:sock", 0, "");
+        let fields = format!("kind=pci pci_bdf=0000:c1:00.0 chrdev=/dev/zero block={device} ");
+        assert!(report.contains(&fields) && report.contains("io=verified"), "{report}");
+        sandbox.client_config("unix:sock", &[0], 4);
+        sandbox.run("put -c client.yaml daemon.yaml file://kept", 0, "");
         daemon.stop();
-        assert!(!is_mounted(rig) && !rig.path("host/zero/kept").exists());
+        assert!(!is_mounted(sandbox) && !sandbox.path("host/zero/kept").exists());
 
-        let daemon = rig.daemon();
-        assert_eq!(rig.run("get -c client.yaml file://kept -", 0, ""), CONFIG);
+        let daemon = sandbox.daemon();
+        assert_eq!(sandbox.run("get -c client.yaml file://kept -", 0, ""), CONFIG);
         // Unmounted behind the daemon's back, the bare mount point must not be granted.
-        tool(rig.command("umount").arg("mnt")).unwrap();
-        fs::create_dir(rig.path("mnt/ACCEL-1")).unwrap();
-        refused(daemon.lease(-1, &[0], 1), Code::NotReady, "no longer leads to");
-        assert_eq!(daemon.ledger(), [0]);
+        run_tool(sandbox.command("umount").arg("mnt")).unwrap();
+        fs::create_dir(sandbox.path("mnt/ACCEL-1")).unwrap();
+        assert_refused(daemon.lease(-1, &[0], 1), Code::NotReady, "no longer leads to");
+        assert_eq!(daemon.reserved_queues(), [0]);
         Ok(())
     })
 }
 
-pub(crate) fn a_stock_python_client_reads_the_pci_fields() -> Skip {
-    with_drive(|rig, device| {
-        let mut command = rig.command(&python()?);
+pub(crate) fn a_stock_python_client_reads_the_pci_fields() -> MaySkip {
+    with_drive(|sandbox, device| {
+        let mut command = sandbox.command(&python()?);
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/pci_fields.py"));
-        let daemon = rig.daemon();
-        rig.spawn(command.args([&daemon.endpoint, device])).exits(0, "");
-        assert_eq!(daemon.ledger(), [0]);
+        let daemon = sandbox.daemon();
+        sandbox.spawn(command.args([&daemon.endpoint, device])).exits(0, "");
+        assert_eq!(daemon.reserved_queues(), [0]);
         Ok(())
     })
 }
 
-pub(crate) fn a_busy_mount_names_its_holders_and_is_inherited() -> Skip {
-    with_drive(|rig, _| {
-        let daemon = rig.daemon();
-        let file = File::create(rig.path("mnt/held")).unwrap();
-        let reader = rig.spawn(rig.command("sleep").arg("600").stdin(file));
-        let dweller = rig.spawn(rig.command("sleep").arg("600").current_dir(rig.path("mnt")));
+pub(crate) fn a_busy_mount_names_its_holders_and_is_inherited() -> MaySkip {
+    with_drive(|sandbox, _| {
+        let daemon = sandbox.daemon();
+        let file = File::create(sandbox.path("mnt/held")).unwrap();
+        let reader = sandbox.spawn(sandbox.command("sleep").arg("600").stdin(file));
+        let in_directory =
+            sandbox.spawn(sandbox.command("sleep").arg("600").current_dir(sandbox.path("mnt")));
         daemon.process.signal(Signal::TERM);
         wait_until(|| daemon.process.stderr().contains("attempt 2 of"));
         let log = daemon.process.stderr();
         for holder in [
-            format!("PID {} (sleep) has {:?} open", reader.id(), rig.path("mnt/held")),
-            format!("PID {} (sleep) has its working directory in", dweller.id()),
+            format!("PID {} (sleep) has {:?} open", reader.id(), sandbox.path("mnt/held")),
+            format!("PID {} (sleep) has its working directory in", in_directory.id()),
         ] {
             assert!(log.contains(&holder), "{log}");
         }
         daemon.process.signal(Signal::INT);
         daemon.process.exits(0, "stays mounted");
-        assert!(is_mounted(rig));
+        assert!(is_mounted(sandbox));
 
-        let daemon = rig.daemon();
+        let daemon = sandbox.daemon();
         daemon.process.signal(Signal::TERM);
         wait_until(|| daemon.process.stderr().contains("is busy"));
-        drop((reader, dweller));
+        drop((reader, in_directory));
         daemon.process.exits(0, "");
-        assert!(!is_mounted(rig));
+        assert!(!is_mounted(sandbox));
         Ok(())
     })
 }
 
-pub(crate) fn a_mount_of_another_device_is_refused() -> Skip {
-    with_drive(|rig, device| {
-        fs::create_dir(rig.path("mnt")).unwrap();
-        tool(rig.command("mount").args(["--no-mtab", "-t", "tmpfs", "none", "mnt"]))?;
-        let daemon = rig.daemon();
-        refused(daemon.lease(-1, &[0], 1), Code::NotReady, &format!("mounted, not {device}"));
+pub(crate) fn a_mount_of_another_device_is_refused() -> MaySkip {
+    with_drive(|sandbox, device| {
+        fs::create_dir(sandbox.path("mnt")).unwrap();
+        run_tool(sandbox.command("mount").args(["--no-mtab", "-t", "tmpfs", "none", "mnt"]))?;
+        let daemon = sandbox.daemon();
+        assert_refused(
+            daemon.lease(-1, &[0], 1),
+            Code::NotReady,
+            &format!("mounted, not {device}"),
+        );
         daemon.stop();
-        assert!(is_mounted(rig) && fs::read_dir(rig.path("mnt")).unwrap().count() == 0);
+        assert!(is_mounted(sandbox) && fs::read_dir(sandbox.path("mnt")).unwrap().count() == 0);
         Ok(())
     })
 }

@@ -1,11 +1,11 @@
 use serde_json::Value;
 
-use super::{POOL, gpu, limits, mount_on, nvme, server, set};
+use super::{POOL, add_gpu, add_nvme, fake_server, mount_on, set, set_limits};
 use crate::sandbox::{Sandbox, exited};
 
-/// Each finding as `check status: finding -> remedy`.
+/// Runs `doctor`, and returns each result as `check status: finding -> remedy`.
 #[track_caller]
-fn examine(s: &Sandbox, flags: &str, status: i32) -> Vec<String> {
+fn run_doctor(s: &Sandbox, flags: &str, status: i32) -> Vec<String> {
     let output = s.command(&format!("doctor --root m --json{flags}")).output().unwrap();
     let report: Value = serde_json::from_slice(&exited(output, status, "").stdout).unwrap();
     let line = |found: &Value| {
@@ -26,14 +26,14 @@ fn assert_finds(findings: &[String], pattern: &str) {
 
 #[test]
 fn a_good_machine_passes_and_nothing_is_left_behind() {
-    let s = server();
-    nvme(&s, 0, "01.1", 0);
-    nvme(&s, 1, "02.1", 1);
-    let idle = gpu(&s, "01.1", "c1:00.0", 0);
+    let s = fake_server();
+    add_nvme(&s, 0, "01.1", 0);
+    add_nvme(&s, 1, "02.1", 1);
+    let idle = add_gpu(&s, "01.1", "c1:00.0", 0);
     set(&s, &format!("{idle}/current_link_speed"), "2.5 GT/s PCIe");
     set(&s, &format!("{POOL}/free_hugepages"), 8);
     set(&s, &format!("{POOL}/resv_hugepages"), 2);
-    let findings = examine(&s, " -c local.yaml", 0);
+    let findings = run_doctor(&s, " -c local.yaml", 0);
     for pattern in [
         "kernel ok: Linux 6.8.0-45-generic",
         "memlock ok: unlimited",
@@ -51,24 +51,24 @@ fn a_good_machine_passes_and_nothing_is_left_behind() {
     }
     assert!(s.names("drive").is_empty());
     let near = "numa ok: GPU 0000:c1:00.0: 1 drive on its PCIe switch, 1 drive on another node";
-    assert_finds(&examine(&s, "", 0), near);
+    assert_finds(&run_doctor(&s, "", 0), near);
     mount_on(&s, 1);
-    assert_finds(&examine(&s, " -c local.yaml", 0), "numa warning: *: 1 drive on another node;");
+    assert_finds(&run_doctor(&s, " -c local.yaml", 0), "numa warning: *: 1 drive on another node;");
 }
 
 #[test]
-fn each_weakness_is_a_warning_with_its_remedy() {
-    let s = server();
+fn each_tuning_problem_is_a_warning_with_a_remedy() {
+    let s = fake_server();
     set(&s, "proc/sys/kernel/osrelease", "5.15.0");
     set(&s, "proc/sys/kernel/io_uring_disabled", 2);
     set(&s, "sys/kernel/mm/transparent_hugepage/enabled", "always madvise [never]");
-    limits(&s, "1024 524288", "8388608 8388608");
-    set(&s, &format!("{}/current_link_width", nvme(&s, 0, "01.1", -1)), 2);
-    set(&s, &format!("{}/current_link_speed", nvme(&s, 1, "02.1", -1)), "8.0 GT/s PCIe");
+    set_limits(&s, "1024 524288", "8388608 8388608");
+    set(&s, &format!("{}/current_link_width", add_nvme(&s, 0, "01.1", -1)), 2);
+    set(&s, &format!("{}/current_link_speed", add_nvme(&s, 1, "02.1", -1)), "8.0 GT/s PCIe");
     set(&s, "sys/class/nvme/nvme2/state", "connecting");
     set(&s, "sys/class/nvme/nvme10/transport", "tcp");
-    gpu(&s, "03.1", "c1:00.0", 0);
-    let findings = examine(&s, " --directory /dev/shm", 0);
+    add_gpu(&s, "03.1", "c1:00.0", 0);
+    let findings = run_doctor(&s, " --directory /dev/shm", 0);
     for pattern in [
         "kernel warning: *passthrough -> upgrade",
         "io_uring warning: *-> run `sysctl kernel.io_uring_disabled=0`",
@@ -83,19 +83,19 @@ fn each_weakness_is_a_warning_with_its_remedy() {
     ] {
         assert_finds(&findings, pattern);
     }
-    assert_finds(&examine(&s, "", 0), "numa warning: *2 drives on an unknown node");
+    assert_finds(&run_doctor(&s, "", 0), "numa warning: *2 drives on an unknown node");
     let text = s.succeeds("doctor --root m");
     assert!(text.starts_with("warn  kernel") && text.contains("  -> upgrade to Linux"), "{text}");
 
     set(&s, "proc/self/status", "CapEff:\t0000000000004000");
-    assert_finds(&examine(&s, "", 0), "memlock ok: *CAP_IPC_LOCK");
+    assert_finds(&run_doctor(&s, "", 0), "memlock ok: *CAP_IPC_LOCK");
     set(&s, "proc/self/uid_map", "0 100000 65536");
-    assert_finds(&examine(&s, "", 0), "memlock warning");
+    assert_finds(&run_doctor(&s, "", 0), "memlock warning");
 }
 
 #[test]
-fn what_a_config_needs_and_lacks_is_a_failure() {
-    let s = server();
+fn an_unmet_requirement_of_the_config_is_a_failure() {
+    let s = fake_server();
     set(&s, "proc/sys/kernel/io_uring_disabled", 2);
     let local = String::from_utf8(s.read("local.yaml")).unwrap();
     let pinned =
@@ -103,7 +103,7 @@ fn what_a_config_needs_and_lacks_is_a_failure() {
     let more =
         "accelerator: {profile: CUDA}\nruntime: {accel_id: 99}\nplacement: {io_threads: [30-33]}";
     s.write("needy.yaml", pinned.replace("[drive]", "[unmounted]") + more);
-    let findings = examine(&s, " -c needy.yaml", 1);
+    let findings = run_doctor(&s, " -c needy.yaml", 1);
     for pattern in [
         "io_uring failure",
         "cpus failure: *CPUs 32-33",
@@ -116,25 +116,25 @@ fn what_a_config_needs_and_lacks_is_a_failure() {
     let cufile = "type: local-nvme, config: {io_engine: CuFile}}";
     s.write("cufile.yaml", local.replace("type: local-nvme}", cufile));
     let starts = s.command("ls -c cufile.yaml file://").output().unwrap().status.success();
-    let findings = examine(&s, " -c cufile.yaml", i32::from(!starts));
+    let findings = run_doctor(&s, " -c cufile.yaml", i32::from(!starts));
     assert_finds(&findings, if starts { "cufile ok" } else { "cufile failure*-> install" });
 
     s.write("lazy.yaml", local.replace("[drive]", "[later/on], create: true"));
-    examine(&s, " -c lazy.yaml", 0);
+    run_doctor(&s, " -c lazy.yaml", 0);
     assert!(!s.path("later").exists());
 
     s.write("out/libtutti_plugin_junk.so", "junk");
     s.write("bad.yaml", local.replace("local-file", "local-fiel") + "plugins: {dirs: [out]}");
-    let findings = examine(&s, " -c bad.yaml", 1);
+    let findings = run_doctor(&s, " -c bad.yaml", 1);
     assert_finds(&findings, "config failure: storage.resolvers[0].type");
     assert_finds(&findings, "plugins warning: *libtutti_plugin_junk.so");
-    assert_finds(&examine(&s, " -c absent.yaml", 1), "config failure: cannot read");
+    assert_finds(&run_doctor(&s, " -c absent.yaml", 1), "config failure: cannot read");
 }
 
 #[test]
-fn an_empty_tree_is_skipped_and_not_passed() {
+fn checks_are_skipped_under_an_empty_root() {
     let s = Sandbox::new();
-    let findings = examine(&s, "", 0);
+    let findings = run_doctor(&s, "", 0);
     for check in ["kernel", "memlock", "descriptors", "cpus", "pcie"] {
         assert_finds(&findings, &format!("{check} skipped"));
     }

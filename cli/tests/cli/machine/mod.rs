@@ -12,7 +12,7 @@ use crate::sandbox::Sandbox;
 const POOL: &str = "sys/kernel/mm/hugepages/hugepages-2048kB";
 
 /// Two nodes of two L3 groups of four cores. Core `n` has the CPUs `n` and `n + 16`.
-fn server() -> Sandbox {
+fn fake_server() -> Sandbox {
     let s = Sandbox::new();
     set(&s, "sys/devices/system/cpu/online", "0-31");
     let both = |first: u32, last: u32| format!("{first}-{last},{}-{}", first + 16, last + 16);
@@ -36,34 +36,35 @@ fn server() -> Sandbox {
     set(&s, "proc/meminfo", "MemTotal:       67108864 kB\nMemAvailable:   46137344 kB");
     set(&s, "proc/sys/kernel/osrelease", "6.8.0-45-generic");
     set(&s, "proc/self/status", "CapEff:\t0000000000000000\nCpus_allowed_list:\t0-31");
-    limits(&s, "65536 65536", "unlimited unlimited");
+    set_limits(&s, "65536 65536", "unlimited unlimited");
     s
 }
 
+/// Writes a file of the fake machine.
 fn set(s: &Sandbox, file: &str, value: impl std::fmt::Display) {
     let path = s.path("m").join(file);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, format!("{value}\n")).unwrap();
 }
 
-fn link(s: &Sandbox, name: &str, target: &str) {
+fn add_link(s: &Sandbox, name: &str, target: &str) {
     let path = s.path("m").join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::create_dir_all(s.path("m").join(target)).unwrap();
     symlink("../".repeat(name.matches('/').count()) + target, path).unwrap();
 }
 
-fn limits(s: &Sandbox, files: &str, memlock: &str) {
+fn set_limits(s: &Sandbox, files: &str, memlock: &str) {
     let text = format!("Max open files    {files} files\nMax locked memory   {memlock} bytes");
     set(s, "proc/self/limits", text);
 }
 
-/// Adds a PCI function below the root port `port`, and gives its directory.
-fn pci(s: &Sandbox, port: &str, address: &str, node: i32, vendor: &str, class: &str) -> String {
+/// Adds a PCI function below the root port `port`, and returns its directory.
+fn add_pci(s: &Sandbox, port: &str, address: &str, node: i32, vendor: &str, class: &str) -> String {
     let port = format!("sys/devices/pci0000:00/0000:00:{port}");
     set(s, &format!("{port}/vendor"), "0x1022");
     let path = format!("{port}/0000:{address}");
-    link(s, &format!("sys/bus/pci/devices/0000:{address}"), &path);
+    add_link(s, &format!("sys/bus/pci/devices/0000:{address}"), &path);
     set(s, &format!("{path}/vendor"), vendor);
     set(s, &format!("{path}/class"), class);
     set(s, &format!("{path}/numa_node"), node);
@@ -74,15 +75,15 @@ fn pci(s: &Sandbox, port: &str, address: &str, node: i32, vendor: &str, class: &
     path
 }
 
-fn gpu(s: &Sandbox, port: &str, address: &str, node: i32) -> String {
-    pci(s, port, address, node, "0x10de", "0x030200")
+fn add_gpu(s: &Sandbox, port: &str, address: &str, node: i32) -> String {
+    add_pci(s, port, address, node, "0x10de", "0x030200")
 }
 
-/// Adds the controller `nvme<number>`, and gives its PCI function's directory.
-fn nvme(s: &Sandbox, number: u32, port: &str, node: i32) -> String {
-    let function = pci(s, port, &format!("4{number}:00.0"), node, "0x144d", "0x010802");
+/// Adds the controller `nvme<number>`, and returns its PCI function's directory.
+fn add_nvme(s: &Sandbox, number: u32, port: &str, node: i32) -> String {
+    let function = add_pci(s, port, &format!("4{number}:00.0"), node, "0x144d", "0x010802");
     let path = format!("{function}/nvme/nvme{number}");
-    link(s, &format!("sys/class/nvme/nvme{number}"), &path);
+    add_link(s, &format!("sys/class/nvme/nvme{number}"), &path);
     set(s, &format!("{path}/model"), "Swift 9   ");
     set(s, &format!("{path}/state"), "live");
     function
@@ -93,9 +94,9 @@ fn mount_on(s: &Sandbox, number: u32) {
     let device = fs::metadata(s.path("drive")).unwrap().dev();
     let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
     let (raid, subsystem) = ("sys/devices/virtual/block/md0", "sys/devices/virtual/nvme-subsys0");
-    link(s, &format!("sys/dev/block/{major}:{minor}"), raid);
-    link(s, &format!("{raid}/slaves/nvme0n1p1"), &format!("{subsystem}/nvme0n1/nvme0n1p1"));
+    add_link(s, &format!("sys/dev/block/{major}:{minor}"), raid);
+    add_link(s, &format!("{raid}/slaves/nvme0n1p1"), &format!("{subsystem}/nvme0n1/nvme0n1p1"));
     set(s, &format!("{subsystem}/nvme0n1/nvme0n1p1/partition"), 1);
-    link(s, &format!("{subsystem}/nvme0n1/device"), subsystem);
-    link(s, &format!("{subsystem}/nvme{number}"), &format!("sys/class/nvme/nvme{number}"));
+    add_link(s, &format!("{subsystem}/nvme0n1/device"), subsystem);
+    add_link(s, &format!("{subsystem}/nvme{number}"), &format!("sys/class/nvme/nvme{number}"));
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{gpu, mount_on, nvme, server, set};
+use super::{add_gpu, add_nvme, fake_server, mount_on, set};
 use crate::sandbox::{Sandbox, exited};
 
 const SIXTEEN: &str = "--cores 16 --threads-per-core 2 --cores-per-l3 4";
@@ -12,8 +12,8 @@ fn counts(plan: &Value) -> Value {
 }
 
 #[test]
-fn batches_give_the_known_values_on_a_read_and_a_described_machine() {
-    let s = server();
+fn batch_plans_match_known_values_on_detected_and_described_machines() {
+    let s = fake_server();
     for machine in ["--root m", SIXTEEN] {
         for (batch, expected) in [
             ("16", json!([8, 2, 6, true])),
@@ -57,7 +57,7 @@ fn no_core_has_two_jobs_and_a_team_shares_one_cache() {
 }
 
 #[test]
-fn what_does_not_fit_has_no_placement() {
+fn a_plan_that_does_not_fit_has_no_placement() {
     let s = Sandbox::new();
     for (flags, remedy) in [("--batch 64", "lower --batch"), ("--io-threads 17", "--io-threads")] {
         let output = s.command(&format!("plan {SIXTEEN} {flags}")).output().unwrap();
@@ -74,24 +74,24 @@ fn what_does_not_fit_has_no_placement() {
 
 #[test]
 fn threads_go_near_the_drives_and_the_gpu() {
-    let s = server();
+    let s = fake_server();
     let placement = |flags: &str| s.json(&format!("plan --root m{flags}"))["placement"].clone();
     assert_eq!(placement(" --io-threads 3"), json!({"io_threads": ["7,23", "15,31", "3,19"]}));
-    nvme(&s, 0, "01.1", 1);
-    gpu(&s, "02.1", "c1:00.0", 0);
+    add_nvme(&s, 0, "01.1", 1);
+    add_gpu(&s, "02.1", "c1:00.0", 0);
     let on_node_1 = json!(["15,31", "11,27", "14,30", "10,26"]);
     assert_eq!(placement(""), json!({"io_threads": on_node_1, "gpu_thread": "7,23"}));
     assert_eq!(placement(" --node 0 --io-threads 1")["io_threads"], json!(["7,23"]));
 
     // A config's own drive counts, and not the machine's others.
-    nvme(&s, 1, "03.1", 0);
+    add_nvme(&s, 1, "03.1", 0);
     mount_on(&s, 0);
     assert_eq!(placement(" -c local.yaml"), json!({"io_threads": on_node_1}));
 }
 
 #[test]
 fn offline_and_forbidden_cpus_are_left_out_and_caches_may_be_unknown() {
-    let s = server();
+    let s = fake_server();
     set(&s, "sys/devices/system/cpu/online", "0-14,16-30");
     set(&s, "proc/self/status", "Cpus_allowed_list:\t6-15,22");
     for cpu in 8..16 {

@@ -4,21 +4,21 @@ use std::process::Output;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
 
-use super::{POOL, server, set};
+use super::{POOL, fake_server, set};
 use crate::sandbox::{Sandbox, exited, wait_until};
 
 fn pages(s: &Sandbox, pool: &str) -> String {
     String::from_utf8(s.read(&format!("m/{pool}/nr_hugepages"))).unwrap().trim().into()
 }
 
-fn outcome(output: Output, status: i32, message: &str) -> Value {
+fn pool_sizes(output: Output, status: i32, message: &str) -> Value {
     let report: Value = serde_json::from_slice(&exited(output, status, message).stdout).unwrap();
     json!([report["before"], report["granted"], report["after"], report["enough"]])
 }
 
 #[test]
 fn it_sets_the_pool_of_the_size_and_node_asked_for() {
-    let s = server();
+    let s = fake_server();
     let report = s.json("setup --root m --hugepages 36 --min-pages 30 --page-size 1GiB");
     assert_eq!((&report["granted"], &report["page_bytes"]), (&json!(36), &json!(1 << 30)));
     assert_eq!(report["boot_parameters"], "hugepagesz=1G hugepages=36");
@@ -34,7 +34,7 @@ fn it_sets_the_pool_of_the_size_and_node_asked_for() {
 
 #[test]
 fn a_dry_run_and_bad_input_change_nothing() {
-    let s = server();
+    let s = fake_server();
     let text = s.succeeds("setup --root m --hugepages 512 --min-pages 256 --dry-run");
     assert!(text.contains(&format!("would write 512 to m/{POOL}/nr_hugepages")), "{text}");
     s.fails("setup --root m --hugepages 4 --min-pages 5", 2, "cannot exceed --hugepages 4");
@@ -44,25 +44,25 @@ fn a_dry_run_and_bad_input_change_nothing() {
     assert_eq!(pages(&s, POOL), "8");
 }
 
-/// 44 GiB of 64 are available, of which 4 must stay so.
+/// The fake machine has 44 of its 64 GiB available, and `setup` must leave 4 GiB.
 #[test]
 fn it_leaves_the_machine_some_memory() {
-    let s = server();
+    let s = fake_server();
     let run = |flags: &str| {
         let command = format!("setup --root m --json --page-size 1GiB --hugepages {flags}");
         s.command(&command).output().unwrap()
     };
     let refused = json!([0, null, 0, false]);
-    assert_eq!(outcome(run("41"), 1, "allows 40 of 41 pages"), refused);
-    assert_eq!(outcome(run("41 --dry-run"), 0, "allows 40 of 41 pages"), refused);
+    assert_eq!(pool_sizes(run("41"), 1, "allows 40 of 41 pages"), refused);
+    assert_eq!(pool_sizes(run("41 --dry-run"), 0, "allows 40 of 41 pages"), refused);
     let most = run("18446744073709551615 --min-pages 1");
-    assert_eq!(outcome(most, 0, "allows 40 of"), json!([0, 40, 40, true]));
+    assert_eq!(pool_sizes(most, 0, "allows 40 of"), json!([0, 40, 40, true]));
 }
 
-/// Plays a kernel that finds at most 100 pages, through the pipe `$1`, for `$2` writes.
+/// Simulates a kernel that finds at most 100 pages. It serves `$2` writes through the FIFO `$1`.
 ///
-/// It is a process because a thread's end of the pipe would live on in whatever another test is
-/// spawning, and take a reply that is meant for `tutti`.
+/// It must be a process. A thread's end of the FIFO would be inherited by any child that another
+/// test is spawning, which could then take a reply that is meant for `tutti`.
 const KERNEL: &str = r#"
 pool=8
 for _ in $(seq "$2"); do
@@ -76,7 +76,7 @@ printf %s "$pool" | tee "$1"
 #[test]
 fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
     for (minimum, writes, status, after) in [(100, "1", 0, 100), (101, "2", 1, 8)] {
-        let s = server();
+        let s = fake_server();
         let file = format!("m/{POOL}/nr_hugepages");
         fs::remove_file(s.path(&file)).unwrap();
         mkfifoat(CWD, s.path(&file), Mode::RWXU).unwrap();
@@ -84,7 +84,7 @@ fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
         let mut setup =
             s.start(&format!("setup --root m --json --hugepages 512 --min-pages {minimum}"));
         wait_until(|| setup.has_ended());
-        let found = outcome(setup.finish(), status, "found 100 of 512");
+        let found = pool_sizes(setup.finish(), status, "found 100 of 512");
         assert_eq!(found, json!([8, 100, after, status == 0]));
         assert_eq!(exited(kernel.finish(), 0, "").stdout, after.to_string().as_bytes());
     }
@@ -92,7 +92,7 @@ fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
 
 #[test]
 fn surplus_pages_are_not_counted_as_kept() {
-    let s = server();
+    let s = fake_server();
     set(&s, &format!("{POOL}/surplus_hugepages"), 3);
     assert_eq!(s.json("setup --root m --hugepages 8 --dry-run")["before"], 5);
 }

@@ -71,7 +71,7 @@ def leases():
     slices = [[(one.device_id, one.granted_queues) for one in grant.slices] for grant in grants]
     assert slices == [[(0, 4)], [(2, 32)], [(2, 5), (0, 5), (1, 5)]]
     assert os.readlink(grants[2].slices[0].view_path) == f"{here}/d2/ACCEL0"
-    assert client.ledger() == [9, 5, 37]
+    assert client.reserved_queues() == [9, 5, 37]
     ids = [grant.allocation_id for grant in grants]
     assert all(re.fullmatch("[0-9a-f]{32}", id) for id in ids)
     echoes = [values(echo) for echo in client.heartbeats(*ids)]
@@ -87,7 +87,7 @@ def leases():
 def legacy():
     grant = client.call("Connect", device_id=1, cuda_device=0, num_queues=3, client_pid=pid)
     assert (grant.granted_queues, grant.mount_path) == (3, f"{here}/gpu0/dir1")
-    assert client.ledger() == [0, 3, 0]
+    assert client.reserved_queues() == [0, 3, 0]
     assert "device 9 is unknown" in client.call("Connect", device_id=9).error_message
     # On a Unix socket the claim counts for nothing, and this process is the owner.
     answer = client.call("Disconnect", allocation_id=grant.allocation_id, client_pid=pid + 1)
@@ -101,7 +101,7 @@ def a_client_with_no_pid():
     if is_unix:
         # The reaper comes by, and finds the process that the kernel named.
         time.sleep(1.5)
-    while not is_unix and client.ledger() != [0, 0, 0]:
+    while not is_unix and client.reserved_queues() != [0, 0, 0]:
         time.sleep(0.05)
     assert release(grant.allocation_id) == (True, not is_unix)
 
@@ -127,7 +127,7 @@ def bad_requests():
     for rpc in ["AcquireNvmeSlices", "Release", "Connect", "Disconnect"]:
         assert status_of(client.raw, rpc, b"\x0a\xff") == StatusCode.INTERNAL
     assert status_of(client.raw, "Nonesuch", b"") == StatusCode.UNIMPLEMENTED
-    assert client.ledger() == [0, 4, 0]
+    assert client.reserved_queues() == [0, 4, 0]
     release(held.allocation_id)
 
 
@@ -153,4 +153,4 @@ def health_and_reflection():
 
 for check in [lists, leases, legacy, a_client_with_no_pid, bad_requests, health_and_reflection]:
     check()
-    assert client.ledger() == [0, 0, 0], check.__name__
+    assert client.reserved_queues() == [0, 0, 0], check.__name__

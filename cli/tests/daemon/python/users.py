@@ -11,7 +11,7 @@ def connect(uid):
     """The kernel records who a peer is when it connects."""
     client = Client(sys.argv[1])
     os.seteuid(uid)
-    client.ledger()
+    client.reserved_queues()
     os.seteuid(0)
     return client
 
@@ -23,6 +23,6 @@ for entitled in [owner_again, root]:
         answer = other.call(rpc, allocation_id=id)
         assert not answer.success and "another user" in answer.error_message
     assert status_of(other.heartbeats, id) == StatusCode.PERMISSION_DENIED
-    assert root.ledger() == [4, 0, 0]
+    assert root.reserved_queues() == [4, 0, 0]
     answer = entitled.call("Release", allocation_id=id)
     assert answer.success and not answer.already_released

@@ -111,7 +111,7 @@ class Client:
         beats = (beat(allocation_id=id, timestamp_ns=at) for at, id in enumerate(ids, 1))
         return list(stream(beats, timeout=TIMEOUT_SECONDS))
 
-    def ledger(self):
+    def reserved_queues(self):
         return [drive.reserved_queues for drive in self.call("ListNvmeResources").resources]
 
 

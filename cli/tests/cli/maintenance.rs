@@ -2,8 +2,8 @@ use std::fs;
 
 use crate::sandbox::{Sandbox, data, exited};
 
-/// The example config as `ec.yaml`, holding `ec://a`.
-fn filled() -> Sandbox {
+/// A sandbox with the example erasure config as `ec.yaml`, and the object `ec://a`.
+fn sandbox_with_object() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("ec.yaml", include_str!("../../../config/erasure.yaml"));
     sandbox.write("in", data(3_000_001));
@@ -11,40 +11,40 @@ fn filled() -> Sandbox {
     sandbox
 }
 
-fn report(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) -> String {
+fn stdout_of(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) -> String {
     let output = exited(sandbox.command(arguments).output().unwrap(), status, message);
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn lose(sandbox: &Sandbox, drives: &[u8]) {
+fn remove_drives(sandbox: &Sandbox, drives: &[u8]) {
     drives.iter().for_each(|n| fs::remove_dir_all(sandbox.path(&format!("data/ec{n}"))).unwrap());
 }
 
 #[test]
 fn drives_are_replaced_by_the_documented_procedure() {
-    let sandbox = filled();
+    let sandbox = sandbox_with_object();
     assert!(sandbox.succeeds("status -c ec.yaml").starts_with("safe: healthy; objects: 1,"));
-    lose(&sandbox, &[1, 4]);
-    let status = report(&sandbox, "status -c ec.yaml", 1, "");
+    remove_drives(&sandbox, &[1, 4]);
+    let status = stdout_of(&sandbox, "status -c ec.yaml", 1, "");
     assert!(status.starts_with("safe: degraded; objects: 1, degraded: 1, failed: 0"), "{status}");
     assert_eq!(status.matches("rebuild -c CONFIG --replace DIR").count(), 2, "{status}");
 
-    report(&sandbox, "rebuild -c ec.yaml --replace data/ec1", 1, "still degraded");
-    report(&sandbox, "rebuild -c ec.yaml --replace data/ec0", 1, "ec0 is in the set already");
+    stdout_of(&sandbox, "rebuild -c ec.yaml --replace data/ec1", 1, "still degraded");
+    stdout_of(&sandbox, "rebuild -c ec.yaml --replace data/ec0", 1, "ec0 is in the set already");
     let rebuilt = sandbox.json("rebuild -c ec.yaml --replace ./data/ec4/");
     assert_eq!(rebuilt[0]["bytes_done"], 3_000_001);
     assert_eq!(sandbox.json("status -c ec.yaml")[0]["healthy"], true);
 
-    lose(&sandbox, &[0, 5]);
+    remove_drives(&sandbox, &[0, 5]);
     sandbox.succeeds("get -c ec.yaml ec://a out/a");
     assert!(sandbox.read("out/a") == sandbox.read("in"));
-    lose(&sandbox, &[2]);
+    remove_drives(&sandbox, &[2]);
     sandbox.fails("status -c ec.yaml", 1, "DATA_LOSS");
 }
 
 #[test]
 fn a_scrub_repairs_what_it_can_and_names_the_rest() {
-    let sandbox = filled();
+    let sandbox = sandbox_with_object();
     let damage = |drive: u8| {
         let folder = format!("data/ec{drive}/erasure/objects");
         let name = format!("{folder}/{}", sandbox.names(&folder)[2]);
@@ -56,7 +56,7 @@ fn a_scrub_repairs_what_it_can_and_names_the_rest() {
     assert_eq!(sandbox.json("scrub -c ec.yaml")[0]["bytes_repaired"], 2 * 4096);
     assert_eq!(sandbox.json("scrub -c ec.yaml")[0]["bytes_repaired"], 0);
     (0..3).for_each(damage);
-    assert!(report(&sandbox, "scrub -c ec.yaml", 1, "").contains("failed objects: 1\n  a: "));
+    assert!(stdout_of(&sandbox, "scrub -c ec.yaml", 1, "").contains("failed objects: 1\n  a: "));
 }
 
 #[test]
@@ -68,8 +68,8 @@ fn a_backend_without_redundancy_is_refused() {
 }
 
 #[test]
-fn running_out_of_descriptors_costs_no_drive() {
-    let sandbox = filled();
+fn running_out_of_descriptors_marks_no_drive_as_failed() {
+    let sandbox = sandbox_with_object();
     let put =
         |limit: u32| sandbox.shell(&format!("ulimit -n {limit}; $TUTTI put -c ec.yaml in ec://a"));
     for limit in (20..44).step_by(2).chain([256]) {

@@ -12,11 +12,11 @@ use tutti::{Spec, StorageRuntime};
 use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, ReleaseRequest, ReleaseResponse};
 use tutti_daemon_protocol::{Client, Lease};
 
-use crate::Skip;
+use crate::MaySkip;
 
 pub(crate) const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
 
-/// Device 2 is not for HOST clients. Only a process's death ends a lease within a test's time.
+/// HOST clients may not use device 2. The timeout is so long that no lease expires during a test.
 pub(crate) const CONFIG: &str = "
 grpc: {endpoint: 'unix:sock'}
 accelerators: [{accel_id: -1, view_root: host}, {accel_id: 0, view_root: gpu0}]
@@ -27,14 +27,14 @@ nvmes:
   - {device_id: 2, backing_mount_path: d2, create: true, allowed_accel_ids: [0]}
 ";
 
-pub(crate) struct Rig(TempDir);
+pub(crate) struct Sandbox(TempDir);
 
-impl Rig {
+impl Sandbox {
     pub(crate) fn new(config: &str) -> Self {
         // Not under the target directory, whose path may be too long for a socket.
-        let rig = Self(tempfile::tempdir().unwrap());
-        rig.write("daemon.yaml", config);
-        rig
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        sandbox.write("daemon.yaml", config);
+        sandbox
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -57,7 +57,7 @@ impl Rig {
         command
     }
 
-    /// `tutti` with `arguments`, which only spaces separate.
+    /// A `tutti` command. `arguments` is split at spaces, with no quoting.
     pub(crate) fn tutti(&self, arguments: &str) -> Command {
         let mut command = self.command(TUTTI);
         command.args(arguments.split(' '));
@@ -71,7 +71,7 @@ impl Rig {
         Process { child, output }
     }
 
-    /// Runs `tutti`, expects `status` and `message` on stderr, and gives its stdout.
+    /// Runs `tutti`, checks its exit `status` and that stderr has `message`, and returns stdout.
     #[track_caller]
     pub(crate) fn run(&self, arguments: &str, status: i32, message: &str) -> String {
         self.spawn(&mut self.tutti(arguments)).exits(status, message)
@@ -83,18 +83,18 @@ impl Rig {
 
     pub(crate) fn daemon_from(&self, command: &mut Command) -> Daemon {
         let mut process = self.spawn(command);
-        let ready = process.line("tutti_daemon listening on ");
+        let ready = process.wait_for_line("tutti_daemon listening on ");
         let endpoint = ready.split(' ').next().unwrap().to_owned();
         Daemon { process, client: Client::new(&endpoint.parse().unwrap()).unwrap(), endpoint }
     }
 
-    /// A process that holds a lease, and the lease's id.
-    pub(crate) fn holder(&self, daemon: &Daemon, flags: &str) -> (Process, String) {
+    /// Starts a process that holds a lease. Returns it and the lease's id.
+    pub(crate) fn start_holder(&self, daemon: &Daemon, flags: &str) -> (Process, String) {
         let endpoint = &daemon.endpoint;
         let arguments = format!("devices --endpoint {endpoint} --hold 600 --skip-io {flags}");
         let mut process = self.spawn(&mut self.tutti(&arguments));
-        process.line("hold_seconds=");
-        let id = process.line("allocation_id=");
+        process.wait_for_line("hold_seconds=");
+        let id = process.wait_for_line("allocation_id=");
         (process, id)
     }
 
@@ -127,7 +127,7 @@ impl Rig {
     }
 }
 
-/// A program under way, which does not outlive its test.
+/// A running program, which is killed when dropped.
 pub(crate) struct Process {
     child: Child,
     output: TempDir,
@@ -146,9 +146,9 @@ impl Process {
         fs::read_to_string(self.output.path().join("err")).unwrap()
     }
 
-    /// Waits for a line of stdout that begins with `start`, and gives the rest of it.
+    /// Waits for a line of stdout that begins with `start`, and returns the rest of it.
     #[track_caller]
-    fn line(&mut self, start: &str) -> String {
+    fn wait_for_line(&mut self, start: &str) -> String {
         let mut found = None;
         wait_until(|| {
             let has_ended = self.child.try_wait().unwrap().is_some();
@@ -160,7 +160,7 @@ impl Process {
         found.unwrap()
     }
 
-    /// Expects `status` and `message` on stderr, and gives stdout.
+    /// Waits for the exit, checks `status` and that stderr has `message`, and returns stdout.
     #[track_caller]
     pub(crate) fn exits(mut self, status: i32, message: &str) -> String {
         wait_until(|| self.child.try_wait().unwrap().is_some());
@@ -178,7 +178,7 @@ impl Drop for Process {
     }
 }
 
-/// Dropping it is SIGKILL.
+/// A running daemon and a client of it. Dropping it kills the daemon with SIGKILL.
 pub(crate) struct Daemon {
     pub(crate) process: Process,
     pub(crate) endpoint: String,
@@ -186,8 +186,8 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    /// The reserved queues of each device.
-    pub(crate) fn ledger(&self) -> Vec<u32> {
+    /// How many queues are reserved on each device.
+    pub(crate) fn reserved_queues(&self) -> Vec<u32> {
         let drives = self.client.resources().unwrap();
         for drive in &drives {
             let total = drive.reserved_queues + drive.available_queues;
@@ -223,7 +223,7 @@ pub(crate) fn request(accel_id: i32, ids: &[i32], queues: i32) -> AcquireNvmeSli
 }
 
 #[track_caller]
-pub(crate) fn refused<T>(result: tutti::Result<T>, code: tutti::Code, cause: &str) {
+pub(crate) fn assert_refused<T>(result: tutti::Result<T>, code: tutti::Code, cause: &str) {
     let error = result.err().expect("it was not refused");
     assert!(error.code() == code && error.message().contains(cause), "{error}");
 }
@@ -237,8 +237,8 @@ pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
     }
 }
 
-/// Runs a system tool, and gives its stdout, or why the tests that need it are skipped.
-pub(crate) fn tool(command: &mut Command) -> Result<String, String> {
+/// Runs a system tool and returns its stdout. The error is a reason to skip the test.
+pub(crate) fn run_tool(command: &mut Command) -> Result<String, String> {
     let name = command.get_program().display().to_string();
     let output = command.output().map_err(|error| format!("cannot run {name}: {error}"))?;
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|s| String::from_utf8_lossy(s));
@@ -248,7 +248,7 @@ pub(crate) fn tool(command: &mut Command) -> Result<String, String> {
     Ok(stdout.trim().into())
 }
 
-pub(crate) fn need_root() -> Skip {
+pub(crate) fn require_root() -> MaySkip {
     rustix::process::geteuid().is_root().then_some(()).ok_or("needs root".into())
 }
 
