@@ -91,7 +91,7 @@ pub(crate) fn gpus(root: &SysRoot) -> Vec<PciDevice> {
         read("vendor").starts_with(NVIDIA) && read("class").starts_with(DISPLAY_CLASS)
     };
     let mut functions = sysfs::children(&root.path("sys/bus/pci/devices"));
-    functions.sort();
+    functions.sort_unstable();
     functions.iter().filter(is_gpu).filter_map(|path| PciDevice::containing(path)).collect()
 }
 

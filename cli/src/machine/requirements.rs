@@ -1,6 +1,5 @@
 //! The drives, GPU, CPUs and I/O engines that a config requires.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -15,7 +14,7 @@ pub(crate) struct Requirements {
     /// The raw drives that the config names by PCI address.
     pci_addresses: Vec<String>,
     /// The daemons' endpoints.
-    pub(crate) daemons: BTreeSet<String>,
+    pub(crate) daemons: Vec<String>,
     /// The GPU's `accel_id`.
     pub(crate) gpu: Option<usize>,
     /// Whether some datapath's `io_engine` cannot work without io_uring.
@@ -71,18 +70,23 @@ impl Requirements {
                 required.cpus.extend(texts.map(String::from));
             }
         }
+        required.daemons.sort_unstable();
+        required.daemons.dedup();
         required
     }
 
     /// The PCI devices behind the config's drives or, if it names none, every NVMe controller.
-    pub(crate) fn drive_devices(&self, root: &SysRoot) -> BTreeSet<PciDevice> {
-        if self.drives.is_empty() && self.pci_addresses.is_empty() {
-            let controllers = pci::nvme_controllers(root).into_iter();
-            return controllers.filter_map(|(_, path)| PciDevice::containing(&path)).collect();
-        }
+    pub(crate) fn drive_devices(&self, root: &SysRoot) -> Vec<PciDevice> {
         let by_address = self.pci_addresses.iter().filter_map(|at| PciDevice::at_address(root, at));
         let by_path = self.drives.iter().flat_map(|one| pci::devices_under_path(root, &one.path));
-        by_address.chain(by_path).collect()
+        let mut devices: Vec<_> = by_address.chain(by_path).collect();
+        if self.drives.is_empty() && self.pci_addresses.is_empty() {
+            let controllers = pci::nvme_controllers(root);
+            devices.extend(controllers.iter().filter_map(|(_, path)| PciDevice::containing(path)));
+        }
+        devices.sort_unstable();
+        devices.dedup();
+        devices
     }
 
     /// The config's GPU. This asks CUDA, since sysfs cannot map an `accel_id` to a PCI address.

@@ -60,6 +60,6 @@ pub(crate) fn numbered_entries(dir: &Path, prefix: &str, suffix: &str) -> Vec<(u
         Some((digits.parse().ok()?, path))
     };
     let mut entries: Vec<_> = sysfs::children(dir).into_iter().filter_map(number).collect();
-    entries.sort();
+    entries.sort_unstable();
     entries
 }

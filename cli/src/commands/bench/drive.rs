@@ -1,6 +1,5 @@
 //! Describes the drives that a benchmark runs on, and checks that they have enough space.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Dev, FileType, StatxFlags, makedev, statvfs, statx};
@@ -77,11 +76,11 @@ fn file_server(filesystem: &str, source: &str) -> Option<String> {
 
 /// The report's name for having drives on no remote target, on one, or on several.
 pub(super) fn topology(drives: &[DriveInfo]) -> &'static str {
-    let targets: BTreeSet<_> = drives.iter().filter_map(|drive| drive.remote.as_ref()).collect();
-    match targets.len() {
-        0 => "single-end",
-        1 => "end-to-end",
-        _ => "multi-end",
+    let mut targets = drives.iter().filter_map(|drive| drive.remote.as_ref());
+    match targets.next() {
+        None => "single-end",
+        Some(first) if targets.all(|target| target == first) => "end-to-end",
+        Some(_) => "multi-end",
     }
 }
 

@@ -5,7 +5,6 @@ mod batch;
 mod report;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use batch::{BatchPlan, IO_CORES, Team};
@@ -89,7 +88,7 @@ impl Plan {
 
     fn target_nodes(&self, machine: &Topology) -> Result<TargetNodes> {
         let (drives, gpu) = match &self.config {
-            _ if self.cores.is_some() => (BTreeSet::new(), None),
+            _ if self.cores.is_some() => (Vec::new(), None),
             Some(config) => {
                 let required = Requirements::of(&Spec::from_file(config)?.validate()?);
                 let gpu = required.gpu.map(|_| required.gpu_device(&self.root)?.node());
