@@ -1,4 +1,4 @@
-//! Tutti's codec against Intel's ISA-L, in turn on one core and on the same memory.
+//! Compares Tutti's codec with Intel's ISA-L, alternating on one core and on the same memory.
 //!
 //! `cargo bench -p tutti-ec --bench isal -- PATH/TO/libisal.so.2 [BLOCK_BYTES]`
 #![allow(unsafe_code)]
@@ -15,7 +15,7 @@ const SHAPES: [(usize, usize); 3] = [(4, 2), (8, 3), (10, 4)];
 /// Far more than a processor's caches.
 const STREAM_BYTES: usize = 1 << 30;
 const PAIRS: usize = 31;
-const TURN: Duration = Duration::from_millis(25);
+const SAMPLE_TIME: Duration = Duration::from_millis(25);
 
 struct Isal<'a> {
     cauchy: Symbol<'a, unsafe extern "C" fn(*mut u8, c_int, c_int)>,
@@ -40,7 +40,7 @@ struct Case<'a> {
     task: Task,
     codec: Codec,
     isal: &'a Isal<'a>,
-    /// ISA-L gets its recovery matrix for free, while ours is looked up in every call.
+    /// ISA-L's tables are prepared outside the timing, while Tutti looks up its own in every call.
     tables: Vec<u8>,
     block_bytes: usize,
     crcs: Vec<u32>,
@@ -69,7 +69,7 @@ impl<'a> Case<'a> {
         Self { task, codec, isal, tables, block_bytes, crcs }
     }
 
-    fn ours(&mut self, stripe: &mut [u8]) {
+    fn tutti(&mut self, stripe: &mut [u8]) {
         let (n, k) = (self.codec.data_blocks(), self.codec.parity_blocks());
         let mut blocks: List<_> = stripe.chunks_mut(self.block_bytes).collect();
         let (read, written) = blocks.split_at_mut(n);
@@ -85,7 +85,7 @@ impl<'a> Case<'a> {
         result.expect("the blocks fit the shape");
     }
 
-    fn theirs(&mut self, stripe: &mut [u8]) {
+    fn isal(&mut self, stripe: &mut [u8]) {
         let (n, k) = (self.codec.data_blocks(), self.codec.parity_blocks());
         let blocks: List<_> = stripe.chunks_mut(self.block_bytes).map(<[u8]>::as_mut_ptr).collect();
         let (length, tables) = (self.block_bytes as c_int, self.tables.as_ptr());
@@ -103,33 +103,33 @@ impl<'a> Case<'a> {
     /// Both sides' GB/s of data, and their ratios, each sorted.
     fn compare(&mut self, memory: &mut [u8], stripe_bytes: usize) -> [Vec<f64>; 3] {
         let data_bytes = self.codec.data_blocks() * self.block_bytes;
-        let sides: [Side; 2] = [Self::ours, Self::theirs];
-        let [ours, theirs] = sides.map(|side| {
+        let sides: [Side; 2] = [Self::tutti, Self::isal];
+        let [tutti, isal] = sides.map(|side| {
             memory[data_bytes..stripe_bytes].fill(0xee);
             self.crcs.fill(0);
             side(self, &mut memory[..stripe_bytes]);
             (memory[..stripe_bytes].to_vec(), self.crcs.clone())
         });
-        assert!(ours == theirs, "the two sides give different bytes");
+        assert!(tutti == isal, "the two sides give different bytes");
 
         let mut starts = (0..memory.len() / stripe_bytes).map(|at| at * stripe_bytes).cycle();
         let calls_between_clocks = (4_usize << 20).div_ceil(stripe_bytes);
-        let mut figures = [const { Vec::new() }; 3];
+        let mut samples = [const { Vec::new() }; 3];
         for pair in 0..PAIRS {
             for side in [pair % 2, 1 - pair % 2] {
                 let (start, mut calls) = (Instant::now(), 0);
-                while start.elapsed() < TURN {
+                while start.elapsed() < SAMPLE_TIME {
                     for at in starts.by_ref().take(calls_between_clocks) {
                         sides[side](self, &mut memory[at..at + stripe_bytes]);
                     }
                     calls += calls_between_clocks;
                 }
-                figures[side].push((calls * data_bytes) as f64 / start.elapsed().as_nanos() as f64);
+                samples[side].push((calls * data_bytes) as f64 / start.elapsed().as_nanos() as f64);
             }
-            figures[2].push(figures[0][pair] / figures[1][pair]);
+            samples[2].push(samples[0][pair] / samples[1][pair]);
         }
-        figures.iter_mut().for_each(|figure| figure.sort_by(f64::total_cmp));
-        figures
+        samples.iter_mut().for_each(|sample| sample.sort_by(f64::total_cmp));
+        samples
     }
 }
 
@@ -175,12 +175,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         for (n, k) in SHAPES {
             let (mut case, stripe) =
                 (Case::new(&isal, task, (n, k), block_bytes), (n + k) * block_bytes);
-            for (place, bytes) in [("in cache", stripe), ("streaming", STREAM_BYTES)] {
-                let figures = case.compare(&mut memory[..bytes], stripe);
-                let [ours, theirs, ratio] = figures.each_ref().map(|figure| figure[PAIRS / 2]);
-                let (low, high) = (figures[2][PAIRS / 4], figures[2][PAIRS * 3 / 4]);
+            for (residency, bytes) in [("in cache", stripe), ("streaming", STREAM_BYTES)] {
+                let samples = case.compare(&mut memory[..bytes], stripe);
+                let [ours, theirs, ratio] = samples.each_ref().map(|sample| sample[PAIRS / 2]);
+                let (low, high) = (samples[2][PAIRS / 4], samples[2][PAIRS * 3 / 4]);
                 println!(
-                    "| {name} | {n}+{k} | {place} | {ours:.1} | {theirs:.1} | {ratio:.2} | \
+                    "| {name} | {n}+{k} | {residency} | {ours:.1} | {theirs:.1} | {ratio:.2} | \
                      {low:.2} to {high:.2} |"
                 );
             }

@@ -1,4 +1,4 @@
-//! Checks on the lists of blocks that callers give, wherever those blocks are.
+//! Checks on the lists of blocks that callers pass, shared by the host and GPU engines.
 
 use crate::{BLOCKS_MAX, ErrorKind, Result};
 
@@ -18,8 +18,8 @@ impl BlockSet {
         self.0[index / 64] |= 1 << (index % 64);
     }
 
-    /// Adds a caller's number, which must be new and below `limit`.
-    pub(crate) fn admit(&mut self, index: usize, limit: usize) -> Result<()> {
+    /// Adds a block number from a caller, and fails if it is a duplicate or not below `limit`.
+    pub(crate) fn insert_checked(&mut self, index: usize, limit: usize) -> Result<()> {
         if index >= limit {
             return Err(ErrorKind::BlockIndex.error(format!(
                 "block {index} is out of range; use numbers from 0 to {}",

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::blocks::{BlockSet, List, check_count};
-use crate::engine::{Mode, Source};
+use crate::engine::job::{Mode, Source};
 use crate::recovery::{Cache, Pattern};
 use crate::{Engine, Matrix, Multiplier, Result};
 
@@ -44,12 +44,12 @@ impl Codec {
         self.parity.engine()
     }
 
-    /// N.
+    /// N, the number of data blocks.
     pub fn data_blocks(&self) -> usize {
         self.parity.columns()
     }
 
-    /// K.
+    /// K, the number of parity blocks.
     pub fn parity_blocks(&self) -> usize {
         self.parity.rows()
     }
@@ -68,8 +68,8 @@ impl Codec {
     /// Does [`create`](Self::create) and, in the same pass over memory, takes the CRC32C of every
     /// sector of every block.
     ///
-    /// With `sectors = block_bytes.div_ceil(SECTOR_BYTES)`, `crcs` has `(N + K) * sectors` places,
-    /// and that of sector `s` of block `b` is `b * sectors + s`.
+    /// With `sectors = block_bytes.div_ceil(SECTOR_BYTES)`, `crcs` must have `(N + K) * sectors`
+    /// elements. The CRC of sector `s` of block `b` goes to `crcs[b * sectors + s]`.
     pub fn create_with_crc(
         &self,
         data: &[impl AsRef<[u8]>],
@@ -100,14 +100,14 @@ impl Codec {
     /// Computes the `wanted` blocks, data or parity, from any N `present` ones. Both are lists of
     /// (number, block) in any order. Of more than N, those with the lowest numbers are read.
     ///
-    /// The work grows with the number wanted, so ask only for what is needed. Nothing here can tell
-    /// that a present block is corrupt: verify its checksums first.
+    /// The work grows with the number wanted, so ask only for what is needed. This cannot detect a
+    /// corrupt `present` block, so verify checksums first.
     pub fn recover(
         &self,
         present: &[(usize, impl AsRef<[u8]>)],
         wanted: &mut [(usize, impl AsMut<[u8]>)],
     ) -> Result<()> {
-        let (pattern, matrix) = self.plan(present, wanted)?;
+        let (pattern, matrix) = self.plan_recovery(present, wanted)?;
         let (mut sources, mut targets) = (List::new(), List::new());
         for (index, block) in present.iter().filter(|(index, _)| pattern.read.contains(*index)) {
             sources.push(Source::new(pattern.read.rank(*index), block.as_ref()));
@@ -126,11 +126,13 @@ impl Codec {
 
     pub(crate) fn check_update<B>(&self, changes: &[Change<B>], parity: usize) -> Result<()> {
         let mut seen = BlockSet::default();
-        changes.iter().try_for_each(|change| seen.admit(change.index, self.data_blocks()))?;
+        changes
+            .iter()
+            .try_for_each(|change| seen.insert_checked(change.index, self.data_blocks()))?;
         check_count("parity", parity, self.parity_blocks())
     }
 
-    pub(crate) fn plan<P, W>(
+    pub(crate) fn plan_recovery<P, W>(
         &self,
         present: &[(usize, P)],
         wanted: &[(usize, W)],

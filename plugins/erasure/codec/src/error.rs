@@ -25,7 +25,7 @@ pub enum ErrorKind {
     Device,
 }
 
-/// A refusal, which prints as its cause and remedy.
+/// An error, which prints as its cause and remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,

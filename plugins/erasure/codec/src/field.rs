@@ -1,6 +1,6 @@
 //! Arithmetic in GF(2^8) with the polynomial 0x11d, where adding is XOR.
 
-/// The powers of 2, which are all the elements but 0.
+/// The powers of 2. They are every element of the field except 0.
 const POWERS: [u8; 255] = {
     let mut powers = [1_u8; 255];
     let mut at = 1;

@@ -1,9 +1,9 @@
 //! Reed-Solomon erasure coding over GF(2^8) with the polynomial 0x11d: N data blocks give K parity
 //! blocks, and any N of the N+K give back the rest. The parity is byte for byte Intel ISA-L's.
 //!
-//! Blocks are numbered from 0, data first. Those of one call have the same length, which may be
-//! any, at any address. Once a loss pattern has been seen, no call on host memory allocates. A call that is
-//! refused has written nothing.
+//! Start with [`Codec`]. Blocks are numbered from 0, data first. The blocks of one call must have
+//! the same length, and any length and alignment will do. Calls on host memory allocate only for
+//! the first recovery of each loss pattern. A call that is refused has written nothing.
 //!
 //! ```
 //! use tutti_ec::{Codec, Matrix};
@@ -33,7 +33,7 @@ mod recovery;
 
 pub use codec::{Change, Codec};
 pub use crc::{SECTOR_BYTES, crc32c, crc32c_sectors};
-pub use engine::{Capabilities, Engine, Task};
+pub use engine::kind::{Capabilities, Engine, Task};
 pub use error::{Error, ErrorKind, Result};
 pub use matrix::Matrix;
 pub use multiplier::Multiplier;

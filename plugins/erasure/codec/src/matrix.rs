@@ -2,7 +2,7 @@
 
 use crate::{BLOCKS_MAX, ErrorKind, Result, field};
 
-/// How many square submatrices of a raw matrix are tried: a fraction of a second's work.
+/// The most square submatrices to test in a raw matrix, which take a fraction of a second.
 const MINORS_MAX: u64 = 10_000_000;
 
 /// How parity block `r` weighs data block `c`.
@@ -67,7 +67,7 @@ fn check_safe(n: usize, k: usize, raw: &[u8]) -> Result<()> {
     let mut search = Search { n, k, minors_left: MINORS_MAX, pivots: Vec::new() };
     match search.visit(raw, n) {
         Ok(()) => Ok(()),
-        Err(Stop::OutOfTime) => Err(ErrorKind::Unsupported.error(format!(
+        Err(Stop::TooMany) => Err(ErrorKind::Unsupported.error(format!(
             "cannot prove the raw matrix safe: {n}+{k} has over {MINORS_MAX} loss patterns; use a \
              Cauchy matrix or fewer blocks"
         ))),
@@ -98,14 +98,14 @@ fn is_scaled_cauchy(n: usize, raw: &[u8]) -> bool {
     if !(0..rows.len()).all(|a| (0..a).all(|b| ratios_differ(rows[a], rows[b]))) {
         return false;
     }
-    // The first two pivots are not 0, as was just shown.
+    // Rank 2 means that two eliminations leave only zeros. Neither pivot is 0, as checked above.
     n <= 2 || {
         let once = eliminate(&reciprocals, n, 0, 0);
         once.is_empty() || eliminate(&once, n - 1, 0, 0).iter().all(|&entry| entry == 0)
     }
 }
 
-/// What Gaussian elimination on a pivot leaves below it and to its right.
+/// Eliminates with the pivot at (`row`, `column`), and returns the submatrix below and right of it.
 fn eliminate(matrix: &[u8], width: usize, row: usize, column: usize) -> Vec<u8> {
     let (pivot_row, below) = matrix[row * width..].split_at(width);
     let scale = field::inverse(pivot_row[column]);
@@ -121,10 +121,10 @@ fn eliminate(matrix: &[u8], width: usize, row: usize, column: usize) -> Vec<u8> 
 
 enum Stop {
     Singular,
-    OutOfTime,
+    TooMany,
 }
 
-/// Meets each square submatrix once: it is singular when elimination along its diagonal finds a 0.
+/// Visits each square submatrix once. One is singular if elimination along its diagonal meets a 0.
 struct Search {
     n: usize,
     k: usize,
@@ -142,8 +142,7 @@ impl Search {
             self.pivots.push((top + at / width, left + at % width));
             return Err(Stop::Singular);
         }
-        self.minors_left =
-            self.minors_left.checked_sub(rest.len() as u64).ok_or(Stop::OutOfTime)?;
+        self.minors_left = self.minors_left.checked_sub(rest.len() as u64).ok_or(Stop::TooMany)?;
         for row in 0..height - 1 {
             for column in 0..width - 1 {
                 self.pivots.push((top + row, left + column));

@@ -3,12 +3,12 @@
 use std::fmt;
 
 use crate::blocks::{List, check_count};
-use crate::engine::{Job, Mode, Source, Tables, Target};
-use crate::{BLOCKS_MAX, Engine, ErrorKind, Result, matrix};
+use crate::engine::job::{Job, Mode, Source, Target};
+use crate::engine::tables::Tables;
+use crate::{BLOCKS_MAX, Engine, ErrorKind, Result, engine, matrix};
 
 /// A matrix over GF(2^8), with the tables that an engine needs to multiply blocks by it.
 pub struct Multiplier {
-    columns: usize,
     coefficients: Vec<u8>,
     tables: Tables,
 }
@@ -23,12 +23,12 @@ impl Multiplier {
         }
         matrix::check_size(rows, columns, coefficients)?;
         let tables = Tables::new(Engine::best(), columns, coefficients)?;
-        Ok(Self { columns, coefficients: coefficients.to_vec(), tables })
+        Ok(Self { coefficients: coefficients.to_vec(), tables })
     }
 
     /// Moves to another engine, if this processor has it.
     pub fn with_engine(self, engine: Engine) -> Result<Self> {
-        Ok(Self { tables: Tables::new(engine, self.columns, &self.coefficients)?, ..self })
+        Ok(Self { tables: Tables::new(engine, self.columns(), &self.coefficients)?, ..self })
     }
 
     /// The engine in use.
@@ -43,7 +43,7 @@ impl Multiplier {
 
     /// How many blocks go in.
     pub fn columns(&self) -> usize {
-        self.columns
+        self.tables.columns()
     }
 
     /// The matrix, row by row.
@@ -62,11 +62,11 @@ impl Multiplier {
     }
 
     pub(crate) fn check_lists(&self, sources: usize, products: usize) -> Result<()> {
-        check_count("source", sources, self.columns)?;
+        check_count("source", sources, self.columns())?;
         check_count("product", products, self.rows())
     }
 
-    /// The caller has checked the lengths of both lists.
+    /// Multiplies `inputs[c]` by column `c`. The caller must have checked both lists' lengths.
     pub(crate) fn run_in_order(
         &self,
         inputs: &[impl AsRef<[u8]>],
@@ -81,14 +81,13 @@ impl Multiplier {
     }
 
     pub(crate) fn run(&self, sources: &[Source], targets: &mut [Target], mode: Mode) -> Result<()> {
-        Job::new(&self.tables, sources, targets, &mode)?.run(mode);
-        Ok(())
+        Job::new(&self.tables, sources, targets, &mode).map(|job| engine::run(job, mode))
     }
 
     /// Another matrix with as many columns, on the same engine.
-    pub(crate) fn sibling(&self, coefficients: Vec<u8>) -> Self {
-        let tables = Tables::new(self.engine(), self.columns, &coefficients);
-        Self { columns: self.columns, coefficients, tables: tables.expect("the engine is in use") }
+    pub(crate) fn with_coefficients(&self, coefficients: Vec<u8>) -> Self {
+        let tables = Tables::new(self.engine(), self.columns(), &coefficients);
+        Self { coefficients, tables: tables.expect("the engine is in use") }
     }
 
     pub(crate) fn heap_bytes(&self) -> usize {
@@ -98,6 +97,6 @@ impl Multiplier {
 
 impl fmt::Debug for Multiplier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Multiplier({} x {}, {})", self.rows(), self.columns, self.engine())
+        write!(f, "Multiplier({} x {}, {})", self.rows(), self.columns(), self.engine())
     }
 }

@@ -1,4 +1,4 @@
-//! The matrices that give lost blocks from surviving ones, and a bounded cache of them.
+//! The matrices that compute lost blocks from surviving ones, and a bounded cache of them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -29,7 +29,7 @@ impl Pattern {
         let count = present.len();
         let mut seen = BlockSet::default();
         for index in present {
-            seen.admit(index, n + k)?;
+            seen.insert_checked(index, n + k)?;
         }
         let mut pattern = Self { read: seen, wanted: BlockSet::default() };
         if count < n {
@@ -45,7 +45,7 @@ impl Pattern {
             seen.iter().take(n).for_each(|index| pattern.read.insert(index));
         }
         for index in wanted {
-            seen.admit(index, n + k)?;
+            seen.insert_checked(index, n + k)?;
             pattern.wanted.insert(index);
         }
         Ok(pattern)
@@ -75,7 +75,7 @@ impl Pattern {
         let rows = unknowns().filter(|&(_, unknown)| self.wanted.contains(unknown));
         let rows = rows.map(|(row, _)| &equations[row]);
         let coefficients = rows.flat_map(|row| self.read.iter().map(|index| row[index]));
-        parity.sibling(coefficients.collect())
+        parity.with_coefficients(coefficients.collect())
     }
 }
 
@@ -85,18 +85,18 @@ pub(crate) struct Cache(RwLock<Entries>);
 #[derive(Default)]
 struct Entries {
     by_pattern: BTreeMap<Pattern, Arc<Multiplier>>,
-    /// Oldest first. Evicting by age lets a hit get by with a shared lock.
+    /// Oldest first. Evicting by age and not by use means that a hit needs only the read lock.
     order: VecDeque<Pattern>,
     bytes: usize,
 }
 
 impl Cache {
     pub(crate) fn get(&self, pattern: &Pattern, parity: &Multiplier) -> Arc<Multiplier> {
-        if let Some(found) =
-            self.0.read().unwrap_or_else(PoisonError::into_inner).by_pattern.get(pattern)
-        {
+        let entries = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(found) = entries.by_pattern.get(pattern) {
             return found.clone();
         }
+        drop(entries);
         let solved = Arc::new(pattern.solve(parity));
         let entries = &mut *self.0.write().unwrap_or_else(PoisonError::into_inner);
         if entries.by_pattern.insert(*pattern, solved.clone()).is_none() {

@@ -67,8 +67,8 @@ __device__ __forceinline__ u32 times(const Factor& by, const Indices& x) {
            permute(by.rest, 0, x.rest);
 }
 
-// Adds the products of eight bytes from each of two sources: XOR takes three inputs, so six
-// lookups cost three.
+// Adds the products of eight bytes from each of two sources. Sources go in pairs because the XOR
+// instruction takes three inputs, so six lookups need only three XORs.
 template <int ROWS, int WORDS>
 __device__ __forceinline__ void add(u32 (&sums)[ROWS][WORDS], int word, const Arguments& job,
                                     u32 source, uint2 first, uint2 second) {
@@ -90,7 +90,7 @@ template <int ROWS>
 __device__ __forceinline__ void vectors(const Arguments& job) {
     const u64 mine = job.start + (u64(blockIdx.x) * 2 * THREADS + threadIdx.x) * 16;
     if (mine >= job.end) return;
-    // Without a second vector it does the first twice, and stores it once.
+    // A thread with no second vector computes the first twice, and stores it once.
     const bool both = mine + THREADS * 16 < job.end;
     const u64 at[2] = {mine, both ? mine + THREADS * 16 : mine};
     u32 sums[ROWS][8] = {};

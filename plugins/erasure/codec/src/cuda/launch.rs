@@ -12,7 +12,7 @@ pub(super) const THREADS: u32 = 256;
 /// The kernel for any addresses, then those for aligned blocks by their number of rows.
 pub(super) const KERNELS: [&CStr; 1 + ROWS_MAX] =
     [c"bytes", c"vectors1", c"vectors2", c"vectors3", c"vectors4"];
-/// What the largest grid covers, at 8 bytes for each thread.
+/// The bytes that the largest grid covers, at 8 bytes for each thread.
 pub(super) const BLOCK_BYTES_MAX: u64 = i32::MAX as u64 * THREADS as u64 * 8;
 
 /// A factor's products with each value of bits 0-2, of bits 4-6, and of bits 3 and 7.
@@ -50,8 +50,8 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Calls `launch` with a place in [`KERNELS`], the size of the grid and the arguments. The
-    /// launches must run in that order.
+    /// Calls `launch` with an index into [`KERNELS`], the grid size and the arguments. The launches
+    /// must run in order, since later ones add to the results of earlier ones.
     pub(super) fn launches(
         &self,
         mut launch: impl FnMut(usize, u32, &mut Arguments) -> Result<()>,

@@ -56,7 +56,7 @@ impl Gpu {
         &self.stream
     }
 
-    /// What the engine can do, which is all but checksums.
+    /// What the engine can do, which is everything except checksums.
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             tasks: &[Task::Create, Task::Update, Task::Recover, Task::GaloisMul],
@@ -96,7 +96,7 @@ impl Gpu {
         present: &[(usize, impl DevicePtr<u8>)],
         wanted: &mut [(usize, impl DevicePtrMut<u8>)],
     ) -> Result<()> {
-        let (pattern, matrix) = codec.plan(present, wanted)?;
+        let (pattern, matrix) = codec.plan_recovery(present, wanted)?;
         let read = present.iter().filter(|(index, _)| pattern.read.contains(*index));
         let sources = read.map(|(index, block)| (pattern.read.rank(*index), block));
         let mut wanted: Vec<_> = wanted.iter_mut().collect();
@@ -125,8 +125,8 @@ impl Gpu {
         accumulate: bool,
     ) -> Result<()> {
         let read = sources.iter().map(|&(_, block)| block as &dyn DeviceSlice<u8>);
-        let length = self.check(read.chain(targets.iter().map(|block| &**block as _)))?;
-        // When dropped, these tell each block's other streams to wait for the launches.
+        let length = self.checked_length(read.chain(targets.iter().map(|block| &**block as _)))?;
+        // Dropping these guards makes other streams that use the blocks wait for our launches.
         let mut uses = Vec::with_capacity(sources.len() + targets.len());
         let mut address = |(address, in_use)| {
             uses.push(in_use);
@@ -145,8 +145,8 @@ impl Gpu {
         }
     }
 
-    /// Gives the length of the blocks.
-    fn check<'a>(
+    /// Checks that the blocks are in our context and have one length, and returns that length.
+    fn checked_length<'a>(
         &self,
         blocks: impl Iterator<Item = &'a dyn DeviceSlice<u8>> + Clone,
     ) -> Result<u64> {

@@ -10,15 +10,15 @@ use crate::{ErrorKind, Result};
 
 const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
 
-/// Handles are kept as numbers, since any thread may use them.
+/// CUDA handles are stored as integers so that this is `Send` and `Sync`. Any thread may use them.
 pub(super) struct Module {
     context: Arc<CudaContext>,
     raw: usize,
-    /// Looked up at once, since a lazy load could wait for running kernels.
+    /// Looked up at load, since a lazy lookup could block until running kernels finish.
     kernels: [usize; KERNELS.len()],
 }
 
-/// Opens a GPU's primary context, where cudarc would panic for want of a driver.
+/// Opens a GPU's primary context. It checks for a driver first, as cudarc panics without one.
 pub(super) fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
     // SAFETY: loading NVIDIA's driver library has no conditions.
     let present = unsafe { sys::is_culib_present() };

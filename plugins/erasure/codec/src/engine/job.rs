@@ -1,7 +1,6 @@
-//! One multiplication, checked so that the engines need check nothing.
-#![allow(unsafe_code)]
+//! The arguments of one multiplication, validated here so that the engines can skip bounds checks.
 
-use super::{Engine, Tables, portable};
+use super::tables::Tables;
 use crate::blocks::common_length;
 use crate::{Result, crc};
 
@@ -25,13 +24,14 @@ pub(crate) type Target<'a> = &'a mut [u8];
 pub(crate) enum Mode<'a> {
     /// The targets become the product.
     Set,
-    /// The same, with a checksum for each sector of the sources and then of the targets.
+    /// As `Set`, and also stores the CRC of each sector of the sources and then of the targets.
     SetWithCrc(&'a mut [u32]),
-    /// The product with the differences between old and new is added to the targets.
+    /// The product of the matrix and `old ^ bytes` is added to the targets.
     Update,
 }
 
-/// Every block is `length` long, every column is in the tables, and each row has one target.
+/// The unsafe engines rely on these invariants: every block is `length` bytes long, every source
+/// column is in the tables, and each row has one target.
 pub(crate) struct Job<'a, 'b> {
     pub(super) tables: &'a Tables,
     pub(super) sources: &'a [Source<'a>],
@@ -51,25 +51,8 @@ impl<'a, 'b> Job<'a, 'b> {
         let read = sources.iter().flat_map(|source| [source.bytes.len(), source.old.len()]);
         let length = common_length(read.chain(targets.iter().map(|target| target.len())))?;
         if let Mode::SetWithCrc(crcs) = mode {
-            crc::check_places(sources.len() + targets.len(), length, crcs)?;
+            crc::check_crc_count(sources.len() + targets.len(), length, crcs)?;
         }
         Ok(Self { tables, sources, targets, length })
-    }
-
-    pub(crate) fn run(mut self, mode: Mode) {
-        // SAFETY: there are tables only for an engine that this processor has.
-        unsafe {
-            match self.tables.engine() {
-                #[cfg(target_arch = "x86_64")]
-                Engine::Avx512Gfni => super::x86::run_avx512_gfni(&mut self, mode),
-                #[cfg(target_arch = "x86_64")]
-                Engine::Avx512 => super::x86::run_avx512(&mut self, mode),
-                #[cfg(target_arch = "x86_64")]
-                Engine::Avx2 => super::x86::run_avx2(&mut self, mode),
-                #[cfg(target_arch = "aarch64")]
-                Engine::Neon => super::neon::run(&mut self, mode),
-                _ => portable::run(&mut self, mode),
-            }
-        }
     }
 }

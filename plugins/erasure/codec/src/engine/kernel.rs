@@ -10,16 +10,18 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{Job, Mode, Tables, portable};
+use super::job::{Job, Mode};
+use super::portable;
+use super::tables::Tables;
 use crate::{BLOCKS_MAX, SECTOR_BYTES};
 
-/// How many rows one pass sums, which the registers limit.
+/// How many rows one pass sums. The number of vector registers limits it.
 const ROWS_MAX: usize = 6;
 const LINE_BYTES: usize = 64;
 /// How far ahead each block is fetched. The processor's own prefetcher stops at each page.
 ///
-/// It goes to the second-level cache: blocks a power of two apart share one set of the first, and
-/// would push each other out. Stores that bypass the caches are no faster with over two targets.
+/// Prefetches go to L2, because blocks that are a power of two apart share one set of L1 and would
+/// evict each other. Non-temporal stores are no faster with more than two targets.
 const PREFETCH_BYTES: usize = 3072;
 
 /// A vector instruction set.
@@ -33,19 +35,20 @@ pub(super) trait Vectors {
     /// A chunk made ready to be multiplied.
     type Operand: Copy;
     type Factor;
-    /// A checksum under way.
-    type Crc: Copy;
+    type Crc: Crc<Self::Chunk>;
 
     fn factors(tables: &Tables) -> &[Self::Factor];
-    /// A hint, for which any address will do.
-    unsafe fn prefetch(address: *const u8);
     unsafe fn xor(a: Self::Chunk, b: Self::Chunk) -> Self::Chunk;
     unsafe fn operand(chunk: Self::Chunk) -> Self::Operand;
     unsafe fn add_product(sum: Self::Chunk, x: Self::Operand, by: &Self::Factor) -> Self::Chunk;
-    unsafe fn crc_start() -> Self::Crc;
+}
+
+/// A CRC32C in progress. Its methods need the instructions of the engine that uses it.
+pub(super) trait Crc<Chunk>: Copy {
+    unsafe fn start() -> Self;
     /// `chunk` must be readable, and may be unaligned.
-    unsafe fn crc_add(crc: Self::Crc, chunk: *const Self::Chunk) -> Self::Crc;
-    unsafe fn crc_finish(crc: Self::Crc) -> u32;
+    unsafe fn add(self, chunk: *const Chunk) -> Self;
+    unsafe fn finish(self) -> u32;
 }
 
 /// # Safety
@@ -62,18 +65,18 @@ pub(super) unsafe fn run<V: Vectors>(job: &mut Job, mode: Mode) {
     unsafe {
         let (done, crcs) = match mode {
             Mode::Update => {
-                sweep::<V, true>(job, 0..whole);
+                multiply_range::<V, true>(job, 0..whole);
                 if whole < length {
                     portable::update(job, whole..length);
                 }
                 return;
             }
             Mode::Set => (0, None),
-            Mode::SetWithCrc(crcs) => (sweep_with_crc::<V>(job, crcs), Some(crcs)),
+            Mode::SetWithCrc(crcs) => (multiply_with_crc::<V>(job, crcs), Some(crcs)),
         };
         // The last step overlaps the one before it, and writes the same bytes there again.
         for range in [done..whole, if whole < length { length - step..length } else { 0..0 }] {
-            sweep::<V, false>(job, range);
+            multiply_range::<V, false>(job, range);
         }
         if let Some(crcs) = crcs.filter(|_| done < length) {
             portable::checksum(job, done..length, crcs);
@@ -85,8 +88,8 @@ pub(super) unsafe fn run<V: Vectors>(job: &mut Job, mode: Mode) {
 ///
 /// As for [`run`], and `range` must be a whole number of steps within the blocks.
 #[inline(always)]
-unsafe fn sweep<V: Vectors, const UPDATE: bool>(job: &mut Job, range: Range<usize>) {
-    // With several passes, each should find the sources still in cache.
+unsafe fn multiply_range<V: Vectors, const UPDATE: bool>(job: &mut Job, range: Range<usize>) {
+    // With several passes, work a sector at a time, so that each pass finds the sources in cache.
     let tile = if job.targets.len() > ROWS_MAX { SECTOR_BYTES } else { job.length };
     let mut start = range.start;
     while start < range.end {
@@ -105,7 +108,7 @@ unsafe fn sweep<V: Vectors, const UPDATE: bool>(job: &mut Job, range: Range<usiz
 ///
 /// As for [`run`].
 #[inline(always)]
-unsafe fn sweep_with_crc<V: Vectors>(job: &mut Job, crcs: &mut [u32]) -> usize {
+unsafe fn multiply_with_crc<V: Vectors>(job: &mut Job, crcs: &mut [u32]) -> usize {
     let (sources, targets) = (job.sources.len(), job.targets.len());
     let sectors = job.length.div_ceil(SECTOR_BYTES);
     let mut states = [const { MaybeUninit::<V::Crc>::uninit() }; BLOCKS_MAX];
@@ -114,12 +117,12 @@ unsafe fn sweep_with_crc<V: Vectors>(job: &mut Job, crcs: &mut [u32]) -> usize {
         let range = sector * SECTOR_BYTES..(sector + 1) * SECTOR_BYTES;
         // SAFETY: a sector is whole steps, and there is a state for each block, set before use.
         unsafe {
-            states.fill(MaybeUninit::new(V::crc_start()));
+            states.fill(MaybeUninit::new(V::Crc::start()));
             for row in (0..targets).step_by(ROWS_MAX) {
                 pass::<V, false, true>(job, row, range.clone(), states.as_mut_ptr().cast());
             }
             for (block, state) in states.iter().enumerate() {
-                crcs[block * sectors + sector] = V::crc_finish(state.assume_init());
+                crcs[block * sectors + sector] = state.assume_init().finish();
             }
         }
     }
@@ -130,7 +133,7 @@ unsafe fn sweep_with_crc<V: Vectors>(job: &mut Job, crcs: &mut [u32]) -> usize {
 ///
 /// # Safety
 ///
-/// As for [`sweep`]. With `CRC`, `crcs` must point to a state for each source and target.
+/// As for [`multiply_range`]. With `CRC`, `crcs` must point to a state for each source and target.
 #[inline(always)]
 unsafe fn pass<V: Vectors, const UPDATE: bool, const CRC: bool>(
     job: &mut Job,
@@ -138,7 +141,7 @@ unsafe fn pass<V: Vectors, const UPDATE: bool, const CRC: bool>(
     range: Range<usize>,
     crcs: *mut V::Crc,
 ) {
-    // SAFETY: the caller vouches for the rest, and that many rows are left.
+    // SAFETY: each arm asks for no more rows than are left. The caller guarantees the rest.
     unsafe {
         match job.targets.len() - row {
             1 => rows::<V, 1, UPDATE, CRC>(job, row, range, crcs),
@@ -187,7 +190,7 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
                     chunk = V::xor(chunk, old.read_unaligned());
                 }
                 if CRC && first_row == 0 {
-                    *crcs.add(index) = V::crc_add(*crcs.add(index), from);
+                    *crcs.add(index) = V::Crc::add(*crcs.add(index), from);
                 }
                 let (operand, factors) = (V::operand(chunk), factors.add(source.column * stride));
                 for row in 0..ROWS {
@@ -202,7 +205,7 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             if CRC {
                 for row in 0..ROWS {
                     let crc = crcs.add(sources.len() + first_row + row);
-                    *crc = V::crc_add(*crc, targets[row].add(at).cast());
+                    *crc = V::Crc::add(*crc, targets[row].add(at).cast());
                 }
             }
             at += step;
@@ -210,15 +213,22 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
     }
 }
 
-/// # Safety
-///
-/// The processor must have `V`'s instructions.
 #[inline(always)]
-unsafe fn prefetch<V: Vectors, const CRC: bool>(chunk: *const V::Chunk) {
-    // Processors tend to fetch lines in pairs. Hinting the second too pays only beside checksums,
-    // as the loop is otherwise limited by its loads.
+fn prefetch<V: Vectors, const CRC: bool>(chunk: *const V::Chunk) {
+    // Processors tend to fetch cache lines in pairs. Prefetching the second line too pays off only
+    // when checksumming, as otherwise the loop is limited by its loads.
     for line in (0..size_of::<V::Chunk>()).step_by(LINE_BYTES).take(1 + usize::from(CRC)) {
-        // SAFETY: any address will do.
-        unsafe { V::prefetch(chunk.cast::<u8>().wrapping_add(PREFETCH_BYTES + line)) };
+        let address = chunk.cast::<u8>().wrapping_add(PREFETCH_BYTES + line);
+        // SAFETY: a prefetch is only a hint, so any address will do.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!(
+                "prfm pldl2keep, [{}]",
+                in(reg) address,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
     }
 }

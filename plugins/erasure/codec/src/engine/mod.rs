@@ -1,124 +1,35 @@
-//! The engines for host memory, and what each can do.
+//! The engines that multiply blocks in host memory. Read `kernel.rs` first: it is the loop that the
+//! vector engines in `x86.rs` and `neon.rs` share.
 
-mod job;
+pub(crate) mod job;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod kernel;
+pub(crate) mod kind;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
-mod tables;
+pub(crate) mod tables;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::fmt;
+use job::{Job, Mode};
+use kind::Engine;
 
-pub(crate) use job::{Job, Mode, Source, Target};
-pub(crate) use tables::Tables;
-
-use crate::BLOCKS_MAX;
-
-/// The instructions that do the arithmetic on host memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Engine {
-    /// AVX-512 with GFNI and VPCLMULQDQ: Intel since Ice Lake, AMD since Zen 4.
-    Avx512Gfni,
-    /// AVX-512 with byte shuffles: Skylake and Cascade Lake.
-    Avx512,
-    /// AVX2.
-    Avx2,
-    /// 64-bit Arm's NEON, with the CRC extension.
-    Neon,
-    /// Plain Rust, for any processor.
-    Portable,
-}
-
-/// A kind of call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Task {
-    /// [`Codec::create`](crate::Codec::create).
-    Create,
-    /// [`Codec::create_with_crc`](crate::Codec::create_with_crc).
-    CreateWithCrc,
-    /// [`Codec::update`](crate::Codec::update).
-    Update,
-    /// [`Codec::recover`](crate::Codec::recover).
-    Recover,
-    /// [`Multiplier::galois_mul`](crate::Multiplier::galois_mul).
-    GaloisMul,
-}
-
-/// What an engine can do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Capabilities {
-    /// The calls that it has.
-    pub tasks: &'static [Task],
-    /// The kinds of [`Matrix`](crate::Matrix) that it takes, in lower case.
-    pub matrices: &'static [&'static str],
-    /// The longest block.
-    pub block_bytes_max: usize,
-    /// The largest N+K.
-    pub blocks_max: usize,
-    /// The most sources, and the most products, of one multiplication.
-    pub list_length_max: usize,
-}
-
-impl Capabilities {
-    pub(crate) const HOST: Self = Self {
-        tasks: &[Task::Create, Task::CreateWithCrc, Task::Update, Task::Recover, Task::GaloisMul],
-        matrices: &["cauchy", "vandermonde", "raw"],
-        block_bytes_max: isize::MAX as usize,
-        blocks_max: BLOCKS_MAX,
-        list_length_max: BLOCKS_MAX,
-    };
-}
-
-impl Engine {
-    /// Every engine, whether this processor has it or not, fastest first.
-    pub const ALL: &[Self] =
-        &[Self::Avx512Gfni, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
-
-    /// The fastest engine of this processor.
-    pub fn best() -> Self {
-        Self::ALL.iter().copied().find(|engine| engine.is_available()).unwrap_or(Self::Portable)
-    }
-
-    /// Whether this processor has the engine's instructions.
-    pub fn is_available(self) -> bool {
-        match self {
+/// Runs `job` on the engine that its tables were made for.
+#[allow(unsafe_code)]
+pub(crate) fn run(mut job: Job, mode: Mode) {
+    // SAFETY: `Tables::new` refuses an engine that this processor lacks.
+    unsafe {
+        match job.tables.engine() {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Gfni => x86::has_avx512_gfni(),
+            Engine::Avx512Gfni => x86::run_avx512_gfni(&mut job, mode),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => x86::has_avx512(),
+            Engine::Avx512 => x86::run_avx512(&mut job, mode),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => x86::has_avx2(),
+            Engine::Avx2 => x86::run_avx2(&mut job, mode),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => neon::has_neon(),
-            other => other == Self::Portable,
+            Engine::Neon => neon::run(&mut job, mode),
+            _ => portable::run(&mut job, mode),
         }
-    }
-
-    /// What the engine can do: `None` if this processor lacks it.
-    pub fn capabilities(self) -> Option<Capabilities> {
-        self.is_available().then_some(Capabilities::HOST)
-    }
-
-    /// Its name, such as `avx512-gfni`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Avx512Gfni => "avx512-gfni",
-            Self::Avx512 => "avx512",
-            Self::Avx2 => "avx2",
-            Self::Neon => "neon",
-            Self::Portable => "portable",
-        }
-    }
-}
-
-impl fmt::Display for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }

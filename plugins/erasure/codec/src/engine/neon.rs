@@ -1,17 +1,12 @@
 //! The engine for 64-bit Arm.
 #![allow(unsafe_code)]
-#![allow(unsafe_op_in_unsafe_fn, reason = "a method's one need is `Vectors`'s: its instructions")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "each method needs only its engine's instructions")]
 
 use std::arch::aarch64::*;
-use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::kernel::{self, Vectors};
-use super::tables::Nibbles;
-use super::{Job, Mode, Tables};
-
-pub(super) fn has_neon() -> bool {
-    is_aarch64_feature_detected!("neon") && is_aarch64_feature_detected!("crc")
-}
+use super::job::{Job, Mode};
+use super::kernel::{self, Crc, Vectors};
+use super::tables::{Nibbles, Tables};
 
 /// # Safety
 ///
@@ -31,11 +26,6 @@ impl Vectors for Neon {
 
     fn factors(tables: &Tables) -> &[Nibbles] {
         &tables.nibbles
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 
     #[inline(always)]
@@ -65,22 +55,24 @@ impl Vectors for Neon {
         }
         sum
     }
+}
 
+impl Crc<[uint8x16_t; 4]> for u32 {
     #[inline(always)]
-    unsafe fn crc_start() -> u32 {
+    unsafe fn start() -> u32 {
         u32::MAX
     }
 
     #[inline(always)]
-    unsafe fn crc_add(mut crc: u32, chunk: *const Self::Chunk) -> u32 {
+    unsafe fn add(mut self, chunk: *const [uint8x16_t; 4]) -> u32 {
         for word in chunk.cast::<[u64; 8]>().read_unaligned() {
-            crc = __crc32cd(crc, u64::from_le(word));
+            self = __crc32cd(self, u64::from_le(word));
         }
-        crc
+        self
     }
 
     #[inline(always)]
-    unsafe fn crc_finish(crc: u32) -> u32 {
-        !crc
+    unsafe fn finish(self) -> u32 {
+        !self
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Job, Mode};
+use super::job::{Job, Mode};
 use crate::{SECTOR_BYTES, crc32c, field};
 
 pub(super) fn run(job: &mut Job, mut mode: Mode) {
@@ -20,7 +20,7 @@ pub(super) fn run(job: &mut Job, mut mode: Mode) {
     }
 }
 
-pub(super) fn set(job: &mut Job, range: Range<usize>) {
+fn set(job: &mut Job, range: Range<usize>) {
     for (row, target) in job.targets.iter_mut().enumerate() {
         let target = &mut target[range.clone()];
         target.fill(0);

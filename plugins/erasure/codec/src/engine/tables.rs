@@ -1,9 +1,10 @@
 //! A matrix in the forms that the engines read.
 
-use crate::{Engine, ErrorKind, Result, field};
+use super::kind::Engine;
+use crate::{ErrorKind, Result, field};
 
-/// Only an engine that this processor has gets tables. Each list runs column by column, since an
-/// engine loads a source once and applies it to several rows.
+/// Tables exist only for an engine that this processor has, and `engine::run` relies on that. Each
+/// list runs column by column, since an engine loads a source once and applies it to several rows.
 pub(crate) struct Tables {
     engine: Engine,
     rows: usize,
@@ -26,9 +27,8 @@ pub(super) struct BitMatrix(pub(super) u64);
 
 impl Nibbles {
     fn of(factor: u8) -> Self {
-        Self(
-            [0, 4].map(|shift| std::array::from_fn(|half| field::multiples(factor)[half << shift])),
-        )
+        let multiples = field::multiples(factor);
+        Self([0, 4].map(|shift| std::array::from_fn(|half| multiples[half << shift])))
     }
 }
 
@@ -70,7 +70,7 @@ impl Tables {
         self.rows
     }
 
-    pub(super) fn columns(&self) -> usize {
+    pub(crate) fn columns(&self) -> usize {
         self.columns
     }
 

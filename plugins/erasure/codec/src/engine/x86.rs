@@ -1,27 +1,15 @@
 //! The engines for x86-64.
 #![allow(unsafe_code)]
-#![allow(unsafe_op_in_unsafe_fn, reason = "a method's one need is `Vectors`'s: its instructions")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "each method needs only its engine's instructions")]
 
 use std::arch::x86_64::*;
 
-use super::kernel::{self, Vectors};
-use super::tables::{BitMatrix, Nibbles};
-use super::{Job, Mode, Tables};
+use super::job::{Job, Mode};
+use super::kernel::{self, Crc, Vectors};
+use super::tables::{BitMatrix, Nibbles, Tables};
 
 /// The truth table of `a ^ b ^ c`.
 const XOR3: i32 = 0x96;
-
-pub(super) fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("sse4.2")
-}
-
-pub(super) fn has_avx512() -> bool {
-    has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
-}
-
-pub(super) fn has_avx512_gfni() -> bool {
-    has_avx512() && is_x86_feature_detected!("gfni") && is_x86_feature_detected!("vpclmulqdq")
-}
 
 /// # Safety
 ///
@@ -47,15 +35,28 @@ pub(super) unsafe fn run_avx512_gfni(job: &mut Job, mode: Mode) {
     kernel::run::<Gfni>(job, mode);
 }
 
-/// The scalar CRC instruction runs beside the vector ones, and the blocks' chains overlap.
-#[inline(always)]
-unsafe fn crc_words<T>(mut crc: u64, chunk: *const T) -> u64 {
-    for word in 0..size_of::<T>() / 8 {
-        // Volatile, or the compiler would extract each word from a vector that holds it, which
-        // takes the port that the shuffles need.
-        crc = _mm_crc32_u64(crc, chunk.cast::<Unaligned>().add(word).read_volatile().0);
+/// A CRC by the scalar instruction, which runs in parallel with the vector ones. Each block has its
+/// own dependency chain, so their latencies overlap.
+impl<Chunk> Crc<Chunk> for u64 {
+    #[inline(always)]
+    unsafe fn start() -> u64 {
+        u32::MAX.into()
     }
-    crc
+
+    #[inline(always)]
+    unsafe fn add(mut self, chunk: *const Chunk) -> u64 {
+        for word in 0..size_of::<Chunk>() / 8 {
+            // Without `volatile` the compiler would extract each word from a vector that holds it,
+            // using the execution port that the shuffles need.
+            self = _mm_crc32_u64(self, chunk.cast::<Unaligned>().add(word).read_volatile().0);
+        }
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn finish(self) -> u32 {
+        !(self as u32)
+    }
 }
 
 #[repr(C, packed)]
@@ -71,11 +72,6 @@ impl Vectors for Avx2 {
 
     fn factors(tables: &Tables) -> &[Nibbles] {
         &tables.nibbles
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 
     #[inline(always)]
@@ -101,21 +97,6 @@ impl Vectors for Avx2 {
         }
         sum
     }
-
-    #[inline(always)]
-    unsafe fn crc_start() -> u64 {
-        u32::MAX.into()
-    }
-
-    #[inline(always)]
-    unsafe fn crc_add(crc: u64, chunk: *const Self::Chunk) -> u64 {
-        crc_words(crc, chunk)
-    }
-
-    #[inline(always)]
-    unsafe fn crc_finish(crc: u64) -> u32 {
-        !(crc as u32)
-    }
 }
 
 struct Avx512;
@@ -128,11 +109,6 @@ impl Vectors for Avx512 {
 
     fn factors(tables: &Tables) -> &[Nibbles] {
         &tables.nibbles
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        Avx2::prefetch(address);
     }
 
     #[inline(always)]
@@ -158,21 +134,6 @@ impl Vectors for Avx512 {
             *sum = _mm512_ternarylogic_epi64::<XOR3>(*sum, low, high);
         }
         sum
-    }
-
-    #[inline(always)]
-    unsafe fn crc_start() -> u64 {
-        Avx2::crc_start()
-    }
-
-    #[inline(always)]
-    unsafe fn crc_add(crc: u64, chunk: *const Self::Chunk) -> u64 {
-        crc_words(crc, chunk)
-    }
-
-    #[inline(always)]
-    unsafe fn crc_finish(crc: u64) -> u32 {
-        Avx2::crc_finish(crc)
     }
 }
 
@@ -206,16 +167,10 @@ impl Vectors for Gfni {
     type Chunk = [__m512i; 2];
     type Operand = [__m512i; 2];
     type Factor = BitMatrix;
-    /// 64 bytes that have the same CRC as everything so far.
     type Crc = __m512i;
 
     fn factors(tables: &Tables) -> &[BitMatrix] {
         &tables.bit_matrices
-    }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        Avx2::prefetch(address);
     }
 
     #[inline(always)]
@@ -231,24 +186,25 @@ impl Vectors for Gfni {
     #[inline(always)]
     unsafe fn add_product(sum: Self::Chunk, [a, b]: Self::Operand, by: &BitMatrix) -> Self::Chunk {
         let matrix = _mm512_set1_epi64(by.0 as i64);
-        Self::xor(
-            sum,
-            [
-                _mm512_gf2p8affine_epi64_epi8::<0>(a, matrix),
-                _mm512_gf2p8affine_epi64_epi8::<0>(b, matrix),
-            ],
-        )
+        let product_a = _mm512_gf2p8affine_epi64_epi8::<0>(a, matrix);
+        let product_b = _mm512_gf2p8affine_epi64_epi8::<0>(b, matrix);
+        Self::xor(sum, [product_a, product_b])
     }
+}
 
+/// A CRC by carry-less multiplication. The state is 64 bytes with the same CRC as all input so far.
+impl Crc<[__m512i; 2]> for __m512i {
     #[inline(always)]
-    unsafe fn crc_start() -> __m512i {
+    unsafe fn start() -> __m512i {
         _mm512_maskz_set1_epi32(1 << 15, PREAMBLE as i32)
     }
 
     #[inline(always)]
-    unsafe fn crc_add(mut crc: __m512i, chunk: *const Self::Chunk) -> __m512i {
-        // These move the halves of each lane 512 bits on. In this bit order a product comes out
-        // 33 places further still, and the low half is 64 bits ahead of the high one.
+    unsafe fn add(self, chunk: *const [__m512i; 2]) -> Self {
+        let mut crc = self;
+        // Multiplying by these constants shifts the halves of each lane forward by 512 bits. In
+        // this bit order a product comes out 33 bits further still, and the low half is 64 bits
+        // ahead of the high.
         let (low, high) = const { (x_to_the(512 + 64 - 33), x_to_the(512 - 33)) };
         let by = _mm512_broadcast_i32x4(_mm_set_epi64x(high, low));
         for bytes in chunk.read_unaligned() {
@@ -260,7 +216,7 @@ impl Vectors for Gfni {
     }
 
     #[inline(always)]
-    unsafe fn crc_finish(crc: __m512i) -> u32 {
-        !(crc_words(0, &raw const crc) as u32)
+    unsafe fn finish(self) -> u32 {
+        !(Crc::add(0_u64, &raw const self) as u32)
     }
 }

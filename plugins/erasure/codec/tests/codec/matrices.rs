@@ -9,17 +9,17 @@ pub(crate) fn product(a: u8, b: u8) -> u8 {
     (0..8).rev().fold(0, |sum, bit| double(sum) ^ ((b >> bit & 1) * a))
 }
 
-fn verdict(n: usize, k: usize, matrix: Matrix) -> Result<(), ErrorKind> {
+fn try_new(n: usize, k: usize, matrix: Matrix) -> Result<(), ErrorKind> {
     Codec::new(n, k, matrix).map(drop).map_err(|error| error.kind())
 }
 
 pub(crate) fn geometry() {
     for (n, k) in [(0, 1), (1, 0), (256, 1), (200, 57), (usize::MAX, 2), (2, usize::MAX)] {
         for matrix in [Matrix::Cauchy, Matrix::Vandermonde, Matrix::Raw(&[1])] {
-            assert_eq!(verdict(n, k, matrix), Err(ErrorKind::Geometry), "{n}+{k}");
+            assert_eq!(try_new(n, k, matrix), Err(ErrorKind::Geometry), "{n}+{k}");
         }
     }
-    assert_eq!(verdict(2, 2, Matrix::Raw(&[1, 2, 3])), Err(ErrorKind::Geometry));
+    assert_eq!(try_new(2, 2, Matrix::Raw(&[1, 2, 3])), Err(ErrorKind::Geometry));
     for (rows, columns, given) in [(0, 1, 0), (1, 0, 0), (257, 1, 257), (1, 257, 257), (2, 2, 5)] {
         let error = Multiplier::new(rows, columns, &vec![1; given]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Geometry, "{rows} x {columns}");
@@ -33,11 +33,11 @@ pub(crate) fn vandermonde_is_refused_exactly_where_it_is_unsafe() {
     let small = (1..=7).flat_map(|a| (a..=23).map(move |b| (a, b)));
     for (n, k) in small.chain([(2, 254), (3, 253)]).flat_map(|(a, b)| [(a, b), (b, a)]) {
         let raw: Vec<u8> = (0..n * k).map(|at| powers[at / n * (at % n) % 255]).collect();
-        assert_eq!(verdict(n, k, Matrix::Vandermonde), verdict(n, k, Matrix::Raw(&raw)), "{n}+{k}");
+        assert_eq!(try_new(n, k, Matrix::Vandermonde), try_new(n, k, Matrix::Raw(&raw)), "{n}+{k}");
     }
 }
 
-/// Of the rows and columns whose bits are set, by expansion along the first row.
+/// The determinant of the rows and columns whose bits are set, by expansion along the first row.
 pub(crate) fn determinant(matrix: &[u8], n: usize, rows: u32, columns: u32) -> u8 {
     if rows == 0 {
         return 1;
@@ -62,7 +62,7 @@ pub(crate) fn raw_is_accepted_exactly_when_no_minor_is_zero() {
         let mut minors = minors.filter(|(rows, columns)| rows.count_ones() == columns.count_ones());
         let safe = minors.all(|(rows, columns)| determinant(&raw, n, rows, columns) != 0);
         let expected = if safe { Ok(()) } else { Err(ErrorKind::UnsafeMatrix) };
-        assert_eq!(verdict(n, k, Matrix::Raw(&raw)), expected, "{n}+{k}: {raw:?}");
+        assert_eq!(try_new(n, k, Matrix::Raw(&raw)), expected, "{n}+{k}: {raw:?}");
         refused += usize::from(!safe);
     }
     assert!((20..500).contains(&refused), "{refused}");
@@ -73,9 +73,9 @@ pub(crate) fn raw_cauchy_is_accepted_at_any_size() {
     for (at, entry) in raw.iter_mut().enumerate() {
         *entry = product(*entry, product((at / 128 + 1) as u8, (at % 128 + 7) as u8));
     }
-    assert_eq!(verdict(128, 128, Matrix::Raw(&raw)), Ok(()));
+    assert_eq!(try_new(128, 128, Matrix::Raw(&raw)), Ok(()));
     raw.copy_within(..128, 128);
-    assert_eq!(verdict(128, 128, Matrix::Raw(&raw)), Err(ErrorKind::UnsafeMatrix));
+    assert_eq!(try_new(128, 128, Matrix::Raw(&raw)), Err(ErrorKind::UnsafeMatrix));
 }
 
 /// It has 10^75 minors, so the search must give up unless it meets a singular one early.
@@ -83,7 +83,7 @@ pub(crate) fn raw_too_large_to_prove() {
     let mut raw = Codec::new(128, 128, Matrix::Cauchy).unwrap().coefficients().to_vec();
     raw[128 * 127] ^= 1;
     assert!(matches!(
-        verdict(128, 128, Matrix::Raw(&raw)),
+        try_new(128, 128, Matrix::Raw(&raw)),
         Err(ErrorKind::Unsupported | ErrorKind::UnsafeMatrix)
     ));
 }

@@ -70,10 +70,10 @@ pub(crate) fn missing_engines() {
 
 pub(crate) fn wrong_number_of_checksums() {
     let (codec, mut parity) = (Codec::new(1, 1, Matrix::Cauchy).unwrap(), [[0; 4097]]);
-    for places in [0, 3, 5] {
-        let error = codec.create_with_crc(&[[1; 4097]], &mut parity, &mut vec![0; places]);
+    for crc_count in [0, 3, 5] {
+        let error = codec.create_with_crc(&[[1; 4097]], &mut parity, &mut vec![0; crc_count]);
         assert_eq!((error.unwrap_err().kind(), parity), (ErrorKind::BlockLength, [[0; 4097]]));
-        let error = crc32c_sectors(&parity[0], &mut vec![0; places]).unwrap_err();
+        let error = crc32c_sectors(&parity[0], &mut vec![0; crc_count]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::BlockLength);
     }
 }

@@ -133,7 +133,7 @@ impl Subject {
     }
 
     /// What a call on aligned blocks makes of `outputs`.
-    pub(crate) fn gives(
+    pub(crate) fn outputs_of(
         &self,
         call: Call,
         inputs: &[Vec<u8>],

@@ -88,8 +88,11 @@ pub(crate) fn every_number_of_rows_and_the_widest_shapes(subject: &Subject) {
 pub(crate) fn every_product_of_two_bytes(subject: &Subject) {
     let bytes: Vec<u8> = (0..=255).collect();
     let matrix = subject.multiplier(1, &bytes);
-    let products =
-        subject.gives(Call::GaloisMul(&matrix), std::slice::from_ref(&bytes), &poisoned(256, 256));
+    let products = subject.outputs_of(
+        Call::GaloisMul(&matrix),
+        std::slice::from_ref(&bytes),
+        &poisoned(256, 256),
+    );
     for (&a, row) in bytes.iter().zip(products) {
         assert_eq!(row, Vec::from_iter(bytes.iter().map(|&b| product(a, b))), "times {a}");
     }
@@ -106,7 +109,8 @@ pub(crate) fn every_loss_recovers(subject: &Subject) {
             for loss in losses {
                 let (lost, kept): (Vec<_>, Vec<_>) = (0..n + k).partition(|at| loss >> at & 1 == 1);
                 let call = Call::Recover(&codec, &kept, &lost);
-                let found = subject.gives(call, &pick(&blocks, &kept), &poisoned(lost.len(), 131));
+                let found =
+                    subject.outputs_of(call, &pick(&blocks, &kept), &poisoned(lost.len(), 131));
                 assert!(found == pick(&blocks, &lost), "{matrix:?} {n}+{k} without {lost:?}");
             }
         }
@@ -119,16 +123,19 @@ pub(crate) fn some_of_the_lost_from_more_than_enough(subject: &Subject) {
     let mut present = pick(&blocks, &[6, 4, 1, 3]);
     // Only the lowest three are read.
     present[0].fill(0);
-    let found =
-        subject.gives(Call::Recover(&codec, &[6, 4, 1, 3], &[5, 0]), &present, &poisoned(2, 200));
+    let found = subject.outputs_of(
+        Call::Recover(&codec, &[6, 4, 1, 3], &[5, 0]),
+        &present,
+        &poisoned(2, 200),
+    );
     assert_eq!(found, pick(&blocks, &[5, 0]));
 }
 
 pub(crate) fn asking_for_nothing_changes_nothing(subject: &Subject) {
     let (codec, blocks) =
         (subject.codec(2, 2, Matrix::Cauchy), random(&mut Rng::with_seed(3), 2, 300));
-    assert_eq!(subject.gives(Call::Update(&codec, &[]), &[], &blocks), blocks);
-    assert!(subject.gives(Call::Recover(&codec, &[0, 3], &[]), &blocks, &[]).is_empty());
+    assert_eq!(subject.outputs_of(Call::Update(&codec, &[]), &[], &blocks), blocks);
+    assert!(subject.outputs_of(Call::Recover(&codec, &[0, 3], &[]), &blocks, &[]).is_empty());
 }
 
 pub(crate) fn capabilities(subject: &Subject) {
@@ -145,7 +152,7 @@ pub(crate) fn capabilities(subject: &Subject) {
     let identity: Vec<u8> = (0..side * side).map(|at| (at / side == at % side).into()).collect();
     let (matrix, blocks) =
         (subject.multiplier(side, &identity), random(&mut Rng::with_seed(4), side, 130));
-    assert!(subject.gives(Call::GaloisMul(&matrix), &blocks, &poisoned(side, 130)) == blocks);
+    assert!(subject.outputs_of(Call::GaloisMul(&matrix), &blocks, &poisoned(side, 130)) == blocks);
 }
 
 pub(crate) fn threads_share_a_codec_past_the_size_of_its_cache() {
@@ -159,7 +166,7 @@ pub(crate) fn threads_share_a_codec_past_the_size_of_its_cache() {
             let (kept, lost) = order.split_at(n);
             let call = Call::Recover(&codec, kept, lost);
             assert_eq!(
-                subject.gives(call, &pick(&blocks, kept), &poisoned(k, 3)),
+                subject.outputs_of(call, &pick(&blocks, kept), &poisoned(k, 3)),
                 pick(&blocks, lost)
             );
         }

@@ -44,7 +44,7 @@ pub(crate) fn create(subject: &Subject) {
         for codec in [named, raw] {
             let blank = poisoned(parity.len(), data[0].len());
             assert_eq!(
-                subject.gives(Call::Create(&codec), &data, &blank),
+                subject.outputs_of(Call::Create(&codec), &data, &blank),
                 parity,
                 "{}",
                 case["name"]
@@ -59,7 +59,7 @@ pub(crate) fn update(subject: &Subject) {
         let (codec, index) = (codec(subject, case), number(&update["index"]));
         let change = [block(&case["data"][index]), block(&update["new_block"])];
         let parity =
-            subject.gives(Call::Update(&codec, &[index]), &change, &blocks(&case["parity"]));
+            subject.outputs_of(Call::Update(&codec, &[index]), &change, &blocks(&case["parity"]));
         assert_eq!(parity, blocks(&update["new_parity"]), "{}", case["name"]);
     }
 }
@@ -69,7 +69,7 @@ pub(crate) fn galois_mul(subject: &Subject) {
         let (sources, products) = (blocks(&case["src"]), blocks(&case["dst"]));
         let matrix = subject.multiplier(sources.len(), &blocks(&case["rows"]).concat());
         let blank = poisoned(products.len(), sources[0].len());
-        assert_eq!(subject.gives(Call::GaloisMul(&matrix), &sources, &blank), products);
+        assert_eq!(subject.outputs_of(Call::GaloisMul(&matrix), &sources, &blank), products);
     }
 }
 
