@@ -24,7 +24,7 @@ const UNIT: u64 = 16 << 10;
 
 enum Step {
     Write(Range<usize>, u64),
-    /// It makes rows fresh again.
+    /// Turns rows into holes, so that later writes to them bypass the log.
     Discard(Range<usize>),
 }
 

@@ -1,4 +1,4 @@
-//! What all objects of a set have in common.
+//! The state that all objects of a set share: drives, codec, map cache, counters and workspaces.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -6,10 +6,10 @@ use rustix_futex_sync::Mutex;
 use tutti_ec::Codec;
 use tutti_sdk::{Code, Diagnostics, Error, Result};
 
-use crate::disk::{Disk, Pages};
 use crate::format::Scheme;
 use crate::geometry::Geometry;
-use crate::object::PageCache;
+use crate::map::PageCache;
+use crate::storage::{Pages, Storage};
 
 const IDLE_WORKSPACES_MAX: usize = 4;
 
@@ -25,7 +25,7 @@ pub(crate) enum Counter {
     EvictedShards,
 }
 
-const COUNTERS: [&str; 8] = [
+const COUNTER_NAMES: [&str; 8] = [
     "decoded_rows",
     "damaged_sectors",
     "repaired_bytes",
@@ -36,34 +36,33 @@ const COUNTERS: [&str; 8] = [
     "evicted_shards",
 ];
 
-/// What one thread needs to do I/O.
-pub(crate) struct Workspace<D: Disk> {
-    pub(crate) port: D::Port,
+/// The queue and the buffers that one thread does I/O with.
+pub(crate) struct Workspace<S: Storage> {
+    pub(crate) queue: S::IoQueue,
     pub(crate) rows: Pages,
     /// For headers and map pages, which may be needed while `rows` is in use.
     pub(crate) meta: Pages,
 }
 
-impl<D: Disk> Workspace<D> {
-    pub(crate) fn new(port: D::Port) -> Self {
-        Self { port, rows: Pages::default(), meta: Pages::default() }
+impl<S: Storage> Workspace<S> {
+    pub(crate) fn new(queue: S::IoQueue) -> Self {
+        Self { queue, rows: Pages::default(), meta: Pages::default() }
     }
 }
 
-/// A set's drives, and the code that is laid over them.
-pub(crate) struct Array<D: Disk> {
-    pub(crate) disk: D,
+pub(crate) struct Array<S: Storage> {
+    pub(crate) storage: S,
     pub(crate) geometry: Geometry,
     pub(crate) codec: Codec,
-    pub(crate) pages: PageCache,
-    counters: [AtomicU64; COUNTERS.len()],
-    idle: Mutex<Vec<Workspace<D>>>,
+    pub(crate) page_cache: PageCache,
+    counters: [AtomicU64; COUNTER_NAMES.len()],
+    idle: Mutex<Vec<Workspace<S>>>,
 }
 
-impl<D: Disk> Array<D> {
-    pub(crate) fn new(disk: D, geometry: Geometry, codec: Codec) -> Self {
-        let (pages, counters, idle) = Default::default();
-        Self { disk, geometry, codec, pages, counters, idle }
+impl<S: Storage> Array<S> {
+    pub(crate) fn new(storage: S, geometry: Geometry, codec: Codec) -> Self {
+        let (page_cache, counters, idle) = Default::default();
+        Self { storage, geometry, codec, page_cache, counters, idle }
     }
 
     pub(crate) fn scheme(&self) -> Scheme {
@@ -75,10 +74,14 @@ impl<D: Disk> Array<D> {
         }
     }
 
-    /// Lends a workspace to a thread that has none.
-    pub(crate) fn work<T>(&self, job: impl FnOnce(&mut Workspace<D>) -> Result<T>) -> Result<T> {
+    /// Runs `job` with a workspace from the pool. Only the coding threads have their own.
+    pub(crate) fn with_workspace<T>(
+        &self,
+        job: impl FnOnce(&mut Workspace<S>) -> Result<T>,
+    ) -> Result<T> {
         let idle = self.idle.lock().pop();
-        let mut workspace = idle.map_or_else(|| self.disk.port().map(Workspace::new), Ok)?;
+        let mut workspace =
+            idle.map_or_else(|| self.storage.new_queue().map(Workspace::new), Ok)?;
         let result = job(&mut workspace);
         let mut idle = self.idle.lock();
         if idle.len() < IDLE_WORKSPACES_MAX {
@@ -99,12 +102,13 @@ impl<D: Disk> Array<D> {
 
     pub(crate) fn report(&self, into: &mut Diagnostics) {
         let counts = self.counters.iter().map(|count| count.load(Relaxed));
-        into.counters.extend(COUNTERS.into_iter().map(String::from).zip(counts));
+        into.counters.extend(COUNTER_NAMES.into_iter().map(String::from).zip(counts));
     }
 
-    /// The error for `what`, which too many drives lack.
-    pub(crate) fn loss(&self, what: &str, drives: impl IntoIterator<Item = usize>) -> Error {
-        let names: Vec<_> = drives.into_iter().map(|index| self.disk.name(index)).collect();
+    /// The `DATA_LOSS` error for `what`, which more than K `drives` cannot supply.
+    pub(crate) fn loss_error(&self, what: &str, drives: impl IntoIterator<Item = usize>) -> Error {
+        let names: Vec<_> =
+            drives.into_iter().map(|index| self.storage.drive_name(index)).collect();
         Code::DataLoss.error(format!(
             "{what} is missing or damaged on {} drives ({}), and parity covers {}; bring drives \
              back, and open the object again",

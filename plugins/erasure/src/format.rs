@@ -1,9 +1,10 @@
 //! The records on a drive. `docs/erasure.md` describes them for readers of the files.
 //!
-//! Labels and headers are sealed in an envelope that no later version may change: 8 bytes of magic,
+//! Labels and headers are stored in an envelope that no later version may change: 8 bytes of magic,
 //! then, little-endian, the version (4 bytes), the body's length (4) and its XXH3-64 seeded with
-//! the version (8). So damage, which is repaired, is told from a newer version, which is refused.
-//! Bodies are in Borsh: the fields in order, little-endian, and a list after its 4-byte count.
+//! the version (8). That distinguishes damage, which is repaired, from a newer version, which is
+//! refused. Bodies are in Borsh, so the order of the fields here is the format: little-endian, and
+//! a list after its 4-byte count.
 
 use std::collections::BTreeSet;
 
@@ -14,18 +15,20 @@ use twox_hash::XxHash3_64;
 use crate::geometry::{Geometry, SECTOR_BYTES};
 
 pub(crate) const VERSION: u32 = 1;
+/// The id of the object that holds the names of the others.
+pub(crate) const CATALOG: u64 = 0;
 
 type Envelope = ([u8; 8], u32, u32, u64);
 
-pub(crate) trait Sealed: BorshSerialize + BorshDeserialize {
+pub(crate) trait Checksummed: BorshSerialize + BorshDeserialize {
     const MAGIC: [u8; 8];
 
-    fn seal(&self) -> Vec<u8> {
-        seal_as(Self::MAGIC, VERSION, encode(self))
+    fn encode(&self) -> Vec<u8> {
+        with_envelope(Self::MAGIC, VERSION, to_borsh(self))
     }
 
     /// `None` if the bytes are damaged, or are something else.
-    fn unseal(mut bytes: &[u8]) -> Result<Option<Self>> {
+    fn decode(mut bytes: &[u8]) -> Result<Option<Self>> {
         let Ok((magic, version, length, sum)) = Envelope::deserialize(&mut bytes) else {
             return Ok(None);
         };
@@ -42,16 +45,15 @@ pub(crate) trait Sealed: BorshSerialize + BorshDeserialize {
     }
 }
 
-pub(crate) fn seal_as(magic: [u8; 8], version: u32, body: Vec<u8>) -> Vec<u8> {
+pub(crate) fn with_envelope(magic: [u8; 8], version: u32, body: Vec<u8>) -> Vec<u8> {
     let sum = XxHash3_64::oneshot_with_seed(version.into(), &body);
-    [encode::<Envelope>(&(magic, version, body.len() as u32, sum)), body].concat()
+    [to_borsh::<Envelope>(&(magic, version, body.len() as u32, sum)), body].concat()
 }
 
-pub(crate) fn encode<T: BorshSerialize + ?Sized>(value: &T) -> Vec<u8> {
+pub(crate) fn to_borsh<T: BorshSerialize + ?Sized>(value: &T) -> Vec<u8> {
     borsh::to_vec(value).expect("writing to memory cannot fail")
 }
 
-/// What a set is coded with.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Scheme {
     pub(crate) data: u16,
@@ -66,30 +68,30 @@ pub(crate) struct Scheme {
 pub(crate) struct Label {
     pub(crate) set: u64,
     pub(crate) index: u8,
-    /// Until one label says so, the set is still being made and holds nothing.
+    /// False while the set is being created. If no label is complete, the set holds nothing.
     pub(crate) complete: bool,
     pub(crate) scheme: Scheme,
     /// A random id for the drive at each index, this one included.
-    pub(crate) roster: Vec<u64>,
-    /// The ids of drives that were replaced. Two drives for one index would break the rule that any
-    /// two groups of N overlap, so these never count again.
+    pub(crate) drive_ids: Vec<u64>,
+    /// The ids of replaced drives, which never count as members again. With two drives for one
+    /// index, two groups of N drives could fail to overlap, and commits rely on that overlap.
     pub(crate) retired: BTreeSet<u64>,
 }
 
 impl Label {
-    /// The contents of its file: two copies that share no sector, as it cannot be decoded from others.
+    /// The label file holds two copies that share no sector, as parity does not cover it.
     pub(crate) fn to_file(&self) -> Vec<u8> {
-        let mut copy = self.seal();
+        let mut copy = self.encode();
         copy.resize(copy.len().next_multiple_of(SECTOR_BYTES), 0);
         copy.repeat(2)
     }
 
     pub(crate) fn from_file(bytes: &[u8]) -> Result<Option<Self>> {
-        Ok(Self::unseal(bytes)?.or(Self::unseal(&bytes[bytes.len() / 2..])?))
+        Ok(Self::decode(bytes)?.or(Self::decode(&bytes[bytes.len() / 2..])?))
     }
 }
 
-impl Sealed for Label {
+impl Checksummed for Label {
     const MAGIC: [u8; 8] = *b"TUTTI-EL";
 }
 
@@ -99,47 +101,47 @@ pub(crate) struct Header {
     pub(crate) set: u64,
     pub(crate) object: u64,
     pub(crate) index: u8,
-    /// The highest epoch that a writer has claimed here.
+    /// The highest epoch that a writer has claimed on this drive. A new writer must exceed it.
     pub(crate) promised: u64,
     pub(crate) root: Root,
 }
 
 impl Header {
-    /// Whether a writer could have made it. Its numbers index the map and the log, so one that is
-    /// not counts as damaged.
+    /// Whether a writer could have produced this header. Its numbers index the map and the log, so
+    /// an impossible one is treated as damaged even though its checksum is right.
     pub(crate) fn is_possible(&self, geometry: &Geometry) -> bool {
-        let Root { epoch, size, extent, log_rows, .. } = self.root;
-        let is_inside = size <= extent && extent <= geometry.size_max();
+        let Root { epoch, size, mapped_size, log_rows, .. } = self.root;
+        let is_inside = size <= mapped_size && mapped_size <= geometry.size_max();
         is_inside && log_rows <= geometry.log_rows && epoch <= self.promised
     }
 }
 
-impl Sealed for Header {
+impl Checksummed for Header {
     const MAGIC: [u8; 8] = *b"TUTTI-EH";
 }
 
 /// One version of a whole object.
 #[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Root {
-    /// Belongs to one writer. Roots are ordered by this, and then by `sequence`.
+    /// Identifies the writer. Roots are ordered by epoch and then by `sequence`, the commit count.
     pub(crate) epoch: u64,
     pub(crate) sequence: u64,
-    /// It is the last of its epoch.
+    /// The writer ended its epoch with this root, so no later root has the same epoch.
     pub(crate) closed: bool,
     pub(crate) size: u64,
-    /// Everything from here on is a hole. It is past `size` while a shrink is being tidied up.
-    pub(crate) extent: u64,
-    /// The drives that may lack something.
+    /// The map has only holes from this byte on. It exceeds `size` while a shrink is unfinished.
+    pub(crate) mapped_size: u64,
+    /// The drives that may have missed writes, and need a rebuild.
     pub(crate) stale: BTreeSet<u8>,
-    /// Those of them that lack nothing in the rows below `mended_rows`.
-    pub(crate) mending: BTreeSet<u8>,
-    pub(crate) mended_rows: u64,
+    /// The stale drives that are being rebuilt. They are complete below row `rebuilt_rows`.
+    pub(crate) rebuilding: BTreeSet<u8>,
+    pub(crate) rebuilt_rows: u64,
     /// How many slots of the log are taken.
     pub(crate) log_rows: u64,
     /// The top of the map, without trailing holes.
-    pub(crate) top: Vec<Entry>,
-    /// For the object's user: the catalog keeps its bounds here.
-    pub(crate) note: Vec<u8>,
+    pub(crate) top: Vec<MapEntry>,
+    /// Bytes that are committed atomically with the object. The catalog keeps its bounds here.
+    pub(crate) user_data: Vec<u8>,
 }
 
 impl Root {
@@ -148,38 +150,44 @@ impl Root {
     }
 }
 
-/// What a sector holds, and where it is: 48 bits of its XXH3-64 above a 16-bit place. 0 is a hole.
+/// A sector's checksum and location: 48 bits of its XXH3-64 above a 16-bit location. An entry of 0
+/// is a *hole*, which is not stored and reads as zeros.
 ///
-/// A CRC would not do. That of a page which ends in its own CRC, as many formats' pages do, is a
-/// constant, and could not tell the page from its last version.
+/// A CRC would not do. Many formats end each page with its own CRC, and the CRC of such a page is a
+/// constant, so it could not distinguish the page from a stale version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub(crate) struct Entry(pub(crate) u64);
+pub(crate) struct MapEntry(pub(crate) u64);
 
-impl Entry {
+impl MapEntry {
     pub(crate) const HOLE: Self = Self(0);
 
-    pub(crate) fn of(sector: &[u8], place: u16) -> Self {
-        Self((XxHash3_64::oneshot(sector) >> 16).max(1) << 16 | u64::from(place))
+    pub(crate) fn of(sector: &[u8], location: u16) -> Self {
+        Self((XxHash3_64::oneshot(sector) >> 16).max(1) << 16 | u64::from(location))
     }
 
     pub(crate) fn is_hole(self) -> bool {
         self == Self::HOLE
     }
 
-    pub(crate) fn place(self) -> u16 {
+    pub(crate) fn location(self) -> u16 {
         self.0 as u16
     }
 
-    pub(crate) fn at(self, place: u16) -> Self {
-        Self(self.0 >> 16 << 16 | u64::from(place))
+    /// For an entry of a leaf: whether its sector is in the log and not at home.
+    pub(crate) fn is_logged(self) -> bool {
+        self.location() != 0
+    }
+
+    pub(crate) fn moved_to(self, location: u16) -> Self {
+        Self(self.0 >> 16 << 16 | u64::from(location))
     }
 
     pub(crate) fn matches(self, sector: &[u8]) -> bool {
         #[cfg(test)]
-        if crate::sim::Sabotage::NoChecksum.is_on() {
+        if crate::storage::SABOTAGE.get() == Some(crate::storage::Sabotage::NoChecksum) {
             return true;
         }
-        Self::of(sector, self.place()) == self
+        Self::of(sector, self.location()) == self
     }
 }
 
@@ -193,20 +201,20 @@ mod tests {
 
     #[test]
     fn any_flipped_bit_or_cut_is_damage() {
-        let sealed = header().seal();
-        assert_eq!(Header::unseal(&sealed), Ok(Some(header())));
-        assert_eq!(Label::unseal(&sealed), Ok(None));
-        for bit in 0..sealed.len() * 8 {
-            let mut flipped = sealed.clone();
+        let encoded = header().encode();
+        assert_eq!(Header::decode(&encoded), Ok(Some(header())));
+        assert_eq!(Label::decode(&encoded), Ok(None));
+        for bit in 0..encoded.len() * 8 {
+            let mut flipped = encoded.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(Header::unseal(&flipped), Ok(None), "bit {bit}");
-            assert_eq!(Header::unseal(&sealed[..bit / 8]), Ok(None));
+            assert_eq!(Header::decode(&flipped), Ok(None), "bit {bit}");
+            assert_eq!(Header::decode(&encoded[..bit / 8]), Ok(None));
         }
     }
 
     #[test]
     fn another_version_is_refused() {
-        let error = Header::unseal(&seal_as(Header::MAGIC, 2, vec![7])).unwrap_err();
+        let error = Header::decode(&with_envelope(Header::MAGIC, 2, vec![7])).unwrap_err();
         assert_eq!(error.code(), Code::Unsupported);
         assert!(error.message().contains("version 2"), "{error}");
     }
@@ -216,9 +224,9 @@ mod tests {
         let geometry = Geometry::new(129, 127, 4096);
         let mut header = header();
         header.root.stale = (0..=255).collect();
-        header.root.mending = (0..=255).collect();
-        header.root.top = vec![Entry(1); geometry.top_slots()];
-        header.root.note = vec![0; 64];
-        assert!(header.seal().len() <= geometry.sector);
+        header.root.rebuilding = (0..=255).collect();
+        header.root.top = vec![MapEntry(1); geometry.top_slots()];
+        header.root.user_data = vec![0; 64];
+        assert!(header.encode().len() <= geometry.sector);
     }
 }

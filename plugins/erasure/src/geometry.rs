@@ -1,24 +1,24 @@
-//! Where everything is: arithmetic only.
+//! Where each sector of data, parity, map and log lives. This is arithmetic only, with no I/O.
 //!
 //! A *row* is one sector on each drive, coded together. Its *columns* are N of data and then K of
-//! parity. A *stripe* is the rows of one `stripe_unit`, and the columns move on by one drive with
-//! each stripe.
+//! parity. A *stripe* is the rows of one `stripe_unit`, and the columns rotate by one drive with
+//! each stripe. A *band* is the whole stripes that one coding task moves, about 1 MiB.
 
 use std::ops::Range;
 
-use tutti_sdk::file_footprint;
+use tutti_sdk::{Code, Result, file_footprint};
 
-use crate::disk::Part;
-use crate::format::Entry;
+use crate::storage::FileKind;
 
 pub(crate) const SECTOR_BYTES: usize = 4096;
+/// A meta file starts with two headers, so that a torn write of one leaves the other.
 pub(crate) const HEADER_SLOTS: u64 = 2;
 /// The top of the map has three tiers, whose trees are 1, 2 and 3 pages deep. So a small object
 /// pays for no depth.
 const TIERS: u32 = 3;
-/// Pages are placed in groups, so that a commit writes few, long runs.
+/// Map pages are stored in groups of this many, so that a commit writes a few long runs.
 const GROUP_PAGES: u64 = 16;
-/// The least share of the log. The catalog keeps its log's space for good, so it uses no more.
+/// The smallest log of any object. The catalog never frees its log, so it uses only this much.
 const LOG_ROWS_MIN: u64 = 64;
 
 /// The sizes of a set. Only the simulation, which shrinks them, departs from [`Geometry::new`].
@@ -30,42 +30,42 @@ pub(crate) struct Geometry {
     pub(crate) unit_rows: u64,
     /// Entries in a map page.
     pub(crate) fanout: u64,
+    /// Entries in each tier of the map's top.
     pub(crate) tier_slots: u64,
     pub(crate) log_rows: u64,
-    /// The rest is not part of the format. A band is the least that one task should move.
+    /// This and the next field are tuning, and not part of the format.
     pub(crate) band_bytes_min: u64,
     pub(crate) cached_pages_max: usize,
 }
 
-/// A sector of a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Spot {
+pub(crate) struct SectorAddress {
     pub(crate) drive: usize,
-    pub(crate) part: Part,
+    pub(crate) kind: FileKind,
     pub(crate) sector: u64,
 }
 
 /// The part of a range of an object that is in one sector.
-pub(crate) struct Span {
+pub(crate) struct SectorSpan {
     pub(crate) row: u64,
     pub(crate) column: usize,
     pub(crate) in_sector: Range<usize>,
-    /// How far into the range it starts.
+    /// Its offset from the start of the range.
     pub(crate) in_range: usize,
 }
 
-/// A page on the way from the top of the map to a leaf.
+/// A map page's position in the tree. Entry `slot` of its parent points to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hop {
+pub(crate) struct PagePosition {
     /// Its number, in preorder.
-    pub(crate) page: u64,
+    pub(crate) number: u64,
     /// The page that points to it, or `None` for the top.
     pub(crate) parent: Option<u64>,
     pub(crate) slot: usize,
     /// 0 for a leaf.
     pub(crate) height: u32,
-    /// The first leaf that is not below it.
-    pub(crate) leaf_after: u64,
+    /// The first leaf after this page's subtree.
+    pub(crate) next_leaf: u64,
 }
 
 impl Geometry {
@@ -75,7 +75,7 @@ impl Geometry {
             parity,
             sector: SECTOR_BYTES,
             unit_rows: stripe_unit / SECTOR_BYTES as u64,
-            fanout: (SECTOR_BYTES / size_of::<Entry>()) as u64,
+            fanout: (SECTOR_BYTES / size_of::<u64>()) as u64,
             tier_slots: 80,
             log_rows: 4096,
             band_bytes_min: 1 << 20,
@@ -118,17 +118,32 @@ impl Geometry {
         stripes * self.unit_rows + rest.div_ceil(self.sector as u64).min(self.unit_rows)
     }
 
+    /// The length of each data file of an object of `size` bytes.
+    pub(crate) fn shard_bytes(&self, size: u64) -> u64 {
+        self.bytes(self.rows(size))
+    }
+
     pub(crate) fn size_max(&self) -> u64 {
         let leaves: u64 = (0..TIERS).map(|height| self.tier_slots * self.fanout.pow(height)).sum();
         leaves * self.leaf_rows() / self.unit_rows * self.stripe_bytes()
     }
 
-    pub(crate) fn spans(&self, bytes: &Range<u64>) -> impl Iterator<Item = Span> + use<> {
+    pub(crate) fn check_size(&self, size: u64) -> Result<()> {
+        let size_max = self.size_max();
+        if size <= size_max {
+            return Ok(());
+        }
+        Err(Code::ResourceExhausted.error(format!(
+            "{size} bytes is more than the {size_max} that an object can have here; use several"
+        )))
+    }
+
+    pub(crate) fn spans(&self, bytes: &Range<u64>) -> impl Iterator<Item = SectorSpan> + use<> {
         let (this, bytes, sector) = (*self, bytes.clone(), self.sector as u64);
         (bytes.start / sector..bytes.end.div_ceil(sector)).map(move |number| {
             let (unit, first) = (number / this.unit_rows, number * sector);
             let (start, end) = (bytes.start.max(first), bytes.end.min(first + sector));
-            Span {
+            SectorSpan {
                 row: unit / this.data as u64 * this.unit_rows + number % this.unit_rows,
                 column: (unit % this.data as u64) as usize,
                 in_sector: (start - first) as usize..(end - first) as usize,
@@ -142,11 +157,13 @@ impl Geometry {
         ((object + row / self.unit_rows) % self.width() as u64) as usize
     }
 
-    /// Place 0 is a row's home, and place `n` is slot `n - 1` of the log.
-    pub(crate) fn cell(&self, drive: usize, row: u64, place: u16) -> Spot {
-        match u64::from(place).checked_sub(1) {
-            None => Spot { drive, part: Part::Data, sector: row },
-            Some(slot) => Spot { drive, part: Part::Meta, sector: self.log().start + slot },
+    /// Location 0 is a row's *home* in the data file, and location `n` is slot `n - 1` of the log.
+    pub(crate) fn address(&self, drive: usize, row: u64, location: u16) -> SectorAddress {
+        match u64::from(location).checked_sub(1) {
+            None => SectorAddress { drive, kind: FileKind::Data, sector: row },
+            Some(slot) => {
+                SectorAddress { drive, kind: FileKind::Meta, sector: self.log().start + slot }
+            }
         }
     }
 
@@ -156,20 +173,20 @@ impl Geometry {
         start..start + self.log_rows
     }
 
-    /// How much of the log an object of `size` bytes fills before a checkpoint. It is in proportion,
-    /// so that many small objects cannot tie up a full log each.
-    pub(crate) fn log_share(&self, size: u64) -> u64 {
+    /// How many log slots an object of `size` bytes may fill before a checkpoint. The limit grows
+    /// with the size, so that many small objects cannot tie up a full log each.
+    pub(crate) fn log_limit(&self, size: u64) -> u64 {
         (self.rows(size) / 8).max(LOG_ROWS_MIN).min(self.log_rows)
     }
 
-    /// The most that an object of `size` bytes takes of all the drives.
+    /// The most space that an object of `size` bytes takes, summed over all drives.
     pub(crate) fn footprint(&self, size: u64) -> u64 {
         if size > self.size_max() {
             return u64::MAX;
         }
         let (rows, width) = (self.rows(size), self.width() as u64);
-        // One write may pass the share. It has the rows of two bands at most.
-        let log = self.log_share(size).max(rows.min(2 * self.band_rows()));
+        // A single write may exceed the log's limit, but it has the rows of two bands at most.
+        let log = self.log_limit(size).max(rows.min(2 * self.band_rows()));
         let leaves = rows.div_ceil(self.leaf_rows());
         let pages = leaves + leaves.saturating_sub(self.tier_slots).div_ceil(self.fanout / 2) + 1;
         let map = (pages * 2 * (self.parity as u64 + 1)).div_ceil(width);
@@ -177,14 +194,19 @@ impl Geometry {
         width * files.map(|sectors| file_footprint(self.bytes(sectors))).iter().sum::<u64>()
     }
 
-    /// The K+1 copies of side 0 or 1 of a map page.
-    pub(crate) fn copies(&self, object: u64, page: u64, side: u16) -> impl Iterator<Item = Spot> {
+    /// The addresses of side 0 or 1 of a map page. Pages are not coded, but kept in K+1 copies.
+    pub(crate) fn page_copies(
+        &self,
+        object: u64,
+        page: u64,
+        side: u16,
+    ) -> impl Iterator<Item = SectorAddress> {
         let group = page / GROUP_PAGES;
         let early = HEADER_SLOTS + (2 * group + u64::from(side)) * GROUP_PAGES + page % GROUP_PAGES;
         let sector = if early < self.log().start { early } else { early + self.log_rows };
-        (0..=self.parity as u64).map(move |copy| Spot {
+        (0..=self.parity as u64).map(move |copy| SectorAddress {
             drive: ((object + group + copy) % self.width() as u64) as usize,
-            part: Part::Meta,
+            kind: FileKind::Meta,
             sector,
         })
     }
@@ -198,7 +220,7 @@ impl Geometry {
     }
 
     /// The pages from the top down to `leaf`.
-    pub(crate) fn path(&self, leaf: u64) -> impl Iterator<Item = Hop> + use<> {
+    pub(crate) fn path(&self, leaf: u64) -> impl Iterator<Item = PagePosition> + use<> {
         let fanout = self.fanout;
         let pages = move |height| (0..=height).map(|level| fanout.pow(level)).sum::<u64>();
         let (mut tier, mut first_leaf, mut first_page) = (0, 0, 0);
@@ -214,12 +236,12 @@ impl Geometry {
             let page = first_page + child * pages(height);
             let slot = (std::mem::take(&mut first_slot) + child) as usize;
             (first_leaf, first_page) = (first_leaf + child * leaves, page + 1);
-            Hop {
-                page,
+            PagePosition {
+                number: page,
                 parent: parent.replace(page),
                 slot,
                 height,
-                leaf_after: first_leaf + leaves,
+                next_leaf: first_leaf + leaves,
             }
         })
     }
@@ -245,13 +267,14 @@ mod tests {
     #[test]
     fn no_two_things_share_a_meta_sector() {
         let geometry = Geometry { fanout: 4, tier_slots: 2, ..Geometry::new(2, 1, 4096) };
-        let hops = (0..2 + 8 + 32).flat_map(|leaf| geometry.path(leaf));
-        let pages: BTreeSet<_> = hops.map(|hop| (hop.page, hop.parent, hop.slot)).collect();
+        let positions = (0..2 + 8 + 32).flat_map(|leaf| geometry.path(leaf));
+        let pages: BTreeSet<_> =
+            positions.map(|position| (position.number, position.parent, position.slot)).collect();
         assert!(pages.iter().map(|page| page.0).eq(0..2 + 10 + 42));
 
         let mut taken: BTreeSet<_> = (0..HEADER_SLOTS).chain(geometry.log()).collect();
         for (page, side) in (0..54).flat_map(|page| [(page, 0), (page, 1)]) {
-            assert!(taken.insert(geometry.copies(0, page, side).next().unwrap().sector));
+            assert!(taken.insert(geometry.page_copies(0, page, side).next().unwrap().sector));
         }
     }
 

@@ -1,24 +1,30 @@
 //! Objects on N+K drives that survive the loss of any K. `docs/erasure.md` has the promise, the
 //! format and the operator's procedures.
 //!
+//! Each module uses only those below it.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | `plugin` | The resolver, the datapath, and real drives |
-//! | `set` | Labels, names, open objects and maintenance |
-//! | `object` | One object's reads, writes, commits and repairs |
-//! | `disk` | All that `set` and `object` ask of drives, so that `sim` can stand in for them |
+//! | `set` | Named objects: the catalog, open objects, labels, scrub and rebuild |
+//! | `object` | One object's reads, writes and commits. **Start here.** |
+//! | `members`, `array`, `map` | The usable drives, shared state, and the checksum tree |
+//! | `format`, `geometry` | The records on a drive, and where each sector lives |
+//! | `storage` | The traits for drives, which `plugin` and the simulation in `sim` implement |
 #![forbid(unsafe_code)]
 
 mod array;
-mod disk;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod geometry;
+mod map;
+mod members;
 mod object;
 mod plugin;
 mod set;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod sim;
+mod storage;
 
 pub use plugin::plugin;

@@ -14,7 +14,7 @@ fn flip(path: &Path, offset: u64) {
 
 #[test]
 fn a_read_repairs_flipped_bits() {
-    let (store, bytes) = filled();
+    let (store, bytes) = set_with_one_object();
     let before = contents(&store);
     // Parity moves on with each stripe, so one of these rows has data on each drive.
     for (drive, stripe) in (0..2).flat_map(|drive| (0..3).map(move |stripe| (drive, stripe))) {
@@ -32,7 +32,7 @@ fn a_read_repairs_flipped_bits() {
 
 #[test]
 fn a_row_with_too_much_damage_fails_alone() {
-    let (store, bytes) = filled();
+    let (store, bytes) = set_with_one_object();
     let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
     damage();
     let runtime = store.start();
@@ -50,35 +50,36 @@ fn a_row_with_too_much_damage_fails_alone() {
 
 #[test]
 fn swapped_foreign_short_and_missing_shards_are_seen_through_and_repaired() {
-    fn foreign(store: &Store, ending: &str) {
+    fn foreign(store: &Store, extension: &str) {
         let other = Store::erasure(3, 2, UNIT);
         put(&other.start(), "ec://a", &noise(2, SIZE)).flush().unwrap();
-        fs::copy(shard(&other, 1, ending), shard(store, 1, ending)).unwrap();
+        fs::copy(shard(&other, 1, extension), shard(store, 1, extension)).unwrap();
     }
     let faults: [fn(&Store, &str); 4] = [
-        |store, ending| swap(&shard(store, 0, ending), &shard(store, 3, ending)),
+        |store, extension| swap(&shard(store, 0, extension), &shard(store, 3, extension)),
         foreign,
-        |store, ending| fs::write(shard(store, 2, ending), [0; 5000]).unwrap(),
-        |store, ending| fs::remove_file(shard(store, 4, ending)).unwrap(),
+        |store, extension| fs::write(shard(store, 2, extension), [0; 5000]).unwrap(),
+        |store, extension| fs::remove_file(shard(store, 4, extension)).unwrap(),
     ];
     for fault in faults {
-        for endings in [&["data"][..], &["meta"], &["data", "meta"]] {
-            let (store, bytes) = filled();
-            endings.iter().for_each(|ending| fault(&store, ending));
+        for extensions in [&["data"][..], &["meta"], &["data", "meta"]] {
+            let (store, bytes) = set_with_one_object();
+            extensions.iter().for_each(|extension| fault(&store, extension));
             let runtime = store.start();
-            assert!(endings == ["data"] || !drives_with_problems(&runtime).is_empty());
+            assert!(extensions == ["data"] || !drives_with_problems(&runtime).is_empty());
             same(&get(&runtime, "ec://a").unwrap(), &bytes);
             maintain(&runtime, &Maintenance::Scrub);
             drop(runtime);
-            is_whole(&store, &bytes);
+            assert_fully_redundant(&store, &bytes);
         }
     }
 }
 
 #[test]
 fn shards_put_back_from_an_old_copy_give_no_old_bytes() {
-    let (store, mut bytes) = filled();
-    let paths = [1, 2].map(|drive| ["data", "meta"].map(|ending| shard(&store, drive, ending)));
+    let (store, mut bytes) = set_with_one_object();
+    let paths =
+        [1, 2].map(|drive| ["data", "meta"].map(|extension| shard(&store, drive, extension)));
     let old: Vec<_> = paths.iter().flatten().map(|path| (path, fs::read(path).unwrap())).collect();
     bytes[5000..90_000].copy_from_slice(&noise(3, 85_000));
     let runtime = store.start();
@@ -90,12 +91,12 @@ fn shards_put_back_from_an_old_copy_give_no_old_bytes() {
     assert_eq!(drives_with_problems(&runtime), [1, 2]);
     maintain(&runtime, &Maintenance::Rebuild);
     drop(runtime);
-    is_whole(&store, &bytes);
+    assert_fully_redundant(&store, &bytes);
 }
 
 #[test]
 fn a_scrub_repairs_labels_and_short_shards_show_before_it() {
-    let (store, bytes) = filled();
+    let (store, bytes) = set_with_one_object();
     let label = |drive: usize| store.drives[drive].join("erasure/label");
     let before = fs::read(label(0)).unwrap();
     (0..5).for_each(|drive| flip(&label(drive), 30 + 4096 * (drive as u64 % 2)));
@@ -104,12 +105,12 @@ fn a_scrub_repairs_labels_and_short_shards_show_before_it() {
     assert_eq!(drives_with_problems(&runtime), [2]);
     maintain(&runtime, &Maintenance::Scrub);
     assert!(fs::read(label(0)).unwrap() == before);
-    is_whole(&store, &bytes);
+    assert_fully_redundant(&store, &bytes);
 }
 
 #[test]
 fn a_loss_is_remembered_until_a_scrub_finds_none() {
-    let (store, _) = filled();
+    let (store, _) = set_with_one_object();
     let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
     damage();
     store.start().maintain("ec", &Maintenance::Scrub, |_| ControlFlow::Break(())).unwrap();
@@ -124,7 +125,7 @@ fn a_loss_is_remembered_until_a_scrub_finds_none() {
 
 #[test]
 fn an_object_that_is_lost_is_still_listed() {
-    let (store, _) = filled();
+    let (store, _) = set_with_one_object();
     (0..3).for_each(|drive| fs::remove_file(shard(&store, drive, ".meta")).unwrap());
     let listed = store.start().list("ec://").unwrap();
     assert_eq!(Vec::from_iter(listed.iter().map(|one| (&*one.uri, one.size))), [("ec://a", 0)]);

@@ -7,51 +7,51 @@ use super::*;
 
 #[test]
 fn any_two_drives_can_go_and_parity_is_all_that_it_costs() {
-    let (store, bytes) = filled();
-    is_whole(&store, &bytes);
+    let (store, bytes) = set_with_one_object();
+    assert_fully_redundant(&store, &bytes);
     let rows = SIZE as u64 / (3 * UNIT) * 2 + 2;
     assert_eq!(shard(&store, 0, "data").metadata().unwrap().len(), rows * 4096);
 }
 
 #[test]
 fn a_third_loss_names_the_drives_and_changes_nothing() {
-    let (store, bytes) = filled();
-    toggle(&store, &[0, 2, 3]);
+    let (store, bytes) = set_with_one_object();
+    toggle_drives(&store, &[0, 2, 3]);
     fs::create_dir(&store.drives[2]).unwrap();
     let before = contents(&store);
     for drive in ["/d0", "/d2", "/d3"] {
         refused(StorageRuntime::new(&store.spec), Code::DataLoss, drive);
     }
     assert!(before == contents(&store));
-    toggle(&store, &[0, 2, 3]);
-    is_whole(&store, &bytes);
+    toggle_drives(&store, &[0, 2, 3]);
+    assert_fully_redundant(&store, &bytes);
 }
 
 #[test]
 fn returning_drives_revive_nothing_and_are_rebuilt() {
-    let (store, _) = filled();
+    let (store, _) = set_with_one_object();
     drop(put(&store.start(), "ec://removed", b"gone"));
-    toggle(&store, &[1, 4]);
+    toggle_drives(&store, &[1, 4]);
     let (runtime, bytes) = (store.start(), noise(2, 2 * SIZE));
     put(&runtime, "ec://next", &bytes).flush().unwrap();
     runtime.rename("ec://next", "ec://a").unwrap();
     runtime.remove("ec://removed").unwrap();
-    toggle(&store, &[1, 4]);
+    toggle_drives(&store, &[1, 4]);
 
     let names: Vec<_> = runtime.list("ec://").unwrap().into_iter().map(|one| one.uri).collect();
     assert_eq!(names, ["ec://a"]);
     assert_eq!(drives_with_problems(&runtime), [1, 4]);
     assert_eq!(maintain(&runtime, &Maintenance::Rebuild).bytes_done, bytes.len() as u64);
     drop(runtime);
-    // What lost its name meanwhile has gone.
+    // The rebuild deleted the orphans: `shard` asserts that only one object is left.
     assert!(shard(&store, 1, "data").exists());
-    is_whole(&store, &bytes);
+    assert_fully_redundant(&store, &bytes);
 }
 
 #[test]
 fn an_empty_directory_is_missing_until_it_is_named_as_a_replacement() {
-    let (store, bytes) = filled();
-    toggle(&store, &[3]);
+    let (store, bytes) = set_with_one_object();
+    toggle_drives(&store, &[3]);
     fs::create_dir(&store.drives[3]).unwrap();
     let runtime = store.start();
     maintain(&runtime, &Maintenance::Rebuild);
@@ -66,7 +66,7 @@ fn an_empty_directory_is_missing_until_it_is_named_as_a_replacement() {
 
     let old = store.drives[3].with_extension("old");
     fs::rename(store.drives[3].with_extension("away"), &old).unwrap();
-    is_whole(&store, &bytes);
+    assert_fully_redundant(&store, &bytes);
     swap(&old, &store.drives[3]);
     let health = store.start().health("ec").unwrap();
     assert!(health.drives[3].problem.as_ref().unwrap().contains("was replaced"));
@@ -99,14 +99,14 @@ fn rebuild_under_load(seed: u64) -> bool {
     });
     let total = repaired();
     drop((target, runtime));
-    is_whole(&store, &bytes);
+    assert_fully_redundant(&store, &bytes);
     rounds.iter().any(|&(before, after)| before > 0 && after < total)
 }
 
 #[test]
 fn drives_that_are_emptied_under_an_open_object_keep_no_writes() {
     for (emptied, is_kept) in [(2, true), (3, false)] {
-        let (store, mut bytes) = filled();
+        let (store, mut bytes) = set_with_one_object();
         let runtime = store.start();
         let target = runtime.open("ec://a").unwrap();
         write(&runtime, &target, 0, b"new").unwrap();
@@ -127,7 +127,7 @@ fn drives_that_are_emptied_under_an_open_object_keep_no_writes() {
 
 #[test]
 fn a_config_that_disagrees_with_the_drives_is_refused() {
-    let ((store, _), (other, _)) = (filled(), filled());
+    let ((store, _), (other, _)) = (set_with_one_object(), set_with_one_object());
     let before = contents(&store);
     let order = |order: [usize; 5]| order.map(|drive| store.drives[drive].clone());
     let mut mixed = store.drives.clone();
@@ -146,7 +146,7 @@ fn a_config_that_disagrees_with_the_drives_is_refused() {
 #[test]
 fn a_new_set_needs_every_drive() {
     let store = Store::erasure(3, 2, UNIT);
-    toggle(&store, &[4]);
+    toggle_drives(&store, &[4]);
     refused(StorageRuntime::new(&store.spec), Code::NotReady, "/d4 is missing");
     assert!(contents(&store).is_empty());
 }

@@ -1,4 +1,5 @@
-//! The erasure backend on real files. The conformance suite and its simulation cover the rest.
+//! The erasure backend on real files. The conformance suite and the crate's simulation cover the
+//! rest.
 
 mod damage;
 mod drives;
@@ -19,17 +20,17 @@ const UNIT: u64 = 8192;
 const SIZE: usize = 300_007;
 
 /// A 3+2 set that holds `ec://a`, and that object's bytes.
-fn filled() -> (Store, Vec<u8>) {
+fn set_with_one_object() -> (Store, Vec<u8>) {
     let (store, bytes) = (Store::erasure(3, 2, UNIT), noise(1, SIZE));
     put(&store.start(), "ec://a", &bytes).flush().unwrap();
     (store, bytes)
 }
 
-/// The file with this ending of the only object on a drive.
-fn shard(store: &Store, drive: usize, ending: &str) -> PathBuf {
+/// The data or meta file of a drive's only object, not counting the catalog.
+fn shard(store: &Store, drive: usize, extension: &str) -> PathBuf {
     let folder = store.drives[drive].join("erasure/objects");
     let mut names = tree(&folder);
-    names.retain(|name| name.ends_with(ending) && !name.starts_with("0000"));
+    names.retain(|name| name.ends_with(extension) && !name.starts_with("0000"));
     assert_eq!(names.len(), 1, "{names:?}");
     folder.join(&names[0])
 }
@@ -40,7 +41,7 @@ fn contents(store: &Store) -> BTreeMap<String, Vec<u8>> {
 }
 
 /// Takes drives away, or brings back those that are away.
-fn toggle(store: &Store, drives: &[usize]) {
+fn toggle_drives(store: &Store, drives: &[usize]) {
     for here in drives.iter().map(|&drive| &store.drives[drive]) {
         let away = here.with_extension("away");
         if away.exists() { fs::rename(away, here) } else { fs::rename(here, away) }.unwrap();
@@ -63,13 +64,13 @@ fn drives_with_problems(runtime: &StorageRuntime) -> Vec<usize> {
     (0..drives.len()).filter(|&drive| drives[drive].problem.is_some()).collect()
 }
 
-/// The set is healthy, and has `ec://a` without any two drives.
+/// Checks that the set is healthy, and that `ec://a` reads back without any two of its drives.
 #[track_caller]
-fn is_whole(store: &Store, bytes: &[u8]) {
+fn assert_fully_redundant(store: &Store, bytes: &[u8]) {
     assert!(store.start().health("ec").unwrap().is_healthy());
     for pair in (0..5).flat_map(|a| (0..a).map(move |b| [a, b])) {
-        toggle(store, &pair);
+        toggle_drives(store, &pair);
         same(&get(&store.start(), "ec://a").unwrap(), bytes);
-        toggle(store, &pair);
+        toggle_drives(store, &pair);
     }
 }

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn an_object_has_readers_or_one_writer() {
-    let (store, mut bytes) = filled();
+    let (store, mut bytes) = set_with_one_object();
     let (one, two) = (store.start(), store.start());
     let (mine, theirs) = (one.open("ec://a").unwrap(), two.open("ec://a").unwrap());
     same(&read(&two, &theirs, 0, SIZE).unwrap(), &bytes);
@@ -21,7 +21,7 @@ fn an_object_has_readers_or_one_writer() {
 
 #[test]
 fn deleting_the_lock_files_lets_no_second_writer_in() {
-    let (store, mut bytes) = filled();
+    let (store, mut bytes) = set_with_one_object();
     let one = store.start();
     let mine = one.open("ec://a").unwrap();
     write(&one, &mine, 7, b"new").unwrap();

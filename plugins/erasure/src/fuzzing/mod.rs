@@ -1,25 +1,18 @@
-//! The way in for `tests/fuzz/targets/erasure.rs`: the real protocol, on simulated drives whose records
-//! say anything under valid checksums.
+//! The entry point of `tests/fuzz/targets/erasure.rs`. It runs the real protocol on simulated
+//! drives whose records `forge.rs` has given arbitrary contents and valid checksums.
 
-#[cfg(not(test))]
-#[expect(dead_code, reason = "crashes and faults are for the simulation")]
-#[path = "../sim/disk.rs"]
-mod disk;
 mod forge;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::LazyLock;
 
-use disk::{Platter, SECTOR_BYTES, SimDisk, World};
-use tutti_ec::{Codec, Matrix};
+use fastrand::Rng;
 use tutti_sdk::{Progress, Result};
 
-use crate::array::Array;
 use crate::geometry::Geometry;
 use crate::set::Set;
-#[cfg(test)]
-use crate::sim::disk;
+use crate::sim::storage::{Medium, SECTOR_BYTES, SimStorage};
 
 /// So small that an object of a few KiB has all three tiers of the map.
 const GEOMETRY: Geometry = Geometry {
@@ -39,66 +32,56 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 const STEPS_MAX: usize = 1000;
 
 /// Drives with one object, whose writer died with rows in its log.
-static SOUND: LazyLock<Vec<Platter>> = LazyLock::new(|| {
-    let disk = disk_with(vec![Platter::default(); GEOMETRY.width()], 1);
-    let set = Set::start(array(&disk)).unwrap();
+static INTACT: LazyLock<Vec<Medium>> = LazyLock::new(|| {
+    let storage = SimStorage::new(Rng::with_seed(1), vec![Medium::default(); GEOMETRY.width()]);
+    let set = Set::start(storage.array(GEOMETRY)).unwrap();
     let object = set.create(NAMES[0], OBJECT_BYTES).unwrap();
-    let write = |space: &mut _| {
-        object.write_all(space, 0, &[1; 2000])?;
-        object.write_all(space, 9000, &[2; 1000])?;
-        object.flush(space)?;
-        object.write_all(space, 100, &[3; 300])?;
-        object.flush(space)
+    let write = |workspace: &mut _| {
+        object.write_all(workspace, 0, &[1; 2000])?;
+        object.write_all(workspace, 9000, &[2; 1000])?;
+        object.committer(workspace).flush()?;
+        object.write_all(workspace, 100, &[3; 300])?;
+        object.committer(workspace).flush()
     };
-    set.array.work(write).unwrap();
-    disk.world().platters.clone()
+    set.array.with_workspace(write).unwrap();
+    storage.world().media.clone()
 });
 
-/// Applies `edits` to a sound set, and uses it in every way. Each edit is a kind, two choices of
+/// Applies `edits` to an intact set, and uses it in every way. Each edit is a kind, two choices of
 /// what it applies to, and a value.
 pub fn run(edits: impl Iterator<Item = (u8, u8, u8, u64)>) {
-    let disk = disk_with(SOUND.clone(), 2);
-    let forger = forge::Forger::new(array(&disk));
+    let storage = SimStorage::new(Rng::with_seed(2), INTACT.clone());
+    let forger = forge::Forger::new(storage.array(GEOMETRY));
     edits.for_each(|edit| _ = forger.apply(edit));
-    let Ok(set) = Set::start(array(&disk)) else { return };
-    let _ = (set.list(""), set.health(), set.replace(&[0]));
+    let Ok(set) = Set::start(storage.array(GEOMETRY)) else { return };
+    let _ = (set.list(""), set.health(), set.replace_drives(&[0]));
     maintain(&set, false);
     NAMES.into_iter().for_each(|name| drop(use_object(&set, name)));
     maintain(&set, true);
     let _ = (set.create("new", 1), set.rename("new", NAMES[1]), set.remove(NAMES[0]));
 }
 
-fn disk_with(platters: Vec<Platter>, seed: u64) -> SimDisk {
-    let mut world = World::new(fastrand::Rng::with_seed(seed), platters.len());
-    world.platters = platters;
-    SimDisk(Arc::new(Mutex::new(world)))
-}
-
-fn array(disk: &SimDisk) -> Array<SimDisk> {
-    let codec = Codec::new(GEOMETRY.data, GEOMETRY.parity, Matrix::Cauchy).unwrap();
-    Array::new(disk.clone(), GEOMETRY, codec)
-}
-
-fn maintain(set: &Arc<Set<SimDisk>>, is_scrub: bool) {
+fn maintain(set: &Set<SimStorage>, is_scrub: bool) {
     let mut progress = Progress::default();
     let is_over = |_| set.maintain(is_scrub, 4, &mut progress).is_err() || progress.finished;
     assert!((0..STEPS_MAX).any(is_over), "maintenance never ends");
 }
 
-fn use_object(set: &Arc<Set<SimDisk>>, name: &str) -> Result<()> {
+fn use_object(set: &Set<SimStorage>, name: &str) -> Result<()> {
     let object = set.open(name)?;
     let size = object.size();
-    set.array.work(|space| {
+    set.array.with_workspace(|workspace| {
         for offset in [0, size.saturating_sub(600)] {
-            let _ = object.read_to_vec(space, offset..offset + 600);
-            if object.write_all(space, offset, &[4; 600]).is_ok()
-                && let Ok(read) = object.read_to_vec(space, offset..offset + 600)
+            let _ = object.read_to_vec(workspace, offset..offset + 600);
+            if object.write_all(workspace, offset, &[4; 600]).is_ok()
+                && let Ok(read) = object.read_to_vec(workspace, offset..offset + 600)
             {
                 assert!(read == [4; 600], "a write reads back wrong");
             }
         }
-        let _ = (object.flush(space), object.discard(space, size / 4..size / 2));
-        object.resize(space, size / 2)?;
-        object.resize(space, OBJECT_BYTES)
+        let mut committer = object.committer(workspace);
+        let _ = (committer.flush(), committer.discard(size / 4..size / 2));
+        committer.resize(size / 2)?;
+        committer.resize(OBJECT_BYTES)
     })
 }

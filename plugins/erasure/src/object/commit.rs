@@ -1,185 +1,206 @@
-//! Commits, which make a new root, and checkpoints, which empty the log.
+//! Commits, which make a new root durable, and checkpoints, which empty the log.
 //!
-//! A commit has four steps. A crash in any leaves the old root or the new, each of them whole.
+//! A commit has four steps. A crash in any of them leaves the old root or the new one, intact.
 //!
-//! 1. Write the map's dirty pages. A new writer also *claims* an epoch in the headers. As in Paxos,
-//!    once N drives have that claim, no root that a dead writer left on an absent drive can outrank
-//!    ours.
-//! 2. Sync every live drive. This is the barrier: no header names a sector that is not durable.
-//! 3. Write the root to each drive's spare header slot, and sync. It is now committed.
-//! 4. Copy it to the other slot, so that damage to one cannot bring back the old root.
+//! 1. Write the map's dirty pages, to the sides that the old root does not use. A new writer also
+//!    *claims* an epoch above all that it has seen, by writing it to the headers. As in Paxos, once
+//!    N drives hold the claim, every later writer sees it and picks a higher one. So no root that a
+//!    dead writer left on an absent drive can outrank a root that is written after it.
+//! 2. Sync every live drive. This barrier keeps a root from naming a sector that is not durable.
+//! 3. Write the root to each drive's spare header slot, and sync. A torn write spares the old root
+//!    in the other slot. The commit has now reached N drives, so every later open will see it.
+//! 4. Copy the root to the other slot, so that damage to one slot cannot bring back the old root.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use tutti_sdk::{Code, Result};
 
-use super::locks::Patience;
-use super::map::leads_to_log;
+use super::locks::OPEN_TIMEOUT;
+use super::row_buffer::RowBuffer;
 use super::shards::Shard;
-use super::sheet::Sheet;
-use super::{Access, Alone};
+use super::{Committer, RowIo, headers};
 use crate::array::Counter;
-use crate::disk::{Disk, File, LockMode, Part};
-use crate::format::{Header, Root};
+use crate::format::{Header, MapEntry, Root};
+use crate::map::has_logged_sectors;
+use crate::storage::{FileKind, LockMode, Storage};
 
-impl<D: Disk> Alone<'_, D> {
-    /// Makes this runtime the object's one writer.
-    pub(super) fn own(&mut self, patience: Patience) -> Result<()> {
-        self.ledger.locks.set(LockMode::Exclusive, patience)?;
-        let shards = self.object.shards.read();
-        for (drive, _) in shards.live().filter(|&(drive, _)| !self.ledger.locks.covers(drive)) {
-            shards.evict(drive, &Code::DeviceError.error("it cannot be locked for writing"));
-        }
-        shards.expect_quorum()
+impl<S: Storage> Committer<'_, S> {
+    /// Makes every completed write durable.
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        let has_changes = self.state.needs_commit || self.object.map.lock().dirty_pages() > 0;
+        if self.state.is_writer() && has_changes { self.commit(|_| {}) } else { Ok(()) }
     }
 
-    /// Gets ready for a write.
-    pub(super) fn prepare(&mut self) -> Result<()> {
-        self.own(Patience::BRIEF)?;
-        let is_due = self.ledger.owes_commit || self.object.has_many_dirty_pages();
-        if is_due { self.commit(|_| {}) } else { Ok(()) }
+    /// Commits every completed write atomically with `user_data`, and ends this writer's epoch.
+    pub(crate) fn commit_user_data(&mut self, user_data: Vec<u8>) -> Result<()> {
+        self.commit(|root| (root.user_data, root.closed) = (user_data, true))
     }
 
-    /// Makes the root that we found the one that every later open finds.
-    pub(super) fn settle(&mut self) -> Result<()> {
-        let hold = self.ledger.locks.hold();
-        let settled =
-            self.own(Patience::NONE).and_then(|()| self.commit(|root| root.closed = true));
-        settled.and(self.ledger.locks.set(hold, Patience::NONE))
-    }
-
-    pub(super) fn commit_changes(&mut self) -> Result<()> {
-        let has_changes = self.ledger.owes_commit || self.object.map.lock().dirty_pages() > 0;
-        if has_changes { self.commit(|_| {}) } else { Ok(()) }
-    }
-
-    /// Commits the map as it is, in a root that `edit` has had its way with.
-    ///
-    /// After a failure, either no new root was written or too few shards are left to write at all.
-    pub(super) fn commit(&mut self, edit: impl FnOnce(&mut Root)) -> Result<()> {
-        assert_eq!(self.ledger.locks.hold(), LockMode::Exclusive);
-        let (object, ledger) = (self.object, &mut *self.ledger);
-        if ledger.epoch.max(ledger.root.sequence) == u64::MAX {
-            return Err(
-                Code::DataLoss.error("its header has no later version; copy it to a new object")
-            );
+    /// Commits what was written, ends the epoch, and frees the log's space.
+    pub(crate) fn close(&mut self) -> Result<()> {
+        if !self.object.has_written(&self.state) {
+            return Ok(());
         }
-        object.drain();
-        let mut access = object.access(self.workspace);
-        // Past this point, a write or a sync that fails costs its drive.
-        let _open = access.shards.keep_open()?;
-        let sealed = access.write_pages()?;
-        let (set, promised, root) = (object.set, ledger.epoch, ledger.root.clone());
-        let mut header = Header { set, object: object.id, index: 0, promised, root };
-        if !ledger.claimed {
-            // The slot that we keep may so far be only in a cache.
-            access.shards.sync()?;
-            access.write_spare_slots(&header)?;
-        }
-        access.barrier()?;
-        ledger.claimed = true;
-
-        let root = &mut header.root;
-        (root.epoch, root.sequence, root.closed) = (ledger.epoch, root.sequence + 1, false);
-        (root.top, root.log_rows) = (object.map.lock().top(), object.log_rows.load(Relaxed));
-        edit(root);
-        for drive in access.shards.dead().chain(ledger.behind.iter().copied()) {
-            root.stale.insert(drive as u8);
-            root.mending.remove(&(drive as u8));
-        }
-        access.write_spare_slots(&header)?;
-        access.shards.sync()?;
-        // It stays the spare slot, so nothing depends on this write.
-        let _ = access.shards.write_headers(access.workspace, &header, spare_slot);
-
-        object.map.lock().committed(&sealed);
-        object.settled.store(true, Relaxed);
-        object.array.add(Counter::Commits, 1);
-        if header.root.closed {
-            (ledger.epoch, ledger.claimed) = (ledger.epoch + 1, false);
-        }
-        (ledger.root, ledger.owes_commit, ledger.behind) = (header.root, false, Vec::new());
-        Ok(())
-    }
-
-    /// Moves every logged sector home, and frees the log.
-    pub(super) fn checkpoint(&mut self, closing: bool) -> Result<()> {
-        // Until this commit, the root on disk may need what is at home.
-        self.commit_changes()?;
-        let geometry = self.object.array.geometry;
-        let mut rest = 0..geometry.rows(self.ledger.root.extent);
-        while !rest.is_empty() {
-            let mut rows = Vec::new();
-            while (rows.len() as u64) < geometry.band_rows() && !rest.is_empty() {
-                let mut access = self.access();
-                let leaf = access.seek(rest.clone(), leads_to_log)?.unwrap_or(rest.end..rest.end);
-                rest.start = leaf.end;
-                let leaf: Vec<_> = leaf.collect();
-                let entries = access.entries(&leaf)?;
-                let lines = leaf.into_iter().zip(entries.chunks(geometry.width()));
-                rows.extend(
-                    lines.filter(|line| line.1.iter().any(|e| e.place() != 0)).map(|l| l.0),
-                );
-            }
-            self.access().move_home(rows)?;
-            if self.object.has_many_dirty_pages() {
-                self.commit(|_| {})?;
-            }
-        }
-        self.commit(|root| (root.log_rows, root.closed) = (0, closing))?;
-        self.object.log_rows.store(0, Relaxed);
-        self.object.array.add(Counter::Checkpoints, 1);
-        Ok(())
-    }
-
-    pub(super) fn close(&mut self) -> Result<()> {
         if self.object.log_rows.load(Relaxed) == 0 {
             return self.commit(|root| root.closed = true);
         }
         self.checkpoint(true)?;
-        let geometry = &self.object.array.geometry;
-        let log = geometry.bytes(geometry.log().start)..geometry.bytes(geometry.log().end);
+        self.object.shards.read().free(FileKind::Meta, self.object.array.geometry.log());
+        Ok(())
+    }
+
+    /// Makes this runtime the object's only writer. Drives that it cannot lock get no writes.
+    fn become_writer(&mut self, timeout: Duration) -> Result<()> {
+        self.state.lock.set(LockMode::Exclusive, timeout)?;
         let shards = self.object.shards.read();
-        shards.live().for_each(|(_, shard)| drop(shard.file(Part::Meta).free(log.clone())));
+        for (drive, _) in
+            shards.live().filter(|&(drive, _)| !self.state.lock.members.contains(drive))
+        {
+            shards.evict(drive, &Code::DeviceError.error("it cannot be locked for writing"));
+        }
+        shards.check_quorum()
+    }
+
+    /// Becomes the writer, and makes any commit that must precede a write.
+    pub(super) fn prepare_write(&mut self) -> Result<()> {
+        self.become_writer(OPEN_TIMEOUT)?;
+        let is_due = self.state.needs_commit || self.object.has_many_dirty_pages();
+        if is_due { self.commit(|_| {}) } else { Ok(()) }
+    }
+
+    /// After a crash, commits the root that was found under a new epoch, so that every later open
+    /// agrees with this one whichever drives it sees. Nothing needs replaying.
+    pub(super) fn recover(&mut self) -> Result<()> {
+        let mode = self.state.lock.mode;
+        let result = self.become_writer(Duration::ZERO);
+        let result = result.and_then(|()| self.commit(|root| root.closed = true));
+        result.and(self.state.lock.set(mode, Duration::ZERO))
+    }
+
+    /// Commits the map as it is now, in a new root that `edit` may change first.
+    ///
+    /// After a failure, either no new root was written or too few shards are left to write at all.
+    /// So no later write can overwrite a sector that a half-written root needs.
+    pub(super) fn commit(&mut self, edit: impl FnOnce(&mut Root)) -> Result<()> {
+        assert!(self.state.is_writer());
+        let (object, state) = (self.object, &mut *self.state);
+        if state.epoch.max(state.root.sequence) == u64::MAX {
+            return Err(
+                Code::DataLoss.error("its header has no later version; copy it to a new object")
+            );
+        }
+        // An earlier read may still be using a sector that this commit overwrites or frees.
+        object.wait_for_reads();
+        let mut io = object.row_io(self.workspace);
+        // A failed header write or sync evicts its drive, so rule out a lack of descriptors first.
+        let _open = io.shards.keep_open()?;
+
+        // Step 1: the dirty pages, and a new writer's claim beside the old root.
+        let pages = io.write_pages()?;
+        let (set, promised, root) = (state.lock.members.set, state.epoch, state.root.clone());
+        let mut header = Header { set, object: object.id, index: 0, promised, root };
+        if !state.claimed {
+            // A killed writer may have left the other slot unsynced. Make it durable before the
+            // spare is overwritten, or a power cut could lose both.
+            io.shards.sync()?;
+            io.write_spare_slots(&header)?;
+        }
+        // Step 2.
+        io.barrier()?;
+        state.claimed = true;
+
+        // Step 3.
+        let root = &mut header.root;
+        (root.epoch, root.sequence, root.closed) = (state.epoch, root.sequence + 1, false);
+        (root.top, root.log_rows) = (object.map.lock().top(), object.log_rows.load(Relaxed));
+        edit(root);
+        for drive in io.shards.dead().chain(state.outdated.iter().copied()) {
+            root.stale.insert(drive as u8);
+            root.rebuilding.remove(&(drive as u8));
+        }
+        io.write_spare_slots(&header)?;
+        io.shards.sync()?;
+        // Step 4. This slot remains the spare, so the write may fail and needs no sync.
+        let _ = headers::write(&io.shards, io.workspace, &header, spare_slot);
+
+        object.map.lock().mark_committed(&pages);
+        object.stable.store(true, Relaxed);
+        object.array.add(Counter::Commits, 1);
+        if header.root.closed {
+            (state.epoch, state.claimed) = (state.epoch + 1, false);
+        }
+        (state.root, state.needs_commit, state.outdated) = (header.root, false, Vec::new());
+        Ok(())
+    }
+
+    /// Empties the log, by copying each logged sector to its home between two commits.
+    pub(super) fn checkpoint(&mut self, closing: bool) -> Result<()> {
+        // Until the logged sectors are committed, the root on disk needs the old ones at home.
+        self.flush()?;
+        let (object, geometry) = (self.object, self.object.array.geometry);
+        let mut rest = 0..geometry.rows(self.state.root.mapped_size);
+        while !rest.is_empty() {
+            let mut rows = Vec::new();
+            while (rows.len() as u64) < geometry.band_rows() && !rest.is_empty() {
+                let mut io = object.row_io(self.workspace);
+                let leaf = io.seek(rest.clone(), has_logged_sectors)?.unwrap_or(rest.end..rest.end);
+                rest.start = leaf.end;
+                let entries = io.entries(&Vec::from_iter(leaf.clone()))?;
+                let is_logged = |row: &[MapEntry]| row.iter().any(|entry| entry.is_logged());
+                let logged = entries.chunks(geometry.width()).map(is_logged);
+                rows.extend(leaf.zip(logged).filter_map(|(row, logged)| logged.then_some(row)));
+            }
+            object.row_io(self.workspace).copy_home(rows)?;
+            if object.has_many_dirty_pages() {
+                self.commit(|_| {})?;
+            }
+        }
+        // The log's slots may be reused only once a root that does not need them is durable.
+        self.commit(|root| (root.log_rows, root.closed) = (0, closing))?;
+        object.log_rows.store(0, Relaxed);
+        object.array.add(Counter::Checkpoints, 1);
         Ok(())
     }
 }
 
-impl<D: Disk> Access<'_, D> {
+impl<S: Storage> RowIo<'_, S> {
     fn barrier(&self) -> Result<()> {
         #[cfg(test)]
-        if crate::sim::Sabotage::NoBarrier.is_on() {
+        if crate::storage::SABOTAGE.get() == Some(crate::storage::Sabotage::NoBarrier) {
             return Ok(());
         }
         self.shards.sync()
     }
 
-    /// A shard that may or may not have the header is evicted, even if only space ran out.
+    /// Writes `header` to each spare slot, and makes the other slot the spare. A failed write may
+    /// still have landed, so it evicts its shard even if the cause was only a lack of space.
     fn write_spare_slots(&mut self, header: &Header) -> Result<()> {
-        let failures =
-            self.shards.write_headers(self.workspace, header, spare_slot).inspect_err(|error| {
-                self.shards.present().for_each(|(drive, _)| self.shards.evict(drive, error))
-            })?;
-        failures.iter().for_each(|(drive, error)| self.shards.evict(*drive, error));
-        self.shards.live().for_each(|(_, shard)| _ = shard.spare_slot.fetch_xor(1, SeqCst));
-        self.shards.expect_quorum()
+        let shards = &*self.shards;
+        let failures = headers::write(shards, self.workspace, header, spare_slot)
+            .inspect_err(|error| shards.present().for_each(|one| shards.evict(one.0, error)))?;
+        failures.iter().for_each(|(drive, error)| shards.evict(*drive, error));
+        shards.live().for_each(|(_, shard)| _ = shard.spare_slot.fetch_xor(1, SeqCst));
+        shards.check_quorum()
     }
 
-    fn move_home(&mut self, rows: Vec<u64>) -> Result<()> {
-        let mut sheet = Sheet::new(self.object.array.geometry, self.object.id, rows);
-        self.look_up(&mut sheet)?;
-        let logged: Vec<_> = sheet.entries.iter().map(|entry| entry.place() != 0).collect();
-        let is_wanted = |cell: usize| logged[cell] && self.shards.is_live(sheet.drive(cell));
-        let wanted: Vec<_> = (0..sheet.cells()).map(is_wanted).collect();
-        self.fill(&sheet, &wanted)?;
-        sheet.entries.iter_mut().for_each(|entry| *entry = entry.at(0));
-        let moves = (0..sheet.cells()).filter(|&cell| wanted[cell]).map(|cell| sheet.way(cell));
-        self.shards.write(&mut self.workspace.port, &mut self.workspace.rows, moves.collect())?;
-        self.adopt(&sheet, &logged, &wanted)
+    /// Copies the logged sectors of `rows` to their homes, and points the map there.
+    fn copy_home(&mut self, rows: Vec<u64>) -> Result<()> {
+        let mut buffer = RowBuffer::new(self.object.array.geometry, self.object.id, rows);
+        self.look_up(&mut buffer)?;
+        let logged: Vec<_> = buffer.entries.iter().map(|entry| entry.is_logged()).collect();
+        let is_wanted = |cell: usize| logged[cell] && self.shards.is_live(buffer.drive(cell));
+        let wanted: Vec<_> = (0..buffer.cells()).map(is_wanted).collect();
+        self.read_cells(&buffer, &wanted)?;
+        buffer.entries.iter_mut().for_each(|entry| *entry = entry.moved_to(0));
+        let ios = (0..wanted.len()).filter(|&cell| wanted[cell]).map(|cell| buffer.sector_io(cell));
+        self.shards.write(&mut self.workspace.queue, &mut self.workspace.rows, ios.collect())?;
+        self.publish(&buffer, &logged, &wanted)
     }
 }
 
-fn spare_slot<D: Disk>(shard: &Shard<D>) -> std::ops::Range<u64> {
+fn spare_slot<S: Storage>(shard: &Shard<S>) -> Range<u64> {
     let slot = shard.spare_slot.load(SeqCst);
     slot..slot + 1
 }

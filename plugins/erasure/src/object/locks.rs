@@ -2,132 +2,105 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
 use tutti_sdk::{Code, Result};
 
-use crate::array::Array;
-use crate::disk::{Disk, Drive, LockMode, is_shortage};
-use crate::set::Members;
+use crate::members::Members;
+use crate::storage::{Drive, LockMode, Storage, is_shortage};
 
-/// How many pauses to wait for a lock.
-#[derive(Clone, Copy)]
-pub(crate) struct Patience(u32);
+/// How long to wait for an object. It outlasts a runtime that only creates or recovers the object.
+pub(crate) const OPEN_TIMEOUT: Duration = Duration::from_millis(250);
 
-impl Patience {
-    pub(crate) const NONE: Self = Self(0);
-    /// Outlasts a runtime that holds the lock only to create or recover the object.
-    pub(crate) const BRIEF: Self = Self(200);
-    /// For the catalog, which nobody holds for longer than one change takes.
-    pub(crate) const LONG: Self = Self(30_000);
+/// A lock on one object, held on at least N drives. N is above K, so any two groups of N overlap,
+/// and conflicting locks meet on some drive.
+pub(crate) struct ObjectLock<S: Storage> {
+    /// The drives that are locked.
+    pub(crate) members: Members<S>,
+    pub(super) object: u64,
+    pub(super) mode: LockMode,
 }
 
-/// A hold on one object on at least N drives, and so on a drive that any rival must lock too.
-pub(crate) struct Locks<D: Disk> {
-    array: Arc<Array<D>>,
-    object: u64,
-    hold: LockMode,
-    drives: Vec<Option<Arc<D::Drive>>>,
-}
-
-impl<D: Disk> Locks<D> {
-    pub(crate) fn take(
-        members: &Members<D>,
+impl<S: Storage> ObjectLock<S> {
+    pub(crate) fn acquire(
+        members: &Members<S>,
         object: u64,
-        hold: LockMode,
-        patience: Patience,
+        mode: LockMode,
+        timeout: Duration,
     ) -> Result<Self> {
-        let (array, drives) = (members.array.clone(), members.drives.clone());
-        let mut locks = Self { array, object, hold: LockMode::Unlocked, drives };
-        locks.set(hold, patience).map(|()| locks)
+        let mut lock = Self { members: members.clone(), object, mode: LockMode::Unlocked };
+        lock.set(mode, timeout).map(|()| lock)
     }
 
-    pub(crate) fn object(&self) -> u64 {
-        self.object
-    }
-
-    pub(super) fn hold(&self) -> LockMode {
-        self.hold
-    }
-
-    pub(super) fn covers(&self, index: usize) -> bool {
-        self.drives[index].is_some()
-    }
-
-    /// Those of `members` that are locked.
-    pub(crate) fn narrow(&self, members: &Members<D>) -> Members<D> {
-        Members { drives: self.drives.clone(), ..members.clone() }
-    }
-
-    /// Changes the hold, leaving out drives that cannot be locked. A failure changes nothing.
-    pub(super) fn set(&mut self, hold: LockMode, patience: Patience) -> Result<()> {
-        for _ in 0..=patience.0 {
-            if hold == self.hold || self.try_set(hold)? {
-                return Ok(());
-            }
-            self.array.disk.pause();
+    /// Changes the mode, and gives up drives that fail to lock. After an error nothing has changed.
+    pub(super) fn set(&mut self, mode: LockMode, timeout: Duration) -> Result<()> {
+        let mut result = Ok(false);
+        let _ = tutti_os::lock::wait_for(Instant::now() + timeout, || {
+            result = if mode == self.mode { Ok(true) } else { self.try_set(mode) };
+            Ok(result != Ok(false))
+        });
+        if result? {
+            return Ok(());
         }
-        let doing = if hold == LockMode::Shared { "writing" } else { "using" };
+        let doing = if mode == LockMode::Shared { "writing" } else { "using" };
         Err(Code::Busy.error(format!(
             "another runtime is {doing} this object, which has either readers or one writer; \
              close it there, and retry"
         )))
     }
 
-    fn try_set(&mut self, hold: LockMode) -> Result<bool> {
-        let (mut locked, mut refusal) = (vec![None; self.drives.len()], None);
-        for (place, drive) in locked.iter_mut().zip(&self.drives) {
-            match drive.as_ref().map(|drive| drive.lock(self.object, hold)) {
-                Some(Ok(true)) => place.clone_from(drive),
-                Some(Ok(false)) => {
-                    self.force(locked.iter(), self.hold);
-                    return Ok(false);
+    fn try_set(&mut self, mode: LockMode) -> Result<bool> {
+        let (mut locked, mut last_error) = (vec![None; self.members.drives.len()], None);
+        for (slot, drive) in locked.iter_mut().zip(&self.members.drives) {
+            match drive.as_ref().map(|drive| drive.lock(self.object, mode)) {
+                Some(Ok(true)) => slot.clone_from(drive),
+                Some(Err(error)) if !is_shortage(&error) => last_error = Some(error),
+                Some(conflict_or_shortage) => {
+                    self.force(locked.iter(), self.mode);
+                    return conflict_or_shortage;
                 }
-                Some(Err(error)) if is_shortage(&error) => {
-                    self.force(locked.iter(), self.hold);
-                    return Err(error);
-                }
-                Some(Err(error)) => refusal = Some(error),
                 None => {}
             }
         }
-        if let Some(error) = refusal
-            && locked.iter().flatten().count() < self.array.geometry.data
+        if let Some(error) = last_error
+            && locked.iter().flatten().count() < self.members.array.geometry.data
         {
-            self.force(locked.iter(), self.hold);
+            self.force(locked.iter(), self.mode);
             return Err(error);
         }
         self.switch_to(locked);
-        self.hold = hold;
+        self.mode = mode;
         Ok(true)
     }
 
-    /// Extends the hold to drives that have come since, if they allow it.
-    pub(super) fn follow(&mut self, members: &Members<D>) {
-        let lock = |drive: &Arc<D::Drive>| drive.lock(self.object, self.hold) == Ok(true);
-        let drives = members.drives.iter().zip(&self.drives);
+    /// Also locks the drives that have joined since, where no other runtime conflicts.
+    pub(super) fn extend_to(&mut self, members: &Members<S>) {
+        let lock = |drive: &Arc<S::Drive>| drive.lock(self.object, self.mode) == Ok(true);
+        let drives = members.drives.iter().zip(&self.members.drives);
         let drives = drives.map(|(new, old)| new.clone().filter(lock).or_else(|| old.clone()));
         self.switch_to(drives.collect());
     }
 
-    fn switch_to(&mut self, drives: Vec<Option<Arc<D::Drive>>>) {
-        let address = |drive: &Option<Arc<D::Drive>>| drive.as_ref().map(Arc::as_ptr);
-        let left =
-            self.drives.iter().zip(&drives).filter(|(old, new)| address(old) != address(new));
+    /// Records `drives` as the locked ones, and unlocks those that are no longer among them.
+    fn switch_to(&mut self, drives: Vec<Option<Arc<S::Drive>>>) {
+        let address = |drive: &Option<Arc<S::Drive>>| drive.as_ref().map(Arc::as_ptr);
+        let pairs = self.members.drives.iter().zip(&drives);
+        let left = pairs.filter(|(old, new)| address(old) != address(new));
         self.force(left.map(|(old, _)| old), LockMode::Unlocked);
-        self.drives = drives;
+        self.members.drives = drives;
     }
 
-    /// For weakening a hold, which nobody can be in the way of.
-    fn force<'a>(&self, drives: impl Iterator<Item = &'a Option<Arc<D::Drive>>>, hold: LockMode) {
-        drives.flatten().for_each(|drive| drop(drive.lock(self.object, hold)));
+    /// Unlocks `drives` or undoes a change of mode, ignoring errors. A weaker lock cannot conflict.
+    fn force<'a>(&self, drives: impl Iterator<Item = &'a Option<Arc<S::Drive>>>, mode: LockMode) {
+        drives.flatten().for_each(|drive| drop(drive.lock(self.object, mode)));
     }
 }
 
-impl<D: Disk> Drop for Locks<D> {
+impl<S: Storage> Drop for ObjectLock<S> {
     fn drop(&mut self) {
-        if self.hold != LockMode::Unlocked {
-            self.force(self.drives.iter(), LockMode::Unlocked);
+        if self.mode != LockMode::Unlocked {
+            self.force(self.members.drives.iter(), LockMode::Unlocked);
         }
     }
 }
@@ -135,7 +108,7 @@ impl<D: Disk> Drop for Locks<D> {
 /// The rows that are being written. A write takes all of its rows at once, so none can deadlock.
 #[derive(Default)]
 pub(super) struct RowLocks {
-    taken: Mutex<BTreeSet<u64>>,
+    locked: Mutex<BTreeSet<u64>>,
     released: Condvar,
 }
 
@@ -143,19 +116,19 @@ pub(super) struct RowGuard<'a>(&'a RowLocks, Vec<u64>);
 
 impl RowLocks {
     pub(super) fn lock(&self, rows: Vec<u64>) -> RowGuard<'_> {
-        let mut taken = self.taken.lock();
-        while rows.iter().any(|row| taken.contains(row)) {
-            taken = self.released.wait(taken);
+        let mut locked = self.locked.lock();
+        while rows.iter().any(|row| locked.contains(row)) {
+            locked = self.released.wait(locked);
         }
-        taken.extend(&rows);
+        locked.extend(&rows);
         RowGuard(self, rows)
     }
 }
 
 impl Drop for RowGuard<'_> {
     fn drop(&mut self) {
-        let mut taken = self.0.taken.lock();
-        self.1.iter().for_each(|row| _ = taken.remove(row));
+        let mut locked = self.0.locked.lock();
+        self.1.iter().for_each(|row| _ = locked.remove(row));
         self.0.released.notify_all();
     }
 }

@@ -1,47 +1,46 @@
-//! Reading: verify every sector, decode what fails, and repair it.
+//! The read path: verify every sector against the map, decode those that fail, and rewrite them.
 
 use std::ops::Range;
 
 use tutti_sdk::Result;
 
-use super::shards::Move;
-use super::sheet::Sheet;
-use super::{Access, Object};
+use super::row_buffer::RowBuffer;
+use super::shards::SectorIo;
+use super::{Object, RowIo};
 use crate::array::{Counter, Workspace};
-use crate::disk::{Disk, Pages};
+use crate::storage::{Pages, Storage};
 
-/// What is known of a cell of a sheet.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum CellState {
     Unread,
     /// In memory, and it matches its entry.
     Good,
-    /// Its drive gave an error or other bytes.
+    /// Its drive returned an error, or bytes that do not match.
     Bad,
 }
 
-impl<D: Disk> Object<D> {
-    /// Reads `ranges`, none of them empty and all together about a band. Only verified bytes reach
-    /// `deliver`, which also gets the number of their range and their position in it.
+impl<S: Storage> Object<S> {
+    /// Reads `ranges`. None may be empty, and together they are about a band. It calls
+    /// `deliver(index of the range, offset in it, bytes)` with verified bytes only.
     pub(crate) fn read(
         &self,
-        workspace: &mut Workspace<D>,
+        workspace: &mut Workspace<S>,
         ranges: &[Range<u64>],
         mut deliver: impl FnMut(usize, usize, &[u8]),
     ) -> Result<()> {
-        let (mut access, geometry) = (self.access(workspace), self.array.geometry);
-        self.expect_inside(ranges)?;
-        let mut sheet = Sheet::over(geometry, self.id, ranges);
-        access.look_up(&mut sheet)?;
-        let mut wanted = vec![false; sheet.cells()];
+        let (mut io, geometry) = (self.row_io(workspace), self.array.geometry);
+        self.check_bounds(ranges)?;
+        let mut buffer = RowBuffer::covering(geometry, self.id, ranges);
+        io.look_up(&mut buffer)?;
+        let mut wanted = vec![false; buffer.cells()];
         for span in ranges.iter().flat_map(|range| geometry.spans(range)) {
-            wanted[sheet.cell_of(&span)] = true;
+            wanted[buffer.cell_of(&span)] = true;
         }
-        access.fill(&sheet, &wanted)?;
-        drop(access);
+        io.read_cells(&buffer, &wanted)?;
+        drop(io);
         for (number, range) in ranges.iter().enumerate() {
             for span in geometry.spans(range) {
-                deliver(number, span.in_range, &workspace.rows[sheet.bytes_of(&span)]);
+                deliver(number, span.in_range, &workspace.rows[buffer.bytes_of(&span)]);
             }
         }
         Ok(())
@@ -49,7 +48,7 @@ impl<D: Disk> Object<D> {
 
     pub(crate) fn read_to_vec(
         &self,
-        workspace: &mut Workspace<D>,
+        workspace: &mut Workspace<S>,
         bytes: Range<u64>,
     ) -> Result<Vec<u8>> {
         let mut all = Vec::new();
@@ -60,131 +59,138 @@ impl<D: Disk> Object<D> {
     }
 }
 
-impl<D: Disk> Access<'_, D> {
-    /// Gives a sheet its entries and its memory.
-    pub(super) fn look_up(&mut self, sheet: &mut Sheet) -> Result<()> {
-        sheet.entries = self.entries(&sheet.rows)?;
-        self.workspace.rows.fit(sheet.cells() * sheet.geometry.sector)
+impl<S: Storage> RowIo<'_, S> {
+    /// Fetches the map entries of `buffer`, and sizes the workspace for its cells.
+    pub(super) fn look_up(&mut self, buffer: &mut RowBuffer) -> Result<()> {
+        buffer.entries = self.entries(&buffer.rows)?;
+        self.workspace.rows.fit(buffer.cells() * buffer.geometry.sector)
     }
 
-    /// Brings the `wanted` cells into memory. If a row is lost, the others are still repaired.
-    pub(super) fn fill(&mut self, sheet: &Sheet, wanted: &[bool]) -> Result<()> {
-        let mut states = vec![State::Unread; wanted.len()];
-        let is_live = |&cell: &usize| self.shards.is_live(sheet.drive(cell));
-        let is_hole = |&cell: &usize| sheet.entries[cell].is_hole();
+    /// Reads and verifies the `wanted` cells, decoding and repairing where needed. If one row is
+    /// beyond recovery, the call fails but still repairs the others.
+    pub(super) fn read_cells(&mut self, buffer: &RowBuffer, wanted: &[bool]) -> Result<()> {
+        let (data, mut states) = (buffer.geometry.data, vec![CellState::Unread; wanted.len()]);
+        let is_live = |&cell: &usize| self.shards.is_live(buffer.drive(cell));
+        let is_hole = |&cell: &usize| buffer.entries[cell].is_hole();
         let mut cells = Vec::with_capacity(wanted.len());
-        for line in sheet.lines() {
+        for row in buffer.row_cells() {
             let start = cells.len();
-            let (at_hand, away): (Vec<_>, Vec<_>) =
-                line.partition(|cell| is_hole(cell) || is_live(cell));
-            cells.extend(at_hand.iter().filter(|&&cell| wanted[cell]));
-            // What has to be decoded is known already, so its sources come in the same batch.
-            if away.iter().any(|&cell| wanted[cell]) {
+            let (available, unavailable): (Vec<_>, Vec<_>) =
+                row.partition(|cell| is_hole(cell) || is_live(cell));
+            cells.extend(available.iter().filter(|&&cell| wanted[cell]));
+            // A wanted cell on a dead drive must be decoded, so read N cells in this same batch.
+            // Holes go first, as they cost no I/O.
+            if unavailable.iter().any(|&cell| wanted[cell]) {
                 let mut others: Vec<_> =
-                    at_hand.into_iter().filter(|&cell| !wanted[cell]).collect();
+                    available.into_iter().filter(|&cell| !wanted[cell]).collect();
                 others.sort_by_key(|cell| !is_hole(cell));
-                let needed = sheet.geometry.data.saturating_sub(cells.len() - start);
+                let needed = data.saturating_sub(cells.len() - start);
                 cells.extend(others.into_iter().take(needed));
             }
         }
-        self.fetch(sheet, &cells, &mut states)?;
+        self.read_and_verify(buffer, &cells, &mut states)?;
 
-        let is_unfinished = |line: &Range<usize>| {
-            line.clone().any(|cell| wanted[cell] && states[cell] != State::Good)
+        let is_unfinished = |row: &Range<usize>| {
+            row.clone().any(|cell| wanted[cell] && states[cell] != CellState::Good)
         };
-        let unfinished: Vec<_> = sheet.lines().filter(is_unfinished).collect();
+        let unfinished: Vec<_> = buffer.row_cells().filter(is_unfinished).collect();
         if unfinished.is_empty() {
             return Ok(());
         }
-        let is_short = |line: &&Range<usize>| good(&states[(*line).clone()]) < sheet.geometry.data;
-        let rest = unfinished.iter().filter(is_short).cloned().flatten().filter(|cell| {
-            let is_there = is_hole(cell) || self.shards.all[sheet.drive(*cell)].is_some();
-            is_there && states[*cell] == State::Unread
-        });
-        self.fetch(sheet, &rest.collect::<Vec<_>>(), &mut states)?;
+        // Where a row has fewer than N good cells, read all the rest, even from evicted shards.
+        let is_good = |&cell: &usize| states[cell] == CellState::Good;
+        let is_short = |row: &Range<usize>| row.clone().filter(is_good).count() < data;
+        let rest =
+            unfinished.iter().filter(|row| is_short(row)).cloned().flatten().filter(|cell| {
+                let is_present = is_hole(cell) || self.shards.all[buffer.drive(*cell)].is_some();
+                is_present && states[*cell] == CellState::Unread
+            });
+        self.read_and_verify(buffer, &rest.collect::<Vec<_>>(), &mut states)?;
 
         let (mut result, mut repairs) = (Ok(()), Vec::new());
         self.object.array.add(Counter::DecodedRows, unfinished.len() as u64);
-        for line in unfinished {
-            let decoded = self.decode(sheet, &line, wanted, &states);
-            let bad = line.filter(|&cell| decoded.is_ok() && states[cell] == State::Bad);
-            repairs.extend(bad.map(|cell| sheet.way(cell)));
+        for row in unfinished {
+            let decoded = self.decode(buffer, &row, wanted, &states);
+            let bad = row.filter(|&cell| decoded.is_ok() && states[cell] == CellState::Bad);
+            repairs.extend(bad.map(|cell| buffer.sector_io(cell)));
             result = result.and(decoded);
         }
-        self.repair(repairs, |workspace| (&mut workspace.port, &mut workspace.rows));
+        self.write_repairs(repairs, |workspace| (&mut workspace.queue, &mut workspace.rows));
         result
     }
 
-    fn fetch(&mut self, sheet: &Sheet, cells: &[usize], states: &mut [State]) -> Result<()> {
-        let Workspace { port, rows: memory, .. } = &mut *self.workspace;
-        let stored = cells.iter().filter(|&&cell| !sheet.entries[cell].is_hole());
-        let failed =
-            self.shards.read(port, memory, stored.map(|&cell| sheet.way(cell)).collect())?;
+    fn read_and_verify(
+        &mut self,
+        buffer: &RowBuffer,
+        cells: &[usize],
+        states: &mut [CellState],
+    ) -> Result<()> {
+        let Workspace { queue, rows: memory, .. } = &mut *self.workspace;
+        let stored = cells.iter().filter(|&&cell| !buffer.entries[cell].is_hole());
+        let ios = stored.map(|&cell| buffer.sector_io(cell)).collect();
+        let failed = self.shards.read(queue, memory, ios)?;
         for &cell in cells {
-            let (entry, bytes) = (sheet.entries[cell], &mut memory[sheet.bytes(cell)]);
-            states[cell] = State::Good;
+            let (entry, bytes) = (buffer.entries[cell], &mut memory[buffer.bytes(cell)]);
+            states[cell] = CellState::Good;
             if entry.is_hole() {
                 bytes.fill(0);
-            } else if failed.binary_search(&sheet.way(cell)).is_ok() || !entry.matches(bytes) {
-                states[cell] = State::Bad;
+            } else if failed.binary_search(&buffer.sector_io(cell)).is_ok() || !entry.matches(bytes)
+            {
+                states[cell] = CellState::Bad;
                 self.object.array.add(Counter::DamagedSectors, 1);
             }
         }
         Ok(())
     }
 
-    /// Computes a line's cells that are wanted or bad, and checks them like any that was read.
+    /// Decodes the wanted and the bad cells of one row, and verifies them against the map too.
     fn decode(
         &mut self,
-        sheet: &Sheet,
-        line: &Range<usize>,
+        buffer: &RowBuffer,
+        row: &Range<usize>,
         wanted: &[bool],
-        states: &[State],
+        states: &[CellState],
     ) -> Result<()> {
         let array = &self.object.array;
         let (mut present, mut absent) = (Vec::new(), Vec::new());
-        for (column, sector) in
-            sheet.columns(&mut self.workspace.rows, line).into_iter().enumerate()
-        {
-            match states[line.start + column] {
-                State::Good => present.push((column, sector)),
-                State::Unread if !wanted[line.start + column] => {}
+        let sectors = buffer.columns(&mut self.workspace.rows, row);
+        for (column, sector) in sectors.into_iter().enumerate() {
+            match states[row.start + column] {
+                CellState::Good => present.push((column, sector)),
+                CellState::Unread if !wanted[row.start + column] => {}
                 _ => absent.push((column, sector)),
             }
         }
         let is_right = |(column, sector): &(usize, &mut [u8])| {
-            sheet.entries[line.start + column].matches(sector)
+            buffer.entries[row.start + column].matches(sector)
         };
         if array.codec.recover(&present, &mut absent).is_ok() && absent.iter().all(is_right) {
             return Ok(());
         }
-        let row = sheet.rows[line.start / line.len()];
-        let start = row / array.geometry.unit_rows * array.geometry.stripe_bytes();
-        let lacking = line.clone().filter(|&cell| states[cell] != State::Good);
+        let number = buffer.rows[row.start / row.len()];
+        let start = number / array.geometry.unit_rows * array.geometry.stripe_bytes();
+        let lost = row.clone().filter(|&cell| states[cell] != CellState::Good);
         let what = format!("part of the stripe at byte {start}");
-        Err(array.loss(&what, lacking.map(|cell| sheet.drive(cell))))
+        Err(array.loss_error(&what, lost.map(|cell| buffer.drive(cell))))
     }
 
-    /// Writes sectors where the root says that they are. No other version can be there while we
-    /// hold even a shared lock, so this needs no log, and is harmless if torn.
-    pub(super) fn repair(
+    /// Rewrites damaged sectors in place. That needs no log: even a shared lock keeps other
+    /// versions out of those locations, and a torn repair leaves a sector that was bad already. An
+    /// unstable root gets no repairs, as a newer root may use the same locations.
+    pub(super) fn write_repairs(
         &mut self,
-        mut moves: Vec<Move>,
-        from: fn(&mut Workspace<D>) -> (&mut D::Port, &mut Pages),
+        mut ios: Vec<SectorIo>,
+        from: fn(&mut Workspace<S>) -> (&mut S::IoQueue, &mut Pages),
     ) {
-        moves.retain(|(spot, _)| self.shards.is_live(spot.drive));
-        if moves.is_empty() || !self.object.is_settled() {
+        ios.retain(|(address, _)| self.shards.is_live(address.drive));
+        if ios.is_empty() || !self.object.is_stable() {
             return;
         }
-        let (array, (port, memory)) = (&self.object.array, from(self.workspace));
-        let bytes = array.geometry.bytes(moves.len() as u64);
-        match self.shards.write(port, memory, moves) {
+        let (array, (queue, memory)) = (&self.object.array, from(self.workspace));
+        let bytes = array.geometry.bytes(ios.len() as u64);
+        match self.shards.write(queue, memory, ios) {
             Ok(()) => array.add(Counter::RepairedBytes, bytes),
-            Err(error) => self.unrepaired = Some(error),
+            Err(error) => self.repair_error = Some(error),
         }
     }
-}
-
-fn good(states: &[State]) -> usize {
-    states.iter().filter(|&&state| state == State::Good).count()
 }

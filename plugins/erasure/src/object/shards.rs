@@ -1,68 +1,67 @@
-//! An object's files on each drive, and batches of sectors to and from them.
+//! An object's files on each drive: batched I/O, syncs, and the eviction of drives that fail.
+//!
+//! A shard is *present* if it is open, *live* if it also takes writes, and otherwise *dead*.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use tutti_sdk::{Direction, Error, Result};
 
 use crate::array::{Array, Counter};
-use crate::disk::{Block, Disk, Drive, File, Pages, Part, is_shortage};
-use crate::geometry::Spot;
+use crate::geometry::SectorAddress;
+use crate::members::Members;
+use crate::storage::{Command, File, FileKind, Pages, Storage, is_shortage};
 
-/// A sector on a drive, and its number in the memory of a batch.
-pub(super) type Move = (Spot, usize);
+/// One sector to transfer: its address, and its index among the sectors of the batch's memory.
+pub(super) type SectorIo = (SectorAddress, usize);
 
-pub(super) struct Shard<D: Disk> {
-    files: [D::File; 2],
+pub(super) struct Shard<S: Storage> {
+    pub(super) files: [S::File; 2],
     unsynced: [AtomicBool; 2],
-    /// It has failed a write or a sync. It may still be read, as all that is read is verified.
+    /// A write or a sync has failed, so it gets no more. Reads are verified, and so still safe.
     evicted: AtomicBool,
-    /// The header slot that may be overwritten.
+    /// The header slot that may be overwritten. The other one holds this shard's newest header.
     pub(super) spare_slot: AtomicU64,
 }
 
-impl<D: Disk> Shard<D> {
-    pub(super) fn open(drive: &D::Drive, object: u64) -> Result<Self> {
-        Self::with(|part| drive.open(object, part))
-    }
-
-    /// Its files' names are not durable yet.
-    pub(super) fn create(drive: &D::Drive, object: u64) -> Result<Self> {
-        Self::with(|part| drive.create(object, part))
-    }
-
-    /// The same, but it takes over any file that is there.
-    pub(super) fn make(drive: &D::Drive, object: u64) -> Result<Self> {
-        Self::with(|part| drive.open(object, part).or_else(|_| drive.create(object, part)))
-    }
-
-    fn with(file: impl Fn(Part) -> Result<D::File>) -> Result<Self> {
+impl<S: Storage> Shard<S> {
+    fn open(file: impl Fn(FileKind) -> Result<S::File>) -> Result<Self> {
         Ok(Self {
-            files: [file(Part::Data)?, file(Part::Meta)?],
-            // A process that was killed may have left writes in a cache.
+            files: [file(FileKind::Data)?, file(FileKind::Meta)?],
+            // A killed process may have left unsynced writes in these files.
             unsynced: [true.into(), true.into()],
             evicted: false.into(),
             spare_slot: 0.into(),
         })
     }
 
-    pub(super) fn files(&self) -> &[D::File] {
-        &self.files
-    }
-
-    pub(super) fn file(&self, part: Part) -> &D::File {
-        &self.files[part as usize]
+    pub(super) fn file(&self, kind: FileKind) -> &S::File {
+        &self.files[kind as usize]
     }
 }
 
-pub(super) struct Shards<D: Disk> {
-    pub(super) array: Arc<Array<D>>,
+pub(super) struct Shards<S: Storage> {
+    pub(super) array: Arc<Array<S>>,
     /// By drive.
-    pub(super) all: Vec<Option<Shard<D>>>,
+    pub(super) all: Vec<Option<Shard<S>>>,
 }
 
-impl<D: Disk> Shards<D> {
-    pub(super) fn present(&self) -> impl Iterator<Item = (usize, &Shard<D>)> {
+impl<S: Storage> Shards<S> {
+    /// Gets each member's files from `file`. A drive that fails is left out, but a shortage fails.
+    pub(super) fn open(
+        members: &Members<S>,
+        file: impl Fn(&S::Drive, FileKind) -> Result<S::File>,
+    ) -> Result<Self> {
+        let open = |drive: &S::Drive| Shard::open(|kind| file(drive, kind));
+        let all = members.drives.iter().map(|drive| match drive.as_deref().map(open) {
+            Some(Err(error)) if is_shortage(&error) => Err(error),
+            opened => Ok(opened.and_then(Result::ok)),
+        });
+        Ok(Self { array: members.array.clone(), all: all.collect::<Result<_>>()? })
+    }
+
+    pub(super) fn present(&self) -> impl Iterator<Item = (usize, &Shard<S>)> {
         self.all.iter().enumerate().filter_map(|(drive, shard)| Some((drive, shard.as_ref()?)))
     }
 
@@ -70,7 +69,7 @@ impl<D: Disk> Shards<D> {
         self.all[drive].as_ref().is_some_and(|shard| !shard.evicted.load(SeqCst))
     }
 
-    pub(super) fn live(&self) -> impl Iterator<Item = (usize, &Shard<D>)> {
+    pub(super) fn live(&self) -> impl Iterator<Item = (usize, &Shard<S>)> {
         self.present().filter(|&(drive, _)| self.is_live(drive))
     }
 
@@ -81,146 +80,162 @@ impl<D: Disk> Shards<D> {
     pub(super) fn evict(&self, drive: usize, cause: &Error) {
         if self.all[drive].as_ref().is_some_and(|shard| !shard.evicted.swap(true, SeqCst)) {
             self.array.add(Counter::EvictedShards, 1);
-            tracing::warn!(
-                "an object no longer writes to {}: {cause}",
-                self.array.disk.name(drive)
-            );
+            let drive = self.array.storage.drive_name(drive);
+            tracing::warn!("an object no longer writes to {drive}: {cause}");
         }
     }
 
-    pub(super) fn expect_quorum(&self) -> Result<()> {
+    /// Fails unless at least N shards are live.
+    pub(super) fn check_quorum(&self) -> Result<()> {
         if self.dead().count() <= self.array.geometry.parity {
             return Ok(());
         }
-        Err(self.array.loss("the object", self.dead()))
+        Err(self.array.loss_error("the object", self.dead()))
     }
 
-    /// Reads from present shards, and returns the moves that failed.
+    /// Reads from present shards, and returns the sectors that failed, sorted.
     pub(super) fn read(
         &self,
-        port: &mut D::Port,
+        queue: &mut S::IoQueue,
         memory: &mut Pages,
-        mut moves: Vec<Move>,
-    ) -> Result<Vec<Move>> {
-        moves.sort_unstable();
-        let runs: Vec<_> = moves.chunk_by(follows).collect();
-        let mut failed = self.run(port, Direction::Read, memory, &runs)?;
-        // One bad sector fails its whole command, and must not count against its neighbours.
+        mut ios: Vec<SectorIo>,
+    ) -> Result<Vec<SectorIo>> {
+        ios.sort_unstable();
+        let runs: Vec<_> = ios.chunk_by(is_adjacent).collect();
+        let mut failed = self.transfer(queue, Direction::Read, memory, &runs)?;
+        // One bad sector fails its whole command, so retry singly to save its neighbours.
         if failed.iter().any(|(run, _)| run.len() > 1) {
             let singles: Vec<_> = failed.iter().flat_map(|(run, _)| run.chunks(1)).collect();
-            failed = self.run(port, Direction::Read, memory, &singles)?;
+            failed = self.transfer(queue, Direction::Read, memory, &singles)?;
         }
-        let each =
-            |(run, error): (&[Move], _)| if is_shortage(&error) { Err(error) } else { Ok(run[0]) };
-        failed.into_iter().map(each).collect()
+        match failed.iter().find(|(_, error)| is_shortage(error)) {
+            Some((_, shortage)) => Err(shortage.clone()),
+            None => Ok(failed.iter().map(|(run, _)| run[0]).collect()),
+        }
     }
 
-    /// Writes to the shards that are live, and evicts those that fail. A full drive fails the call.
+    /// Writes to the live shards, and handles failures with [`evict_failed`](Self::evict_failed).
     pub(super) fn write(
         &self,
-        port: &mut D::Port,
+        queue: &mut S::IoQueue,
         memory: &mut Pages,
-        moves: Vec<Move>,
+        ios: Vec<SectorIo>,
     ) -> Result<()> {
-        let failures = self.try_write(port, memory, moves)?;
-        self.judge(failures)
+        self.evict_failed(self.try_write(queue, memory, ios)?)
     }
 
-    /// The same, but it only says which drives failed.
+    /// Writes to the live shards, and returns the drives that failed without evicting them.
     pub(super) fn try_write(
         &self,
-        port: &mut D::Port,
+        queue: &mut S::IoQueue,
         memory: &mut Pages,
-        mut moves: Vec<Move>,
+        mut ios: Vec<SectorIo>,
     ) -> Result<Vec<(usize, Error)>> {
-        moves.retain(|(spot, _)| self.is_live(spot.drive));
-        moves.sort_unstable();
-        let runs: Vec<_> = moves.chunk_by(follows).collect();
-        let failed = self.run(port, Direction::Write, memory, &runs);
-        for Spot { drive, part, .. } in runs.iter().map(|run| run[0].0) {
-            self.shard(drive).unsynced[part as usize].store(true, SeqCst);
+        ios.retain(|(address, _)| self.is_live(address.drive));
+        ios.sort_unstable();
+        let runs: Vec<_> = ios.chunk_by(is_adjacent).collect();
+        let failed = self.transfer(queue, Direction::Write, memory, &runs);
+        // Set the flags after the write, so that a concurrent sync cannot clear them too early.
+        for SectorAddress { drive, kind, .. } in runs.iter().map(|run| run[0].0) {
+            self.shard(drive).unsynced[kind as usize].store(true, SeqCst);
         }
         Ok(failed?.into_iter().map(|(run, error)| (run[0].0.drive, error)).collect())
     }
 
-    /// Does `work` on each live shard, by the rules of [`write`](Self::write).
-    pub(super) fn change(&self, work: impl Fn(&Shard<D>) -> Result<()>) -> Result<()> {
+    /// Applies `change` to one file of each live shard, and handles failures as a write does.
+    pub(super) fn modify(
+        &self,
+        kind: FileKind,
+        change: impl Fn(&S::File) -> Result<()>,
+    ) -> Result<()> {
         let results = self.live().map(|(drive, shard)| {
             shard.unsynced.iter().for_each(|unsynced| unsynced.store(true, SeqCst));
-            work(shard).err().map(|error| (drive, error))
+            change(shard.file(kind)).err().map(|error| (drive, error))
         });
-        self.judge(results.flatten().collect())
+        self.evict_failed(results.flatten().collect())
     }
 
-    pub(super) fn judge(&self, failures: Vec<(usize, Error)>) -> Result<()> {
+    /// Gives the data files the length for an object of `size` bytes.
+    pub(super) fn resize_data(&self, size: u64) -> Result<()> {
+        self.modify(FileKind::Data, |file| file.resize(self.array.geometry.shard_bytes(size)))
+    }
+
+    /// Frees `sectors` of each live shard. Errors are ignored, as they only waste space.
+    pub(super) fn free(&self, kind: FileKind, sectors: Range<u64>) {
+        let geometry = &self.array.geometry;
+        let bytes = geometry.bytes(sectors.start)..geometry.bytes(sectors.end);
+        self.live().for_each(|(_, shard)| drop(shard.file(kind).free(bytes.clone())));
+    }
+
+    /// Evicts the drives that failed. One that is only full stays live, and fails the call instead.
+    pub(super) fn evict_failed(&self, failures: Vec<(usize, Error)>) -> Result<()> {
         let mut shortage = Ok(());
         for (drive, error) in failures {
             if is_shortage(&error) { shortage = Err(error) } else { self.evict(drive, &error) }
         }
-        shortage.and_then(|()| self.expect_quorum())
+        shortage.and_then(|()| self.check_quorum())
     }
 
     /// Makes all completed writes durable on every shard that is live afterwards.
     pub(super) fn sync(&self) -> Result<()> {
         let _open = self.keep_open()?;
-        let failures = self.on_each(|shard| {
+        let failures = self.for_each_live(|shard| {
             let files = shard.files.iter().zip(&shard.unsynced);
             let mut unsynced = files.filter(|(_, unsynced)| unsynced.swap(false, SeqCst));
             unsynced.try_for_each(|(file, _)| file.sync())
         });
-        // The kernel forgets what it has failed to write back, so even a lack of space evicts.
+        // Linux drops the pages that it failed to write back, so here even a lack of space evicts.
         failures.iter().for_each(|(drive, error)| self.evict(*drive, error));
-        self.expect_quorum()
+        self.check_quorum()
     }
 
     pub(super) fn sync_with_names(&self) -> Result<()> {
         self.sync()?;
-        self.judge(self.on_each(|shard| shard.files.iter().try_for_each(File::sync_name)))
+        let failures = self.for_each_live(|shard| shard.files.iter().try_for_each(File::sync_name));
+        self.evict_failed(failures)
     }
 
-    /// Holds the live shards' descriptors. Running out of those says nothing against a drive.
+    /// Pins the live shards' descriptors. It fails only for a shortage, and not for a bad drive.
     pub(super) fn keep_open(&self) -> Result<Vec<Arc<dyn Send + Sync>>> {
-        let kept = self.live().flat_map(|(_, shard)| shard.files().iter().map(File::keep_open));
+        let kept = self.live().flat_map(|(_, shard)| shard.files.iter().map(File::keep_open));
         kept.filter(|kept| kept.as_ref().err().is_none_or(is_shortage)).collect()
     }
 
-    /// Does slow `work` on all live shards at once, and says which failed.
-    fn on_each(&self, work: impl Fn(&Shard<D>) -> Result<()> + Sync) -> Vec<(usize, Error)> {
+    /// Runs blocking `work` on all live shards concurrently, and returns the drives that failed.
+    fn for_each_live(&self, work: impl Fn(&Shard<S>) -> Result<()> + Sync) -> Vec<(usize, Error)> {
         let live: Vec<_> = self.live().collect();
-        let results = self.array.disk.each(&live, |one| work(one.1));
+        let results = self.array.storage.map_parallel(&live, |one| work(one.1));
         live.iter().zip(results).filter_map(|(one, result)| Some((one.0, result.err()?))).collect()
     }
 
-    fn shard(&self, drive: usize) -> &Shard<D> {
+    fn shard(&self, drive: usize) -> &Shard<S> {
         self.all[drive].as_ref().expect("only present shards are addressed")
     }
 
-    fn run<'m>(
+    /// Issues one command for each run of adjacent sectors, and returns the runs that failed.
+    fn transfer<'m>(
         &self,
-        port: &mut D::Port,
+        queue: &mut S::IoQueue,
         direction: Direction,
         memory: &mut Pages,
-        runs: &[&'m [Move]],
-    ) -> Result<Vec<(&'m [Move], Error)>> {
+        runs: &[&'m [SectorIo]],
+    ) -> Result<Vec<(&'m [SectorIo], Error)>> {
         let geometry = &self.array.geometry;
-        let block = |run: &&[Move]| {
-            let (spot, first) = run[0];
-            Block {
-                drive: spot.drive,
-                file: self.shard(spot.drive).file(spot.part),
-                offset: geometry.bytes(spot.sector),
+        let command = |run: &&[SectorIo]| {
+            let (address, first) = run[0];
+            Command {
+                drive: address.drive,
+                file: self.shard(address.drive).file(address.kind),
+                offset: geometry.bytes(address.sector),
                 bytes: first * geometry.sector..(first + run.len()) * geometry.sector,
             }
         };
-        let results = D::run(port, direction, memory, &runs.iter().map(block).collect::<Vec<_>>())?;
-        Ok(runs
-            .iter()
-            .zip(results)
-            .filter_map(|(run, result)| Some((*run, result.err()?)))
-            .collect())
+        let commands: Vec<_> = runs.iter().map(command).collect();
+        let results = runs.iter().zip(S::transfer(queue, direction, memory, &commands)?);
+        Ok(results.filter_map(|(run, result)| Some((*run, result.err()?))).collect())
     }
 }
 
-fn follows(&(spot, cell): &Move, next: &Move) -> bool {
-    *next == (Spot { sector: spot.sector + 1, ..spot }, cell + 1)
+fn is_adjacent(&(address, index): &SectorIo, next: &SectorIo) -> bool {
+    *next == (SectorAddress { sector: address.sector + 1, ..address }, index + 1)
 }

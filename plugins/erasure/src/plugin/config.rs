@@ -63,30 +63,30 @@ impl Contract for ErasureContract {
     fn check(config: &mut Config, check: &mut Check) -> Result<()> {
         let (data, parity) = (u32::from(config.data_shards), u32::from(config.parity_shards));
         if parity == 0 {
-            let fault =
+            let problem =
                 "is 0, which survives no loss; write 1 or more, or use `striped-local-nvme`";
-            return Err(check.invalid("parity_shards", fault));
+            return Err(check.invalid("parity_shards", problem));
         }
         if data <= parity {
-            let fault = format!(
+            let problem = format!(
                 "is {data}, so two separate groups of drives could each take writes; make it more \
                  than `parity_shards`, which is {parity}"
             );
-            return Err(check.invalid("data_shards", fault));
+            return Err(check.invalid("data_shards", problem));
         }
         if data + parity != check.slices() {
-            let fault = format!(
+            let problem = format!(
                 "{data} data and {parity} parity shards need {} drives, but the resource has {}; \
                  make them agree",
                 data + parity,
                 check.slices()
             );
-            return Err(check.invalid("data_shards", fault));
+            return Err(check.invalid("data_shards", problem));
         }
         let unit = config.stripe_unit.0;
         if !(1..=STRIPE_UNIT_MAX).contains(&unit) || !unit.is_multiple_of(SECTOR_BYTES as u64) {
-            let fault = format!("is {unit}; write a multiple of 4KiB, from 4KiB to 1MiB");
-            return Err(check.invalid("stripe_unit", fault));
+            let problem = format!("is {unit}; write a multiple of 4KiB, from 4KiB to 1MiB");
+            return Err(check.invalid("stripe_unit", problem));
         }
         config.codec().map(drop).map_err(|error| check.invalid("matrix", error))
     }

@@ -1,9 +1,10 @@
-//! The backend as the host sees it.
+//! Connects the backend to the host. `resolver.rs` serves names and `queue.rs` serves reads and
+//! writes. `directories.rs` implements the storage traits on real drives.
 
 mod config;
 mod datapath;
+mod directories;
 mod drive_locks;
-mod files;
 mod queue;
 mod resolver;
 

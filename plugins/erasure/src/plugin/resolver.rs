@@ -1,21 +1,45 @@
-//! The `erasure-file` resolver.
-
-use std::sync::Arc;
+//! The `erasure-file` resolver, and the targets that it opens.
 
 use tutti_drives::ResolverView;
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
-    BackendContext, Capability, Code, Entry, Health, Maintenance, Parcel, Progress, Resolved,
-    Resolver, ResolverFactory, Result,
+    BackendContext, Capability, Code, Entry, Health, Maintenance, Parcel, ParcelType, Progress,
+    Resolved, Resolver, ResolverFactory, Result, Target,
 };
 
 use super::config::ErasureContract;
-use super::datapath::OpenObject;
-use super::files::Directories;
+use super::directories::Directories;
 use crate::array::Array;
-use crate::set::{Handle, Set};
+use crate::set::Set;
+use crate::set::open_objects::Handle;
 
-pub(super) struct ErasureFiles(Arc<Set<Directories>>);
+/// An open object, as the resolver hands it to the datapath.
+pub(super) struct ErasureTarget(pub(super) Handle<Directories>);
+
+impl ParcelType for ErasureTarget {
+    const TYPE_ID: &'static str = "erasure-nvme-payload";
+    const VERSION: u32 = 1;
+}
+
+impl Target for ErasureTarget {
+    fn size(&self) -> Result<u64> {
+        Ok(self.0.size())
+    }
+
+    fn resize(&self, size: u64) -> Result<()> {
+        self.0.with_committer(|committer| committer.resize(size))
+    }
+
+    fn discard(&self, offset: u64, length: u64) -> Result<()> {
+        self.0.with_committer(|committer| committer.discard(offset..offset + length))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.0.with_committer(|committer| committer.flush())
+    }
+}
+
+pub(super) struct ErasureFiles(Set<Directories>);
 
 impl ResolverFactory for ErasureFiles {
     const TYPE: &'static str = "erasure-file";
@@ -34,16 +58,14 @@ impl ResolverFactory for ErasureFiles {
         let codec =
             config.codec().map_err(|error| Code::InvalidArgument.error(error.to_string()))?;
         let set = Set::start(Array::new(Directories::new(slices)?, geometry, codec))?;
-        set.array.disk.tighten();
-        for (drive, fault) in set.absentees()? {
-            tracing::warn!("the erasure set is degraded: {drive} {fault}");
-        }
+        set.array.storage.remove_world_access();
+        set.warn_if_degraded()?;
         Ok(Self(set))
     }
 }
 
 fn resolved(handle: Handle<Directories>) -> Resolved {
-    Resolved::new(Parcel::private(OpenObject(handle)))
+    Resolved::new(Parcel::private(ErasureTarget(handle)))
 }
 
 impl Resolver for ErasureFiles {
@@ -83,9 +105,9 @@ impl Resolver for ErasureFiles {
     fn maintain(&self, task: &Maintenance, progress: &mut Progress) -> Result<()> {
         match task {
             Maintenance::Replace(paths) if progress.cursor.is_empty() => {
-                let drives = paths.iter().map(|path| self.0.array.disk.index_of(path));
+                let drives = paths.iter().map(|path| self.0.array.storage.index_of(path));
                 let drives = drives.collect::<Result<std::collections::BTreeSet<_>>>()?;
-                self.0.replace(&Vec::from_iter(drives))?;
+                self.0.replace_drives(&Vec::from_iter(drives))?;
             }
             Maintenance::Scrub | Maintenance::Rebuild | Maintenance::Replace(_) => {}
             _ => return Err(Code::Unsupported.error("this task needs a newer erasure plugin")),

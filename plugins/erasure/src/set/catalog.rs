@@ -1,28 +1,36 @@
-//! Names. They are a log of changes in object 0, and so as safe as any object's bytes: a drive that
-//! returns can revive nothing.
+//! The catalog, which maps names to object ids. It is a log of changes stored in object 0, so it is
+//! as safe as any object, and a drive that returns cannot revive a removed name.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use tutti_sdk::{Code, Result};
+use rustix_futex_sync::Mutex;
+use tutti_os::lock::LOCK_TIMEOUT;
+use tutti_sdk::{Code, Error, Result};
 use twox_hash::XxHash3_64;
 
-use super::Members;
-use crate::array::Workspace;
-use crate::disk::{Disk, LockMode};
-use crate::format::encode;
-use crate::object::{CATALOG, Locks, Object, Patience, Survey};
+use super::labels;
+use crate::array::{Array, Workspace};
+use crate::format::{CATALOG, to_borsh};
+use crate::members::{LabelScan, Members};
+use crate::object::Object;
+use crate::object::headers::HeaderScan;
+use crate::object::locks::ObjectLock;
+use crate::storage::{LockMode, Storage};
 
-/// What [`Record::Bind`] takes beside its name.
+/// The encoded size of a [`Record::Bind`], not counting the bytes of its name.
 const BIND_BYTES: u64 = 13;
-/// A name for the catalog itself could delete it, and an id is also a signed position in a file.
+/// The ids that a name may have. Naming the catalog would let it be deleted, and an id is also the
+/// offset of a file lock, which is signed.
 const IDS: std::ops::Range<u64> = CATALOG + 1..1 << 63;
 /// How much of the log is read at once. It is more than the longest record.
-const PIECE_SECTORS: u64 = 64;
-/// The room that is kept for removals, and the least waste that is worth compacting.
+const READ_SECTORS: u64 = 64;
+/// The space kept free for removals, which is also the least waste that is worth compacting.
 const SLACK_SECTORS: u64 = 16;
 
+/// One change in the log. The order of the variants is part of the format.
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) enum Record {
     Bind(String, u64),
@@ -30,40 +38,40 @@ pub(super) enum Record {
     Move(String, String),
 }
 
-/// In the catalog's root. A new catalog has none, which means the default.
+/// Stored as the user data of the catalog's root. A new catalog has none, which means the default.
 #[derive(Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-struct Note {
-    /// Where the records are.
+struct LogState {
+    /// The live records are the bytes `start..end` of the object.
     start: u64,
     end: u64,
     /// The XXH3-64 of the last record, seeded with that of the one before, and so on from 0.
     chain: u64,
-    scrub: ScrubNote,
+    scrub: ScrubState,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub(super) struct ScrubNote {
-    /// The object and row where an unfinished scrub goes on.
+pub(super) struct ScrubState {
+    /// The object and row at which an unfinished scrub resumes.
     pub(super) resume: (u64, u64),
     /// The first object in which the last scrub found a loss, or 0.
     pub(super) lost: u64,
 }
 
-impl Note {
+impl LogState {
     fn extend(&mut self, record: &[u8]) {
         self.end += record.len() as u64;
         self.chain = XxHash3_64::oneshot_with_seed(self.chain, record);
     }
 }
 
-/// The names, as of the last look.
+/// The names as of `state`, cached so that each use replays only the records added since.
 #[derive(Default)]
 pub(super) struct Names {
     pub(super) by_name: BTreeMap<Arc<str>, u64>,
     pub(super) by_id: BTreeMap<u64, Arc<str>>,
-    /// The length of the shortest log that gives them.
+    /// The length that the log would have after compaction.
     bytes: u64,
-    note: Note,
+    state: LogState,
 }
 
 impl Names {
@@ -100,132 +108,212 @@ impl Names {
             if matches!(record, Record::Bind(_, id) if !IDS.contains(&id)) {
                 return;
             }
-            self.note.extend(&before[..before.len() - bytes.len()]);
+            self.state.extend(&before[..before.len() - bytes.len()]);
             self.apply(record);
         }
     }
 }
 
-/// The catalog, locked and up to date.
-pub(super) struct Catalog<'a, D: Disk> {
-    pub(super) members: Members<D>,
-    pub(super) object: Object<D>,
-    pub(super) names: &'a mut Names,
-    pub(super) workspace: &'a mut Workspace<D>,
+/// A runtime's access to the catalog.
+pub(super) struct Catalog<S: Storage> {
+    pub(super) array: Arc<Array<S>>,
+    /// It changes only if every drive has been emptied.
+    set_id: AtomicU64,
+    /// File locks exclude only other runtimes, so this mutex keeps our own threads apart.
+    names: Mutex<Names>,
 }
 
-impl<'a, D: Disk> Catalog<'a, D> {
-    pub(super) fn open(
-        members: Members<D>,
-        hold: LockMode,
+impl<S: Storage> Catalog<S> {
+    pub(super) fn start(array: Arc<Array<S>>) -> Result<Self> {
+        let set_id = labels::find_or_create_set(&array)?.into();
+        Ok(Self { array, set_id, names: Mutex::default() })
+    }
+
+    pub(super) fn set_id(&self) -> u64 {
+        self.set_id.load(Relaxed)
+    }
+
+    /// Runs `job` on the locked catalog. It reads the labels each time, so drives may leave, return
+    /// and be replaced while the runtime runs.
+    pub(super) fn with<T>(
+        &self,
+        mode: LockMode,
+        job: impl FnOnce(&mut LockedCatalog<'_, S>) -> Result<T>,
+    ) -> Result<T> {
+        let mut names = self.names.lock();
+        let mut scan = LabelScan::read(&self.array)?;
+        if scan.is_blank()
+            && self.array.storage.directories_are_unchanged()
+            && let Ok(id) = labels::find_or_create_set(&self.array)
+        {
+            tracing::warn!("every drive was emptied while in use, so a new set starts on them");
+            self.set_id.store(id, Relaxed);
+            (*names, scan) = (Names::default(), LabelScan::read(&self.array)?);
+        }
+        let members = scan.members(self.set_id())?;
+        self.array.with_workspace(|workspace| {
+            let catalog = LockedCatalog::open(members, mode, &mut names, workspace);
+            job(&mut catalog.map_err(add_context)?)
+        })
+    }
+
+    /// Returns the current members, and the result of `query` on the current names.
+    pub(super) fn read<T>(&self, query: impl FnOnce(&Names) -> T) -> Result<(Members<S>, T)> {
+        self.with(LockMode::Shared, |catalog| Ok((catalog.members.clone(), query(catalog.names))))
+    }
+
+    /// False only if `id` can never have a name again. An unstable catalog may yet give way to a
+    /// newer root that names it.
+    pub(super) fn may_be_named(&self, id: u64) -> Result<bool> {
+        self.with(LockMode::Shared, |catalog| {
+            Ok(catalog.names.by_id.contains_key(&id) || !catalog.object.is_stable())
+        })
+    }
+
+    pub(super) fn replace_drives(&self, drives: &[usize]) -> Result<()> {
+        let _guard = self.names.lock();
+        labels::replace_drives(&self.array, self.set_id(), drives)
+    }
+}
+
+fn add_context(error: Error) -> Error {
+    let error = error.context("the catalog of names");
+    match error.code() {
+        Code::DataLoss => Code::DataLoss.error(format!(
+            "{}; if its files were deleted, remove the `erasure` folder of every drive to start an \
+             empty set",
+            error.message()
+        )),
+        _ => error,
+    }
+}
+
+/// The catalog, locked against other runtimes and up to date.
+pub(super) struct LockedCatalog<'a, S: Storage> {
+    pub(super) members: Members<S>,
+    pub(super) object: Object<S>,
+    pub(super) names: &'a mut Names,
+    pub(super) workspace: &'a mut Workspace<S>,
+}
+
+impl<'a, S: Storage> LockedCatalog<'a, S> {
+    fn open(
+        members: Members<S>,
+        mode: LockMode,
         names: &'a mut Names,
-        workspace: &'a mut Workspace<D>,
+        workspace: &'a mut Workspace<S>,
     ) -> Result<Self> {
-        let mut open = |hold| {
-            let locks = Locks::take(&members, CATALOG, hold, Patience::LONG)?;
-            Object::open(&members, locks, workspace)
+        let mut open = |mode| {
+            let lock = ObjectLock::acquire(&members, CATALOG, mode, LOCK_TIMEOUT)?;
+            Object::open(lock, workspace)
         };
-        let mut object = open(hold)?;
-        if !object.is_settled() && hold == LockMode::Shared {
+        let mut object = open(mode)?;
+        if !object.is_stable() && mode == LockMode::Shared {
+            // Recovery needs the exclusive lock, so wait for that. Failing that, read it as it is.
             drop(object);
-            object = open(LockMode::Exclusive).or_else(|_| open(hold))?;
+            object = open(LockMode::Exclusive).or_else(|_| open(mode))?;
         }
         let mut catalog = Self { members, object, names, workspace };
         catalog.catch_up().inspect_err(|_| *catalog.names = Names::default())?;
         Ok(catalog)
     }
 
+    /// Replays the records that other runtimes have added, or the whole log if it was compacted.
     fn catch_up(&mut self) -> Result<()> {
-        let note = match &self.object.note()[..] {
-            [] => Note::default(),
+        let state = match &self.object.user_data()[..] {
+            [] => LogState::default(),
             bytes => borsh::from_slice(bytes).map_err(|_| {
                 Code::Unsupported.error("the catalog is in a newer format; upgrade the plugin")
             })?,
         };
-        let misfit = || {
+        let corrupt = || {
             Code::DataLoss.error("the catalog's records do not fit its root; restore the drives")
         };
-        if note.start > note.end || note.end > self.object.size() {
-            return Err(misfit());
+        if state.start > state.end || state.end > self.object.size() {
+            return Err(corrupt());
         }
-        let known = self.names.note;
-        if known.start == note.start && known.end <= note.end && self.replay(note)? {
+        let known = self.names.state;
+        if known.start == state.start && known.end <= state.end && self.replay(state)? {
             return Ok(());
         }
-        let empty = Note { start: note.start, end: note.start, ..Note::default() };
-        *self.names = Names { note: empty, ..Names::default() };
-        self.replay(note)?.then_some(()).ok_or_else(misfit)
+        let empty = LogState { start: state.start, end: state.start, ..LogState::default() };
+        *self.names = Names { state: empty, ..Names::default() };
+        self.replay(state)?.then_some(()).ok_or_else(corrupt)
     }
 
-    /// Applies the records that are new to `names`, and says whether that leads to `note`. It reads
-    /// a piece at a time, so a root that claims too many costs no memory.
-    fn replay(&mut self, note: Note) -> Result<bool> {
-        let piece_bytes = self.members.array.geometry.bytes(PIECE_SECTORS);
-        while self.names.note.end < note.end {
-            let start = self.names.note.end;
-            let piece = start..note.end.min(start.saturating_add(piece_bytes));
-            self.names.replay(&self.object.read_to_vec(self.workspace, piece)?);
-            if self.names.note.end == start {
+    /// Applies the records that `names` lacks, and returns whether they lead to `state`. It reads a
+    /// chunk at a time, so a corrupt root that claims a huge log costs no memory.
+    fn replay(&mut self, state: LogState) -> Result<bool> {
+        let chunk_bytes = self.members.array.geometry.bytes(READ_SECTORS);
+        while self.names.state.end < state.end {
+            let start = self.names.state.end;
+            let chunk = start..state.end.min(start.saturating_add(chunk_bytes));
+            self.names.replay(&self.object.read_to_vec(self.workspace, chunk)?);
+            if self.names.state.end == start {
                 return Ok(false);
             }
         }
-        self.names.note.scrub = note.scrub;
-        Ok(self.names.note == note)
+        self.names.state.scrub = state.scrub;
+        Ok(self.names.state == state)
     }
 
     pub(super) fn find(&self, name: &str) -> Option<u64> {
         self.names.by_name.get(name).copied()
     }
 
-    /// An object may be deleted however damaged it is, but not if a newer plugin has written it.
-    pub(super) fn expect_known_format(&mut self, id: u64) -> Result<()> {
-        match Survey::take(&self.members, id, self.workspace) {
+    /// Fails if a newer plugin wrote the object. Any other object may be deleted, however damaged.
+    pub(super) fn check_format(&mut self, id: u64) -> Result<()> {
+        match HeaderScan::read(&self.members, id, self.workspace) {
             Err(error) if error.code() == Code::Unsupported => Err(error),
             _ => Ok(()),
         }
     }
 
     /// Makes a change atomically and durably. After a failure it may or may not have been made.
+    ///
+    /// New records never overwrite live ones, and count only once a root with their bounds commits.
     pub(super) fn change(&mut self, record: Record) -> Result<()> {
         let slack = self.members.array.geometry.bytes(SLACK_SECTORS);
-        let (mut note, mut bytes) = (self.names.note, Vec::new());
+        let (mut state, mut bytes) = (self.names.state, Vec::new());
         let is_removal = matches!(record, Record::Unbind(_));
-        let mut add = |note: &mut Note, record: &Record| {
-            let record = encode(record);
-            note.extend(&record);
+        let mut add = |state: &mut LogState, record: &Record| {
+            let record = to_borsh(record);
+            state.extend(&record);
             bytes.extend(record);
         };
-        let length = self.names.bytes + encode(&record).len() as u64;
-        let fits_before = length <= note.start;
-        let fits = fits_before || !is_removal || note.end + length <= self.object.size();
-        if note.end - note.start > 2 * length + slack && fits {
-            let start = if fits_before { 0 } else { note.end };
-            note = Note { start, end: start, chain: 0, ..note };
+        // Compact a log that is mostly waste, into the space before or after the live records. A
+        // removal must work on a full set, so it compacts only if the object need not grow.
+        let length = self.names.bytes + to_borsh(&record).len() as u64;
+        let fits_before = length <= state.start;
+        let fits = fits_before || !is_removal || state.end + length <= self.object.size();
+        if state.end - state.start > 2 * length + slack && fits {
+            let start = if fits_before { 0 } else { state.end };
+            state = LogState { start, end: start, chain: 0, ..state };
             let names = self.names.by_name.iter();
-            names.for_each(|(name, &id)| add(&mut note, &Record::Bind(name.to_string(), id)));
+            names.for_each(|(name, &id)| add(&mut state, &Record::Bind(name.to_string(), id)));
         }
-        add(&mut note, &record);
+        add(&mut state, &record);
 
-        if note.end + if is_removal { 0 } else { slack } > self.object.size() {
-            self.object.resize(self.workspace, note.end + note.end / 4 + 2 * slack)?;
+        if state.end + if is_removal { 0 } else { slack } > self.object.size() {
+            self.object.committer(self.workspace).resize(state.end + state.end / 4 + 2 * slack)?;
         }
-        self.object.write_all(self.workspace, note.end - bytes.len() as u64, &bytes)?;
-        self.conclude(note)?;
+        self.object.write_all(self.workspace, state.end - bytes.len() as u64, &bytes)?;
+        self.commit(state)?;
         self.names.apply(record);
         Ok(())
     }
 
-    pub(super) fn scrub_note(&self) -> ScrubNote {
-        self.names.note.scrub
+    pub(super) fn scrub_state(&self) -> ScrubState {
+        self.names.state.scrub
     }
 
-    pub(super) fn set_scrub_note(&mut self, scrub: ScrubNote) -> Result<()> {
-        self.conclude(Note { scrub, ..self.names.note })
+    pub(super) fn set_scrub_state(&mut self, scrub: ScrubState) -> Result<()> {
+        self.commit(LogState { scrub, ..self.names.state })
     }
 
-    fn conclude(&mut self, note: Note) -> Result<()> {
-        self.object.conclude(self.workspace, encode(&note))?;
-        self.names.note = note;
+    fn commit(&mut self, state: LogState) -> Result<()> {
+        self.object.committer(self.workspace).commit_user_data(to_borsh(&state))?;
+        self.names.state = state;
         Ok(())
     }
 }

@@ -1,80 +1,53 @@
-//! A set of drives, and the named objects on it.
+//! A set of drives and its named objects. This file has open, create, remove, rename and list.
+//!
+//! Names are in `catalog.rs`, and an object's files are named by its id. Files are created before
+//! their name is bound and deleted after it is unbound, so a crash can leave only *orphans*: files
+//! with no name, which `open_objects.rs` deletes later.
 
 mod catalog;
-mod labelling;
-mod maintain;
-mod members;
-mod seats;
+mod labels;
+mod maintenance;
+pub(crate) mod open_objects;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use catalog::{Catalog, Names, Record};
-use members::Census;
-pub(crate) use members::Members;
-use rustix_futex_sync::Mutex;
-pub(crate) use seats::Handle;
-use seats::Seats;
+use catalog::{Catalog, Record};
+use open_objects::{Handle, OpenObjects};
 use tutti_sdk::{Code, Entry, Error, Result};
 
 use crate::array::Array;
-use crate::disk::{Disk, LockMode, is_shortage};
-use crate::object::{Locks, Object, Patience, Survey};
+use crate::members::Members;
+use crate::object::Object;
+use crate::object::headers::HeaderScan;
+use crate::object::locks::{OPEN_TIMEOUT, ObjectLock};
+use crate::storage::{LockMode, Storage, is_shortage};
 
 const NAME_BYTES_MAX: usize = 4096;
 
-/// A seat's lock is taken before the catalog's, never after.
-pub(crate) struct Set<D: Disk> {
-    pub(crate) array: Arc<Array<D>>,
-    /// It changes only if every drive has been emptied.
-    id: AtomicU64,
-    /// Whoever holds this has the runtime's turn at the catalog.
-    names: Mutex<Names>,
-    seats: Seats<D>,
-    swept: AtomicBool,
+pub(crate) struct Set<S: Storage> {
+    pub(crate) array: Arc<Array<S>>,
+    catalog: Arc<Catalog<S>>,
+    objects: Arc<OpenObjects<S>>,
+    /// Cleared when space runs out, so that the next `create` looks for orphans again.
+    orphans_deleted: AtomicBool,
 }
 
-impl<D: Disk> Set<D> {
-    pub(crate) fn start(array: Array<D>) -> Result<Arc<Self>> {
+impl<S: Storage> Set<S> {
+    pub(crate) fn start(array: Array<S>) -> Result<Self> {
         let array = Arc::new(array);
-        let id = labelling::start(&array)?.into();
-        let (names, swept) = Default::default();
-        Ok(Arc::new(Self { array, id, names, seats: Seats::new(), swept }))
+        let catalog = Arc::new(Catalog::start(array.clone())?);
+        let objects = Arc::new(OpenObjects::new(catalog.clone()));
+        Ok(Self { array, catalog, objects, orphans_deleted: false.into() })
     }
 
-    /// The labels are read each time, so drives may leave, return and be replaced meanwhile.
-    fn catalog<T>(
-        &self,
-        hold: LockMode,
-        job: impl FnOnce(&mut Catalog<'_, D>) -> Result<T>,
-    ) -> Result<T> {
-        let mut names = self.names.lock();
-        let mut census = Census::take(&self.array)?;
-        if census.is_blank()
-            && self.array.disk.has_its_first_directories()
-            && let Ok(id) = labelling::start(&self.array)
-        {
-            tracing::warn!("every drive was emptied while in use, so a new set starts on them");
-            self.id.store(id, Relaxed);
-            (*names, census) = (Names::default(), Census::take(&self.array)?);
-        }
-        let members = census.members(self.id())?;
-        self.array.work(|workspace| {
-            let catalog = Catalog::open(members, hold, &mut names, workspace);
-            job(&mut catalog.map_err(in_catalog)?)
-        })
-    }
-
-    fn id(&self) -> u64 {
-        self.id.load(Relaxed)
-    }
-
-    fn find(&self, name: &str) -> Result<(Members<D>, Option<u64>)> {
+    fn find(&self, name: &str) -> Result<(Members<S>, Option<u64>)> {
         check_name(name)?;
-        self.catalog(LockMode::Shared, |catalog| Ok((catalog.members.clone(), catalog.find(name))))
+        self.catalog.read(|names| names.by_name.get(name).copied())
     }
 
-    pub(crate) fn open(self: &Arc<Self>, name: &str) -> Result<Handle<D>> {
+    pub(crate) fn open(&self, name: &str) -> Result<Handle<S>> {
         let (mut members, mut id) = self.find(name)?;
         loop {
             let tried = id.ok_or_else(not_found)?;
@@ -89,107 +62,101 @@ impl<D: Disk> Set<D> {
         }
     }
 
-    fn open_id(self: &Arc<Self>, members: &Members<D>, id: u64) -> Result<Handle<D>> {
-        self.seat(id, || {
-            let locks = Locks::take(members, id, LockMode::Shared, Patience::BRIEF)?;
-            self.array.work(|workspace| Object::open(members, locks, workspace))
+    fn open_id(&self, members: &Members<S>, id: u64) -> Result<Handle<S>> {
+        self.objects.get_or_open(id, || {
+            let lock = ObjectLock::acquire(members, id, LockMode::Shared, OPEN_TIMEOUT)?;
+            self.array.with_workspace(|workspace| Object::open(lock, workspace))
         })
     }
 
-    /// The files come first and the name second, so a crash leaves only files for the next sweep.
-    pub(crate) fn create(self: &Arc<Self>, name: &str, size: u64) -> Result<Handle<D>> {
-        let (members, None) = self.find(name)? else { return Err(taken()) };
-        if !self.swept.swap(true, Relaxed) {
-            let _ = self.sweep();
+    pub(crate) fn create(&self, name: &str, size: u64) -> Result<Handle<S>> {
+        let (members, None) = self.find(name)? else { return Err(name_taken()) };
+        if !self.orphans_deleted.swap(true, Relaxed) {
+            let _ = self.objects.delete_orphans();
         }
-        // An id is also the position of a lock in a file, which is a signed number.
-        let id = self.array.disk.random()? >> 2 | 1 << 62;
+        // An id is also a signed file offset, for its lock. `drive_locks.rs` needs bit 62 set.
+        let id = self.array.storage.random()? >> 2 | 1 << 62;
         let create = || {
-            let handle = self.seat(id, || {
-                let locks = Locks::take(&members, id, LockMode::Exclusive, Patience::NONE)?;
-                self.array.work(|workspace| Object::create(&members, locks, size, workspace))
+            let handle = self.objects.get_or_open(id, || {
+                let lock = ObjectLock::acquire(&members, id, LockMode::Exclusive, Duration::ZERO)?;
+                Object::create(lock, size)
             })?;
-            self.catalog(LockMode::Exclusive, |catalog| match catalog.find(name) {
+            self.catalog.with(LockMode::Exclusive, |catalog| match catalog.find(name) {
                 None => catalog.change(Record::Bind(name.into(), id)),
-                Some(_) => Err(taken()),
+                Some(_) => Err(name_taken()),
             })?;
-            handle.share().map(|()| handle)
+            handle.downgrade_lock().map(|()| handle)
         };
         create().inspect_err(|error| {
-            self.swept.store(!is_shortage(error), Relaxed);
-            self.doom(id);
+            self.orphans_deleted.store(!is_shortage(error), Relaxed);
+            self.objects.delete_when_closed(id);
         })
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
         check_name(name)?;
-        let id = self.catalog(LockMode::Exclusive, |catalog| {
+        let id = self.catalog.with(LockMode::Exclusive, |catalog| {
             let id = catalog.find(name).ok_or_else(not_found)?;
-            catalog.expect_known_format(id)?;
+            catalog.check_format(id)?;
             catalog.change(Record::Unbind(name.into())).map(|()| id)
         })?;
-        self.doom(id);
+        self.objects.delete_when_closed(id);
         Ok(())
     }
 
     pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
         check_name(from).and(check_name(to))?;
-        let replaced = self.catalog(LockMode::Exclusive, |catalog| {
+        let replaced = self.catalog.with(LockMode::Exclusive, |catalog| {
             catalog.find(from).ok_or_else(not_found)?;
             if from == to {
                 return Ok(None);
             }
             let replaced = catalog.find(to);
-            replaced.map(|id| catalog.expect_known_format(id)).transpose()?;
+            replaced.map(|id| catalog.check_format(id)).transpose()?;
             catalog.change(Record::Move(from.into(), to.into())).map(|()| replaced)
         })?;
-        replaced.into_iter().for_each(|id| self.doom(id));
+        replaced.into_iter().for_each(|id| self.objects.delete_when_closed(id));
         Ok(())
     }
 
     pub(crate) fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        self.survey_all(prefix, |name, _, survey| {
-            let survey =
-                survey.inspect_err(|error| tracing::warn!("`{name}` has no size: {error}"));
-            entries.push(Entry::new(name, survey.map_or(0, |survey| survey.root.size)));
+        self.scan_objects(prefix, |name, _, scan| {
+            let scan = scan.inspect_err(|error| tracing::warn!("`{name}` has no size: {error}"));
+            entries.push(Entry::new(name, scan.map_or(0, |scan| scan.root.size)));
         })?;
         Ok(entries)
     }
 
-    /// Looks at each object whose name starts with `prefix`, without getting in anyone's way.
-    fn survey_all(
+    fn scan(&self, members: &Members<S>, id: u64) -> Result<HeaderScan<S>> {
+        self.array.with_workspace(|workspace| HeaderScan::read(members, id, workspace))
+    }
+
+    /// Reads the headers of each object under `prefix` without locking it, and skips removed ones.
+    fn scan_objects(
         &self,
         prefix: &str,
-        mut visit: impl FnMut(&str, u64, Result<Survey<D>>),
+        mut visit: impl FnMut(&str, u64, Result<HeaderScan<S>>),
     ) -> Result<()> {
-        let (members, objects) = self.catalog(LockMode::Shared, |catalog| {
-            let names = catalog.names.by_name.range(Arc::from(prefix)..);
+        let (members, objects) = self.catalog.read(|names| {
+            let names = names.by_name.range(Arc::from(prefix)..);
             let names = names.take_while(|(name, _)| name.starts_with(prefix));
-            let objects: Vec<_> = names.map(|(name, &id)| (name.clone(), id)).collect();
-            Ok((catalog.members.clone(), objects))
+            Vec::from_iter(names.map(|(name, &id)| (name.clone(), id)))
         })?;
         for (name, id) in objects {
-            match self.array.work(|workspace| Survey::take(&members, id, workspace)) {
+            match self.scan(&members, id) {
                 Err(error) if is_shortage(&error) => return Err(error),
-                Err(_) if !self.is_named(id)? => {}
-                survey => visit(&name, id, survey),
+                Err(_) if !self.catalog.may_be_named(id)? => {}
+                scan => visit(&name, id, scan),
             }
         }
         Ok(())
-    }
-
-    /// `false` only if the id has no name, and can never have one again.
-    fn is_named(&self, id: u64) -> Result<bool> {
-        self.catalog(LockMode::Shared, |catalog| {
-            Ok(catalog.names.by_id.contains_key(&id) || !catalog.object.is_settled())
-        })
     }
 }
 
 /// A name is only ever a key in the catalog. These rules keep it usable on the other backends.
 fn check_name(name: &str) -> Result<()> {
-    let fault = if name.len() > NAME_BYTES_MAX {
+    let problem = if name.len() > NAME_BYTES_MAX {
         format!("the name is longer than {NAME_BYTES_MAX} bytes; shorten it")
     } else if name.contains('\0') {
         "the name has a NUL character; remove it".into()
@@ -198,25 +165,13 @@ fn check_name(name: &str) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Code::InvalidArgument.error(fault))
-}
-
-fn in_catalog(error: Error) -> Error {
-    let error = error.context("the catalog of names");
-    match error.code() {
-        Code::DataLoss => Code::DataLoss.error(format!(
-            "{}; if its files were deleted, remove the `erasure` folder of every drive to start an \
-             empty set",
-            error.message()
-        )),
-        _ => error,
-    }
+    Err(Code::InvalidArgument.error(problem))
 }
 
 fn not_found() -> Error {
     Code::NotFound.error("there is no such object; check the name")
 }
 
-fn taken() -> Error {
+fn name_taken() -> Error {
     Code::AlreadyExists.error("the name is taken; remove that object first or choose another name")
 }

@@ -1,42 +1,42 @@
 //! One history: random work, crashes and faults, checked against the model.
 //!
-//! It is a series of *eras*. In each, up to K drives are faulty in every way, and any drive may be
-//! full; only a full drive or a crash excuses an error. An era ends with replacing, rebuilding and
-//! scrubbing, themselves under crashes, after which the next era's K may be any others.
+//! It is a series of *phases*. In each, up to K drives are faulty in every way, and any drive may
+//! be full. Only a full drive or a crash excuses an error. A phase ends with replacing, rebuilding
+//! and scrubbing, themselves under crashes, after which any other K drives may turn faulty.
 //!
-//! A *reckless* era has other drives away at each start, with no rebuild in between. That is past
-//! the promise, so reads may fail, but they must not lie, and all must be back with the drives.
+//! In a *reckless* phase different drives are absent at each start, with no rebuild in between.
+//! That exceeds the guarantee, so reads may fail. They must still return no wrong byte, and all
+//! data must be readable once the drives are back.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use tutti_ec::{Codec, Matrix};
 use tutti_sdk::{Code, Progress, Result};
 
-use super::disk::{Platter, SECTOR_BYTES, SimDisk, World};
 use super::model::{Model, VALUES};
-use crate::array::Array;
+use super::storage::{Medium, SECTOR_BYTES, SimStorage};
+use crate::array::Workspace;
 use crate::geometry::Geometry;
-use crate::set::{Handle, Set};
+use crate::set::Set;
+use crate::set::open_objects::Handle;
 
 const NAMES: [&str; 3] =
     ["a", "b", "a-long-name-that-soon-fills-the-catalog-and-so-has-it-compacted"];
 
-/// From names to their models' numbers.
+/// Maps each name to the index of its model.
 type Naming = BTreeMap<&'static str, usize>;
 
 pub(super) struct History {
     rng: Rng,
-    disk: SimDisk,
+    storage: SimStorage,
     geometry: Geometry,
-    set: Option<Arc<Set<SimDisk>>>,
-    handles: BTreeMap<usize, Handle<SimDisk>>,
+    set: Option<Set<SimStorage>>,
+    handles: BTreeMap<usize, Handle<SimStorage>>,
     models: Vec<Model>,
     naming: Naming,
     reckless: bool,
-    /// As of the start of the current call.
-    upsets: u32,
+    /// The world's count of excuses when the current call began.
+    excuses: u32,
 }
 
 impl History {
@@ -54,22 +54,13 @@ impl History {
             band_bytes_min: 4 * SECTOR_BYTES as u64,
             cached_pages_max: rng.usize(2..32),
         };
-        let disk = SimDisk(Arc::new(Mutex::new(World::new(rng.fork(), data + parity))));
-        let (handles, models, naming) = Default::default();
-        let mut history = Self {
-            rng,
-            disk,
-            geometry,
-            set: None,
-            handles,
-            models,
-            naming,
-            reckless: false,
-            upsets: 0,
-        };
+        let storage = SimStorage::new(rng.fork(), vec![Medium::default(); data + parity]);
+        let (set, handles, models, naming, reckless, excuses) = Default::default();
+        let mut history =
+            Self { rng, storage, geometry, set, handles, models, naming, reckless, excuses };
         history.restart();
         for _ in 0..history.rng.u8(1..=3) {
-            history.era();
+            history.phase();
             history.heal();
         }
         history.lose_drives();
@@ -79,104 +70,104 @@ impl History {
         self.rng.choose_multiple(0..self.geometry.width(), count).into_iter().collect()
     }
 
-    fn era(&mut self) {
+    fn phase(&mut self) {
         self.reckless = self.rng.u8(..4) == 0;
         let faulty =
             if self.reckless { BTreeSet::new() } else { self.some_drives(self.geometry.parity) };
-        self.disk.world().faulty = faulty.clone();
-        self.disk.world().fault_rate = self.rng.choice([0.0, 0.01, 0.05, 0.3]).unwrap();
+        self.storage.world().faulty = faulty.clone();
+        self.storage.world().fault_rate = self.rng.choice([0.0, 0.01, 0.05, 0.3]).unwrap();
         for _ in 0..self.rng.u8(5..50) {
             let bay = self.rng.choice(faulty.iter().copied());
             match (self.rng.u8(..24), bay) {
-                (0, Some(bay)) => self.disk.world().rot(bay),
+                (0, Some(bay)) => self.storage.world().flip_bit(bay),
                 (1, Some(bay)) => {
-                    let absent = &mut self.disk.world().absent;
+                    let absent = &mut self.storage.world().absent;
                     *absent = &*absent ^ &[bay].into();
                 }
                 (2, _) => {
                     let count = usize::from(self.rng.u8(..3) == 0) * self.rng.usize(1..=3);
-                    self.disk.world().full = self.some_drives(count);
+                    self.storage.world().full = self.some_drives(count);
                 }
-                (3..=5, _) => self.light_fuse(),
-                (6, _) if self.rng.u8(..4) == 0 => self.black_out(),
+                (3..=5, _) => self.schedule_crash(),
+                (6, _) if self.rng.u8(..4) == 0 => self.start_without_quorum(),
                 (7, _) => drop(self.maintain()),
-                _ => self.work(),
+                _ => self.random_operation(),
             }
-            if self.disk.world().is_dead() {
+            if self.storage.world().is_dead() {
                 self.restart();
             }
         }
     }
 
-    fn light_fuse(&mut self) {
+    fn schedule_crash(&mut self) {
         let longest = self.rng.choice([4, 30, 200]).unwrap();
-        self.disk.world().fuse = Some(self.rng.u32(1..longest));
+        self.storage.world().crash_after = Some(self.rng.u32(1..longest));
     }
 
-    fn start(&self) -> Result<Arc<Set<SimDisk>>> {
-        let codec = Codec::new(self.geometry.data, self.geometry.parity, Matrix::Cauchy).unwrap();
-        Set::start(Array::new(self.disk.clone(), self.geometry, codec))
+    fn start(&self) -> Result<Set<SimStorage>> {
+        Set::start(self.storage.array(self.geometry))
     }
 
     /// Kills the runtime, and perhaps cuts the power.
     fn kill(&mut self) {
-        self.disk.world().fuse = Some(0);
+        self.storage.world().crash_after = Some(0);
         (self.handles, self.set) = Default::default();
         self.models.iter_mut().for_each(Model::reopened);
-        let mut world = self.disk.world();
+        let mut world = self.storage.world();
         if self.rng.u8(..3) != 0 {
             world.cut_power();
         }
-        (world.fuse, world.upsets) = (None, world.upsets + 1);
+        (world.crash_after, world.excuses) = (None, world.excuses + 1);
     }
 
     fn restart(&mut self) {
-        while self.set.is_none() || self.disk.world().is_dead() {
+        while self.set.is_none() || self.storage.world().is_dead() {
             self.kill();
             if self.reckless {
                 let count = self.rng.usize(..=self.geometry.parity);
-                self.disk.world().absent = self.some_drives(count);
+                self.storage.world().absent = self.some_drives(count);
             }
             if self.rng.u8(..3) == 0 {
-                self.light_fuse();
+                self.schedule_crash();
             }
             self.set = self.call(|this| this.start()).ok();
         }
     }
 
-    /// Runs a call of the protocol, which needs an excuse to fail.
+    /// Runs a call of the protocol, and panics if it fails without an excuse.
     fn call<T>(&mut self, call: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        self.upsets = self.disk.world().upsets;
+        self.excuses = self.storage.world().excuses;
         call(self).inspect_err(|error| {
-            let world = self.disk.world();
-            let is_full = world.upsets != self.upsets && error.code() == Code::ResourceExhausted;
+            let world = self.storage.world();
+            let is_full = world.excuses != self.excuses && error.code() == Code::ResourceExhausted;
             let is_beyond = self.reckless && error.code() == Code::DataLoss;
             assert!(world.is_dead() || is_full || is_beyond, "loss: {error}");
         })
     }
 
-    fn set(&self) -> &Arc<Set<SimDisk>> {
+    fn set(&self) -> &Set<SimStorage> {
         self.set.as_ref().unwrap()
     }
 
-    fn work(&mut self) {
+    fn random_operation(&mut self) {
         let name = self.rng.choice(NAMES).unwrap();
         let size_max = self.geometry.size_max().min(12_000) as usize;
         let size = self.rng.usize(..=size_max);
         let Some(&number) = self.naming.get(name) else {
             self.models.push(Model::new(&vec![0; size]));
             let created = self.call(|this| this.set().create(name, size as u64)).map(drop);
-            return self.renamed(created, |naming, models| _ = naming.insert(name, models - 1));
+            return self
+                .apply_name_change(created, |naming, models| _ = naming.insert(name, models - 1));
         };
         match self.rng.u8(..24) {
             0 => {
                 let removed = self.call(|this| this.set().remove(name));
-                self.renamed(removed, |naming, _| _ = naming.remove(name));
+                self.apply_name_change(removed, |naming, _| _ = naming.remove(name));
             }
             1 | 2 => {
                 let to = self.rng.choice(NAMES).unwrap();
                 let moved = self.call(|this| this.set().rename(name, to));
-                self.renamed(moved, |naming, _| {
+                self.apply_name_change(moved, |naming, _| {
                     naming.remove(name);
                     naming.insert(to, number);
                 });
@@ -188,7 +179,7 @@ impl History {
     }
 
     /// A change of names that failed was made whole or not at all. This finds out which.
-    fn renamed(&mut self, result: Result<()>, change: impl FnOnce(&mut Naming, usize)) {
+    fn apply_name_change(&mut self, result: Result<()>, change: impl FnOnce(&mut Naming, usize)) {
         let mut after = self.naming.clone();
         change(&mut after, self.models.len());
         if result.is_ok() {
@@ -220,13 +211,13 @@ impl History {
             return true;
         }
         let Ok(handle) = self.call(|this| this.set().open(name)) else { return false };
-        let (size, is_settled) = (handle.size() as usize, handle.is_settled());
+        let (size, is_stable) = (handle.size() as usize, handle.is_stable());
         self.models[number].check_size(size);
         self.handles.insert(number, handle);
         // Reading repairs, so leave some damage for later.
         if self.rng.bool()
             && let Some(bytes) = self.read(number, 0, size)
-            && is_settled
+            && is_stable
         {
             self.models[number].observed(&bytes);
         }
@@ -240,17 +231,20 @@ impl History {
     }
 
     fn read(&mut self, number: usize, start: usize, end: usize) -> Option<Vec<u8>> {
-        let read =
-            self.on(number, |object, space| object.read_to_vec(space, start as u64..end as u64));
+        let read = self.call_object(number, |object, workspace| {
+            object.read_to_vec(workspace, start as u64..end as u64)
+        });
         read.inspect(|bytes| self.models[number].check(start..end, bytes)).ok()
     }
 
-    fn on<T>(
+    fn call_object<T>(
         &mut self,
         number: usize,
-        job: impl FnOnce(&Handle<SimDisk>, &mut crate::array::Workspace<SimDisk>) -> Result<T>,
+        job: impl FnOnce(&Handle<SimStorage>, &mut Workspace<SimStorage>) -> Result<T>,
     ) -> Result<T> {
-        self.call(|this| this.set().array.work(|space| job(&this.handles[&number], space)))
+        self.call(|this| {
+            this.set().array.with_workspace(|workspace| job(&this.handles[&number], workspace))
+        })
     }
 
     fn use_object(&mut self, number: usize, new_size: usize) {
@@ -263,25 +257,28 @@ impl History {
         match self.rng.u8(..16) {
             0..=7 => {
                 let bytes: Vec<_> = (start..end).map(|_| self.rng.u8(..VALUES)).collect();
-                let done =
-                    self.on(number, |object, space| object.write_all(space, start as u64, &bytes));
+                let done = self.call_object(number, |object, workspace| {
+                    object.write_all(workspace, start as u64, &bytes)
+                });
                 self.models[number].write(done.is_ok(), start, &bytes);
             }
             8 | 9 => drop(self.read(number, start, end)),
             10..=12 => {
-                if self.on(number, |object, space| object.flush(space)).is_ok()
-                    && self.handles[&number].is_settled()
-                {
+                let done = self.call(|this| this.handles[&number].with_committer(|it| it.flush()));
+                if done.is_ok() && self.handles[&number].is_stable() {
                     self.models[number].flushed();
                 }
             }
             13 => {
-                let done = self.on(number, |object, space| object.resize(space, new_size as u64));
+                let done = self.call(|this| {
+                    this.handles[&number].with_committer(|it| it.resize(new_size as u64))
+                });
                 self.models[number].resize(done.is_ok(), size, new_size);
             }
             _ => {
-                let done = self
-                    .on(number, |object, space| object.discard(space, start as u64..end as u64));
+                let done = self.call(|this| {
+                    this.handles[&number].with_committer(|it| it.discard(start as u64..end as u64))
+                });
                 self.models[number].write(done.is_ok(), start, &vec![0; end - start]);
             }
         }
@@ -294,9 +291,9 @@ impl History {
             let leaves = self.rng.usize(1..20);
             self.call(|this| this.set().maintain(is_scrub, leaves, &mut progress)).ok()?;
             if self.rng.u8(..3) == 0 {
-                self.work();
+                self.random_operation();
             }
-            if self.rng.u8(..8) == 0 || self.disk.world().is_dead() {
+            if self.rng.u8(..8) == 0 || self.storage.world().is_dead() {
                 return None;
             }
         }
@@ -304,42 +301,42 @@ impl History {
     }
 
     /// With K+1 drives away, a start is refused and changes nothing.
-    fn black_out(&mut self) {
+    fn start_without_quorum(&mut self) {
         self.kill();
         let gone = self.some_drives(self.geometry.parity + 1);
-        let absent = std::mem::replace(&mut self.disk.world().absent, gone);
-        let before = self.disk.world().platters.clone();
+        let absent = std::mem::replace(&mut self.storage.world().absent, gone);
+        let before = self.storage.world().media.clone();
         assert_eq!(self.start().err().map(|error| error.code()), Some(Code::DataLoss));
-        assert!(before == self.disk.world().platters, "a refused start changed the drives");
-        self.disk.world().absent = absent;
+        assert!(before == self.storage.world().media, "a refused start changed the drives");
+        self.storage.world().absent = absent;
         self.restart();
     }
 
     /// Brings every drive back or replaces it, and restores full redundancy.
     fn heal(&mut self) {
-        let mut world = self.disk.world();
+        let mut world = self.storage.world();
         let faulty = std::mem::take(&mut world.faulty);
         (world.absent, world.full) = Default::default();
         let replaced: Vec<_> = faulty.into_iter().filter(|_| self.rng.u8(..3) == 0).collect();
         for &bay in &replaced {
-            world.bays[bay] = world.platters.len();
-            world.platters.push(Platter::default());
+            world.bays[bay] = world.media.len();
+            world.media.push(Medium::default());
         }
         drop(world);
-        // What a reckless era has evicted may be too many to commit to.
+        // A reckless phase may have evicted too many shards for a commit, so reopen the objects.
         if std::mem::take(&mut self.reckless) {
             self.kill();
         }
         for _ in 0..self.rng.u8(..3) {
             self.restart();
-            self.light_fuse();
-            if self.call(|this| this.set().replace(&replaced)).is_ok() {
+            self.schedule_crash();
+            if self.call(|this| this.set().replace_drives(&replaced)).is_ok() {
                 self.maintain();
             }
         }
         self.restart();
-        self.disk.world().fuse = None;
-        self.call(|this| this.set().replace(&replaced)).unwrap();
+        self.storage.world().crash_after = None;
+        self.call(|this| this.set().replace_drives(&replaced)).unwrap();
         // The first scrub may only finish one that was begun while drives were still faulty.
         for is_scrub in [false, true, true] {
             let mut progress = Progress::default();
@@ -352,10 +349,10 @@ impl History {
         assert!(health.is_healthy(), "{health:?}");
     }
 
-    /// Everything is still there without K drives, and nothing else is.
+    /// Checks that every object is readable without K drives, and that no orphan is left.
     fn lose_drives(&mut self) {
         self.kill();
-        self.disk.world().absent = self.some_drives(self.geometry.parity);
+        self.storage.world().absent = self.some_drives(self.geometry.parity);
         self.set = self.call(|this| this.start()).ok();
         let listed = self.set().list("").unwrap();
         let listed: Vec<_> = listed.iter().map(|entry| &*entry.name).collect();
@@ -365,9 +362,9 @@ impl History {
             self.read(number, 0, self.handles[&number].size() as usize).unwrap();
         }
         self.set().maintain(false, 1, &mut Progress::default()).unwrap();
-        let world = self.disk.world();
+        let world = self.storage.world();
         for bay in (0..world.bays.len()).filter(|bay| !world.absent.contains(bay)) {
-            assert_eq!(world.platters[world.bays[bay]].objects().len(), 1 + self.naming.len());
+            assert_eq!(world.media[world.bays[bay]].objects().len(), 1 + self.naming.len());
         }
     }
 }

@@ -1,70 +1,11 @@
-//! The real protocol on simulated drives.
-//!
-//! `TUTTI_SIM_HISTORIES` sets how many histories run, and `TUTTI_SIM_SEED` the first one's seed.
+//! Runs the real protocol on simulated drives. `history.rs` makes a random run from a seed,
+//! `storage.rs` injects the faults, and `model.rs` says which bytes a read may return.
 
-pub(crate) mod disk;
+#[cfg(test)]
 mod history;
+#[cfg(test)]
 mod model;
-
-use std::cell::Cell;
-use std::panic::catch_unwind;
-
-use history::History;
-
-/// A safeguard that a test takes away, to show that the simulation would miss it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sabotage {
-    NoBarrier,
-    NoChecksum,
-}
-
-thread_local!(static SABOTAGE: Cell<Option<Sabotage>> = const { Cell::new(None) });
-
-impl Sabotage {
-    pub(crate) fn is_on(self) -> bool {
-        SABOTAGE.get() == Some(self)
-    }
-}
-
-fn variable(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
-}
-
-/// The seeds that fail, and why.
-fn failures(seeds: std::ops::Range<u64>) -> impl Iterator<Item = (u64, String)> {
-    seeds.filter_map(|seed| {
-        let panic = catch_unwind(|| History::run(seed)).err()?;
-        let literal = panic.downcast_ref::<&str>().map(|text| text.to_string());
-        Some((seed, literal.or_else(|| panic.downcast_ref().cloned()).unwrap_or_default()))
-    })
-}
-
-#[test]
-fn no_wrong_byte_and_no_loss_within_k_faults() {
-    let first = variable("TUTTI_SIM_SEED", 0);
-    let failed = failures(first..first + variable("TUTTI_SIM_HISTORIES", 1000)).take(10);
-    let failed: Vec<_> = failed.map(|(seed, why)| format!("seed {seed}: {why}\n")).collect();
-    let replay = "replay one with TUTTI_SIM_SEED and TUTTI_SIM_HISTORIES=1";
-    assert!(failed.is_empty(), "{}{replay}", failed.concat());
-}
-
-/// Each of these fails without one rule: marking a drive that fails in a creation, committing after
-/// a scrub, or verifying a row before a missing drive's part of it changes.
-#[test]
-fn rare_histories() {
-    for seed in [150, 1391, 5042, 18206, 22251, 12717, 20166, 20909] {
-        History::run(seed);
-    }
-}
-
-#[test]
-fn it_notices_a_missing_barrier() {
-    SABOTAGE.set(Some(Sabotage::NoBarrier));
-    assert!(failures(0..1000).any(|(_, why)| why.contains("DATA_LOSS")));
-}
-
-#[test]
-fn it_notices_a_missing_checksum() {
-    SABOTAGE.set(Some(Sabotage::NoChecksum));
-    assert!(failures(0..1000).any(|(_, why)| why.contains("wrong byte")));
-}
+#[cfg_attr(not(test), expect(dead_code, reason = "fuzzing needs no crashes or faults"))]
+pub(crate) mod storage;
+#[cfg(test)]
+mod tests;

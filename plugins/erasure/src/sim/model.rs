@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// Bytes are below this, so that a set of them is one word.
+/// Written bytes are below this value, so that a set of possible bytes fits one `u64`.
 pub(super) const VALUES: u8 = 64;
 const ZERO: u64 = 1;
 
@@ -30,7 +30,7 @@ impl Possible {
 pub(super) struct Model {
     /// What a read may give.
     now: Possible,
-    /// What one may give after a crash.
+    /// What a read may give after a crash.
     durable: Possible,
 }
 
@@ -70,7 +70,7 @@ impl Model {
         self.now = self.durable.clone();
     }
 
-    /// What was read in full after an open can no longer change by itself.
+    /// Once a stable object has been read in full after an open, those are its only possible bytes.
     pub(super) fn observed(&mut self, bytes: &[u8]) {
         *self = Self::new(bytes);
     }

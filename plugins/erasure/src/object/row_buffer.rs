@@ -1,25 +1,25 @@
-//! Some rows of an object, laid out in a workspace.
+//! The layout of some rows of an object in a workspace's `rows` memory.
 
 use std::ops::Range;
 
-use super::shards::Move;
-use crate::format::Entry;
-use crate::geometry::{Geometry, Span};
+use super::shards::SectorIo;
+use crate::format::MapEntry;
+use crate::geometry::{Geometry, SectorSpan};
 
-/// A *line* is a row's position in the sheet, and a *cell* is `line * width + column`.
+/// Each sector in the buffer is a *cell*, numbered `index of its row * width + column`.
 ///
-/// Memory is in the order of drive and then line, so that rows which are neighbours on a drive
-/// move in one command.
-pub(super) struct Sheet {
+/// Memory is ordered by drive and then by row, so that rows which are adjacent on a drive move in
+/// one command.
+pub(super) struct RowBuffer {
     pub(super) geometry: Geometry,
-    /// In order.
+    /// The rows' numbers in the object, ascending.
     pub(super) rows: Vec<u64>,
     first_drives: Vec<usize>,
-    /// By cell, once they have been looked up.
-    pub(super) entries: Vec<Entry>,
+    /// Each cell's map entry. It is empty until the rows have been looked up.
+    pub(super) entries: Vec<MapEntry>,
 }
 
-impl Sheet {
+impl RowBuffer {
     pub(super) fn new(geometry: Geometry, object: u64, mut rows: Vec<u64>) -> Self {
         rows.sort_unstable();
         rows.dedup();
@@ -28,7 +28,7 @@ impl Sheet {
     }
 
     /// The rows that hold `ranges`.
-    pub(super) fn over(geometry: Geometry, object: u64, ranges: &[Range<u64>]) -> Self {
+    pub(super) fn covering(geometry: Geometry, object: u64, ranges: &[Range<u64>]) -> Self {
         let spans = ranges.iter().flat_map(|range| geometry.spans(range));
         Self::new(geometry, object, spans.map(|span| span.row).collect())
     }
@@ -37,12 +37,13 @@ impl Sheet {
         self.rows.len() * self.geometry.width()
     }
 
-    pub(super) fn lines(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The range of cells of each row.
+    pub(super) fn row_cells(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let width = self.geometry.width();
-        (0..self.rows.len()).map(move |line| line * width..(line + 1) * width)
+        (0..self.rows.len()).map(move |index| index * width..(index + 1) * width)
     }
 
-    pub(super) fn cell_of(&self, span: &Span) -> usize {
+    pub(super) fn cell_of(&self, span: &SectorSpan) -> usize {
         self.rows.partition_point(|&row| row < span.row) * self.geometry.width() + span.column
     }
 
@@ -51,11 +52,11 @@ impl Sheet {
         (self.first_drives[cell / width] + cell) % width
     }
 
-    /// The way between a cell's memory and the place that its entry names.
-    pub(super) fn way(&self, cell: usize) -> Move {
-        let (drive, line) = (self.drive(cell), cell / self.geometry.width());
-        let spot = self.geometry.cell(drive, self.rows[line], self.entries[cell].place());
-        (spot, drive * self.rows.len() + line)
+    /// The transfer between a cell and the location that its entry names.
+    pub(super) fn sector_io(&self, cell: usize) -> SectorIo {
+        let (drive, index) = (self.drive(cell), cell / self.geometry.width());
+        let address = self.geometry.address(drive, self.rows[index], self.entries[cell].location());
+        (address, drive * self.rows.len() + index)
     }
 
     /// A cell's bytes in memory.
@@ -65,19 +66,19 @@ impl Sheet {
     }
 
     /// A span's bytes in memory.
-    pub(super) fn bytes_of(&self, span: &Span) -> Range<usize> {
+    pub(super) fn bytes_of(&self, span: &SectorSpan) -> Range<usize> {
         let start = self.bytes(self.cell_of(span)).start;
         start + span.in_sector.start..start + span.in_sector.end
     }
 
-    /// The sectors of the line with these cells, by column.
+    /// The sectors of the row that has these `cells`, in column order.
     pub(super) fn columns<'m>(
         &self,
         memory: &'m mut [u8],
-        line: &Range<usize>,
+        cells: &Range<usize>,
     ) -> Vec<&'m mut [u8]> {
-        let (sector, number) = (self.geometry.sector, line.start / self.geometry.width());
-        let drives = memory.chunks_mut(self.rows.len() * sector).take(line.len());
+        let (sector, number) = (self.geometry.sector, cells.start / self.geometry.width());
+        let drives = memory.chunks_mut(self.rows.len() * sector).take(cells.len());
         let mut sectors: Vec<_> =
             drives.map(|drive| &mut drive[number * sector..][..sector]).collect();
         sectors.rotate_left(self.first_drives[number]);

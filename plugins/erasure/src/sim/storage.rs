@@ -5,13 +5,16 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
+use tutti_ec::{Codec, Matrix};
 use tutti_sdk::{Code, Direction, Result};
 
-use crate::disk::{Block, Disk, Drive, File, LockMode, Pages, Part};
+use crate::array::Array;
+use crate::geometry::Geometry;
+use crate::storage::{Command, Drive, File, FileKind, LockMode, Pages, Storage};
 
 pub(crate) const SECTOR_BYTES: usize = 256;
 type Sector = Arc<[u8; SECTOR_BYTES]>;
-type Name = (u64, Part);
+type Name = (u64, FileKind);
 
 /// What a file holds. An absent sector has no space yet, and reads as zeros.
 #[derive(Clone, Default, PartialEq)]
@@ -30,51 +33,47 @@ struct Inode {
 
 /// One physical drive.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Platter {
+pub(crate) struct Medium {
     label: Option<Vec<u8>>,
     names: BTreeMap<Name, usize>,
     durable_names: BTreeMap<Name, usize>,
     inodes: Vec<Inode>,
 }
 
-impl Platter {
+impl Medium {
     pub(super) fn objects(&self) -> BTreeSet<u64> {
         self.names.keys().map(|name| name.0).collect()
     }
 }
 
+/// All drives, and the faults that are in force. A *bay* is a drive index of the set.
+#[derive(Default)]
 pub(crate) struct World {
     pub(super) rng: Rng,
-    pub(crate) platters: Vec<Platter>,
-    /// By index, the platter that is plugged in there.
+    pub(crate) media: Vec<Medium>,
+    /// By index, the medium that is plugged in there.
     pub(super) bays: Vec<usize>,
     pub(super) absent: BTreeSet<usize>,
-    /// The bays whose drives misbehave, in one call of `1 / fault_rate`.
+    /// The bays whose drives misbehave, in each call with probability `fault_rate`.
     pub(super) faulty: BTreeSet<usize>,
     pub(super) fault_rate: f32,
     pub(super) full: BTreeSet<usize>,
     /// The process dies after this many more changes.
-    pub(super) fuse: Option<u32>,
-    /// How often a drive has had no space, or a runtime has died.
-    pub(super) upsets: u32,
+    pub(super) crash_after: Option<u32>,
+    /// Counts the excuses for an error: a drive had no space, or a runtime died.
+    pub(super) excuses: u32,
 }
 
 impl World {
-    pub(crate) fn new(rng: Rng, width: usize) -> Self {
-        let (absent, faulty, full) = Default::default();
-        let (platters, bays) = (vec![Platter::default(); width], (0..width).collect());
-        Self { rng, platters, bays, absent, faulty, fault_rate: 0.0, full, fuse: None, upsets: 0 }
-    }
-
     pub(super) fn is_dead(&self) -> bool {
-        self.fuse == Some(0)
+        self.crash_after == Some(0)
     }
 
     /// Each unsynced write, length and name is kept or lost by itself, and a write may be torn.
     pub(super) fn cut_power(&mut self) {
         let (rng, keep) = (&mut self.rng.fork(), self.rng.f32());
-        for platter in &mut self.platters {
-            for inode in &mut platter.inodes {
+        for medium in &mut self.media {
+            for inode in &mut medium.inodes {
                 let image = &mut inode.durable;
                 for (number, sector) in inode.pending.drain(..).filter(|_| self.rng.f32() < keep) {
                     let old = image.sectors.get(&number);
@@ -87,21 +86,21 @@ impl World {
                 image.sectors.split_off(&image.length);
                 inode.cached = image.clone();
             }
-            let names = platter.names.keys().chain(platter.durable_names.keys());
+            let names = medium.names.keys().chain(medium.durable_names.keys());
             let pick = |name: &Name| {
-                let from = if rng.bool() { &platter.names } else { &platter.durable_names };
+                let from = if rng.bool() { &medium.names } else { &medium.durable_names };
                 Some((*name, *from.get(name)?))
             };
-            platter.names = names.filter_map(pick).collect();
-            platter.durable_names = platter.names.clone();
+            medium.names = names.filter_map(pick).collect();
+            medium.durable_names = medium.names.clone();
         }
     }
 
     /// Flips a bit at rest, in any file of a drive.
-    pub(super) fn rot(&mut self, bay: usize) {
-        let platter = &mut self.platters[self.bays[bay]];
-        let Some(&inode) = self.rng.choice(platter.names.values()) else { return };
-        let inode = &mut platter.inodes[inode];
+    pub(super) fn flip_bit(&mut self, bay: usize) {
+        let medium = &mut self.media[self.bays[bay]];
+        let Some(&inode) = self.rng.choice(medium.names.values()) else { return };
+        let inode = &mut medium.inodes[inode];
         let Some((&number, sector)) = self.rng.choice(&inode.cached.sectors) else { return };
         let mut sector = **sector;
         sector[self.rng.usize(..SECTOR_BYTES)] ^= 1 << self.rng.u8(..8);
@@ -115,34 +114,31 @@ impl World {
     }
 
     fn reach(&mut self, at: Bay) -> Result<()> {
-        if self.is_dead() || self.absent.contains(&at.bay) || self.bays[at.bay] != at.platter {
+        if self.is_dead() || self.absent.contains(&at.bay) || self.bays[at.bay] != at.medium {
             return Err(Code::DeviceError.error("no answer"));
         }
         Ok(())
     }
 
-    /// The start of a call that changes a drive.
-    fn change(&mut self, at: Bay) -> Result<&mut Platter> {
-        self.fuse = self.fuse.map(|fuse| fuse.saturating_sub(1));
+    /// Counts down to the scheduled crash, and fails if the drive cannot be reached.
+    fn begin_change(&mut self, at: Bay) -> Result<&mut Medium> {
+        self.crash_after = self.crash_after.map(|crash_after| crash_after.saturating_sub(1));
         self.reach(at)?;
-        Ok(&mut self.platters[at.platter])
+        Ok(&mut self.media[at.medium])
     }
 
     fn allocate(&mut self, at: Bay) -> Result<()> {
-        self.upsets += u32::from(self.full.contains(&at.bay));
-        if self.full.contains(&at.bay) {
-            Err(Code::ResourceExhausted.error("full"))
-        } else {
-            Ok(())
-        }
+        let is_full = self.full.contains(&at.bay);
+        self.excuses += u32::from(is_full);
+        if is_full { Err(Code::ResourceExhausted.error("full")) } else { Ok(()) }
     }
 
     fn inode(&mut self, file: &SimFile) -> &mut Inode {
-        &mut self.platters[file.at.platter].inodes[file.inode]
+        &mut self.media[file.at.medium].inodes[file.inode]
     }
 
     fn write(&mut self, file: &SimFile, mut number: u64, bytes: &[u8]) -> Result<()> {
-        self.change(file.at)?;
+        self.begin_change(file.at)?;
         let old = self.inode(file).cached.sectors.get(&number).cloned();
         if old.is_none() {
             self.allocate(file.at)?;
@@ -183,9 +179,19 @@ fn torn(rng: &mut Rng, old: Option<&Sector>, new: &Sector) -> Sector {
 }
 
 #[derive(Clone)]
-pub(crate) struct SimDisk(pub(crate) Arc<Mutex<World>>);
+pub(crate) struct SimStorage(Arc<Mutex<World>>);
 
-impl SimDisk {
+impl SimStorage {
+    pub(crate) fn new(rng: Rng, media: Vec<Medium>) -> Self {
+        let bays = (0..media.len()).collect();
+        Self(Arc::new(Mutex::new(World { rng, media, bays, ..World::default() })))
+    }
+
+    pub(crate) fn array(&self, geometry: Geometry) -> Array<Self> {
+        let codec = Codec::new(geometry.data, geometry.parity, Matrix::Cauchy).unwrap();
+        Array::new(self.clone(), geometry, codec)
+    }
+
     pub(crate) fn world(&self) -> MutexGuard<'_, World> {
         self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
@@ -194,47 +200,47 @@ impl SimDisk {
 #[derive(Clone, Copy)]
 struct Bay {
     bay: usize,
-    platter: usize,
+    medium: usize,
 }
 
 pub(crate) struct SimDrive {
-    disk: SimDisk,
+    storage: SimStorage,
     at: Bay,
 }
 
 pub(crate) struct SimFile {
-    disk: SimDisk,
+    storage: SimStorage,
     at: Bay,
     inode: usize,
 }
 
-impl Disk for SimDisk {
+impl Storage for SimStorage {
     type Drive = SimDrive;
     type File = SimFile;
-    type Port = ();
+    type IoQueue = ();
 
-    fn name(&self, index: usize) -> String {
+    fn drive_name(&self, index: usize) -> String {
         format!("d{index}")
     }
 
     fn attach(&self, bay: usize) -> Result<Arc<SimDrive>> {
         let mut world = self.world();
-        let at = Bay { bay, platter: world.bays[bay] };
-        world.reach(at).map(|()| Arc::new(SimDrive { disk: self.clone(), at }))
+        let at = Bay { bay, medium: world.bays[bay] };
+        world.reach(at).map(|()| Arc::new(SimDrive { storage: self.clone(), at }))
     }
 
-    fn port(&self) -> Result<()> {
+    fn new_queue(&self) -> Result<()> {
         Ok(())
     }
 
-    fn run(
+    fn transfer(
         (): &mut (),
         direction: Direction,
         memory: &mut Pages,
-        blocks: &[Block<'_, SimFile>],
+        commands: &[Command<'_, SimFile>],
     ) -> Result<Vec<Result<()>>> {
-        let transfer = |Block { file, offset, bytes, .. }: &Block<'_, SimFile>| {
-            let mut world = file.disk.world();
+        let transfer = |Command { file, offset, bytes, .. }: &Command<'_, SimFile>| {
+            let mut world = file.storage.world();
             let sectors = memory[bytes.clone()].chunks_mut(SECTOR_BYTES);
             (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| {
                 match direction {
@@ -243,10 +249,10 @@ impl Disk for SimDisk {
                 }
             })
         };
-        Ok(blocks.iter().map(transfer).collect())
+        Ok(commands.iter().map(transfer).collect())
     }
 
-    fn each<T: Sync>(
+    fn map_parallel<T: Sync>(
         &self,
         items: &[T],
         work: impl Fn(&T) -> Result<()> + Sync,
@@ -257,54 +263,52 @@ impl Disk for SimDisk {
     fn random(&self) -> Result<u64> {
         Ok(self.world().rng.u64(..))
     }
-
-    fn pause(&self) {}
 }
 
 impl Drive for SimDrive {
     type File = SimFile;
 
     fn label(&self) -> Result<Option<Vec<u8>>> {
-        let mut world = self.disk.world();
-        world.reach(self.at).map(|()| world.platters[self.at.platter].label.clone())
+        let mut world = self.storage.world();
+        world.reach(self.at).map(|()| world.media[self.at.medium].label.clone())
     }
 
     fn set_label(&self, label: &[u8]) -> Result<()> {
-        self.disk.world().change(self.at)?.label = Some(label.to_vec());
+        self.storage.world().begin_change(self.at)?.label = Some(label.to_vec());
         Ok(())
     }
 
-    /// One runtime lives at a time.
+    /// Only one runtime exists at a time, so no lock conflicts.
     fn lock(&self, _: u64, _: LockMode) -> Result<bool> {
-        self.disk.world().reach(self.at).map(|()| true)
+        self.storage.world().reach(self.at).map(|()| true)
     }
 
-    fn open(&self, object: u64, part: Part) -> Result<SimFile> {
-        let mut world = self.disk.world();
+    fn open(&self, object: u64, kind: FileKind) -> Result<SimFile> {
+        let mut world = self.storage.world();
         world.reach(self.at)?;
-        let inode = world.platters[self.at.platter].names.get(&(object, part));
+        let inode = world.media[self.at.medium].names.get(&(object, kind));
         let inode = *inode.ok_or_else(|| Code::NotFound.error("no such file"))?;
-        Ok(SimFile { disk: self.disk.clone(), at: self.at, inode })
+        Ok(SimFile { storage: self.storage.clone(), at: self.at, inode })
     }
 
-    fn create(&self, object: u64, part: Part) -> Result<SimFile> {
-        let mut world = self.disk.world();
+    fn create(&self, object: u64, kind: FileKind) -> Result<SimFile> {
+        let mut world = self.storage.world();
         world.allocate(self.at)?;
-        let platter = world.change(self.at)?;
-        let inode = platter.inodes.len();
-        assert_eq!(platter.names.insert((object, part), inode), None);
-        platter.inodes.push(Inode::default());
-        Ok(SimFile { disk: self.disk.clone(), at: self.at, inode })
+        let medium = world.begin_change(self.at)?;
+        let inode = medium.inodes.len();
+        assert_eq!(medium.names.insert((object, kind), inode), None);
+        medium.inodes.push(Inode::default());
+        Ok(SimFile { storage: self.storage.clone(), at: self.at, inode })
     }
 
-    fn remove(&self, object: u64, part: Part) -> Result<()> {
-        self.disk.world().change(self.at)?.names.remove(&(object, part));
+    fn remove(&self, object: u64, kind: FileKind) -> Result<()> {
+        self.storage.world().begin_change(self.at)?.names.remove(&(object, kind));
         Ok(())
     }
 
     fn objects(&self) -> Result<Vec<u64>> {
-        let mut world = self.disk.world();
-        world.reach(self.at).map(|()| Vec::from_iter(world.platters[self.at.platter].objects()))
+        let mut world = self.storage.world();
+        world.reach(self.at).map(|()| Vec::from_iter(world.media[self.at.medium].objects()))
     }
 }
 
@@ -320,7 +324,7 @@ impl SimFile {
         Ok(())
     }
 
-    /// Takes effect on the platter at once, which is the worst case.
+    /// Takes effect on the medium at once, which is the worst case.
     fn punch(&self, world: &mut World, sectors: Range<u64>) {
         let inode = world.inode(self);
         inode.pending.retain(|(number, _)| !sectors.contains(number));
@@ -336,13 +340,13 @@ impl File for SimFile {
     }
 
     fn length(&self) -> Result<u64> {
-        let mut world = self.disk.world();
+        let mut world = self.storage.world();
         world.reach(self.at).map(|()| world.inode(self).cached.length * SECTOR_BYTES as u64)
     }
 
     fn resize(&self, bytes: u64) -> Result<()> {
-        let (mut world, length) = (self.disk.world(), bytes / SECTOR_BYTES as u64);
-        world.change(self.at)?;
+        let (mut world, length) = (self.storage.world(), bytes / SECTOR_BYTES as u64);
+        world.begin_change(self.at)?;
         let old = world.inode(self).cached.length;
         self.fill(&mut world, old..length)?;
         self.punch(&mut world, length..u64::MAX);
@@ -351,22 +355,22 @@ impl File for SimFile {
     }
 
     fn reserve(&self, bytes: u64) -> Result<()> {
-        let mut world = self.disk.world();
-        world.change(self.at)?;
+        let mut world = self.storage.world();
+        world.begin_change(self.at)?;
         self.fill(&mut world, 0..bytes / SECTOR_BYTES as u64)
     }
 
     fn free(&self, bytes: Range<u64>) -> Result<()> {
-        let mut world = self.disk.world();
-        world.change(self.at)?;
+        let mut world = self.storage.world();
+        world.begin_change(self.at)?;
         self.punch(&mut world, bytes.start / SECTOR_BYTES as u64..bytes.end / SECTOR_BYTES as u64);
         Ok(())
     }
 
     /// As on Linux, a failure drops the unsynced writes, and the next sync succeeds.
     fn sync(&self) -> Result<()> {
-        let mut world = self.disk.world();
-        world.change(self.at)?;
+        let mut world = self.storage.world();
+        world.begin_change(self.at)?;
         let fails = world.misbehaves(self.at.bay);
         let inode = world.inode(self);
         inode.pending.clear();
@@ -379,12 +383,12 @@ impl File for SimFile {
     }
 
     fn sync_name(&self) -> Result<()> {
-        let mut world = self.disk.world();
+        let mut world = self.storage.world();
         if world.misbehaves(self.at.bay) {
             return Err(Code::DeviceError.error("sync failed"));
         }
-        let platter = world.change(self.at)?;
-        platter.durable_names = platter.names.clone();
+        let medium = world.begin_change(self.at)?;
+        medium.durable_names = medium.names.clone();
         Ok(())
     }
 }

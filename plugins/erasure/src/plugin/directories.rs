@@ -1,18 +1,17 @@
-//! Real drives: a folder `erasure` in each granted directory.
+//! The storage traits on real drives. Each drive is a folder `erasure` in a granted directory.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 use tutti_drives::{Batcher, Caching, Directory, DrivePath, Files, Io, ResolverSlice};
 use tutti_sdk::{Code, Direction, Result};
 
 use super::drive_locks::DriveLocks;
-use crate::disk::{Block, Disk, Drive, File, LockMode, Pages, Part};
+use crate::format::CATALOG;
 use crate::geometry::SECTOR_BYTES;
-use crate::object::CATALOG;
+use crate::storage::{Command, Drive, File, FileKind, LockMode, Pages, Storage};
 
 const FOLDER: &str = "erasure";
 const LABEL: &str = "erasure/label";
@@ -25,8 +24,8 @@ pub(super) type ShardFile = Arc<tutti_drives::File>;
 
 pub(super) struct Directories {
     slices: Vec<ResolverSlice>,
-    attached: Mutex<Vec<Option<Arc<Folder>>>>,
-    /// What tells each drive's directory, as it was at the start, from any other at its path.
+    attached: Mutex<Vec<Option<Arc<DriveDirectory>>>>,
+    /// Each directory's identity at start-up, which tells an emptied drive from an unmounted one.
     fingerprints: Vec<Option<String>>,
     files: Arc<Files>,
     io: Io,
@@ -40,22 +39,22 @@ impl Directories {
     }
 
     /// Removes world access from the set's files on each drive that is there.
-    pub(super) fn tighten(&self) {
-        (0..self.slices.len()).flat_map(|index| self.attach(index)).for_each(|one| one.tighten());
+    pub(super) fn remove_world_access(&self) {
+        let drives = (0..self.slices.len()).flat_map(|index| self.attach(index));
+        drives.for_each(|drive| drive.remove_world_access());
     }
 
-    /// The index of the drive whose directory is `path`, however that is spelt.
+    /// The index of the drive whose directory is `path`, which may be relative or go through links.
     pub(super) fn index_of(&self, path: &Path) -> Result<usize> {
         let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         let wanted = real(path);
         let is_wanted = |slice: &ResolverSlice| {
-            wanted.is_some()
-                && [&slice.view_path, &slice.backing_mount_path]
-                    .map(|path| real(path))
-                    .contains(&wanted)
+            let paths = [&slice.view_path, &slice.backing_mount_path];
+            wanted.is_some() && paths.iter().any(|path| real(path) == wanted)
         };
         self.slices.iter().position(is_wanted).ok_or_else(|| {
-            let names: Vec<_> = (0..self.slices.len()).map(|index| self.name(index)).collect();
+            let names: Vec<_> =
+                (0..self.slices.len()).map(|index| self.drive_name(index)).collect();
             Code::InvalidArgument.error(format!(
                 "{} is not one of this backend's drives; name one of {}",
                 path.display(),
@@ -69,51 +68,51 @@ fn fingerprint(slice: &ResolverSlice) -> Option<String> {
     Directory::open(slice).and_then(|directory| directory.fingerprint()).ok()
 }
 
-impl Disk for Directories {
-    type Drive = Folder;
+impl Storage for Directories {
+    type Drive = DriveDirectory;
     type File = ShardFile;
-    type Port = Batcher;
+    type IoQueue = Batcher;
 
-    fn name(&self, index: usize) -> String {
+    fn drive_name(&self, index: usize) -> String {
         match &self.slices[index].view_path {
             path if path.as_os_str().is_empty() => format!("drive {index}"),
             path => path.display().to_string(),
         }
     }
 
-    fn attach(&self, index: usize) -> Result<Arc<Folder>> {
+    fn attach(&self, index: usize) -> Result<Arc<DriveDirectory>> {
         let directory = Directory::open_for(&self.slices[index], &self.files)?;
         let locks = directory.place(LOCKS)?;
         let known = &mut self.attached.lock()[index];
-        known
-            .take_if(|known| !known.locks.lock().as_ref().is_some_and(|table| table.is_at(&locks)));
-        let new =
-            || Arc::new(Folder { directory, files: self.files.clone(), locks: Mutex::default() });
+        // Reuse the attached drive, and so its locks, only while its lock file is still in place.
+        known.take_if(|old| !old.locks.lock().as_ref().is_some_and(|open| open.is_at(&locks)));
+        let files = self.files.clone();
+        let new = || Arc::new(DriveDirectory { directory, files, locks: Mutex::default() });
         Ok(known.get_or_insert_with(new).clone())
     }
 
-    fn has_its_first_directories(&self) -> bool {
+    fn directories_are_unchanged(&self) -> bool {
         let mut pairs = self.slices.iter().zip(&self.fingerprints);
         pairs.all(|(slice, first)| first.is_some() && fingerprint(slice) == *first)
     }
 
-    fn port(&self) -> Result<Batcher> {
+    fn new_queue(&self) -> Result<Batcher> {
         self.io.batcher()
     }
 
-    fn run(
-        port: &mut Batcher,
+    fn transfer(
+        queue: &mut Batcher,
         direction: Direction,
         memory: &mut Pages,
-        blocks: &[Block<'_, ShardFile>],
+        commands: &[Command<'_, ShardFile>],
     ) -> Result<Vec<Result<()>>> {
-        let blocks = blocks.iter().map(|Block { drive, file, offset, bytes }| {
+        let commands = commands.iter().map(|Command { drive, file, offset, bytes }| {
             tutti_drives::Block { drive: *drive, file, offset: *offset, bytes: bytes.clone() }
         });
-        port.run(direction, memory, &blocks.collect::<Vec<_>>())
+        queue.run(direction, memory, &commands.collect::<Vec<_>>())
     }
 
-    fn each<T: Sync>(
+    fn map_parallel<T: Sync>(
         &self,
         items: &[T],
         work: impl Fn(&T) -> Result<()> + Sync,
@@ -124,31 +123,26 @@ impl Disk for Directories {
     fn random(&self) -> Result<u64> {
         tutti_os::random()
     }
-
-    fn pause(&self) {
-        // Rivals that waited equally long could keep meeting.
-        std::thread::sleep(Duration::from_micros(500 + self.random().unwrap_or(0) % 1000));
-    }
 }
 
-pub(super) struct Folder {
+pub(super) struct DriveDirectory {
     directory: Directory,
     files: Arc<Files>,
-    /// Opened at the first lock, so that looking at a directory puts nothing in it.
+    /// Opened at the first lock, so that merely reading a label creates no file.
     locks: Mutex<Option<DriveLocks>>,
 }
 
-impl Folder {
-    fn place(&self, object: u64, part: Part) -> Result<DrivePath> {
-        let ending = if part == Part::Data { "data" } else { "meta" };
-        self.directory.place(&format!("{OBJECTS}{object:016x}.{ending}"))
+impl DriveDirectory {
+    fn shard_path(&self, object: u64, kind: FileKind) -> Result<DrivePath> {
+        let extension = if kind == FileKind::Data { "data" } else { "meta" };
+        self.directory.place(&format!("{OBJECTS}{object:016x}.{extension}"))
     }
 
-    fn tighten(&self) {
+    fn remove_world_access(&self) {
         self.directory.folder(FOLDER).iter().for_each(DrivePath::tighten_folder);
     }
 
-    /// Sectors go through the page cache where direct I/O needs larger blocks.
+    /// Reopens `file` through the page cache if direct I/O needs blocks larger than a sector.
     fn for_sectors(&self, file: ShardFile) -> Result<ShardFile> {
         match file.takes_multiples_of(SECTOR_BYTES) {
             true => Ok(file),
@@ -157,7 +151,7 @@ impl Folder {
     }
 }
 
-impl Drive for Folder {
+impl Drive for DriveDirectory {
     type File = ShardFile;
 
     fn label(&self) -> Result<Option<Vec<u8>>> {
@@ -170,45 +164,42 @@ impl Drive for Folder {
     }
 
     fn set_label(&self, label: &[u8]) -> Result<()> {
-        let (next, place) = (self.directory.place(NEXT_LABEL)?, self.directory.place(LABEL)?);
+        let (next, path) = (self.directory.place(NEXT_LABEL)?, self.directory.place(LABEL)?);
         let _ = self.files.remove(&next);
         let file = self.files.create_as(next.clone(), 0, Caching::Buffered)?;
         file.write_record(label).and_then(|()| file.sync_data())?;
-        self.files.rename(&next, &place)?;
-        Files::sync_rename(&next, &place)
+        self.files.rename(&next, &path)?;
+        Files::sync_rename(&next, &path)
     }
 
-    fn lock(&self, object: u64, hold: LockMode) -> Result<bool> {
+    fn lock(&self, object: u64, mode: LockMode) -> Result<bool> {
         let mut locks = self.locks.lock();
         if locks.is_none() {
-            // The drive may have been away at the start.
-            self.tighten();
-            let catalog = self.place(CATALOG, Part::Data)?;
-            *locks = Some(DriveLocks::open(
-                self.directory.place(LOCKS)?,
-                catalog,
-                self.directory.is_read_only(),
-            )?);
+            // The drive may have been absent when start-up did this.
+            self.remove_world_access();
+            let catalog = self.shard_path(CATALOG, FileKind::Data)?;
+            let lock_file = self.directory.place(LOCKS)?;
+            *locks = Some(DriveLocks::open(lock_file, catalog, self.directory.is_read_only())?);
         }
-        locks.as_mut().expect("it was just set").set(object, hold)
+        locks.as_mut().expect("it was just set").set(object, mode)
     }
 
-    fn open(&self, object: u64, part: Part) -> Result<ShardFile> {
-        self.for_sectors(self.files.open(self.place(object, part)?)?)
+    fn open(&self, object: u64, kind: FileKind) -> Result<ShardFile> {
+        self.for_sectors(self.files.open(self.shard_path(object, kind)?)?)
     }
 
-    fn create(&self, object: u64, part: Part) -> Result<ShardFile> {
-        self.for_sectors(self.files.create(self.place(object, part)?, 0)?)
+    fn create(&self, object: u64, kind: FileKind) -> Result<ShardFile> {
+        self.for_sectors(self.files.create(self.shard_path(object, kind)?, 0)?)
     }
 
-    fn remove(&self, object: u64, part: Part) -> Result<()> {
-        self.files.remove(&self.place(object, part)?)
+    fn remove(&self, object: u64, kind: FileKind) -> Result<()> {
+        self.files.remove(&self.shard_path(object, kind)?)
     }
 
     fn objects(&self) -> Result<Vec<u64>> {
         let id = |entry: tutti_sdk::Entry| {
-            let (id, ending) = entry.name.strip_prefix(OBJECTS)?.split_once('.')?;
-            u64::from_str_radix(id, 16).ok().filter(|_| matches!(ending, "data" | "meta"))
+            let (id, extension) = entry.name.strip_prefix(OBJECTS)?.split_once('.')?;
+            u64::from_str_radix(id, 16).ok().filter(|_| matches!(extension, "data" | "meta"))
         };
         Ok(self.directory.list(OBJECTS)?.into_iter().filter_map(id).collect())
     }
@@ -238,7 +229,7 @@ impl File for ShardFile {
         self.discard(bytes.start..bytes.end.min(self.size()?).max(bytes.start))
     }
 
-    /// A file that was deleted still takes writes, but must not count among those that keep them.
+    /// A deleted file still accepts writes and syncs but keeps nothing, so its sync must fail.
     fn sync(&self) -> Result<()> {
         self.sync_data()?;
         if !self.is_unlinked() {
