@@ -3,9 +3,10 @@
 use std::task::Waker;
 use std::time::Duration;
 
+use tutti_os::thread::catch_panic;
+
 use crate::event_fd::EventFd;
 use crate::sync::{Condvar, Mutex, OnceLock};
-use crate::threads;
 
 /// A cell that is set once. Threads can block on it, a task can await it, and it can signal
 /// [`EventFd`]s. It does not notice a fork, so its owner must check for one first.
@@ -42,7 +43,7 @@ impl<T> Latch<T> {
         }
         event_fds.iter().for_each(EventFd::signal);
         if let Some(waker) = waker {
-            threads::catch_panic(|| waker.wake());
+            catch_panic(|| waker.wake());
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::{Mutex, RwLock};
 use slab::Slab;
+use tutti_os::thread::BackgroundThread;
 use tutti_sdk::abi::TargetBox;
 
 use crate::assembly::Assembly;
@@ -12,12 +13,11 @@ use crate::cuda::pins::PinTable;
 use crate::gate::Gate;
 use crate::op::SpareLists;
 use crate::spec::Placement;
-use crate::threads::DropThread;
-use crate::{Code, Result};
+use crate::{Code, Result, threads};
 
 pub(crate) struct Shared {
     pub(crate) gate: Arc<Gate>,
-    pub(crate) drop_thread: DropThread,
+    pub(crate) drop_thread: BackgroundThread,
     pub(crate) placement: Placement,
     pub(crate) spare_lists: SpareLists,
     /// Set once the runtime has a GPU.
@@ -39,7 +39,7 @@ impl Shared {
     pub(crate) fn new(assembly: Assembly, placement: Placement) -> Result<Self> {
         Ok(Self {
             gate: Arc::default(),
-            drop_thread: DropThread::start()?,
+            drop_thread: BackgroundThread::start("tutti-janitor")?,
             placement,
             spare_lists: SpareLists::default(),
             pins: OnceLock::new(),
@@ -62,6 +62,16 @@ impl Shared {
     pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
         let message = "the target or the memory is another runtime's; get both from this one";
         std::ptr::eq(self, other).then_some(()).ok_or_else(|| Code::InvalidArgument.error(message))
+    }
+
+    /// Drops `value`: at once, or on the drop thread if this is an I/O thread.
+    ///
+    /// An I/O thread must never wait for the application. Freeing CUDA memory waits for kernels,
+    /// which may be waiting for I/O, and a memory's owner may need a lock such as Python's.
+    pub(crate) fn dispose(&self, value: impl Send + 'static) {
+        if threads::is_io_thread() {
+            self.drop_thread.run(move || drop(value));
+        }
     }
 
     pub(crate) fn is_stopped(&self) -> bool {

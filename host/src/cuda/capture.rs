@@ -5,9 +5,10 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUgraph, CUstream, CUstreamCaptureStatus as Status};
+use tutti_os::thread::spawn;
 
 use super::driver::{check, output};
-use crate::{Code, Result, threads};
+use crate::{Code, Result};
 
 type Kept = Box<dyn Send>;
 
@@ -53,5 +54,5 @@ unsafe extern "C" fn drop_kept(value: *mut c_void) {
     let address = value as usize;
     // SAFETY: this is the box that `keep` made. If no thread starts, it leaks.
     let work = move || drop(unsafe { Box::from_raw(address as *mut Kept) });
-    let _ = threads::spawn("tutti-graph", work);
+    let _ = spawn("tutti-graph", work);
 }

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use rustix_futex_sync::Mutex;
+use tutti_os::thread::spawn;
 
 use self::kernel::Kernel;
 use self::ring::batch::RegisteredBatch;
@@ -118,7 +119,7 @@ impl Gpu {
     fn start_watchdog(&self) -> Result<Sender<()>> {
         let (watchdog, probes) = crossbeam_channel::bounded(1);
         let (device, messages) = (self.device.clone(), self.messages.clone());
-        let thread = threads::spawn("tutti-gpu-watch", move || {
+        let thread = spawn("tutti-gpu-watch", move || {
             for error in probes.iter().filter_map(|()| device.check_alive().err()) {
                 let _ = messages.send(Message::KernelLost { batch: None, error });
             }

@@ -167,7 +167,7 @@ impl BatchOwner for SubmittedBatch {
 impl Drop for SubmittedBatch {
     fn drop(&mut self) {
         let (enqueued, _) = self.progress.get_mut();
-        enqueued.drain(..).for_each(|one| self.shared.drop_thread.dispose(Box::new(one.transfers)));
+        enqueued.drain(..).for_each(|one| self.shared.dispose(one.transfers));
         if let Some(ops) = Arc::get_mut(&mut self.ops) {
             self.shared.spare_lists.keep(std::mem::take(ops));
         }

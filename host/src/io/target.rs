@@ -178,14 +178,14 @@ impl OpenObject {
 impl Drop for OpenObject {
     fn drop(&mut self) {
         if let pin @ PinState::Pinned(_) = std::mem::take(self.pin.get_mut()) {
-            self.backend.shared.drop_thread.dispose(Box::new(pin));
+            self.backend.shared.dispose(pin);
         }
         // If the runtime has stopped, it has closed the target already.
         let _ = self.backend.shared.with_plugins(|plugins| {
             let raw = plugins.targets.lock().remove(self.key);
             // Closing may wait for drives, and every GPU stream would stall with the poller.
             if threads::is_poller() {
-                self.backend.shared.drop_thread.dispose(Box::new(raw));
+                self.backend.shared.dispose(raw);
             }
             Ok(())
         });

@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
+use tutti_os::thread::catch_panic;
 use tutti_sdk::abi::QueueBox;
 
 use super::backend::Backend;
 use super::batch::BatchState;
 use super::driver::QueueDriver;
+use crate::Code;
 use crate::op::{OnDone, Op, OpResult, Report};
-use crate::{Code, threads};
 
 /// The least work, by [`Op::weight`], that is worth waking another thread for.
 pub(super) const ITEM_WEIGHT_MIN: usize = 4 << 20;
@@ -46,7 +47,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if let (report, Some(on_done)) = std::mem::take(self.results.get_mut()) {
-            threads::catch_panic(|| on_done(report));
+            catch_panic(|| on_done(report));
         }
     }
 }

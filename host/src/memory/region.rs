@@ -80,6 +80,6 @@ impl Drop for Region {
                 Ok(())
             });
         }
-        self.shared.drop_thread.dispose(std::mem::replace(self.owner.get_mut(), Box::new(())));
+        self.shared.dispose(std::mem::replace(self.owner.get_mut(), Box::new(())));
     }
 }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 use tutti_os::fork::ProcessLocal;
+use tutti_os::thread::spawn;
 
 use crate::assembly::{Assembly, ResourceInfo};
 use crate::cuda::device::Device;
@@ -200,7 +201,7 @@ impl Drop for StorageRuntime {
             return;
         }
         let later = core.clone();
-        if threads::spawn("tutti-shutdown", move || _ = later.stop_or_log(Duration::MAX)).is_err() {
+        if spawn("tutti-shutdown", move || _ = later.stop_or_log(Duration::MAX)).is_err() {
             // Leak it, since drives may still use what it owns.
             std::mem::forget(core.clone());
         }

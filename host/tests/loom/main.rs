@@ -23,12 +23,6 @@ mod checksum {
     }
 }
 
-mod threads {
-    pub(crate) fn catch_panic(call: impl FnOnce()) {
-        call();
-    }
-}
-
 fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = builder.preemption_bound.or(Some(preemptions));

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
+use tutti_os::thread::catch_panic;
 
 use super::batch::RegisteredBatch;
 use super::run::{PollerContext, Run, RunId};
@@ -145,7 +146,7 @@ impl Poller {
             }
         }
         for (_, run) in self.runs.extract_if(.., |_, run| run.is_over()) {
-            threads::catch_panic(|| run.end());
+            catch_panic(|| run.end());
         }
         self.batches.retain(|_, batch| !batch.try_close());
         for (&id, batch) in &mut self.batches {
