@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Extent;
+use crate::layout::Extent;
 
 /// An object is cut into units, which go to the shards round-robin. A *stripe* is one unit from each
 /// shard.

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tutti_os::random;
 use tutti_sdk::{Code, Result};
 
-use crate::File;
+use crate::file::File;
 
 const VERSION: &str = "2";
 const VERSIONS_READ: [&str; 2] = ["1", VERSION];
