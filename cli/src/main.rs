@@ -1,4 +1,4 @@
-//! The `tutti` command. `docs/command-line.md` is its manual.
+//! The `tutti` command. `docs/reference/commands.md` is its manual.
 //!
 //! Start in `commands/mod.rs`, which lists the subcommands. The other modules are what they share.
 

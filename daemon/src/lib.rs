@@ -1,7 +1,8 @@
 //! The lease daemon: it owns drives, and leases queues on them to any number of processes.
 //!
-//! It moves no data and never touches a GPU. `docs/daemon.md` is the manual. Start with `manager.rs`,
-//! which grants and ends leases for the RPCs in `service.rs`. `drives/` finds and mounts the drives.
+//! It moves no data and never touches a GPU. `docs/reference/daemon.md` is the manual. Start with
+//! `manager.rs`, which grants and ends leases for the RPCs in `service.rs`. `drives/` finds and mounts
+//! the drives.
 //!
 //! Its Rust API is internal to Tutti, and may change in any release.
 

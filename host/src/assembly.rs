@@ -9,7 +9,7 @@ use tutti_sdk::abi::message::{Description, Order, decode};
 use tutti_sdk::abi::{DataPathBox, RawResult, ResolverBox, ResourceBox};
 
 use crate::Result;
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::spec::{BackendPlan, EffectiveSpec, Plan};
 
 /// A resource that a runtime holds.
@@ -73,7 +73,7 @@ impl Assembly {
 
     fn add_backend(&mut self, spec: &EffectiveSpec, backend: &BackendPlan) -> Result<()> {
         let grant = &self.grants[backend.resource];
-        let view = |view| lift(view).map_err(|error| grant.plan.locate(error));
+        let view = |view| plugin_result(view).map_err(|error| grant.plan.locate(error));
         let BackendPlan { resolver: names, datapath: io, .. } = backend;
         let resolver = (names.plugin)
             .create_resolver(&order(spec, backend, names), view(grant.resource.resolver_view())?)
@@ -106,7 +106,7 @@ impl Assembly {
     /// Fails if the resource of backend number `index` has been revoked.
     pub(crate) fn check_grant(&self, index: usize) -> Result<()> {
         let Grant { plan, resource } = &self.grants[self.backends[index].grant];
-        lift(resource.check_grant()).map_err(|error| plan.locate(error))
+        plugin_result(resource.check_grant()).map_err(|error| plan.locate(error))
     }
 
     /// The resources, in the spec's order.
@@ -133,7 +133,7 @@ impl Assembly {
         datapaths.into_iter().for_each(drop);
         let mut outcome = Ok(());
         for Grant { plan, mut resource } in self.grants.drain(..).rev() {
-            match lift(resource.shutdown()).map_err(|error| plan.locate(error)) {
+            match plugin_result(resource.shutdown()).map_err(|error| plan.locate(error)) {
                 Err(error) if outcome.is_err() => tracing::error!("while shutting down: {error}"),
                 result => outcome = outcome.and(result),
             }
@@ -162,7 +162,7 @@ fn order(spec: &EffectiveSpec, backend: &BackendPlan, plan: &Plan) -> Order {
 }
 
 fn description(plan: &Plan, raw: RawResult<impl AsRef<str>>) -> Result<Description> {
-    lift(raw).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
+    plugin_result(raw).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
 }
 
 fn at_least_one(mut limits: Limits) -> Limits {

@@ -65,6 +65,6 @@ pub use {
     checksum::join_checksums,
     cuda::stream::Event as StreamMark,
     latch::Latch,
-    runtime::copier::{Copier, LentMemory, Run, Staging},
+    runtime::copier::{BorrowedMemory, Copier, CopyRange, Staging},
     tutti_sdk::abi::copy_shared,
 };

@@ -1,5 +1,5 @@
-//! The native part of `tutti_storage`. `_native.pyi` has its types, and `docs/python.md` is its
-//! manual. The doc comments of `#[pyclass]` types and their methods are the docstrings users read.
+//! The native part of `tutti_storage`. `_native.pyi` has its types, and `docs/reference/python.md` is
+//! its manual. The doc comments of `#[pyclass]` types and their methods are the docstrings users read.
 //!
 //! Begin with `store.rs`. A call there registers its buffers (`call_buffers.rs`), submits the I/O,
 //! and either waits for it (`interrupt.rs`) or returns a handle (`pending.rs`). No thread of the

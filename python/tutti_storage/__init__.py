@@ -1,4 +1,4 @@
-"""A fast, checksummed KV-cache store on local drives. `docs/python.md` is the manual.
+"""A fast, checksummed KV-cache store on local drives. `docs/reference/python.md` is the manual.
 
 Begin with `Store`. `Runtime` is the layer below it, with objects and byte ranges. The modules
 `vllm` and `lmcache` are the connectors for those servers.

@@ -1,4 +1,4 @@
-"""A connector for LMCache's `native_plugin` L2 adapter. `docs/serving.md` has its config."""
+"""A connector for LMCache's `native_plugin` L2 adapter. `docs/serve/lmcache.md` has its config."""
 
 import functools
 import hashlib

@@ -1,7 +1,7 @@
 //! A keyed store for KV-cache blocks, on any backend of a [`StorageRuntime`](tutti::StorageRuntime).
 //!
 //! A [`Store`] has a hard capacity, evicts to stay within it, survives restarts and crashes, and
-//! checks every byte that it returns. `docs/store.md` has its promises and its format.
+//! checks every byte that it returns. `docs/reference/store.md` has its guarantees.
 //!
 //! ```no_run
 //! use std::sync::Arc;

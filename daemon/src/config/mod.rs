@@ -13,7 +13,7 @@ use tutti_daemon_protocol::Endpoint;
 
 pub(crate) const DRIVES_MAX: usize = 256;
 
-/// A valid config. `docs/daemon.md` describes every key, and `Display` prints their values.
+/// A valid config. `docs/reference/daemon.md` describes every key, and `Display` prints their values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub(crate) endpoint: Endpoint,

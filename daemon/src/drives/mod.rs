@@ -118,7 +118,7 @@ impl Drives {
             Some(found) => {
                 return Err(format!(
                     "{shown} has device {} mounted, not {device}; unmount it, or fix `pci_addr`",
-                    tutti_os::sysfs::spell(found)
+                    tutti_os::sysfs::format_device_number(found)
                 ));
             }
             None if auto_mount => {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dev, FileType};
-use tutti_os::sysfs::{self, children, number, parse, read};
+use tutti_os::sysfs::{self, children, device_number, parse, read};
 
 use super::system::System;
 
@@ -30,7 +30,7 @@ pub(super) fn find(system: &dyn System, address: &str, nsid: u32) -> Result<Name
     Ok(Namespace {
         controller: node(system, &controller, FileType::CharacterDevice)?,
         block: node(system, &disk, FileType::BlockDevice)?,
-        partitions: partitions.map(|part| number(&part)).collect::<Result<_, _>>()?,
+        partitions: partitions.map(|part| device_number(&part)).collect::<Result<_, _>>()?,
         block_bytes: read(&disk, "queue/logical_block_size")?,
         transfer_bytes_max: u64::from(read::<u32>(&disk, "queue/max_hw_sectors_kb")?) << 10,
         bar0_bytes: parse(&function, "resource", bar0_bytes)?,
@@ -41,10 +41,10 @@ pub(super) fn find(system: &dyn System, address: &str, nsid: u32) -> Result<Name
 }
 
 fn node(system: &dyn System, dir: &Path, kind: FileType) -> Result<Node, String> {
-    let (path, number) = (sysfs::node(dir)?, number(dir)?);
+    let (path, number) = (sysfs::node(dir)?, device_number(dir)?);
     let fault = match system.node(&path) {
         Ok(found) if found == (kind, number) => return Ok(Node { path, number }),
-        Ok(_) => format!("it is not device {}", sysfs::spell(number)),
+        Ok(_) => format!("it is not device {}", sysfs::format_device_number(number)),
         Err(error) => error.to_string(),
     };
     Err(format!("cannot use {}: {fault}; give the daemon the host's /dev", path.display()))

@@ -1,4 +1,4 @@
-//! The behaviour suite that every Tutti backend must pass. `docs/conformance.md` lists what it
+//! The behaviour suite that every Tutti backend must pass. `docs/reference/conformance.md` lists what it
 //! covers.
 //!
 //! `suite` runs the checks, which are the functions in `host` and `gpu`. Most of them do I/O on a

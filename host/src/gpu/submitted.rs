@@ -20,7 +20,7 @@ use crate::io::backend::Backend;
 use crate::io::batch::Batch;
 use crate::op::TransferPath::{Enqueued, Staged};
 use crate::op::{Counts, Op, Report};
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::shared::Shared;
 use crate::{Code, Error, Result};
 
@@ -124,7 +124,7 @@ fn enqueue(
         // SAFETY: the ops are this backend's. The batch keeps their memory, their targets and
         // the result until its kernel, which comes after them on the stream, has ended. A side
         // stream lasts, and `run` gives it to one thread at a time.
-        let enqueue = |raw| lift(unsafe { datapath.enqueue(raw, requests[..].into()) });
+        let enqueue = |raw| plugin_result(unsafe { datapath.enqueue(raw, requests[..].into()) });
         // SAFETY: `submit_on_stream` checked the stream, and holds it.
         unsafe { side.run(&gpu.device, stream, enqueue) }
     });
@@ -139,7 +139,7 @@ impl BatchOwner for SubmittedBatch {
             let mut counts = Counts::default();
             for (index, op) in ops.iter().enumerate() {
                 let all = transfers.as_ref().map_err(Error::clone);
-                let result = all.and_then(|all| lift(all.result(index)));
+                let result = all.and_then(|all| plugin_result(all.result(index)));
                 counts.add(op.direction(), op.raw.length, result.is_ok());
                 failures.extend(result.err().map(|error| (op.index(), error)));
             }

@@ -11,7 +11,7 @@ use tutti_sdk::abi::QueueBox;
 
 use crate::assembly::Components;
 use crate::op::Counts;
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::shared::{PluginObjects, Shared};
 use crate::{Capability, Code, Direction, Error, Result};
 
@@ -122,7 +122,8 @@ impl Backend {
         &self,
         slot: &'a mut Option<QueueBox>,
     ) -> Result<&'a mut QueueBox> {
-        let create = |plugins: &PluginObjects| lift(self.components(plugins).datapath.queue());
+        let create =
+            |plugins: &PluginObjects| plugin_result(self.components(plugins).datapath.queue());
         let queue = slot.take().map_or_else(|| self.shared.with_plugins(create), Ok)?;
         Ok(slot.insert(queue))
     }

@@ -9,7 +9,7 @@ use tutti_sdk::abi::{QueueBox, RawCompletion, RawRequest};
 
 use super::backend::Backend;
 use crate::op::{Counts, Op, OpResult, TransferPath};
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::{Direction, Error};
 
 /// The ops in flight on one queue, each with a `T` that keeps its target and memory alive. Once
@@ -105,7 +105,7 @@ impl<T> QueueDriver<T> {
                 // if it is abandoned. Ops are routed only to their own backend's queues.
                 let raw =
                     unsafe { queue.progress(self.unsent[..].into(), wait_ns, &mut self.done) };
-                lift(raw).map_err(|error| (error, true))
+                plugin_result(raw).map_err(|error| (error, true))
             }
             // With no queue, the plugin has seen none of the ops.
             Err(error) => Err((error, false)),

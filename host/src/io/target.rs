@@ -10,7 +10,7 @@ use tutti_sdk::abi::{RawResolved, TargetBox};
 
 use super::backend::Backend;
 use crate::cuda::pins::{PinGuard, PinState, PinTable};
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::shared::PluginObjects;
 use crate::{Capability, Code, Result, threads};
 
@@ -49,13 +49,13 @@ impl Target {
         uri: &str,
         resolved: RawResolved,
     ) -> Result<Self> {
-        let raw = lift(backend.components(plugins).datapath.open(resolved.payload))?;
+        let raw = plugin_result(backend.components(plugins).datapath.open(resolved.payload))?;
         Ok(Self(ProcessLocal::new(Arc::new(OpenObject {
             backend: backend.clone(),
             token: raw.token(),
             uri: uri.into(),
             long_uri: resolved.long_name.into_option().map(|name| backend.uri(&name)),
-            size: AtomicU64::new(lift(raw.size())?),
+            size: AtomicU64::new(plugin_result(raw.size())?),
             guards: AtomicU64::new(0),
             pin: Mutex::default(),
             key: plugins.targets.lock().insert(Arc::new(raw)),
@@ -96,11 +96,11 @@ impl Target {
                 );
             }
             if let Some(pins) = object.pins()
-                && let Ok(mapping) = lift(raw.map())
+                && let Ok(mapping) = plugin_result(raw.map())
             {
                 pins.unpin(&mapping);
             }
-            let resized = lift(raw.resize(size));
+            let resized = plugin_result(raw.resize(size));
             let refreshed = object.refresh_size(raw);
             guards.fetch_and(!RESIZING, Ordering::AcqRel);
             resized.and(refreshed).map(drop)
@@ -113,13 +113,13 @@ impl Target {
         let _guard = TargetGuard::new(object)?;
         object.call(Some(Capability::DISCARD), |object, raw| {
             check_range(offset, length, object.refresh_size(raw)?)?;
-            if length == 0 { Ok(()) } else { lift(raw.discard(offset, length)) }
+            if length == 0 { Ok(()) } else { plugin_result(raw.discard(offset, length)) }
         })
     }
 
     /// Makes the object's creation, and every change that has completed, durable.
     pub fn flush(&self) -> Result<()> {
-        self.object()?.call(None, |_, raw| lift(raw.flush()))
+        self.object()?.call(None, |_, raw| plugin_result(raw.flush()))
     }
 }
 
@@ -148,7 +148,7 @@ impl OpenObject {
     /// Pins the object's mapping for the GPU, if it has one. The first call for an object is slow.
     pub(crate) fn pin(&self) -> Option<PinGuard> {
         let pins = self.pins().filter(|_| self.known_size() >= PinTable::BYTES_MIN)?;
-        self.pin.lock().get(pins, || self.call(None, |_, raw| lift(raw.map())))
+        self.pin.lock().get(pins, || self.call(None, |_, raw| plugin_result(raw.map())))
     }
 
     fn pins(&self) -> Option<&PinTable> {
@@ -156,7 +156,7 @@ impl OpenObject {
     }
 
     fn refresh_size(&self, raw: &TargetBox) -> Result<u64> {
-        lift(raw.size()).inspect(|&size| self.size.store(size, Ordering::Release))
+        plugin_result(raw.size()).inspect(|&size| self.size.store(size, Ordering::Release))
     }
 
     fn call<T>(

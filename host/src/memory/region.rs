@@ -8,7 +8,7 @@ use tutti_sdk::abi::RawRequest;
 
 use crate::assembly::Components;
 use crate::op::{Op, TransferPath};
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::shared::Shared;
 
 /// Where memory lives.
@@ -73,7 +73,7 @@ impl Drop for Region {
         if !self.kind.needs_stream() {
             let _ = self.shared.with_plugins(|plugins| {
                 for Components { id, datapath, .. } in &plugins.assembly.backends {
-                    if let Err(error) = lift(datapath.forget_region(self.id)) {
+                    if let Err(error) = plugin_result(datapath.forget_region(self.id)) {
                         tracing::error!("backend {id} cannot release memory: {error}");
                     }
                 }

@@ -20,7 +20,7 @@ use object::{NativeEndian, ReadCache, ReadRef};
 use tutti_sdk::abi::{ENTRY_SYMBOL, PluginBox, RootRef};
 use tutti_sdk::{Code, Error, Result, VERSION};
 
-use super::{log::LOGGER, plugin::lift};
+use super::{log::LOGGER, plugin::plugin_result};
 
 const WORLD_WRITABLE: u32 = 0o002;
 
@@ -57,7 +57,7 @@ pub(super) fn load(path: &Path) -> Result<PluginBox> {
              {VERSION}"
         ))
     })?;
-    lift(root_module(header)?.plugin()(LOGGER))
+    plugin_result(root_module(header)?.plugin()(LOGGER))
 }
 
 /// Refuses a file that any user could have altered, or that would hang or crash the dynamic loader.

@@ -11,7 +11,7 @@ use tutti_sdk::abi::{DataPathBox, PluginBox, RawParcel, RawResult, ResolverBox, 
 use crate::Result;
 
 /// Converts a result that has crossed the ABI into an ordinary one.
-pub(crate) fn lift<T>(raw: RawResult<T>) -> Result<T> {
+pub(crate) fn plugin_result<T>(raw: RawResult<T>) -> Result<T> {
     raw.into_result().map_err(Into::into)
 }
 
@@ -23,7 +23,7 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     pub(super) fn new(raw: PluginBox, origin: &str) -> Result<Self> {
-        Ok(Self { manifest: decode(&lift(raw.manifest())?)?, raw, origin: origin.into() })
+        Ok(Self { manifest: decode(&plugin_result(raw.manifest())?)?, raw, origin: origin.into() })
     }
 
     pub(super) fn name(&self) -> &str {
@@ -58,19 +58,19 @@ impl Plugin {
     }
 
     pub(crate) fn check(&self, component: &Component) -> Result<Checked> {
-        decode(&lift(self.raw.check(encode(component)?.as_rstr()))?)
+        decode(&plugin_result(self.raw.check(encode(component)?.as_rstr()))?)
     }
 
     pub(crate) fn create_resource(&self, order: &Order) -> Result<ResourceBox> {
-        lift(self.raw.create_resource(encode(order)?.as_rstr()))
+        plugin_result(self.raw.create_resource(encode(order)?.as_rstr()))
     }
 
     pub(crate) fn create_resolver(&self, order: &Order, view: RawParcel) -> Result<ResolverBox> {
-        lift(self.raw.create_resolver(encode(order)?.as_rstr(), view))
+        plugin_result(self.raw.create_resolver(encode(order)?.as_rstr(), view))
     }
 
     pub(crate) fn create_datapath(&self, order: &Order, view: RawParcel) -> Result<DataPathBox> {
-        lift(self.raw.create_datapath(encode(order)?.as_rstr(), view))
+        plugin_result(self.raw.create_datapath(encode(order)?.as_rstr(), view))
     }
 }
 

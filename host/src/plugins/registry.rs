@@ -8,7 +8,7 @@ use tutti_sdk::abi::Builtin;
 use tutti_sdk::abi::message::{ContractRow, Kind};
 use tutti_sdk::config::{nearest, suggest};
 
-use super::plugin::{Plugin, PluginInfo, lift};
+use super::plugin::{Plugin, PluginInfo, plugin_result};
 use super::{loader, search};
 use crate::{Code, Error, Result};
 
@@ -59,7 +59,7 @@ impl Registry {
     fn add_builtins(&mut self) {
         let mut plugins = Vec::new();
         for raw in Builtin::all() {
-            match lift(raw).and_then(|raw| Plugin::new(raw, BUILT_IN)) {
+            match plugin_result(raw).and_then(|raw| Plugin::new(raw, BUILT_IN)) {
                 Ok(plugin) => plugins.push(plugin),
                 Err(error) => self.refuse(BUILT_IN, &error),
             }

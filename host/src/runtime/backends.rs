@@ -10,7 +10,7 @@ use tutti_sdk::abi::message::{decode, encode};
 
 use super::StorageRuntime;
 use crate::io::backend::BackendInfo;
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::{Capability, DriveCounts, Health, Maintenance, Progress, Result};
 
 /// One backend's counts since its runtime started. A request counts once for each of its blocks,
@@ -53,8 +53,9 @@ impl StorageRuntime {
     pub fn footprint(&self, scheme: &str, size: u64) -> Result<u64> {
         let core = self.core()?;
         let backend = &core.scheduler(scheme)?.backend;
-        core.shared
-            .with_plugins(|plugins| lift(backend.components(plugins).resolver.footprint(size)))
+        core.shared.with_plugins(|plugins| {
+            plugin_result(backend.components(plugins).resolver.footprint(size))
+        })
     }
 
     /// Counts for each backend, in the order of the spec. A batch is included once it has ended.
@@ -63,7 +64,7 @@ impl StorageRuntime {
         core.shared.with_plugins(|plugins| {
             let backends = core.backends().map(|backend| {
                 let plugin: Diagnostics =
-                    decode(&lift(backend.components(plugins).datapath.diagnostics())?)?;
+                    decode(&plugin_result(backend.components(plugins).datapath.diagnostics())?)?;
                 let totals = &backend.totals;
                 Ok(Statistics {
                     backend: backend.info.id.clone(),
@@ -88,7 +89,9 @@ impl StorageRuntime {
         self.core()?.with_uri(
             &format!("{scheme}://"),
             Some(Capability::HEALTH),
-            |plugins, backend, _| decode(&lift(backend.components(plugins).resolver.health())?),
+            |plugins, backend, _| {
+                decode(&plugin_result(backend.components(plugins).resolver.health())?)
+            },
         )
     }
 
@@ -109,7 +112,9 @@ impl StorageRuntime {
         loop {
             progress = self.core()?.with_uri(&uri, Some(needs), |plugins, backend, _| {
                 let resolver = &backend.components(plugins).resolver;
-                decode(&lift(resolver.maintain(task.as_rstr(), encode(&progress)?.as_rstr()))?)
+                decode(&plugin_result(
+                    resolver.maintain(task.as_rstr(), encode(&progress)?.as_rstr()),
+                )?)
             })?;
             if on_step(&progress).is_break() || progress.finished {
                 return Ok(progress);

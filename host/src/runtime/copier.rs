@@ -25,7 +25,7 @@ pub struct Staging {
 pub struct Copier(Option<DeviceCopier>);
 
 /// Memories that count as in use by requests of one direction, as long as this lives.
-pub struct LentMemory {
+pub struct BorrowedMemory {
     direction: Direction,
     spans: Vec<(Arc<Span>, BorrowGuard)>,
     _gate: GateGuard,
@@ -33,7 +33,7 @@ pub struct LentMemory {
 
 /// One contiguous copy.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct CopyRange {
     /// Where it starts in its staging buffer.
     pub staged_at: usize,
     /// An index into the lent memories.
@@ -77,17 +77,21 @@ impl StorageRuntime {
 
     /// Lends memories for copiers to fill (`Read`) or to copy from (`Write`).
     #[doc(hidden)]
-    pub fn lend<'a>(
+    pub fn borrow_memory<'a>(
         &self,
         memories: impl Iterator<Item = &'a Memory>,
         direction: Direction,
-    ) -> Result<LentMemory> {
+    ) -> Result<BorrowedMemory> {
         let _gate = self.core()?.shared.gate.enter()?;
-        let lend = |memory: &Memory| {
+        let borrow_memory = |memory: &Memory| {
             let span = memory.span()?;
             Ok((span.clone(), BorrowGuard::new(span, Access::Transfer(direction))?))
         };
-        Ok(LentMemory { direction, spans: memories.map(lend).collect::<Result<_>>()?, _gate })
+        Ok(BorrowedMemory {
+            direction,
+            spans: memories.map(borrow_memory).collect::<Result<_>>()?,
+            _gate,
+        })
     }
 }
 
@@ -104,18 +108,18 @@ impl Staging {
 }
 
 impl Copier {
-    /// Copies each buffer's runs to or from their memories, in the direction of `lent`, and waits.
+    /// Copies each buffer's runs to or from their memories, in the direction of `borrowed`, and waits.
     pub fn copy<'a>(
         &mut self,
-        lent: &LentMemory,
-        batch: impl Iterator<Item = (&'a mut Staging, &'a [Run])>,
+        borrowed: &BorrowedMemory,
+        batch: impl Iterator<Item = (&'a mut Staging, &'a [CopyRange])>,
     ) -> Result<()> {
         let mut segments = Vec::new();
         for (staging, runs) in batch {
             let host_start = staging.bytes_mut()?.as_ptr() as usize;
             let (buffer, start) = (staging.memory.span()?, staging.device_address);
             for run in runs {
-                let span = &lent.spans[run.memory].0;
+                let span = &borrowed.spans[run.memory].0;
                 if !Arc::ptr_eq(&span.region.shared, &buffer.region.shared)
                     || [span.region.kind.needs_stream(), start.is_some()] != [self.0.is_some(); 2]
                 {
@@ -124,7 +128,7 @@ impl Copier {
                 let within = buffer.locate(run.staged_at, run.bytes)? - host_start;
                 let (staged, other) =
                     (start.unwrap_or(host_start) + within, span.locate(run.at, run.bytes)?);
-                segments.push(match lent.direction {
+                segments.push(match borrowed.direction {
                     Direction::Read => [staged, other, run.bytes],
                     Direction::Write => [other, staged, run.bytes],
                 });

@@ -11,7 +11,7 @@ use super::{Core, StorageRuntime};
 use crate::io::backend::Backend;
 use crate::io::scheduler::Scheduler;
 use crate::io::target::Target;
-use crate::plugins::lift;
+use crate::plugins::plugin_result;
 use crate::shared::PluginObjects;
 use crate::{Capability, Code, Result};
 
@@ -34,7 +34,8 @@ impl StorageRuntime {
     /// Opens an existing object.
     pub fn open(&self, uri: &str) -> Result<Target> {
         self.core()?.with_uri(uri, None, |plugins, backend, name| {
-            let resolved = lift(backend.components(plugins).resolver.resolve(name.into()))?;
+            let resolved =
+                plugin_result(backend.components(plugins).resolver.resolve(name.into()))?;
             Target::open(plugins, backend, uri, resolved)
         })
     }
@@ -52,9 +53,9 @@ impl StorageRuntime {
     pub fn create(&self, uri: &str, size: u64) -> Result<Target> {
         self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
             let resolver = &backend.components(plugins).resolver;
-            let resolved = lift(resolver.create(name.into(), size))?;
+            let resolved = plugin_result(resolver.create(name.into(), size))?;
             Target::open(plugins, backend, uri, resolved).inspect_err(|_| {
-                if let Err(error) = lift(resolver.remove(name.into())) {
+                if let Err(error) = plugin_result(resolver.remove(name.into())) {
                     tracing::warn!("cannot remove the unusable new object {uri}: {error}");
                 }
             })
@@ -64,7 +65,7 @@ impl StorageRuntime {
     /// Removes an object's name. Targets that are open on it keep working.
     pub fn remove(&self, uri: &str) -> Result<()> {
         self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
-            lift(backend.components(plugins).resolver.remove(name.into()))
+            plugin_result(backend.components(plugins).resolver.remove(name.into()))
         })
     }
 
@@ -78,14 +79,14 @@ impl StorageRuntime {
                     .error(format!("cannot rename to {to}, in another backend; copy it instead")));
             }
             let renamed = backend.components(plugins).resolver.rename(name.into(), new_name.into());
-            lift(renamed).map_err(|error| error.context(format_args!("renaming to {to}")))
+            plugin_result(renamed).map_err(|error| error.context(format_args!("renaming to {to}")))
         })
     }
 
     /// The objects whose URIs start with `prefix`, sorted. `file://` lists that whole backend.
     pub fn list(&self, prefix: &str) -> Result<Vec<ObjectInfo>> {
         self.core()?.with_uri(prefix, Some(Capability::LIST), |plugins, backend, name| {
-            let listing = lift(backend.components(plugins).resolver.list(name.into()))?;
+            let listing = plugin_result(backend.components(plugins).resolver.list(name.into()))?;
             let mut entries: Vec<Entry> = decode(&listing)?;
             entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
             let info =

@@ -11,7 +11,7 @@ use super::{cpus::CpuList, effective::EffectiveSpec, invalid, profile::Profile, 
 use crate::plugins::PluginReport;
 use crate::{Code, Error, Result};
 
-/// A runtime's configuration, not yet validated. `docs/configuration.md` describes every key.
+/// A runtime's configuration, not yet validated. `docs/reference/configuration.md` describes every key.
 ///
 /// The builder methods write what the YAML keys do, and the same rules apply to both.
 ///

@@ -69,7 +69,7 @@ fn start<L: Layout>(
             (&target.files()[extent.drive], (length - done).min(extent.length as usize));
         let handle = file.handle()?;
         let registered =
-            handle.cufile_handle(library).map_err(|error| error.context(file.place()))?;
+            handle.cufile_handle(library).map_err(|error| error.context(file.path()))?;
         // SAFETY: the SDK promises that the context is current and lasts.
         let arguments = unsafe { Arguments::new(extent.offset, part) }?;
         // SAFETY: the SDK keeps the stream and the memory valid. It drops the batch, which owns the
@@ -88,11 +88,11 @@ impl Enqueued for Batch {
         let Started { transfers, result } = &self.0[index];
         result.clone()?;
         transfers.iter().try_for_each(|Transfer { arguments, file, .. }| {
-            match arguments.moved().map_err(|error| error.context(file.place()))? {
+            match arguments.moved().map_err(|error| error.context(file.path()))? {
                 moved if moved == arguments.length => Ok(()),
                 moved => Err(Code::DataLoss.error(format!(
                     "{}: cuFile moved {moved} of {} bytes; check whether the file was cut short",
-                    file.place(),
+                    file.path(),
                     arguments.length
                 ))),
             }

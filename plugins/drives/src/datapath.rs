@@ -10,7 +10,7 @@ use tutti_sdk::{
     Limits, Parcel, ParcelType, Queue, Result,
 };
 
-use crate::batcher::Batcher;
+use crate::blocking::BlockingQueue;
 use crate::config::{DataPathConfig, EngineChoice};
 use crate::cufile;
 use crate::descriptor_cache::DescriptorCache;
@@ -25,7 +25,7 @@ use crate::view::DataPathView;
 
 /// The datapath of type [`Layout::DATAPATH`]. Its resolver passes each `L` in a private parcel.
 pub struct FileDataPath<L> {
-    io: Io,
+    io: QueueFactory,
     uses_cufile: bool,
     capabilities: Vec<Capability>,
     layout: PhantomData<fn() -> L>,
@@ -45,7 +45,12 @@ impl<L: Layout + ParcelType> DataPathFactory for FileDataPath<L> {
             cufile::probe_cufile()?;
             capabilities.push(Capability::DEVICE_MEMORY);
         }
-        Ok(Self { io: Io::new(&config, &view)?, uses_cufile, capabilities, layout: PhantomData })
+        Ok(Self {
+            io: QueueFactory::new(&config, &view)?,
+            uses_cufile,
+            capabilities,
+            layout: PhantomData,
+        })
     }
 }
 
@@ -87,7 +92,7 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
 
 /// Makes a datapath's queues and keeps their statistics. A method with the name of a [`DataPath`]
 /// hook implements that hook.
-pub struct Io {
+pub struct QueueFactory {
     limits: Limits,
     descriptors_max: u32,
     engines: EngineFactory,
@@ -98,7 +103,7 @@ pub struct Io {
     volumes: Option<Volumes>,
 }
 
-impl Io {
+impl QueueFactory {
     /// What an object in files can do.
     pub const CAPABILITIES: &[Capability] = FILE_CAPABILITIES;
 
@@ -151,7 +156,7 @@ impl Io {
                 format!(
                     "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; use \
                      ext4 or XFS on a local drive",
-                    file.place()
+                    file.path()
                 )
             });
         }
@@ -178,8 +183,8 @@ impl Io {
     }
 
     /// Makes a queue for blocking batches.
-    pub fn batcher(&self) -> Result<Batcher> {
-        Ok(Batcher::new(self.engines.make()?, self.stats.clone()))
+    pub fn batcher(&self) -> Result<BlockingQueue> {
+        Ok(BlockingQueue::new(self.engines.make()?, self.stats.clone()))
     }
 
     /// Unpins a region's pages in every queue.

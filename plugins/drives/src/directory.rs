@@ -8,7 +8,7 @@ use tutti_sdk::{Code, Entry, Result};
 
 use crate::drive_path::DrivePath;
 use crate::drive_path::root::Root;
-use crate::file::table::Files;
+use crate::file::table::FileTable;
 use crate::view::{ResolverSlice, SliceKind};
 
 /// One drive's names. A short name is relative to the drive's view directory. A long name is an
@@ -21,12 +21,12 @@ pub struct Directory {
 impl Directory {
     /// Opens the directories of a granted drive.
     pub fn open(slice: &ResolverSlice) -> Result<Self> {
-        Self::open_for(slice, &Files::new())
+        Self::open_for(slice, &FileTable::new())
     }
 
     /// Like [`open`](Self::open), for a drive whose files are opened through `files`. If a listing
     /// or a sync runs out of descriptors, idle ones of those files are closed.
-    pub fn open_for(slice: &ResolverSlice, files: &Arc<Files>) -> Result<Self> {
+    pub fn open_for(slice: &ResolverSlice, files: &Arc<FileTable>) -> Result<Self> {
         if slice.kind == SliceKind::Block {
             return Err(Code::Unsupported.error(format!(
                 "{} has no filesystem to keep files in; grant a directory",
@@ -72,7 +72,7 @@ impl Directory {
     }
 
     /// The path of the file with a short or long name. The file need not exist.
-    pub fn place(&self, name: &str) -> Result<DrivePath> {
+    pub fn resolve(&self, name: &str) -> Result<DrivePath> {
         let path = self.folder(name)?;
         if path.is_root() || name.ends_with('/') || name.ends_with("/.") {
             return Err(Code::InvalidArgument

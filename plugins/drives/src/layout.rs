@@ -28,8 +28,9 @@ pub struct Extent {
     pub length: u64,
 }
 
-/// A target that keeps each byte at one place in one file, so that [`Io::queue`](crate::Io::queue)
-/// can serve it. These hooks are on the hot path: they must not block or allocate.
+/// A target that keeps each byte at one place in one file, so that
+/// [`QueueFactory::queue`](crate::QueueFactory::queue) can serve it. These hooks are on the hot path:
+/// they must not block or allocate.
 pub trait Layout: Target {
     /// The `type` of the [`FileDataPath`](crate::FileDataPath) that serves it.
     const DATAPATH: &'static str;

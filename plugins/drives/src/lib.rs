@@ -2,16 +2,16 @@
 //!
 //! | A plugin's | Is built from |
 //! |---|---|
-//! | Resolver | A [`Directory`] per drive, which turns names into [`DrivePath`]s, and one [`Files`] |
+//! | Resolver | A [`Directory`] per drive, which turns names into [`DrivePath`]s, and one [`FileTable`] |
 //! | Target | A [`Layout`] over [`File`]s |
-//! | DataPath | A [`FileDataPath`] of its layout, or an [`Io`] made from a [`DataPathConfig`] |
+//! | DataPath | A [`FileDataPath`] of its layout, or an [`QueueFactory`] made from a [`DataPathConfig`] |
 //!
 //! To follow a read or a write, start at `queue/mod.rs`. The layers, from the top, are `datapath`,
 //! `queue`, `file`, `passthrough`, `engine` and `sys`, and none uses a layer above it.
 //!
 //! Its Rust API is internal to Tutti, and may change in any release.
 
-mod batcher;
+mod blocking;
 mod config;
 mod cufile;
 mod datapath;
@@ -31,13 +31,13 @@ pub mod stripe;
 mod sys;
 mod view;
 
-pub use batcher::{Batcher, Block};
+pub use blocking::{BlockTransfer, BlockingQueue};
 pub use config::DataPathConfig;
 pub use cufile::probe_cufile;
-pub use datapath::{FileDataPath, Io};
+pub use datapath::{FileDataPath, QueueFactory};
 pub use directory::Directory;
 pub use drive_path::{DrivePath, root::create_directories};
-pub use file::{File, device::Device, handle::EdgeLock, open::Caching, table::Files};
+pub use file::{File, device::Device, handle::EdgeLock, open::Caching, table::FileTable};
 pub use layout::{Extent, Layout, OpeningSize};
 pub use lock::{LockMode, LockTable, NameLock};
 pub use pages::Pages;

@@ -1,4 +1,4 @@
-//! The records on a drive. `docs/erasure.md` describes them for readers of the files.
+//! The records on a drive. `docs/reference/formats/erasure.md` describes them for readers of the files.
 //!
 //! Labels and headers are stored in an envelope that no later version may change: 8 bytes of magic,
 //! then, little-endian, the version (4 bytes), the body's length (4) and its XXH3-64 seeded with

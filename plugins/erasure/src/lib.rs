@@ -1,5 +1,5 @@
-//! Objects on N+K drives that survive the loss of any K. `docs/erasure.md` has the promise, the
-//! format and the operator's procedures.
+//! Objects on N+K drives that survive the loss of any K. Read `docs/contribute/erasure-design.md`
+//! first.
 //!
 //! Each module uses only those below it.
 //!

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_drives::{Directory, DrivePath, File, Files, ResolverView};
+use tutti_drives::{Directory, DrivePath, File, FileTable, ResolverView};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
@@ -12,7 +12,7 @@ use crate::object::LocalObject;
 
 pub(crate) struct LocalResolver {
     directory: Directory,
-    files: Arc<Files>,
+    files: Arc<FileTable>,
 }
 
 impl ResolverFactory for LocalResolver {
@@ -22,7 +22,7 @@ impl ResolverFactory for LocalResolver {
     fn build(_: Empty, view: Parcel, _: &BackendContext) -> Result<Self> {
         match &view.decode::<ResolverView>()?.slices[..] {
             [slice] => {
-                let files = Files::new();
+                let files = FileTable::new();
                 Ok(Self { directory: Directory::open_for(slice, &files)?, files })
             }
             slices => Err(Code::InvalidArgument.error(format!(
@@ -39,7 +39,7 @@ impl LocalResolver {
         name: &str,
         open: impl FnOnce(DrivePath) -> Result<Arc<File>>,
     ) -> Result<Resolved> {
-        let path = self.directory.place(name)?;
+        let path = self.directory.resolve(name)?;
         let long_name = path.to_string();
         Ok(Resolved::new(Parcel::private(LocalObject::new(open(path)?))).with_long_name(long_name))
     }
@@ -72,15 +72,15 @@ impl Resolver for LocalResolver {
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        let path = self.directory.place(name)?;
+        let path = self.directory.resolve(name)?;
         self.with_reopen(|| self.files.remove(&path))?;
         path.sync_name()
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let (from, to) = (self.directory.place(from)?, self.directory.place(to)?);
+        let (from, to) = (self.directory.resolve(from)?, self.directory.resolve(to)?);
         self.with_reopen(|| self.files.rename(&from, &to))?;
-        Files::sync_rename(&from, &to)
+        FileTable::sync_rename(&from, &to)
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {

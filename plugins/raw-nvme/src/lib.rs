@@ -3,7 +3,7 @@
 //!
 //! Start with `resolver.rs`. At start-up it probes each drive (`probe.rs`), plans the drive's label
 //! (`plan.rs`) and writes it (`format.rs`). `target.rs` then maps a target's bytes to the drives.
-//! `docs/nvme.md` has the label's format.
+//! `docs/reference/formats/raw.md` has the label's format.
 
 mod format;
 #[cfg(any(test, fuzzing))]

@@ -44,7 +44,7 @@ pub(crate) enum Contents {
 
 impl Probe {
     pub(crate) fn read(device: &Device) -> Result<Self> {
-        let (path, size) = (device.file().place().to_string(), device.size());
+        let (path, size) = (device.file().path().to_string(), device.size());
         if size < 3 * RESERVED_BYTES {
             return Err(Code::InvalidArgument
                 .error(format!("{path} has only {size} bytes; use a device of 3 MiB or more")));

@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tutti_drives::{DRIVES_MAX, Device, Files, Layout, ResolverView, SliceKind, on_drive, stripe};
+use tutti_drives::{
+    DRIVES_MAX, Device, FileTable, Layout, ResolverView, SliceKind, on_drive, stripe,
+};
 use tutti_sdk::config::{ByteSize, Check, Empty};
 use tutti_sdk::{
     BackendContext, Capability, Code, Contract, Entry, Parcel, Resolved, Resolver, ResolverFactory,
@@ -52,7 +54,7 @@ impl ResolverFactory for RawResolver {
     type Config = Empty;
 
     fn build(_: Empty, view: Parcel, backend: &BackendContext) -> Result<Self> {
-        let (config, files) = (backend.config::<RawNvme>()?, Files::new());
+        let (config, files) = (backend.config::<RawNvme>()?, FileTable::new());
         let slices = view.decode::<ResolverView>()?.slices;
         let mut devices = Vec::new();
         for (drive, slice) in slices.iter().enumerate() {

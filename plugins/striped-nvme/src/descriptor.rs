@@ -27,7 +27,7 @@ impl Record for Descriptor {
 impl Descriptor {
     pub(crate) fn read(file: &Arc<File>) -> Result<Self> {
         let found = Self::load(file)?.filter(|found| found.rotation < found.shards as u64);
-        found.ok_or_else(|| damaged(format!("{} is damaged", file.place())))
+        found.ok_or_else(|| damaged(format!("{} is damaged", file.path())))
     }
 
     pub(crate) fn geometry(&self) -> Geometry {
@@ -51,7 +51,7 @@ impl Descriptor {
         Err(Code::InvalidArgument.error(format!(
             "{} is for shard {} of {}, but this is drive {shard} of {shards}; grant the drives \
              that the object was made on, in the same order",
-            file.place(),
+            file.path(),
             self.shard,
             self.shards
         )))
@@ -70,7 +70,7 @@ impl Descriptor {
         } else {
             return Ok(());
         };
-        Err(damaged(format!("{} has {difference} as on drive 0", file.place())))
+        Err(damaged(format!("{} has {difference} as on drive 0", file.path())))
     }
 }
 

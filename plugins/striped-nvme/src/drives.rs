@@ -14,7 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::stripe::{Record, new_id};
-use tutti_drives::{Caching, Directory, DrivePath, File, Files, NameLock, ResolverView, on_drive};
+use tutti_drives::{
+    Caching, Directory, DrivePath, File, FileTable, NameLock, ResolverView, on_drive,
+};
 use tutti_os::lock::LOCK_TIMEOUT;
 use tutti_sdk::{Code, Error, Result};
 
@@ -41,7 +43,7 @@ type Labels = Vec<Option<DriveLabel>>;
 pub(crate) struct Drives {
     /// In shard order.
     pub(crate) directories: Vec<Directory>,
-    pub(crate) files: Arc<Files>,
+    pub(crate) files: Arc<FileTable>,
     /// Set once every open directory has been seen to be the right drive. One that is found empty
     /// after that was emptied, and is not a bare mount point.
     pub(crate) is_verified: AtomicBool,
@@ -49,11 +51,11 @@ pub(crate) struct Drives {
 
 impl Drives {
     pub(crate) fn open(view: &ResolverView) -> Result<Self> {
-        let files = Files::new();
+        let files = FileTable::new();
         let open = |drive: usize| Directory::open_for(&view.slices[drive], &files);
         let directories = map_drives(view.slices.len(), open)?;
         let this = Self { directories, files, is_verified: false.into() };
-        this.default_devs()?.iter().for_each(|dev| dev.join(FOLDER).tighten_folder());
+        this.default_devs()?.iter().for_each(|dev| dev.join(FOLDER).remove_world_access());
         Ok(this)
     }
 
@@ -98,7 +100,7 @@ impl Drives {
         let labels = self.verify(devs)?;
         let fingerprints: Vec<_> =
             self.directories.iter().map(Directory::fingerprint).collect::<Result<_>>()?;
-        devs.iter().for_each(|dev| dev.join(FOLDER).tighten_folder());
+        devs.iter().for_each(|dev| dev.join(FOLDER).remove_world_access());
         let is_current = |label: &Option<DriveLabel>| {
             label.as_ref().is_some_and(|label| label.directories == fingerprints)
         };
@@ -142,7 +144,7 @@ impl Drives {
         };
         let labels = attempt().or_else(|_: Error| {
             // Another runtime may have been halfway through labelling the drives.
-            let lock_file = self.directories[0].place(LOCK_FILE)?;
+            let lock_file = self.directories[0].resolve(LOCK_FILE)?;
             let _lock = NameLock::shared(&lock_file, LABELLING_SLOT, LOCK_TIMEOUT)?;
             attempt()
         })?;
@@ -233,7 +235,8 @@ impl Drives {
     }
 
     fn label_path(&self, drive: usize, suffix: &str) -> Result<DrivePath> {
-        self.directories[drive].place(&format!("{LABEL_PREFIX}{drive}-of-{}{suffix}", self.count()))
+        self.directories[drive]
+            .resolve(&format!("{LABEL_PREFIX}{drive}-of-{}{suffix}", self.count()))
     }
 
     fn read_labels(&self) -> Result<Labels> {
@@ -244,7 +247,7 @@ impl Drives {
     }
 
     fn write_labels(&self, fingerprints: Vec<String>) -> Result<()> {
-        let lock_file = self.directories[0].place(LOCK_FILE)?;
+        let lock_file = self.directories[0].resolve(LOCK_FILE)?;
         let _lock = NameLock::exclusive(&[(lock_file, LABELLING_SLOT)])?;
         let labels = self.read_labels()?;
         let old_id = most_common_id(&labels);
@@ -272,7 +275,7 @@ impl Drives {
         let written = label.store(&file).and_then(|()| file.sync_data());
         let moved = written.and_then(|()| self.files.rename(&temporary, &path));
         moved.inspect_err(|_| drop(self.unlink(&temporary)))?;
-        Files::sync_rename(&temporary, &path)
+        FileTable::sync_rename(&temporary, &path)
     }
 
     fn absent(&self, drive: usize, fault: &str) -> Error {

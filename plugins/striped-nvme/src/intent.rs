@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::stripe::{Record, new_id};
-use tutti_drives::{Directory, File, Files, NameLock, for_each_drive, on_drive};
+use tutti_drives::{Directory, File, FileTable, NameLock, for_each_drive, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor::Descriptor;
@@ -278,7 +278,7 @@ impl<'a> Change<'a> {
                 false => to.drives.unlink(&to.descriptor(drive))?,
             }
             if_found(files.rename(&from.shard(drive), &to.shard(drive)))?;
-            Files::sync_rename(&from.shard(drive), &to.shard(drive))
+            FileTable::sync_rename(&from.shard(drive), &to.shard(drive))
         })
     }
 

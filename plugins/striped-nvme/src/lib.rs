@@ -1,5 +1,5 @@
 //! The `striped-local-nvme` backend: each object is striped over 2 to 256 drives, in the shard files
-//! of Tutti C++ v0.1.1. `docs/striped-nvme.md` has the URIs, the layout and the stored formats.
+//! of Tutti C++ v0.1.1. `docs/reference/formats/striped.md` has the layout and the stored records.
 //!
 //! Start with `resolver.rs`. It turns a name (`uri.rs`) into the object's paths (`paths.rs`), checks
 //! that every drive is there (`drives.rs`), and opens the shards (`shards.rs`) as a target

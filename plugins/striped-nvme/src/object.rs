@@ -119,13 +119,13 @@ impl StripedObject {
             lost.filter(|_| !files().all(|(_, file)| file.is_unlinked()))
         };
         // A removal deletes the files one by one, and its intent exists until they are all gone.
-        if lost().is_none() || data[0].place().with_extension(&INTENT_SUFFIX[1..]).exists()? {
+        if lost().is_none() || data[0].path().with_extension(&INTENT_SUFFIX[1..]).exists()? {
             return Ok(());
         }
         lost().map_or(Ok(()), |(drive, file)| {
             Err(on_drive(drive)(Code::DataLoss.error(format!(
                 "{} was deleted while in use, so the object is lost; remove it and store it again",
-                file.place()
+                file.path()
             ))))
         })
     }

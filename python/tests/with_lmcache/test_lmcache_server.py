@@ -14,7 +14,7 @@ import pytest
 from vllm_server import Server
 
 HERE = Path(__file__).parent
-MANUAL = (HERE.parents[2] / "docs/serving.md").read_text()
+MANUAL = (HERE.parents[2] / "docs/serve/lmcache.md").read_text()
 VLLM = Path(sys.prefix, "vllm-for-lmcache")
 ENVIRONMENT = {
     "VLLM_PLUGINS": "cpu_engine_for_lmcache,tutti",

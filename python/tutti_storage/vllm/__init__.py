@@ -1,4 +1,4 @@
-"""A KV connector that serves vLLM from the drives. `docs/vllm.md` has its config.
+"""A KV connector that serves vLLM from the drives. `docs/reference/vllm.md` has its config.
 
 Begin with `_connector`, which passes each of vLLM's calls to one of two sides:
 

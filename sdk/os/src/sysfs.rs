@@ -62,7 +62,7 @@ fn namespace_disk(sysfs: &Path, controller: &Path, nsid: u32) -> Option<PathBuf>
 
 /// The sysfs directory of the block device with this device number.
 pub fn block_device(number: Dev) -> Option<PathBuf> {
-    fs::canonicalize(format!("/sys/dev/block/{}", spell(number))).ok()
+    fs::canonicalize(format!("/sys/dev/block/{}", format_device_number(number))).ok()
 }
 
 /// The sysfs directory of the whole disk: `device` itself, or its parent if it is a partition.
@@ -78,7 +78,7 @@ pub fn node(dir: &Path) -> Result<PathBuf, String> {
 }
 
 /// The device number of the device whose sysfs directory is `dir`.
-pub fn number(dir: &Path) -> Result<Dev, String> {
+pub fn device_number(dir: &Path) -> Result<Dev, String> {
     parse(dir, "dev", |text| {
         let (major, minor) = text.split_once(':')?;
         Some(makedev(major.parse().ok()?, minor.parse().ok()?))
@@ -86,7 +86,7 @@ pub fn number(dir: &Path) -> Result<Dev, String> {
 }
 
 /// Formats a device number as `MAJOR:MINOR`.
-pub fn spell(number: Dev) -> String {
+pub fn format_device_number(number: Dev) -> String {
     format!("{}:{}", major(number), minor(number))
 }
 

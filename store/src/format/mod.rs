@@ -1,4 +1,5 @@
-//! The bytes on the drives, as `docs/store.md` specifies them. Numbers are little-endian.
+//! The bytes on the drives, as `docs/reference/formats/store.md` specifies them. Numbers are
+//! little-endian.
 //!
 //! A store is a [`label`] and a numbered run of segments. In a segment, values grow from the front
 //! and a journal of [`page`]s from the back, and the journal holds an [`entry`] for each change.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
-use tutti::{Copier, Run};
+use tutti::{Copier, CopyRange};
 
 use crate::backend::StoreBackend;
 use crate::sharing::client::Client;
@@ -18,6 +18,6 @@ pub(super) struct Context {
 }
 
 /// The CRC32C of a page in a staging buffer.
-pub(super) fn checksum(staged: &[u8], page: Run) -> u32 {
+pub(super) fn checksum(staged: &[u8], page: CopyRange) -> u32 {
     crc_fast::crc32_iscsi(&staged[page.staged_at..][..page.bytes])
 }

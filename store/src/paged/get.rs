@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tutti::{Code, Copier, Error, Request, Result, Run, Staging};
+use tutti::{Code, Copier, CopyRange, Error, Request, Result, Staging};
 
 use super::context::{Context, checksum};
 use super::transfer::TransferState;
@@ -67,7 +67,7 @@ pub(super) struct VerifiedBuffer {
     step: usize,
     results: Vec<(usize, Result<bool>)>,
     /// The copies for the values that passed their checks.
-    runs: Vec<Run>,
+    runs: Vec<CopyRange>,
 }
 
 struct StoredBlock {
@@ -250,7 +250,7 @@ impl Lookup {
         staging: &Staging,
         values: &[StoredBlock],
         step: usize,
-        runs: &mut Vec<Run>,
+        runs: &mut Vec<CopyRange>,
     ) -> Result<Vec<Result<()>>> {
         let (spec, staging) = (&self.transfer.spec, staging.memory());
         let (layers, mut filled) = (&spec.steps[step], 0);
@@ -277,7 +277,7 @@ impl Lookup {
         self.transfer.wait_for_stream()?;
         for ((value, start), result) in values.iter().zip(starts).zip(&mut results) {
             let pages = || spec.layout.runs(spec.blocks[value.key], layers.clone(), start);
-            let is_intact = |run: Run| checksum(&staged, run) == value.checksums[run.memory];
+            let is_intact = |run: CopyRange| checksum(&staged, run) == value.checksums[run.memory];
             match result {
                 Ok(()) if pages().all(is_intact) => runs.extend(pages()),
                 Ok(()) => *result = Err(entries::mismatch()),

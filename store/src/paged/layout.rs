@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti::{Code, Memory, MemoryKind, Result, Run, StorageRuntime};
+use tutti::{Code, CopyRange, Memory, MemoryKind, Result, StorageRuntime};
 
 use crate::format::BLOCK_BYTES;
 use crate::format::entry::PARTS_MAX;
@@ -166,12 +166,12 @@ impl Layout {
         block: u32,
         layers: Range<usize>,
         staged_at: usize,
-    ) -> impl Iterator<Item = Run> {
+    ) -> impl Iterator<Item = CopyRange> {
         let first = self.offsets[layers.start];
         layers.map(move |memory| {
             let Layer { start, page_bytes: bytes, stride_bytes, .. } = self.layers[memory];
             let staged_at = staged_at + self.offsets[memory] - first;
-            Run { staged_at, memory, at: start + block as usize * stride_bytes, bytes }
+            CopyRange { staged_at, memory, at: start + block as usize * stride_bytes, bytes }
         })
     }
 }

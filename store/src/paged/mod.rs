@@ -110,7 +110,7 @@ impl PagedCache {
         self.pool.check_open()?;
         let memories = self.layout.layers.iter().map(|layer| &*layer.memory);
         let direction = if is_get { Direction::Read } else { Direction::Write };
-        let lent = self.pool.context.backend.runtime.lend(memories, direction)?;
+        let borrowed = self.pool.context.backend.runtime.borrow_memory(memories, direction)?;
         let steps = self.layout.steps(self.pool.context.staging_bytes, kind == Kind::GetByLayer);
         let spec = transfer::TransferSpec {
             layout: self.layout.clone(),
@@ -120,7 +120,7 @@ impl PagedCache {
             steps,
             after: after.map(Stream::mark).transpose()?,
         };
-        let (state, transfer) = TransferState::start(spec, lent);
+        let (state, transfer) = TransferState::start(spec, borrowed);
         match kind {
             Kind::Get | Kind::GetByLayer => self.pool.add_get(&state, kind == Kind::GetByLayer),
             Kind::Put | Kind::Insert => self.pool.add_put(state, kind == Kind::Put),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
-use tutti::{Code, Copier, Error, LentMemory, Result, Run, Staging, StreamMark};
+use tutti::{BorrowedMemory, Code, Copier, CopyRange, Error, Result, Staging, StreamMark};
 use tutti_os::fork::Process;
 
 use super::layout::Layout;
@@ -49,7 +49,7 @@ struct Progress {
     copies: usize,
     is_cancelled: bool,
     /// The borrowed cache memory and the promise. `None` once the transfer has ended.
-    open: Option<(Arc<LentMemory>, Promise<bool>)>,
+    open: Option<(Arc<BorrowedMemory>, Promise<bool>)>,
 }
 
 pub(super) fn cancelled() -> Error {
@@ -57,7 +57,7 @@ pub(super) fn cancelled() -> Error {
 }
 
 impl TransferState {
-    pub(super) fn start(spec: TransferSpec, lent: LentMemory) -> (Arc<Self>, Transfer) {
+    pub(super) fn start(spec: TransferSpec, borrowed: BorrowedMemory) -> (Arc<Self>, Transfer) {
         let (keys, steps) = (spec.keys.len(), spec.steps.len());
         let (promise, pending) = pending::pair(keys);
         let progress = Mutex::new(Progress {
@@ -67,7 +67,7 @@ impl TransferState {
             moved_bytes: 0,
             copies: 0,
             is_cancelled: false,
-            open: Some((lent.into(), promise)),
+            open: Some((borrowed.into(), promise)),
         });
         let state = Arc::new(Self { spec, progress, advanced: Condvar::new() });
         state.end_if_done(state.progress.lock());
@@ -93,15 +93,15 @@ impl TransferState {
     pub(super) fn copy<'a>(
         &self,
         copier: &mut Copier,
-        batch: impl Iterator<Item = (&'a mut Staging, &'a [Run])>,
+        batch: impl Iterator<Item = (&'a mut Staging, &'a [CopyRange])>,
     ) -> Result<()> {
         let mut progress = self.progress.lock();
         let open = progress.open.as_ref().filter(|_| !progress.is_cancelled);
-        let lent = open.ok_or_else(cancelled)?.0.clone();
+        let borrowed = open.ok_or_else(cancelled)?.0.clone();
         progress.copies += 1;
         drop(progress);
-        let copied = copier.copy(&lent, batch);
-        drop(lent);
+        let copied = copier.copy(&borrowed, batch);
+        drop(borrowed);
         let mut progress = self.progress.lock();
         progress.copies -= 1;
         if !progress.is_cancelled {

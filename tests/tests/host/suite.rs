@@ -216,7 +216,8 @@ fn a_hang_fails_by_timeout_and_still_cleans_up() {
 #[test]
 fn the_manual_names_only_checks_that_exist() {
     let suite = suite(Script::new());
-    let quoted = include_str!("../../../docs/conformance.md").split('`').skip(1).step_by(2);
+    let quoted =
+        include_str!("../../../docs/reference/conformance.md").split('`').skip(1).step_by(2);
     let names: Vec<_> = quoted.filter(|text| text.contains("::") && !text.contains(' ')).collect();
     assert!(!names.is_empty());
     for name in names {

@@ -1,4 +1,4 @@
-"""Reads and writes striped objects from docs/striped-nvme.md alone, sharing no code with Tutti.
+"""Reads and writes striped objects as docs/reference/formats/striped.md says, with none of our code.
 
 shards.py bare|described NAME UNIT ROTATION DIRECTORY...  stores standard input
 shards.py read NAME UNIT ROTATION DIRECTORY...            checks an object and prints its bytes

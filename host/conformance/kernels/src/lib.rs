@@ -208,7 +208,7 @@ impl Event {
     }
 
     /// Makes later work on `stream` wait for the event, as last recorded.
-    pub fn hold(&self, stream: &Stream) -> Result<()> {
+    pub fn make_stream_wait(&self, stream: &Stream) -> Result<()> {
         self.0.context().bind_to_thread().map_err(cuda_error)?;
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the borrows keep the event and the stream alive.

@@ -96,7 +96,7 @@ fn an_event_orders_batches_across_streams(f: &Fixture) -> Result {
     writer.stall()?;
     let writing = writer.submit(&model, &write)?;
     stored.record(&writer.stream)?;
-    stored.hold(&reader.stream)?;
+    stored.make_stream_wait(&reader.stream)?;
     let reading = reader.submit(&model, &read)?.wait();
     model.apply_outcome(&write, &writing.wait())?;
     model.apply_outcome(&read, &reading)?;

@@ -165,7 +165,7 @@ fn many_streams_wait_at_once(f: &Fixture) -> Result {
         start.record(&apps[0].stream)?;
         let mut batches = Vec::new();
         for (n, app) in apps.iter().enumerate() {
-            start.hold(&app.stream)?;
+            start.make_stream_wait(&app.stream)?;
             batches.push(app.submit(&model, &read(n))?);
             if is_warm && batches.len() == unblocked {
                 stall.while_running(|| {

@@ -30,7 +30,7 @@ fn two_streams_share_the_staging_ring(f: &Fixture) -> Result {
     let start = first.kernels.event()?;
     first.stall()?;
     start.record(&first.stream)?;
-    start.hold(&second.stream)?;
+    start.make_stream_wait(&second.stream)?;
     let (reading, writing) = (first.submit(&model, &reads)?, second.submit(&model, &write)?);
     model.apply_outcome(&reads, &reading.wait())?;
     model.wait_and_verify(&write, &writing)

@@ -1,4 +1,4 @@
-//! The protocol between a batch's kernel and the host. `docs/gpu.md` has the overview.
+//! The protocol between a batch's kernel and the host. `docs/contribute/gpu-ring.md` has the overview.
 //!
 //! The host and the kernel talk through the batch's `control_block` in pinned memory. The `poller`
 //! thread watches that for each registered `batch`. Each time the kernel starts, a `run` begins:

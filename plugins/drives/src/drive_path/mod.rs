@@ -215,7 +215,7 @@ impl DrivePath {
     /// A failure is only logged, as the backend works all the same.
     ///
     /// A folder with no world access already hides its contents, so those are not visited.
-    pub fn tighten_folder(&self) {
+    pub fn remove_world_access(&self) {
         if self.root.read_only
             || !self.metadata().is_ok_and(|found| found.mode() & libc::S_IRWXO != 0)
         {

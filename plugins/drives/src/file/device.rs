@@ -12,7 +12,7 @@ use tutti_sdk::{Code, Error, Result};
 
 use super::handle::Descriptor;
 use super::open::Opened;
-use super::table::Files;
+use super::table::FileTable;
 use super::{File, space};
 use crate::drive_path::DrivePath;
 use crate::drive_path::root::Root;
@@ -23,7 +23,7 @@ pub struct Device(Arc<File>);
 
 impl Device {
     /// Fails if the device or a partition of it is mounted, swapped to, or held by anything else.
-    pub fn claim(path: &Path, files: &Arc<Files>) -> Result<Self> {
+    pub fn claim(path: &Path, files: &Arc<FileTable>) -> Result<Self> {
         let failed = |error: io::Error| match error.raw_os_error() {
             Some(libc::EBUSY) => Code::Busy.error(format!(
                 "{} is mounted, or held by RAID, LVM, swap or another program; find the holder \

@@ -108,7 +108,7 @@ impl File {
     }
 
     /// The path at which this runtime last saw the file.
-    pub fn place(&self) -> DrivePath {
+    pub fn path(&self) -> DrivePath {
         self.name.lock().path.clone()
     }
 
@@ -150,7 +150,7 @@ impl File {
             true => "run `blockdev --setrw` on it, and start again",
             false => "change its permissions or its mount, and open it again",
         };
-        Err(Code::PermissionDenied.error(format!("{} is read-only; {remedy}", self.place())))
+        Err(Code::PermissionDenied.error(format!("{} is read-only; {remedy}", self.path())))
     }
 
     pub(crate) fn error(&self, verb: &str, error: impl Into<io::Error>) -> Error {
@@ -165,9 +165,9 @@ impl File {
         } else if error.raw_os_error() == Some(libc::EINVAL) {
             format!("{error}; check that its filesystem supports that, and the kernel log")
         } else {
-            return self.place().error(verb, error);
+            return self.path().error(verb, error);
         };
-        Code::DeviceError.error(format!("cannot {verb} {}: {cause}", self.place()))
+        Code::DeviceError.error(format!("cannot {verb} {}: {cause}", self.path()))
     }
 
     /// Waits until no other queue, runtime or process has locked `bytes`, and locks them.
@@ -192,7 +192,7 @@ impl File {
         Code::Busy.error(format!(
             "cannot change {}: it has been locked for {LOCK_TIMEOUT:?}; find the holder with \
              `lslocks`",
-            self.place()
+            self.path()
         ))
     }
 
@@ -211,11 +211,11 @@ impl File {
         }
         self.cache.make_room(1);
         loop {
-            let path = self.place();
+            let path = self.path();
             match self.cache.with_fd_retry(|| self.reopen(&path)) {
                 Ok(Some(handle)) => return Ok(handle),
                 // The file was renamed and evicted again meanwhile, so try its new path.
-                _ if path != self.place() => {}
+                _ if path != self.path() => {}
                 Ok(None) => {
                     return Err(Code::NotFound.error(format!(
                         "{path} was removed or replaced from outside while its descriptor was \

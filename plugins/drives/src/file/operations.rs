@@ -153,7 +153,7 @@ impl File {
         }
         durability.failure.clone().map_or(Ok(()), Err)?;
         if !durability.name_synced && !self.is_device {
-            self.place().sync_name().inspect_err(|error| {
+            self.path().sync_name().inspect_err(|error| {
                 if error.code() == Code::DeviceError {
                     durability.failure = Some(error.clone());
                 }

@@ -50,7 +50,7 @@ impl File {
     }
 
     fn passthrough_error(&self, error: Error) -> Error {
-        error.context(format_args!("cannot use passthrough on {}", self.place()))
+        error.context(format_args!("cannot use passthrough on {}", self.path()))
     }
 
     fn read_extent_map(&self, file: &impl AsFd, volume: &Volume) -> Result<Arc<ExtentMap>> {

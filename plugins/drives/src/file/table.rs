@@ -15,12 +15,12 @@ use crate::drive_path::DrivePath;
 ///
 /// Idle descriptors past the capacity are closed, and reopened by name when needed. So a file is
 /// given a descriptor before its name changes, and keeps it for as long as it has no name.
-pub struct Files {
+pub struct FileTable {
     pub(super) table: Arc<InodeTable>,
     pub(crate) cache: Arc<DescriptorCache>,
 }
 
-impl Files {
+impl FileTable {
     /// An empty table, which may use half of the process's descriptor limit.
     pub fn new() -> Arc<Self> {
         Arc::new(Self { table: Arc::default(), cache: DescriptorCache::new() })
@@ -92,7 +92,7 @@ impl Files {
         removed.map_err(|error| path.error("remove", &error))
     }
 
-    /// Moves a regular file, atomically replacing any at `to`. [`Files::sync_rename`] makes that
+    /// Moves a regular file, atomically replacing any at `to`. [`FileTable::sync_rename`] makes that
     /// durable.
     pub fn rename(&self, from: &DrivePath, to: &DrivePath) -> Result<()> {
         from.expect_file("rename")?;

@@ -1,7 +1,7 @@
 //! What the `passthrough` engine must know to send NVMe commands past a file's filesystem: the
 //! namespace (`volume.rs`), the file's blocks in it (`extent_map.rs`), and that those cannot move
-//! (`lease.rs`). `file/passthrough.rs` ties them to a file, so read that first. `docs/nvme.md` says
-//! what the engine guards against, and what it cannot.
+//! (`lease.rs`). `file/passthrough.rs` ties them to a file, so read that first.
+//! `docs/reference/passthrough.md` says what the engine guards against, and what it cannot.
 
 pub(crate) mod extent_map;
 pub(crate) mod lease;

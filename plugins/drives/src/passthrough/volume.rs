@@ -77,7 +77,7 @@ impl Volumes {
                 "namespace {} holds other bytes than device {}, so it is the wrong device; give \
                  this process the host's own /dev and /sys, {OR_AUTO}",
                 volume.namespace,
-                sysfs::spell(device)
+                sysfs::format_device_number(device)
             )));
         }
         let volume = Arc::new(volume);
@@ -190,7 +190,7 @@ fn open_node(disk: &Path, namespace: u32, cache: &DescriptorCache) -> Result<Own
     })?;
     let is_expected = |stat: fs::Stat| {
         FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
-            && sysfs::number(generic) == Ok(stat.st_rdev)
+            && sysfs::device_number(generic) == Ok(stat.st_rdev)
     };
     if !fs::fstat(&node).is_ok_and(is_expected) || namespace_id(&node) != Some(namespace) {
         return Err(Code::InvalidArgument.error(format!(

@@ -240,7 +240,7 @@ impl<L: Layout> RequestTable<L> {
         check_range(self.request(fragment)).err().unwrap_or_else(|| {
             Code::DataLoss.error(format!(
                 "{} ended before byte {}, so it was truncated while in use; store the object again",
-                self.file(fragment).place(),
+                self.file(fragment).path(),
                 fragment.end()
             ))
         })

@@ -45,7 +45,7 @@ pub trait Record: Serialize + DeserializeOwned {
     fn load(file: &Arc<File>) -> Result<Option<Self>> {
         let mut bytes =
             vec![0; file.known_size().clamp(RECORD_ALIGN_BYTES as u64, BYTES_MAX) as usize];
-        Self::decode(file.read_record(&mut bytes)?, &file.place())
+        Self::decode(file.read_record(&mut bytes)?, &file.path())
     }
 
     /// Verifies the checksum, and returns `None` unless `bytes` are an intact record of this kind.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use tutti_drives::{DataPathConfig, Io};
+use tutti_drives::{DataPathConfig, QueueFactory};
 use tutti_sdk::config::Check;
 use tutti_sdk::{
     BackendContext, Capability, DataPath, DataPathFactory, Diagnostics, Limits, Parcel, Queue,
@@ -43,7 +43,7 @@ impl DataPathFactory for ErasureNvme {
 
     fn build(config: DataPathConfig, view: Parcel, backend: &BackendContext) -> Result<Self> {
         let geometry = backend.config::<ErasureContract>()?.geometry();
-        let pool = Arc::new(CodingPool::new(Io::new(&config, &view)?));
+        let pool = Arc::new(CodingPool::new(QueueFactory::new(&config, &view)?));
         Ok(Self { pool, geometry, array: OnceLock::new() })
     }
 }

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
-use tutti_drives::{Batcher, Caching, Directory, DrivePath, Files, Io, ResolverSlice};
+use tutti_drives::{
+    BlockingQueue, Caching, Directory, DrivePath, FileTable, QueueFactory, ResolverSlice,
+};
 use tutti_sdk::{Code, Direction, Result};
 
 use super::drive_locks::DriveLocks;
@@ -27,15 +29,21 @@ pub(super) struct Directories {
     attached: Mutex<Vec<Option<Arc<DriveDirectory>>>>,
     /// Each directory's identity at start-up, which tells an emptied drive from an unmounted one.
     fingerprints: Vec<Option<String>>,
-    files: Arc<Files>,
-    io: Io,
+    files: Arc<FileTable>,
+    io: QueueFactory,
 }
 
 impl Directories {
     pub(super) fn new(slices: Vec<ResolverSlice>) -> Result<Self> {
         let attached = Mutex::new(vec![None; slices.len()]);
         let fingerprints = slices.iter().map(fingerprint).collect();
-        Ok(Self { slices, attached, fingerprints, files: Files::new(), io: Io::on_threads()? })
+        Ok(Self {
+            slices,
+            attached,
+            fingerprints,
+            files: FileTable::new(),
+            io: QueueFactory::on_threads()?,
+        })
     }
 
     /// Removes world access from the set's files on each drive that is there.
@@ -71,7 +79,7 @@ fn fingerprint(slice: &ResolverSlice) -> Option<String> {
 impl Storage for Directories {
     type Drive = DriveDirectory;
     type File = ShardFile;
-    type IoQueue = Batcher;
+    type IoQueue = BlockingQueue;
 
     fn drive_name(&self, index: usize) -> String {
         match &self.slices[index].view_path {
@@ -82,7 +90,7 @@ impl Storage for Directories {
 
     fn attach(&self, index: usize) -> Result<Arc<DriveDirectory>> {
         let directory = Directory::open_for(&self.slices[index], &self.files)?;
-        let locks = directory.place(LOCKS)?;
+        let locks = directory.resolve(LOCKS)?;
         let known = &mut self.attached.lock()[index];
         // Reuse the attached drive, and so its locks, only while its lock file is still in place.
         known.take_if(|old| !old.locks.lock().as_ref().is_some_and(|open| open.is_at(&locks)));
@@ -96,18 +104,23 @@ impl Storage for Directories {
         pairs.all(|(slice, first)| first.is_some() && fingerprint(slice) == *first)
     }
 
-    fn new_queue(&self) -> Result<Batcher> {
+    fn new_queue(&self) -> Result<BlockingQueue> {
         self.io.batcher()
     }
 
     fn transfer(
-        queue: &mut Batcher,
+        queue: &mut BlockingQueue,
         direction: Direction,
         memory: &mut Pages,
         commands: &[Command<'_, ShardFile>],
     ) -> Result<Vec<Result<()>>> {
         let commands = commands.iter().map(|Command { drive, file, offset, bytes }| {
-            tutti_drives::Block { drive: *drive, file, offset: *offset, bytes: bytes.clone() }
+            tutti_drives::BlockTransfer {
+                drive: *drive,
+                file,
+                offset: *offset,
+                bytes: bytes.clone(),
+            }
         });
         queue.run(direction, memory, &commands.collect::<Vec<_>>())
     }
@@ -127,7 +140,7 @@ impl Storage for Directories {
 
 pub(super) struct DriveDirectory {
     directory: Directory,
-    files: Arc<Files>,
+    files: Arc<FileTable>,
     /// Opened at the first lock, so that merely reading a label creates no file.
     locks: Mutex<Option<DriveLocks>>,
 }
@@ -135,18 +148,18 @@ pub(super) struct DriveDirectory {
 impl DriveDirectory {
     fn shard_path(&self, object: u64, kind: FileKind) -> Result<DrivePath> {
         let extension = if kind == FileKind::Data { "data" } else { "meta" };
-        self.directory.place(&format!("{OBJECTS}{object:016x}.{extension}"))
+        self.directory.resolve(&format!("{OBJECTS}{object:016x}.{extension}"))
     }
 
     fn remove_world_access(&self) {
-        self.directory.folder(FOLDER).iter().for_each(DrivePath::tighten_folder);
+        self.directory.folder(FOLDER).iter().for_each(DrivePath::remove_world_access);
     }
 
     /// Reopens `file` through the page cache if direct I/O needs blocks larger than a sector.
     fn for_sectors(&self, file: ShardFile) -> Result<ShardFile> {
         match file.takes_multiples_of(SECTOR_BYTES) {
             true => Ok(file),
-            false => self.files.open_as(file.place(), Caching::Buffered),
+            false => self.files.open_as(file.path(), Caching::Buffered),
         }
     }
 }
@@ -155,7 +168,7 @@ impl Drive for DriveDirectory {
     type File = ShardFile;
 
     fn label(&self) -> Result<Option<Vec<u8>>> {
-        let file = match self.files.open_as(self.directory.place(LABEL)?, Caching::Buffered) {
+        let file = match self.files.open_as(self.directory.resolve(LABEL)?, Caching::Buffered) {
             Err(error) if error.code() == Code::NotFound => return Ok(None),
             file => file?,
         };
@@ -164,12 +177,12 @@ impl Drive for DriveDirectory {
     }
 
     fn set_label(&self, label: &[u8]) -> Result<()> {
-        let (next, path) = (self.directory.place(NEXT_LABEL)?, self.directory.place(LABEL)?);
+        let (next, path) = (self.directory.resolve(NEXT_LABEL)?, self.directory.resolve(LABEL)?);
         let _ = self.files.remove(&next);
         let file = self.files.create_as(next.clone(), 0, Caching::Buffered)?;
         file.write_record(label).and_then(|()| file.sync_data())?;
         self.files.rename(&next, &path)?;
-        Files::sync_rename(&next, &path)
+        FileTable::sync_rename(&next, &path)
     }
 
     fn lock(&self, object: u64, mode: LockMode) -> Result<bool> {
@@ -178,7 +191,7 @@ impl Drive for DriveDirectory {
             // The drive may have been absent when start-up did this.
             self.remove_world_access();
             let catalog = self.shard_path(CATALOG, FileKind::Data)?;
-            let lock_file = self.directory.place(LOCKS)?;
+            let lock_file = self.directory.resolve(LOCKS)?;
             *locks = Some(DriveLocks::open(lock_file, catalog, self.directory.is_read_only())?);
         }
         locks.as_mut().expect("it was just set").set(object, mode)
@@ -237,11 +250,11 @@ impl File for ShardFile {
         }
         Err(Code::DataLoss.error(format!(
             "{} was deleted while in use; run `tutti status` for the remedy",
-            self.place()
+            self.path()
         )))
     }
 
     fn sync_name(&self) -> Result<()> {
-        self.place().sync_name()
+        self.path().sync_name()
     }
 }

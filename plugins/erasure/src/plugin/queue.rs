@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use tutti_drives::Io;
+use tutti_drives::QueueFactory;
 use tutti_os::thread_pool::{Task, ThreadPool};
 use tutti_sdk::{Buffer, Direction, Error, Queue, Request, Result, Wait};
 
@@ -119,11 +119,11 @@ fn transfer(fragments: &[Fragment], workspace: &mut Workspace<Directories>) -> R
 /// The threads that code, verify and move bytes. Each has one of the granted queues.
 pub(super) struct CodingPool {
     threads: ThreadPool<CodingTask>,
-    pub(super) io: Io,
+    pub(super) io: QueueFactory,
 }
 
 impl CodingPool {
-    pub(super) fn new(io: Io) -> Self {
+    pub(super) fn new(io: QueueFactory) -> Self {
         let threads_max = THREADS_MAX.min(io.limits().queues as usize);
         Self { threads: ThreadPool::new(threads_max, None), io }
     }

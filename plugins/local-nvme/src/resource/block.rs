@@ -45,7 +45,7 @@ pub(super) fn slices(provider: &Provider) -> Result<Vec<ResolverSlice>> {
 
 fn device_at_pci_address(address: &str, nsid: u32) -> Result<PathBuf, String> {
     let (_, disk) = sysfs::namespace_at(Path::new("/sys"), address, nsid)?;
-    let (path, number) = (sysfs::node(&disk)?, sysfs::number(&disk)?);
+    let (path, number) = (sysfs::node(&disk)?, sysfs::device_number(&disk)?);
     match fs::metadata(&path) {
         Ok(found) if found.rdev() == number => Ok(path),
         _ => Err(format!(

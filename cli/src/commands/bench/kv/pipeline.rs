@@ -175,7 +175,7 @@ impl Stage {
         work: impl FnOnce(&Stream) -> Result<()>,
     ) -> Result<()> {
         if let Some(earlier) = after {
-            earlier.spans[layer].1.hold(&self.stream)?;
+            earlier.spans[layer].1.make_stream_wait(&self.stream)?;
         }
         let (began, ended) = &self.spans[layer];
         began.record(&self.stream)?;

@@ -16,7 +16,7 @@ use crate::pages::Pages;
 use crate::stats::{Counter, LocalCounts, Stats};
 
 /// One transfer of a batch. Its offset, address and length are multiples of 4096.
-pub struct Block<'a> {
+pub struct BlockTransfer<'a> {
     /// The drive whose statistics count the transfer.
     pub drive: usize,
     /// The file to read or write.
@@ -28,13 +28,13 @@ pub struct Block<'a> {
 }
 
 /// Runs one batch at a time, with the batch's transfers in flight together.
-pub struct Batcher {
+pub struct BlockingQueue {
     /// `None` once the engine has failed.
     engine: Option<Box<dyn Engine>>,
     stats: Arc<Stats>,
 }
 
-impl Batcher {
+impl BlockingQueue {
     pub(crate) fn new(engine: Box<dyn Engine>, stats: Arc<Stats>) -> Self {
         Self { engine: Some(engine), stats }
     }
@@ -47,7 +47,7 @@ impl Batcher {
         &mut self,
         direction: Direction,
         memory: &mut Pages,
-        blocks: &[Block<'_>],
+        blocks: &[BlockTransfer<'_>],
     ) -> Result<Vec<Result<()>>> {
         let mut results = Vec::with_capacity(blocks.len());
         for round in blocks.chunks(QUEUE_DEPTH) {
@@ -60,13 +60,13 @@ impl Batcher {
         &mut self,
         direction: Direction,
         memory: &mut Pages,
-        blocks: &[Block<'_>],
+        blocks: &[BlockTransfer<'_>],
     ) -> Result<Vec<Result<()>>> {
         let broken = || Code::Internal.error("an I/O queue has failed; restart the runtime");
         let engine = self.engine.as_mut().ok_or_else(broken)?;
         assert!(blocks.iter().all(|block| memory.get(block.bytes.clone()).is_some()));
         let base = memory.as_mut_ptr() as usize;
-        let segment = |block: &Block<'_>| Segment {
+        let segment = |block: &BlockTransfer<'_>| Segment {
             address: base + block.bytes.start,
             length: block.bytes.len(),
         };
