@@ -4,7 +4,9 @@
 mod bench;
 mod check;
 mod conformance;
+#[cfg(feature = "daemon")]
 mod daemon;
+#[cfg(feature = "daemon")]
 mod devices;
 mod doctor;
 mod ec;
@@ -63,8 +65,10 @@ pub(crate) enum Command {
     /// Reserve huge pages
     Setup(setup::Setup),
     /// Run the daemon that manages drives and leases their queues to processes
+    #[cfg(feature = "daemon")]
     Daemon(daemon::Daemon),
     /// List a daemon's drives, then lease some and test them with a scratch file
+    #[cfg(feature = "daemon")]
     Devices(devices::Devices),
     /// Write man pages, and completions for bash, fish and zsh
     Generate(generate::Generate),
@@ -73,6 +77,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> CommandResult {
         match self {
+            #[cfg(feature = "daemon")]
             Self::Daemon(_) => daemon::init_log(),
             _ => crate::output::init_warnings(),
         }
@@ -93,7 +98,9 @@ impl Command {
             Self::Doctor(command) => command.run(),
             Self::Plan(command) => command.run(),
             Self::Setup(command) => command.run(),
+            #[cfg(feature = "daemon")]
             Self::Daemon(command) => command.run(),
+            #[cfg(feature = "daemon")]
             Self::Devices(command) => command.run(),
             Self::Generate(command) => command.run(Self::command()),
         }

@@ -79,6 +79,7 @@ impl Doctor {
         results.extend(required.cufile.then(software::cufile));
         results.extend(software::plugins(&spec.and_then(Result::ok).unwrap_or_default()));
         results.extend(effective.map(software::config));
+        #[cfg(feature = "daemon")]
         results.extend(software::daemons(&required));
         results
     }

@@ -1,7 +1,6 @@
 //! Checks CUDA, the plugins, the config and its daemons.
 
 use tutti::{ByteSize, EffectiveSpec, Result, Spec};
-use tutti_daemon_protocol::Client;
 
 use super::check::{Check, CheckResult};
 use crate::machine::pci;
@@ -63,13 +62,15 @@ pub(super) fn config(spec: Result<EffectiveSpec>) -> CheckResult {
 }
 
 /// Lists each daemon's drives, and leases none.
+#[cfg(feature = "daemon")]
 pub(super) fn daemons(required: &Requirements) -> Vec<CheckResult> {
     let check = Check("daemon");
     if required.daemons.is_empty() {
         let remedy = "to check one, pass -c with a config that uses it";
         return vec![check.skip("none is named", remedy)];
     }
-    let list_drives = |endpoint: &String| Client::new(&endpoint.parse()?)?.resources();
+    let list_drives =
+        |endpoint: &String| tutti_daemon_protocol::Client::new(&endpoint.parse()?)?.resources();
     let check_daemon = |endpoint| match list_drives(endpoint) {
         Err(error) => check.error(error.message()),
         Ok(drives) => {

@@ -4,8 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use tutti_daemon_protocol::Endpoint;
-use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, NvmeSelectionMode};
 use tutti_drives::DRIVES_MAX;
 use tutti_os::sysfs;
 use tutti_sdk::Result;
@@ -16,7 +14,7 @@ const QUEUES_DEFAULT: i32 = 16;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Config {
     pub(super) provider: Provider,
-    allocation: Option<Allocation>,
+    pub(super) allocation: Option<Allocation>,
     config: Option<Empty>,
 }
 
@@ -43,15 +41,15 @@ pub(super) enum ProviderType {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Allocation {
-    selection: Option<Selection>,
-    device_ids: Option<Vec<i32>>,
+pub(super) struct Allocation {
+    pub(super) selection: Option<Selection>,
+    pub(super) device_ids: Option<Vec<i32>>,
     queues_per_controller: Option<i32>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Selection {
+pub(super) enum Selection {
     Allowed,
     Explicit,
     Striped,
@@ -119,6 +117,25 @@ fn check_addresses(addresses: &mut [String], check: &Check) -> Result<usize> {
     Ok(addresses.len())
 }
 
+#[cfg(feature = "daemon")]
+fn check_endpoint(text: &mut String, check: &Check) -> Result<()> {
+    use tutti_daemon_protocol::Endpoint;
+    match text.parse::<Endpoint>() {
+        Err(error) => return Err(check.invalid("provider.endpoint", error.message())),
+        Ok(Endpoint::Unix(path)) if path.is_relative() => {
+            *text = Endpoint::Unix(check.absolute("provider.endpoint", &path)?).to_string();
+        }
+        Ok(_) => {}
+    }
+    Ok(())
+}
+
+#[cfg(not(feature = "daemon"))]
+fn check_endpoint(_: &mut String, check: &Check) -> Result<()> {
+    let fault = "this build leaves out the daemon's client; build without `--no-default-features`";
+    Err(check.invalid("provider.type", fault))
+}
+
 impl Config {
     /// Validates the settings, fills in defaults, and reports the number of drives.
     pub(super) fn check(&mut self, check: &mut Check) -> Result<()> {
@@ -148,22 +165,6 @@ impl Config {
     pub(super) fn queues(&self) -> i32 {
         let asked = self.allocation.as_ref().and_then(|asked| asked.queues_per_controller);
         asked.unwrap_or(QUEUES_DEFAULT)
-    }
-
-    /// The lease request for the `nvme-service` provider.
-    pub(super) fn request(&self) -> AcquireNvmeSlicesRequest {
-        let asked = self.allocation.as_ref();
-        let selection = match asked.and_then(|asked| asked.selection) {
-            None | Some(Selection::Allowed) => NvmeSelectionMode::NvmeSelectionAllowed,
-            Some(Selection::Explicit) => NvmeSelectionMode::NvmeSelectionExplicit,
-            Some(Selection::Striped) => NvmeSelectionMode::NvmeSelectionStriped,
-        };
-        AcquireNvmeSlicesRequest {
-            selection: selection.into(),
-            device_ids: asked.and_then(|asked| asked.device_ids.clone()).unwrap_or_default(),
-            queues_per_controller: self.queues(),
-            ..AcquireNvmeSlicesRequest::default()
-        }
     }
 
     fn check_directory(&mut self, check: &mut Check) -> Result<usize> {
@@ -217,13 +218,7 @@ impl Config {
         forbid(paths.is_some(), check, "paths", "directory")?;
         forbid(create.is_some(), check, "create", "directory")?;
         let text = required(endpoint.as_mut(), check, "provider", "endpoint")?;
-        match text.parse::<Endpoint>() {
-            Err(error) => return Err(check.invalid("provider.endpoint", error.message())),
-            Ok(Endpoint::Unix(path)) if path.is_relative() => {
-                *text = Endpoint::Unix(check.absolute("provider.endpoint", &path)?).to_string();
-            }
-            Ok(_) => {}
-        }
+        check_endpoint(text, check)?;
         let allocation = required(self.allocation.as_mut(), check, "", "allocation")?;
         if !check.is_from_yaml() {
             allocation.selection.get_or_insert(Selection::Allowed);

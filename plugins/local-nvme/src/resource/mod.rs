@@ -4,10 +4,10 @@
 mod block;
 mod config;
 mod directory;
+#[cfg(feature = "daemon")]
 mod service;
 
 use config::{Config, ProviderType};
-use tutti_daemon_protocol::Lease;
 use tutti_drives::{DataPathSlice, DataPathView, ResolverView};
 use tutti_sdk::config::Check;
 use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFactory, Result};
@@ -15,8 +15,8 @@ use tutti_sdk::{Code, Consumer, Parcel, Resource, ResourceContext, ResourceFacto
 pub(crate) struct Nvme {
     resolver: ResolverView,
     datapath: DataPathView,
-    /// Released on drop, which cannot fail a shutdown: an unreachable daemon expires it later.
-    _lease: Option<Lease>,
+    /// The daemon's lease. Releasing it cannot fail a shutdown: an unreachable daemon expires it later.
+    _lease: Option<Box<dyn Send + Sync>>,
 }
 
 impl ResourceFactory for Nvme {
@@ -32,16 +32,17 @@ impl ResourceFactory for Nvme {
             let queues = DataPathSlice::of(&slice, config.queues() as u32);
             (slice, queues)
         };
-        let (provider, mut lease) = (&config.provider, None);
-        let (names, queues) = match provider.kind {
-            ProviderType::Directory => {
-                directory::slices(provider, context)?.into_iter().map(with_queues).unzip()
-            }
-            ProviderType::Block => block::slices(provider)?.into_iter().map(with_queues).unzip(),
+        let listed = |slices: Vec<_>| (slices.into_iter().map(with_queues).unzip(), None);
+        let ((names, queues), lease) = match config.provider.kind {
+            ProviderType::Directory => listed(directory::slices(&config.provider, context)?),
+            ProviderType::Block => listed(block::slices(&config.provider)?),
+            #[cfg(feature = "daemon")]
             ProviderType::NvmeService => {
-                let lease = lease.insert(service::acquire(&config, context)?);
-                lease.slices().iter().map(service::views).unzip()
+                let lease = service::acquire(&config, context)?;
+                (lease.slices().iter().map(service::views).unzip(), Some(Box::new(lease) as _))
             }
+            #[cfg(not(feature = "daemon"))]
+            ProviderType::NvmeService => unreachable!("`check` has refused it"),
         };
         let (resolver, datapath) =
             (ResolverView { slices: names }, DataPathView { slices: queues });

@@ -1,16 +1,30 @@
 //! The `nvme-service` provider: drives on lease from `tutti daemon`.
 
-use tutti_daemon_protocol::wire::{DriveKind, NvmeSlice};
+use tutti_daemon_protocol::wire::{
+    AcquireNvmeSlicesRequest, DriveKind, NvmeSelectionMode, NvmeSlice,
+};
 use tutti_daemon_protocol::{Client, Endpoint, Lease};
 use tutti_drives::{DataPathSlice, ResolverSlice, SliceKind};
 use tutti_sdk::{ResourceContext, Result};
 
-use super::config::Config;
+use super::config::{Config, Selection};
 
 pub(super) fn acquire(config: &Config, context: &ResourceContext) -> Result<Lease> {
     let endpoint: Endpoint = config.provider.endpoint.as_deref().unwrap_or_default().parse()?;
-    let mut request = config.request();
-    (request.accel_id, request.allow_missing) = (context.accel_id, context.allow_missing);
+    let asked = config.allocation.as_ref();
+    let selection = match asked.and_then(|asked| asked.selection) {
+        None | Some(Selection::Allowed) => NvmeSelectionMode::NvmeSelectionAllowed,
+        Some(Selection::Explicit) => NvmeSelectionMode::NvmeSelectionExplicit,
+        Some(Selection::Striped) => NvmeSelectionMode::NvmeSelectionStriped,
+    };
+    let request = AcquireNvmeSlicesRequest {
+        accel_id: context.accel_id,
+        selection: selection.into(),
+        device_ids: asked.and_then(|asked| asked.device_ids.clone()).unwrap_or_default(),
+        queues_per_controller: config.queues(),
+        allow_missing: context.allow_missing,
+        ..AcquireNvmeSlicesRequest::default()
+    };
     let revoker = context.revoker.clone();
     Client::new(&endpoint)?.lease(request, move |cause| {
         tracing::warn!("{}", cause.message());
