@@ -16,11 +16,11 @@ use crate::pages::Pages;
 use crate::stats::{Counter, LocalCounts, Stats};
 
 /// One transfer of a batch. Its offset, address and length are multiples of 4096.
-pub struct BlockTransfer<'a> {
+pub struct BlockTransfer<'a, F = Arc<File>> {
     /// The drive whose statistics count the transfer.
     pub drive: usize,
     /// The file to read or write.
-    pub file: &'a Arc<File>,
+    pub file: &'a F,
     /// Where the transfer starts in the file.
     pub offset: u64,
     /// The range of the batch's memory to read into or write from.

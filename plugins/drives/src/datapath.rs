@@ -16,7 +16,7 @@ use crate::cufile;
 use crate::descriptor_cache::DescriptorCache;
 use crate::engine::factory::EngineFactory;
 use crate::file::File;
-use crate::layout::{FILE_CAPABILITIES, Layout};
+use crate::layout::Layout;
 use crate::parallel::for_each_drive;
 use crate::passthrough::volume::Volumes;
 use crate::queue::FileQueue;
@@ -27,6 +27,8 @@ use crate::view::DataPathView;
 pub struct FileDataPath<L> {
     io: QueueFactory,
     uses_cufile: bool,
+    /// `Some` under passthrough.
+    volumes: Option<Volumes>,
     capabilities: Vec<Capability>,
     layout: PhantomData<fn() -> L>,
 }
@@ -45,12 +47,9 @@ impl<L: Layout + ParcelType> DataPathFactory for FileDataPath<L> {
             cufile::probe_cufile()?;
             capabilities.push(Capability::DEVICE_MEMORY);
         }
-        Ok(Self {
-            io: QueueFactory::new(&config, &view)?,
-            uses_cufile,
-            capabilities,
-            layout: PhantomData,
-        })
+        let io = QueueFactory::new(&config, &view)?;
+        let volumes = config.uses_passthrough().then(Volumes::default);
+        Ok(Self { io, uses_cufile, volumes, capabilities, layout: PhantomData })
     }
 }
 
@@ -62,15 +61,26 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
     }
 
     fn limits(&self) -> Limits {
-        self.io.limits()
+        self.io.limits
     }
 
     fn open(&self, payload: Parcel) -> Result<L> {
-        self.io.open(payload.take()?)
+        let object: L = payload.take()?;
+        let files = object.files();
+        match (&self.volumes, files) {
+            (None, _) => {}
+            (Some(volumes), [file]) => file.enable_passthrough(volumes)?,
+            // Passthrough first fills a new file with zeros, so work on all drives at once.
+            (Some(volumes), _) => {
+                for_each_drive(files.len(), &|drive| files[drive].enable_passthrough(volumes))?
+            }
+        }
+        files.iter().for_each(|file| self.io.watch(file));
+        Ok(object)
     }
 
     fn queue(&self) -> Result<Box<dyn Queue<L>>> {
-        self.io.queue()
+        Ok(Box::new(FileQueue::new(self.io.engines.make()?, self.io.stats.clone())?))
     }
 
     fn enqueue(&self, batch: DeviceBatch<'_, L>) -> Result<Box<dyn Enqueued>> {
@@ -78,7 +88,7 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
     }
 
     fn forget_region(&self, id: u64) {
-        self.io.forget_region(id);
+        self.io.engines.forget_region(id);
     }
 
     fn diagnostics(&self) -> Diagnostics {
@@ -90,23 +100,18 @@ impl<L: Layout + ParcelType> DataPath for FileDataPath<L> {
     }
 }
 
-/// Makes a datapath's queues and keeps their statistics. A method with the name of a [`DataPath`]
-/// hook implements that hook.
+/// Makes a datapath's queues and keeps their statistics.
 pub struct QueueFactory {
-    limits: Limits,
+    /// How the host should spread work.
+    pub limits: Limits,
     descriptors_max: u32,
     engines: EngineFactory,
     stats: Arc<Stats>,
     /// The descriptor cache of each resolver that has sent an object to this datapath.
     caches: RwLock<Vec<Arc<DescriptorCache>>>,
-    /// `Some` under passthrough.
-    volumes: Option<Volumes>,
 }
 
 impl QueueFactory {
-    /// What an object in files can do.
-    pub const CAPABILITIES: &[Capability] = FILE_CAPABILITIES;
-
     /// Chooses the engine. `view` holds a [`DataPathView`].
     pub fn new(config: &DataPathConfig, view: &Parcel) -> Result<Self> {
         let view: DataPathView = view.decode()?;
@@ -117,7 +122,6 @@ impl QueueFactory {
             engines: EngineFactory::new(config.io_engine, &stats)?,
             stats,
             caches: RwLock::default(),
-            volumes: config.uses_passthrough().then(Volumes::default),
         })
     }
 
@@ -126,26 +130,7 @@ impl QueueFactory {
         let stats = Arc::default();
         let engines = EngineFactory::new(EngineChoice::Threads, &stats)?;
         let (limits, descriptors_max, caches) = Default::default();
-        Ok(Self { limits, descriptors_max, engines, stats, caches, volumes: None })
-    }
-
-    /// How the host should spread work.
-    pub fn limits(&self) -> Limits {
-        self.limits
-    }
-
-    /// Takes over an object that a resolver has opened.
-    pub fn open<L: Layout>(&self, object: L) -> Result<L> {
-        match (&self.volumes, object.files()) {
-            (None, _) => {}
-            (Some(volumes), [file]) => file.enable_passthrough(volumes)?,
-            // Passthrough first fills a new file with zeros, so work on all drives at once.
-            (Some(volumes), files) => {
-                for_each_drive(files.len(), |drive| files[drive].enable_passthrough(volumes))?
-            }
-        }
-        object.files().iter().for_each(|file| self.watch(file));
-        Ok(object)
+        Ok(Self { limits, descriptors_max, engines, stats, caches })
     }
 
     /// Applies the config to a file that a resolver has opened, and counts it in the statistics.
@@ -177,19 +162,9 @@ impl QueueFactory {
         }
     }
 
-    /// Makes a queue.
-    pub fn queue<L: Layout>(&self) -> Result<Box<dyn Queue<L>>> {
-        Ok(Box::new(FileQueue::new(self.engines.make()?, self.stats.clone())?))
-    }
-
     /// Makes a queue for blocking batches.
-    pub fn batcher(&self) -> Result<BlockingQueue> {
+    pub fn blocking_queue(&self) -> Result<BlockingQueue> {
         Ok(BlockingQueue::new(self.engines.make()?, self.stats.clone()))
-    }
-
-    /// Unpins a region's pages in every queue.
-    pub fn forget_region(&self, id: u64) {
-        self.engines.forget_region(id);
     }
 
     /// The engine, the fallbacks and the counters.

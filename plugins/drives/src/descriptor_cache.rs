@@ -17,7 +17,6 @@ pub(crate) trait Evict: Send + Sync {
 }
 
 /// Counts open descriptors, and evicts by the clock algorithm when there are too many.
-#[derive(Default)]
 pub(crate) struct DescriptorCache {
     clock: Mutex<Clock>,
     capacity: AtomicUsize,
@@ -32,13 +31,22 @@ struct Clock {
     hand: usize,
 }
 
-impl DescriptorCache {
+impl Default for DescriptorCache {
     /// The capacity starts at half of the process's descriptor limit.
-    pub(crate) fn new() -> Arc<Self> {
+    fn default() -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Arc::new(Self { capacity: ((limit / 2).max(1) as usize).into(), ..Self::default() })
+        let (clock, descriptors, misses, evictions) = Default::default();
+        Self {
+            capacity: ((limit / 2).max(1) as usize).into(),
+            clock,
+            descriptors,
+            misses,
+            evictions,
+        }
     }
+}
 
+impl DescriptorCache {
     /// Counts one descriptor until the slot is dropped. One with no `owner` is never evicted.
     pub(crate) fn insert(self: &Arc<Self>, owner: Option<Weak<dyn Evict>>) -> CacheSlot {
         self.descriptors.fetch_add(1, Relaxed);

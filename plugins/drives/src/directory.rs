@@ -14,19 +14,15 @@ use crate::view::{ResolverSlice, SliceKind};
 /// One drive's names. A short name is relative to the drive's view directory. A long name is an
 /// absolute path inside the view or the backing mount.
 pub struct Directory {
-    view: Arc<Root>,
+    /// Where short names start.
+    pub view: Arc<Root>,
     mount: Arc<Root>,
 }
 
 impl Directory {
-    /// Opens the directories of a granted drive.
-    pub fn open(slice: &ResolverSlice) -> Result<Self> {
-        Self::open_for(slice, &FileTable::new())
-    }
-
-    /// Like [`open`](Self::open), for a drive whose files are opened through `files`. If a listing
-    /// or a sync runs out of descriptors, idle ones of those files are closed.
-    pub fn open_for(slice: &ResolverSlice, files: &Arc<FileTable>) -> Result<Self> {
+    /// Opens the directories of a granted drive, whose files are opened through `files`. If a
+    /// listing or a sync runs out of descriptors, idle ones of those files are closed.
+    pub fn open(slice: &ResolverSlice, files: &FileTable) -> Result<Self> {
         if slice.kind == SliceKind::Block {
             return Err(Code::Unsupported.error(format!(
                 "{} has no filesystem to keep files in; grant a directory",
@@ -38,37 +34,6 @@ impl Directory {
         let is_whole = slice.backing_mount_path == slice.view_path;
         let mount = if is_whole { view.clone() } else { open(&slice.backing_mount_path)? };
         Ok(Self { view, mount })
-    }
-
-    /// Where short names start.
-    pub fn path(&self) -> &Path {
-        &self.view.path
-    }
-
-    /// Whether the drive was granted for reading only.
-    pub fn is_read_only(&self) -> bool {
-        self.view.read_only
-    }
-
-    /// A string that identifies the view directory, whatever it holds and wherever it is mounted.
-    /// On some filesystems it changes with the device's number.
-    pub fn fingerprint(&self) -> Result<String> {
-        self.view.fingerprint()
-    }
-
-    /// Fails with `NOT_READY` if the drive was unmounted or moved since it was opened.
-    pub fn expect_mounted(&self) -> Result<()> {
-        self.view.expect_mounted()
-    }
-
-    /// If the directory was deleted and made again, switches to the new one and returns true.
-    pub fn reopen_if_deleted(&self) -> Result<bool> {
-        self.view.reopen_if_deleted(false)
-    }
-
-    /// Like [`reopen_if_deleted`](Self::reopen_if_deleted), but makes a missing directory.
-    pub fn remake_if_deleted(&self) -> Result<bool> {
-        self.view.reopen_if_deleted(true)
     }
 
     /// The path of the file with a short or long name. The file need not exist.
@@ -130,13 +95,8 @@ impl Directory {
         let mut folders = vec![(self.folder(folder_name)?, folder_name.to_owned())];
         let mut is_first = true;
         while let Some((folder, folder_name)) = folders.pop() {
-            match scan(
-                &folder,
-                &folder_name,
-                std::mem::take(&mut name_prefix),
-                &mut folders,
-                &mut entries,
-            ) {
+            let name_prefix = std::mem::take(&mut name_prefix);
+            match scan(&folder, &folder_name, name_prefix, &mut folders, &mut entries) {
                 // Skip a subfolder that this user may not enter, such as `lost+found`.
                 Err(error) if error.raw_os_error() == Some(libc::EACCES) && !is_first => {}
                 Err(error) if !is_absent(&error) => return Err(folder.error("list", &error)),

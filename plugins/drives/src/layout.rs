@@ -7,16 +7,6 @@ use tutti_sdk::{Capability, Direction, Result, Target};
 
 use crate::file::File;
 
-/// What an object in files can do.
-pub(crate) const FILE_CAPABILITIES: &[Capability] = &[
-    Capability::READ,
-    Capability::WRITE,
-    Capability::RESIZE,
-    Capability::DISCARD,
-    Capability::DURABLE,
-    Capability::WRITE_THROUGH,
-];
-
 /// A range of an object's bytes that is contiguous in one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -28,14 +18,21 @@ pub struct Extent {
     pub length: u64,
 }
 
-/// A target that keeps each byte at one place in one file, so that
-/// [`QueueFactory::queue`](crate::QueueFactory::queue) can serve it. These hooks are on the hot path:
-/// they must not block or allocate.
+/// A target that keeps each byte at one place in one file, so that a
+/// [`FileDataPath`](crate::FileDataPath) can serve it. These hooks are on the hot path: they must
+/// not block or allocate.
 pub trait Layout: Target {
     /// The `type` of the [`FileDataPath`](crate::FileDataPath) that serves it.
     const DATAPATH: &'static str;
     /// The capabilities that its datapath declares.
-    const CAPABILITIES: &'static [Capability] = FILE_CAPABILITIES;
+    const CAPABILITIES: &'static [Capability] = &[
+        Capability::READ,
+        Capability::WRITE,
+        Capability::RESIZE,
+        Capability::DISCARD,
+        Capability::DURABLE,
+        Capability::WRITE_THROUGH,
+    ];
     /// Whether [`revalidate`](Self::revalidate) does anything.
     const CAN_GO_STALE: bool = false;
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Resolver | A [`Directory`] per drive, which turns names into [`DrivePath`]s, and one [`FileTable`] |
 //! | Target | A [`Layout`] over [`File`]s |
-//! | DataPath | A [`FileDataPath`] of its layout, or an [`QueueFactory`] made from a [`DataPathConfig`] |
+//! | DataPath | A [`FileDataPath`] of its layout, or a [`QueueFactory`] made from a [`DataPathConfig`] |
 //!
 //! To follow a read or a write, start at `queue/mod.rs`. The layers, from the top, are `datapath`,
 //! `queue`, `file`, `passthrough`, `engine` and `sys`, and none uses a layer above it.
@@ -36,7 +36,7 @@ pub use config::DataPathConfig;
 pub use cufile::probe_cufile;
 pub use datapath::{FileDataPath, QueueFactory};
 pub use directory::Directory;
-pub use drive_path::{DrivePath, root::create_directories};
+pub use drive_path::{DrivePath, if_found, root::Root, root::create_directories};
 pub use file::{File, device::Device, handle::EdgeLock, open::Caching, table::FileTable};
 pub use layout::{Extent, Layout, OpeningSize};
 pub use lock::{LockMode, LockTable, NameLock};

@@ -6,7 +6,7 @@ use tutti_sdk::{Error, Result};
 const THREADS_MAX: usize = 32;
 
 /// Runs `work` for every drive at once, and returns the error of the first drive that failed.
-pub fn for_each_drive(drives: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+pub fn for_each_drive(drives: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
     let results = parallel::map(drives, THREADS_MAX, |drive| work(drive).map_err(on_drive(drive)));
     results.into_iter().collect()
 }

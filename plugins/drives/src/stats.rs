@@ -1,9 +1,8 @@
 //! A datapath's counters, and the fallbacks to slower I/O that it has had to take.
 
-use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix_futex_sync::Mutex;
 use tutti_sdk::{Diagnostics, DriveCounts};
 
 use crate::view::DataPathView;
@@ -33,7 +32,6 @@ const NAMES: [&str; 9] = [
     "descriptor_cache_hits",
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fallback {
     Uring,
     Direct,
@@ -43,7 +41,8 @@ pub(crate) enum Fallback {
 #[derive(Default)]
 pub(crate) struct Stats {
     counters: [AtomicU64; NAMES.len()],
-    fallbacks: Mutex<BTreeMap<Fallback, String>>,
+    /// The message of each kind of [`Fallback`] that has been taken.
+    fallbacks: [OnceLock<String>; 3],
     /// Each drive's path, commands and bytes.
     drives: Vec<(String, [AtomicU64; 2])>,
 }
@@ -89,18 +88,14 @@ impl Stats {
 
     /// Records and logs the first fallback of each kind.
     pub(crate) fn fall_back(&self, kind: Fallback, cause_and_remedy: impl FnOnce() -> String) {
-        let mut fallbacks = self.fallbacks.lock();
-        if fallbacks.contains_key(&kind) {
-            return;
+        let slot = &self.fallbacks[kind as usize];
+        if slot.get().is_none() && slot.set(cause_and_remedy()).is_ok() {
+            tracing::warn!("{}", slot.wait());
         }
-        let message = cause_and_remedy();
-        fallbacks.insert(kind, message.clone());
-        drop(fallbacks);
-        tracing::warn!("{message}");
     }
 
     pub(crate) fn report(&self, into: &mut Diagnostics) {
-        into.fallbacks.extend(self.fallbacks.lock().values().cloned());
+        into.fallbacks.extend(self.fallbacks.iter().filter_map(OnceLock::get).cloned());
         into.drives.extend(self.drives.iter().map(|(path, [commands, bytes])| {
             DriveCounts::new(path.clone(), commands.load(Relaxed), bytes.load(Relaxed))
         }));

@@ -77,10 +77,10 @@ pub struct DataPathSlice {
 }
 
 impl DataPathSlice {
-    /// The drive that a resolver sees as `names`.
-    pub fn of(names: &ResolverSlice, granted_queues: u32) -> Self {
-        let path = if names.missing { &names.backing_mount_path } else { &names.view_path }.clone();
-        Self { kind: names.kind, missing: names.missing, granted_queues, path }
+    /// The drive that a resolver sees as `slice`.
+    pub fn of(slice: &ResolverSlice, granted_queues: u32) -> Self {
+        let path = if slice.missing { &slice.backing_mount_path } else { &slice.view_path }.clone();
+        Self { kind: slice.kind, missing: slice.missing, granted_queues, path }
     }
 }
 

@@ -236,13 +236,8 @@ impl Geometry {
             let page = first_page + child * pages(height);
             let slot = (std::mem::take(&mut first_slot) + child) as usize;
             (first_leaf, first_page) = (first_leaf + child * leaves, page + 1);
-            PagePosition {
-                number: page,
-                parent: parent.replace(page),
-                slot,
-                height,
-                next_leaf: first_leaf + leaves,
-            }
+            let (parent, next_leaf) = (parent.replace(page), first_leaf + leaves);
+            PagePosition { number: page, parent, slot, height, next_leaf }
         })
     }
 }

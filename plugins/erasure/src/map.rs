@@ -97,8 +97,7 @@ impl Map {
         let mut written: Vec<_> = dirty.map(|(&number, _)| (number, MapEntry::HOLE)).collect();
         written.sort_unstable_by_key(|page| page.0);
         let sectors = memory.chunks_mut(self.geometry.sector);
-        // Pages are numbered in preorder, so in reverse each child is checksummed before its
-        // parent.
+        // Pages are numbered in preorder, so in reverse each child comes before its parent.
         for ((number, pointer), bytes) in written.iter_mut().zip(sectors).rev() {
             let Page { position, entries, committed, .. } = &self.pages[number];
             if !entries.iter().all(|entry| entry.is_hole()) {

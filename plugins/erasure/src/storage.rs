@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-pub(crate) use tutti_drives::{LockMode, Pages};
+pub(crate) use tutti_drives::{BlockTransfer, LockMode, Pages};
 use tutti_sdk::{Code, Direction, Error, Result};
 
 /// The two files of a *shard*, which is one drive's part of an object.
@@ -14,18 +14,6 @@ pub(crate) enum FileKind {
     Data,
     /// Headers, map pages and the log.
     Meta,
-}
-
-impl FileKind {
-    pub(crate) const BOTH: [Self; 2] = [Self::Data, Self::Meta];
-}
-
-/// One read or write of adjacent sectors. `bytes` is their range in the memory of the batch.
-pub(crate) struct Command<'a, F> {
-    pub(crate) drive: usize,
-    pub(crate) file: &'a F,
-    pub(crate) offset: u64,
-    pub(crate) bytes: std::ops::Range<usize>,
 }
 
 /// The N+K positions where the drives of a set should be, and the means to do I/O on them.
@@ -53,15 +41,11 @@ pub(crate) trait Storage: Send + Sync + 'static {
         queue: &mut Self::IoQueue,
         direction: Direction,
         memory: &mut Pages,
-        commands: &[Command<'_, Self::File>],
+        commands: &[BlockTransfer<'_, Self::File>],
     ) -> Result<Vec<Result<()>>>;
 
-    /// Runs blocking `work`, such as a sync, on all items concurrently.
-    fn map_parallel<T: Sync>(
-        &self,
-        items: &[T],
-        work: impl Fn(&T) -> Result<()> + Sync,
-    ) -> Vec<Result<()>>;
+    /// Runs `count` blocking calls of `work`, such as syncs, concurrently.
+    fn map_parallel(count: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Vec<Result<()>>;
 
     fn random(&self) -> Result<u64>;
 }
@@ -83,6 +67,11 @@ pub(crate) trait Drive: Send + Sync + 'static {
     fn create(&self, object: u64, kind: FileKind) -> Result<Self::File>;
 
     fn remove(&self, object: u64, kind: FileKind) -> Result<()>;
+
+    /// Removes both files of a shard, as far as that is possible.
+    fn remove_shard(&self, object: u64) {
+        let _ = (self.remove(object, FileKind::Data), self.remove(object, FileKind::Meta));
+    }
 
     /// The objects that have a file here, in any order and perhaps twice.
     fn objects(&self) -> Result<Vec<u64>>;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_drives::{Directory, DrivePath, File, FileTable, ResolverView};
+use tutti_drives::{Caching, Directory, DrivePath, File, FileTable, ResolverView};
 use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
@@ -12,7 +12,7 @@ use crate::object::LocalObject;
 
 pub(crate) struct LocalResolver {
     directory: Directory,
-    files: Arc<FileTable>,
+    files: FileTable,
 }
 
 impl ResolverFactory for LocalResolver {
@@ -22,8 +22,8 @@ impl ResolverFactory for LocalResolver {
     fn build(_: Empty, view: Parcel, _: &BackendContext) -> Result<Self> {
         match &view.decode::<ResolverView>()?.slices[..] {
             [slice] => {
-                let files = FileTable::new();
-                Ok(Self { directory: Directory::open_for(slice, &files)?, files })
+                let files = FileTable::default();
+                Ok(Self { directory: Directory::open(slice, &files)?, files })
             }
             slices => Err(Code::InvalidArgument.error(format!(
                 "`local-file` serves one drive, not {}; use `striped-file` for more",
@@ -48,7 +48,7 @@ impl LocalResolver {
     fn with_reopen<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
             Err(error)
-                if error.code() == Code::NotFound && self.directory.reopen_if_deleted()? =>
+                if error.code() == Code::NotFound && self.directory.view.reopen_if_deleted()? =>
             {
                 call()
             }
@@ -63,12 +63,12 @@ impl Resolver for LocalResolver {
     }
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
-        self.with_reopen(|| self.resolve_with(name, |path| self.files.open(path)))
+        self.with_reopen(|| self.resolve_with(name, |path| self.files.open(path, Caching::Direct)))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
-        self.directory.remake_if_deleted()?;
-        self.resolve_with(name, |path| self.files.create(path, size))
+        self.directory.view.remake_if_deleted()?;
+        self.resolve_with(name, |path| self.files.create(path, size, Caching::Direct))
     }
 
     fn remove(&self, name: &str) -> Result<()> {
@@ -84,7 +84,7 @@ impl Resolver for LocalResolver {
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
-        self.directory.reopen_if_deleted()?;
+        self.directory.view.reopen_if_deleted()?;
         self.directory.list(prefix)
     }
 }

@@ -13,9 +13,9 @@ pub(crate) fn write_labels(devices: &[Device], probes: &[Probe], labels: &[Label
     let existing = |drive: usize| probes[drive].label().filter(|old| old.id == labels[drive].id);
     let unready = |drive: usize| Label { ready: false, ..labels[drive].clone() }.encode();
     let write =
-        |device: &Device, bytes: &[u8]| device.write(0, bytes).and_then(|()| device.flush());
+        |device: &Device, bytes: &[u8]| device.write(0, bytes).and_then(|()| device.file().flush());
     let for_each_new_drive = |work: &(dyn Fn(usize, &Device) -> Result<()> + Sync)| {
-        for_each_drive(devices.len(), |drive| match existing(drive) {
+        for_each_drive(devices.len(), &|drive| match existing(drive) {
             None => work(drive, &devices[drive]),
             Some(_) => Ok(()),
         })
@@ -42,7 +42,7 @@ pub(crate) fn write_labels(devices: &[Device], probes: &[Probe], labels: &[Label
             ))),
         }
     })?;
-    for_each_drive(devices.len(), |drive| {
+    for_each_drive(devices.len(), &|drive| {
         let (device, ready) = (&devices[drive], Label { ready: true, ..labels[drive].clone() });
         let keep = existing(drive) == Some(&ready) || device.file().expect_writable().is_err();
         if keep { Ok(()) } else { write(device, &ready.encode()) }

@@ -99,12 +99,12 @@ fn existing_striped(
     unit: u64,
 ) -> Result<Vec<Label>> {
     check_label(first_drive, first, drives.len(), unit)?;
-    let mut path_of_shard = BTreeMap::new();
+    let mut path_of_shard = vec![None; drives.len()];
     let member = |(drive, label): (&Probe, &Option<&Label>)| {
         label.map_or(Ok(()), |label| check_label(drive, label, drives.len(), unit))?;
         let fault = match label.filter(|label| label.id == first.id && label.bytes == first.bytes) {
             None => format!("is not of the target that {} is of", first_drive.path),
-            Some(label) => match path_of_shard.insert(label.shard, drive.path.clone()) {
+            Some(label) => match path_of_shard[label.shard].replace(drive.path.clone()) {
                 None => return Ok(label.clone()),
                 Some(original) => format!("is a copy of {original}"),
             },

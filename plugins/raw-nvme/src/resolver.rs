@@ -54,7 +54,7 @@ impl ResolverFactory for RawResolver {
     type Config = Empty;
 
     fn build(_: Empty, view: Parcel, backend: &BackendContext) -> Result<Self> {
-        let (config, files) = (backend.config::<RawNvme>()?, FileTable::new());
+        let (config, files) = (backend.config::<RawNvme>()?, FileTable::default());
         let slices = view.decode::<ResolverView>()?.slices;
         let mut devices = Vec::new();
         for (drive, slice) in slices.iter().enumerate() {

@@ -48,7 +48,7 @@ impl RawTarget {
     }
 
     fn for_each_shard(&self, work: impl Fn(usize, &Device) -> Result<()> + Sync) -> Result<()> {
-        for_each_drive(self.devices.len(), |drive| {
+        for_each_drive(self.devices.len(), &|drive| {
             let shard = self.set.drives.iter().position(|&member| member == drive);
             shard.map_or(Ok(()), |shard| work(shard, &self.devices[drive]))
         })
@@ -74,7 +74,7 @@ impl Target for RawTarget {
     }
 
     fn flush(&self) -> Result<()> {
-        self.for_each_shard(|_, device| device.flush())
+        self.for_each_shard(|_, device| device.file().flush())
     }
 }
 

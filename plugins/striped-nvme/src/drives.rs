@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 use tutti_drives::stripe::{Record, new_id};
 use tutti_drives::{
-    Caching, Directory, DrivePath, File, FileTable, NameLock, ResolverView, on_drive,
+    Caching, Directory, DrivePath, File, FileTable, NameLock, ResolverView, if_found, on_drive,
 };
 use tutti_os::lock::LOCK_TIMEOUT;
 use tutti_sdk::{Code, Error, Result};
@@ -43,7 +43,7 @@ type Labels = Vec<Option<DriveLabel>>;
 pub(crate) struct Drives {
     /// In shard order.
     pub(crate) directories: Vec<Directory>,
-    pub(crate) files: Arc<FileTable>,
+    pub(crate) files: FileTable,
     /// Set once every open directory has been seen to be the right drive. One that is found empty
     /// after that was emptied, and is not a bare mount point.
     pub(crate) is_verified: AtomicBool,
@@ -51,8 +51,8 @@ pub(crate) struct Drives {
 
 impl Drives {
     pub(crate) fn open(view: &ResolverView) -> Result<Self> {
-        let files = FileTable::new();
-        let open = |drive: usize| Directory::open_for(&view.slices[drive], &files);
+        let files = FileTable::default();
+        let open = |drive: usize| Directory::open(&view.slices[drive], &files);
         let directories = map_drives(view.slices.len(), open)?;
         let this = Self { directories, files, is_verified: false.into() };
         this.default_devs()?.iter().for_each(|dev| dev.join(FOLDER).remove_world_access());
@@ -61,6 +61,10 @@ impl Drives {
 
     pub(crate) fn count(&self) -> usize {
         self.directories.len()
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.directories.iter().any(|directory| directory.view.read_only)
     }
 
     /// The *devs* of short names. A dev is a directory on one drive that holds a `striped` folder.
@@ -81,11 +85,16 @@ impl Drives {
     }
 
     pub(crate) fn open_record(&self, path: DrivePath) -> Result<Option<Arc<File>>> {
-        if_found(self.files.open_as(path, Caching::Buffered))
+        if_found(self.files.open(path, Caching::Buffered))
+    }
+
+    /// The record at `path`, or `None` if it is missing or damaged.
+    pub(crate) fn read_record<R: Record>(&self, path: DrivePath) -> Result<Option<R>> {
+        self.open_record(path)?.map_or(Ok(None), |file| R::load(&file))
     }
 
     pub(crate) fn create_record(&self, path: DrivePath) -> Result<Arc<File>> {
-        self.files.create_as(path, 0, Caching::Buffered)
+        self.files.create(path, 0, Caching::Buffered)
     }
 
     /// Removes a file if it exists.
@@ -96,15 +105,15 @@ impl Drives {
     /// Fails unless every drive is there, and labels those that need it. Call it before each change
     /// to a name in `devs`, with no lock held.
     pub(crate) fn prepare_change(&self, devs: &[DrivePath]) -> Result<()> {
-        map_drives(self.count(), |drive| self.directories[drive].remake_if_deleted())?;
+        map_drives(self.count(), |drive| self.directories[drive].view.remake_if_deleted())?;
         let labels = self.verify(devs)?;
         let fingerprints: Vec<_> =
-            self.directories.iter().map(Directory::fingerprint).collect::<Result<_>>()?;
+            self.directories.iter().map(|one| one.view.fingerprint()).collect::<Result<_>>()?;
         devs.iter().for_each(|dev| dev.join(FOLDER).remove_world_access());
         let is_current = |label: &Option<DriveLabel>| {
             label.as_ref().is_some_and(|label| label.directories == fingerprints)
         };
-        if labels.iter().all(is_current) || self.directories.iter().any(Directory::is_read_only) {
+        if labels.iter().all(is_current) || self.is_read_only() {
             return Ok(());
         }
         // A failure must not stop the change, because removing is how a full drive gets space back.
@@ -124,12 +133,12 @@ impl Drives {
 
     /// Reopens each directory that was deleted and made again, and returns whether any was.
     pub(crate) fn reopen_deleted(&self) -> Result<bool> {
-        self.directories.iter().try_fold(false, |any, one| Ok(one.reopen_if_deleted()? || any))
+        self.directories.iter().try_fold(false, |any, one| Ok(one.view.reopen_if_deleted()? || any))
     }
 
     /// Returns the labels, or fails if a drive is unmounted or has been replaced.
     pub(crate) fn verify(&self, devs: &[DrivePath]) -> Result<Labels> {
-        map_drives(self.count(), |drive| self.directories[drive].expect_mounted())?;
+        map_drives(self.count(), |drive| self.directories[drive].view.expect_mounted())?;
         let attempt = || {
             let labels = self.read_labels()?;
             self.check_labels(&labels)?;
@@ -162,7 +171,7 @@ impl Drives {
                 None if self.is_verified.load(Relaxed) => return Ok(()),
                 None => {}
             }
-            let fingerprint = self.directories[drive].fingerprint()?;
+            let fingerprint = self.directories[drive].view.fingerprint()?;
             let mut others = labels.iter().flatten();
             if others.any(|label| label.directories.get(drive) == Some(&fingerprint)) {
                 return Ok(());
@@ -240,10 +249,7 @@ impl Drives {
     }
 
     fn read_labels(&self) -> Result<Labels> {
-        map_drives(self.count(), |drive| {
-            let file = self.open_record(self.label_path(drive, "")?)?;
-            file.map_or(Ok(None), |file| DriveLabel::load(&file))
-        })
+        map_drives(self.count(), |drive| self.read_record(self.label_path(drive, "")?))
     }
 
     fn write_labels(&self, fingerprints: Vec<String>) -> Result<()> {
@@ -258,7 +264,7 @@ impl Drives {
                 tracing::warn!(
                     "drive {drive} ({}) has lost its label, as if emptied, and is taken back; any \
                      object that has lost a shard with it gives DATA_LOSS until it is removed",
-                    self.directories[drive].path().display()
+                    self.directories[drive].view.path.display()
                 );
             }
             if label.as_ref() != Some(&wanted) {
@@ -269,20 +275,15 @@ impl Drives {
     }
 
     fn write_label(&self, drive: usize, label: &DriveLabel) -> Result<()> {
-        let (temporary, path) = (self.label_path(drive, ".new")?, self.label_path(drive, "")?);
-        self.unlink(&temporary)?;
-        let file = self.create_record(temporary.clone())?;
-        let written = label.store(&file).and_then(|()| file.sync_data());
-        let moved = written.and_then(|()| self.files.rename(&temporary, &path));
-        moved.inspect_err(|_| drop(self.unlink(&temporary)))?;
-        FileTable::sync_rename(&temporary, &path)
+        let (path, temporary) = (self.label_path(drive, "")?, self.label_path(drive, ".new")?);
+        self.files.replace(&path, &temporary, &label.encode())
     }
 
     fn absent(&self, drive: usize, fault: &str) -> Error {
         Code::NotReady.error(format!(
             "{} {fault}; mount the right drive there or, if it is gone for good and all objects \
              with it, remove the folder `{FOLDER}` from every drive",
-            self.directories[drive].path().display()
+            self.directories[drive].view.path.display()
         ))
     }
 
@@ -290,7 +291,7 @@ impl Drives {
         Code::InvalidArgument.error(format!(
             "{} is drive {position} of its set, counting from 0; grant the drives in their first \
              order",
-            self.directories[drive].path().display()
+            self.directories[drive].view.path.display()
         ))
     }
 }
@@ -322,12 +323,4 @@ pub(crate) fn map_drives<T>(
     mut work: impl FnMut(usize) -> Result<T>,
 ) -> Result<Vec<T>> {
     (0..count).map(|drive| work(drive).map_err(on_drive(drive))).collect()
-}
-
-/// Turns a `NotFound` error into `None`.
-pub(crate) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.code() == Code::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }

@@ -18,11 +18,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_drives::stripe::{Record, new_id};
-use tutti_drives::{Directory, File, FileTable, NameLock, for_each_drive, on_drive};
+use tutti_drives::{File, FileTable, NameLock, for_each_drive, if_found, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor::Descriptor;
-use crate::drives::if_found;
+
 use crate::paths::{ObjectPaths, ObjectRef};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,8 +42,10 @@ impl Record for Intent {
     const KIND: &'static str = "tutti-intent";
 }
 
-/// Locks the names of `objects` exclusively, after recovering from any interrupted change to them.
-pub(crate) fn lock(objects: &[&ObjectPaths]) -> Result<NameLock> {
+/// Begins a change to the names of `objects`: checks that every drive is there, recovers from any
+/// interrupted change to those names, and locks them exclusively.
+pub(crate) fn begin_change(objects: &[&ObjectPaths]) -> Result<NameLock> {
+    objects[0].drives.prepare_change(&objects[0].devs)?;
     loop {
         let lock = lock_without_recovery(objects)?;
         let Some(paths) = first_with_intent(objects)? else { return Ok(lock) };
@@ -62,7 +64,7 @@ pub(crate) fn with_name_lock<T>(
     loop {
         let lock = NameLock::shared(&lock_file, slot, timeout)?;
         if first_with_intent(&[paths])?.is_some() {
-            if paths.drives.directories.iter().any(Directory::is_read_only) {
+            if paths.drives.is_read_only() {
                 return expect_unchanged(paths).and_then(|()| inspect());
             }
             drop(lock);
@@ -108,7 +110,7 @@ fn first_with_intent<'a>(objects: &[&'a ObjectPaths<'a>]) -> Result<Option<&'a O
 }
 
 fn read_intent(paths: &ObjectPaths, drive: usize) -> Result<Option<Intent>> {
-    paths.drives.open_record(paths.intent(drive))?.map_or(Ok(None), |file| Intent::load(&file))
+    paths.drives.read_record(paths.intent(drive))
 }
 
 /// Completes or undoes the interrupted change to an object, unless another caller does so first.
@@ -143,7 +145,7 @@ fn delete_intents(paths: &ObjectPaths) -> Result<()> {
 }
 
 fn delete_files(paths: &ObjectPaths) -> Result<()> {
-    for_each_drive(paths.devs.len(), |drive| {
+    for_each_drive(paths.devs.len(), &|drive| {
         // The descriptor goes last, as recovery needs it to tell that this is the right drive.
         paths.drives.unlink(&paths.shard(drive))?;
         paths.drives.unlink(&paths.descriptor(drive))?;
@@ -230,7 +232,7 @@ impl<'a> Change<'a> {
         let attempt = || {
             let firsts = objects.iter().map(|paths| create(paths, 0).map_err(on_drive(0)));
             let firsts = firsts.collect::<Result<Vec<_>>>()?;
-            for_each_drive(self.intent.drives, |drive| match drive {
+            for_each_drive(self.intent.drives, &|drive| match drive {
                 0 => Ok(()),
                 _ => objects.iter().try_for_each(|paths| write(&create(paths, drive)?, drive)),
             })?;
@@ -272,7 +274,7 @@ impl<'a> Change<'a> {
 
     fn move_files(&self, to: &ObjectPaths) -> Result<()> {
         let (from, files) = (&self.from, &self.from.drives.files);
-        for_each_drive(self.intent.drives, |drive| {
+        for_each_drive(self.intent.drives, &|drive| {
             match self.intent.described {
                 true => _ = if_found(files.rename(&from.descriptor(drive), &to.descriptor(drive)))?,
                 false => to.drives.unlink(&to.descriptor(drive))?,

@@ -134,7 +134,7 @@ impl StripedObject {
     /// bytes are preserved, and the rest read as zeros.
     fn resize_shards(&self, wanted: &Descriptor, kept: u64) -> Result<()> {
         let Shards { geometry, data, descriptors, .. } = &self.shards;
-        for_each_drive(data.len(), |drive| {
+        for_each_drive(data.len(), &|drive| {
             let (file, padding) = (&data[drive], geometry.padding(drive, kept));
             file.set_length(padding.end)?;
             file.discard(padding.clone())?;
@@ -214,7 +214,7 @@ impl Target for StripedObject {
             self.write_padding()
                 .inspect_err(|_| self.state.has_new_padding.store(true, Relaxed))?;
         }
-        for_each_drive(data.len(), |drive| {
+        for_each_drive(data.len(), &|drive| {
             data[drive].flush()?;
             descriptors.get(drive).map_or(Ok(()), File::flush)
         })?;

@@ -165,8 +165,7 @@ impl Resolver for StripedResolver {
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {
         let (paths, expected) = self.locate(name)?;
-        self.drives.prepare_change(&paths.devs)?;
-        let _lock = intent::lock(&[&paths])?;
+        let _lock = intent::begin_change(&[&paths])?;
         let existing = paths.check_existing()?;
         if existing.has_descriptors || existing.has_shards {
             return Err(Code::AlreadyExists
@@ -181,8 +180,7 @@ impl Resolver for StripedResolver {
 
     fn remove(&self, name: &str) -> Result<()> {
         let (paths, expected) = self.locate(name)?;
-        self.drives.prepare_change(&paths.devs)?;
-        let _lock = intent::lock(&[&paths])?;
+        let _lock = intent::begin_change(&[&paths])?;
         let existing = paths.check_existing()?;
         let is_removable = existing.has_descriptors
             || existing.has_shards && (expected.is_long || paths.has_labelled_shard()?);
@@ -194,8 +192,7 @@ impl Resolver for StripedResolver {
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let ((from, expected), (to, wanted)) = (self.locate(from)?, self.locate(to)?);
-        self.drives.prepare_change(&from.devs)?;
-        let _lock = intent::lock(&[&from, &to])?;
+        let _lock = intent::begin_change(&[&from, &to])?;
         let shards = Shards::open(&from, &expected)?;
         let described = !shards.descriptors.is_empty();
         if !described && !wanted.is_long {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use tutti_drives::stripe::{Geometry, Record, new_id};
-use tutti_drives::{DrivePath, File, on_drive};
+use tutti_drives::{Caching, DrivePath, File, if_found, on_drive};
 use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor::{Descriptor, damaged};
-use crate::drives::{if_found, map_drives};
+use crate::drives::map_drives;
 use crate::intent;
 use crate::paths::ObjectPaths;
 
@@ -85,7 +85,8 @@ impl Shards {
             let path = if drive == 0 { paths.intent(0) } else { paths.descriptor(drive) };
             let record = paths.drives.create_record(path)?;
             descriptor.store(&record)?;
-            let data = paths.drives.files.create(paths.shard(drive), geometry.shard_bytes(size))?;
+            let bytes = geometry.shard_bytes(size);
+            let data = paths.drives.files.create(paths.shard(drive), bytes, Caching::Direct)?;
             data.set_label(descriptor.label().as_bytes())?;
             shards.descriptors.push(record);
             shards.data.push(data);
@@ -158,16 +159,11 @@ impl Shards {
         if !(existing.has_shards && expected.is_long) {
             return Err(expected.not_found(paths, existing.has_shards));
         }
-        let data =
-            map_drives(paths.devs.len(), |drive| paths.drives.files.open(paths.shard(drive)))?;
-        let geometry = expected.geometry(paths);
+        let open = |drive| paths.drives.files.open(paths.shard(drive), Caching::Direct);
+        let (data, geometry) = (map_drives(paths.devs.len(), open)?, expected.geometry(paths));
         let shortest = data.iter().map(|file| file.known_size()).min().unwrap_or(0);
-        Ok(Self {
-            geometry,
-            data,
-            descriptors: Vec::new(),
-            size: geometry.size_of_whole_stripes(shortest),
-        })
+        let size = geometry.size_of_whole_stripes(shortest);
+        Ok(Self { geometry, data, descriptors: Vec::new(), size })
     }
 }
 
@@ -185,7 +181,8 @@ fn open_shard(
     bytes: u64,
 ) -> Result<(Arc<File>, ShardLabel)> {
     let path = || paths.shard(descriptor.shard);
-    let file = if_found(paths.drives.files.open(path()))?.ok_or_else(|| missing(&path()))?;
+    let file = if_found(paths.drives.files.open(path(), Caching::Direct))?
+        .ok_or_else(|| missing(&path()))?;
     let label = match file.label()? {
         None => ShardLabel::Unsupported,
         Some(label) if label.is_empty() => ShardLabel::Absent,

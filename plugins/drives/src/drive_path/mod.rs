@@ -130,10 +130,7 @@ impl DrivePath {
 
     /// Whether the path is a regular file. Any other kind of file there is an error.
     pub fn exists(&self) -> Result<bool> {
-        match self.expect_file("use") {
-            Err(error) if error.code() == Code::NotFound => Ok(false),
-            found => found.map(|()| true),
-        }
+        Ok(if_found(self.expect_file("use"))?.is_some())
     }
 
     pub(crate) fn unlink(&self) -> io::Result<()> {
@@ -275,5 +272,13 @@ impl fmt::Display for DrivePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.root.path.display().fmt(f)?;
         if self.is_root() { Ok(()) } else { write!(f, "/{}", self.relative.display()) }
+    }
+}
+
+/// Turns a `NotFound` error into `None`.
+pub fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.code() == Code::NotFound => Ok(None),
+        result => result.map(Some),
     }
 }

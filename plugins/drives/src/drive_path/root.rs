@@ -14,13 +14,16 @@ use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor_cache::DescriptorCache;
 
-pub(crate) struct Root {
+/// A granted directory, which is kept open.
+pub struct Root {
     /// Replaced only after the directory has been deleted and made again.
     open: ArcSwap<OpenDirectory>,
-    pub(crate) path: PathBuf,
+    /// The path by which it was granted.
+    pub path: PathBuf,
     /// `path` without links. The daemon removes its links when it stops, while clients go on.
     real_path: PathBuf,
-    pub(crate) read_only: bool,
+    /// Whether it was granted for reading only.
+    pub read_only: bool,
     /// The cache whose idle descriptors are closed when the process runs out.
     pub(crate) cache: Arc<DescriptorCache>,
 }
@@ -83,8 +86,8 @@ impl Root {
         }
     }
 
-    /// Fails if the directory still exists, but its path leads elsewhere or nowhere.
-    pub(crate) fn expect_mounted(&self) -> Result<()> {
+    /// Fails with `NOT_READY` if the directory still exists, but was unmounted or moved.
+    pub fn expect_mounted(&self) -> Result<()> {
         let open = self.current();
         match fs::stat(&self.real_path) {
             Ok(found) if (found.st_dev, found.st_ino) == open.identity => Ok(()),
@@ -99,10 +102,18 @@ impl Root {
         }
     }
 
-    /// If the directory was deleted, opens the one now at its path (making it if `make` is set),
-    /// and returns true. That must be on the same filesystem: any other may be what an unmount
-    /// exposed.
-    pub(crate) fn reopen_if_deleted(&self, make: bool) -> Result<bool> {
+    /// If the directory was deleted and made again, switches to the new one and returns true.
+    pub fn reopen_if_deleted(&self) -> Result<bool> {
+        self.reopen(false)
+    }
+
+    /// Like [`reopen_if_deleted`](Self::reopen_if_deleted), but makes a missing directory.
+    pub fn remake_if_deleted(&self) -> Result<bool> {
+        self.reopen(true)
+    }
+
+    /// The new directory must be on the same filesystem: any other may be what an unmount exposed.
+    fn reopen(&self, make: bool) -> Result<bool> {
         let old = self.current();
         if !old.is_deleted() {
             return Ok(false);
@@ -134,8 +145,9 @@ impl Root {
         }
     }
 
-    /// The filesystem's id, the inode number and the time of birth.
-    pub(crate) fn fingerprint(&self) -> Result<String> {
+    /// Identifies the directory wherever it is mounted, by the filesystem's id, the inode number and
+    /// the time of birth. On some filesystems it changes with the device's number.
+    pub fn fingerprint(&self) -> Result<String> {
         let open = self.current();
         let read = || {
             let born = fs::statx(&open.dir, c"", AtFlags::EMPTY_PATH, StatxFlags::BTIME)?.stx_btime;

@@ -259,7 +259,7 @@ impl KernelRing {
             match (self, entry) {
                 (Self::Plain(uring), Entry::Plain(entry)) => uring.submission_shared().push(entry),
                 (Self::Wide(uring), Entry::Wide(entry)) => uring.submission_shared().push(entry),
-                _ => unreachable!("a datapath maps all of its files or none"),
+                _ => unreachable!("a datapath uses passthrough for all of its files or for none"),
             }
         };
         pushed.expect("the ring has an entry for each command in flight");

@@ -23,7 +23,7 @@ pub struct Device(Arc<File>);
 
 impl Device {
     /// Fails if the device or a partition of it is mounted, swapped to, or held by anything else.
-    pub fn claim(path: &Path, files: &Arc<FileTable>) -> Result<Self> {
+    pub fn claim(path: &Path, files: &FileTable) -> Result<Self> {
         let failed = |error: io::Error| match error.raw_os_error() {
             Some(libc::EBUSY) => Code::Busy.error(format!(
                 "{} is mounted, or held by RAID, LVM, swap or another program; find the holder \
@@ -52,9 +52,8 @@ impl Device {
 
     /// Reads `bytes`, which are whole blocks. The returned buffer may be longer than that.
     pub fn read(&self, bytes: Range<u64>) -> Result<Pages> {
-        let (mut pages, length) = (Pages::default(), (bytes.end - bytes.start) as usize);
-        pages.fit(length)?;
-        let handle = self.0.handle()?;
+        let length = (bytes.end - bytes.start) as usize;
+        let (mut pages, handle) = (Pages::new(length)?, self.0.handle()?);
         let read = retry_on_intr(|| pread(&handle, &mut pages[..length], bytes.start));
         self.expect_whole("read", read, length).map(|()| pages)
     }
@@ -96,10 +95,5 @@ impl Device {
         };
         let zeroed = zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE));
         zeroed.map_err(|error| self.0.error("zero part of", error))
-    }
-
-    /// Makes completed writes durable. After a failure, it fails for as long as the device is open.
-    pub fn flush(&self) -> Result<()> {
-        self.0.flush()
     }
 }

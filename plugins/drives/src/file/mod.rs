@@ -258,8 +258,7 @@ impl File {
 
     fn install(self: &Arc<Self>, opened: Opened) -> Arc<Handle> {
         if !self.is_direct() && opened.alignment != Alignment::NONE {
-            // Requests are planned for the first open, which had no O_DIRECT. Clearing it cannot
-            // fail.
+            // Requests are planned for the first open, which had no O_DIRECT. This cannot fail.
             let _ = rustix::fs::fcntl_setfl(&opened.fd, OFlags::empty());
         }
         self.set_handle(opened.fd)
@@ -317,8 +316,7 @@ impl Evict for File {
         }
         name.must_stay_open = name.path.identity() != Some(self.key.inode);
         if !name.must_stay_open {
-            // Only try the lock: a flush takes `durability` before `name`, so waiting could
-            // deadlock.
+            // Waiting could deadlock, as a flush takes `durability` before `name`.
             let Some(mut durability) = self.durability.try_lock() else { return false };
             // With no descriptor open, the kernel may forget that a write-back failed.
             if let Err(error) = write_back(&handle) {

@@ -152,8 +152,7 @@ impl Opened {
 
     /// Prepares a block device that is open for direct reads and writes.
     pub(super) fn device(fd: Descriptor) -> io::Result<Self> {
-        // Check `ro` here: the kernel opens a read-only device for writing, and lets NVMe commands
-        // by.
+        // The kernel opens a read-only device for writing and accepts NVMe writes, so check `ro`.
         let device = sysfs::block_device(fs::fstat(&fd)?.st_rdev);
         let is_read_only = device.is_some_and(|device| sysfs::read(&device, "ro") == Ok(1));
         let opened = Self::inspect(fd, !is_read_only, Caching::Direct, true)?;

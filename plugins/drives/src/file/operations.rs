@@ -71,8 +71,8 @@ impl File {
     /// Changes the size, reserving no space for added bytes.
     pub fn set_length(self: &Arc<Self>, size: u64) -> Result<()> {
         self.expect_writable()?;
-        if let Some(state) = self.passthrough.get() {
-            return self.resize_passthrough(state, size);
+        if self.passthrough.get().is_some() {
+            return self.resize_passthrough(size);
         }
         let handle = self.handle()?;
         let resized =
@@ -98,8 +98,8 @@ impl File {
     /// Makes `bytes`, which are inside the file, read as zeros, and frees their whole blocks.
     pub fn discard(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
         self.expect_writable()?;
-        if let Some(state) = self.passthrough.get() {
-            return self.discard_passthrough(state, bytes);
+        if self.passthrough.get().is_some() {
+            return self.discard_passthrough(bytes);
         }
         let handle = self.handle()?;
         let page = u64::from(self.alignment.page);

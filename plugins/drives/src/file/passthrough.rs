@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, OFlags};
-use rustix::io::{pread, retry_on_intr};
+use rustix::io::{Errno, pread, retry_on_intr};
 use tutti_os::fork::PrivateFd;
 use tutti_os::lock::{FileLock, WHOLE_FILE};
 use tutti_sdk::{Code, Direction, Error, Result};
@@ -106,12 +106,13 @@ impl File {
             state.is_modified.store(true, Relaxed);
         }
         let lease = handle.lease().expect("the descriptor is leasable");
-        let mut names_file = false;
+        let mut is_rereading = false;
         let guard = lease.pin_extents(|| {
-            names_file = true;
+            is_rereading = true;
             self.reread_extent_map(state, handle)
         });
-        guard.map_err(|error| if names_file { error } else { self.passthrough_error(error) })
+        // An error from reading the extents names the file already.
+        guard.map_err(|error| if is_rereading { error } else { self.passthrough_error(error) })
     }
 
     fn reread_extent_map(&self, state: &Passthrough, handle: &Handle) -> Result<Arc<ExtentMap>> {
@@ -133,33 +134,27 @@ impl File {
     }
 
     /// Grows the file by writing zeros, so that its size never covers an unwritten extent.
-    pub(super) fn resize_passthrough(
-        self: &Arc<Self>,
-        state: &Passthrough,
-        size: u64,
-    ) -> Result<()> {
-        self.rewrite(state, "resize", |fd| {
+    pub(super) fn resize_passthrough(self: &Arc<Self>, size: u64) -> Result<()> {
+        self.rewrite("resize", &|fd| {
             let old = fs::fstat(fd)?.st_size as u64;
             self.refresh_page(fd, size.min(old))?;
             if size <= old {
                 return Ok(retry_on_intr(|| fs::ftruncate(fd, size))?);
             }
-            let grown = space::reserve_ahead(fd, old..size);
-            let grown = grown.and_then(|()| self.write_out(fd, old..size));
+            let grown = match space::reserve(fd, old..size, fs::FallocateFlags::KEEP_SIZE) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => self.write_out(fd, old..size),
+                Err(error) => Err(error.into()),
+            };
             grown.inspect_err(|_| _ = fs::ftruncate(fd, old))
         })
     }
 
     /// Writes zeros and frees no space, because an NVMe command could not write to a hole.
-    pub(super) fn discard_passthrough(
-        self: &Arc<Self>,
-        state: &Passthrough,
-        bytes: Range<u64>,
-    ) -> Result<()> {
+    pub(super) fn discard_passthrough(self: &Arc<Self>, bytes: Range<u64>) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.rewrite(state, "discard part of", |fd| {
+        self.rewrite("discard part of", &|fd| {
             let size = fs::fstat(fd)?.st_size as u64;
             let bytes = bytes.start.min(size)..bytes.end.min(size);
             self.refresh_page(fd, bytes.start)?;
@@ -172,10 +167,10 @@ impl File {
     /// locked, and then reads the extents again.
     fn rewrite(
         self: &Arc<Self>,
-        state: &Passthrough,
         verb: &str,
-        change: impl FnOnce(&PrivateFd) -> io::Result<()>,
+        change: &dyn Fn(&PrivateFd) -> io::Result<()>,
     ) -> Result<()> {
+        let state = self.passthrough.get().expect("the file is under passthrough");
         let handle = self.handle()?;
         state.rewriters.fetch_add(1, Relaxed);
         handle.lease().inspect(|lease| lease.release());
@@ -203,8 +198,8 @@ impl File {
         if offset.is_multiple_of(page) {
             return Ok(());
         }
-        let (mut bytes, start) = (Pages::default(), offset / page * page);
-        bytes.fit(page as usize).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let start = offset / page * page;
+        let mut bytes = Pages::new(page as usize).map_err(|_| io::ErrorKind::OutOfMemory)?;
         fs::fcntl_setfl(fd, OFlags::DIRECT)?;
         let length = retry_on_intr(|| pread(fd, &mut bytes[..page as usize], start))?;
         fs::fcntl_setfl(fd, OFlags::empty())?;

@@ -42,14 +42,6 @@ pub(super) fn fill_holes(buffered: &impl AsFd, bytes: Range<u64>) -> io::Result<
     allocate_written(buffered)
 }
 
-/// Reserves space past the file's end, if the filesystem can, and leaves its size alone.
-pub(super) fn reserve_ahead(fd: impl AsFd, bytes: Range<u64>) -> io::Result<()> {
-    match reserve(fd, bytes, FallocateFlags::KEEP_SIZE) {
-        Err(Errno::OPNOTSUPP) => Ok(()),
-        result => Ok(result?),
-    }
-}
-
 pub(super) fn reserve(fd: impl AsFd, bytes: Range<u64>, how: FallocateFlags) -> Result<(), Errno> {
     /// Above this, check the free space first: a doomed attempt would fill the drive for a while.
     const UNCHECKED_BYTES_MAX: u64 = 16 << 20;

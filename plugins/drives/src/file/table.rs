@@ -9,37 +9,27 @@ use tutti_sdk::Result;
 use super::open::{Caching, FileKey, Opened};
 use super::{File, InodeTable, space};
 use crate::descriptor_cache::DescriptorCache;
-use crate::drive_path::DrivePath;
+use crate::drive_path::{DrivePath, if_found};
 
 /// Opens, makes, renames and removes files. All opens of one inode share one [`File`].
 ///
 /// Idle descriptors past the capacity are closed, and reopened by name when needed. So a file is
 /// given a descriptor before its name changes, and keeps it for as long as it has no name.
+#[derive(Clone, Default)]
 pub struct FileTable {
     pub(super) table: Arc<InodeTable>,
     pub(crate) cache: Arc<DescriptorCache>,
 }
 
 impl FileTable {
-    /// An empty table, which may use half of the process's descriptor limit.
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self { table: Arc::default(), cache: DescriptorCache::new() })
-    }
-
-    /// Opens a regular file for direct I/O: for reading only, if it may not be written.
-    pub fn open(self: &Arc<Self>, path: DrivePath) -> Result<Arc<File>> {
-        self.open_as(path, Caching::Direct)
-    }
-
-    /// Like [`open`](Self::open), with a choice of caching.
-    pub fn open_as(self: &Arc<Self>, path: DrivePath, caching: Caching) -> Result<Arc<File>> {
+    /// Opens a regular file: for reading only, if it may not be written.
+    pub fn open(&self, path: DrivePath, caching: Caching) -> Result<Arc<File>> {
         if let Some(found) = self.find_leased(&path, true, caching) {
             return found;
         }
         self.cache.make_room(1);
         match self.cache.with_fd_retry(|| Opened::existing(&path, caching)) {
-            // A read-only open fails instead of waiting for a lease, which may be this runtime's
-            // own.
+            // A read-only open does not wait for a lease, which may be this runtime's own.
             Err(error)
                 if error.kind() == io::ErrorKind::WouldBlock
                     && let Some(found) = self.find_leased(&path, false, caching) =>
@@ -56,17 +46,7 @@ impl FileTable {
 
     /// Makes a file of `size` zero bytes with its space reserved, and any parent directories. A
     /// failure leaves nothing behind.
-    pub fn create(self: &Arc<Self>, path: DrivePath, size: u64) -> Result<Arc<File>> {
-        self.create_as(path, size, Caching::Direct)
-    }
-
-    /// Like [`create`](Self::create), with a choice of caching.
-    pub fn create_as(
-        self: &Arc<Self>,
-        path: DrivePath,
-        size: u64,
-        caching: Caching,
-    ) -> Result<Arc<File>> {
+    pub fn create(&self, path: DrivePath, size: u64, caching: Caching) -> Result<Arc<File>> {
         self.cache.make_room(1);
         let create = || {
             let fd = path.create()?;
@@ -107,6 +87,16 @@ impl FileTable {
             Ok(())
         });
         renamed.map_err(|error| from.error("rename", &error))
+    }
+
+    /// Replaces the record at `path`, atomically and durably, by way of the file `temporary`.
+    pub fn replace(&self, path: &DrivePath, temporary: &DrivePath, record: &[u8]) -> Result<()> {
+        if_found(self.remove(temporary))?;
+        let file = self.create(temporary.clone(), 0, Caching::Buffered)?;
+        let written = file.write_record(record).and_then(|()| file.sync_data());
+        let moved = written.and_then(|()| self.rename(temporary, path));
+        moved.inspect_err(|_| drop(self.remove(temporary)))?;
+        Self::sync_rename(temporary, path)
     }
 
     /// Makes a rename durable.

@@ -200,8 +200,7 @@ impl LeaseWatcher {
         if let Some(watcher) = CURRENT.load_full().filter(|watcher| watcher.process.is_current()) {
             return Ok(watcher);
         }
-        // Two threads may each start a watcher, which is harmless. A lock could deadlock a forked
-        // child.
+        // Two threads may harmlessly start one each. A lock could deadlock a forked child.
         let leases = Arc::new(Mutex::new(Slab::<Weak<FileLease>>::new()));
         let watched = leases.clone();
         // Simultaneous signals arrive as one, so check every lease after each.

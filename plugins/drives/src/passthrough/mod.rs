@@ -41,8 +41,8 @@ impl Passthrough {
 
     /// Does the part of a flush that the filesystem would have done, had it seen the writes.
     pub(crate) fn flush(&self, file: impl AsFd, lease: Option<&Arc<FileLease>>) -> io::Result<()> {
-        // Even if `is_modified` is clear: a write that set it before the last flush may have ended
-        // only after that flush.
+        // Drop the cache even if `is_modified` is clear: a write that set it before the last flush
+        // may have ended only after that flush.
         lease.inspect(|lease| lease.drop_cached_pages());
         if self.is_modified.swap(false, Relaxed) {
             // Backup tools go by the modification time. It is not data, so a failure is ignored.

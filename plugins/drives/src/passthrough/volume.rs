@@ -89,7 +89,7 @@ impl Volumes {
 /// Fails with the cause if passthrough cannot reach a file's filesystem, or a block device that is
 /// open for direct I/O. It only reads.
 pub fn probe_passthrough(file: impl AsFd) -> Result<()> {
-    Volumes::default().of(file.as_fd(), &DescriptorCache::new()).map(drop)
+    Volumes::default().of(file.as_fd(), &Arc::default()).map(drop)
 }
 
 impl Volume {
@@ -155,8 +155,8 @@ impl Volume {
     }
 
     fn read_head(&self) -> Result<Pages> {
-        let (mut head, length) = (Pages::default(), self.block_bytes.max(HEAD_BYTES as u64));
-        head.fit(length as usize)?;
+        let length = self.block_bytes.max(HEAD_BYTES as u64);
+        let mut head = Pages::new(length as usize)?;
         let command = self.command(Direction::Read, 0..length);
         run_nvme(self.node.as_fd(), command, &mut head[..length as usize])
             .map_err(failed("read its namespace"))?;
@@ -202,8 +202,7 @@ fn open_node(disk: &Path, namespace: u32, cache: &DescriptorCache) -> Result<Own
 }
 
 fn device_starts_with(device: BorrowedFd<'_>, head: &[u8]) -> Result<bool> {
-    let mut ordinary = Pages::default();
-    ordinary.fit(BLOCK_BYTES_MAX as usize)?;
+    let mut ordinary = Pages::new(BLOCK_BYTES_MAX as usize)?;
     let read = rustix::io::pread(device, &mut ordinary[..], 0).map_err(failed("read it"))?;
     Ok(ordinary[..read].starts_with(head))
 }

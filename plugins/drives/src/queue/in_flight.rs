@@ -63,8 +63,7 @@ pub(super) struct InFlight {
 
 impl InFlight {
     pub(super) fn new(engine: Box<dyn Engine>) -> Result<Self> {
-        let mut pages = Pages::default();
-        pages.fit(BOUNCE_BUFFERS * BOUNCE_BYTES_MAX + HUGE_PAGE_BYTES)?;
+        let mut pages = Pages::new(BOUNCE_BUFFERS * BOUNCE_BYTES_MAX + HUGE_PAGE_BYTES)?;
         // Inside a huge page, a buffer is one segment to the drive.
         let first = (pages.as_mut_ptr() as usize).next_multiple_of(HUGE_PAGE_BYTES);
         let free_buffers = (first..).step_by(BOUNCE_BYTES_MAX).take(BOUNCE_BUFFERS).collect();

@@ -85,8 +85,7 @@ impl<L: Layout> FileQueue<L> {
             handle = file.leasable(handle).map_err(StartError::Failed)?;
             let taken = file.pin_extents(state, &handle, command.first.direction);
             let taken = taken.map_err(StartError::Failed)?.ok_or(StartError::Lock)?;
-            // The drive would accept a write to the unused end of the last block, which must stay
-            // zeros.
+            // The last block's unused end must stay zeros, but the drive would accept a write.
             let (size, writes) = (taken.map.size, command.first.direction == Direction::Write);
             let mut ends = self.requests.fragments(command).map(Fragment::end);
             if command.first.offset >= size || (writes && ends.any(|end| end > size)) {
@@ -104,8 +103,7 @@ impl<L: Layout> FileQueue<L> {
                 self.in_flight.counts.add(Counter::DescriptorCacheHits, 1);
                 handle
             }
-            // With the cache full, wait only for this queue's commands. Other queues' may never
-            // end.
+            // With a full cache, wait only for our own commands: other queues' may never end.
             None if !self.in_flight.is_empty() && !file.cache.make_room(1) => {
                 return Err(StartError::Descriptors);
             }
@@ -168,8 +166,7 @@ impl<L: Layout> FileQueue<L> {
         }
         self.in_flight.reap(&mut self.requests, timeout)?;
         // Finish every locked command before returning, and start no new one. The caller may not
-        // poll again for a long time, or may next wait for another queue that needs one of these
-        // blocks.
+        // poll again soon, or may next wait for another queue that needs one of these blocks.
         while self.in_flight.holds_locks() {
             self.start(Route::Direct);
             self.in_flight.reap(&mut self.requests, None)?;

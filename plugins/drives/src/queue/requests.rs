@@ -219,8 +219,7 @@ impl<L: Layout> RequestTable<L> {
         });
         let error = match size {
             Ok(size) if fragment.end() <= *size => {
-                // An NVMe command cannot lengthen the file, so its last block needs no `Tail`
-                // route.
+                // An NVMe command cannot lengthen the file, so it never needs the `Tail` route.
                 let is_passthrough = self.file(fragment).passthrough.get().is_some();
                 let unit = if is_passthrough { fragment.alignment.block.into() } else { 1 };
                 return Some(size.next_multiple_of(unit));

@@ -16,7 +16,7 @@ use crate::members::Members;
 use crate::object::Object;
 use crate::object::locks::ObjectLock;
 use crate::sim::storage::{SECTOR_BYTES, SimStorage};
-use crate::storage::{Command, Drive, FileKind, LockMode, Pages, Storage};
+use crate::storage::{BlockTransfer, Drive, FileKind, LockMode, Pages, Storage};
 
 pub(super) struct Forger {
     members: Members<SimStorage>,
@@ -147,7 +147,7 @@ impl Forger {
             catalog.write_all(workspace, end, record)?;
             let chain = XxHash3_64::oneshot_with_seed(chain, record);
             let state = to_borsh(&(start, end + record.len() as u64, chain, scrub));
-            catalog.committer(workspace).commit_user_data(state)
+            catalog.committer(workspace).commit_user_data(&state)
         };
         self.members.array.with_workspace(append).ok()
     }
@@ -161,12 +161,11 @@ impl Forger {
         new: Option<&[u8]>,
     ) -> Option<Vec<u8>> {
         let file = &self.members.drives[drive].as_ref()?.open(object, FileKind::Meta).ok()?;
-        let mut memory = Pages::default();
-        memory.fit(SECTOR_BYTES).ok()?;
+        let mut memory = Pages::new(SECTOR_BYTES).ok()?;
         memory.iter_mut().zip(new.unwrap_or_default()).for_each(|(to, &new)| *to = new);
         let direction = if new.is_some() { Direction::Write } else { Direction::Read };
         let command =
-            Command { drive, file, offset: GEOMETRY.bytes(sector), bytes: 0..SECTOR_BYTES };
+            BlockTransfer { drive, file, offset: GEOMETRY.bytes(sector), bytes: 0..SECTOR_BYTES };
         SimStorage::transfer(&mut (), direction, &mut memory, &[command]).ok()?.pop()?.ok()?;
         Some(memory[..SECTOR_BYTES].to_vec())
     }

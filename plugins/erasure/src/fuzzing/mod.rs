@@ -54,7 +54,7 @@ pub fn run(edits: impl Iterator<Item = (u8, u8, u8, u64)>) {
     let forger = forge::Forger::new(storage.array(GEOMETRY));
     edits.for_each(|edit| _ = forger.apply(edit));
     let Ok(set) = Set::start(storage.array(GEOMETRY)) else { return };
-    let _ = (set.list(""), set.health(), set.replace_drives(&[0]));
+    let _ = (set.list(""), set.health(), set.catalog.replace_drives(&[0]));
     maintain(&set, false);
     NAMES.into_iter().for_each(|name| drop(use_object(&set, name)));
     maintain(&set, true);

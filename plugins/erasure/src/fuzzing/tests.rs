@@ -4,8 +4,7 @@ use tutti_sdk::Code;
 
 use super::forge::Forger;
 use super::*;
-use crate::format::CATALOG;
-use crate::format::{Checksummed, Header, Root, to_borsh};
+use crate::format::{CATALOG, Checksummed, Header, Root, to_borsh};
 
 const ALL_BUT_DRIVE_0: u8 = 0b11_1100;
 
@@ -19,10 +18,8 @@ fn forged(edit: impl Fn(&Forger) -> Option<()>) -> Set<SimStorage> {
 fn assert_readable(set: &Set<SimStorage>) {
     let object = set.open("a").unwrap();
     assert_eq!(object.size(), OBJECT_BYTES);
-    assert_eq!(
-        set.array.with_workspace(|workspace| object.read_to_vec(workspace, 99..101)),
-        Ok(vec![1, 3])
-    );
+    let read = set.array.with_workspace(|workspace| object.read_to_vec(workspace, 99..101));
+    assert_eq!(read, Ok(vec![1, 3]));
 }
 
 #[test]
@@ -55,8 +52,7 @@ fn the_last_version_can_be_read_but_not_changed() {
             header.encode()
         };
         let set = forged(|forger| forger.headers(forger.object, 0, &encode));
-        let resized =
-            set.array.with_workspace(|workspace| set.open("a")?.committer(workspace).resize(1));
+        let resized = set.open("a").unwrap().with_committer(|committer| committer.resize(1));
         assert_eq!(resized.unwrap_err().code(), Code::DataLoss);
         assert_readable(&set);
     }
@@ -72,16 +68,10 @@ fn a_header_that_would_outgrow_its_sector_fails_the_commit() {
     let set = forged(|forger| forger.headers(forger.object, 0, &fill));
     let object = set.open("a").unwrap();
     // The last byte is in the map's third tier, so the root needs more entries.
-    set.array
-        .with_workspace(|workspace| object.write_all(workspace, OBJECT_BYTES - 1, &[1]))
-        .unwrap();
-    assert_eq!(
-        set.array
-            .with_workspace(|workspace| object.committer(workspace).flush())
-            .unwrap_err()
-            .code(),
-        Code::DataLoss
-    );
+    let write = |workspace: &mut _| object.write_all(workspace, OBJECT_BYTES - 1, &[1]);
+    set.array.with_workspace(write).unwrap();
+    let flushed = object.with_committer(|committer| committer.flush());
+    assert_eq!(flushed.unwrap_err().code(), Code::DataLoss);
 }
 
 #[test]

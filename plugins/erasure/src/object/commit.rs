@@ -30,12 +30,12 @@ impl<S: Storage> Committer<'_, S> {
     /// Makes every completed write durable.
     pub(crate) fn flush(&mut self) -> Result<()> {
         let has_changes = self.state.needs_commit || self.object.map.lock().dirty_pages() > 0;
-        if self.state.is_writer() && has_changes { self.commit(|_| {}) } else { Ok(()) }
+        if self.state.is_writer() && has_changes { self.commit(&|_| {}) } else { Ok(()) }
     }
 
     /// Commits every completed write atomically with `user_data`, and ends this writer's epoch.
-    pub(crate) fn commit_user_data(&mut self, user_data: Vec<u8>) -> Result<()> {
-        self.commit(|root| (root.user_data, root.closed) = (user_data, true))
+    pub(crate) fn commit_user_data(&mut self, user_data: &[u8]) -> Result<()> {
+        self.commit(&|root| (root.user_data, root.closed) = (user_data.to_vec(), true))
     }
 
     /// Commits what was written, ends the epoch, and frees the log's space.
@@ -44,7 +44,7 @@ impl<S: Storage> Committer<'_, S> {
             return Ok(());
         }
         if self.object.log_rows.load(Relaxed) == 0 {
-            return self.commit(|root| root.closed = true);
+            return self.commit(&|root| root.closed = true);
         }
         self.checkpoint(true)?;
         self.object.shards.read().free(FileKind::Meta, self.object.array.geometry.log());
@@ -55,9 +55,8 @@ impl<S: Storage> Committer<'_, S> {
     fn become_writer(&mut self, timeout: Duration) -> Result<()> {
         self.state.lock.set(LockMode::Exclusive, timeout)?;
         let shards = self.object.shards.read();
-        for (drive, _) in
-            shards.live().filter(|&(drive, _)| !self.state.lock.members.contains(drive))
-        {
+        let locked = &self.state.lock.members;
+        for (drive, _) in shards.live().filter(|&(drive, _)| !locked.contains(drive)) {
             shards.evict(drive, &Code::DeviceError.error("it cannot be locked for writing"));
         }
         shards.check_quorum()
@@ -67,7 +66,7 @@ impl<S: Storage> Committer<'_, S> {
     pub(super) fn prepare_write(&mut self) -> Result<()> {
         self.become_writer(OPEN_TIMEOUT)?;
         let is_due = self.state.needs_commit || self.object.has_many_dirty_pages();
-        if is_due { self.commit(|_| {}) } else { Ok(()) }
+        if is_due { self.commit(&|_| {}) } else { Ok(()) }
     }
 
     /// After a crash, commits the root that was found under a new epoch, so that every later open
@@ -75,7 +74,7 @@ impl<S: Storage> Committer<'_, S> {
     pub(super) fn recover(&mut self) -> Result<()> {
         let mode = self.state.lock.mode;
         let result = self.become_writer(Duration::ZERO);
-        let result = result.and_then(|()| self.commit(|root| root.closed = true));
+        let result = result.and_then(|()| self.commit(&|root| root.closed = true));
         result.and(self.state.lock.set(mode, Duration::ZERO))
     }
 
@@ -83,13 +82,12 @@ impl<S: Storage> Committer<'_, S> {
     ///
     /// After a failure, either no new root was written or too few shards are left to write at all.
     /// So no later write can overwrite a sector that a half-written root needs.
-    pub(super) fn commit(&mut self, edit: impl FnOnce(&mut Root)) -> Result<()> {
+    pub(super) fn commit(&mut self, edit: &dyn Fn(&mut Root)) -> Result<()> {
         assert!(self.state.is_writer());
         let (object, state) = (self.object, &mut *self.state);
         if state.epoch.max(state.root.sequence) == u64::MAX {
-            return Err(
-                Code::DataLoss.error("its header has no later version; copy it to a new object")
-            );
+            let problem = "its header has no later version; copy it to a new object";
+            return Err(Code::DataLoss.error(problem));
         }
         // An earlier read may still be using a sector that this commit overwrites or frees.
         object.wait_for_reads();
@@ -154,11 +152,11 @@ impl<S: Storage> Committer<'_, S> {
             }
             object.row_io(self.workspace).copy_home(rows)?;
             if object.has_many_dirty_pages() {
-                self.commit(|_| {})?;
+                self.commit(&|_| {})?;
             }
         }
         // The log's slots may be reused only once a root that does not need them is durable.
-        self.commit(|root| (root.log_rows, root.closed) = (0, closing))?;
+        self.commit(&|root| (root.log_rows, root.closed) = (0, closing))?;
         object.log_rows.store(0, Relaxed);
         object.array.add(Counter::Checkpoints, 1);
         Ok(())

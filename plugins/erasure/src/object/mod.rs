@@ -117,7 +117,7 @@ impl<S: Storage> Object<S> {
             let object = Self::new(lock, shards, root, 0);
             if has_lost_a_drive {
                 // Its files may look complete yet not be durable, so a root must mark it stale.
-                object.committer(workspace).commit(|root| root.closed = true)?;
+                object.committer(workspace).commit(&|root| root.closed = true)?;
             }
             Ok(object)
         })

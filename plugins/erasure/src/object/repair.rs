@@ -33,7 +33,7 @@ impl<S: Storage> Committer<'_, S> {
         joining.iter().for_each(|&drive| object.shards.write().all[drive] = None);
         // Mark the joining drives stale before they get a header, or after a crash they would
         // pass for complete.
-        self.commit(|_| {})?;
+        self.commit(&|_| {})?;
         self.state.lock.extend_to(members);
         let mut locked = self.state.lock.members.clone();
         for drive in (0..locked.drives.len()).filter(|drive| !joining.contains(drive)) {
@@ -53,7 +53,7 @@ impl<S: Storage> Committer<'_, S> {
         let live: BTreeSet<_> = shards.live().map(|(drive, _)| drive as u8).collect();
         drop(shards);
         // An earlier rebuild's progress holds only if it covered all of these drives.
-        self.commit(|root| {
+        self.commit(&|root| {
             let rebuildable = &root.stale & &live;
             if !rebuildable.is_subset(&root.rebuilding) {
                 (root.rebuilding, root.rebuilt_rows) = (rebuildable, 0);
@@ -71,7 +71,7 @@ impl<S: Storage> Committer<'_, S> {
             self.flush()?;
             return self.object.shards.read().sync();
         }
-        self.commit(|root| {
+        self.commit(&|root| {
             root.rebuilt_rows = root.rebuilt_rows.max(rows.end);
             if root.rebuilt_rows >= geometry.rows(root.mapped_size) {
                 root.stale = &root.stale - &std::mem::take(&mut root.rebuilding);

@@ -32,7 +32,7 @@ impl<S: Storage> Committer<'_, S> {
             let shards = self.object.shards.read();
             shards.resize_data(size).inspect_err(|_| drop(shards.resize_data(old)))?;
         }
-        self.commit(|root| (root.size, root.mapped_size) = (size, root.mapped_size.max(size)))?;
+        self.commit(&|root| (root.size, root.mapped_size) = (size, root.mapped_size.max(size)))?;
         self.object.size.store(size, Relaxed);
         self.object.wait_for_reads();
         // The resize has succeeded even if this fails. The next resize tries it again.
@@ -74,7 +74,7 @@ impl<S: Storage> Committer<'_, S> {
             self.state.needs_commit = true;
             object.row_io(self.workspace).set_entries(&leaf, &holes)?;
             if object.has_many_dirty_pages() {
-                self.commit(|_| {})?;
+                self.commit(&|_| {})?;
             }
         }
         Ok(rows)
@@ -88,7 +88,7 @@ impl<S: Storage> Committer<'_, S> {
             return Ok(());
         }
         self.erase(size..mapped.next_multiple_of(self.object.array.geometry.stripe_bytes()))?;
-        self.commit(|root| root.mapped_size = size)?;
+        self.commit(&|root| root.mapped_size = size)?;
         self.object.shards.read().resize_data(size)
     }
 }

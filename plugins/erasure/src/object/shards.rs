@@ -11,7 +11,7 @@ use tutti_sdk::{Direction, Error, Result};
 use crate::array::{Array, Counter};
 use crate::geometry::SectorAddress;
 use crate::members::Members;
-use crate::storage::{Command, File, FileKind, Pages, Storage, is_shortage};
+use crate::storage::{BlockTransfer, File, FileKind, Pages, Storage, is_shortage};
 
 /// One sector to transfer: its address, and its index among the sectors of the batch's memory.
 pub(super) type SectorIo = (SectorAddress, usize);
@@ -204,7 +204,7 @@ impl<S: Storage> Shards<S> {
     /// Runs blocking `work` on all live shards concurrently, and returns the drives that failed.
     fn for_each_live(&self, work: impl Fn(&Shard<S>) -> Result<()> + Sync) -> Vec<(usize, Error)> {
         let live: Vec<_> = self.live().collect();
-        let results = self.array.storage.map_parallel(&live, |one| work(one.1));
+        let results = S::map_parallel(live.len(), &|index| work(live[index].1));
         live.iter().zip(results).filter_map(|(one, result)| Some((one.0, result.err()?))).collect()
     }
 
@@ -223,7 +223,7 @@ impl<S: Storage> Shards<S> {
         let geometry = &self.array.geometry;
         let command = |run: &&[SectorIo]| {
             let (address, first) = run[0];
-            Command {
+            BlockTransfer {
                 drive: address.drive,
                 file: self.shard(address.drive).file(address.kind),
                 offset: geometry.bytes(address.sector),

@@ -28,17 +28,14 @@ impl DataPathFactory for ErasureNvme {
     type Config = DataPathConfig;
 
     fn check(config: &mut DataPathConfig, check: &mut Check) -> Result<()> {
-        if config.uses_cufile() {
-            let problem =
-                "is `cufile`, which would pass bytes that nothing has verified; write `auto`";
-            return Err(check.invalid("io_engine", problem));
-        }
-        if config.uses_passthrough() {
-            let problem =
-                "is `passthrough`, which cannot write this backend's sparse files; write `auto`";
-            return Err(check.invalid("io_engine", problem));
-        }
-        config.check(check)
+        let problem = if config.uses_cufile() {
+            "is `cufile`, which would pass bytes that nothing has verified; write `auto`"
+        } else if config.uses_passthrough() {
+            "is `passthrough`, which cannot write this backend's sparse files; write `auto`"
+        } else {
+            return config.check(check);
+        };
+        Err(check.invalid("io_engine", problem))
     }
 
     fn build(config: DataPathConfig, view: Parcel, backend: &BackendContext) -> Result<Self> {
@@ -58,7 +55,7 @@ impl DataPath for ErasureNvme {
     }
 
     fn limits(&self) -> Limits {
-        let mut limits = self.pool.io.limits();
+        let mut limits = self.pool.io.limits;
         // The pool spreads the work over threads, and a single queue sees more neighbours to join.
         limits.queues_per_batch = 1;
         limits.background_bytes = self.geometry.band_bytes();

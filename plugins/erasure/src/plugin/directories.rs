@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 use tutti_drives::{
-    BlockingQueue, Caching, Directory, DrivePath, FileTable, QueueFactory, ResolverSlice,
+    BlockingQueue, Caching, Directory, DrivePath, FileTable, QueueFactory, ResolverSlice, if_found,
 };
 use tutti_sdk::{Code, Direction, Result};
 
 use super::drive_locks::DriveLocks;
 use crate::format::CATALOG;
 use crate::geometry::SECTOR_BYTES;
-use crate::storage::{Command, Drive, File, FileKind, LockMode, Pages, Storage};
+use crate::storage::{BlockTransfer, Drive, File, FileKind, LockMode, Pages, Storage};
 
 const FOLDER: &str = "erasure";
 const LABEL: &str = "erasure/label";
@@ -29,21 +29,15 @@ pub(super) struct Directories {
     attached: Mutex<Vec<Option<Arc<DriveDirectory>>>>,
     /// Each directory's identity at start-up, which tells an emptied drive from an unmounted one.
     fingerprints: Vec<Option<String>>,
-    files: Arc<FileTable>,
+    files: FileTable,
     io: QueueFactory,
 }
 
 impl Directories {
     pub(super) fn new(slices: Vec<ResolverSlice>) -> Result<Self> {
-        let attached = Mutex::new(vec![None; slices.len()]);
+        let (attached, files) = (Mutex::new(vec![None; slices.len()]), FileTable::default());
         let fingerprints = slices.iter().map(fingerprint).collect();
-        Ok(Self {
-            slices,
-            attached,
-            fingerprints,
-            files: FileTable::new(),
-            io: QueueFactory::on_threads()?,
-        })
+        Ok(Self { slices, attached, fingerprints, files, io: QueueFactory::on_threads()? })
     }
 
     /// Removes world access from the set's files on each drive that is there.
@@ -73,7 +67,7 @@ impl Directories {
 }
 
 fn fingerprint(slice: &ResolverSlice) -> Option<String> {
-    Directory::open(slice).and_then(|directory| directory.fingerprint()).ok()
+    Directory::open(slice, &FileTable::default()).ok()?.view.fingerprint().ok()
 }
 
 impl Storage for Directories {
@@ -89,7 +83,7 @@ impl Storage for Directories {
     }
 
     fn attach(&self, index: usize) -> Result<Arc<DriveDirectory>> {
-        let directory = Directory::open_for(&self.slices[index], &self.files)?;
+        let directory = Directory::open(&self.slices[index], &self.files)?;
         let locks = directory.resolve(LOCKS)?;
         let known = &mut self.attached.lock()[index];
         // Reuse the attached drive, and so its locks, only while its lock file is still in place.
@@ -105,32 +99,20 @@ impl Storage for Directories {
     }
 
     fn new_queue(&self) -> Result<BlockingQueue> {
-        self.io.batcher()
+        self.io.blocking_queue()
     }
 
     fn transfer(
         queue: &mut BlockingQueue,
         direction: Direction,
         memory: &mut Pages,
-        commands: &[Command<'_, ShardFile>],
+        commands: &[BlockTransfer<'_, ShardFile>],
     ) -> Result<Vec<Result<()>>> {
-        let commands = commands.iter().map(|Command { drive, file, offset, bytes }| {
-            tutti_drives::BlockTransfer {
-                drive: *drive,
-                file,
-                offset: *offset,
-                bytes: bytes.clone(),
-            }
-        });
-        queue.run(direction, memory, &commands.collect::<Vec<_>>())
+        queue.run(direction, memory, commands)
     }
 
-    fn map_parallel<T: Sync>(
-        &self,
-        items: &[T],
-        work: impl Fn(&T) -> Result<()> + Sync,
-    ) -> Vec<Result<()>> {
-        tutti_os::parallel::map(items.len(), items.len(), |index| work(&items[index]))
+    fn map_parallel(count: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Vec<Result<()>> {
+        tutti_os::parallel::map(count, count, work)
     }
 
     fn random(&self) -> Result<u64> {
@@ -140,7 +122,7 @@ impl Storage for Directories {
 
 pub(super) struct DriveDirectory {
     directory: Directory,
-    files: Arc<FileTable>,
+    files: FileTable,
     /// Opened at the first lock, so that merely reading a label creates no file.
     locks: Mutex<Option<DriveLocks>>,
 }
@@ -159,7 +141,7 @@ impl DriveDirectory {
     fn for_sectors(&self, file: ShardFile) -> Result<ShardFile> {
         match file.takes_multiples_of(SECTOR_BYTES) {
             true => Ok(file),
-            false => self.files.open_as(file.path(), Caching::Buffered),
+            false => self.files.open(file.path(), Caching::Buffered),
         }
     }
 }
@@ -168,21 +150,18 @@ impl Drive for DriveDirectory {
     type File = ShardFile;
 
     fn label(&self) -> Result<Option<Vec<u8>>> {
-        let file = match self.files.open_as(self.directory.resolve(LABEL)?, Caching::Buffered) {
-            Err(error) if error.code() == Code::NotFound => return Ok(None),
-            file => file?,
-        };
+        let opened = self.files.open(self.directory.resolve(LABEL)?, Caching::Buffered);
+        let Some(file) = if_found(opened)? else { return Ok(None) };
         let mut bytes = vec![0; file.known_size().min(LABEL_BYTES_MAX) as usize];
         Ok(Some(file.read_record(&mut bytes)?.to_vec()))
     }
 
     fn set_label(&self, label: &[u8]) -> Result<()> {
-        let (next, path) = (self.directory.resolve(NEXT_LABEL)?, self.directory.resolve(LABEL)?);
-        let _ = self.files.remove(&next);
-        let file = self.files.create_as(next.clone(), 0, Caching::Buffered)?;
-        file.write_record(label).and_then(|()| file.sync_data())?;
-        self.files.rename(&next, &path)?;
-        FileTable::sync_rename(&next, &path)
+        self.files.replace(
+            &self.directory.resolve(LABEL)?,
+            &self.directory.resolve(NEXT_LABEL)?,
+            label,
+        )
     }
 
     fn lock(&self, object: u64, mode: LockMode) -> Result<bool> {
@@ -192,17 +171,17 @@ impl Drive for DriveDirectory {
             self.remove_world_access();
             let catalog = self.shard_path(CATALOG, FileKind::Data)?;
             let lock_file = self.directory.resolve(LOCKS)?;
-            *locks = Some(DriveLocks::open(lock_file, catalog, self.directory.is_read_only())?);
+            *locks = Some(DriveLocks::open(lock_file, catalog, self.directory.view.read_only)?);
         }
         locks.as_mut().expect("it was just set").set(object, mode)
     }
 
     fn open(&self, object: u64, kind: FileKind) -> Result<ShardFile> {
-        self.for_sectors(self.files.open(self.shard_path(object, kind)?)?)
+        self.for_sectors(self.files.open(self.shard_path(object, kind)?, Caching::Direct)?)
     }
 
     fn create(&self, object: u64, kind: FileKind) -> Result<ShardFile> {
-        self.for_sectors(self.files.create(self.shard_path(object, kind)?, 0)?)
+        self.for_sectors(self.files.create(self.shard_path(object, kind)?, 0, Caching::Direct)?)
     }
 
     fn remove(&self, object: u64, kind: FileKind) -> Result<()> {

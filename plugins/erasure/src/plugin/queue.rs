@@ -124,12 +124,12 @@ pub(super) struct CodingPool {
 
 impl CodingPool {
     pub(super) fn new(io: QueueFactory) -> Self {
-        let threads_max = THREADS_MAX.min(io.limits().queues as usize);
+        let threads_max = THREADS_MAX.min(io.limits.queues as usize);
         Self { threads: ThreadPool::new(threads_max, None), io }
     }
 
     fn submit(&self, task: CodingTask) {
-        let workspace = || self.io.batcher().map(Workspace::new);
+        let workspace = || self.io.blocking_queue().map(Workspace::new);
         if let Err((task, error)) = self.threads.submit(task, workspace) {
             task.0.iter().for_each(|fragment| fragment.finish(&Err(error.clone())));
         }

@@ -107,7 +107,7 @@ impl Resolver for ErasureFiles {
             Maintenance::Replace(paths) if progress.cursor.is_empty() => {
                 let drives = paths.iter().map(|path| self.0.array.storage.index_of(path));
                 let drives = drives.collect::<Result<std::collections::BTreeSet<_>>>()?;
-                self.0.replace_drives(&Vec::from_iter(drives))?;
+                self.0.catalog.replace_drives(&Vec::from_iter(drives))?;
             }
             Maintenance::Scrub | Maintenance::Rebuild | Maintenance::Replace(_) => {}
             _ => return Err(Code::Unsupported.error("this task needs a newer erasure plugin")),

@@ -115,7 +115,7 @@ impl Names {
 }
 
 /// A runtime's access to the catalog.
-pub(super) struct Catalog<S: Storage> {
+pub(crate) struct Catalog<S: Storage> {
     pub(super) array: Arc<Array<S>>,
     /// It changes only if every drive has been emptied.
     set_id: AtomicU64,
@@ -141,6 +141,15 @@ impl<S: Storage> Catalog<S> {
         job: impl FnOnce(&mut LockedCatalog<'_, S>) -> Result<T>,
     ) -> Result<T> {
         let mut names = self.names.lock();
+        let members = self.scan_members(&mut names)?;
+        self.array.with_workspace(|workspace| {
+            let catalog = LockedCatalog::open(members, mode, &mut names, workspace);
+            job(&mut catalog.map_err(add_context)?)
+        })
+    }
+
+    /// The current members. If every drive has been emptied, it starts a new set with no `names`.
+    fn scan_members(&self, names: &mut Names) -> Result<Members<S>> {
         let mut scan = LabelScan::read(&self.array)?;
         if scan.is_blank()
             && self.array.storage.directories_are_unchanged()
@@ -150,11 +159,7 @@ impl<S: Storage> Catalog<S> {
             self.set_id.store(id, Relaxed);
             (*names, scan) = (Names::default(), LabelScan::read(&self.array)?);
         }
-        let members = scan.members(self.set_id())?;
-        self.array.with_workspace(|workspace| {
-            let catalog = LockedCatalog::open(members, mode, &mut names, workspace);
-            job(&mut catalog.map_err(add_context)?)
-        })
+        scan.members(self.set_id())
     }
 
     /// Returns the current members, and the result of `query` on the current names.
@@ -170,7 +175,7 @@ impl<S: Storage> Catalog<S> {
         })
     }
 
-    pub(super) fn replace_drives(&self, drives: &[usize]) -> Result<()> {
+    pub(crate) fn replace_drives(&self, drives: &[usize]) -> Result<()> {
         let _guard = self.names.lock();
         labels::replace_drives(&self.array, self.set_id(), drives)
     }
@@ -312,7 +317,7 @@ impl<'a, S: Storage> LockedCatalog<'a, S> {
     }
 
     fn commit(&mut self, state: LogState) -> Result<()> {
-        self.object.committer(self.workspace).commit_user_data(to_borsh(&state))?;
+        self.object.committer(self.workspace).commit_user_data(&to_borsh(&state))?;
         self.names.state = state;
         Ok(())
     }

@@ -10,7 +10,7 @@ use crate::format::{CATALOG, Label};
 use crate::members::{DriveState, LabelScan, Members};
 use crate::object::Object;
 use crate::object::locks::ObjectLock;
-use crate::storage::{Drive, FileKind, LockMode, Storage};
+use crate::storage::{Drive, LockMode, Storage};
 
 /// Returns the id of the set on the drives, creating one if all of them are present and unused.
 ///
@@ -43,20 +43,14 @@ pub(super) fn find_or_create_set<S: Storage>(array: &Arc<Array<S>>) -> Result<u6
 /// Gives every drive an incomplete label, and makes the catalog.
 fn create_set<S: Storage>(members: &Members<S>, lock: ObjectLock<S>) -> Result<Object<S>> {
     let array = &members.array;
-    let drive_ids: Vec<_> =
-        members.drives.iter().map(|_| array.storage.random()).collect::<Result<_>>()?;
+    let drive_ids = members.drives.iter().map(|_| array.storage.random()).collect::<Result<_>>()?;
+    let (set, scheme, retired) = (members.set, array.scheme(), Default::default());
+    let template = Label { set, index: 0, complete: false, scheme, drive_ids, retired };
     for (index, drive) in members.drives.iter().flatten().enumerate() {
-        let label = Label {
-            set: members.set,
-            index: index as u8,
-            complete: false,
-            scheme: array.scheme(),
-            drive_ids: drive_ids.clone(),
-            retired: Default::default(),
-        };
+        let label = Label { index: index as u8, ..template.clone() };
         drive.set_label(&label.to_file())?;
         // An interrupted attempt may have left a catalog.
-        FileKind::BOTH.into_iter().for_each(|kind| drop(drive.remove(CATALOG, kind)));
+        drive.remove_shard(CATALOG);
     }
     let catalog = Object::create(lock, 0)?;
     catalog.with_committer(|committer| committer.reserve_for_catalog()).map(|()| catalog)

@@ -116,10 +116,6 @@ impl<S: Storage> Set<S> {
         self.degraded_drives(members, id, scan).iter().any(|&drive| members.contains(drive))
     }
 
-    pub(crate) fn replace_drives(&self, drives: &[usize]) -> Result<()> {
-        self.catalog.replace_drives(drives)
-    }
-
     /// Does one step of a scrub or a rebuild, which verifies at most `leaves_max` leaves' rows.
     ///
     /// A rebuild saves its progress in each object's root, and a scrub in the catalog's.
@@ -184,14 +180,10 @@ impl<S: Storage> Set<S> {
     /// Starts a run: repairs the catalog and the labels, deletes orphans, and totals the work.
     fn begin(&self, is_scrub: bool, progress: &mut Progress) -> Result<Cursor> {
         let (members, (object, row)) = self.catalog.with(LockMode::Exclusive, |catalog| {
-            let mut step = Step {
-                members: catalog.members.clone(),
-                is_scrub: true,
-                cursor: Cursor::default(),
-                progress,
-                deadline: Instant::now() + STEP_TIME,
-                leaves_left: usize::MAX,
-            };
+            let (members, cursor) = (catalog.members.clone(), Cursor::default());
+            let (deadline, leaves_left) = (Instant::now() + STEP_TIME, usize::MAX);
+            let mut step =
+                Step { members, is_scrub: true, cursor, progress, deadline, leaves_left };
             while !step.repair(&catalog.object, "the catalog of names")? {}
             // This fails on a full drive, and the next run tries again.
             let _ = catalog.object.committer(catalog.workspace).reserve_for_catalog();
@@ -251,7 +243,7 @@ impl<S: Storage> Step<'_, S> {
         // Only the rows before the first failure count as rebuilt.
         let mut verified = self.cursor.row..end;
         loop {
-            let mut leaves = Vec::new();
+            let mut leaves = Vec::<std::ops::Range<u64>>::new();
             while leaves.len() < LEAVES_AT_ONCE.min(self.leaves_left) && self.cursor.row < end {
                 let rest = self.cursor.row..end;
                 let leaf =
@@ -259,10 +251,11 @@ impl<S: Storage> Step<'_, S> {
                 self.cursor.row = leaf.as_ref().map_or(end, |leaf| leaf.end);
                 leaves.extend(leaf);
             }
-            let verify = |rows: &std::ops::Range<u64>| {
-                array.with_workspace(|workspace| object.row_io(workspace).verify(rows.clone()))
+            let verify = |index: usize| {
+                let rows = leaves[index].clone();
+                array.with_workspace(|workspace| object.row_io(workspace).verify(rows))
             };
-            for (rows, result) in leaves.iter().zip(array.storage.map_parallel(&leaves, verify)) {
+            for (rows, result) in leaves.iter().zip(S::map_parallel(leaves.len(), &verify)) {
                 if let Err(error) = result {
                     verified.end = verified.end.min(rows.start);
                     self.fail(name, &error);

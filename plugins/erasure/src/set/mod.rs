@@ -28,7 +28,7 @@ const NAME_BYTES_MAX: usize = 4096;
 
 pub(crate) struct Set<S: Storage> {
     pub(crate) array: Arc<Array<S>>,
-    catalog: Arc<Catalog<S>>,
+    pub(crate) catalog: Arc<Catalog<S>>,
     objects: Arc<OpenObjects<S>>,
     /// Cleared when space runs out, so that the next `create` looks for orphans again.
     orphans_deleted: AtomicBool,

@@ -13,7 +13,7 @@ use crate::format::CATALOG;
 use crate::members::LabelScan;
 use crate::object::Object;
 use crate::object::locks::ObjectLock;
-use crate::storage::{Drive, FileKind, LockMode, Storage};
+use crate::storage::{Drive, LockMode, Storage};
 
 /// File locks do not keep one runtime's threads apart, so each object has a slot whose mutex
 /// serializes opening, closing and deleting it. Take that before the catalog's lock, never after.
@@ -90,9 +90,7 @@ impl<S: Storage> OpenObjects<S> {
         let members = LabelScan::read(&self.catalog.array)?.members(self.catalog.set_id())?;
         let _lock = ObjectLock::acquire(&members, id, LockMode::Exclusive, Duration::ZERO)?;
         if !self.catalog.may_be_named(id)? {
-            for drive in members.drives.iter().flatten() {
-                FileKind::BOTH.into_iter().for_each(|kind| drop(drive.remove(id, kind)));
-            }
+            members.drives.iter().flatten().for_each(|drive| drive.remove_shard(id));
         }
         Ok(())
     }

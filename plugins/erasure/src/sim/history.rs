@@ -35,8 +35,6 @@ pub(super) struct History {
     models: Vec<Model>,
     naming: Naming,
     reckless: bool,
-    /// The world's count of excuses when the current call began.
-    excuses: u32,
 }
 
 impl History {
@@ -55,9 +53,8 @@ impl History {
             cached_pages_max: rng.usize(2..32),
         };
         let storage = SimStorage::new(rng.fork(), vec![Medium::default(); data + parity]);
-        let (set, handles, models, naming, reckless, excuses) = Default::default();
-        let mut history =
-            Self { rng, storage, geometry, set, handles, models, naming, reckless, excuses };
+        let (set, handles, models, naming, reckless) = Default::default();
+        let mut history = Self { rng, storage, geometry, set, handles, models, naming, reckless };
         history.restart();
         for _ in 0..history.rng.u8(1..=3) {
             history.phase();
@@ -130,16 +127,16 @@ impl History {
             if self.rng.u8(..3) == 0 {
                 self.schedule_crash();
             }
-            self.set = self.call(|this| this.start()).ok();
+            self.set = self.call(|| self.start()).ok();
         }
     }
 
     /// Runs a call of the protocol, and panics if it fails without an excuse.
-    fn call<T>(&mut self, call: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        self.excuses = self.storage.world().excuses;
-        call(self).inspect_err(|error| {
+    fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let excuses = self.storage.world().excuses;
+        call().inspect_err(|error| {
             let world = self.storage.world();
-            let is_full = world.excuses != self.excuses && error.code() == Code::ResourceExhausted;
+            let is_full = world.excuses != excuses && error.code() == Code::ResourceExhausted;
             let is_beyond = self.reckless && error.code() == Code::DataLoss;
             assert!(world.is_dead() || is_full || is_beyond, "loss: {error}");
         })
@@ -155,18 +152,18 @@ impl History {
         let size = self.rng.usize(..=size_max);
         let Some(&number) = self.naming.get(name) else {
             self.models.push(Model::new(&vec![0; size]));
-            let created = self.call(|this| this.set().create(name, size as u64)).map(drop);
+            let created = self.call(|| self.set().create(name, size as u64)).map(drop);
             return self
                 .apply_name_change(created, |naming, models| _ = naming.insert(name, models - 1));
         };
         match self.rng.u8(..24) {
             0 => {
-                let removed = self.call(|this| this.set().remove(name));
+                let removed = self.call(|| self.set().remove(name));
                 self.apply_name_change(removed, |naming, _| _ = naming.remove(name));
             }
             1 | 2 => {
                 let to = self.rng.choice(NAMES).unwrap();
-                let moved = self.call(|this| this.set().rename(name, to));
+                let moved = self.call(|| self.set().rename(name, to));
                 self.apply_name_change(moved, |naming, _| {
                     naming.remove(name);
                     naming.insert(to, number);
@@ -188,11 +185,11 @@ impl History {
         }
         let found = loop {
             self.restart();
-            let exists = |this: &Self, name| match this.set().open(name) {
+            let exists = |name| match self.set().open(name) {
                 Err(error) if error.code() == Code::NotFound => Ok(None),
                 opened => opened.map(|_| Some(name)),
             };
-            let found = self.call(|this| NAMES.iter().map(|name| exists(this, *name)).collect());
+            let found = self.call(|| NAMES.iter().map(|name| exists(*name)).collect());
             match found {
                 Ok(found) => break Vec::into_iter(found).flatten().collect::<BTreeSet<_>>(),
                 Err(_) => self.kill(),
@@ -210,7 +207,7 @@ impl History {
         if self.handles.contains_key(&number) {
             return true;
         }
-        let Ok(handle) = self.call(|this| this.set().open(name)) else { return false };
+        let Ok(handle) = self.call(|| self.set().open(name)) else { return false };
         let (size, is_stable) = (handle.size() as usize, handle.is_stable());
         self.models[number].check_size(size);
         self.handles.insert(number, handle);
@@ -238,12 +235,12 @@ impl History {
     }
 
     fn call_object<T>(
-        &mut self,
+        &self,
         number: usize,
         job: impl FnOnce(&Handle<SimStorage>, &mut Workspace<SimStorage>) -> Result<T>,
     ) -> Result<T> {
-        self.call(|this| {
-            this.set().array.with_workspace(|workspace| job(&this.handles[&number], workspace))
+        self.call(|| {
+            self.set().array.with_workspace(|workspace| job(&self.handles[&number], workspace))
         })
     }
 
@@ -264,20 +261,19 @@ impl History {
             }
             8 | 9 => drop(self.read(number, start, end)),
             10..=12 => {
-                let done = self.call(|this| this.handles[&number].with_committer(|it| it.flush()));
+                let done = self.call(|| self.handles[&number].with_committer(|it| it.flush()));
                 if done.is_ok() && self.handles[&number].is_stable() {
                     self.models[number].flushed();
                 }
             }
             13 => {
-                let done = self.call(|this| {
-                    this.handles[&number].with_committer(|it| it.resize(new_size as u64))
-                });
+                let done = self
+                    .call(|| self.handles[&number].with_committer(|it| it.resize(new_size as u64)));
                 self.models[number].resize(done.is_ok(), size, new_size);
             }
             _ => {
-                let done = self.call(|this| {
-                    this.handles[&number].with_committer(|it| it.discard(start as u64..end as u64))
+                let done = self.call(|| {
+                    self.handles[&number].with_committer(|it| it.discard(start as u64..end as u64))
                 });
                 self.models[number].write(done.is_ok(), start, &vec![0; end - start]);
             }
@@ -289,7 +285,7 @@ impl History {
         let (is_scrub, mut progress) = (self.rng.bool(), Progress::default());
         while !progress.finished {
             let leaves = self.rng.usize(1..20);
-            self.call(|this| this.set().maintain(is_scrub, leaves, &mut progress)).ok()?;
+            self.call(|| self.set().maintain(is_scrub, leaves, &mut progress)).ok()?;
             if self.rng.u8(..3) == 0 {
                 self.random_operation();
             }
@@ -330,13 +326,13 @@ impl History {
         for _ in 0..self.rng.u8(..3) {
             self.restart();
             self.schedule_crash();
-            if self.call(|this| this.set().replace_drives(&replaced)).is_ok() {
+            if self.call(|| self.set().catalog.replace_drives(&replaced)).is_ok() {
                 self.maintain();
             }
         }
         self.restart();
         self.storage.world().crash_after = None;
-        self.call(|this| this.set().replace_drives(&replaced)).unwrap();
+        self.call(|| self.set().catalog.replace_drives(&replaced)).unwrap();
         // The first scrub may only finish one that was begun while drives were still faulty.
         for is_scrub in [false, true, true] {
             let mut progress = Progress::default();
@@ -353,7 +349,7 @@ impl History {
     fn lose_drives(&mut self) {
         self.kill();
         self.storage.world().absent = self.some_drives(self.geometry.parity);
-        self.set = self.call(|this| this.start()).ok();
+        self.set = self.call(|| self.start()).ok();
         let listed = self.set().list("").unwrap();
         let listed: Vec<_> = listed.iter().map(|entry| &*entry.name).collect();
         assert_eq!(listed, Vec::from_iter(self.naming.keys().copied()), "wrong names");

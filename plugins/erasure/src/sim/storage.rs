@@ -10,7 +10,7 @@ use tutti_sdk::{Code, Direction, Result};
 
 use crate::array::Array;
 use crate::geometry::Geometry;
-use crate::storage::{Command, Drive, File, FileKind, LockMode, Pages, Storage};
+use crate::storage::{BlockTransfer, Drive, File, FileKind, LockMode, Pages, Storage};
 
 pub(crate) const SECTOR_BYTES: usize = 256;
 type Sector = Arc<[u8; SECTOR_BYTES]>;
@@ -237,9 +237,9 @@ impl Storage for SimStorage {
         (): &mut (),
         direction: Direction,
         memory: &mut Pages,
-        commands: &[Command<'_, SimFile>],
+        commands: &[BlockTransfer<'_, SimFile>],
     ) -> Result<Vec<Result<()>>> {
-        let transfer = |Command { file, offset, bytes, .. }: &Command<'_, SimFile>| {
+        let transfer = |BlockTransfer { file, offset, bytes, .. }: &BlockTransfer<'_, SimFile>| {
             let mut world = file.storage.world();
             let sectors = memory[bytes.clone()].chunks_mut(SECTOR_BYTES);
             (offset / SECTOR_BYTES as u64..).zip(sectors).try_for_each(|(number, sector)| {
@@ -252,12 +252,8 @@ impl Storage for SimStorage {
         Ok(commands.iter().map(transfer).collect())
     }
 
-    fn map_parallel<T: Sync>(
-        &self,
-        items: &[T],
-        work: impl Fn(&T) -> Result<()> + Sync,
-    ) -> Vec<Result<()>> {
-        items.iter().map(work).collect()
+    fn map_parallel(count: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Vec<Result<()>> {
+        (0..count).map(work).collect()
     }
 
     fn random(&self) -> Result<u64> {

@@ -1,6 +1,5 @@
 //! The settings of the `nvme` resource. The effective spec prints the fields in this order.
 
-use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -75,21 +74,25 @@ fn check_count(drives: usize, check: &Check, key: &str) -> Result<()> {
     Err(check.invalid(key, format!("has {drives} drives; list at most {DRIVES_MAX}")))
 }
 
+/// The earlier entry of `list` that the one at `index` repeats.
+fn repeated<T: PartialEq>(list: &[T], index: usize) -> Option<usize> {
+    list[..index].iter().position(|earlier| *earlier == list[index])
+}
+
 fn check_paths(paths: &mut [PathBuf], what: &str, check: &Check) -> Result<usize> {
     if paths.is_empty() {
         return Err(check.invalid("provider.paths", format!("is empty; list a {what} per drive")));
     }
     check_count(paths.len(), check, "provider.paths")?;
-    let mut seen = HashMap::new();
-    for (index, path) in paths.iter_mut().enumerate() {
+    for index in 0..paths.len() {
+        let path = &mut paths[index];
         let key = format!("provider.paths[{index}]");
         if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
-            return Err(
-                check.invalid(&key, format!("is empty or has a NUL; write a {what}'s path"))
-            );
+            let fault = format!("is empty or has a NUL; write a {what}'s path");
+            return Err(check.invalid(&key, fault));
         }
         *path = check.absolute(&key, path)?.components().collect();
-        if let Some(first) = seen.insert(path.clone(), index) {
+        if let Some(first) = repeated(paths, index) {
             let fault = format!("repeats `paths[{first}]`; give each drive its own {what}");
             return Err(check.invalid(&key, fault));
         }
@@ -102,16 +105,14 @@ fn check_addresses(addresses: &mut [String], check: &Check) -> Result<usize> {
         return Err(check.invalid("provider.pci_addrs", "is empty; list an address per drive"));
     }
     check_count(addresses.len(), check, "provider.pci_addrs")?;
-    let mut seen = HashMap::new();
-    for (index, address) in addresses.iter_mut().enumerate() {
+    for index in 0..addresses.len() {
         let key = format!("provider.pci_addrs[{index}]");
-        *address = sysfs::pci_address(address.trim()).ok_or_else(|| {
+        addresses[index] = sysfs::pci_address(addresses[index].trim()).ok_or_else(|| {
             check.invalid(&key, "is no PCI address; write it as `lspci -D` does: 0000:3b:00.0")
         })?;
-        if let Some(first) = seen.insert(address.clone(), index) {
-            return Err(
-                check.invalid(&key, format!("repeats `pci_addrs[{first}]`; list each once"))
-            );
+        if let Some(first) = repeated(addresses, index) {
+            let fault = format!("repeats `pci_addrs[{first}]`; list each once");
+            return Err(check.invalid(&key, fault));
         }
     }
     Ok(addresses.len())
@@ -139,20 +140,16 @@ fn check_endpoint(_: &mut String, check: &Check) -> Result<()> {
 impl Config {
     /// Validates the settings, fills in defaults, and reports the number of drives.
     pub(super) fn check(&mut self, check: &mut Check) -> Result<()> {
-        let Provider { kind, pci_addrs, namespace_id, claim, .. } = &self.provider;
-        for (key, present) in [
-            ("pci_addrs", pci_addrs.is_some()),
-            ("namespace_id", namespace_id.is_some()),
-            ("claim", claim.is_some()),
-        ] {
-            forbid(present && *kind != ProviderType::Block, check, key, "block")?;
-        }
-        let is_read_only = self.provider.read_only.is_some();
-        forbid(is_read_only && *kind != ProviderType::Directory, check, "read_only", "directory")?;
+        use ProviderType::{Block, Directory, NvmeService};
+        let Provider { kind, pci_addrs, namespace_id, claim, read_only, .. } = &self.provider;
+        forbid(pci_addrs.is_some() && *kind != Block, check, "pci_addrs", "block")?;
+        forbid(namespace_id.is_some() && *kind != Block, check, "namespace_id", "block")?;
+        forbid(claim.is_some() && *kind != Block, check, "claim", "block")?;
+        forbid(read_only.is_some() && *kind != Directory, check, "read_only", "directory")?;
         let drives = match self.provider.kind {
-            ProviderType::Block => self.check_block(check)?,
-            ProviderType::Directory => self.check_directory(check)?,
-            ProviderType::NvmeService => self.check_service(check)?,
+            Block => self.check_block(check)?,
+            Directory => self.check_directory(check)?,
+            NvmeService => self.check_service(check)?,
         };
         check.set_slices(drives as u32);
         if self.queues() < 1 {
@@ -227,11 +224,13 @@ impl Config {
         required(allocation.queues_per_controller, check, "allocation", "queues_per_controller")?;
         let ids = allocation.device_ids.get_or_insert_default();
         check_count(ids.len(), check, "allocation.device_ids")?;
-        let mut seen = HashSet::new();
+
         for (index, &id) in ids.iter().enumerate() {
             let fault = match id {
                 ..0 => format!("is {id}; write a device id of 0 or more"),
-                _ if !seen.insert(id) => format!("repeats device {id}; list each device once"),
+                _ if ids[..index].contains(&id) => {
+                    format!("repeats device {id}; list each device once")
+                }
                 _ => continue,
             };
             return Err(check.invalid(&format!("allocation.device_ids[{index}]"), fault));

@@ -68,19 +68,17 @@ fn drives_that_disagree_are_named() {
 }
 
 #[test]
-fn only_its_own_token_gives_up_a_drive() {
+fn a_drive_is_erased_only_for_its_own_token() {
     let probes = drives([Contents::Foreign("swap space"), Contents::Foreign("a RAID member")]);
     refused(&probes, UNIT, "`claim: [erase-0, erase-1]`");
     let error = plan_labels(&probes, UNIT, &["erase-0".into()]).unwrap_err();
     assert!(error.message().starts_with("/dev/d1 holds a RAID member;"), "{error}");
-    assert_eq!(
-        plan_labels(&probes, UNIT, &["erase-0".into(), "ERASE-1 ".into()]).unwrap().len(),
-        2
-    );
+    let both = ["erase-0".into(), "ERASE-1 ".into()];
+    assert_eq!(plan_labels(&probes, UNIT, &both).unwrap().len(), 2);
 }
 
 #[test]
-fn labelling_that_was_cut_short_starts_again_or_ends() {
+fn interrupted_labelling_is_restarted_or_completed() {
     let [a, b] = new_labels(UNIT);
     let unready = Label { ready: false, ..b };
     let half = drives([Contents::Blank, Contents::Labelled(unready.clone())]);
@@ -113,10 +111,7 @@ fn a_label_with_part_of_a_unit_or_too_long_an_id_is_refused() {
     for edit in edits {
         let mut labels: [_; 2] = new_labels(UNIT);
         labels.iter_mut().for_each(edit);
-        refused(
-            &labelled(&labels.each_ref()),
-            UNIT,
-            "/dev/d0 has a label that Tutti did not write",
-        );
+        let cause = "/dev/d0 has a label that Tutti did not write";
+        refused(&labelled(&labels.each_ref()), UNIT, cause);
     }
 }

@@ -66,15 +66,11 @@ fn short_scattered_neighbours_are_gathered_where_the_drive_prefers() {
 #[test]
 fn only_the_edges_of_a_write_leave_the_direct_route() {
     let mut fragments = [fragment(Direction::Write, 4000, 4000, 8400)];
-    let head = [(Route::Edge, 0..4096), (Route::Direct, 4096..12288)];
-    assert_eq!(
-        commands(&mut fragments, 16384),
-        [&head[..], &[(Route::Edge, 12288..16384)]].concat()
-    );
-    assert_eq!(
-        commands(&mut fragments, 12400),
-        [&head[..], &[(Route::Tail, 12288..12400)]].concat()
-    );
+
+    for (size, last) in [(16384, Route::Edge), (12400, Route::Tail)] {
+        let expected = [(Route::Edge, 0..4096), (Route::Direct, 4096..12288), (last, 12288..size)];
+        assert_eq!(commands(&mut fragments, size), expected);
+    }
 }
 
 #[test]
@@ -113,14 +109,8 @@ fn random_fragments(rng: &mut Rng) -> (Vec<Fragment>, [u64; 6]) {
         let address = (request << 21) + if rng.bool() { offset as usize % 4096 } else { 7 };
         let (drive, failures) = (file / 2, u8::from(rng.u8(..30) == 0));
         let fields = fragment(direction, offset, address, length);
-        fragments.extend((length > 0).then_some(Fragment {
-            request,
-            drive,
-            file,
-            alignment,
-            failures,
-            ..fields
-        }));
+        let fragment = Fragment { request, drive, file, alignment, failures, ..fields };
+        fragments.extend((length > 0).then_some(fragment));
     }
     (fragments, sizes)
 }

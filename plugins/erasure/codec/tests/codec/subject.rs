@@ -144,6 +144,11 @@ impl Subject {
         contents(&outputs)
     }
 
+    /// Whether a call on aligned blocks turns poisoned outputs into `expected`.
+    pub(crate) fn makes(&self, call: Call, inputs: &[Vec<u8>], expected: &[Vec<u8>]) -> bool {
+        self.outputs_of(call, inputs, &poisoned(expected.len(), expected[0].len())) == expected
+    }
+
     pub(crate) fn run(&self, call: Call, inputs: &[Block], outputs: &mut [Block]) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Self::Gpu(gpu) = self {

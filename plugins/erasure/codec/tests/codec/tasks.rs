@@ -57,13 +57,8 @@ fn all_tasks(subject: &Subject, codec: &Codec, length: usize, skew_max: usize) {
 
     let order = shuffled(&mut rng, n + k);
     let (kept, lost) = order.split_at(n);
-    check(
-        "recover",
-        Call::Recover(codec, kept, lost),
-        &pick(&old, kept),
-        &blank,
-        &pick(&old, lost),
-    );
+    let call = Call::Recover(codec, kept, lost);
+    check("recover", call, &pick(&old, kept), &blank, &pick(&old, lost));
 }
 
 pub(crate) fn odd_lengths_and_addresses(subject: &Subject) {
@@ -88,14 +83,9 @@ pub(crate) fn every_number_of_rows_and_the_widest_shapes(subject: &Subject) {
 pub(crate) fn every_product_of_two_bytes(subject: &Subject) {
     let bytes: Vec<u8> = (0..=255).collect();
     let matrix = subject.multiplier(1, &bytes);
-    let products = subject.outputs_of(
-        Call::GaloisMul(&matrix),
-        std::slice::from_ref(&bytes),
-        &poisoned(256, 256),
-    );
-    for (&a, row) in bytes.iter().zip(products) {
-        assert_eq!(row, Vec::from_iter(bytes.iter().map(|&b| product(a, b))), "times {a}");
-    }
+    let times = |a| bytes.iter().map(|&b| product(a, b)).collect();
+    let products: Vec<_> = (0..=255).map(times).collect();
+    assert!(subject.makes(Call::GaloisMul(&matrix), &[bytes], &products));
 }
 
 pub(crate) fn every_loss_recovers(subject: &Subject) {
@@ -109,9 +99,8 @@ pub(crate) fn every_loss_recovers(subject: &Subject) {
             for loss in losses {
                 let (lost, kept): (Vec<_>, Vec<_>) = (0..n + k).partition(|at| loss >> at & 1 == 1);
                 let call = Call::Recover(&codec, &kept, &lost);
-                let found =
-                    subject.outputs_of(call, &pick(&blocks, &kept), &poisoned(lost.len(), 131));
-                assert!(found == pick(&blocks, &lost), "{matrix:?} {n}+{k} without {lost:?}");
+                let is_right = subject.makes(call, &pick(&blocks, &kept), &pick(&blocks, &lost));
+                assert!(is_right, "{matrix:?} {n}+{k} without {lost:?}");
             }
         }
     }
@@ -123,12 +112,8 @@ pub(crate) fn some_of_the_lost_from_more_than_enough(subject: &Subject) {
     let mut present = pick(&blocks, &[6, 4, 1, 3]);
     // Only the lowest three are read.
     present[0].fill(0);
-    let found = subject.outputs_of(
-        Call::Recover(&codec, &[6, 4, 1, 3], &[5, 0]),
-        &present,
-        &poisoned(2, 200),
-    );
-    assert_eq!(found, pick(&blocks, &[5, 0]));
+    let call = Call::Recover(&codec, &[6, 4, 1, 3], &[5, 0]);
+    assert!(subject.makes(call, &present, &pick(&blocks, &[5, 0])));
 }
 
 pub(crate) fn asking_for_nothing_changes_nothing(subject: &Subject) {
@@ -152,7 +137,7 @@ pub(crate) fn capabilities(subject: &Subject) {
     let identity: Vec<u8> = (0..side * side).map(|at| (at / side == at % side).into()).collect();
     let (matrix, blocks) =
         (subject.multiplier(side, &identity), random(&mut Rng::with_seed(4), side, 130));
-    assert!(subject.outputs_of(Call::GaloisMul(&matrix), &blocks, &poisoned(side, 130)) == blocks);
+    assert!(subject.makes(Call::GaloisMul(&matrix), &blocks, &blocks));
 }
 
 pub(crate) fn threads_share_a_codec_past_the_size_of_its_cache() {
@@ -165,10 +150,7 @@ pub(crate) fn threads_share_a_codec_past_the_size_of_its_cache() {
             let order = shuffled(&mut Rng::with_seed(seed), n + k);
             let (kept, lost) = order.split_at(n);
             let call = Call::Recover(&codec, kept, lost);
-            assert_eq!(
-                subject.outputs_of(call, &pick(&blocks, kept), &poisoned(k, 3)),
-                pick(&blocks, lost)
-            );
+            assert!(subject.makes(call, &pick(&blocks, kept), &pick(&blocks, lost)));
         }
     };
     std::thread::scope(|scope| {

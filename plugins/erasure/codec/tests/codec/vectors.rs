@@ -6,7 +6,7 @@ use serde_json::Value;
 use tutti_ec::{Codec, ErrorKind, Matrix};
 
 use crate::matrices::determinant;
-use crate::subject::{Call, Subject, poisoned};
+use crate::subject::{Call, Subject};
 
 static VECTORS: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("vectors.json")).unwrap());
@@ -42,13 +42,7 @@ pub(crate) fn create(subject: &Subject) {
         let raw = subject.codec(named.data_blocks(), named.parity_blocks(), Matrix::Raw(&rows));
         let (data, parity) = (blocks(&case["data"]), blocks(&case["parity"]));
         for codec in [named, raw] {
-            let blank = poisoned(parity.len(), data[0].len());
-            assert_eq!(
-                subject.outputs_of(Call::Create(&codec), &data, &blank),
-                parity,
-                "{}",
-                case["name"]
-            );
+            assert!(subject.makes(Call::Create(&codec), &data, &parity), "{}", case["name"]);
         }
     }
 }
@@ -68,22 +62,20 @@ pub(crate) fn galois_mul(subject: &Subject) {
     for case in section("galois_mul") {
         let (sources, products) = (blocks(&case["src"]), blocks(&case["dst"]));
         let matrix = subject.multiplier(sources.len(), &blocks(&case["rows"]).concat());
-        let blank = poisoned(products.len(), sources[0].len());
-        assert_eq!(subject.outputs_of(Call::GaloisMul(&matrix), &sources, &blank), products);
+        assert!(subject.makes(Call::GaloisMul(&matrix), &sources, &products));
     }
 }
 
 pub(crate) fn singular() {
     for case in section("singular") {
         let rows = blocks(&case["parity_rows"]).concat();
-        let refusal =
-            |matrix| Codec::new(number(&case["n"]), number(&case["k"]), matrix).unwrap_err();
+        let (n, k) = (number(&case["n"]), number(&case["k"]));
+        let refusal = |matrix| Codec::new(n, k, matrix).unwrap_err();
         for error in [refusal(Matrix::Vandermonde), refusal(Matrix::Raw(&rows))] {
             assert_eq!(error.kind(), ErrorKind::UnsafeMatrix);
             assert!(error.to_string().contains("use a Cauchy matrix"), "{error}");
         }
         // The loss that the message names is one that cannot be recovered.
-        let (n, k) = (number(&case["n"]), number(&case["k"]));
         let message = refusal(Matrix::Raw(&rows)).to_string();
         let named = &message[message.find('[').unwrap()..=message.find(']').unwrap()];
         for loss in [&serde_json::from_str(named).unwrap(), &case["erased"]] {
