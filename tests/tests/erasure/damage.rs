@@ -12,6 +12,11 @@ fn flip(path: &Path, offset: u64) {
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
 }
 
+/// Damages the first row on more drives than parity covers. A second call undoes that.
+fn toggle_loss(store: &Store) {
+    (0..3).for_each(|drive| flip(&shard(store, drive, "data"), 0));
+}
+
 #[test]
 fn a_read_repairs_flipped_bits() {
     let (store, bytes) = set_with_one_object();
@@ -33,23 +38,21 @@ fn a_read_repairs_flipped_bits() {
 #[test]
 fn a_row_with_too_much_damage_fails_alone() {
     let (store, bytes) = set_with_one_object();
-    let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
-    damage();
+    toggle_loss(&store);
     let runtime = store.start();
     let target = runtime.open("ec://a").unwrap();
     refused(read(&runtime, &target, 0, SIZE), Code::DataLoss, "/d1");
     let stripe = 3 * UNIT as usize;
     same(&read(&runtime, &target, stripe as u64, SIZE - stripe).unwrap(), &bytes[stripe..]);
     let scrub = runtime.maintain("ec", &Maintenance::Scrub, |_| ControlFlow::Continue(()));
-    assert!(
-        scrub.unwrap().failed_objects.messages[0].starts_with("a: part of the stripe at byte 0")
-    );
-    damage();
+    let message = &scrub.unwrap().failed_objects.messages[0];
+    assert!(message.starts_with("a: part of the stripe at byte 0"), "{message}");
+    toggle_loss(&store);
     same(&read(&runtime, &target, 0, SIZE).unwrap(), &bytes);
 }
 
 #[test]
-fn swapped_foreign_short_and_missing_shards_are_seen_through_and_repaired() {
+fn swapped_foreign_short_and_missing_shards_are_detected_and_repaired() {
     fn foreign(store: &Store, extension: &str) {
         let other = Store::erasure(3, 2, UNIT);
         put(&other.start(), "ec://a", &noise(2, SIZE)).flush().unwrap();
@@ -95,7 +98,7 @@ fn shards_put_back_from_an_old_copy_give_no_old_bytes() {
 }
 
 #[test]
-fn a_scrub_repairs_labels_and_short_shards_show_before_it() {
+fn health_reports_a_short_shard_and_a_scrub_repairs_labels_too() {
     let (store, bytes) = set_with_one_object();
     let label = |drive: usize| store.drives[drive].join("erasure/label");
     let before = fs::read(label(0)).unwrap();
@@ -111,14 +114,12 @@ fn a_scrub_repairs_labels_and_short_shards_show_before_it() {
 #[test]
 fn a_loss_is_remembered_until_a_scrub_finds_none() {
     let (store, _) = set_with_one_object();
-    let damage = || (0..3).for_each(|drive| flip(&shard(&store, drive, "data"), 0));
-    damage();
+    toggle_loss(&store);
     store.start().maintain("ec", &Maintenance::Scrub, |_| ControlFlow::Break(())).unwrap();
     let runtime = store.start();
-    assert!(
-        runtime.health("ec").unwrap().failed_objects.messages[0].starts_with("a: the last scrub")
-    );
-    damage();
+    let message = &runtime.health("ec").unwrap().failed_objects.messages[0];
+    assert!(message.starts_with("a: the last scrub"), "{message}");
+    toggle_loss(&store);
     maintain(&runtime, &Maintenance::Scrub);
     assert!(runtime.health("ec").unwrap().is_healthy());
 }

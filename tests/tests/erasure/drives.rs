@@ -1,12 +1,12 @@
 //! Drives that leave, return, are replaced, or are not what the config says.
 
-use tutti::{Code, Spec};
+use tutti::Code;
 use tutti_tests::{erasure, spec};
 
 use super::*;
 
 #[test]
-fn any_two_drives_can_go_and_parity_is_all_that_it_costs() {
+fn any_two_drives_can_be_lost_and_only_parity_takes_extra_space() {
     let (store, bytes) = set_with_one_object();
     assert_fully_redundant(&store, &bytes);
     let rows = SIZE as u64 / (3 * UNIT) * 2 + 2;
@@ -161,15 +161,8 @@ fn unsafe_geometries_are_refused_by_their_keys() {
         (11, "data_shards: 6, parity_shards: 5, matrix: vandermonde", "auchy"),
     ] {
         let paths: Vec<_> = (0..drives).map(|drive| format!("d{drive}")).collect();
-        let yaml = format!(
-            "storage:
-               resources: [{{id: r, type: nvme, provider: {{type: directory, paths: {paths:?}}}}}]
-               resolvers: [{{id: n, type: erasure-file, scheme: ec}}]
-               datapaths: [{{id: d, type: erasure-nvme}}]
-               backends: [{{id: b, contract: erasure-nvme, resource: r, resolver: n, datapath: d,
-                            config: {{{config}}}}}]"
-        );
-        let spec = Spec::from_yaml(&yaml).unwrap();
+        let resource = format!("provider: {{type: directory, paths: {paths:?}}}");
+        let spec = yaml_spec("ec", &resource, "", config);
         refused(StorageRuntime::new(&spec), Code::InvalidArgument, text);
     }
 }

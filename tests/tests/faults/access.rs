@@ -4,14 +4,14 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Gid, Uid, geteuid, umask};
+use rustix::process::{Gid, Uid, umask};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use tutti::{Spec, StorageRuntime};
 use tutti_tests::Store;
 
 use crate::MakeStore;
-use crate::sandbox::skip;
-use crate::support::{get, put, write};
+use crate::sandbox::{require_root, skip};
+use crate::support::{get, put, write, yaml_spec};
 
 const TEAM: u32 = 61_000;
 
@@ -28,9 +28,7 @@ fn descendants(directories: &[PathBuf]) -> Vec<PathBuf> {
     let children = directories.iter().flat_map(|directory| directory.read_dir().unwrap());
     let mut all: Vec<_> = children.map(|child| child.unwrap().path()).collect();
     let inner: Vec<_> = all.iter().filter(|path| path.is_dir()).cloned().collect();
-    if !inner.is_empty() {
-        all.extend(descendants(&inner));
-    }
+    all.extend(inner.chunks(1).flat_map(descendants));
     all
 }
 
@@ -82,24 +80,14 @@ pub(crate) fn old_files_lose_world_access_unless_they_are_the_users(make: MakeSt
 }
 
 fn read_only(store: &Store) -> Spec {
-    let (resolver, datapath, contract, config) = match store.scheme {
-        "file" => ("local-file", "local-nvme", "ext4-local-nvme", ""),
-        "striped" => {
-            ("striped-file", "striped-local-nvme", "striped-local-nvme", "stripe_unit: 64K")
-        }
-        _ => ("erasure-file", "erasure-nvme", "erasure-nvme", "data_shards: 2, parity_shards: 1"),
+    let config = match store.scheme {
+        "file" => "",
+        "striped" => "stripe_unit: 64K",
+        _ => "data_shards: 2, parity_shards: 1",
     };
-    let (paths, scheme) = (&store.drives, store.scheme);
-    let yaml = format!(
-        "storage:
-           resources: [{{id: r, type: nvme,
-                         provider: {{type: directory, paths: {paths:?}, read_only: true}}}}]
-           resolvers: [{{id: n, type: {resolver}, scheme: {scheme}}}]
-           datapaths: [{{id: d, type: {datapath}}}]
-           backends: [{{id: b, contract: {contract}, resource: r, resolver: n, datapath: d,
-                        config: {{{config}}}}}]"
-    );
-    Spec::from_yaml(&yaml).unwrap().builtin_plugins(false)
+    let paths = &store.drives;
+    let resource = format!("provider: {{type: directory, paths: {paths:?}, read_only: true}}");
+    yaml_spec(store.scheme, &resource, "", config)
 }
 
 /// Runs `work` on a thread of a user whose own group has the same number, and who is in `groups`.
@@ -117,9 +105,7 @@ fn as_user(user: u32, groups: &[u32], work: impl FnOnce() + Send) {
 }
 
 fn group_owned_store(make: MakeStore, drive_mode: u32) -> Store {
-    if !geteuid().is_root() {
-        skip("acting as several users needs root");
-    }
+    require_root("acting as several users");
     let store = make();
     // Load the plugins first, as the other users may be unable to read the build directory.
     store.spec.validate().unwrap();

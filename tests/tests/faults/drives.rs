@@ -9,8 +9,8 @@ use tutti::{Code, Error, Result, StorageRuntime, Target};
 use tutti_tests::Store;
 
 use crate::MakeStore;
-use crate::sandbox::{deny, deny_everywhere, deny_io_uring, run_or_skip, skip, unshare_mounts};
-use crate::support::{get, noise, put, read, same, tree, write};
+use crate::sandbox::*;
+use crate::support::*;
 
 const BYTES: usize = 4 << 20;
 
@@ -20,9 +20,19 @@ fn expect_error_with_remedy(error: &Error, codes: &[Code]) {
     assert!(codes.contains(&error.code()) && error.message().contains("; "), "{error}");
 }
 
-pub(crate) fn full(make: MakeStore) {
+#[track_caller]
+fn expect_no_space<T>(result: Result<T>) {
+    refused(result, Code::ResourceExhausted, "; ");
+}
+
+fn mount_small_tmpfs() -> PathBuf {
     let root = unshare_mounts();
     run_or_skip(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
+    root
+}
+
+pub(crate) fn full(make: MakeStore) {
+    let root = mount_small_tmpfs();
     let store = make();
     let (runtime, uri) = (store.start(), |number: u64| store.uri(&format!("object{number}")));
     let store_one = |number| {
@@ -36,11 +46,8 @@ pub(crate) fn full(make: MakeStore) {
     let mut filler = File::create(root.join("ballast")).unwrap();
     while filler.write_all(&[1; 4096]).is_ok() {}
 
-    expect_error_with_remedy(&store_one(count).unwrap_err(), &[Code::ResourceExhausted]);
-    expect_error_with_remedy(
-        &targets[0].resize(3 * BYTES as u64).unwrap_err(),
-        &[Code::ResourceExhausted],
-    );
+    expect_no_space(store_one(count));
+    expect_no_space(targets[0].resize(3 * BYTES as u64));
     assert_eq!(runtime.list(&store.uri("")).unwrap().len() as u64, count);
     // The discard freed this range's space, so a write to it may find none.
     match write(&runtime, &targets[1], 0, &noise(1, BYTES)) {
@@ -60,15 +67,11 @@ pub(crate) fn full(make: MakeStore) {
 }
 
 pub(crate) fn space_is_reserved_without_fallocate(make: MakeStore) {
-    let root = unshare_mounts();
-    run_or_skip(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "tmpfs"]).arg(&root));
+    let root = mount_small_tmpfs();
     deny(libc::SYS_fallocate, &[], libc::EOPNOTSUPP);
     let store = make();
     let runtime = store.start();
-    expect_error_with_remedy(
-        &runtime.create(&store.uri("huge"), 50 << 20).unwrap_err(),
-        &[Code::ResourceExhausted],
-    );
+    expect_no_space(runtime.create(&store.uri("huge"), 50 << 20));
     let [created, grown] = [("created", BYTES), ("grown", 1001)]
         .map(|(name, size)| runtime.create(&store.uri(name), size as u64).unwrap());
     grown.resize(BYTES as u64).unwrap();
@@ -77,14 +80,8 @@ pub(crate) fn space_is_reserved_without_fallocate(make: MakeStore) {
     let spare = if store.scheme == "ec" { 1 << 20 } else { 0 };
     fs::write(root.join("ballast"), vec![1; (free() - spare) as usize]).unwrap();
 
-    expect_error_with_remedy(
-        &runtime.create(&store.uri("more"), 2 << 20).unwrap_err(),
-        &[Code::ResourceExhausted],
-    );
-    expect_error_with_remedy(
-        &created.resize(2 * BYTES as u64).unwrap_err(),
-        &[Code::ResourceExhausted],
-    );
+    expect_no_space(runtime.create(&store.uri("more"), 2 << 20));
+    expect_no_space(created.resize(2 * BYTES as u64));
     for (target, seed) in [(&created, 1), (&grown, 2)] {
         write(&runtime, target, 0, &noise(seed, BYTES)).and_then(|()| target.flush()).unwrap();
         same(&get(&runtime, target.uri()).unwrap(), &noise(seed, BYTES));
@@ -93,9 +90,7 @@ pub(crate) fn space_is_reserved_without_fallocate(make: MakeStore) {
 
 /// Mounts a new XFS with these sectors and blocks on the temporary directory.
 pub(crate) fn mount_xfs(sector_bytes: u32, block_bytes: u32) -> PathBuf {
-    if !rustix::process::geteuid().is_root() {
-        skip("a loop device needs root");
-    }
+    require_root("a loop device");
     let root = unshare_mounts();
     let image = root.join("image");
     File::create(&image).and_then(|file| file.set_len(320 << 20)).unwrap();
@@ -120,8 +115,7 @@ pub(crate) fn clone_file(from: &Path, to: &Path) {
 /// Files still take small writes after being cloned, which `cp -a` does on XFS.
 pub(crate) fn cloned_on_xfs(make: MakeStore) {
     let root = mount_xfs(512, 4096);
-    let (store, runtime, target) = start_with_object(make);
-    drop((target, runtime));
+    let (store, ..) = start_with_object(make);
     let files =
         store.drives.iter().flat_map(|drive| tree(drive).into_iter().map(|f| drive.join(f)));
     files.enumerate().for_each(|(number, file)| clone_file(&file, &root.join(number.to_string())));
@@ -142,8 +136,7 @@ fn check_small_writes(store: &Store) {
 /// With 16 KiB sectors, direct I/O needs more than 4096 bytes, as it may where pages are 64 KiB.
 pub(crate) fn with_large_sectors(make: MakeStore) {
     mount_xfs(16 << 10, 16 << 10);
-    let (store, runtime, target) = start_with_object(make);
-    drop((target, runtime));
+    let (store, ..) = start_with_object(make);
     check_small_writes(&store);
 }
 
@@ -175,9 +168,7 @@ pub(crate) fn failing_calls(make: MakeStore) {
 
 /// Gets real errors from the kernel, by shrinking the loop device under an ext4 to nothing.
 pub(crate) fn a_device_that_dies(make: MakeStore) {
-    if !rustix::process::geteuid().is_root() {
-        skip("a loop device needs root");
-    }
+    require_root("a loop device");
     let root = unshare_mounts();
     let path = root.join("image");
     let image = File::create(&path).unwrap();

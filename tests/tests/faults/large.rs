@@ -5,7 +5,7 @@ use tutti_tests::Store;
 
 use crate::MakeStore;
 use crate::sandbox::skip;
-use crate::support::{noise, read, same, write};
+use crate::support::{noise, read, run, same, write};
 
 const GIB: u64 = 1 << 30;
 
@@ -44,17 +44,15 @@ pub(crate) fn a_3_gib_buffer(make: MakeStore) {
     let offsets = [(1 << 30) - 4096, (2 << 30) - 4096, (3 << 30) - CHUNK];
     for (offset, seed) in offsets.into_iter().zip(0..) {
         memory.copy_from(offset, &noise(seed, CHUNK)).unwrap();
-        let request = || Request::write(&target, seed * GIB, &memory, offset..offset + CHUNK);
-        runtime.run(&[request()]).unwrap().status().unwrap();
+        run(&runtime, &[Request::write(&target, seed * GIB, &memory, offset..offset + CHUNK)]);
         // Memory is registered with the kernel once it has been used often.
         for _ in 0..70 {
-            let again = Request::read(&target, seed * GIB, &memory, offset..offset + CHUNK);
-            runtime.run(&[again]).unwrap().status().unwrap();
+            run(&runtime, &[Request::read(&target, seed * GIB, &memory, offset..offset + CHUNK)]);
         }
         same(&memory.bytes().unwrap()[offset..][..CHUNK], &noise(seed, CHUNK));
     }
     let start = (1 << 30) - CHUNK;
-    runtime.run(&[Request::read(&target, 0, &memory, start..)]).unwrap().status().unwrap();
+    run(&runtime, &[Request::read(&target, 0, &memory, start..)]);
     let found = &memory.bytes().unwrap()[start..];
     for seed in 0..3 {
         same(&found[seed << 30..][..CHUNK], &noise(seed as u64, CHUNK));

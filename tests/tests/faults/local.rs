@@ -7,34 +7,18 @@ use std::path::Path;
 use rustix::process::Resource;
 use tutti::{Code, Request, Result, StorageRuntime};
 
-use crate::access;
 use crate::drives::{clone_file, mount_xfs};
 use crate::sandbox::{deny, deny_io_uring, deny_o_direct, drop_root, limit, skip};
 use crate::support::*;
 
-type Case = (&'static str, fn(&Path));
-
-pub(crate) const CASES: [Case; 13] = [
-    ("created_directories_follow_their_parent", access::created_directories_follow_their_parent),
-    ("a_file_that_xfs_has_cloned_is_still_itself", with_a_clone_on_xfs),
-    ("without_io_uring_threads_stand_in", without_io_uring),
-    ("without_o_direct_the_page_cache_stands_in", without_o_direct),
-    ("with_little_memlock_buffers_stay_unregistered", with_little_memlock),
-    ("buffers_are_registered_and_released", with_enough_memlock),
-    ("without_fallocate_files_still_grow_and_discard", without_fallocate),
-    ("with_few_descriptors_many_files_work", with_few_descriptors),
-    ("a_read_only_file_opens_for_reading", with_a_read_only_file),
-    ("a_full_drive_leaves_no_file", with_a_full_drive),
-    ("a_failed_flush_stays_failed", with_a_failing_sync),
-    ("a_failed_write_back_outlives_the_descriptor", with_a_failing_write_back),
-    ("a_short_write_is_never_success", with_a_file_size_limit),
-];
-
 fn start(drive: &Path, engine: &str) -> Result<StorageRuntime> {
-    StorageRuntime::new(&local_yaml(&provider(drive), &format!("io_engine: {engine}")))
+    start_local(drive, &format!("io_engine: {engine}"))
 }
 
-fn start_ring(drive: &Path) -> StorageRuntime {
+/// Starts on io_uring as an ordinary user, to whom a memlock limit of `bytes` applies.
+fn start_with_memlock(drive: &Path, bytes: u64) -> StorageRuntime {
+    limit(Resource::Memlock, bytes);
+    drop_root(&local_yaml(&provider(drive), ""));
     start(drive, "io_uring").unwrap_or_else(|error| skip(error))
 }
 
@@ -51,7 +35,7 @@ fn expect_one_fallback(runtime: &StorageRuntime, cause: &str, remedy: &str) {
     assert!(matches!(found[..], [text] if text.contains(remedy)), "{fallbacks:?}");
 }
 
-fn without_io_uring(drive: &Path) {
+pub(crate) fn without_io_uring_threads_are_used(drive: &Path) {
     deny_io_uring();
     refused(start(drive, "io_uring"), Code::Unsupported, "io_uring is unavailable");
     let runtime = start(drive, "auto").unwrap();
@@ -60,7 +44,7 @@ fn without_io_uring(drive: &Path) {
     expect_one_fallback(&runtime, "io_uring is unavailable", "seccomp");
 }
 
-fn without_o_direct(drive: &Path) {
+pub(crate) fn without_o_direct_the_page_cache_is_used(drive: &Path) {
     deny_o_direct();
     let runtime = start(drive, "auto").unwrap();
     round_trip(&runtime, "file://a");
@@ -69,31 +53,26 @@ fn without_o_direct(drive: &Path) {
     assert_eq!(counter(&runtime, "bounced_bytes"), 0);
 }
 
-fn with_little_memlock(drive: &Path) {
-    limit(Resource::Memlock, 2 << 20);
-    drop_root(&local_yaml(&provider(drive), ""));
-    let runtime = start_ring(drive);
+pub(crate) fn with_little_memlock_buffers_stay_unregistered(drive: &Path) {
+    let runtime = start_with_memlock(drive, 2 << 20);
     round_trip(&runtime, "file://a");
     let (target, into) = (runtime.open("file://a").unwrap(), memory(&runtime, &vec![0; 4 << 20]));
     for _ in 0..4 {
-        runtime.run(&[Request::read(&target, 0, &into, ..)]).unwrap().status().unwrap();
+        run(&runtime, &[Request::read(&target, 0, &into, ..)]);
     }
     expect_one_fallback(&runtime, "memlock limit of 2 MiB", "ulimit -l");
     assert_eq!(counter(&runtime, "registered_buffer_commands"), 0);
 }
 
-fn with_enough_memlock(drive: &Path) {
-    limit(Resource::Memlock, 4 << 20);
-    drop_root(&local_yaml(&provider(drive), ""));
-    let runtime = start_ring(drive);
+pub(crate) fn buffers_are_registered_and_released(drive: &Path) {
+    let runtime = start_with_memlock(drive, 4 << 20);
     let target = runtime.create("file://a", 1 << 20).unwrap();
     // Together these buffers exceed the memlock limit, so each must be released in turn.
     for seed in 0..6 {
         let bytes = noise(seed, 1 << 20);
         let from = memory(&runtime, &bytes);
         for at in (0..1 << 20).step_by(1 << 16) {
-            let request = Request::write(&target, at as u64, &from, at..at + (1 << 16));
-            runtime.run(&[request]).unwrap().status().unwrap();
+            run(&runtime, &[Request::write(&target, at as u64, &from, at..at + (1 << 16))]);
         }
         assert_eq!(counter(&runtime, "registered_buffer_bytes"), 1 << 20);
         same(&fs::read(drive.join("a")).unwrap(), &bytes);
@@ -102,7 +81,7 @@ fn with_enough_memlock(drive: &Path) {
     assert_eq!(counter(&runtime, "registered_buffer_commands"), 48);
 }
 
-fn without_fallocate(drive: &Path) {
+pub(crate) fn without_fallocate_files_still_grow_and_discard(drive: &Path) {
     deny(libc::SYS_fallocate, &[], libc::EOPNOTSUPP);
     let runtime = start(drive, "auto").unwrap();
     let mut bytes = noise(2, 200_000);
@@ -114,16 +93,15 @@ fn without_fallocate(drive: &Path) {
     same(&get(&runtime, "file://a").unwrap(), &bytes);
 }
 
-fn with_few_descriptors(drive: &Path) {
+pub(crate) fn with_few_descriptors_many_files_work(drive: &Path) {
     limit(Resource::Nofile, 32);
     let runtime = start(drive, "auto").unwrap();
     // Take more descriptors than the cache leaves the program, so that opens meet the limit.
     let _own: Vec<_> = (0..16).map(|_| fs::File::open(drive).unwrap()).collect();
-    let create = |n| runtime.create(&format!("file://{n}"), 4096).unwrap();
-    let targets: Vec<_> = (0..200).map(create).collect();
+    let targets = create_many(&runtime, 200, 4096);
     let from = memory(&runtime, b"0123456789");
     let writes: Vec<_> = targets.iter().map(|to| Request::write(to, 3, &from, ..)).collect();
-    runtime.run(&writes).unwrap().status().unwrap();
+    run(&runtime, &writes);
     for target in &targets {
         assert_eq!(read(&runtime, target, 2, 3).unwrap(), b"\x0001");
         target.flush().unwrap();
@@ -134,15 +112,13 @@ fn with_few_descriptors(drive: &Path) {
 }
 
 /// A clone makes XFS report a larger alignment for the original.
-fn with_a_clone_on_xfs(_: &Path) {
+pub(crate) fn a_file_that_xfs_has_cloned_is_still_itself(_: &Path) {
     let drive = mount_xfs(512, 4096);
-    let runtime =
-        StorageRuntime::new(&local_yaml(&provider(&drive), "handle_cache_capacity: 2")).unwrap();
+    let runtime = start_local(&drive, "handle_cache_capacity: 2").unwrap();
     let mut bytes = noise(1, 1 << 20);
     let target = put(&runtime, "file://a", &bytes);
     clone_file(&drive.join("a"), &drive.join("clone"));
-    let create = |n| runtime.create(&format!("file://{n}"), 1).unwrap();
-    drop((0..20).map(create).collect::<Vec<_>>());
+    create_many(&runtime, 20, 1);
     same(&read(&runtime, &target, 0, bytes.len()).unwrap(), &bytes);
     assert!(counter(&runtime, "descriptor_cache_misses") > 0);
 
@@ -158,7 +134,7 @@ fn with_a_clone_on_xfs(_: &Path) {
     same(&fs::read(drive.join("clone")).unwrap(), &noise(1, 1 << 20));
 }
 
-fn with_a_read_only_file(drive: &Path) {
+pub(crate) fn a_read_only_file_opens_for_reading(drive: &Path) {
     fs::write(drive.join("a"), b"kept").unwrap();
     fs::set_permissions(drive.join("a"), Permissions::from_mode(0o444)).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, drive.join("fifo"), 0o444.into()).unwrap();
@@ -172,7 +148,7 @@ fn with_a_read_only_file(drive: &Path) {
     assert_eq!(read(&runtime, &target, 0, 4).unwrap(), b"kept");
 }
 
-fn with_a_full_drive(drive: &Path) {
+pub(crate) fn a_full_drive_leaves_no_file(drive: &Path) {
     let runtime = start(drive, "auto").unwrap();
     let target = put(&runtime, "file://a", b"kept");
     deny(libc::SYS_fallocate, &[], libc::ENOSPC);
@@ -182,7 +158,7 @@ fn with_a_full_drive(drive: &Path) {
     assert_eq!(get(&runtime, "file://a").unwrap(), b"kept");
 }
 
-fn with_a_failing_sync(drive: &Path) {
+pub(crate) fn a_failed_flush_stays_failed(drive: &Path) {
     let runtime = start(drive, "auto").unwrap();
     for (uri, call) in [("file://data", libc::SYS_fdatasync), ("file://name", libc::SYS_fsync)] {
         let target = put(&runtime, uri, b"x");
@@ -196,22 +172,20 @@ fn with_a_failing_sync(drive: &Path) {
     }
 }
 
-fn with_a_failing_write_back(drive: &Path) {
-    let runtime =
-        StorageRuntime::new(&local_yaml(&provider(drive), "handle_cache_capacity: 4")).unwrap();
+pub(crate) fn a_failed_write_back_outlives_the_descriptor(drive: &Path) {
+    let runtime = start_local(drive, "handle_cache_capacity: 4").unwrap();
     let target = put(&runtime, "file://a", b"in the page cache");
     std::thread::scope(|scope| {
         scope.spawn(|| {
             deny(libc::SYS_sync_file_range, &[], libc::EIO);
-            let create = |n| runtime.create(&format!("file://{n}"), 1).unwrap();
-            drop((0..20).map(create).collect::<Vec<_>>());
+            create_many(&runtime, 20, 1);
         });
     });
     refused(target.flush(), Code::DeviceError, "Input/output error");
 }
 
 #[allow(unsafe_code)]
-fn with_a_file_size_limit(drive: &Path) {
+pub(crate) fn a_short_write_is_never_success(drive: &Path) {
     fs::write(drive.join("a"), [0; 16384]).unwrap();
     // SAFETY: ignoring a signal installs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };

@@ -12,6 +12,7 @@ mod support;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -61,6 +62,21 @@ fn cases() -> Vec<Case> {
         access::a_second_user_needs_the_directorys_group,
         access::group_rights_go_to_no_other_group,
     ];
+    let local_only = named![fn(&Path);
+        local::a_file_that_xfs_has_cloned_is_still_itself,
+        local::without_io_uring_threads_are_used,
+        local::without_o_direct_the_page_cache_is_used,
+        local::with_little_memlock_buffers_stay_unregistered,
+        local::buffers_are_registered_and_released,
+        local::without_fallocate_files_still_grow_and_discard,
+        local::with_few_descriptors_many_files_work,
+        local::a_read_only_file_opens_for_reading,
+        local::a_full_drive_leaves_no_file,
+        local::a_failed_flush_stays_failed,
+        local::a_failed_write_back_outlives_the_descriptor,
+        local::a_short_write_is_never_success,
+        access::created_directories_follow_their_parent,
+    ];
     let mut cases = Vec::<Case>::new();
     for (backend, make) in BACKENDS {
         for &(name, case) in
@@ -69,8 +85,8 @@ fn cases() -> Vec<Case> {
             cases.push((format!("{backend}::{name}"), Box::new(move || case(make))));
         }
     }
-    for (name, case) in local::CASES {
-        cases.push((format!("local::{name}"), Box::new(move || case(&std::env::temp_dir()))));
+    for (name, case) in local_only {
+        cases.push((name.into(), Box::new(move || case(&std::env::temp_dir()))));
     }
     cases
 }

@@ -138,8 +138,7 @@ pub(crate) fn exit_with_io_in_flight(make: MakeStore) {
         let runtime = store.start();
         same(&get(&runtime, &store.uri("kept")).unwrap(), &noise(0, 1 << 20));
         let found = get(&runtime, &store.uri("busy")).unwrap();
-        assert!(
-            found.iter().zip(noise(1, BUSY_BYTES)).all(|(&byte, new)| byte == 0 || byte == new)
-        );
+        let mut pairs = found.iter().zip(noise(1, BUSY_BYTES));
+        assert!(pairs.all(|(&byte, new)| byte == 0 || byte == new));
     }
 }

@@ -20,6 +20,12 @@ pub(crate) fn skip(reason: impl Display) -> ! {
     std::process::exit(SKIPPED)
 }
 
+pub(crate) fn require_root(purpose: &str) {
+    if !geteuid().is_root() {
+        skip(format!("{purpose} needs root"));
+    }
+}
+
 pub(crate) fn die_if_hung() {
     // SAFETY: this only sets a timer.
     unsafe { libc::alarm(300) };
@@ -28,27 +34,32 @@ pub(crate) fn die_if_hung() {
 /// Matches a system call's argument: its index, a mask, and the value that it has under the mask.
 type Argument = (u8, i32, i32);
 
-fn filter(call: i64, arguments: &[Argument], errno: i32) -> BpfProgram {
+fn filter(call: i64, arguments: &[Argument], action: SeccompAction) -> BpfProgram {
     let conditions = arguments.iter().map(|&(index, mask, value)| {
         let masked = SeccompCmpOp::MaskedEq(mask as u32 as u64);
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, masked, value as u64).unwrap()
     });
     // With no conditions there is no rule, and every call matches.
     let rules = [(call, SeccompRule::new(conditions.collect()).into_iter().collect())].into();
-    let (failure, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, failure, arch.try_into().unwrap());
-    filter.unwrap().try_into().unwrap()
+    let arch = std::env::consts::ARCH.try_into().unwrap();
+    SeccompFilter::new(rules, SeccompAction::Allow, action, arch).unwrap().try_into().unwrap()
 }
 
 /// Fails `call` with `errno`, in this thread and those that it starts, if its arguments match.
 pub(crate) fn deny(call: i64, arguments: &[Argument], errno: i32) {
-    seccompiler::apply_filter(&filter(call, arguments, errno)).unwrap();
+    intercept(call, arguments, SeccompAction::Errno(errno as u32));
+}
+
+/// Like [`deny`], with any seccomp action.
+pub(crate) fn intercept(call: i64, arguments: &[Argument], action: SeccompAction) {
+    seccompiler::apply_filter(&filter(call, arguments, action)).unwrap();
 }
 
 /// Fails `calls` with `errno` in the threads that are already running too.
 pub(crate) fn deny_everywhere(calls: &[i64], errno: i32) {
     for &call in calls {
-        seccompiler::apply_filter_all_threads(&filter(call, &[], errno)).unwrap();
+        let filter = filter(call, &[], SeccompAction::Errno(errno as u32));
+        seccompiler::apply_filter_all_threads(&filter).unwrap();
     }
 }
 

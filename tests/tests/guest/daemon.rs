@@ -6,9 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::machine::{
-    Config, EXT4, blank, device, expect_clean, mount, pci_address, sh, unmount_all,
-};
+use crate::machine::*;
 
 pub(crate) fn finds_mounts_and_serves_drives_for_passthrough() {
     let order = [2, 0, 3, 1];

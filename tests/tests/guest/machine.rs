@@ -5,7 +5,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tutti::{Code, Result, Spec, StorageRuntime};
+use tutti::{Result, Spec, StorageRuntime};
+
+use crate::support::backend_types;
 
 /// Runs a script that must succeed, and returns what it printed.
 #[track_caller]
@@ -40,13 +42,6 @@ pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < Duration::from_secs(120), "waited two minutes");
         std::thread::sleep(Duration::from_millis(20));
     }
-}
-
-#[track_caller]
-pub(crate) fn refused<T>(result: Result<T>, code: Code, cause: &str) -> String {
-    let Err(error) = result else { panic!("succeeded, where `{cause}` was expected") };
-    assert!(error.code() == code && error.message().contains(cause), "{error}");
-    error.message().to_owned()
 }
 
 /// The entry of a sysfs class whose `attribute` is `value`.
@@ -112,12 +107,7 @@ pub(crate) struct Config(Value);
 
 impl Config {
     pub(crate) fn new(scheme: &str, provider: Value, engine: &str) -> Self {
-        let (resolver, datapath, contract) = match scheme {
-            "file" => ("local-file", "local-nvme", "ext4-local-nvme"),
-            "striped" => ("striped-file", "striped-local-nvme", "striped-local-nvme"),
-            "ec" => ("erasure-file", "erasure-nvme", "erasure-nvme"),
-            _ => ("raw-block", "raw-nvme", "raw-nvme"),
-        };
+        let [resolver, datapath, contract] = backend_types(scheme);
         Self(json!({"storage": {
             "resources": [{"id": "r", "type": "nvme", "provider": provider}],
             "resolvers": [{"id": "n", "type": resolver, "scheme": scheme}],

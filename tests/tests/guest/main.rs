@@ -8,6 +8,8 @@ mod passthrough;
 mod power_cut;
 mod raw;
 mod remote;
+#[path = "../local_support/mod.rs"]
+mod support;
 
 use std::process::ExitCode;
 

@@ -1,9 +1,9 @@
 //! Reads and writes the start of a target, and compares it with a model in memory.
 
-use std::ops::Range;
-
 use fastrand::Rng;
-use tutti::{MemoryKind, Request, Result, StorageRuntime, Target};
+use tutti::{MemoryKind, Request, StorageRuntime, Target};
+
+use crate::support::{read, run, write};
 
 pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
     // An odd length, so that no two blocks are alike. Copying it is quick, even unoptimized.
@@ -12,28 +12,6 @@ pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = tile.repeat(length.div_ceil(tile.len()));
     bytes.truncate(length);
     bytes
-}
-
-pub(crate) fn write(
-    runtime: &StorageRuntime,
-    target: &Target,
-    at: usize,
-    bytes: &[u8],
-) -> Result<()> {
-    let mut memory = runtime.allocate(bytes.len(), MemoryKind::Host)?;
-    memory.bytes_mut()?.copy_from_slice(bytes);
-    runtime.run(&[Request::write(target, at as u64, &memory, ..)])?.status()
-}
-
-pub(crate) fn read(
-    runtime: &StorageRuntime,
-    target: &Target,
-    bytes: Range<usize>,
-) -> Result<Vec<u8>> {
-    let mut memory = runtime.allocate(bytes.len(), MemoryKind::Host)?;
-    memory.bytes_mut()?.fill(0xa5);
-    runtime.run(&[Request::read(target, bytes.start as u64, &memory, ..)])?.status()?;
-    Ok(memory.bytes()?.to_vec())
 }
 
 /// Writes and reads the first `size` bytes in many shapes, and returns their final contents.
@@ -49,13 +27,11 @@ pub(crate) fn exercise(runtime: &StorageRuntime, target: &Target, size: usize) -
         let shift = random.usize(..8192) / step * step;
         let (bytes, fresh) = (shift..shift + length, noise(round, length));
         memory.bytes_mut().unwrap()[bytes.clone()].copy_from_slice(&fresh);
-        let request = Request::write(target, at as u64, &memory, bytes.clone());
-        runtime.run(&[request]).unwrap().status().unwrap();
+        run(runtime, &[Request::write(target, at as u64, &memory, bytes.clone())]);
         model[at..at + length].copy_from_slice(&fresh);
 
         let at = random.usize(..=size - length) / step * step;
-        let request = Request::read(target, at as u64, &memory, bytes.clone());
-        runtime.run(&[request]).unwrap().status().unwrap();
+        run(runtime, &[Request::read(target, at as u64, &memory, bytes.clone())]);
         assert!(memory.bytes().unwrap()[bytes] == model[at..at + length], "{length} at {at}");
     }
     // Neighbours in the target that are scattered in memory make vectored commands.
@@ -66,20 +42,20 @@ pub(crate) fn exercise(runtime: &StorageRuntime, target: &Target, size: usize) -
         memory.bytes_mut().unwrap()[..fresh.len()].copy_from_slice(&fresh);
         let places = || slots.iter().cloned().zip((0..).step_by(block));
         let writes = places().map(|(slot, at)| Request::write(target, at as u64, &memory, slot));
-        runtime.run(&writes.collect::<Vec<_>>()).unwrap().status().unwrap();
+        run(runtime, &writes.collect::<Vec<_>>());
         places().for_each(|(slot, at)| model[at..at + block].copy_from_slice(&fresh[slot]));
         memory.bytes_mut().unwrap().fill(0xa5);
         let reads = places().map(|(slot, at)| Request::read(target, at as u64, &memory, slot));
-        runtime.run(&reads.collect::<Vec<_>>()).unwrap().status().unwrap();
+        run(runtime, &reads.collect::<Vec<_>>());
         assert!(memory.bytes().unwrap()[..fresh.len()] == fresh, "scattered blocks of {block}");
     }
     for zeros in [100..200, 4000..300_001] {
         target.discard(zeros.start as u64, zeros.len() as u64).unwrap();
         model[zeros].fill(0);
     }
-    write(runtime, target, size - 3, b"end").unwrap();
+    write(runtime, target, size as u64 - 3, b"end").unwrap();
     model[size - 3..].copy_from_slice(b"end");
-    assert!(read(runtime, target, 0..size).unwrap() == model);
+    assert!(read(runtime, target, 0, size).unwrap() == model);
     target.flush().unwrap();
     model
 }

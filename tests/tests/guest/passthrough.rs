@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use serde_json::json;
-use tutti::{Code, StorageRuntime};
+use tutti::{Code, StorageRuntime, Target};
 
-use crate::machine::{Config, EXT4, blank, directories, expect_clean, mount, refused, sh};
-use crate::machine::{eventually, skip_unless, unmount_all};
-use crate::model::{exercise, noise, read, write};
+use crate::machine::*;
+use crate::model::{exercise, noise};
+use crate::support::{counter, create_many, read, refused, write};
 
 fn config(directory: &str) -> Config {
     Config::new("file", directories(&[directory.into()]), "passthrough")
@@ -24,8 +24,7 @@ fn start(drive: usize, options: &str) -> (String, String, StorageRuntime) {
 
 fn commands(runtime: &StorageRuntime) -> u64 {
     // Linux 6.1 sends back the first commands that name a registered buffer.
-    let counters = &runtime.statistics().unwrap()[0].counters;
-    counters["commands"] - counters["retried_commands"]
+    counter(runtime, "commands") - counter(runtime, "retried_commands")
 }
 
 pub(crate) fn commands_of_every_length_stay_inside_a_partition() {
@@ -46,16 +45,16 @@ pub(crate) fn commands_of_every_length_stay_inside_a_partition() {
 
     let size = (3 << 20) + 77;
     let target = runtime.create("file://a", size as u64).unwrap();
-    assert!(read(&runtime, &target, 0..size).unwrap() == vec![0; size]);
+    assert!(read(&runtime, &target, 0, size).unwrap() == vec![0; size]);
     // This fills the page cache, which must not outlive the next flush.
     assert_eq!(fs::read(format!("{directory}/a")).unwrap().len(), size);
     let mut model = exercise(&runtime, &target, size);
     assert!(fs::read(format!("{directory}/a")).unwrap() == model);
-    assert_eq!(runtime.statistics().unwrap()[0].counters["buffered_bytes"], 0);
+    assert_eq!(counter(&runtime, "buffered_bytes"), 0);
     for size in [5000, 2 << 20] {
         target.resize(size as u64).unwrap();
         model.resize(size, 0);
-        assert!(read(&runtime, &target, 0..size).unwrap() == model);
+        assert!(read(&runtime, &target, 0, size).unwrap() == model);
     }
     drop((target, runtime));
     expect_clean(&partition);
@@ -84,7 +83,7 @@ pub(crate) fn a_fragmented_file_verifies() {
     sh("sync");
 
     let (size, target) = (EXTENTS * 4096, runtime.open("file://a").unwrap());
-    assert!(read(&runtime, &target, 0..size).unwrap() == fs::read(&path).unwrap());
+    assert!(read(&runtime, &target, 0, size).unwrap() == fs::read(&path).unwrap());
     assert_eq!(commands(&runtime), EXTENTS as u64);
     let model = exercise(&runtime, &target, size);
     sh("echo 3 >/proc/sys/vm/drop_caches");
@@ -103,11 +102,8 @@ pub(crate) fn an_encrypted_file_is_refused() {
          mkdir {directory}/secret; echo text >{directory}/secret/plain"
     );
     skip_unless("inline encryption for ext4", set_up);
-    refused(
-        config(&directory).start().create("file://secret/a", 8192),
-        Code::Unsupported,
-        "encrypted",
-    );
+    let runtime = config(&directory).start();
+    refused(runtime.create("file://secret/a", 8192), Code::Unsupported, "encrypted");
 }
 
 pub(crate) fn xfs_works_and_its_shared_extents_are_refused() {
@@ -155,11 +151,11 @@ pub(crate) fn a_moved_extent_stops_writes() {
     refused(write(&runtime, &target, 0, &[2; 1 << 20]), Code::DataLoss, "byte 0 was moved");
     assert_eq!(commands(&runtime), sent);
     let again = runtime.open("file://a").unwrap();
-    assert!(read(&runtime, &again, 0..1 << 20).unwrap() == [1; 1 << 20]);
+    assert!(read(&runtime, &again, 0, 1 << 20).unwrap() == [1; 1 << 20]);
 
     File::options().write(true).open(format!("{directory}/a")).unwrap().set_len(5000).unwrap();
     refused(write(&runtime, &again, 8192, &[2; 4096]), Code::OutOfRange, "shrunk to 5000");
-    refused(read(&runtime, &again, 4096..5001), Code::OutOfRange, "shrunk to 5000");
+    refused(read(&runtime, &again, 4096, 905), Code::OutOfRange, "shrunk to 5000");
     drop((target, again, runtime));
     expect_clean(&device);
 }
@@ -171,7 +167,7 @@ pub(crate) fn another_writer_and_another_runtime() {
     refused(write(&runtime, &target, 0, b"x"), Code::Busy, "another program or engine");
     writer.write_all_at(b"theirs", 4096).unwrap();
     drop(writer);
-    assert_eq!(read(&runtime, &target, 4096..4102).unwrap(), b"theirs");
+    assert_eq!(read(&runtime, &target, 4096, 6).unwrap(), b"theirs");
 
     // Each writes every other byte of the same block, while the file keeps growing.
     let [other, third] = [(); 2].map(|()| config(&directory).start());
@@ -183,7 +179,7 @@ pub(crate) fn another_writer_and_another_runtime() {
         }
         (1..20).for_each(|more| growing.resize(8192 + more * 3000).unwrap());
     });
-    assert_eq!(read(&runtime, &target, 0..200).unwrap(), Vec::from_iter(0..200));
+    assert_eq!(read(&runtime, &target, 0, 200).unwrap(), Vec::from_iter(0..200));
 }
 
 #[allow(unsafe_code)]
@@ -206,7 +202,8 @@ pub(crate) fn a_stale_mapped_page_is_never_written_back() {
             _ => target.resize(3500).unwrap(),
         }
         target.flush().unwrap();
-        assert!(read(&runtime, &target, kept).unwrap().iter().all(|&byte| byte == 2), "{name}");
+        let found = read(&runtime, &target, kept.start as u64, kept.len()).unwrap();
+        assert!(found.iter().all(|&byte| byte == 2), "{name}");
     }
 }
 
@@ -215,9 +212,9 @@ pub(crate) fn a_read_only_xfs_file_opens_twice() {
     sh(format!("echo bytes >{directory}/a; mount -o remount,ro {directory}"));
     let runtime = config(&directory).start();
     let first = runtime.open("file://a").unwrap();
-    assert_eq!(read(&runtime, &first, 0..5).unwrap(), b"bytes");
+    assert_eq!(read(&runtime, &first, 0, 5).unwrap(), b"bytes");
     let second = runtime.open("file://a").unwrap();
-    assert_eq!(read(&runtime, &second, 0..5).unwrap(), b"bytes");
+    assert_eq!(read(&runtime, &second, 0, 5).unwrap(), b"bytes");
     refused(write(&runtime, &second, 0, b"x"), Code::PermissionDenied, "is read-only");
 }
 
@@ -249,37 +246,34 @@ pub(crate) fn the_wrong_device_is_refused() {
     assert_eq!(sh(format!("ls {directory}")), "lost+found");
 }
 
-pub(crate) fn evicted_descriptors_come_back() {
+/// Twelve files of [`noise`] that share four descriptors.
+fn start_with_evicted_files() -> (StorageRuntime, Vec<Target>) {
     let directory = mount(&blank(0), EXT4);
     let config = config(&directory).with("datapaths", "config.handle_cache_capacity", json!(4));
     let runtime = config.start();
-    let create = |n| runtime.create(&format!("file://{n}"), 5000).unwrap();
-    let targets: Vec<_> = (0..12).map(create).collect();
+    let targets = create_many(&runtime, 12, 5000);
     for (seed, target) in (0..).zip(&targets) {
         write(&runtime, target, 0, &noise(seed, 5000)).unwrap();
     }
+    (runtime, targets)
+}
+
+pub(crate) fn evicted_descriptors_come_back() {
+    let (runtime, targets) = start_with_evicted_files();
     for (seed, target) in (0..).zip(&targets) {
-        assert!(read(&runtime, target, 0..5000).unwrap() == noise(seed, 5000));
+        assert!(read(&runtime, target, 0, 5000).unwrap() == noise(seed, 5000));
     }
-    assert!(runtime.statistics().unwrap()[0].counters["descriptor_cache_misses"] >= 12);
+    assert!(counter(&runtime, "descriptor_cache_misses") >= 12);
 }
 
 /// Removing or renaming an evicted file reopens it, and then opens it again for its kernel lease.
 pub(crate) fn names_change_with_one_descriptor_to_spare() {
-    let directory = mount(&blank(0), EXT4);
-    let config = config(&directory).with("datapaths", "config.handle_cache_capacity", json!(4));
-    let runtime = config.start();
-    let create = |seed| {
-        let target = runtime.create(&format!("file://{seed}"), 5000).unwrap();
-        write(&runtime, &target, 0, &noise(seed, 5000)).unwrap();
-        target
-    };
-    let targets: Vec<_> = (0..12).map(create).collect();
+    let (runtime, targets) = start_with_evicted_files();
     let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
     taken.pop();
     let remover = std::thread::spawn(move || runtime.remove("file://0").map(|()| runtime));
     eventually(|| remover.is_finished().then_some(()));
     drop(taken);
     let runtime = remover.join().unwrap().unwrap();
-    assert!(read(&runtime, &targets[0], 0..5000).unwrap() == noise(0, 5000));
+    assert!(read(&runtime, &targets[0], 0, 5000).unwrap() == noise(0, 5000));
 }

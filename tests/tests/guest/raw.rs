@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use serde_json::json;
 use tutti::{Code, Error, MemoryKind, Request, StorageRuntime, Target};
 
-use crate::machine::{Config, EXT4, blank, block, device, directories, eventually, pci_address};
-use crate::machine::{mount, refused, sh, unmount_all};
-use crate::model::{exercise, noise, read, write};
+use crate::machine::*;
+use crate::model::{exercise, noise};
+use crate::support::{read, refused, run, write};
 
 const MIB: usize = 1 << 20;
 
@@ -23,13 +23,15 @@ pub(crate) fn drives_in_use_are_refused_until_claimed() {
     assert!(config.doctor("o_direct").starts_with(&format!("failure {} is mounted", devices[1])));
     unmount_all();
     assert!(raw(&devices, "passthrough").doctor("passthrough").starts_with("ok"));
-    let message = refused(config.try_start(), Code::AlreadyExists, "holds an ext2, ext3 or ext4");
+    let foreign = config.try_start().map(drop);
+    refused(foreign.clone(), Code::AlreadyExists, "holds an ext2, ext3 or ext4");
     sh(format!(
         "e2fsck -f -n {}; head -c 4096 {} | cmp -n 4096 - /dev/zero",
         devices[1], devices[0]
     ));
 
-    let token = message.split(['[', ']']).find(|part| part.starts_with("erase-")).unwrap();
+    let error = foreign.unwrap_err();
+    let token = error.message().split(['[', ']']).find(|part| part.starts_with("erase-")).unwrap();
     let claiming = config.clone().with("resources", "provider.claim", json!([token]));
     let runtime = claiming.start();
     write(&runtime, &runtime.open("raw://0").unwrap(), 7, b"kept").unwrap();
@@ -38,17 +40,14 @@ pub(crate) fn drives_in_use_are_refused_until_claimed() {
     drop(runtime);
     // Labelling changed the token, so the old claim erases neither our data nor a later filesystem.
     let runtime = claiming.start();
-    assert_eq!(read(&runtime, &runtime.open("raw://0").unwrap(), 7..11).unwrap(), b"kept");
+    assert_eq!(read(&runtime, &runtime.open("raw://0").unwrap(), 7, 4).unwrap(), b"kept");
     drop(runtime);
     refused(raw(&devices[..1], "auto").try_start(), Code::InvalidArgument, "one of 2 striped");
     sh(format!("printf 'tutti-raw 3 00000000' | dd of={} conv=fsync", devices[0]));
     refused(claiming.try_start(), Code::Unsupported, "format version 3");
     sh(format!("{EXT4} -q {}", devices[1]));
-    refused(
-        raw(&devices[1..], "auto").with("resources", "provider.claim", json!([token])).try_start(),
-        Code::AlreadyExists,
-        "holds an ext2",
-    );
+    let alone = raw(&devices[1..], "auto").with("resources", "provider.claim", json!([token]));
+    refused(alone.try_start(), Code::AlreadyExists, "holds an ext2");
 }
 
 pub(crate) fn targets_alone_and_striped_verify_on_every_engine() {
@@ -67,8 +66,8 @@ pub(crate) fn targets_alone_and_striped_verify_on_every_engine() {
         let last = sizes.len() - 1;
         let target = runtime.open(&format!("raw://{last}")).unwrap();
         exercise(&runtime, &target, 3 * MIB);
-        write(&runtime, &target, sizes[last] - 2, b"ok").unwrap();
-        refused(write(&runtime, &target, sizes[last] - 2, b"far"), Code::OutOfRange, "");
+        write(&runtime, &target, listed[last].size - 2, b"ok").unwrap();
+        refused(write(&runtime, &target, listed[last].size - 2, b"far"), Code::OutOfRange, "");
         refused(target.resize(1), Code::Unsupported, "");
         refused(runtime.open("raw://3"), Code::NotFound, "use one of: 0");
         drop((target, runtime));
@@ -85,11 +84,9 @@ pub(crate) fn blocks_may_straddle_pages_of_registered_memory() {
         for shift in [0; 32].into_iter().chain((0..8192).step_by(512)) {
             let (bytes, fresh) = (shift..shift + 8192, noise(shift as u64, 8192));
             memory.bytes_mut().unwrap()[bytes.clone()].copy_from_slice(&fresh);
-            let request = Request::write(&target, 0, &memory, bytes.clone());
-            runtime.run(&[request]).unwrap().status().unwrap();
+            run(&runtime, &[Request::write(&target, 0, &memory, bytes.clone())]);
             memory.bytes_mut().unwrap().fill(0xa5);
-            let request = Request::read(&target, 0, &memory, bytes.clone());
-            runtime.run(&[request]).unwrap().status().unwrap();
+            run(&runtime, &[Request::read(&target, 0, &memory, bytes.clone())]);
             assert!(memory.bytes().unwrap()[bytes] == fresh, "{engine} at {shift}");
         }
     }
@@ -100,7 +97,7 @@ pub(crate) fn a_discard_keeps_writes_beside_it() {
     let target = runtime.open("raw://0").unwrap();
     let is_lost = |round: &u8| {
         write(&runtime, &target, 2048, &[*round; 512]).unwrap();
-        read(&runtime, &target, 2048..2560).unwrap() != [*round; 512]
+        read(&runtime, &target, 2048, 512).unwrap() != [*round; 512]
     };
     // Each write waits for a discard to begin.
     let lost = std::thread::scope(|scope| {
@@ -132,16 +129,16 @@ pub(crate) fn a_read_only_drive_is_only_read() {
     let target = runtime.open("raw://0").unwrap();
     refused(write(&runtime, &target, 0, &[1; 4096]), Code::PermissionDenied, "is read-only");
     refused(target.discard(0, 4096), Code::PermissionDenied, "is read-only");
-    assert_eq!(read(&runtime, &target, 0..4).unwrap(), b"kept");
+    assert_eq!(read(&runtime, &target, 0, 4).unwrap(), b"kept");
 }
 
 pub(crate) fn an_error_status_fails_its_own_request() {
     let runtime = raw(&[device(6)], "passthrough").start();
-    let (target, bad) = (runtime.open("raw://0").unwrap(), 255 * MIB);
+    let (target, bad) = (runtime.open("raw://0").unwrap(), 255 << 20);
     refused(write(&runtime, &target, bad, &[1; 4096]), Code::DeviceError, "0x280 (write fault)");
     write(&runtime, &target, bad - 4096, &[1; 4096]).unwrap();
     let memory = runtime.allocate(8192, MemoryKind::Host).unwrap();
-    let request = |at| Request::read(&target, (bad - 4096 + at) as u64, &memory, at..at + 4096);
+    let request = |at| Request::read(&target, bad - 4096 + at as u64, &memory, at..at + 4096);
     let results = runtime.run(&[request(0), request(4096)]).unwrap();
     let mut results = results.results().map(|result| result.map_err(Error::clone));
     results.next().unwrap().unwrap();
@@ -183,7 +180,7 @@ pub(crate) fn under_load(
                 let is_last = is_over.load(Relaxed);
                 let bytes = noise(rounds.fetch_add(1, Relaxed), 2 * MIB);
                 write(runtime, target, 0, &bytes)?;
-                assert!(read(runtime, target, 0..2 * MIB)? == bytes);
+                assert!(read(runtime, target, 0, 2 * MIB)? == bytes);
                 if is_last {
                     return target.flush().map(|()| bytes);
                 }
@@ -222,7 +219,7 @@ pub(crate) fn a_removed_drive_fails_striping_and_not_erasure() {
         let remove = format!("echo 1 >/sys/bus/pci/devices/{}/remove", pci_address(5));
         let outcome = under_load(&runtime, &target, || drop(sh(remove)));
         if scheme == "ec" {
-            assert!(read(&runtime, &target, 0..2 * MIB).unwrap() == outcome.unwrap());
+            assert!(read(&runtime, &target, 0, 2 * MIB).unwrap() == outcome.unwrap());
         } else {
             let error = outcome.unwrap_err();
             assert!(error.code() == Code::DeviceError, "{scheme} on {engine}: {error}");
@@ -250,5 +247,5 @@ pub(crate) fn reboot_after() {
         json!({"type": "block", "pci_addrs": [pci_address(9), pci_address(7), pci_address(8)]});
     let runtime = Config::new("raw", provider, "io_uring").start();
     let target = runtime.open("raw://0").unwrap();
-    assert!(read(&runtime, &target, 0..REBOOT_BYTES).unwrap() == noise(5, REBOOT_BYTES));
+    assert!(read(&runtime, &target, 0, REBOOT_BYTES).unwrap() == noise(5, REBOOT_BYTES));
 }

@@ -3,10 +3,9 @@
 use serde_json::json;
 use tutti::Code;
 
-use crate::machine::{Config, EXT4, blank, block, directories, eventually, find, mount, node, sh};
-use crate::machine::{refused, unmount_all};
-use crate::model::read;
+use crate::machine::*;
 use crate::raw::under_load;
+use crate::support::{read, refused};
 
 /// One drive, exported on a port of its own and connected.
 struct Remote {
@@ -108,5 +107,5 @@ pub(crate) fn erasure_outlives_a_target() {
     sh(format!("umount {}; echo 3 >/proc/sys/vm/drop_caches", mounts[1]));
     sh(format!("tutti get -c {} ec://old - | cmp - /tmp/old", config.save()));
     let runtime = config.start();
-    assert!(read(&runtime, &runtime.open("ec://busy").unwrap(), 0..2 << 20).unwrap() == last);
+    assert!(read(&runtime, &runtime.open("ec://busy").unwrap(), 0, 2 << 20).unwrap() == last);
 }

@@ -11,7 +11,7 @@ use crate::support::*;
 fn start(capacity: u32, engine: &str) -> (TempDir, StorageRuntime) {
     let drive = TempDir::new().unwrap();
     let config = format!("handle_cache_capacity: {capacity}, io_engine: {engine}");
-    let runtime = StorageRuntime::new(&local_yaml(&provider(drive.path()), &config)).unwrap();
+    let runtime = start_local(drive.path(), &config).unwrap();
     (drive, runtime)
 }
 
@@ -32,8 +32,7 @@ fn descriptors_in(drive: &Path) -> usize {
 fn many_files_are_served_through_few_descriptors() {
     for engine in ENGINES {
         let (drive, runtime) = start(4, engine);
-        let create = |n| runtime.create(&format!("file://{n}"), 5000).unwrap();
-        let targets: Vec<_> = (0..100).map(create).collect();
+        let targets = create_many(&runtime, 100, 5000);
         assert_eq!(descriptors_in(drive.path()), 4);
         let bytes = noise(1, 500_000);
         let (from, into) = (memory(&runtime, &bytes), memory(&runtime, &noise(2, 500_000)));
@@ -43,7 +42,7 @@ fn many_files_are_served_through_few_descriptors() {
         let reads: Vec<_> =
             (0..100).map(|n| Request::read(&targets[n], 0, &into, part(n))).collect();
         runtime.submit(&writes).unwrap().wait().status().unwrap();
-        runtime.run(&reads).unwrap().status().unwrap();
+        run(&runtime, &reads);
         same(&into.bytes().unwrap(), &bytes);
         assert!(descriptors_in(drive.path()) <= 4);
         assert!(counter(&runtime, "descriptor_cache_evictions") >= 192);

@@ -29,7 +29,7 @@ fn neighbours_merge_and_long_requests_split() {
         let into = memory(runtime, &vec![0; 64 * 2 * BLOCK]);
         let at = |n: usize| 2 * n * BLOCK..(2 * n + 1) * BLOCK;
         let block = |n: usize| Request::read(&target, (n * BLOCK) as u64, &into, at(n));
-        runtime.run(&(0..64).rev().map(block).collect::<Vec<_>>()).unwrap().status().unwrap();
+        run(runtime, &(0..64).rev().map(block).collect::<Vec<_>>());
         (0..64).for_each(|n| same(&into.bytes().unwrap()[at(n)], &bytes[n * BLOCK..][..BLOCK]));
         let counts = ["commands", "merged_requests", "bounced_bytes"].map(|n| counter(runtime, n));
         assert_eq!(counts, [3, 63, 0]);
@@ -42,7 +42,7 @@ fn more_commands_than_a_ring_or_the_bounce_pool_holds() {
         let bytes = noise(2, 12 << 20);
         let target = runtime.create("file://a", bytes.len() as u64 + 1).unwrap();
         let from = memory(runtime, &bytes);
-        runtime.run(&[Request::write(&target, 1, &from, ..)]).unwrap().status().unwrap();
+        run(runtime, &[Request::write(&target, 1, &from, ..)]);
 
         let into = memory(runtime, &vec![0; bytes.len()]);
         let (mut queue, mut done) = (runtime.queue("file").unwrap(), Vec::new());
@@ -140,7 +140,7 @@ fn truncation_fails_only_the_requests_past_the_end() {
 
 #[test]
 #[allow(unsafe_code)]
-fn the_fault_of_a_merged_command_lands_on_its_own_request() {
+fn a_failure_in_a_merged_command_fails_only_its_own_request() {
     on_each_engine(|_, runtime| {
         let page = rustix::param::page_size();
         let bytes = noise(6, 3 * page);

@@ -7,7 +7,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use tutti::Code;
 use tutti_tests::Store;
 
-use crate::support::{get, local_yaml, provider, put, refused, tree};
+use crate::support::{get, put, refused, start_local, tree};
 
 #[test]
 fn short_and_long_names_reach_one_file() {
@@ -106,14 +106,14 @@ fn listing_goes_by_prefix_at_any_depth() {
 }
 
 #[test]
-fn a_deleted_directory_is_followed_or_made_again() {
+fn a_deleted_directory_is_reopened_or_made_again() {
     let root = tempfile::tempdir().unwrap();
     let drive = root.path().join("above/drive");
     fs::create_dir_all(&drive).unwrap();
-    let runtime = tutti::StorageRuntime::new(&local_yaml(&provider(&drive), "")).unwrap();
+    let runtime = start_local(&drive, "").unwrap();
     fs::remove_dir_all(root.path().join("above")).unwrap();
     refused(runtime.open("file://a"), Code::NotFound, "cannot open");
-    assert!(!drive.exists(), "looking makes nothing");
+    assert!(!drive.exists(), "a failed open must not make the directory");
     put(&runtime, "file://a", b"made again").flush().unwrap();
     assert_eq!(fs::read(drive.join("a")).unwrap(), b"made again");
 

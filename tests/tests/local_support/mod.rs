@@ -22,6 +22,12 @@ pub(crate) fn memory(runtime: &StorageRuntime, bytes: &[u8]) -> Memory {
     memory
 }
 
+/// Runs requests that must all succeed.
+#[track_caller]
+pub(crate) fn run(runtime: &StorageRuntime, requests: &[Request<'_>]) {
+    runtime.run(requests).unwrap().status().unwrap();
+}
+
 pub(crate) fn write(
     runtime: &StorageRuntime,
     target: &Target,
@@ -48,6 +54,11 @@ pub(crate) fn put(runtime: &StorageRuntime, uri: &str, bytes: &[u8]) -> Target {
         write(runtime, &target, 0, bytes).unwrap();
     }
     target
+}
+
+/// Makes the objects `file://0`, `file://1` and so on.
+pub(crate) fn create_many(runtime: &StorageRuntime, count: usize, size: u64) -> Vec<Target> {
+    (0..count).map(|n| runtime.create(&format!("file://{n}"), size).unwrap()).collect()
 }
 
 pub(crate) fn get(runtime: &StorageRuntime, uri: &str) -> Result<Vec<u8>> {
@@ -85,16 +96,36 @@ pub(crate) fn beside(work: impl FnOnce(&dyn Fn()) + Send, mut round: impl FnMut(
     });
 }
 
-/// A local backend with the resource's keys and the datapath's config in flow-style YAML.
-pub(crate) fn local_yaml(resource: &str, config: &str) -> Spec {
+/// The resolver, datapath and contract of the drive backend with this scheme.
+pub(crate) fn backend_types(scheme: &str) -> [&'static str; 3] {
+    match scheme {
+        "file" => ["local-file", "local-nvme", "ext4-local-nvme"],
+        "striped" => ["striped-file", "striped-local-nvme", "striped-local-nvme"],
+        "ec" => ["erasure-file", "erasure-nvme", "erasure-nvme"],
+        _ => ["raw-block", "raw-nvme", "raw-nvme"],
+    }
+}
+
+/// One backend, from flow-style YAML: the resource's keys, the datapath's config and its own.
+pub(crate) fn yaml_spec(scheme: &str, resource: &str, io_config: &str, config: &str) -> Spec {
+    let [resolver, datapath, contract] = backend_types(scheme);
     let yaml = format!(
         "storage:
            resources: [{{id: r, type: nvme, {resource}}}]
-           resolvers: [{{id: n, type: local-file, scheme: file}}]
-           datapaths: [{{id: d, type: local-nvme, config: {{{config}}}}}]
-           backends: [{{id: b, contract: ext4-local-nvme, resource: r, resolver: n, datapath: d}}]"
+           resolvers: [{{id: n, type: {resolver}, scheme: {scheme}}}]
+           datapaths: [{{id: d, type: {datapath}, config: {{{io_config}}}}}]
+           backends: [{{id: b, contract: {contract}, resource: r, resolver: n, datapath: d,
+                        config: {{{config}}}}}]"
     );
     Spec::from_yaml(&yaml).unwrap().builtin_plugins(false)
+}
+
+pub(crate) fn local_yaml(resource: &str, io_config: &str) -> Spec {
+    yaml_spec("file", resource, io_config, "")
+}
+
+pub(crate) fn start_local(drive: &Path, io_config: &str) -> Result<StorageRuntime> {
+    StorageRuntime::new(&local_yaml(&provider(drive), io_config))
 }
 
 pub(crate) fn provider(directory: &Path) -> String {

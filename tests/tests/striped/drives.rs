@@ -79,7 +79,7 @@ fn nothing_changes_while_a_drive_is_unmounted_from_the_start() {
 }
 
 #[test]
-fn a_set_with_no_objects_left_still_misses_its_drive() {
+fn a_set_with_no_objects_left_still_notices_an_unmounted_drive() {
     for (drive, has_labels) in [(0, true), (0, false), (2, true), (2, false)] {
         let (store, _) = store_with_object();
         store.start().remove("striped://a").unwrap();
@@ -108,7 +108,7 @@ fn nothing_changes_once_a_drive_is_unmounted_under_a_runtime() {
 }
 
 #[test]
-fn another_sets_drive_is_not_taken() {
+fn another_sets_drive_is_refused() {
     let ((mut store, _), (other, _)) = (store_with_object(), store_with_object());
     store.drives[1].clone_from(&other.drives[1]);
     let runtime = start_on(&store.drives, UNIT);
@@ -130,7 +130,7 @@ fn expect_recovery(store: &Store, runtime: &StorageRuntime) {
 }
 
 #[test]
-fn emptied_drives_are_taken_back() {
+fn emptied_drives_are_labelled_again() {
     for drives in [&[0][..], &[2], &[0, 1, 2]] {
         let (store, _) = store_with_object();
         drives.iter().for_each(|&drive| empty(&store.drives[drive]));
@@ -139,7 +139,7 @@ fn emptied_drives_are_taken_back() {
 }
 
 #[test]
-fn a_drive_that_is_emptied_or_deleted_under_a_runtime_fails_its_objects_and_is_taken_back() {
+fn a_drive_that_is_emptied_or_deleted_under_a_runtime_fails_its_objects_and_is_reused() {
     let damages: [fn(&Path); 3] = [
         empty,
         |drive| fs::remove_dir_all(drive).unwrap(),

@@ -1,13 +1,13 @@
 //! Files that do not belong together, and drives in the wrong order.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use tutti::Code;
+use tutti::{Code, StorageRuntime};
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long_uri, rotation, start_on};
+use crate::{UNIT, file, files, long_uri, rotation, start, start_on};
 
 fn edit(path: &Path, from: &str, to: &str) {
     fs::write(path, fs::read_to_string(path).unwrap().replacen(from, to, 1)).unwrap();
@@ -18,8 +18,7 @@ fn edit(path: &Path, from: &str, to: &str) {
 #[track_caller]
 fn check_damage(damage: impl Fn(&Path, &Path), cause: &str) {
     for drive in 0..3 {
-        let store = Store::striped(3, UNIT);
-        let runtime = store.start();
+        let (store, runtime) = start(3);
         for name in ["a", "b"] {
             put(&runtime, &long_uri(name, &store.drives, ""), &noise(1, 50_000));
         }
@@ -35,62 +34,41 @@ fn check_damage(damage: impl Fn(&Path, &Path), cause: &str) {
     }
 }
 
+fn file_of_b(file_of_a: &Path) -> PathBuf {
+    file_of_a.with_file_name("b").with_extension(file_of_a.extension().unwrap())
+}
+
 fn take_from_b(path: &Path) {
-    fs::rename(path.with_file_name("b").with_extension(path.extension().unwrap()), path).unwrap();
+    fs::rename(file_of_b(path), path).unwrap();
 }
 
 #[test]
-fn a_missing_shard_or_descriptor() {
-    check_damage(|shard, _| fs::remove_file(shard).unwrap(), "is missing");
-    check_damage(|_, descriptor| fs::remove_file(descriptor).unwrap(), "a.stripe is missing");
-}
-
-#[test]
-fn a_short_shard() {
+fn a_missing_short_or_foreign_shard_fails_its_object() {
     let cut = |shard: &Path| fs::File::options().write(true).open(shard)?.set_len(3 * UNIT - 1);
-    check_damage(|shard, _| cut(shard).unwrap(), "is short");
-}
-
-#[test]
-fn a_damaged_descriptor() {
-    check_damage(|_, descriptor| edit(descriptor, "50000", "40000"), "is damaged");
-    check_damage(|_, descriptor| fs::write(descriptor, b"").unwrap(), "is damaged");
-}
-
-#[test]
-fn another_objects_shard_and_descriptor() {
-    check_damage(
-        |shard, descriptor| [shard, descriptor].into_iter().for_each(take_from_b),
-        "object id",
-    );
-}
-
-#[test]
-fn another_objects_shard_alone() {
-    check_damage(|shard, _| take_from_b(shard), "is another shard");
-}
-
-#[test]
-fn a_lone_shard_that_was_copied_without_its_label() {
-    let copy = |shard: &Path| {
-        fs::remove_file(shard).unwrap();
-        let other = shard.with_file_name("b").with_extension(shard.extension().unwrap());
-        fs::write(shard, fs::read(other).unwrap()).unwrap();
+    let copy_without_label = |shard: &Path| {
+        fs::remove_file(shard)?;
+        fs::write(shard, fs::read(file_of_b(shard))?)
     };
-    check_damage(|shard, _| copy(shard), "lacks the label");
+    check_damage(|shard, _| fs::remove_file(shard).unwrap(), "is missing");
+    check_damage(|shard, _| cut(shard).unwrap(), "is short");
+    check_damage(|shard, _| take_from_b(shard), "is another shard");
+    check_damage(|shard, _| copy_without_label(shard).unwrap(), "lacks the label");
 }
 
 #[test]
-fn a_damaged_version() {
-    for version in [" 1 ", " 3 ", " 0 "] {
-        check_damage(|_, descriptor| edit(descriptor, " 2 ", version), "is damaged");
+fn a_missing_damaged_or_foreign_descriptor_fails_its_object() {
+    check_damage(|_, descriptor| fs::remove_file(descriptor).unwrap(), "a.stripe is missing");
+    check_damage(|_, descriptor| fs::write(descriptor, b"").unwrap(), "is damaged");
+    for (from, to) in [("50000", "40000"), (" 2 ", " 1 "), (" 2 ", " 3 "), (" 2 ", " 0 ")] {
+        check_damage(|_, descriptor| edit(descriptor, from, to), "is damaged");
     }
+    let take_both = |shard: &Path, descriptor: &Path| [shard, descriptor].map(take_from_b);
+    check_damage(|shard, descriptor| _ = take_both(shard, descriptor), "object id");
 }
 
 #[test]
 fn an_object_that_has_lost_every_descriptor_can_be_found_and_removed() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     put(&runtime, "striped://a", b"lost");
     (0..2).for_each(|drive| fs::remove_file(file(&store, drive, "a.stripe")).unwrap());
     refused(runtime.open("striped://a"), Code::DataLoss, "a.stripe is missing");
@@ -100,9 +78,8 @@ fn an_object_that_has_lost_every_descriptor_can_be_found_and_removed() {
 }
 
 #[test]
-fn a_descriptor_from_before_a_resize() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+fn a_descriptor_from_before_a_resize_is_data_loss() {
+    let (store, runtime) = start(2);
     let target = runtime.create("striped://a", 10).unwrap();
     let old = fs::read(file(&store, 1, "a.stripe")).unwrap();
     target.resize(20).unwrap();
@@ -112,12 +89,7 @@ fn a_descriptor_from_before_a_resize() {
 
 /// Checks that nothing opens, removes or replaces `a`.
 #[track_caller]
-fn expect_refused_unchanged(
-    store: &Store,
-    runtime: &tutti::StorageRuntime,
-    code: Code,
-    cause: &str,
-) {
+fn expect_refused_unchanged(store: &Store, runtime: &StorageRuntime, code: Code, cause: &str) {
     put(runtime, "striped://new", b"new");
     let before = files(store);
     refused(runtime.open("striped://a"), code, cause);
@@ -128,16 +100,12 @@ fn expect_refused_unchanged(
 }
 
 #[test]
-fn other_drives_or_another_order() {
+fn fewer_drives_or_another_order_are_refused() {
     let store = Store::striped(3, UNIT);
     put(&store.start(), "striped://a", b"kept");
     let fewer = start_on(&store.drives[..2], UNIT);
-    expect_refused_unchanged(
-        &store,
-        &fewer,
-        Code::InvalidArgument,
-        "shard 0 of 3, but this is drive 0 of 2",
-    );
+    let cause = "shard 0 of 3, but this is drive 0 of 2";
+    expect_refused_unchanged(&store, &fewer, Code::InvalidArgument, cause);
     for (order, cause) in [
         ([0, 2, 1], "shard 2 of 3, but this is drive 1 of 3"),
         ([1, 0, 2], "shard 1 of 3, but this is drive 0 of 3"),
@@ -154,9 +122,8 @@ fn other_drives_or_another_order() {
 }
 
 #[test]
-fn an_unknown_version() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+fn an_unknown_version_is_refused_and_kept() {
+    let (store, runtime) = start(2);
     put(&runtime, "striped://a", b"kept");
     let descriptor = file(&store, 1, "a.stripe");
     let ours = fs::read_to_string(&descriptor).unwrap();
@@ -170,9 +137,8 @@ fn an_unknown_version() {
 }
 
 #[test]
-fn another_unit_or_rotation() {
-    let store = Store::striped(3, UNIT);
-    let runtime = store.start();
+fn another_unit_or_rotation_is_refused() {
+    let (store, runtime) = start(3);
     let right = rotation(&put(&runtime, "striped://a", b"kept"));
     let wrong = |name| long_uri(name, &store.drives, &format!("&rot={}", right + 1));
     let remedy = format!("write `rot={right}`");
@@ -186,9 +152,8 @@ fn another_unit_or_rotation() {
 }
 
 #[test]
-fn what_cannot_be_made_or_grown_leaves_all_as_it_was() {
-    let store = Store::striped(3, UNIT);
-    let runtime = store.start();
+fn a_failed_create_or_resize_changes_nothing() {
+    let (store, runtime) = start(3);
     for size in [1 << 60, u64::MAX] {
         refused(runtime.create("striped://a", size), Code::ResourceExhausted, "drive 0");
     }

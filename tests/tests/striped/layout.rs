@@ -8,7 +8,7 @@ use tutti::{Code, Request};
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long_uri, rotation, start_on};
+use crate::{UNIT, file, files, long_uri, rotation, start, start_on};
 
 fn run_script(store: &Store, action: &str, name: &str, rotation: usize, input: &[u8]) -> Vec<u8> {
     let python = std::env::var_os("TUTTI_TEST_PYTHON").unwrap_or("python3".into());
@@ -29,8 +29,7 @@ fn run_script(store: &Store, action: &str, name: &str, rotation: usize, input: &
 #[test]
 fn our_shards_follow_the_formula() {
     for drives in [2, 3, 5] {
-        let store = Store::striped(drives, UNIT);
-        let runtime = store.start();
+        let (store, runtime) = start(drives);
         for size in [0, 1, 2 * UNIT as usize * drives, 100_001] {
             let (name, bytes) = (size.to_string(), noise(1, size));
             let target = put(&runtime, &store.uri(&name), &bytes);
@@ -99,8 +98,7 @@ fn bare_shards_need_long_names_and_take_their_size_from_the_shortest() {
 
 #[test]
 fn new_objects_start_on_each_drive_in_turn() {
-    let store = Store::striped(3, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(3);
     let mut starts = [0; 3];
     for name in 0..9 {
         let drive = rotation(&put(&runtime, &format!("striped://{name}"), b"first"));

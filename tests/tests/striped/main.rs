@@ -24,6 +24,12 @@ fn rotation(target: &Target) -> usize {
     target.long_uri().rsplit_once("&rot=").unwrap().1.parse().unwrap()
 }
 
+fn start(drives: usize) -> (Store, StorageRuntime) {
+    let store = Store::striped(drives, UNIT);
+    let runtime = store.start();
+    (store, runtime)
+}
+
 fn start_on(drives: &[PathBuf], unit: u64) -> StorageRuntime {
     StorageRuntime::new(&striped(spec(), drives, unit)).unwrap()
 }

@@ -7,12 +7,11 @@ use tutti::Code;
 use tutti_tests::Store;
 
 use crate::support::*;
-use crate::{UNIT, file, files, long_uri};
+use crate::{UNIT, file, files, long_uri, start};
 
 #[test]
 fn long_names_reach_other_directories_of_the_drives() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     let shared: Vec<_> = store.drives.iter().map(|drive| drive.join("shared")).collect();
     put(&runtime, &long_uri("a", &store.drives, "&rot=1"), b"bytes");
     let uri = long_uri("x/b", &shared, "&rot=1");
@@ -26,8 +25,7 @@ fn long_names_reach_other_directories_of_the_drives() {
 
 #[test]
 fn nothing_outside_the_drives_is_reached() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     let [first, second] = [0, 1].map(|drive| store.drives[drive].clone());
     let outside = first.with_file_name("outside");
     fs::create_dir(&outside).unwrap();
@@ -52,8 +50,7 @@ fn nothing_outside_the_drives_is_reached() {
 
 #[test]
 fn bad_names_are_refused_with_their_cause() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     for (uri, cause) in [
         (store.uri(""), "is empty"),
         (store.uri("a/"), "a directory's"),
@@ -70,8 +67,7 @@ fn bad_names_are_refused_with_their_cause() {
 
 #[test]
 fn names_like_an_objects_files_are_objects_of_their_own() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     let names = [".lock", "a", "a.intent", "a.shard0", "a.stripe", "a/b"];
     names.iter().for_each(|name| drop(put(&runtime, &store.uri(name), name.as_bytes())));
     for name in names {
@@ -84,8 +80,7 @@ fn names_like_an_objects_files_are_objects_of_their_own() {
 
 #[test]
 fn a_rename_onto_an_alias_of_the_name_loses_nothing() {
-    let store = Store::striped(2, UNIT);
-    let runtime = store.start();
+    let (store, runtime) = start(2);
     put(&runtime, "striped://a", b"kept");
     let links: Vec<_> = store.drives.iter().map(|drive| drive.join("link")).collect();
     links.iter().for_each(|link| symlink(".", link).unwrap());

@@ -1,6 +1,9 @@
 //! Kills a process before each step of each change to a striped object, and checks that the next
 //! one finds the objects wholly as they were before the change or after it.
 
+#[allow(dead_code, reason = "only its seccomp filters are used")]
+#[path = "../faults/sandbox.rs"]
+mod sandbox;
 #[path = "../local_support/mod.rs"]
 mod support;
 mod tracer;
@@ -10,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use seccompiler::SeccompAction;
+
 use support::*;
 use tempfile::TempDir;
 use tutti::{Code, Result, StorageRuntime};
@@ -53,8 +56,7 @@ const CHANGES: [Change; 7] = [
     Change {
         name: "remove_from_full_drives",
         apply: |runtime| {
-            let full = SeccompAction::Errno(libc::ENOSPC as u32);
-            tracer::filter(vec![(libc::SYS_pwrite64, Vec::new())], full);
+            sandbox::deny(libc::SYS_pwrite64, &[], libc::ENOSPC);
             runtime.remove("striped://a")
         },
         model: |objects| drop(objects.remove("a")),
@@ -134,11 +136,11 @@ fn kill_at_every_step(change: &Change) -> Completion {
         // A kill loses nothing that the kernel has, so memory is as good as a drive, and quicker.
         let root = TempDir::new_in("/dev/shm").unwrap();
         let runtime = start(root.path(), [0, 1, 2]);
-        before
-            .iter()
-            .for_each(|(name, bytes)| drop(put(&runtime, &format!("striped://{name}"), bytes)));
+        for (name, bytes) in &before {
+            put(&runtime, &format!("striped://{name}"), bytes);
+        }
         match run_child(change.name, root.path(), step) {
-            Some(tracer::NO_PTRACE) => return Completion::ignored_with("ptrace is not allowed"),
+            Some(sandbox::SKIPPED) => return Completion::ignored_with("ptrace is not allowed"),
             Some(status) => {
                 assert!(status == 0 && step >= 10, "status {status} after {step} steps");
                 assert!(objects(&runtime, 0) == after);

@@ -4,12 +4,9 @@
 use std::io;
 use std::process::Command;
 
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
+use seccompiler::SeccompAction;
 
-pub(crate) const NO_PTRACE: i32 = 77;
+use crate::sandbox::{SKIPPED, deny, intercept};
 
 const CHANGES: &[i64] = &[
     libc::SYS_pwrite64,
@@ -21,30 +18,19 @@ const CHANGES: &[i64] = &[
     libc::SYS_renameat2,
 ];
 
-/// Applies a seccomp `action` to `calls`, in this thread and those that it starts.
-pub(crate) fn filter(calls: Vec<(i64, Vec<SeccompRule>)>, action: SeccompAction) {
-    let arch = std::env::consts::ARCH.try_into().unwrap();
-    let filter =
-        SeccompFilter::new(calls.into_iter().collect(), SeccompAction::Allow, action, arch);
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-}
-
 /// Called in the child. Each later system call that changes a file is a step that the parent counts.
 pub(crate) fn begin_steps() {
     // SAFETY: these calls take no pointers.
     unsafe {
         if libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) != 0 {
-            std::process::exit(NO_PTRACE);
+            std::process::exit(SKIPPED);
         }
         libc::raise(libc::SIGSTOP);
     }
     // A filter cannot see the flags of `openat2`, so force the fallback to `openat`.
-    filter(vec![(libc::SYS_openat2, Vec::new())], SeccompAction::Errno(libc::ENOSYS as u32));
-    let (flag, size) = (libc::O_EXCL as u64, SeccompCmpArgLen::Dword);
-    let creates = SeccompCondition::new(2, size, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
-    let mut calls = vec![(libc::SYS_openat, vec![SeccompRule::new(vec![creates]).unwrap()])];
-    calls.extend(CHANGES.iter().map(|&call| (call, Vec::new())));
-    filter(calls, SeccompAction::Trace(0));
+    deny(libc::SYS_openat2, &[], libc::ENOSYS);
+    intercept(libc::SYS_openat, &[(2, libc::O_EXCL, libc::O_EXCL)], SeccompAction::Trace(0));
+    CHANGES.iter().for_each(|&call| intercept(call, &[], SeccompAction::Trace(0)));
 }
 
 /// Runs `command` for up to `steps` steps. Returns its exit status, or `None` if it had to be killed.
