@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 use abi_stable::std_types::RArc;
 use serde::Serialize;
 use tutti_sdk::Limits;
-use tutti_sdk::abi::message::{Description, Order, decode};
-use tutti_sdk::abi::{DataPathBox, RawResult, ResolverBox, ResourceBox};
+use tutti_sdk::abi::message::{Description, Order};
+use tutti_sdk::abi::{DataPathBox, ResolverBox, ResourceBox};
 
 use crate::Result;
-use crate::plugins::plugin_result;
+use crate::plugins::{plugin_message, plugin_result};
 use crate::spec::{BackendPlan, EffectiveSpec, Plan};
 
 /// A resource that a runtime holds.
@@ -94,8 +94,9 @@ impl Assembly {
             revoked: grant.resource.revoked(),
             grant: backend.resource,
         });
-        let of_resolver = description(names, components.resolver.describe())?;
-        let of_datapath = description(io, components.datapath.describe())?;
+        let decode = |plan: &Plan, raw| plugin_message(raw).map_err(|error| plan.locate(error));
+        let of_resolver: Description = decode(names, components.resolver.describe())?;
+        let of_datapath = decode(io, components.datapath.describe())?;
         components.capabilities = [of_resolver.capabilities, of_datapath.capabilities].concat();
         components.capabilities.sort();
         components.capabilities.dedup();
@@ -120,11 +121,7 @@ impl Assembly {
 
     /// Drops the resolvers, then the datapaths, then shuts down and drops the resources, each
     /// newest first. Every step runs; the first error is returned and later ones are logged.
-    pub(crate) fn shutdown(mut self) -> Result<()> {
-        self.take_down()
-    }
-
-    fn take_down(&mut self) -> Result<()> {
+    pub(crate) fn shutdown(&mut self) -> Result<()> {
         let mut datapaths = Vec::new();
         for Components { resolver, datapath, .. } in self.backends.drain(..).rev() {
             drop(resolver);
@@ -144,7 +141,7 @@ impl Assembly {
 
 impl Drop for Assembly {
     fn drop(&mut self) {
-        if let Err(error) = self.take_down() {
+        if let Err(error) = self.shutdown() {
             tracing::error!("while shutting down: {error}");
         }
     }
@@ -159,10 +156,6 @@ fn order(spec: &EffectiveSpec, backend: &BackendPlan, plan: &Plan) -> Order {
         contract: backend.contract.component.name.clone(),
         backend_config: backend.contract.checked.effective.clone(),
     }
-}
-
-fn description(plan: &Plan, raw: RawResult<impl AsRef<str>>) -> Result<Description> {
-    plugin_result(raw).and_then(|text| decode(text.as_ref())).map_err(|error| plan.locate(error))
 }
 
 fn at_least_one(mut limits: Limits) -> Limits {

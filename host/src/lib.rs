@@ -37,7 +37,6 @@ mod runtime;
 mod shared;
 mod spec;
 mod sync;
-
 mod threads;
 
 pub use cuda::driver::{Accelerator, accelerators};

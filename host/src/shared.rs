@@ -88,7 +88,7 @@ impl Shared {
 
     /// Closes the targets and shuts the components down. The gate must have been drained.
     pub(crate) fn stop(&self) -> Result<()> {
-        let Some(PluginObjects { targets, assembly }) = self.plugins.write().take() else {
+        let Some(PluginObjects { targets, mut assembly }) = self.plugins.write().take() else {
             return Ok(());
         };
         self.pins.get().into_iter().for_each(PinTable::unpin_all);

@@ -2,12 +2,12 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tutti::{BackendInfo, Spec, StorageRuntime};
 use tutti_kernels::Kernels;
+use tutti_os::thread::spawn;
 
 use crate::assert::{Result, Stop};
 use crate::case::Case;
@@ -130,9 +130,7 @@ impl Suite {
         step: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, result) = mpsc::channel();
-        let thread = thread::Builder::new().name("tutti-check".into());
-        let thread = thread.spawn(move || drop(sender.send(step())));
-        let thread = thread.map_err(|error| tutti::Error::io("cannot start a thread", &error))?;
+        let thread = spawn("tutti-check", move || drop(sender.send(step())))?;
         let result = match result.recv_timeout(self.timeout) {
             Ok(result) => result,
             Err(RecvTimeoutError::Disconnected) => Err(Stop::Failed("the check panicked".into())),

@@ -62,6 +62,20 @@ impl Device {
         self.enter(|| check(action, call()))
     }
 
+    /// As [`call`](Self::call), but returns the value that `call` stores through its pointer.
+    ///
+    /// # Safety
+    ///
+    /// `call` must store a valid `T` whenever it reports success.
+    pub(crate) unsafe fn get<T>(
+        &self,
+        action: &str,
+        call: impl FnOnce(*mut T) -> CUresult,
+    ) -> Result<T> {
+        // SAFETY: the caller makes the same promise.
+        self.enter(|| unsafe { output(action, call) })
+    }
+
     /// Makes the context last as long as the process.
     pub(super) fn keep_context(&self) {
         self.keeps_context.store(true, Relaxed);
@@ -77,9 +91,7 @@ impl Device {
     pub(super) fn new_stream(&self) -> Result<CUstream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call fills its output.
-        self.enter(|| unsafe {
-            output("cannot make a stream", |out| sys::cuStreamCreate(out, flags))
-        })
+        unsafe { self.get("cannot make a stream", |out| sys::cuStreamCreate(out, flags)) }
     }
 
     /// Lets `enqueue` put work on the runtime's own stream, and waits for that work.

@@ -39,9 +39,8 @@ fn describe(id: i32) -> Result<Accelerator> {
         let mut bytes = [0_u8; 256];
         // SAFETY: both getters write at most the length that they are given.
         check(action, unsafe { get(bytes.as_mut_ptr().cast(), 255, device) })?;
-        Result::<_>::Ok(
-            CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into(),
-        )
+        let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
+        Result::<_>::Ok(text.to_string_lossy().into())
     };
     // SAFETY: the call fills its output.
     let memory_bytes = unsafe { output(action, |out| sys::cuDeviceTotalMem_v2(out, device)) }?;

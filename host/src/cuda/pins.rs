@@ -12,7 +12,6 @@ use rustix_futex_sync::Mutex;
 use tutti_sdk::abi::MappingBox;
 
 use super::device::Device;
-use super::driver::output;
 use crate::Result;
 use crate::op::{Op, TransferPath, VECTOR_BYTES};
 
@@ -35,10 +34,10 @@ impl Registration {
         device.call(&format!("cannot pin {length} bytes"), pin)?;
         let mut registration = Self { device: device.clone(), address, device_address: 0 };
         // SAFETY: the address is registered, and the call fills its output.
-        registration.device_address = device.enter(|| unsafe {
+        registration.device_address = unsafe {
             let get = |out| sys::cuMemHostGetDevicePointer_v2(out, address as _, 0);
-            output("cannot map pinned memory", get)
-        })? as usize;
+            device.get("cannot map pinned memory", get)
+        }? as usize;
         Ok(registration)
     }
 }
@@ -93,13 +92,11 @@ impl PinState {
         map: impl FnOnce() -> Result<MappingBox>,
     ) -> Option<PinGuard> {
         if self.current().is_none() && !matches!(self, Self::Failed) {
-            *self = map().and_then(|mapping| pins.pin(mapping)).map_or_else(
-                |error| {
-                    tracing::warn!("an object is staged and not used in place: {error}");
-                    Self::Failed
-                },
-                Self::Pinned,
-            );
+            let pinned = map().and_then(|mapping| pins.pin(mapping));
+            if let Err(error) = &pinned {
+                tracing::warn!("an object is staged and not used in place: {error}");
+            }
+            *self = pinned.map_or(Self::Failed, Self::Pinned);
         }
         self.current()
     }

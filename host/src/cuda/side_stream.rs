@@ -70,9 +70,9 @@ impl SideStream {
     ) -> Result<Option<Arc<Self>>> {
         // Go by id, since a handle may be reused and is the same for every thread's default stream.
         // SAFETY: the caller vouches for the stream, and the call fills its output.
-        let stream = device.enter(|| unsafe {
-            output("cannot look up the stream", |out| sys::cuStreamGetId(stream, out))
-        })?;
+        let stream = unsafe {
+            device.get("cannot look up the stream", |out| sys::cuStreamGetId(stream, out))
+        }?;
         POOL.lock().choose(device.ordinal, stream, || {
             device.keep_context();
             Ok(device.new_stream()? as usize)

@@ -10,7 +10,6 @@ use tutti_os::fork::ProcessLocal;
 
 use super::capture::Capture;
 use super::device::Device;
-use super::driver::output;
 use crate::{Code, Result};
 
 /// A CUDA stream that batches can be ordered on. Any thread may use it.
@@ -37,9 +36,11 @@ impl Stream {
     pub(crate) fn create_high_priority(device: &Arc<Device>) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call fills its output, and clamps the priority to the highest that exists.
-        let raw = device.enter(|| unsafe {
-            output("cannot make a stream", |out| sys::cuStreamCreateWithPriority(out, flags, -100))
-        })?;
+        let raw = unsafe {
+            device.get("cannot make a stream", |out| {
+                sys::cuStreamCreateWithPriority(out, flags, -100)
+            })
+        }?;
         Ok(Self::new(device, raw, true))
     }
 
@@ -52,9 +53,9 @@ impl Stream {
                 .error("the stream is null; for the default stream pass CU_STREAM_LEGACY (1)"));
         }
         // SAFETY: the caller vouches for the stream, and the call fills its output.
-        let context = device.enter(|| unsafe {
-            output("cannot look up the stream", |out| sys::cuStreamGetCtx(raw.cast(), out))
-        })?;
+        let context = unsafe {
+            device.get("cannot look up the stream", |out| sys::cuStreamGetCtx(raw.cast(), out))
+        }?;
         if context != device.context {
             return Err(Code::InvalidArgument.error(format!(
                 "the stream is not in the primary context of GPU {}; make one there",
@@ -131,9 +132,8 @@ impl Event {
         let waiting = if is_blocking { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | waiting;
         // SAFETY: the call fills its output.
-        let raw = device.enter(|| unsafe {
-            output("cannot make an event", |out| sys::cuEventCreate(out, flags))
-        })?;
+        let raw =
+            unsafe { device.get("cannot make an event", |out| sys::cuEventCreate(out, flags)) }?;
         Ok(Self(ProcessLocal::new(EventInner { device: device.clone(), raw: raw as usize })))
     }
 

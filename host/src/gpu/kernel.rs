@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
-
 use std::sync::Arc;
 
 use cudarc::driver::result::launch_kernel;
@@ -11,7 +10,7 @@ use cudarc::driver::sys::{self, CUstream};
 use super::ring::control_block::Launch;
 use crate::Result;
 use crate::cuda::device::Device;
-use crate::cuda::driver::{check, output};
+use crate::cuda::driver::check;
 
 const PTX: &str = concat!(include_str!("ring/kernel.ptx"), "\0");
 
@@ -30,15 +29,14 @@ impl Kernel {
     pub(crate) fn load(device: &Arc<Device>) -> Result<Self> {
         let action = "cannot load the runtime's kernel";
         // SAFETY: the text ends with a NUL, and the call fills its output.
-        let module = device.enter(|| unsafe {
-            output(action, |out| sys::cuModuleLoadData(out, PTX.as_ptr().cast()))
-        })?;
+        let module =
+            unsafe { device.get(action, |out| sys::cuModuleLoadData(out, PTX.as_ptr().cast())) }?;
         let mut kernel = Self { device: device.clone(), module: module as usize, ring: 0, copy: 0 };
         let function = |name: &CStr| {
             // SAFETY: the module was just loaded, and the call fills its output.
-            device.enter(|| unsafe {
-                output(action, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))
-            })
+            unsafe {
+                device.get(action, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))
+            }
         };
         kernel.ring = function(c"tutti_ring")? as usize;
         kernel.copy = function(c"tutti_copy")? as usize;

@@ -113,11 +113,8 @@ impl Prepared {
         guards: BatchGuards,
     ) -> Self {
         let list = if let Source::Listed(it) = &source { Some(it.buffer.clone()) } else { None };
-        let resources = Arc::new(LaunchResources {
-            kernel: gpu.kernel.clone(),
-            control: control.clone(),
-            list,
-        });
+        let kernel = gpu.kernel.clone();
+        let resources = Arc::new(LaunchResources { kernel, control: control.clone(), list });
         let backends = gpu.schedulers.iter().map(|scheduler| scheduler.backend.clone()).collect();
         let (source, guards, log) = (Some(source), Some(guards), Arc::<RunLog>::default());
         let owner = Arc::new(PreparedBatch { source, guards, backends, log: log.clone() });
@@ -190,12 +187,11 @@ impl Prepared {
             return Err(Code::Timeout.error(format!("run {run} has not ended; wait again")));
         }
         let closed = runs.closed.clone().filter(|_| run >= runs.started);
-        runs.outcomes.get(&run).cloned().ok_or_else(|| {
-            closed.unwrap_or_else(|| {
-                Code::OutOfRange
-                    .error(format!("run {run} is not among the last {OUTCOMES_KEPT}; ask sooner"))
-            })
-        })
+        let forgotten = || {
+            let message = format!("run {run} is not among the last {OUTCOMES_KEPT}; ask sooner");
+            Code::OutOfRange.error(message)
+        };
+        runs.outcomes.get(&run).cloned().ok_or_else(|| closed.unwrap_or_else(forgotten))
     }
 }
 

@@ -40,11 +40,8 @@ impl Batch {
         state: Arc<BatchState>,
         statuses: Option<(usize, Arc<dyn Send + Sync>)>,
     ) -> Self {
-        Self {
-            requests,
-            state: ProcessLocal::new(state),
-            statuses: statuses.map(ProcessLocal::new),
-        }
+        let statuses = statuses.map(ProcessLocal::new);
+        Self { requests, state: ProcessLocal::new(state), statuses }
     }
 
     /// Blocks until every request has ended.
@@ -155,13 +152,11 @@ impl Outcome {
     /// `Ok` if every request succeeded, otherwise the first failure.
     pub fn status(&self) -> Result<()> {
         let mut failures = self.failures();
-        match (failures.next(), failures.len()) {
-            (None, _) => Ok(()),
-            (Some((index, error)), 0) => Err(error.clone().context(format!("request {index}"))),
-            (Some((index, error)), more) => {
-                Err(error.clone().context(format!("request {index} (and {more} more)")))
-            }
-        }
+        let Some((index, error)) = failures.next() else { return Ok(()) };
+        Err(error.clone().context(match failures.len() {
+            0 => format!("request {index}"),
+            more => format!("request {index} (and {more} more)"),
+        }))
     }
 
     /// The result of each request, in order.

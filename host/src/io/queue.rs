@@ -174,11 +174,11 @@ impl InlineBatch {
         // Start the thread before handing it the batch: if that fails, the caller must finish.
         let sender = (!self.driver.is_empty()).then(|| {
             let ((sender, receiver), state) = (channel::<Self>(), state.clone());
-            let finish = move || receiver.iter().for_each(|run| state.outcome.set(run.finish()));
+            let finish = move || receiver.iter().for_each(|it| state.outcome.set(it.finish()));
             threads::spawn_io("tutti-io", None, finish).ok().map(|_| sender)
         });
         match sender.flatten() {
-            Some(sender) => sender.send(self).expect("the thread waits for its run"),
+            Some(sender) => sender.send(self).expect("the thread waits for its batch"),
             None => state.outcome.set(self.finish()),
         }
         batch

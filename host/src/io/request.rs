@@ -129,12 +129,10 @@ impl<'a> Request<'a> {
 
     /// Whether its ranges are valid, in an object of `size` bytes.
     pub(super) fn fits(&self, size: u64) -> bool {
+        let end = || self.offset.checked_add((self.end - self.start) as u64);
         self.start < self.end
             && self.end <= self.memory.len()
-            && self
-                .offset
-                .checked_add((self.end - self.start) as u64)
-                .is_some_and(|end| end <= size)
+            && end().is_some_and(|end| end <= size)
     }
 
     /// Also computes the CRC32C of the bytes moved, for [`Outcome::checksum`](crate::Outcome).

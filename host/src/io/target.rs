@@ -11,7 +11,6 @@ use tutti_sdk::abi::{RawResolved, TargetBox};
 use super::backend::Backend;
 use crate::cuda::pins::{PinGuard, PinState, PinTable};
 use crate::plugins::plugin_result;
-use crate::shared::PluginObjects;
 use crate::{Capability, Code, Result, threads};
 
 /// Set in `OpenObject::guards` while a resize runs.
@@ -28,7 +27,7 @@ pub(crate) struct OpenObject {
     pub(crate) backend: Arc<Backend>,
     /// The value that identifies this object to the plugin's queues.
     pub(crate) token: usize,
-    /// Its key in [`PluginObjects::targets`].
+    /// Its key in the runtime's `PluginObjects::targets`.
     key: usize,
     uri: String,
     long_uri: Option<String>,
@@ -43,23 +42,20 @@ pub(crate) struct OpenObject {
 pub(crate) struct TargetGuard(Arc<OpenObject>);
 
 impl Target {
-    pub(crate) fn open(
-        plugins: &PluginObjects,
-        backend: &Arc<Backend>,
-        uri: &str,
-        resolved: RawResolved,
-    ) -> Result<Self> {
-        let raw = plugin_result(backend.components(plugins).datapath.open(resolved.payload))?;
-        Ok(Self(ProcessLocal::new(Arc::new(OpenObject {
-            backend: backend.clone(),
-            token: raw.token(),
-            uri: uri.into(),
-            long_uri: resolved.long_name.into_option().map(|name| backend.uri(&name)),
-            size: AtomicU64::new(plugin_result(raw.size())?),
-            guards: AtomicU64::new(0),
-            pin: Mutex::default(),
-            key: plugins.targets.lock().insert(Arc::new(raw)),
-        }))))
+    pub(crate) fn open(backend: &Arc<Backend>, uri: &str, resolved: RawResolved) -> Result<Self> {
+        backend.shared.with_plugins(|plugins| {
+            let raw = plugin_result(backend.components(plugins).datapath.open(resolved.payload))?;
+            Ok(Self(ProcessLocal::new(Arc::new(OpenObject {
+                backend: backend.clone(),
+                token: raw.token(),
+                uri: uri.into(),
+                long_uri: resolved.long_name.into_option().map(|name| backend.uri(&name)),
+                size: AtomicU64::new(plugin_result(raw.size())?),
+                guards: AtomicU64::new(0),
+                pin: Mutex::default(),
+                key: plugins.targets.lock().insert(Arc::new(raw)),
+            }))))
+        })
     }
 
     pub(crate) fn object(&self) -> Result<&Arc<OpenObject>> {
@@ -91,9 +87,8 @@ impl Target {
         self.object()?.call(Some(Capability::RESIZE), |object, raw| {
             let guards = &object.guards;
             if guards.compare_exchange(0, RESIZING, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                return Err(
-                    Code::Busy.error("cannot resize during I/O; wait for its batches first")
-                );
+                let message = "cannot resize during I/O; wait for its batches first";
+                return Err(Code::Busy.error(message));
             }
             if let Some(pins) = object.pins()
                 && let Ok(mapping) = plugin_result(raw.map())

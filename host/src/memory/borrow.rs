@@ -30,7 +30,7 @@ pub(crate) enum Access {
 
 /// Keeps a span's memory alive, and refuses conflicting accesses to it.
 pub(crate) struct BorrowGuard {
-    span: Arc<Span>,
+    pub(crate) span: Arc<Span>,
     access: Access,
 }
 

@@ -8,7 +8,6 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUmemorytype, CUpointer_attribute a
 use super::pages::Pages;
 use super::region::MemoryKind;
 use crate::cuda::device::Device;
-use crate::cuda::driver::output;
 use crate::cuda::pins::Registration;
 use crate::{Code, Result};
 
@@ -23,12 +22,12 @@ impl DeviceAllocation {
         let action = format!("cannot allocate {length} bytes on the GPU");
         let attach = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: both calls fill their output.
-        let address = device.enter(|| unsafe {
-            output(&action, |out| match kind {
+        let address = unsafe {
+            device.get(&action, |out| match kind {
                 MemoryKind::Managed => sys::cuMemAllocManaged(out, length, attach),
                 _ => sys::cuMemAlloc_v2(out, length),
             })
-        })?;
+        }?;
         let allocation = Self { device: device.clone(), address };
         // SAFETY: this is the range that was just allocated.
         let zero = |stream| unsafe { sys::cuMemsetD8Async(address, 0, length, stream) };

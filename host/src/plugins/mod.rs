@@ -8,6 +8,6 @@ mod registry;
 mod search;
 
 pub use plugin::PluginInfo;
-pub(crate) use plugin::{Plugin, plugin_result};
+pub(crate) use plugin::{Plugin, plugin_message, plugin_result};
 pub(crate) use registry::Registry;
 pub use registry::{PluginReport, RefusedPlugin};

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use abi_stable::std_types::RString;
+use serde::{Serialize, de::DeserializeOwned};
 use tutti_sdk::abi::message::{
     Checked, Component, ContractRow, Kind, Manifest, Order, decode, encode,
 };
@@ -15,6 +16,11 @@ pub(crate) fn plugin_result<T>(raw: RawResult<T>) -> Result<T> {
     raw.into_result().map_err(Into::into)
 }
 
+/// As [`plugin_result`], for a call that returns a JSON message.
+pub(crate) fn plugin_message<T: DeserializeOwned>(raw: RawResult<RString>) -> Result<T> {
+    decode(&plugin_result(raw)?)
+}
+
 pub(crate) struct Plugin {
     raw: PluginBox,
     manifest: Manifest,
@@ -23,7 +29,7 @@ pub(crate) struct Plugin {
 
 impl Plugin {
     pub(super) fn new(raw: PluginBox, origin: &str) -> Result<Self> {
-        Ok(Self { manifest: decode(&plugin_result(raw.manifest())?)?, raw, origin: origin.into() })
+        Ok(Self { manifest: plugin_message(raw.manifest())?, raw, origin: origin.into() })
     }
 
     pub(super) fn name(&self) -> &str {
@@ -43,8 +49,9 @@ impl Plugin {
         types.iter().map(String::as_str).collect()
     }
 
-    pub(super) fn contract(&self, name: &str) -> Option<&ContractRow> {
-        self.manifest.contracts.iter().find(|row| row.name == name)
+    /// One of the contracts that [`names`](Self::names) lists.
+    pub(crate) fn contract(&self, name: &str) -> &ContractRow {
+        self.manifest.contracts.iter().find(|row| row.name == name).expect("the plugin offers it")
     }
 
     pub(crate) fn info(&self) -> PluginInfo {
@@ -58,7 +65,7 @@ impl Plugin {
     }
 
     pub(crate) fn check(&self, component: &Component) -> Result<Checked> {
-        decode(&plugin_result(self.raw.check(encode(component)?.as_rstr()))?)
+        plugin_message(self.raw.check(encode(component)?.as_rstr()))
     }
 
     pub(crate) fn create_resource(&self, order: &Order) -> Result<ResourceBox> {

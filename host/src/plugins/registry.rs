@@ -1,11 +1,10 @@
 //! The plugins that one search found, and which of them offers each type or contract.
 
-use std::collections::HashSet;
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use serde::Serialize;
 use tutti_sdk::abi::Builtin;
-use tutti_sdk::abi::message::{ContractRow, Kind};
+use tutti_sdk::abi::message::Kind;
 use tutti_sdk::config::{nearest, suggest};
 
 use super::plugin::{Plugin, PluginInfo, plugin_result};
@@ -22,7 +21,7 @@ pub(crate) struct Registry {
     pub(crate) refused: Vec<RefusedPlugin>,
     /// The plugin names that a later file may not use. A refused file keeps its name, so that an
     /// operator who installs a broken plugin never unknowingly runs some other build of it.
-    taken: HashSet<String>,
+    taken: Vec<String>,
 }
 
 impl Registry {
@@ -51,7 +50,7 @@ impl Registry {
             Ok(plugin) => self.add(plugin),
             Err(error) => {
                 self.refuse(&origin, &error);
-                self.taken.insert(name);
+                self.taken.push(name);
             }
         }
     }
@@ -70,7 +69,9 @@ impl Registry {
     }
 
     fn add(&mut self, plugin: Plugin) {
-        if self.taken.insert(search::canonical_name(plugin.name())) {
+        let name = search::canonical_name(plugin.name());
+        if !self.taken.contains(&name) {
+            self.taken.push(name);
             self.plugins.push(Arc::new(plugin));
         }
     }
@@ -93,12 +94,6 @@ impl Registry {
             ))),
             (None, _) => Err(self.unknown_type(kind, name)),
         }
-    }
-
-    /// The contract `name` and its plugin.
-    pub(crate) fn contract(&self, name: &str) -> Result<(&Arc<Plugin>, &ContractRow)> {
-        let plugin = self.find(Kind::Contract, name)?;
-        Ok((plugin, plugin.contract(name).ok_or_else(|| self.unknown_type(Kind::Contract, name))?))
     }
 
     fn unknown_type(&self, kind: Kind, name: &str) -> Error {

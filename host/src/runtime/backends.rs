@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use tutti_sdk::Diagnostics;
-use tutti_sdk::abi::message::{decode, encode};
+use tutti_sdk::abi::message::encode;
 
 use super::StorageRuntime;
 use crate::io::backend::BackendInfo;
-use crate::plugins::plugin_result;
+use crate::plugins::{plugin_message, plugin_result};
 use crate::{Capability, DriveCounts, Health, Maintenance, Progress, Result};
 
 /// One backend's counts since its runtime started. A request counts once for each of its blocks,
@@ -62,10 +62,10 @@ impl StorageRuntime {
     pub fn statistics(&self) -> Result<Vec<Statistics>> {
         let core = self.core()?;
         core.shared.with_plugins(|plugins| {
-            let backends = core.backends().map(|backend| {
+            let backends = core.schedulers.iter().map(|scheduler| {
+                let (backend, totals) = (&scheduler.backend, &scheduler.backend.totals);
                 let plugin: Diagnostics =
-                    decode(&plugin_result(backend.components(plugins).datapath.diagnostics())?)?;
-                let totals = &backend.totals;
+                    plugin_message(backend.components(plugins).datapath.diagnostics())?;
                 Ok(Statistics {
                     backend: backend.info.id.clone(),
                     engine: plugin.engine,
@@ -86,13 +86,8 @@ impl StorageRuntime {
 
     /// Examines the drives and objects of the backend with this scheme. It changes nothing.
     pub fn health(&self, scheme: &str) -> Result<Health> {
-        self.core()?.with_uri(
-            &format!("{scheme}://"),
-            Some(Capability::HEALTH),
-            |plugins, backend, _| {
-                decode(&plugin_result(backend.components(plugins).resolver.health())?)
-            },
-        )
+        let (uri, needs) = (format!("{scheme}://"), Some(Capability::HEALTH));
+        self.core()?.with_resolver(&uri, needs, |resolver, _, _| plugin_message(resolver.health()))
     }
 
     /// Runs `task` on the backend with this scheme, on the calling thread, while its I/O goes on.
@@ -110,11 +105,8 @@ impl StorageRuntime {
         let (uri, task, mut progress) =
             (format!("{scheme}://"), encode(task)?, Progress::default());
         loop {
-            progress = self.core()?.with_uri(&uri, Some(needs), |plugins, backend, _| {
-                let resolver = &backend.components(plugins).resolver;
-                decode(&plugin_result(
-                    resolver.maintain(task.as_rstr(), encode(&progress)?.as_rstr()),
-                )?)
+            progress = self.core()?.with_resolver(&uri, Some(needs), |resolver, _, _| {
+                plugin_message(resolver.maintain(task.as_rstr(), encode(&progress)?.as_rstr()))
             })?;
             if on_step(&progress).is_break() || progress.finished {
                 return Ok(progress);

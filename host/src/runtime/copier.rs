@@ -9,7 +9,7 @@ use super::StorageRuntime;
 use crate::gate::GateGuard;
 use crate::gpu::copy::DeviceCopier;
 use crate::memory::Memory;
-use crate::memory::borrow::{Access, BorrowGuard, Span};
+use crate::memory::borrow::{Access, BorrowGuard};
 use crate::memory::device::PinnedPages;
 use crate::memory::region::{MemoryKind, Region};
 use crate::{Code, Direction, Result};
@@ -27,7 +27,7 @@ pub struct Copier(Option<DeviceCopier>);
 /// Memories that count as in use by requests of one direction, as long as this lives.
 pub struct BorrowedMemory {
     direction: Direction,
-    spans: Vec<(Arc<Span>, BorrowGuard)>,
+    borrows: Vec<BorrowGuard>,
     _gate: GateGuard,
 }
 
@@ -36,7 +36,7 @@ pub struct BorrowedMemory {
 pub struct CopyRange {
     /// Where it starts in its staging buffer.
     pub staged_at: usize,
-    /// An index into the lent memories.
+    /// An index into the [`BorrowedMemory`].
     pub memory: usize,
     /// Where it starts in that memory.
     pub at: usize,
@@ -75,7 +75,7 @@ impl StorageRuntime {
         for_device.then(|| DeviceCopier::new(core.gpu()?)).transpose().map(Copier)
     }
 
-    /// Lends memories for copiers to fill (`Read`) or to copy from (`Write`).
+    /// Borrows memories for copiers to fill (`Read`) or to copy from (`Write`).
     #[doc(hidden)]
     pub fn borrow_memory<'a>(
         &self,
@@ -83,15 +83,10 @@ impl StorageRuntime {
         direction: Direction,
     ) -> Result<BorrowedMemory> {
         let _gate = self.core()?.shared.gate.enter()?;
-        let borrow_memory = |memory: &Memory| {
-            let span = memory.span()?;
-            Ok((span.clone(), BorrowGuard::new(span, Access::Transfer(direction))?))
-        };
-        Ok(BorrowedMemory {
-            direction,
-            spans: memories.map(borrow_memory).collect::<Result<_>>()?,
-            _gate,
-        })
+        let borrow =
+            |memory: &Memory| BorrowGuard::new(memory.span()?, Access::Transfer(direction));
+        let borrows = memories.map(borrow).collect::<Result<_>>()?;
+        Ok(BorrowedMemory { direction, borrows, _gate })
     }
 }
 
@@ -108,29 +103,29 @@ impl Staging {
 }
 
 impl Copier {
-    /// Copies each buffer's runs to or from their memories, in the direction of `borrowed`, and waits.
+    /// Copies each buffer's ranges to or from `borrowed`, in its direction, and waits.
     pub fn copy<'a>(
         &mut self,
         borrowed: &BorrowedMemory,
         batch: impl Iterator<Item = (&'a mut Staging, &'a [CopyRange])>,
     ) -> Result<()> {
         let mut segments = Vec::new();
-        for (staging, runs) in batch {
+        for (staging, ranges) in batch {
             let host_start = staging.bytes_mut()?.as_ptr() as usize;
             let (buffer, start) = (staging.memory.span()?, staging.device_address);
-            for run in runs {
-                let span = &borrowed.spans[run.memory].0;
+            for range in ranges {
+                let span = &borrowed.borrows[range.memory].span;
                 if !Arc::ptr_eq(&span.region.shared, &buffer.region.shared)
                     || [span.region.kind.needs_stream(), start.is_some()] != [self.0.is_some(); 2]
                 {
                     return Err(Code::InvalidArgument.error("the copier is for other memory"));
                 }
-                let within = buffer.locate(run.staged_at, run.bytes)? - host_start;
+                let within = buffer.locate(range.staged_at, range.bytes)? - host_start;
                 let (staged, other) =
-                    (start.unwrap_or(host_start) + within, span.locate(run.at, run.bytes)?);
+                    (start.unwrap_or(host_start) + within, span.locate(range.at, range.bytes)?);
                 segments.push(match borrowed.direction {
-                    Direction::Read => [staged, other, run.bytes],
-                    Direction::Write => [other, staged, run.bytes],
+                    Direction::Read => [staged, other, range.bytes],
+                    Direction::Write => [other, staged, range.bytes],
                 });
             }
         }

@@ -23,7 +23,7 @@ use crate::gpu::Gpu;
 use crate::io::backend::Backend;
 use crate::io::scheduler::Scheduler;
 use crate::shared::Shared;
-use crate::{Code, EffectiveSpec, Profile, Result, Spec, threads};
+use crate::{Code, EffectiveSpec, Error, Profile, Result, Spec, threads};
 
 /// How long dropping a runtime waits for I/O before leaving the rest to a background thread.
 const DROP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -102,9 +102,8 @@ impl StorageRuntime {
     /// The resources that it holds: none once it has stopped.
     #[doc(hidden)]
     pub fn resources(&self) -> Vec<ResourceInfo> {
-        let list =
-            |core: &Arc<Core>| core.shared.with_plugins(|plugins| Ok(plugins.assembly.resources()));
-        self.0.get().and_then(list).unwrap_or_default()
+        let Ok(core) = self.core() else { return Vec::new() };
+        core.shared.with_plugins(|plugins| Ok(plugins.assembly.resources())).unwrap_or_default()
     }
 
     /// Where it is in its life. To a forked child it is stopped.
@@ -131,7 +130,7 @@ impl StorageRuntime {
 }
 
 fn open_device(spec: &EffectiveSpec) -> Result<Option<Arc<Device>>> {
-    match spec.profile() {
+    match spec.profile {
         Profile::Host => Ok(None),
         Profile::Cuda => {
             Device::open(spec.accel_id()).map(Some).map_err(|e| e.context("runtime.accel_id"))
@@ -146,10 +145,9 @@ impl Core {
     fn start_threads(&mut self, device: Option<Arc<Device>>) -> Result<()> {
         self.shared.with_plugins(|plugins| {
             for (index, components) in plugins.assembly.backends.iter().enumerate() {
-                let started =
-                    Scheduler::start(Arc::new(Backend::new(&self.shared, index, components)));
-                self.schedulers
-                    .push(started.map_err(|e| e.context(format!("storage.backends[{index}]")))?);
+                let backend = Arc::new(Backend::new(&self.shared, index, components));
+                let locate = |error: Error| error.context(format!("storage.backends[{index}]"));
+                self.schedulers.push(Scheduler::start(backend).map_err(locate)?);
             }
             Ok(())
         })?;

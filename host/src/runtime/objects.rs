@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::{num::NonZero, thread};
 
 use serde::Serialize;
-use tutti_sdk::abi::message::decode;
+use tutti_sdk::abi::ResolverBox;
 use tutti_sdk::{Entry, config::suggest};
 
 use super::{Core, StorageRuntime};
 use crate::io::backend::Backend;
 use crate::io::scheduler::Scheduler;
 use crate::io::target::Target;
-use crate::plugins::plugin_result;
-use crate::shared::PluginObjects;
+use crate::plugins::{plugin_message, plugin_result};
 use crate::{Capability, Code, Result};
 
 const URI_BYTES_MAX: usize = 1 << 20;
@@ -33,10 +32,8 @@ pub struct ObjectInfo {
 impl StorageRuntime {
     /// Opens an existing object.
     pub fn open(&self, uri: &str) -> Result<Target> {
-        self.core()?.with_uri(uri, None, |plugins, backend, name| {
-            let resolved =
-                plugin_result(backend.components(plugins).resolver.resolve(name.into()))?;
-            Target::open(plugins, backend, uri, resolved)
+        self.core()?.with_resolver(uri, None, |resolver, backend, name| {
+            Target::open(backend, uri, plugin_result(resolver.resolve(name.into()))?)
         })
     }
 
@@ -51,10 +48,9 @@ impl StorageRuntime {
     /// A URI that is taken gives [`Code::AlreadyExists`]. To replace an object, create another and
     /// [`rename`](Self::rename) it.
     pub fn create(&self, uri: &str, size: u64) -> Result<Target> {
-        self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
-            let resolver = &backend.components(plugins).resolver;
+        self.core()?.with_resolver(uri, Some(Capability::CREATE), |resolver, backend, name| {
             let resolved = plugin_result(resolver.create(name.into(), size))?;
-            Target::open(plugins, backend, uri, resolved).inspect_err(|_| {
+            Target::open(backend, uri, resolved).inspect_err(|_| {
                 if let Err(error) = plugin_result(resolver.remove(name.into())) {
                     tracing::warn!("cannot remove the unusable new object {uri}: {error}");
                 }
@@ -64,8 +60,8 @@ impl StorageRuntime {
 
     /// Removes an object's name. Targets that are open on it keep working.
     pub fn remove(&self, uri: &str) -> Result<()> {
-        self.core()?.with_uri(uri, Some(Capability::CREATE), |plugins, backend, name| {
-            plugin_result(backend.components(plugins).resolver.remove(name.into()))
+        self.core()?.with_resolver(uri, Some(Capability::CREATE), |resolver, _, name| {
+            plugin_result(resolver.remove(name.into()))
         })
     }
 
@@ -73,21 +69,20 @@ impl StorageRuntime {
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         let core = self.core()?;
         let (destination, new_name) = core.parse_uri(to)?;
-        core.with_uri(from, Some(Capability::RENAME), |plugins, backend, name| {
+        core.with_resolver(from, Some(Capability::RENAME), |resolver, backend, name| {
             if !Arc::ptr_eq(backend, destination) {
                 return Err(Code::InvalidArgument
                     .error(format!("cannot rename to {to}, in another backend; copy it instead")));
             }
-            let renamed = backend.components(plugins).resolver.rename(name.into(), new_name.into());
+            let renamed = resolver.rename(name.into(), new_name.into());
             plugin_result(renamed).map_err(|error| error.context(format_args!("renaming to {to}")))
         })
     }
 
     /// The objects whose URIs start with `prefix`, sorted. `file://` lists that whole backend.
     pub fn list(&self, prefix: &str) -> Result<Vec<ObjectInfo>> {
-        self.core()?.with_uri(prefix, Some(Capability::LIST), |plugins, backend, name| {
-            let listing = plugin_result(backend.components(plugins).resolver.list(name.into()))?;
-            let mut entries: Vec<Entry> = decode(&listing)?;
+        self.core()?.with_resolver(prefix, Some(Capability::LIST), |resolver, backend, name| {
+            let mut entries: Vec<Entry> = plugin_message(resolver.list(name.into()))?;
             entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
             let info =
                 |entry: Entry| ObjectInfo { uri: backend.uri(&entry.name), size: entry.size };
@@ -107,19 +102,20 @@ fn open_threads(opens: usize) -> usize {
 }
 
 impl Core {
-    /// Runs `call` on the backend and the name in `uri`, and adds the URI to any error.
-    pub(super) fn with_uri<T>(
+    /// Runs `call` with the resolver, backend and name of `uri`, and adds the URI to any error.
+    pub(super) fn with_resolver<T>(
         &self,
         uri: &str,
         needs: Option<Capability>,
-        call: impl FnOnce(&PluginObjects, &Arc<Backend>, &str) -> Result<T>,
+        call: impl FnOnce(&ResolverBox, &Arc<Backend>, &str) -> Result<T>,
     ) -> Result<T> {
         let _gate = self.shared.gate.enter()?;
         let (backend, name) = self.parse_uri(uri)?;
-        let result = needs.map_or(Ok(()), |capability| backend.require(capability));
-        result
-            .and_then(|()| self.shared.with_plugins(|plugins| call(plugins, backend, name)))
-            .map_err(|error| error.context(uri))
+        let result = self.shared.with_plugins(|plugins| {
+            needs.map_or(Ok(()), |capability| backend.require(capability))?;
+            call(&backend.components(plugins).resolver, backend, name)
+        });
+        result.map_err(|error| error.context(uri))
     }
 
     fn parse_uri<'a>(&self, uri: &'a str) -> Result<(&Arc<Backend>, &'a str)> {
@@ -138,14 +134,10 @@ impl Core {
         Ok((&self.scheduler(scheme).map_err(|error| error.context(uri))?.backend, name))
     }
 
-    pub(super) fn backends(&self) -> impl Iterator<Item = &Arc<Backend>> {
-        self.schedulers.iter().map(|scheduler| &scheduler.backend)
-    }
-
     pub(super) fn scheduler(&self, scheme: &str) -> Result<&Arc<Scheduler>> {
         let has_scheme = |it: &&Arc<Scheduler>| it.backend.info.scheme.eq_ignore_ascii_case(scheme);
         self.schedulers.iter().find(has_scheme).ok_or_else(|| {
-            let known = self.backends().map(|backend| backend.info.scheme.as_str());
+            let known = self.schedulers.iter().map(|it| it.backend.info.scheme.as_str());
             Code::NotFound
                 .error(format!("no backend has the scheme `{scheme}`; {}", suggest(scheme, known)))
         })

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// values in the same order.
 #[derive(Clone)]
 pub struct EffectiveSpec {
-    pub(super) profile: Profile,
+    pub(crate) profile: Profile,
     pub(super) accel_id: i32,
     pub(crate) placement: Placement,
     pub(crate) resources: Vec<Plan>,
@@ -33,10 +33,6 @@ impl EffectiveSpec {
     /// The index of the accelerator, or -1 for none.
     pub fn accel_id(&self) -> i32 {
         self.accel_id
-    }
-
-    pub(crate) fn profile(&self) -> Profile {
-        self.profile
     }
 
     /// Remarks for the user, each starting with a YAML path: keys that have no effect, and plugin

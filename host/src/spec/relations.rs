@@ -1,7 +1,6 @@
 //! The rules that span several entries: ids, references, contracts and schemes.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 
 use tutti_sdk::abi::message::ContractRow;
 use tutti_sdk::config::suggest;
@@ -14,7 +13,7 @@ use crate::Result;
 pub(super) type Links = [usize; 3];
 
 /// The positions of the first value that occurs twice.
-fn first_repeat<T: Eq + Hash>(values: impl IntoIterator<Item = T>) -> Option<(usize, usize)> {
+fn first_repeat<'a>(values: impl IntoIterator<Item = &'a String>) -> Option<(usize, usize)> {
     let mut seen = HashMap::new();
     values.into_iter().enumerate().find_map(|(at, value)| Some((seen.insert(value, at)?, at)))
 }
@@ -118,7 +117,7 @@ fn is_scheme(text: &str) -> bool {
 /// contract and config, and a resource's grant is sized for one datapath.
 pub(super) fn check_nothing_shared(entries: &Entries, links: &[Links]) -> Result<()> {
     for (slot, (key, list)) in entries.components().into_iter().enumerate() {
-        if let Some((first, second)) = first_repeat(links.iter().map(|links| links[slot])) {
+        if let Some((first, second)) = first_repeat(links.iter().map(|it| &list[it[slot]].id)) {
             let (id, other) = (&list[links[first][slot]].id, &entries.backends[first].path);
             let message = format!("`{id}` already serves {other}; give each backend its own {key}");
             return Err(invalid(format!("{}.{key}", entries.backends[second].path), message));

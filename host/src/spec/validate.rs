@@ -36,9 +36,9 @@ pub(super) fn validate(root: &Root, base_dir: Option<&Path>) -> Result<Effective
     let mut backends = Vec::new();
     for (entry, &links) in entries.backends.iter().zip(&links) {
         let [resource, resolver, datapath] = links;
-        let found = registry.contract(&entry.type_name);
-        let (plugin, row) =
-            found.map_err(|error| error.context(format!("{}.contract", entry.path)))?;
+        let found = registry.find(Kind::Contract, &entry.type_name);
+        let plugin = found.map_err(|error| error.context(format!("{}.contract", entry.path)))?;
+        let row = plugin.contract(&entry.type_name);
         let slices = resources[resource].checked.slices;
         relations::check_contract(&entry.path, row, &entries, links, slices)?;
         backends.push(BackendPlan {

@@ -8,7 +8,6 @@ mod op;
 
 mod completion;
 mod event_fd;
-
 mod ring;
 mod sync;
 

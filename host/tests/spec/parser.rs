@@ -50,10 +50,8 @@ fn a_missing_key_is_named_at_its_parent() {
     for absent in groups {
         let others = groups.iter().filter(|key| **key != absent).map(|key| format!("{key}: []"));
         let text = format!("storage: {{{}}}", others.collect::<Vec<_>>().join(", "));
-        assert_starts(
-            &refusal(Spec::from_yaml(&text)),
-            &format!("storage: missing key `{absent}`"),
-        );
+        let start = format!("storage: missing key `{absent}`");
+        assert_starts(&refusal(Spec::from_yaml(&text)), &start);
     }
     for (group, pair) in REQUIRED {
         let key = pair.split_once(':').unwrap().0;

@@ -105,17 +105,15 @@ fn built_ins_can_be_turned_off() {
 }
 
 #[test]
-fn a_type_that_two_plugins_offer_names_both_and_spares_the_others() {
+fn a_type_that_two_plugins_offer_names_both_and_leaves_other_types_usable() {
     let conflict = "the datapath type `disputed` is offered by both `rival` (built-in) and `toy` \
                     (built-in); remove one of them";
     refused(&[("cart", "disputed")], &format!("storage.datapaths[0].type: {conflict}"));
     let spec = Spec::from_yaml(BASE).unwrap();
     assert_eq!(spec.plugins().conflicts, [conflict]);
     let used = spec.validate().unwrap().plugins().to_vec();
-    assert_eq!(
-        used.iter().map(|one| (&*one.name, &*one.version)).collect::<Vec<_>>(),
-        [("toy", "1.2.3")]
-    );
+    let used = used.iter().map(|one| (&*one.name, &*one.version));
+    assert_eq!(used.collect::<Vec<_>>(), [("toy", "1.2.3")]);
 }
 
 #[test]
@@ -162,12 +160,9 @@ fn ids_are_unique_within_a_group_only() {
 #[test]
 fn references_exist() {
     for (key, id) in [("resource", "rack"), ("resolver", "names"), ("datapath", "io")] {
-        refused(
-            &[(&format!("{key}: {id}"), &format!("{key}: {id}x"))],
-            &format!(
-                "storage.backends[0].{key}: no {key} has the id `{id}x`; did you mean `{id}`?"
-            ),
-        );
+        let message = format!("no {key} has the id `{id}x`; did you mean `{id}`?");
+        let edit = (&*format!("{key}: {id}"), &*format!("{key}: {id}x"));
+        refused(&[edit], &format!("storage.backends[0].{key}: {message}"));
     }
     refused(
         &[("\n    - {id: io, type: cart}", " []")],
@@ -199,10 +194,8 @@ fn the_contract_holds() {
 #[test]
 fn schemes_are_well_formed_and_unique() {
     for scheme in ["toy+a_b", "toy+é", "toy+a b"] {
-        refused(
-            &[("toy", scheme)],
-            &format!("storage.resolvers[0].scheme: `{scheme}` is not a URI"),
-        );
+        let start = format!("storage.resolvers[0].scheme: `{scheme}` is not a URI");
+        refused(&[("toy", scheme)], &start);
     }
     dump_of(Spec::from_yaml(&edited(&[("toy", "toy+a.1-b+c")]))).unwrap();
     refused_with_two(

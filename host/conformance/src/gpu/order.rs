@@ -73,13 +73,9 @@ fn batches_on_one_stream_run_in_order(f: &Fixture) -> Result {
     let mut model =
         Model::new(f, &[MIB; 4], &[(Device, MIB), (Pinned, MIB), (Host, MIB), (Device, MIB)])?;
     let app = AppStream::new(f)?;
-    let hop = |n| {
-        [
-            Op::write(0, 0, MIB).object(n).memory(n),
-            Op::read(0, 0, MIB).object(n).memory((n + 1) % 4),
-        ]
-    };
-    let ops: Vec<_> = (0..4).flat_map(hop).collect();
+    let write = |n| Op::write(0, 0, MIB).object(n).memory(n);
+    let read = |n| Op::read(0, 0, MIB).object(n).memory((n + 1) % 4);
+    let ops: Vec<_> = (0..4).flat_map(|n| [write(n), read(n)]).collect();
     app.stall()?;
     let batches = ops.iter().map(|&op| app.submit(&model, &[op]));
     for (&op, batch) in ops.iter().zip(batches.collect::<Result<Vec<_>>>()?) {

@@ -36,12 +36,10 @@ fn writes_to_disjoint_bytes_of_one_block_all_survive(f: &Fixture) -> Result {
         let mine = f.runtime.open(target.uri())?;
         for at in (thread..PIECES).step_by(THREADS).map(|piece| piece * PIECE) {
             let write = [Request::write(&mine, at as u64, &memory, at..at + PIECE)];
-            let outcome = if thread == 0 {
-                f.runtime.submit(&write)?.wait()
-            } else {
-                f.runtime.run(&write)?
-            };
-            outcome.status()?;
+            match thread {
+                0 => f.runtime.submit(&write)?.wait().status()?,
+                _ => f.runtime.run(&write)?.status()?,
+            }
         }
         Ok(())
     })?;

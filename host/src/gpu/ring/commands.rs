@@ -51,11 +51,8 @@ impl CommandQueue {
     }
 
     fn publish(&mut self, control: &ControlBlock) {
-        while self
-            .published
-            .first()
-            .is_none_or(|&(oldest, _)| control.next_command() - oldest < RING_ENTRIES)
-        {
+        let has_room = |&(oldest, _): &(u64, usize)| control.next_command() - oldest < RING_ENTRIES;
+        while self.published.first().is_none_or(has_room) {
             if let Some((chunk, slot, segments)) = self.waiting.pop_front() {
                 self.published.push((control.next_command(), chunk));
                 control.publish(slot, segments);

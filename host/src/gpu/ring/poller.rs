@@ -43,7 +43,6 @@ pub(crate) enum Message {
 pub(crate) struct Poller {
     batches: BTreeMap<u64, RegisteredBatch>,
     runs: BTreeMap<RunId, Run>,
-
     is_closing: bool,
     context: PollerContext,
     /// For each class, the run that got the last slot. The next slot goes to a run after it.

@@ -7,7 +7,7 @@ mod kernel;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use fixture::{Bytes, Drive, Fixture};
+use fixture::{Bytes, Drive, Fixture, whole};
 
 use super::chunker::{BLOCK_BYTES, Chunker};
 use super::poller::Message;
@@ -86,7 +86,7 @@ fn concurrent_random_batches_match_a_model() {
         let (object, memory) = (Bytes::random(seed, 6 << 20), Bytes::random(!seed, 6 << 20));
         let ops = random_ops(&mut fastrand::Rng::with_seed(seed), &object, &memory);
         let (mut stored, mut loaded) = (object.to_vec(), memory.to_vec());
-        let batch = fixture.submit(ops.clone(), Vec::new());
+        let batch = fixture.submit(ops.clone());
         assert_eq!(batch.run_kernel(), vec![0; 1 + ops.len()], "seed {seed}");
         let outcome = batch.outcome();
         for (index, op) in ops.iter().enumerate() {
@@ -115,9 +115,8 @@ fn a_batch_that_has_not_started_does_no_io_and_starves_nobody() {
     let length = STAGING_BYTES + SLOT_BYTES;
     let (object, memory) = (Bytes::random(1, length), Bytes::random(2, length));
     let (untouched, later) = (Bytes::random(3, length), Bytes::random(3, length));
-    let queued = fixture.submit(vec![fixture::op(Read, &object, 0, &later, 0, length)], Vec::new());
-    let running =
-        fixture.submit(vec![fixture::op(Read, &object, 0, &memory, 0, length)], Vec::new());
+    let queued = fixture.submit(vec![whole(Read, &object, &later)]);
+    let running = fixture.submit(vec![whole(Read, &object, &memory)]);
     assert_eq!(running.run_kernel(), [0, 0]);
     assert!(memory.to_vec() == object.to_vec() && later.to_vec() == untouched.to_vec());
     assert_eq!(fixture.drive.transfers.load(Relaxed), STAGING_SLOTS + 1);
@@ -134,7 +133,7 @@ fn a_failed_read_is_in_the_statuses_and_copies_nothing() {
         fixture::op(Read, &object, 0, &memory, 0, 4096),
         fixture::op(Read, &object, Drive::BAD_OFFSET, &memory, 4096, 4096),
     ];
-    let batch = fixture.submit(fixture::numbered(ops), vec![(2, Code::Busy.error("rejected"))]);
+    let batch = fixture.open(fixture::numbered(ops), vec![(2, Code::Busy.error("rejected"))], true);
     let (lost, busy) = (Code::DataLoss as u32, Code::Busy as u32);
     assert_eq!(batch.run_kernel(), [lost, 0, lost, busy]);
     let outcome = batch.outcome();
@@ -145,7 +144,7 @@ fn a_failed_read_is_in_the_statuses_and_copies_nothing() {
 #[test]
 fn an_empty_batch_ends() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
-    let batch = fixture.submit(Vec::new(), Vec::new());
+    let batch = fixture.submit(Vec::new());
     assert_eq!(batch.run_kernel(), [0]);
     assert_eq!(batch.outcome().status(), Ok(()));
 }
@@ -156,14 +155,13 @@ fn a_hung_drive_releases_the_stream_but_keeps_its_slot() {
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
     let before = memory.to_vec();
     fixture.drive.hangs.store(true, Relaxed);
-    let hung = fixture.submit(vec![fixture::op(Read, &object, 0, &memory, 0, 4096)], Vec::new());
+    let hung = fixture.submit(vec![whole(Read, &object, &memory)]);
     assert_eq!(hung.run_kernel(), [Code::Timeout as u32; 2]);
     assert!(!hung.has_ended());
 
     fixture.drive.hangs.store(false, Relaxed);
     let (other, copy) = (Bytes::random(3, STAGING_BYTES), Bytes::random(4, STAGING_BYTES));
-    let next =
-        fixture.submit(vec![fixture::op(Read, &other, 0, &copy, 0, STAGING_BYTES)], Vec::new());
+    let next = fixture.submit(vec![whole(Read, &other, &copy)]);
     next.run_kernel();
     let slots = fixture.drive.slots.lock().clone();
     assert!(slots.len() > 1 && !slots[1..].contains(&slots[0]), "{slots:?}");
@@ -177,7 +175,7 @@ fn a_hung_drive_releases_the_stream_but_keeps_its_slot() {
 fn a_lost_context_fails_batches_that_never_started() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
-    let batch = fixture.submit(vec![fixture::op(Write, &object, 0, &memory, 0, 4096)], Vec::new());
+    let batch = fixture.submit(vec![whole(Write, &object, &memory)]);
     fixture.probes.recv().unwrap();
     fixture.send(Message::KernelLost { batch: None, error: Code::DeviceError.error("fault") });
     assert_eq!(batch.outcome().status().unwrap_err().code(), Code::DeviceError);
@@ -188,7 +186,7 @@ fn a_lost_context_fails_batches_that_never_started() {
 fn a_kernel_that_gives_up_fails_its_batch() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
-    let batch = fixture.submit(vec![fixture::op(Read, &object, 0, &memory, 0, 4096)], Vec::new());
+    let batch = fixture.submit(vec![whole(Read, &object, &memory)]);
     kernel::give_up(&batch.launch);
     assert_eq!(batch.run_kernel(), [Code::Timeout as u32; 2]);
     assert_eq!(batch.outcome().status().unwrap_err().code(), Code::Timeout);
@@ -198,8 +196,8 @@ fn a_kernel_that_gives_up_fails_its_batch() {
 fn commands_left_by_a_run_that_gave_up_are_never_carried_out() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
-    let op = fixture::op(Read, &object, 0, &memory, 0, 4096);
-    let (other, dead) = (fixture.submit(vec![op], Vec::new()), fixture.prepare(vec![op]));
+    let op = whole(Read, &object, &memory);
+    let (other, dead) = (fixture.submit(vec![op]), fixture.prepare(vec![op]));
     kernel::give_up(&dead.launch);
     dead.run_kernel();
     assert_eq!(dead.outcome().status().unwrap_err().code(), Code::Timeout);
@@ -218,7 +216,7 @@ fn more_commands_than_the_ring_holds_are_all_carried_out() {
     let length = 3 * control_block::RING_ENTRIES as usize * SEGMENTS_MAX;
     let (object, memory) = (Bytes::random(1, length), Bytes::random(2, length));
     let ops = (0..length).map(|at| in_place(fixture::op(Read, &object, at, &memory, at, 1)));
-    let batch = fixture.submit(fixture::numbered(ops.collect()), Vec::new());
+    let batch = fixture.submit(fixture::numbered(ops.collect()));
     assert!(batch.run_kernel().iter().all(|&status| status == 0));
     assert!(memory.to_vec() == object.to_vec());
     assert_eq!(fixture.drive.transfers.load(Relaxed), 0);
@@ -228,16 +226,15 @@ fn more_commands_than_the_ring_holds_are_all_carried_out() {
 fn background_writes_leave_slots_for_reads() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, STAGING_BYTES), Bytes::random(2, STAGING_BYTES));
-    let write =
-        Op { background: true, ..fixture::op(Write, &object, 0, &memory, 0, STAGING_BYTES) };
+    let write = Op { background: true, ..whole(Write, &object, &memory) };
     let (other, copy) = (Bytes::random(3, 4096), Bytes::random(4, 4096));
     fixture.drive.hangs.store(true, Relaxed);
-    let slow = fixture.submit(vec![write], Vec::new());
+    let slow = fixture.submit(vec![write]);
     std::thread::scope(|scope| {
         scope.spawn(|| assert_eq!(slow.run_kernel(), [0, 0]));
         wait_until(|| fixture.drive.hung() == STAGING_SLOTS / 2);
         fixture.drive.hangs.store(false, Relaxed);
-        let read = fixture.submit(vec![fixture::op(Read, &other, 0, &copy, 0, 4096)], Vec::new());
+        let read = fixture.submit(vec![whole(Read, &other, &copy)]);
         assert_eq!(read.run_kernel(), [0, 0]);
         fixture.drive.recover();
     });
@@ -254,7 +251,7 @@ fn wait_until(done: impl Fn() -> bool) {
 fn a_prepared_batch_runs_until_it_closes_and_then_moves_nothing() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, 3 << 20), Bytes::random(2, 3 << 20));
-    let batch = fixture.prepare(vec![fixture::op(Read, &object, 0, &memory, 0, 3 << 20)]);
+    let batch = fixture.prepare(vec![whole(Read, &object, &memory)]);
     let scramble =
         |seed| fixture::copy(Bytes::random(seed, 3 << 20).address(), object.address(), 3 << 20);
     for run in 0..30 {
@@ -280,7 +277,7 @@ fn a_prepared_batch_runs_until_it_closes_and_then_moves_nothing() {
 fn a_run_that_starts_beside_another_is_busy_and_the_next_is_not() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
-    let batch = fixture.prepare(vec![fixture::op(Read, &object, 0, &memory, 0, 4096)]);
+    let batch = fixture.prepare(vec![whole(Read, &object, &memory)]);
     fixture.drive.hangs.store(true, Relaxed);
     std::thread::scope(|scope| {
         scope.spawn(|| batch.run_kernel());
@@ -299,7 +296,7 @@ fn a_run_that_starts_beside_another_is_busy_and_the_next_is_not() {
 fn a_run_is_busy_while_a_drive_still_has_the_one_that_timed_out() {
     let fixture = Fixture::new(Duration::from_millis(300));
     let (object, memory) = (Bytes::random(1, 4096), Bytes::random(2, 4096));
-    let batch = fixture.prepare(vec![fixture::op(Write, &object, 0, &memory, 0, 4096)]);
+    let batch = fixture.prepare(vec![whole(Write, &object, &memory)]);
     fixture.drive.hangs.store(true, Relaxed);
     assert_eq!(batch.run_kernel(), [Code::Timeout as u32; 2]);
     assert_eq!(batch.run_kernel(), [Code::Busy as u32; 2]);

@@ -23,6 +23,8 @@ use crate::memory::pages::Pages;
 use crate::op::{Counts, OnDone, Op, Report, TransferPath};
 use crate::{Code, Direction, Error};
 
+type Failures = Vec<(usize, Error)>;
+
 pub(super) fn copy(from: usize, to: usize, length: usize) {
     // SAFETY: every address comes from a `Bytes` or a vector that its test keeps alive.
     unsafe { copy_shared(from as _, to as _, length) }
@@ -70,6 +72,11 @@ pub(super) fn op(
     (op.raw.address, op.raw.length) = (memory.address() + at, length);
     op.set_direction(direction);
     op
+}
+
+/// An op between all of `object` and all of `memory`.
+pub(super) fn whole(direction: Direction, object: &Bytes, memory: &Bytes) -> Op {
+    op(direction, object, 0, memory, 0, object.len())
 }
 
 pub(super) fn numbered(mut ops: Vec<Op>) -> Vec<Op> {
@@ -183,15 +190,15 @@ impl Fixture {
         self.messages.send(message).unwrap();
     }
 
-    pub(super) fn submit(&self, ops: Vec<Op>, rejected: Vec<(usize, Error)>) -> TestBatch {
-        self.open(ops, rejected, true)
+    pub(super) fn submit(&self, ops: Vec<Op>) -> TestBatch {
+        self.open(ops, Vec::new(), true)
     }
 
     pub(super) fn prepare(&self, ops: Vec<Op>) -> TestBatch {
         self.open(ops, Vec::new(), false)
     }
 
-    fn open(&self, mut ops: Vec<Op>, rejected: Vec<(usize, Error)>, is_once: bool) -> TestBatch {
+    pub(super) fn open(&self, mut ops: Vec<Op>, rejected: Failures, is_once: bool) -> TestBatch {
         let requests = ops.len() + rejected.len();
         let control = Arc::new(ControlBlock::new(&self.pool, &self.tables, requests, 3).unwrap());
         let launch = if is_once { control.counted_launch() } else { control.captured_launch() };
@@ -214,7 +221,7 @@ impl Drop for Fixture {
 
 struct TestOwner {
     ops: Arc<Vec<Op>>,
-    rejected: Vec<(usize, Error)>,
+    rejected: Failures,
     ends: Sender<Outcome>,
 }
 
