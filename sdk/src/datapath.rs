@@ -9,9 +9,8 @@ use crate::buffer::{Buffer, Destination, Source};
 use crate::capability::{Capability, Limits, unimplemented};
 use crate::config::Check;
 use crate::device::{DeviceBatch, Enqueued, Mapping};
-use crate::{
-    contract::BackendContext, error::Result, parcel::Parcel, queue::Queue, request::Request,
-};
+use crate::{contract::BackendContext, error::Result, parcel::Parcel};
+use crate::{queue::Queue, request::Request};
 
 /// Moves bytes between objects and host memory. The host copies GPU memory to and from host memory
 /// for it (*staging*), so a datapath needs no GPU code.

@@ -1,7 +1,5 @@
 //! A plugin's list of factories, and how the host's requests to check and build reach them.
 
-use std::collections::HashMap;
-
 use abi_stable::std_types::{RStr, RString};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -32,32 +30,32 @@ impl Plugin {
     /// Adds a resource type, which configs name by [`ResourceFactory::TYPE`].
     pub fn resource<F: ResourceFactory>(mut self) -> Self {
         self.0.manifest.resources.push(F::TYPE.into());
-        self.0.resources.insert(F::TYPE, |order| {
+        self.0.resources.push((F::TYPE, |order| {
             let (config, _) = load_config(&order.component, F::check)?;
             let Order { accel_id, allow_missing, .. } = order;
             let context = ResourceContext { accel_id, allow_missing, revoker: Revoker::default() };
             Ok(raw_resource(Box::new(F::build(config, &context)?), context.revoker))
-        });
+        }));
         self.with_checker(Kind::Resource, F::TYPE, |component| check_config(component, F::check))
     }
 
     /// Adds a resolver type, which configs name by [`ResolverFactory::TYPE`].
     pub fn resolver<F: ResolverFactory>(mut self) -> Self {
         self.0.manifest.resolvers.push(F::TYPE.into());
-        self.0.resolvers.insert(F::TYPE, |order, view| {
+        self.0.resolvers.push((F::TYPE, |order, view| {
             let (config, _) = load_config(&order.component, F::check)?;
             Ok(raw_resolver(Box::new(F::build(config, view, &backend_context(order))?)))
-        });
+        }));
         self.with_checker(Kind::Resolver, F::TYPE, |component| check_config(component, F::check))
     }
 
     /// Adds a datapath type, which configs name by [`DataPathFactory::TYPE`].
     pub fn datapath<F: DataPathFactory>(mut self) -> Self {
         self.0.manifest.datapaths.push(F::TYPE.into());
-        self.0.datapaths.insert(F::TYPE, |order, view| {
+        self.0.datapaths.push((F::TYPE, |order, view| {
             let (config, _) = load_config(&order.component, F::check)?;
             Ok(raw_datapath(F::build(config, view, &backend_context(order))?))
-        });
+        }));
         self.with_checker(Kind::DataPath, F::TYPE, |component| check_config(component, F::check))
     }
 
@@ -77,12 +75,12 @@ impl Plugin {
     }
 
     fn with_checker(mut self, kind: Kind, name: &'static str, checker: Checker) -> Self {
-        self.0.checkers.entry(kind).or_default().insert(name, checker);
+        self.0.checkers[kind as usize].push((name, checker));
         self
     }
 }
 
-type ByName<F> = HashMap<&'static str, F>;
+type ByName<F> = Vec<(&'static str, F)>;
 type Checker = fn(&Component) -> Result<Checked>;
 /// Builds a resolver or a datapath from its resource's view.
 type Builder<T> = fn(Order, Parcel) -> Result<T>;
@@ -92,15 +90,16 @@ type CheckHook<C> = fn(&mut C, &mut Check) -> Result<()>;
 #[derive(Default)]
 pub(crate) struct Catalog {
     manifest: Manifest,
-    checkers: HashMap<Kind, ByName<Checker>>,
+    /// Indexed by [`Kind`].
+    checkers: [ByName<Checker>; 4],
     resources: ByName<fn(Order) -> Result<ResourceBox>>,
     resolvers: ByName<Builder<ResolverBox>>,
     datapaths: ByName<Builder<DataPathBox>>,
 }
 
 impl Catalog {
-    fn find<F: Copy>(&self, table: Option<&ByName<F>>, component: &Component) -> Result<F> {
-        table.and_then(|table| table.get(component.name.as_str())).copied().ok_or_else(|| {
+    fn find<F: Copy>(&self, table: &ByName<F>, component: &Component) -> Result<F> {
+        table.iter().rfind(|row| row.0 == component.name).map(|row| row.1).ok_or_else(|| {
             let (plugin, name) = (&self.manifest.name, &component.name);
             Code::Unsupported.error(format!("the plugin `{plugin}` does not offer `{name}`"))
         })
@@ -115,28 +114,28 @@ impl RawPlugin for Catalog {
     fn check(&self, component: RStr<'_>) -> RawResult<RString> {
         guarded(|| {
             let component: Component = decode(&component)?;
-            encode(&self.find(self.checkers.get(&component.kind), &component)?(&component)?)
+            encode(&self.find(&self.checkers[component.kind as usize], &component)?(&component)?)
         })
     }
 
     fn create_resource(&self, order: RStr<'_>) -> RawResult<ResourceBox> {
         guarded(|| {
             let order: Order = decode(&order)?;
-            self.find(Some(&self.resources), &order.component)?(order)
+            self.find(&self.resources, &order.component)?(order)
         })
     }
 
     fn create_resolver(&self, order: RStr<'_>, view: RawParcel) -> RawResult<ResolverBox> {
         guarded(|| {
             let order: Order = decode(&order)?;
-            self.find(Some(&self.resolvers), &order.component)?(order, Parcel(view))
+            self.find(&self.resolvers, &order.component)?(order, Parcel(view))
         })
     }
 
     fn create_datapath(&self, order: RStr<'_>, view: RawParcel) -> RawResult<DataPathBox> {
         guarded(|| {
             let order: Order = decode(&order)?;
-            self.find(Some(&self.datapaths), &order.component)?(order, Parcel(view))
+            self.find(&self.datapaths, &order.component)?(order, Parcel(view))
         })
     }
 }

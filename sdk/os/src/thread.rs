@@ -12,6 +12,8 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    // Boxed, so that std's large `spawn` is not compiled again for each closure.
+    let body: Box<dyn FnOnce() -> T + Send> = Box::new(body);
     let spawned = thread::Builder::new().name(name.into()).spawn(body);
     spawned.map_err(|error| Error::io(format!("cannot start the thread {name}"), &error))
 }

@@ -29,10 +29,8 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T>) -> RawResult<T> {
 }
 
 pub(crate) fn raw_resource(resource: Box<dyn Resource>, revoker: Revoker) -> ResourceBox {
-    ResourceBox::from_value(
-        ResourceAdapter { resource: Guarded::new(resource), revoker },
-        TD_Opaque,
-    )
+    let resource = Guarded::new(resource);
+    ResourceBox::from_value(ResourceAdapter { resource, revoker }, TD_Opaque)
 }
 
 pub(crate) fn raw_resolver(resolver: Box<dyn Resolver>) -> ResolverBox {
@@ -60,6 +58,7 @@ fn encode_description(capabilities: &[Capability], limits: Limits) -> Result<RSt
     encode(&Description { capabilities, limits })
 }
 
+/// Not generic, so that the encoder is compiled here and not in every plugin.
 fn encode_diagnostics(diagnostics: &Diagnostics) -> Result<RString> {
     encode(diagnostics)
 }
@@ -247,9 +246,8 @@ impl<T> RawQueue for QueueAdapter<T> {
         if let Err(error) = &result {
             // Dropping the queue waits for its transfers, and completes the requests it still owns.
             self.queue = None;
-            done.extend(
-                unsubmitted.map(|raw| RawCompletion::new(raw.tag, Err(error.clone()), false)),
-            );
+            let fail = |raw: &RawRequest| RawCompletion::new(raw.tag, Err(error.clone()), false);
+            done.extend(unsubmitted.map(fail));
         }
         self.completions.drain_into(done);
         result.map_err(Into::into).into()

@@ -39,12 +39,8 @@ impl Subscriber for Forwarder {
         let mut line = Line::default();
         event.record(&mut line);
         line.message.push_str(&line.fields);
-        let metadata = event.metadata();
-        (self.0.log)(
-            level_number(*metadata.level()),
-            metadata.target().into(),
-            line.message[..].into(),
-        );
+        let (level, target) = (level_number(*event.metadata().level()), event.metadata().target());
+        (self.0.log)(level, target.into(), line.message[..].into());
     }
 
     // Spans are never enabled.
