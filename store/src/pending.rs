@@ -20,7 +20,7 @@ use tutti_os::fork::Process;
 pub struct Pending<T> {
     results: Arc<Results<T>>,
     keys: usize,
-    process: Process,
+    pub(crate) process: Process,
     /// Cancels the reads of a get.
     pub(crate) canceller: Option<Box<dyn Fn() + Send + Sync>>,
 }
@@ -38,12 +38,9 @@ pub(crate) struct Promise<T>(Arc<Results<T>>);
 
 pub(crate) fn pair<T: Clone>(keys: usize) -> (Promise<T>, Pending<T>) {
     let by_key = Mutex::new(vec![None; keys]);
-    let results =
-        Arc::new(Results { by_key, submitted_at: Instant::now(), ended: Latch::default() });
-    (
-        Promise(results.clone()),
-        Pending { results, keys, process: Process::current(), canceller: None },
-    )
+    let (submitted_at, process) = (Instant::now(), Process::current());
+    let results = Arc::new(Results { by_key, submitted_at, ended: Latch::default() });
+    (Promise(results.clone()), Pending { results, keys, process, canceller: None })
 }
 
 pub(crate) fn panicked() -> Error {
@@ -102,13 +99,8 @@ impl<T: Clone> Pending<T> {
             return Some(vec![Err(error); self.keys]);
         }
         self.results.ended.wait(timeout)?;
-        let results = self.results.by_key.lock();
-        Some(
-            results
-                .iter()
-                .map(|result| result.clone().unwrap_or_else(|| Err(panicked())))
-                .collect(),
-        )
+        let result = |set: &Option<Result<T>>| set.clone().unwrap_or_else(|| Err(panicked()));
+        Some(self.results.by_key.lock().iter().map(result).collect())
     }
 }
 

@@ -71,9 +71,8 @@ pub(crate) fn stored_keys(
     file: &SegmentFile,
     pages: u32,
 ) -> Option<Vec<KeyHash>> {
-    let read = RecoveredJournal::read(backend, id, file, None)
-        .ok()
-        .filter(|read| read.count() >= pages)?;
+    let read = RecoveredJournal::read(backend, id, file, None);
+    let read = read.ok().filter(|read| read.count() >= pages)?;
     let values = read.entries().into_iter().filter(|(entry, _)| !entry.is_tombstone());
     Some(values.map(|(entry, _)| entry.hash).collect())
 }

@@ -175,10 +175,7 @@ impl<F: FnOnce(&Outcome) + Send + 'static> Wake for Callback<F> {
 
 impl State {
     pub(crate) fn check_open(&self) -> Result<()> {
-        if self.is_closing {
-            return Err(closed());
-        }
-        Ok(())
+        if self.is_closing { Err(closed()) } else { Ok(()) }
     }
 }
 

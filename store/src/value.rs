@@ -39,7 +39,7 @@ impl Span {
                 "the span {range:?} is not inside its memory's {length} bytes; fix the range"
             )));
         }
-        if !has_stream && !matches!(self.memory.kind(), MemoryKind::Host | MemoryKind::Pinned) {
+        if !has_stream && is_on_device(&self.memory) {
             return Err(Code::Unsupported.error(
                 "GPU memory needs a stream to order its I/O; use `submit_put_on` or `submit_get_on`",
             ));
@@ -81,10 +81,6 @@ impl Value {
     pub(crate) fn bytes(&self) -> u64 {
         bytes(&self.spans)
     }
-
-    fn check(&self, runtime: &StorageRuntime, has_stream: bool) -> Result<()> {
-        self.spans.iter().try_for_each(|span| span.check(runtime, has_stream))
-    }
 }
 
 /// A value of one part.
@@ -92,6 +88,10 @@ impl From<Span> for Value {
     fn from(span: Span) -> Self {
         Self { spans: vec![span], part_ends: vec![1] }
     }
+}
+
+pub(crate) fn is_on_device(memory: &Memory) -> bool {
+    !matches!(memory.kind(), MemoryKind::Host | MemoryKind::Pinned)
 }
 
 pub(crate) fn bytes(spans: &[Span]) -> u64 {
@@ -114,8 +114,10 @@ pub(crate) fn check_values(
         )));
     }
     values.iter().enumerate().try_for_each(|(index, value)| {
-        let checked = value.check(runtime, has_stream).and_then(|()| more(index));
-        checked.map_err(|error| error.context(format_args!("key {index}")))
+        let checked = value.spans.iter().try_for_each(|span| span.check(runtime, has_stream));
+        checked
+            .and_then(|()| more(index))
+            .map_err(|error| error.context(format_args!("key {index}")))
     })
 }
 

@@ -4,10 +4,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti::{MemoryKind, Result, StorageRuntime};
+use tutti::{Result, StorageRuntime};
 
 use crate::format::BLOCK_BYTES;
-use crate::value::Span;
+use crate::value::{Span, is_on_device};
 
 /// Bytes that start on a block boundary. They come from the heap, which unlike a new mapping costs
 /// no page faults once it is warm.
@@ -50,7 +50,7 @@ impl AlignedBuffer {
     /// and would make such reads fail in turn.
     pub(crate) fn push_from(&mut self, span: &Span, range: Range<usize>) -> &[u8] {
         let (memory, at, length) = (&span.memory, self.bytes.len(), range.len());
-        assert!(matches!(memory.kind(), MemoryKind::Host | MemoryKind::Pinned));
+        assert!(!is_on_device(memory));
         assert!(range.start <= range.end && range.end <= memory.len());
         assert!(length <= self.bytes.capacity() - at);
         // SAFETY: both ranges were just checked. The span keeps its memory mapped, and its share of

@@ -44,6 +44,7 @@ struct DirectoryLock {
     is_writer: bool,
     /// The file is removed with its lock.
     is_temporary: bool,
+    /// The warning that the directory has moved has been logged.
     has_moved: bool,
     file: Option<FileLock>,
     directory: Option<FileLock>,
@@ -60,10 +61,8 @@ impl StoreLock {
         } else if backend.is_durable {
             this.opening = Some(wait_to_open(&backend.uri_prefix)?);
         } else {
-            let claim = (
-                Process::current(),
-                format!("{:p} {}", Arc::as_ptr(&backend.runtime), backend.uri_prefix),
-            );
+            let name = format!("{:p} {}", Arc::as_ptr(&backend.runtime), backend.uri_prefix);
+            let claim = (Process::current(), name);
             let mut open = IN_MEMORY.lock();
             if open.contains(&claim) {
                 return Err(busy(&format!("this process ({})", process::id())));
@@ -232,13 +231,10 @@ fn byte_for(name: &str) -> u64 {
 fn wait_to_open(uri_prefix: &str) -> Result<FileLock> {
     let failed = |error| Error::io(format!("cannot lock {MACHINE_DIRECTORY}"), &error);
     let held = FileLock::open(|| File::open(MACHINE_DIRECTORY)).map_err(failed)?;
-    let byte = byte_for(uri_prefix);
+    let (byte, deadline) = (byte_for(uri_prefix), Instant::now() + LOCK_TIMEOUT);
     let is_alone =
-        wait_for(Instant::now() + LOCK_TIMEOUT, || held.try_share_alone(&(byte..byte + 1)));
-    is_alone
-        .map_err(failed)?
-        .then_some(held)
-        .ok_or_else(|| busy("another process, which is opening it"))
+        wait_for(deadline, || held.try_share_alone(&(byte..byte + 1))).map_err(failed)?;
+    is_alone.then_some(held).ok_or_else(|| busy("another process, which is opening it"))
 }
 
 fn busy(holder: &str) -> Error {

@@ -154,8 +154,7 @@ impl StoreBackend {
     /// Whether no drive is missing. If one is, data that a redundant backend reports as lost may still
     /// come back.
     pub(crate) fn has_every_drive(&self) -> bool {
-        let scheme = self.uri_prefix.split(':').next().unwrap_or_default();
-        match self.runtime.health(scheme) {
+        match self.runtime.health(&self.space.scheme) {
             Ok(health) => health.drives.iter().all(|drive| drive.problem.is_none()),
             Err(error) => error.code() == Code::Unsupported,
         }

@@ -1,6 +1,5 @@
 //! How much of the drives an object takes: its *footprint*, which includes metadata and parity.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -18,24 +17,25 @@ pub(crate) struct Filesystems {
 impl Filesystems {
     /// Returns `None` if there is no directory, or if one's filesystem reports no size.
     pub(crate) fn of(directories: &[PathBuf]) -> Option<Self> {
-        let measure = |directory: &PathBuf| {
+        let (mut sum, mut devices) = (Self { total_bytes: 0, free_bytes: 0 }, Vec::new());
+        for directory in directories {
             let stat = rustix::fs::statvfs(directory).ok().filter(|stat| stat.f_blocks > 0)?;
-            let [total_bytes, free_bytes] =
-                [stat.f_blocks, stat.f_bavail].map(|blocks| blocks.saturating_mul(stat.f_frsize));
-            Some((rustix::fs::stat(directory).ok()?.st_dev, Self { total_bytes, free_bytes }))
-        };
-        let by_device: HashMap<_, _> = directories.iter().map(measure).collect::<Option<_>>()?;
-        by_device.into_values().reduce(|a, b| Self {
-            total_bytes: a.total_bytes.saturating_add(b.total_bytes),
-            free_bytes: a.free_bytes.saturating_add(b.free_bytes),
-        })
+            let device = rustix::fs::stat(directory).ok()?.st_dev;
+            if !devices.contains(&device) {
+                devices.push(device);
+                let bytes = |blocks: u64| blocks.saturating_mul(stat.f_frsize);
+                sum.total_bytes = sum.total_bytes.saturating_add(bytes(stat.f_blocks));
+                sum.free_bytes = sum.free_bytes.saturating_add(bytes(stat.f_bavail));
+            }
+        }
+        (!devices.is_empty()).then_some(sum)
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Space {
     runtime: Arc<StorageRuntime>,
-    scheme: String,
+    pub(super) scheme: String,
     /// The backend's write unit, in whole blocks. Writing part of a unit is slower than writing all of
     /// it.
     pub(crate) write_unit_bytes: u64,
@@ -50,9 +50,7 @@ impl Space {
     /// The most that an object of this size takes. If the backend cannot say, it is `u64::MAX`, so
     /// that nothing fits.
     pub(crate) fn footprint(&self, bytes: u64) -> u64 {
-        self.runtime
-            .footprint(&self.scheme, bytes)
-            .map_or(u64::MAX, |footprint| footprint.max(bytes))
+        self.runtime.footprint(&self.scheme, bytes).unwrap_or(u64::MAX).max(bytes)
     }
 
     /// The size of the largest object of whole write units whose footprint is at most `footprint`.
@@ -61,8 +59,10 @@ impl Space {
         let (mut fitting, mut too_many) = (0, footprint / unit + 1);
         while too_many - fitting > 1 {
             let units = fitting.midpoint(too_many);
-            *if self.footprint(units * unit) <= footprint { &mut fitting } else { &mut too_many } =
-                units;
+            match self.footprint(units * unit) <= footprint {
+                true => fitting = units,
+                false => too_many = units,
+            }
         }
         fitting * unit
     }

@@ -43,7 +43,7 @@ fn a_value_outside_its_segment_is_absent_and_so_is_the_one_before() {
 }
 
 #[test]
-fn a_segment_with_no_turn_left_is_full() {
+fn a_segment_with_no_sequence_number_left_is_full() {
     let runtime = forged(|_, head| head.changes[0].sequence = u32::MAX);
     let store = open(&runtime);
     put(&runtime, &store, 10).unwrap();

@@ -149,8 +149,7 @@ impl Index {
 
     /// Ends a write. Returns false if a later change to the key has overtaken it.
     pub(crate) fn end_write(&mut self, hash: KeyHash, write_id: WriteId) -> bool {
-        let is_latest =
-            self.pending_writes.get(&hash).is_some_and(|begin_write| begin_write.0 == write_id);
+        let is_latest = self.pending_writes.get(&hash).is_some_and(|latest| latest.0 == write_id);
         is_latest && self.pending_writes.remove(&hash).is_some()
     }
 }

@@ -11,14 +11,14 @@ fn records_follow_the_keys_and_not_the_puts() {
     let runtime = StorageRuntime::new(&spec).unwrap();
     let file = SegmentFile { number: 1, bytes: 1, target: runtime.create("memfs://a", 1).unwrap() };
     let mut index = Index::default();
-    let key = index.push_segment(Segment::new(file, Journal::default()));
+    let slot = index.push_segment(Segment::new(file, Journal::default()));
     // Each put has a shape of its own, and a namespace that differs from the last one's.
     let (prefix, sizes) = (|put: u32| [put as u8 % 2; 16], |put: u32| [1, put + 2]);
     for put in 0..10_000 {
         let parts = sizes(put).map(|bytes| Part { bytes, crc: 0 });
         let bytes = entry::encode(1, KeyHash((put % 100).into()), put.into(), &prefix(put), &parts);
-        index.publish(key, &Entry::decode(&bytes).unwrap(), put as usize);
-        let Segment { records, shapes, namespaces, .. } = &index.segments[key];
+        index.publish(slot, &Entry::decode(&bytes).unwrap(), put as usize);
+        let Segment { records, shapes, namespaces, .. } = &index.segments[slot];
         assert!(records.len().max(shapes.len()).max(namespaces.len()) <= 150);
     }
     for put in 9900..10_000 {
@@ -28,5 +28,5 @@ fn records_follow_the_keys_and_not_the_puts() {
     let odd = index.in_namespace(&prefix(1));
     assert!(odd.len() == 50 && odd.iter().all(|hash| hash.0 % 2 == 1));
     (0..100).for_each(|hash| assert!(index.remove_key(KeyHash(hash))));
-    assert_eq!(index.segments[key].records.capacity(), 0);
+    assert_eq!(index.segments[slot].records.capacity(), 0);
 }

@@ -67,7 +67,7 @@ pub(super) struct VerifiedBuffer {
     step: usize,
     results: Vec<(usize, Result<bool>)>,
     /// The copies for the values that passed their checks.
-    runs: Vec<CopyRange>,
+    pages: Vec<CopyRange>,
 }
 
 struct StoredBlock {
@@ -85,17 +85,15 @@ impl Task {
         by_layer: bool,
     ) -> Vec<(Order, Self)> {
         let count = transfer.spec.keys.len();
-        let find = |start: usize| {
+        let lookup = |start: usize| {
             let keys = start..count.min(start + LOOKUP_KEYS);
             // A lookup goes before the reads of the previous lookup's keys, so that the reads never
             // run out.
             let (first_key, stage) = (start.saturating_sub(LOOKUP_KEYS), start.min(1));
-            (
-                Order { first_key, stage, ..order },
-                Self::Lookup { transfer: transfer.clone(), keys, order, by_layer },
-            )
+            let task = Self::Lookup { transfer: transfer.clone(), keys, order, by_layer };
+            (Order { first_key, stage, ..order }, task)
         };
-        (0..count).step_by(LOOKUP_KEYS).map(find).collect()
+        (0..count).step_by(LOOKUP_KEYS).map(lookup).collect()
     }
 
     pub(super) fn transfer(&self) -> &Arc<TransferState> {
@@ -124,24 +122,22 @@ impl Task {
                 match Lookup::new(context, &transfer, keys.clone()) {
                     Ok(lookup) => queue(Arc::new(lookup).reads(context, order, by_layer)),
                     Err(error) => {
-                        tracing::warn!(
-                            "{}: cannot fetch blocks: {error}",
-                            context.backend.uri_prefix
-                        );
+                        let store = &context.backend.uri_prefix;
+                        tracing::warn!("{store}: cannot fetch blocks: {error}");
                         transfer.finish_keys(keys.map(|key| (key, Err(error.clone()))));
                     }
                 }
             }
             Self::Read { lookup, values, step } => {
-                let (values, mut runs) = (&lookup.values[values], Vec::new());
-                let results = lookup.read(context, staging, values, step, &mut runs);
+                let (values, mut pages) = (&lookup.values[values], Vec::new());
+                let results = lookup.read(context, staging, values, step, &mut pages);
                 let results = results.unwrap_or_else(|error| vec![Err(error); values.len()]);
-                let classify_failure = |(value, result): (&StoredBlock, Result<()>)| {
+                let key_result = |(value, result): (&StoredBlock, Result<()>)| {
                     let failed = |error| lookup.classify_failure(context, value.key, error);
                     (value.key, result.map_or_else(failed, |()| Ok(true)))
                 };
-                let results = values.iter().zip(results).map(classify_failure).collect();
-                return Some(VerifiedBuffer { lookup, step, results, runs });
+                let results = values.iter().zip(results).map(key_result).collect();
+                return Some(VerifiedBuffer { lookup, step, results, pages });
             }
         }
         None
@@ -156,10 +152,10 @@ impl VerifiedBuffer {
     /// Copies several buffers of one transfer into the cache, in one call.
     pub(super) fn scatter(copier: &mut Copier, batch: &mut [(Self, Staging)]) {
         let transfer = batch[0].0.transfer().clone();
-        let copies = batch.iter_mut().map(|(checked, staging)| (staging, &checked.runs[..]));
+        let copies = batch.iter_mut().map(|(verified, staging)| (staging, &verified.pages[..]));
         let copied = transfer.copy(copier, copies);
-        for (Self { step, results, runs, .. }, _) in batch {
-            let bytes = runs.iter().filter(|_| copied.is_ok()).map(|run| run.bytes).sum();
+        for (Self { step, results, pages, .. }, _) in batch {
+            let bytes = pages.iter().filter(|_| copied.is_ok()).map(|page| page.bytes).sum();
             let results = results.drain(..).map(|(key, result)| (key, copied.clone().and(result)));
             transfer.record(*step..*step + 1, bytes, results);
         }
@@ -170,51 +166,50 @@ impl Lookup {
     /// Looks keys up and reads their entries. Keys that miss or fail here get their results at once.
     fn new(context: &Context, transfer: &Arc<TransferState>, keys: Range<usize>) -> Result<Self> {
         let wanted = Keys::new(&transfer.spec.namespace, &transfer.spec.keys[keys.clone()]);
-        let (session, Located { id, values }) =
-            match context.client.start(message::Request::Locate(wanted))? {
-                (session, Reply::Located(located)) if located.values.len() == keys.len() => {
-                    (session, located)
-                }
-                (_, other) => return Err(other.unexpected()),
-            };
-        let has_warned = AtomicBool::new(false);
+        let (session, reply) = context.client.start(message::Request::Locate(wanted))?;
+        let Located { id, values } = match reply {
+            Reply::Located(located) if located.values.len() == keys.len() => located,
+            other => return Err(other.unexpected()),
+        };
         let mut lookup = Self {
             transfer: transfer.clone(),
             keys: keys.clone(),
             values: Vec::new(),
             session,
-            has_warned,
+            has_warned: AtomicBool::new(false),
         };
         let mut files = HashMap::new();
-        for Location { segment, .. } in values.iter().flatten() {
+        for &Location { segment, .. } in values.iter().flatten() {
             files
-                .entry(*segment)
-                .or_insert_with(|| lookup.session.segment(&context.backend, *segment));
+                .entry(segment)
+                .or_insert_with(|| lookup.session.segment(&context.backend, segment));
         }
         let sources = values.iter().flatten();
         let sources = sources.filter_map(|at| Some((files[&at.segment].as_ref().ok()?, &at.entry)));
         let reads = EntryReads::new(&context.backend.runtime, sources)?;
         let outcome = context.backend.runtime.run(&reads.requests())?;
         let entries = reads.verify(id, &outcome);
-        let (prefix, mut logged) = (id.prefix(&transfer.spec.namespace), Vec::new());
+        let (prefix, mut finished) = (id.prefix(&transfer.spec.namespace), Vec::new());
         for (key, location) in keys.zip(&values) {
             let Some(location) = location else {
-                logged.push((key, Ok(false)));
+                finished.push((key, Ok(false)));
                 continue;
             };
             let offset = location.offset;
             match files[&location.segment].clone() {
-                Err(error) => logged.push((key, Err(lookup.warn(context, error)))),
+                Err(error) => finished.push((key, Err(lookup.warn(context, error)))),
                 Ok(file) => match checksums(transfer, key, &prefix, location, &entries) {
                     Ok(Some(checksums)) => {
                         lookup.values.push(StoredBlock { key, file, offset, checksums })
                     }
-                    Ok(None) => logged.push((key, Ok(false))),
-                    Err(error) => logged.push((key, lookup.classify_failure(context, key, error))),
+                    Ok(None) => finished.push((key, Ok(false))),
+                    Err(error) => {
+                        finished.push((key, lookup.classify_failure(context, key, error)))
+                    }
                 },
             }
         }
-        transfer.finish_keys(logged.into_iter());
+        transfer.finish_keys(finished.into_iter());
         Ok(lookup)
     }
 
@@ -250,7 +245,7 @@ impl Lookup {
         staging: &Staging,
         values: &[StoredBlock],
         step: usize,
-        runs: &mut Vec<CopyRange>,
+        pages: &mut Vec<CopyRange>,
     ) -> Result<Vec<Result<()>>> {
         let (spec, staging) = (&self.transfer.spec, staging.memory());
         let (layers, mut filled) = (&spec.steps[step], 0);
@@ -258,12 +253,8 @@ impl Lookup {
         let (mut requests, mut starts) = (Vec::with_capacity(values.len()), Vec::new());
         for value in values {
             let (offset, bytes) = value.blocks(&extent);
-            requests.push(Request::read(
-                &value.file.target,
-                offset,
-                staging,
-                filled..filled + bytes,
-            ));
+            let target = &value.file.target;
+            requests.push(Request::read(target, offset, staging, filled..filled + bytes));
             starts.push(filled + (value.offset + extent.start as u64 - offset) as usize);
             filled += bytes;
         }
@@ -276,10 +267,11 @@ impl Lookup {
         let staged = staging.bytes()?;
         self.transfer.wait_for_stream()?;
         for ((value, start), result) in values.iter().zip(starts).zip(&mut results) {
-            let pages = || spec.layout.runs(spec.blocks[value.key], layers.clone(), start);
-            let is_intact = |run: CopyRange| checksum(&staged, run) == value.checksums[run.memory];
+            let own = || spec.layout.copy_ranges(spec.blocks[value.key], layers.clone(), start);
+            let is_intact =
+                |page: CopyRange| checksum(&staged, page) == value.checksums[page.memory];
             match result {
-                Ok(()) if pages().all(is_intact) => runs.extend(pages()),
+                Ok(()) if own().all(is_intact) => pages.extend(own()),
                 Ok(()) => *result = Err(entries::mismatch()),
                 Err(_) => {}
             }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti::{Code, CopyRange, Memory, MemoryKind, Result, StorageRuntime};
+use tutti::{Code, CopyRange, Memory, Result, StorageRuntime};
 
 use crate::format::BLOCK_BYTES;
 use crate::format::entry::PARTS_MAX;
+use crate::value::is_on_device;
 
 /// A page is staged whole, so this bounds the pinned memory.
 const PAGE_BYTES_MAX: usize = 256 << 20;
@@ -47,7 +48,7 @@ impl Layer {
 
     fn check(&self, runtime: &StorageRuntime, first: &Self) -> Result<Range<usize>> {
         let Self { blocks, page_bytes, stride_bytes, .. } = *self;
-        let fault = if !runtime.owns(&self.memory) {
+        let message = if !runtime.owns(&self.memory) {
             "its memory is registered with another runtime or store; register it with this one"
                 .into()
         } else if is_on_device(&self.memory) != is_on_device(&first.memory) {
@@ -67,12 +68,8 @@ impl Layer {
                 "{blocks} pages of {page_bytes} bytes do not fit its {length} bytes; fix the sizes"
             )
         };
-        Err(Code::InvalidArgument.error(fault))
+        Err(Code::InvalidArgument.error(message))
     }
-}
-
-fn is_on_device(memory: &Memory) -> bool {
-    !matches!(memory.kind(), MemoryKind::Host | MemoryKind::Pinned)
 }
 
 pub(super) struct Layout {
@@ -161,7 +158,7 @@ impl Layout {
     }
 
     /// The copies for some layers of a block, whose pages lie end to end from `staged_at`.
-    pub(super) fn runs(
+    pub(super) fn copy_ranges(
         &self,
         block: u32,
         layers: Range<usize>,

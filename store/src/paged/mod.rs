@@ -19,7 +19,7 @@ use layout::Layout;
 use pool::Pool;
 use rustix_futex_sync::Mutex;
 pub use transfer::Transfer;
-use transfer::TransferState;
+use transfer::{TransferSpec, TransferState};
 use tutti::{Code, Direction, Result, Stream};
 
 use crate::backend::StoreBackend;
@@ -112,7 +112,7 @@ impl PagedCache {
         let direction = if is_get { Direction::Read } else { Direction::Write };
         let borrowed = self.pool.context.backend.runtime.borrow_memory(memories, direction)?;
         let steps = self.layout.steps(self.pool.context.staging_bytes, kind == Kind::GetByLayer);
-        let spec = transfer::TransferSpec {
+        let spec = TransferSpec {
             layout: self.layout.clone(),
             namespace: self.namespace.clone(),
             keys: keys.iter().map(|key| key.as_ref().to_vec()).collect(),
@@ -177,8 +177,8 @@ impl Pools {
         let pool = match all.iter().find(|pool| pool.suits(&layout)) {
             Some(pool) => pool.clone(),
             None => {
-                all.push(Pool::start(self.backend.clone(), self.client.clone(), &layout)?);
-                all[all.len() - 1].clone()
+                let pool = Pool::start(self.backend.clone(), self.client.clone(), &layout)?;
+                all.push_mut(pool).clone()
             }
         };
         Ok(PagedCache { pool, layout, namespace: namespace.into() })

@@ -58,6 +58,7 @@ struct State {
     /// The free buffers. The last one freed is used first, as it may still be in a processor's cache.
     buffers: Vec<Staging>,
     reads: BTreeMap<Order, get::Task>,
+    /// How many threads are reading or scattering.
     readers: usize,
     verified: VecDeque<(get::VerifiedBuffer, Staging)>,
     /// The copiers that no thread is using.
@@ -92,13 +93,10 @@ impl Pool {
         let staging_bytes = layout.staging_bytes_min().max(STAGING_BYTES);
         let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, BUFFERS);
         let (runtime, is_for_device) = (&backend.runtime, layout.is_on_device());
-        let state = Mutex::new(State {
-            buffers: runtime.staging(count, staging_bytes, is_for_device)?,
-            scatterers: (0..SCATTERERS)
-                .map(|_| runtime.copier(is_for_device))
-                .collect::<Result<_>>()?,
-            ..State::default()
-        });
+        let buffers = runtime.staging(count, staging_bytes, is_for_device)?;
+        let scatterers = (0..SCATTERERS).map(|_| runtime.copier(is_for_device));
+        let scatterers = scatterers.collect::<Result<_>>()?;
+        let state = Mutex::new(State { buffers, scatterers, ..State::default() });
         let (gatherer, count) = (runtime.copier(is_for_device)?.into(), count.min(THREADS));
         let (work, can_reserve, threads) = Default::default();
         let (process, writers_max) = (Process::current(), count * 3 / 4);
@@ -169,9 +167,8 @@ impl Pool {
         state.reserved_bytes += tasks.iter().map(put::Task::bytes).sum::<usize>();
         self.work.notify_one();
         state.writes.extend(tasks);
-        drop(
-            self.can_reserve.wait_while(state, |state| state.reserved_bytes >= RESERVED_BYTES_MAX),
-        );
+        let is_full = |state: &mut State| state.reserved_bytes >= RESERVED_BYTES_MAX;
+        drop(self.can_reserve.wait_while(state, is_full));
     }
 
     pub(super) fn wait_for_puts(&self) {
@@ -230,13 +227,12 @@ impl Pool {
             Task::Read(task, staging) => {
                 let (transfer, bytes) = (task.transfer().clone(), task.bytes());
                 let queue = |tasks| self.queue_reads(self.state.lock(), tasks);
-                let verified =
-                    cancel_on_panic(&transfer, || task.run(&self.context, &staging, queue))
-                        .flatten();
+                let read = || task.run(&self.context, &staging, queue);
+                let verified = cancel_on_panic(&transfer, read).flatten();
                 drop(transfer);
                 let mut state = self.state.lock();
-                (state.readers, state.read_bytes) =
-                    (state.readers - 1, state.read_bytes + bytes as u64);
+                state.readers -= 1;
+                state.read_bytes += bytes as u64;
                 match verified {
                     Some(verified) => state.verified.push_back((verified, staging)),
                     None => state.buffers.push(staging),

@@ -32,7 +32,7 @@ struct Reservation {
     /// `None` only while being dropped.
     file: Option<Arc<SegmentFile>>,
     /// The key and the offset of each value.
-    offsets_by_key: Vec<(usize, u64)>,
+    values: Vec<(usize, u64)>,
     written: Mutex<Vec<Written>>,
     session: ClientSession,
 }
@@ -83,40 +83,32 @@ fn reserve(
         other => return Err(other.unexpected()),
     };
     let keys = (first..).zip(offsets.iter().copied());
-    let offsets_by_key: Vec<_> =
-        keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
-    let file =
-        offsets_by_key.first().map(|_| session.segment(&context.backend, segment)).transpose()?;
-    transfer
-        .finish_keys(keys.filter(|(_, offset)| offset.is_none()).map(|(key, _)| (key, Ok(true))));
+    let values: Vec<_> = keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
+    let file = values.first().map(|_| session.segment(&context.backend, segment)).transpose()?;
+    let present = keys.filter(|(_, offset)| offset.is_none());
+    transfer.finish_keys(present.map(|(key, _)| (key, Ok(true))));
     if file.is_some() {
         let (checksums, steps_left) = (vec![0; spec.layout.layers.len()], spec.steps.len());
-        let written =
-            vec![Written { checksums, steps_left, failure: None }; offsets_by_key.len()].into();
+        let written = vec![Written { checksums, steps_left, failure: None }; values.len()].into();
         let (transfer, uri_prefix) = (transfer.clone(), context.backend.uri_prefix.clone());
-        queue(
-            Reservation { transfer, uri_prefix, file, offsets_by_key, written, session }
-                .tasks(context),
-        );
+        queue(Reservation { transfer, uri_prefix, file, values, written, session }.tasks(context));
     }
     Ok(offsets.len())
 }
 
 impl Reservation {
     fn tasks(self, context: &Context) -> Vec<Task> {
-        let (count, steps) = (self.offsets_by_key.len(), self.transfer.spec.steps.len());
+        let (count, steps) = (self.values.len(), self.transfer.spec.steps.len());
         let padded = self.transfer.spec.layout.value_bytes().next_multiple_of(BLOCK_BYTES as usize);
         let values_per_task = if steps == 1 { context.staging_bytes / padded } else { 1 };
-        let reservation = Arc::new(self);
-        let tasks = (0..count).step_by(values_per_task).flat_map(|start| {
-            let (reservation, values) = (&reservation, start..count.min(start + values_per_task));
-            (0..steps).map(move |step| Task {
-                reservation: reservation.clone(),
-                values: values.clone(),
-                step,
-            })
-        });
-        tasks.collect()
+        let (reservation, mut tasks) = (Arc::new(self), Vec::new());
+        for start in (0..count).step_by(values_per_task) {
+            let values = start..count.min(start + values_per_task);
+            let task =
+                |step| Task { reservation: reservation.clone(), values: values.clone(), step };
+            tasks.extend((0..steps).map(task));
+        }
+        tasks
     }
 
     fn file(&self) -> &SegmentFile {
@@ -157,46 +149,34 @@ impl Task {
     /// Gathers and writes the pages, and returns the checksums of each value's pages.
     fn write(&self, context: &Context, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
         let (transfer, block) = (self.transfer(), BLOCK_BYTES as usize);
-        let (spec, offsets_by_key) =
-            (&transfer.spec, &self.reservation.offsets_by_key[self.values.clone()]);
+        let (spec, values) = (&transfer.spec, &self.reservation.values[self.values.clone()]);
         let layers = &spec.steps[self.step];
         let extent = spec.layout.extent(layers);
         // Direct I/O needs the bytes to start as far into a block of the buffer as into their block on
         // the drive.
         let (within, is_last) = (extent.start % block, layers.end == spec.layout.layers.len());
+        // Each value gets this many bytes of the buffer.
         let each = (within + extent.len()).next_multiple_of(block);
-        let pages = offsets_by_key.iter().enumerate().flat_map(|(number, &(key, _))| {
-            spec.layout.runs(spec.blocks[key], layers.clone(), number * each + within)
+        let pages = values.iter().enumerate().flat_map(|(number, &(key, _))| {
+            spec.layout.copy_ranges(spec.blocks[key], layers.clone(), number * each + within)
         });
         let pages: Vec<_> = pages.collect();
         transfer.copy(&mut context.gatherer.lock(), [(&mut *staging, &pages[..])].into_iter())?;
         let staged = staging.bytes_mut()?;
         // The padding would otherwise store what the buffer held before.
-        staged
-            .chunks_mut(each)
-            .take(offsets_by_key.len())
-            .for_each(|one| one[within + extent.len()..].fill(0));
-        let checksums = pages.chunks(layers.len());
-        let checksums: Vec<Vec<_>> = checksums
-            .map(|pages| pages.iter().map(|&page| checksum(staged, page)).collect())
-            .collect();
-        let target = &self.reservation.file().target;
+        for slot in staged.chunks_mut(each).take(values.len()) {
+            slot[within + extent.len()..].fill(0);
+        }
+        let of_value = |pages: &[_]| pages.iter().map(|&page| checksum(staged, page)).collect();
+        let checksums: Vec<Vec<_>> = pages.chunks(layers.len()).map(of_value).collect();
+        let (target, memory) = (&self.reservation.file().target, staging.memory());
         let end = if is_last { each } else { within + extent.len() };
         let run = |direction| {
             let request = |(number, &(_, offset)): (usize, &(usize, u64))| {
                 let range = number * each + within..number * each + end;
-                Request::new(
-                    direction,
-                    target,
-                    offset + extent.start as u64,
-                    staging.memory(),
-                    range,
-                )
+                Request::new(direction, target, offset + extent.start as u64, memory, range)
             };
-            context
-                .backend
-                .runtime
-                .run(&offsets_by_key.iter().enumerate().map(request).collect::<Vec<_>>())
+            context.backend.runtime.run(&Vec::from_iter(values.iter().enumerate().map(request)))
         };
         let outcome = run(Direction::Write)?;
         if context.backend.is_on_tmpfs {
@@ -205,10 +185,8 @@ impl Task {
             // third.
             drop(run(Direction::Read));
         }
-        let results = outcome.results().zip(checksums);
-        Ok(results
-            .map(|(result, checksums)| result.map(|()| checksums).map_err(Error::clone))
-            .collect())
+        let results = outcome.results().map(|result| result.map_err(Error::clone));
+        Ok(results.zip(checksums).map(|(result, checksums)| result.map(|()| checksums)).collect())
     }
 }
 
@@ -230,7 +208,7 @@ impl Drop for Reservation {
         }
         let spec = &self.transfer.spec;
         let bytes = results.iter().flatten().count() * spec.layout.value_bytes();
-        let keys = self.offsets_by_key.iter().map(|&(key, _)| key);
+        let keys = self.values.iter().map(|&(key, _)| key);
         self.transfer.record(0..spec.steps.len(), bytes, keys.zip(results));
     }
 }

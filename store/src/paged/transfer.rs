@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use tutti::{BorrowedMemory, Code, Copier, CopyRange, Error, Result, Staging, StreamMark};
-use tutti_os::fork::Process;
 
 use super::layout::Layout;
 use crate::pending::{self, Pending, Promise};
@@ -19,7 +18,6 @@ use crate::pending::{self, Pending, Promise};
 pub struct Transfer {
     pending: Pending<bool>,
     state: Arc<TransferState>,
-    process: Process,
 }
 
 pub(super) struct TransferSpec {
@@ -27,7 +25,7 @@ pub(super) struct TransferSpec {
     pub(super) namespace: Arc<str>,
     pub(super) keys: Vec<Vec<u8>>,
     pub(super) blocks: Vec<u32>,
-    /// The runs of layers that move together.
+    /// A *step* is a range of layers whose pages move together.
     pub(super) steps: Vec<Range<usize>>,
     pub(super) after: Option<StreamMark>,
 }
@@ -71,7 +69,7 @@ impl TransferState {
         });
         let state = Arc::new(Self { spec, progress, advanced: Condvar::new() });
         state.end_if_done(state.progress.lock());
-        (state.clone(), Transfer { pending, state, process: Process::current() })
+        (state.clone(), Transfer { pending, state })
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
@@ -164,7 +162,7 @@ impl TransferState {
             progress.all_hit &= progress.keys_left.iter().all(|&left| left == 0);
         }
         drop(progress);
-        // The memory is given back before the promise ends.
+        // This ends the borrow of the memory first, and then the promise.
         drop(ending);
         self.advanced.notify_all();
     }
@@ -180,7 +178,7 @@ impl Transfer {
     ///
     /// [`Code::Timeout`] cancels nothing, and waiting again is fine.
     pub fn wait_for_layer(&self, layer: usize, timeout: Duration) -> Result<bool> {
-        self.process.check()?;
+        self.pending.process.check()?;
         let TransferState { spec, progress, advanced } = &*self.state;
         let Some(step) = spec.steps.iter().position(|layers| layers.contains(&layer)) else {
             let last = spec.layout.layers.len() - 1;
@@ -192,8 +190,8 @@ impl Transfer {
         };
         let (mut progress, _) = advanced.wait_timeout_while(progress.lock(), timeout, is_behind);
         if is_behind(&mut progress) {
-            let fault = format!("layer {layer} is still in flight after {timeout:?}; wait again");
-            return Err(Code::Timeout.error(fault));
+            let message = format!("layer {layer} is still in flight after {timeout:?}; wait again");
+            return Err(Code::Timeout.error(message));
         }
         Ok(progress.all_hit)
     }
@@ -204,14 +202,14 @@ impl Transfer {
     /// The blocks of a put may be changed as soon as this returns. One of its keys that fails may
     /// still be stored, and then has what its block held before the cancel.
     pub fn cancel(&self) {
-        if self.process.is_current() {
+        if self.pending.process.is_current() {
             self.state.cancel();
         }
     }
 
     /// The bytes that have been read or written so far.
     pub fn moved_bytes(&self) -> u64 {
-        self.process.check().map_or(0, |()| self.state.progress.lock().moved_bytes)
+        self.pending.process.check().map_or(0, |()| self.state.progress.lock().moved_bytes)
     }
 }
 

@@ -49,10 +49,8 @@ impl EntryReads {
                 });
             }
         }
-        if !reads.pages.is_empty() {
-            reads.memory =
-                Some(AlignedBuffer::zeroed(runtime, reads.pages.len() * PAIR_BYTES as usize)?);
-        }
+        let bytes = reads.pages.len() * PAIR_BYTES as usize;
+        reads.memory = (bytes > 0).then(|| AlignedBuffer::zeroed(runtime, bytes)).transpose()?;
         Ok(reads)
     }
 

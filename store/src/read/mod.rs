@@ -69,11 +69,11 @@ impl Fetch {
     /// The reads of the journal pages, and then those of each value's ranges.
     pub(crate) fn requests(&self) -> Vec<Request<'_>> {
         let mut requests = self.entries.requests();
-        for found in self.found.iter().flatten().flatten() {
-            let mut offset = found.offset;
-            for (_, span, range) in found.ranges() {
+        for hit in self.found.iter().flatten().flatten() {
+            let mut offset = hit.offset;
+            for (_, span, range) in hit.ranges() {
                 let next = offset + range.len() as u64;
-                let request = Request::read(&found.file.target, offset, &span.memory, range);
+                let request = Request::read(&hit.file.target, offset, &span.memory, range);
                 requests.push(request.with_checksum());
                 offset = next;
             }
@@ -87,20 +87,19 @@ impl Fetch {
         let results = outcome.results().collect::<Vec<_>>();
         let entries = self.entries.verify(self.core.id, outcome);
         let mut next_request = self.entries.request_count();
-        let mut verify_one = |found: &Hit| {
-            let mut parts: Vec<_> =
-                found.sizes.iter().map(|&bytes| Part { bytes, crc: 0 }).collect();
+        let mut verify_one = |hit: &Hit| {
+            let mut parts: Vec<_> = hit.sizes.iter().map(|&bytes| Part { bytes, crc: 0 }).collect();
             let mut failure = None;
-            for (part, _, range) in found.ranges() {
+            for (part, _, range) in hit.ranges() {
                 failure = failure.or(results[next_request].err());
                 let crc = outcome.checksum(next_request).unwrap_or(0);
                 parts[part].crc = tutti::join_checksums(parts[part].crc, crc, range.len());
                 next_request += 1;
             }
-            match failure.cloned().map_or_else(|| found.verify(&entries, &parts), Err) {
-                Ok(key) => (Ok(Some(key)), found.value.bytes()),
+            match failure.cloned().map_or_else(|| hit.verify(&entries, &parts), Err) {
+                Ok(key) => (Ok(Some(key)), hit.value.bytes()),
                 Err(error) if entries::is_damage(&error) => {
-                    self.core.drop_if_damaged(found.hash);
+                    self.core.drop_if_damaged(hit.hash);
                     (Ok(None), 0)
                 }
                 // The arguments were checked earlier, so this error is the drive's. A plugin built
@@ -115,7 +114,7 @@ impl Fetch {
             }
         };
         let results_by_key = self.found.iter().map(|found| match found {
-            Ok(Some(found)) => verify_one(found),
+            Ok(Some(hit)) => verify_one(hit),
             Ok(None) => (Ok(None), 0),
             Err(error) => (Err(error.clone()), 0),
         });

@@ -18,10 +18,12 @@ const IDLE_CONNECTIONS_MAX: usize = 16;
 
 /// Starts sessions with a store's owner: by a plain call if that is this process, and otherwise
 /// through its socket.
+#[derive(Default)]
 pub(crate) struct Client {
     owner: Mutex<Option<Arc<StoreCore>>>,
     address: PathBuf,
     timeout: Duration,
+    /// A read-only client refuses changes itself, as the owner would accept them.
     is_read_only: bool,
     idle: Mutex<Vec<Connection>>,
 }
@@ -41,25 +43,14 @@ enum Peer {
 }
 
 impl Client {
-    pub(crate) fn here(owner: Arc<StoreCore>) -> Self {
-        Self { owner: Mutex::new(Some(owner)), ..Self::at(PathBuf::new(), Duration::MAX) }
+    pub(crate) fn local(owner: Arc<StoreCore>) -> Self {
+        Self { owner: Mutex::new(Some(owner)), ..Self::default() }
     }
 
-    /// A client of whichever process listens at `address`. A reply that takes longer than `timeout` is
-    /// a failure.
-    pub(crate) fn at(address: PathBuf, timeout: Duration) -> Self {
-        Self {
-            owner: Mutex::default(),
-            address,
-            timeout,
-            is_read_only: false,
-            idle: Mutex::default(),
-        }
-    }
-
-    /// A read-only client refuses changes itself, as the owner would accept them.
-    pub(crate) fn read_only(self, is_read_only: bool) -> Self {
-        Self { is_read_only, ..self }
+    /// A client of whichever process listens at `address`. A reply that takes longer than `timeout`
+    /// is a failure.
+    pub(crate) fn remote(address: PathBuf, timeout: Duration, is_read_only: bool) -> Self {
+        Self { address, timeout, is_read_only, ..Self::default() }
     }
 
     /// Later sessions are with `owner` in this process or, with none, go through the socket.

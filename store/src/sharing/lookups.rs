@@ -10,7 +10,8 @@ use super::client::{Client, ClientSession};
 use super::message::{Keys, Reply, Request};
 use crate::statistics::Statistics;
 
-/// The index of a [`SharedStore`](crate::SharedStore), for a process that moves no bytes and so needs no runtime.
+/// The index of a [`SharedStore`](crate::SharedStore), for a process that moves no bytes and so
+/// needs no runtime.
 pub struct Lookups {
     client: Arc<Client>,
     id: String,
@@ -25,8 +26,8 @@ impl Lookups {
     /// Connects to the owner. This call fails after `start_timeout`, and each later call after
     /// `timeout`.
     pub fn attach(address: PathBuf, timeout: Duration, start_timeout: Duration) -> Result<Self> {
-        let id = Client::at(address.clone(), start_timeout).attach()?.1.id.to_string();
-        Ok(Self { client: Client::at(address, timeout).into(), id })
+        let id = Client::remote(address.clone(), start_timeout, false).attach()?.1.id.to_string();
+        Ok(Self { client: Client::remote(address, timeout, false).into(), id })
     }
 
     /// As [`SharedStore::id`](crate::SharedStore::id).

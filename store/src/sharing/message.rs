@@ -1,7 +1,5 @@
 //! The requests and replies. A change to any of them needs a new [`VERSION`].
 
-use std::sync::Arc;
-
 use borsh::{BorshDeserialize, BorshSerialize};
 use tutti::{Code, Error};
 
@@ -104,7 +102,7 @@ pub(crate) struct Counts {
 }
 
 impl Keys {
-    pub(crate) fn new(namespace: &Arc<str>, keys: &[Vec<u8>]) -> Self {
+    pub(crate) fn new(namespace: &str, keys: &[Vec<u8>]) -> Self {
         Self { namespace: namespace.to_string(), keys: keys.to_vec() }
     }
 }

@@ -97,7 +97,7 @@ fn accept(socket: &Socket, owner: &Arc<StoreCore>) {
 }
 
 fn serve(connection: &mut Connection, mut session: Session) -> io::Result<()> {
-    connection.set_timeout(Some(HOLD_MAX))?;
+    connection.set_timeout(HOLD_MAX)?;
     connection.greet()?;
     loop {
         if !connection.wait(if session.is_holding() { HOLD_MAX } else { Duration::MAX }) {

@@ -163,13 +163,12 @@ impl Session {
         }
         let wanted: Vec<_> = items.iter().map(|item| item.position).collect();
         let (promise, (reply, placed)) = (Arc::new(pending::pair(offsets.len()).0), channel());
-        core.enqueue(
-            &mut state,
-            WriterJob::Reserve(Put { items, stream_caller: None, promise }, reply),
-        );
+        let put = Put { items, stream_caller: None, promise };
+        core.enqueue(&mut state, WriterJob::Reserve(put, reply));
         drop(state);
         let group = WriteGroup::new(core, placed.recv().map_err(|_| panicked())??);
         group.offsets().for_each(|(index, offset)| offsets[index] = Some(offset));
+        // The reply ends before the first key that wanted space and got none.
         offsets.truncate(wanted.get(group.offsets().count()).copied().unwrap_or(usize::MAX));
         let segment = group.file().number;
         self.hold = Some(Held::Reserved(group, part_bytes));
@@ -177,12 +176,10 @@ impl Session {
     }
 
     fn commit(&mut self, checksums: Vec<Option<Vec<u32>>>) -> Result<()> {
-        let Some(Held::Reserved(group, sizes)) =
-            self.hold.take_if(|it| matches!(it, Held::Reserved(..)))
-        else {
-            return Err(
-                Code::Timeout.error("the reserved space was held too long; check the drives")
-            );
+        let reserved = self.hold.take_if(|it| matches!(it, Held::Reserved(..)));
+        let Some(Held::Reserved(group, sizes)) = reserved else {
+            let message = "the reserved space was held too long; check the drives";
+            return Err(Code::Timeout.error(message));
         };
         let parts = |checksums: Option<Vec<u32>>| {
             let checksums = checksums.filter(|all| all.len() == sizes.len())?;

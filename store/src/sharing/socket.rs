@@ -58,25 +58,25 @@ impl Connection {
         let (_file, short) = short_path(path)?;
         let mut connection = Self(new_socket()?.into());
         // This bounds the connect too, which blocks once a stopped owner's backlog is full.
-        connection.set_timeout(Some(timeout))?;
+        connection.set_timeout(timeout)?;
         net::connect(&connection.0, &SocketAddrUnix::new(short)?)?;
         connection.greet().map(|()| connection)
     }
 
-    pub(super) fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.0.set_read_timeout(timeout).and(self.0.set_write_timeout(timeout))
+    pub(super) fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(timeout)).and(self.0.set_write_timeout(Some(timeout)))
     }
 
     pub(super) fn greet(&mut self) -> io::Result<()> {
         self.0.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         let (mut magic, mut version) = ([0; 8], [0; 4]);
         self.0.read_exact(&mut magic).and_then(|()| self.0.read_exact(&mut version))?;
-        let fault = match (magic, u32::from_le_bytes(version)) {
+        let cause = match (magic, u32::from_le_bytes(version)) {
             (MAGIC, VERSION) => return Ok(()),
             (MAGIC, theirs) => format!("it has protocol {theirs}, and this release has {VERSION}"),
             _ => "it is not a store".into(),
         };
-        Err(io::Error::new(ErrorKind::Unsupported, fault))
+        Err(io::Error::new(ErrorKind::Unsupported, cause))
     }
 
     pub(super) fn send(&mut self, message: &impl BorshSerialize) -> io::Result<()> {
@@ -108,6 +108,6 @@ pub(super) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
 }
 
 fn check_length(bytes: usize) -> io::Result<u32> {
-    let fault = || io::Error::new(ErrorKind::InvalidInput, "the message is too long");
-    (bytes <= MESSAGE_BYTES_MAX).then_some(bytes as u32).ok_or_else(fault)
+    let cause = || io::Error::new(ErrorKind::InvalidInput, "the message is too long");
+    (bytes <= MESSAGE_BYTES_MAX).then_some(bytes as u32).ok_or_else(cause)
 }

@@ -83,9 +83,7 @@ impl SharedStore {
         })?;
         let member = Arc::new(Member {
             backend: backend.clone(),
-            client: Client::at(address.clone(), REPLY_TIMEOUT)
-                .read_only(options.is_read_only)
-                .into(),
+            client: Client::remote(address.clone(), REPLY_TIMEOUT, options.is_read_only).into(),
             address,
             private_address: options.is_read_only.then(private).transpose()?,
             is_closing: false.into(),
@@ -167,10 +165,7 @@ impl Member {
     /// lock's holder does not answer yet.
     fn join(&self, options: &Options, may_resize: bool) -> Result<(Role, Welcome)> {
         if let Some(private) = &self.private_address {
-            return match self.attach() {
-                Ok(attached) => Ok(attached),
-                Err(_) => self.serve(options, private, Role::Alone),
-            };
+            return self.attach().or_else(|_| self.serve(options, private, Role::Alone));
         }
         let existing = Options { capacity_bytes: None, ..options.clone() };
         let serve = |options| self.serve(options, &self.address, Role::Owner);
@@ -179,6 +174,7 @@ impl Member {
             served => served,
         };
         match served {
+            // `NotReady` means that the holder of the lock is not listening yet.
             Err(busy) if busy.code() == Code::Busy && self.backend.is_shareable => self
                 .attach()
                 .map_err(|error| if error.code() == Code::NotReady { busy } else { error }),
@@ -230,14 +226,12 @@ impl Member {
                 _ => match self.join(options, false) {
                     Ok((role, _)) => Some(role),
                     Err(error) => {
-                        let is_passing = error.code() == Code::Busy;
-                        if !is_passing && !std::mem::replace(&mut is_reported, true) {
-                            tracing::warn!(
-                                "{}: cannot take over the store: {error}",
-                                self.backend.uri_prefix
-                            );
+                        let is_transient = error.code() == Code::Busy;
+                        if !is_transient && !std::mem::replace(&mut is_reported, true) {
+                            let store = &self.backend.uri_prefix;
+                            tracing::warn!("{store}: cannot take over the store: {error}");
                         }
-                        thread::sleep(if is_passing { RETRY } else { 20 * RETRY });
+                        thread::sleep(if is_transient { RETRY } else { 20 * RETRY });
                         None
                     }
                 },

@@ -130,7 +130,8 @@ impl Get {
             let result = stored_key.map(|stored| stored == Some(key));
             match result {
                 Ok(true) => {
-                    (counts.hits, counts.read_bytes) = (counts.hits + 1, counts.read_bytes + bytes)
+                    counts.hits += 1;
+                    counts.read_bytes += bytes;
                 }
                 Ok(false) => counts.misses += 1,
                 Err(_) => counts.failed_gets += 1,

@@ -44,11 +44,10 @@ impl Store {
         let given_bytes = options.capacity_bytes.filter(|_| !is_read_only);
         // Refuse a bad capacity or a missing store first, so that no lock file or label is left
         // behind.
-        match given_bytes {
-            Some(bytes) => drop(Sizing::new(bytes, backend.space.clone(), drives)?),
-            None => drop(
-                backend.open_unless_lost(&backend.label_uri())?.ok_or_else(|| absent(&backend))?,
-            ),
+        if let Some(bytes) = given_bytes {
+            Sizing::new(bytes, backend.space.clone(), drives)?;
+        } else if backend.open_unless_lost(&backend.label_uri())?.is_none() {
+            return Err(absent(&backend));
         }
         let (lock, mut label) =
             lock_and_read_label(&backend, options, mode, given_bytes.is_some())?;
@@ -94,7 +93,7 @@ impl Store {
         });
         let running = Running { writer: writer.transpose()?, _lock: lock };
         Ok(Self {
-            pools: Pools::new(backend.clone(), Client::here(core.clone()).into()),
+            pools: Pools::new(backend.clone(), Client::local(core.clone()).into()),
             core: ProcessLocal::new(core),
             options: options.clone(),
             prefix: id.prefix(&options.namespace),

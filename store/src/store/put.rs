@@ -60,13 +60,8 @@ impl Store {
         let storable = |index: usize| {
             core.sizing.check_storable(keys[index].len(), values[index].parts().map(value::bytes))
         };
-        check_values(
-            &core.backend.runtime,
-            keys.len(),
-            &values,
-            stream_caller.is_some(),
-            storable,
-        )?;
+        let has_stream = stream_caller.is_some();
+        check_values(&core.backend.runtime, keys.len(), &values, has_stream, storable)?;
         let weight: u64 = values.iter().map(|value| PutItem::weight(value.bytes())).sum();
         let limit = self.options.write_queue_bytes;
         let has_room = |state: &State| {

@@ -178,9 +178,8 @@ impl Writer {
         (self.next_segment, self.slack_bytes) = (next, self.slack_bytes());
         let mut state = self.core.state();
         state.counts.used_bytes = state.counts.used_bytes.saturating_add(self.footprint(bytes));
-        state
-            .index
-            .push_segment(Segment::new(SegmentFile { number, bytes, target }, Journal::default()));
+        let file = SegmentFile { number, bytes, target };
+        state.index.push_segment(Segment::new(file, Journal::default()));
         Ok(())
     }
 

@@ -70,9 +70,9 @@ impl Writer {
     pub(super) fn write_journals(&mut self) -> Result<()> {
         let mut state = self.core.state();
         state.unjournalled_since = None;
-        let keys = state.index.select(|segment| segment.journal.has_tail());
+        let slots = state.index.select(|segment| segment.journal.has_tail());
         drop(state);
-        if keys.is_empty() {
+        if slots.is_empty() {
             return Ok(());
         }
         // With no directory to lock, only the label can show that a writer in another container has
@@ -84,7 +84,7 @@ impl Writer {
         // too.
         self.label.ensure_stored(&self.core.backend)?;
         let (core, mut result) = (&self.core, Ok(()));
-        for slot in keys {
+        for slot in slots {
             let mut state = core.state();
             let segment = &mut state.index.segments[slot];
             let file = segment.file.clone();
@@ -133,14 +133,14 @@ impl Writer {
     /// stream may take for ever.
     pub(super) fn flush_journals(&mut self) -> Result<()> {
         self.unflushed_since = None;
-        let keys = self.core.state().index.select(|segment| segment.needs_flush);
+        let slots = self.core.state().index.select(|segment| segment.needs_flush);
         let flush = |slot: usize| {
             let file = Arc::clone(&self.core.state().index.segments[slot].file);
             file.target.flush()?;
             self.core.state().index.segments[slot].needs_flush = false;
             Ok(())
         };
-        keys.into_iter().map(flush).fold(Ok(()), Result::and)
+        slots.into_iter().map(flush).fold(Ok(()), Result::and)
     }
 
     /// Records in the label how many pages of each journal are required. It must follow the flush, as

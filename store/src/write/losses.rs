@@ -3,7 +3,7 @@
 //! An open file keeps working after it is removed, so the writer looks the names up: before each new
 //! segment, at each flush, after a suspicious error, and every few seconds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -67,9 +67,7 @@ impl Writer {
         let is_suspicious = std::mem::take(&mut self.core.state().suspects_loss);
         let is_suspicious = self.check_ownership()? || is_suspicious;
         let backend = &self.core.backend;
-        let sizes: Option<HashMap<_, _>> = (scope == Scope::All)
-            .then(|| backend.segments().map(HashMap::from_iter))
-            .transpose()?;
+        let sizes = (scope == Scope::All).then(|| backend.segments()).transpose()?;
         if scope == Scope::All {
             self.listing_time = self.listed_at.elapsed();
         }

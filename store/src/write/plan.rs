@@ -128,7 +128,7 @@ impl<'a> WritePlan<'a> {
                     .with_checksum()
             }
             (None, gathered) => {
-                let gathered = gathered.as_ref().expect("gathering makes the scratch");
+                let gathered = gathered.as_ref().expect("gathering makes the buffer");
                 let range = gathered.cut(write.range.start, write.range.len());
                 Request::write(target, write.offset, &gathered.memory, range)
             }
@@ -154,7 +154,7 @@ impl ChecksumPlan {
                 let bytes = value::bytes(spans) as usize;
                 let (mut done, mut crc) = (0, 0);
                 while done < bytes {
-                    let run = runs.next().expect("every byte is in a piece");
+                    let run = runs.next().expect("every byte is in a run");
                     failure = failure.or(results[run.request].err());
                     let next = run.crc.or_else(|| outcome.checksum(run.request)).unwrap_or(0);
                     (done, crc) = (done + run.bytes, tutti::join_checksums(crc, next, run.bytes));

@@ -106,10 +106,8 @@ impl Writer {
         let stored = writer.label.ensure_stored(&writer.core.backend);
         writer.report("cannot write the label", stored.err().as_ref());
         if let keys @ 1.. = writer.core.state().counts.evictions {
-            tracing::warn!(
-                "{}: evicted {keys} values to fit a smaller capacity",
-                writer.core.backend.uri_prefix
-            );
+            let store = &writer.core.backend.uri_prefix;
+            tracing::warn!("{store}: evicted {keys} values to fit a smaller capacity");
         }
         Ok(writer)
     }
@@ -181,12 +179,10 @@ impl Writer {
             left_bytes -= placement.value_bytes();
             match &put.stream_caller {
                 // If the caller has gone, fail the group's keys.
-                Some(stream_caller) => {
-                    drop(
-                        stream_caller
-                            .send(placement)
-                            .map_err(|unsent| WriteGroup::new(&self.core, unsent.0)),
-                    );
+                Some(caller) => {
+                    if let Err(unsent) = caller.send(placement) {
+                        drop(WriteGroup::new(&self.core, unsent.0));
+                    }
                 }
                 None => WriteGroup::new(&self.core, placement).submit(None),
             }
@@ -218,11 +214,8 @@ impl Writer {
             }
             if let Some(placement) = group::allocate(&self.core, put, limit_bytes, left_bytes) {
                 self.is_failing = false;
-                self.rescue_credit_bytes = self
-                    .core
-                    .sizing
-                    .rescue_credit_max()
-                    .min(self.rescue_credit_bytes + placement.value_bytes());
+                let credit = self.rescue_credit_bytes + placement.value_bytes();
+                self.rescue_credit_bytes = credit.min(self.core.sizing.rescue_credit_max());
                 return Ok(placement);
             }
         }
