@@ -188,7 +188,7 @@ impl Lookup {
         let sources = sources.filter_map(|at| Some((files[&at.segment].as_ref().ok()?, &at.entry)));
         let reads = EntryReads::new(&context.backend.runtime, sources)?;
         let outcome = context.backend.runtime.run(&reads.requests())?;
-        let entries = reads.verify(id, &outcome);
+        let entries = reads.verify(id, &Vec::from_iter(outcome.results()));
         let (prefix, mut finished) = (id.prefix(&transfer.spec.namespace), Vec::new());
         for (key, location) in keys.zip(&values) {
             let Some(location) = location else {

@@ -80,7 +80,7 @@ impl Suspect {
         let runtime = &core.backend.runtime;
         let reads = EntryReads::new(runtime, [(&self.file, &self.entry)].into_iter())?;
         let outcome = runtime.run(&reads.requests())?;
-        let entries = reads.verify(core.id, &outcome);
+        let entries = reads.verify(core.id, &Vec::from_iter(outcome.results()));
         let Ok(bytes) = entries.bytes(self.file.number, &self.entry) else {
             return outcome.status().map(|()| false);
         };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti::{Code, Error, Outcome, Request, Result, StorageRuntime};
+use tutti::{Code, Error, Request, Result, StorageRuntime};
 
 use crate::backend::SegmentFile;
 use crate::backend::aligned::AlignedBuffer;
@@ -67,8 +67,7 @@ impl EntryReads {
     }
 
     /// Verifies the pages. The batch must have started with [`Self::requests`].
-    pub(crate) fn verify(&self, store: StoreId, outcome: &Outcome) -> Entries<'_> {
-        let results = &outcome.results().take(self.request_count()).collect::<Vec<_>>();
+    pub(crate) fn verify(&self, store: StoreId, results: &[Result<(), &Error>]) -> Entries<'_> {
         let payload = |memory: &Span, (pair, (file, page)): (usize, &(Arc<SegmentFile>, u32))| {
             let at = Address { store, segment: file.number, page: *page };
             let bytes = &memory.memory.bytes()?;

@@ -85,7 +85,7 @@ impl Fetch {
     /// result comes with the number of bytes that were read for it.
     pub(crate) fn finish(self, outcome: &Outcome) -> Vec<(StoredKey, u64)> {
         let results = outcome.results().collect::<Vec<_>>();
-        let entries = self.entries.verify(self.core.id, outcome);
+        let entries = self.entries.verify(self.core.id, &results);
         let mut next_request = self.entries.request_count();
         let mut verify_one = |hit: &Hit| {
             let mut parts: Vec<_> = hit.sizes.iter().map(|&bytes| Part { bytes, crc: 0 }).collect();
