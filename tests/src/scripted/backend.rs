@@ -208,7 +208,7 @@ struct ScriptedQueue(&'static Script);
 impl Queue<Object> for ScriptedQueue {
     fn submit(&mut self, request: Request) {
         let server = lock(&self.0.state).server.clone();
-        server(request);
+        server.as_deref().unwrap_or(&super::serve)(request);
     }
 
     fn poll(&mut self, wait: Wait<'_>) -> Result<()> {

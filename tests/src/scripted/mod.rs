@@ -13,10 +13,10 @@ use std::time::Duration;
 pub use backend::plugin;
 pub use object::{Object, serve};
 use tutti::{Spec, SpecEntry, StorageRuntime};
-use tutti_sdk::{Capability, Limits, Result};
+use tutti_sdk::{Capability, Code, Limits, Result};
 
 /// How long a test waits for something that must happen.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A request as the backend receives it.
 pub type Request = tutti_sdk::Request<Object>;
@@ -59,13 +59,15 @@ pub struct Script {
     changed: Condvar,
 }
 
+#[derive(Default)]
 struct State {
     capabilities: Vec<Capability>,
     limits: Limits,
     objects: BTreeMap<String, object::Bytes>,
     actions: HashMap<Hook, Action>,
     calls: HashMap<Hook, usize>,
-    server: Server,
+    /// `None` means [`serve`].
+    server: Option<Server>,
     held: Vec<Request>,
 }
 
@@ -80,18 +82,10 @@ impl Script {
     /// A backend that has every capability and no faults.
     pub fn new() -> &'static Self {
         use Capability as C;
-        let capabilities =
-            [C::READ, C::WRITE, C::RESIZE, C::DISCARD, C::DURABLE, C::CREATE, C::RENAME, C::LIST];
-        let state = Mutex::new(State {
-            capabilities: [&capabilities[..], &[C::WRITE_THROUGH, C::HEALTH, C::SCRUB, C::REBUILD]]
-                .concat(),
-            limits: Limits::default(),
-            objects: BTreeMap::new(),
-            actions: HashMap::new(),
-            calls: HashMap::new(),
-            server: Arc::new(serve),
-            held: Vec::new(),
-        });
+        let on_objects = [C::READ, C::WRITE, C::RESIZE, C::DISCARD, C::DURABLE, C::WRITE_THROUGH];
+        let on_names = [C::CREATE, C::RENAME, C::LIST, C::HEALTH, C::SCRUB, C::REBUILD];
+        let capabilities = [on_objects, on_names].concat();
+        let state = Mutex::new(State { capabilities, ..State::default() });
         let mut scripts = lock(&SCRIPTS);
         let script =
             Box::leak(Box::new(Self { id: scripts.len(), state, changed: Condvar::new() }));
@@ -142,18 +136,31 @@ impl Script {
 
     /// Passes each new request to `server`, in place of [`serve`].
     pub fn serve_with(&self, server: impl Fn(Request) + Send + Sync + 'static) {
-        lock(&self.state).server = Arc::new(server);
+        lock(&self.state).server = Some(Arc::new(server));
+    }
+
+    /// Fails each new request that is `chosen` with an error of this `code`, and serves the others.
+    pub fn fail_if(&self, code: Code, chosen: impl Fn(&Request) -> bool + Send + Sync + 'static) {
+        self.serve_with(move |request| match chosen(&request) {
+            true => request.complete(Err(code.error("an injected fault"))),
+            false => serve(request),
+        });
     }
 
     /// Keeps each new request for [`take`](Self::take).
     pub fn hold(&'static self) {
-        self.serve_with(|request| self.keep(request));
+        self.hold_if(|_| true);
     }
 
-    /// Keeps one request for [`take`](Self::take).
-    pub fn keep(&self, request: Request) {
-        lock(&self.state).held.push(request);
-        self.changed.notify_all();
+    /// Keeps each new request that is `chosen` for [`take`](Self::take), and serves the others.
+    pub fn hold_if(&'static self, chosen: impl Fn(&Request) -> bool + Send + Sync + 'static) {
+        self.serve_with(move |request| {
+            if !chosen(&request) {
+                return serve(request);
+            }
+            lock(&self.state).held.push(request);
+            self.changed.notify_all();
+        });
     }
 
     /// Waits until `count` requests are held, and gives all that are.
@@ -166,10 +173,10 @@ impl Script {
         self.take(count).into_iter().for_each(serve);
     }
 
-    /// Undoes [`on`](Self::on), [`serve_with`](Self::serve_with) and [`hold`](Self::hold).
-    pub fn behave(&self) {
-        lock(&self.state).actions.clear();
-        self.serve_with(serve);
+    /// Removes every action, and serves new requests correctly again. Held requests stay held.
+    pub fn clear_faults(&self) {
+        let mut state = lock(&self.state);
+        (state.actions, state.server) = Default::default();
     }
 
     /// How often `hook` has been entered.
@@ -199,9 +206,9 @@ impl Script {
     }
 
     fn wait_until(&self, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let waited = self.changed.wait_timeout_while(lock(&self.state), PATIENCE, |s| !ready(s));
+        let waited = self.changed.wait_timeout_while(lock(&self.state), TIMEOUT, |s| !ready(s));
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        assert!(ready(&state), "the host did not call the backend within {PATIENCE:?}");
+        assert!(ready(&state), "the host did not call the backend within {TIMEOUT:?}");
         state
     }
 

@@ -65,9 +65,7 @@ fn renames_and_queues_stay_within_one_backend() {
     assert_eq!(script.calls(Hook::Rename), 0);
     let memory = runtime.allocate(16, MemoryKind::Host).unwrap();
     let mut queue = runtime.queue(&script.scheme()).unwrap();
-    assert_eq!(
-        code(queue.push(Request::read(&theirs, 0, &memory, ..), 0)),
-        Some(Code::InvalidArgument)
-    );
+    let pushed = queue.push(Request::read(&theirs, 0, &memory, ..), 0);
+    assert_eq!(code(pushed), Some(Code::InvalidArgument));
     assert_eq!(queue.in_flight(), 0);
 }

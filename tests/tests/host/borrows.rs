@@ -11,8 +11,7 @@ const BUSY: Option<Code> = Some(Code::Busy);
 
 #[test]
 fn memory_that_a_read_fills_cannot_be_seen_or_changed() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let mut memory = fixture.memory();
     let batches = [fixture.read(&memory), fixture.read(&memory)];
     let mut held = fixture.script.take(2);
@@ -31,8 +30,7 @@ fn memory_that_a_read_fills_cannot_be_seen_or_changed() {
 
 #[test]
 fn memory_that_a_write_uses_can_be_seen_and_not_changed() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let mut memory = fixture.runtime.register(b"new".into()).unwrap();
     let before = memory.bytes().unwrap();
     let batch = fixture.runtime.submit(&[Request::write(&fixture.target, 0, &memory, ..)]).unwrap();
@@ -50,14 +48,11 @@ fn a_view_refuses_reads_by_every_method_and_leaves_no_borrow() {
     let fixture = Fixture::new();
     let (free, viewed) = (fixture.memory(), fixture.memory());
     let view = viewed.bytes().unwrap();
-    let reads = [&free, &viewed].map(|memory| Request::read(&fixture.target, 0, memory, ..));
+    let reads = [&free, &viewed].map(|memory| fixture.request(memory));
     assert_eq!(code(fixture.runtime.submit(&reads)), BUSY);
     assert_eq!(code(fixture.runtime.run(&reads)), BUSY);
     assert_eq!(code(fixture.runtime.try_submit(&reads[1..]).unwrap().states.remove(0)), BUSY);
-    assert_eq!(
-        code(fixture.runtime.queue(&fixture.script.scheme()).unwrap().push(reads[1], 0)),
-        BUSY
-    );
+    assert_eq!(code(fixture.queue().unwrap().push(reads[1], 0)), BUSY);
     assert!(!free.is_busy() && !viewed.is_busy() && !fixture.target.is_busy());
     assert_eq!(*view, [0; 16]);
     drop(view);
@@ -66,8 +61,7 @@ fn a_view_refuses_reads_by_every_method_and_leaves_no_borrow() {
 
 #[test]
 fn split_parts_are_borrowed_independently() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let mut head = fixture.memory();
     assert_eq!([0, 16].map(|at| code(head.split_off(at))), [Some(Code::OutOfRange); 2]);
     let tail = head.split_off(10).unwrap();
@@ -83,24 +77,23 @@ fn split_parts_are_borrowed_independently() {
 
 #[test]
 fn a_resize_and_requests_exclude_each_other() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let memory = fixture.memory();
     let batch = fixture.read(&memory);
     assert_eq!(code(fixture.target.clone().resize(1)), BUSY);
     fixture.script.release(1);
     finish(&batch).status().unwrap();
 
-    let (open, wait) = blocking_action();
+    let (unblock, wait) = blocking_action();
     fixture.script.on(Hook::Resize, wait);
-    let read = [Request::read(&fixture.target, 0, &memory, ..)];
+    let read = [fixture.request(&memory)];
     thread::scope(|scope| {
         let resize = scope.spawn(|| fixture.target.resize(1));
         fixture.script.await_calls(Hook::Resize, 1);
         assert_eq!(code(fixture.runtime.submit(&read)), BUSY);
         assert_eq!(code(fixture.target.discard(0, 1)), BUSY);
         assert_eq!(code(fixture.target.resize(2)), BUSY);
-        drop(open);
+        drop(unblock);
         resize.join().unwrap().unwrap();
     });
     assert!(!fixture.target.is_busy() && !memory.is_busy());

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tutti::{Code, Request};
-use tutti_tests::scripted::{PATIENCE, serve};
+use tutti::Code;
+use tutti_tests::scripted::{TIMEOUT, serve};
 
 use crate::support::{BYTES, Fixture, codes, finish};
 
@@ -11,8 +11,7 @@ use crate::support::{BYTES, Fixture, codes, finish};
 fn an_inline_batch_that_ends_in_time_needs_no_wait() {
     let fixture = Fixture::new();
     let memory = fixture.memory();
-    let read = Request::read(&fixture.target, 0, &memory, ..);
-    let batch = fixture.runtime.submit_inline(&[read], PATIENCE).unwrap();
+    let batch = fixture.runtime.submit_inline(&[fixture.request(&memory)], TIMEOUT).unwrap();
     batch.try_wait().unwrap().status().unwrap();
     assert_eq!(&*memory.bytes().unwrap(), BYTES);
 }
@@ -22,8 +21,10 @@ fn an_inline_batch_that_is_slow_goes_on_without_its_caller() {
     let fixture = Fixture::new();
     let memory = fixture.memory();
     fixture.script.hold();
-    let read = Request::read(&fixture.target, 0, &memory, ..);
-    let batch = fixture.runtime.submit_inline(&[read], Duration::from_millis(1)).unwrap();
+    let batch = fixture
+        .runtime
+        .submit_inline(&[fixture.request(&memory)], Duration::from_millis(1))
+        .unwrap();
     assert!(batch.try_wait().is_none() && memory.is_busy());
     fixture.script.release(1);
     finish(&batch).status().unwrap();
@@ -33,17 +34,12 @@ fn an_inline_batch_that_is_slow_goes_on_without_its_caller() {
 
 #[test]
 fn cancelling_fails_only_the_requests_that_have_not_started() {
-    let script = tutti_tests::scripted::Script::new();
-    script.limit(|limits| limits.queues = 1);
-    script.hold();
-    let fixture = Fixture::on(script);
+    let fixture = Fixture::with_limits(|limits| limits.queues = 1);
+    fixture.script.hold();
     let memory = fixture.memory();
-    let batch = fixture
-        .runtime
-        .submit(&vec![Request::read(&fixture.target, 0, &memory, ..); 5000])
-        .unwrap();
+    let batch = fixture.runtime.submit(&vec![fixture.request(&memory); 5000]).unwrap();
     // A queue takes no more than this at once.
-    let started = script.take(1024);
+    let started = fixture.script.take(1024);
     batch.cancel();
     assert!(batch.try_wait().is_none());
     let expected: Vec<_> =

@@ -6,27 +6,24 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use tutti::{Code, EventFd, Request};
-use tutti_tests::scripted::{Hook, PATIENCE, serve};
+use tutti_tests::scripted::{Hook, TIMEOUT, serve};
 
 use crate::support::{BYTES, Fixture, code, codes, finish};
 
 #[test]
 fn dropped_handles_live_until_their_request_ends() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let target = fixture.runtime.create(&fixture.script.uri("new"), BYTES.len() as u64).unwrap();
     let (memory, freed) = fixture.watched_memory();
     drop(fixture.runtime.submit(&[Request::write(&target, 0, &memory, ..)]).unwrap());
     drop((target, memory));
     let held = fixture.script.take(1);
     assert!(freed.try_recv().is_err());
-    assert_eq!(
-        [Hook::DropTarget, Hook::ForgetRegion].map(|hook| fixture.script.calls(hook)),
-        [0, 0]
-    );
+    let calls = [Hook::DropTarget, Hook::ForgetRegion].map(|hook| fixture.script.calls(hook));
+    assert_eq!(calls, [0, 0]);
 
     held.into_iter().for_each(serve);
-    let thread = freed.recv_timeout(PATIENCE).unwrap();
+    let thread = freed.recv_timeout(TIMEOUT).unwrap();
     assert_ne!(thread.name(), Some("tutti-io"), "an owner may block, so no I/O thread drops it");
     assert_eq!(fixture.script.calls(Hook::ForgetRegion), 1);
     fixture.script.await_calls(Hook::DropTarget, 1);
@@ -64,8 +61,7 @@ fn memory_outlives_its_runtime() {
 
 #[test]
 fn a_batch_ends_with_its_last_request_in_any_order() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let memory = fixture.memory();
     let reads =
         [0, 1, 2].map(|n| Request::read(&fixture.target, 4 * n as u64, &memory, 4 * n..4 * n + 4));
@@ -83,26 +79,24 @@ fn a_batch_ends_with_its_last_request_in_any_order() {
     assert_eq!(codes(&outcome), [None, Some(Code::DataLoss), None]);
     assert_eq!(outcome.status().unwrap_err().message(), "request 1: a bad sector");
     assert_eq!(&memory.bytes().unwrap()[..12], b"0123\0\0\0\089ab");
-    fixture.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(TIMEOUT).unwrap();
     assert_eq!(event_fd.take(), Ok(1));
 }
 
 #[test]
-fn a_waker_that_panics_spares_the_runtime() {
+fn a_waker_that_panics_does_not_harm_the_runtime() {
     struct Panics;
     impl Wake for Panics {
         fn wake(self: Arc<Self>) {
             panic!("the executor is gone");
         }
     }
-    let script = tutti_tests::scripted::Script::new();
-    script.limit(|limits| limits.queues = 1);
-    let fixture = Fixture::on(script);
-    script.hold();
+    let fixture = Fixture::with_limits(|limits| limits.queues = 1);
+    fixture.script.hold();
     let mut batch = fixture.read(&fixture.memory());
     let waker = Waker::from(Arc::new(Panics));
     assert!(Pin::new(&mut batch).poll(&mut Context::from_waker(&waker)).is_pending());
-    script.release(1);
+    fixture.script.release(1);
     finish(&batch).status().unwrap();
     fixture.assert_recovers();
 }
@@ -112,10 +106,8 @@ fn an_object_that_cannot_be_opened_is_not_left_created() {
     for hook in [Hook::Open, Hook::Size] {
         let fixture = Fixture::new();
         fixture.script.on(hook, || Err(Code::DeviceError.error("no")));
-        assert_eq!(
-            code(fixture.runtime.create(&fixture.script.uri("new"), 1)),
-            Some(Code::DeviceError)
-        );
+        let created = fixture.runtime.create(&fixture.script.uri("new"), 1);
+        assert_eq!(code(created), Some(Code::DeviceError));
         assert_eq!(fixture.script.objects().into_keys().collect::<Vec<_>>(), ["object"]);
     }
 }

@@ -1,17 +1,16 @@
 //! `try_submit` keeps to a backend's limits, and `submit` queues past them.
 
-use tutti::{Code, Request, Submission};
-use tutti_tests::scripted::Script;
+use tutti::{Code, Submission};
+use tutti_tests::scripted::serve;
 
 use crate::support::{BYTES, Fixture, code, codes, finish};
 
 const FULL: Option<Code> = Some(Code::ResourceExhausted);
 
 fn fixture() -> Fixture {
-    let script = Script::new();
-    script.limit(|limits| (limits.batches_in_flight, limits.batch_requests) = (2, 3));
-    script.hold();
-    Fixture::on(script)
+    let fixture = Fixture::with_limits(|it| (it.batches_in_flight, it.batch_requests) = (2, 3));
+    fixture.script.hold();
+    fixture
 }
 
 fn states(submission: &Submission) -> Vec<Option<Code>> {
@@ -22,9 +21,8 @@ fn states(submission: &Submission) -> Vec<Option<Code>> {
 fn a_rejected_request_takes_no_room_and_holds_nothing() {
     let fixture = fixture();
     let (memory, spare) = (fixture.memory(), fixture.memory());
-    let byte = |at: usize| Request::read(&fixture.target, at as u64, &memory, at..=at);
-    let requests =
-        [byte(0), byte(16), byte(1), byte(2), Request::read(&fixture.target, 0, &spare, ..)];
+    let byte = |at: usize| fixture.byte(&memory, at);
+    let requests = [byte(0), byte(16), byte(1), byte(2), fixture.request(&spare)];
     let submission = fixture.runtime.try_submit(&requests).unwrap();
     let expected = [None, Some(Code::OutOfRange), None, None, FULL];
     assert_eq!(states(&submission), expected);
@@ -38,9 +36,7 @@ fn a_rejected_request_takes_no_room_and_holds_nothing() {
 fn a_full_backend_refuses_until_a_batch_ends() {
     let fixture = fixture();
     let memory = fixture.memory();
-    let attempt = || {
-        fixture.runtime.try_submit(&[Request::read(&fixture.target, 0, &memory, ..); 2]).unwrap()
-    };
+    let attempt = || fixture.runtime.try_submit(&[fixture.request(&memory); 2]).unwrap();
     let first = attempt().batch.unwrap();
     let first_requests = fixture.script.take(2);
     let second = attempt().batch.unwrap();
@@ -48,7 +44,7 @@ fn a_full_backend_refuses_until_a_batch_ends() {
     assert_eq!(states(&refused), [FULL; 2]);
     assert!(refused.batch.is_none());
 
-    first_requests.into_iter().for_each(tutti_tests::scripted::serve);
+    first_requests.into_iter().for_each(serve);
     finish(&first).status().unwrap();
     let third = attempt().batch.unwrap();
     assert_eq!(states(&attempt()), [FULL; 2]);
@@ -63,7 +59,7 @@ fn threads_cannot_pass_the_batch_limit_together() {
     let start = std::sync::Barrier::new(4);
     let attempt = || {
         start.wait();
-        fixture.runtime.try_submit(&[Request::read(&fixture.target, 0, &memory, ..)]).unwrap().batch
+        fixture.runtime.try_submit(&[fixture.request(&memory)]).unwrap().batch
     };
     for _ in 0..200 {
         let batches: Vec<_> = std::thread::scope(|scope| {
@@ -80,14 +76,11 @@ fn threads_cannot_pass_the_batch_limit_together() {
 fn submit_queues_what_try_submit_would_refuse() {
     let fixture = fixture();
     let memories = [(); 40].map(|()| fixture.memory());
-    let submit = |memory| {
-        let byte = |at: usize| Request::read(&fixture.target, at as u64, memory, at..=at);
-        fixture.runtime.submit(&(0..16).map(byte).collect::<Vec<_>>()).unwrap()
-    };
-    let batches = memories.each_ref().map(submit);
+    let reads = |memory| Vec::from_iter((0..16).map(|at| fixture.byte(memory, at)));
+    let batches = memories.each_ref().map(|memory| fixture.runtime.submit(&reads(memory)).unwrap());
     let mut served = 0;
     while served < 40 * 16 {
-        served += fixture.script.take(1).into_iter().map(tutti_tests::scripted::serve).count();
+        served += fixture.script.take(1).into_iter().map(serve).count();
     }
     for (batch, memory) in batches.iter().zip(&memories) {
         finish(batch).status().unwrap();
@@ -97,14 +90,12 @@ fn submit_queues_what_try_submit_would_refuse() {
 
 #[test]
 fn a_stuck_request_does_not_hold_up_later_batches_on_its_queue() {
-    let script = Script::new();
-    script.limit(|limits| limits.queues = 1);
-    let fixture = Fixture::on(script);
-    script.hold();
+    let fixture = Fixture::with_limits(|limits| limits.queues = 1);
+    fixture.script.hold();
     let stuck = fixture.read(&fixture.memory());
-    let held = script.take(1);
+    let held = fixture.script.take(1);
     fixture.assert_recovers();
     assert!(stuck.try_wait().is_none());
-    held.into_iter().for_each(tutti_tests::scripted::serve);
+    held.into_iter().for_each(serve);
     finish(&stuck).status().unwrap();
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tutti::{Code, CpuList, MemoryKind, Request, Spec, StorageRuntime};
-use tutti_tests::scripted::{Hook, PATIENCE, Script, serve};
+use tutti_tests::scripted::{Hook, Script, TIMEOUT, serve};
 
 use crate::support::{BYTES, blocking_action, finish};
 
@@ -17,7 +17,7 @@ fn own_cpus() -> CpuList {
 /// The CPUs of the first `count` threads of the last of `scripts`, in the order that they started.
 fn threads_of(scripts: &[&Script], spec: Spec, count: usize) -> Vec<CpuList> {
     let script = scripts[scripts.len() - 1];
-    let ((sender, seen), (open, blocked)) = (mpsc::channel(), blocking_action());
+    let ((sender, seen), (unblock, blocked)) = (mpsc::channel(), blocking_action());
     script.put("object", BYTES);
     script.limit(|limits| limits.queues = count as u32);
     script.serve_with(move |request| {
@@ -32,10 +32,10 @@ fn threads_of(scripts: &[&Script], spec: Spec, count: usize) -> Vec<CpuList> {
     // Each batch blocks its thread, so the next needs another.
     let occupy = |_| {
         let batch = runtime.submit(&[Request::write(&target, 0, &memory, ..)]).unwrap();
-        (batch, seen.recv_timeout(PATIENCE).unwrap())
+        (batch, seen.recv_timeout(TIMEOUT).unwrap())
     };
     let (batches, (ids, cpus)): (Vec<_>, (HashSet<_>, Vec<_>)) = (0..count).map(occupy).unzip();
-    drop(open);
+    drop(unblock);
     batches.iter().for_each(|batch| finish(batch).status().unwrap());
     assert_eq!(ids.len(), count);
     cpus

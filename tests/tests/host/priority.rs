@@ -1,7 +1,7 @@
 //! Background requests are throttled while their backend has reads.
 
 use tutti::{MemoryKind, Request};
-use tutti_tests::scripted::{Script, serve};
+use tutti_tests::scripted::serve;
 
 use crate::support::{Fixture, finish};
 
@@ -9,10 +9,9 @@ const WINDOW: usize = 4096;
 
 #[test]
 fn beside_a_read_background_bytes_go_one_window_at_a_time() {
-    let script = Script::new();
-    script.limit(|limits| (limits.background_bytes, limits.queues) = (WINDOW as u64, 1));
+    let fixture = Fixture::with_limits(|it| (it.background_bytes, it.queues) = (WINDOW as u64, 1));
+    let script = fixture.script;
     script.put("large", &[0; 6 * WINDOW]);
-    let fixture = Fixture::on(script);
     let target = fixture.runtime.open(&script.uri("large")).unwrap();
     let mut ones = fixture.runtime.allocate(6 * WINDOW, MemoryKind::Host).unwrap();
     ones.bytes_mut().unwrap().fill(1);

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use tutti::{Code, Request, Spec, StorageRuntime};
-use tutti_tests::scripted::{Hook, PATIENCE, Script, serve};
+use tutti::{Code, Memory, Spec, StorageRuntime};
+use tutti_tests::scripted::{Hook, Script, TIMEOUT, serve};
 
 use crate::support::{BYTES, Fixture, code, codes, finish};
 
@@ -21,23 +21,22 @@ fn a_backend_with_no_queue_does_not_start_and_is_rolled_back() {
     assert_eq!(good.calls(Hook::DropQueue), good.calls(Hook::Queue));
 }
 
+/// Has a read into each memory at the backend at once, and then serves them. The script must hold.
+fn read_at_once(fixture: &Fixture, memories: &[Memory]) {
+    let start = |memory| (fixture.read(memory), fixture.script.take(1));
+    let (batches, held): (Vec<_>, Vec<_>) = memories.iter().map(start).unzip();
+    held.into_iter().flatten().for_each(serve);
+    batches.iter().for_each(|batch| finish(batch).status().unwrap());
+}
+
 #[test]
 fn batches_share_the_queue_that_exists_when_no_more_can_be_made() {
     let fixture = Fixture::new();
     refuse_queues(fixture.script);
     fixture.script.hold();
     let memories = [(); 8].map(|()| fixture.memory());
-    let mut held = Vec::new();
-    let batches = memories.each_ref().map(|memory| {
-        let batch = fixture.read(memory);
-        held.extend(fixture.script.take(1));
-        batch
-    });
-    held.into_iter().for_each(serve);
-    for (batch, memory) in batches.iter().zip(&memories) {
-        finish(batch).status().unwrap();
-        assert_eq!(&*memory.bytes().unwrap(), BYTES);
-    }
+    read_at_once(&fixture, &memories);
+    memories.iter().for_each(|memory| assert_eq!(&*memory.bytes().unwrap(), BYTES));
 }
 
 #[test]
@@ -45,24 +44,17 @@ fn more_queues_are_made_once_they_can_be() {
     let (fixture, start) = (Fixture::new(), Instant::now());
     // Runs two batches at once, and returns how many queues the host has asked for so far.
     let two_at_once = || {
-        let (memories, mut held) = ([fixture.memory(), fixture.memory()], Vec::new());
-        let batches = memories.each_ref().map(|memory| {
-            let batch = fixture.read(memory);
-            held.extend(fixture.script.take(1));
-            batch
-        });
-        held.into_iter().for_each(serve);
-        batches.iter().for_each(|batch| finish(batch).status().unwrap());
+        read_at_once(&fixture, &[fixture.memory(), fixture.memory()]);
         fixture.script.calls(Hook::Queue)
     };
     refuse_queues(fixture.script);
     fixture.script.hold();
     while two_at_once() < 2 {}
-    fixture.script.behave();
+    fixture.script.clear_faults();
     fixture.script.hold();
     let asked = fixture.script.calls(Hook::Queue);
     while two_at_once() == asked {
-        assert!(start.elapsed() < PATIENCE, "the backend stays at one queue");
+        assert!(start.elapsed() < TIMEOUT, "the backend stays at one queue");
     }
 }
 
@@ -70,13 +62,10 @@ fn more_queues_are_made_once_they_can_be() {
 fn requests_fail_with_the_reason_when_no_queue_is_left_for_them() {
     let fixture = Fixture::new();
     refuse_queues(fixture.script);
-    let only = fixture.runtime.queue(&fixture.script.scheme()).unwrap();
-    assert_eq!(
-        code(fixture.runtime.queue(&fixture.script.scheme())),
-        Some(Code::ResourceExhausted)
-    );
+    let only = fixture.queue().unwrap();
+    assert_eq!(code(fixture.queue()), Some(Code::ResourceExhausted));
     let memory = fixture.memory();
-    let ran = fixture.runtime.run(&[Request::read(&fixture.target, 0, &memory, ..)]).unwrap();
+    let ran = fixture.runtime.run(&[fixture.request(&memory)]).unwrap();
     for outcome in [ran, finish(&fixture.read(&memory))] {
         assert_eq!(outcome.status().unwrap_err().message(), "request 0: no more rings");
     }
@@ -87,8 +76,7 @@ fn requests_fail_with_the_reason_when_no_queue_is_left_for_them() {
 
 #[test]
 fn a_queue_whose_poll_fails_is_replaced() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     fixture.script.on(Hook::Poll, || Err(Code::DeviceError.error("the ring is gone")));
     assert_eq!(codes(&finish(&fixture.read(&fixture.memory()))), [Some(Code::DeviceError)]);
     assert_eq!(fixture.script.calls(Hook::DropQueue), 1);
@@ -97,10 +85,9 @@ fn a_queue_whose_poll_fails_is_replaced() {
 
 #[test]
 fn no_more_queues_exist_than_the_limit() {
-    let script = Script::new();
-    script.limit(|limits| limits.queues = 3);
-    let fixture = Fixture::on(script);
-    let kept = fixture.runtime.queue(&script.scheme()).unwrap();
+    let fixture = Fixture::with_limits(|limits| limits.queues = 3);
+    let script = fixture.script;
+    let kept = fixture.queue().unwrap();
     std::thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(|| (0..50).for_each(|_| fixture.assert_recovers()));
@@ -108,18 +95,16 @@ fn no_more_queues_exist_than_the_limit() {
     });
     assert!(script.calls(Hook::Queue) <= 3, "{} queues", script.calls(Hook::Queue));
     drop(kept);
-    fixture.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(TIMEOUT).unwrap();
     assert_eq!(script.calls(Hook::DropQueue), script.calls(Hook::Queue));
 }
 
 #[test]
 fn a_callers_queue_is_bounded_and_times_out() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let memory = fixture.memory();
-    let read = Request::read(&fixture.target, 0, &memory, ..);
-    let (mut queue, mut done) =
-        (fixture.runtime.queue(&fixture.script.scheme()).unwrap(), Vec::new());
+    let read = fixture.request(&memory);
+    let (mut queue, mut done) = (fixture.queue().unwrap(), Vec::new());
     let pushed = (0..).take_while(|&tag| queue.push(read, tag).is_ok()).count();
     assert_eq!((pushed, code(queue.push(read, 0))), (4096, Some(Code::Busy)));
     queue.poll(Some(Duration::from_millis(2)), &mut done).unwrap();

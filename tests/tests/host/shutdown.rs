@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use tutti::{Code, MemoryKind, State, StorageRuntime};
-use tutti_tests::scripted::{Hook, PATIENCE};
+use tutti_tests::scripted::{Hook, TIMEOUT};
 
 use crate::support::{BYTES, Fixture, blocking_action, code, finish};
 
@@ -16,8 +16,7 @@ const TEARDOWN: [Hook; 5] =
 
 #[test]
 fn a_timeout_frees_nothing_and_can_be_retried() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let memory = fixture.memory();
     let batch = fixture.read(&memory);
     for timeout in [Duration::ZERO, Duration::from_millis(5)] {
@@ -29,7 +28,7 @@ fn a_timeout_frees_nothing_and_can_be_retried() {
     assert_eq!(code(fixture.runtime.allocate(1, MemoryKind::Host)), Some(Code::NotReady));
 
     fixture.script.release(1);
-    fixture.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(TIMEOUT).unwrap();
     batch.try_wait().expect("shutdown waits for the batch").status().unwrap();
     assert_eq!(&*memory.bytes().unwrap(), BYTES);
     assert_eq!(TEARDOWN.map(|hook| fixture.script.calls(hook)), [1; 5]);
@@ -46,7 +45,7 @@ fn components_go_in_the_documented_order_while_handles_remain() {
             Ok(())
         });
     }
-    fixture.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(TIMEOUT).unwrap();
     assert_eq!(code(fixture.target.flush()), Some(Code::NotFound));
     drop(fixture);
     assert_eq!(*order.lock().unwrap(), TEARDOWN);
@@ -55,25 +54,24 @@ fn components_go_in_the_documented_order_while_handles_remain() {
 #[test]
 fn shutdown_waits_for_a_call_that_is_inside_the_plugin() {
     let fixture = Fixture::new();
-    let (open, wait) = blocking_action();
+    let (unblock, wait) = blocking_action();
     fixture.script.on(Hook::Flush, wait);
     thread::scope(|scope| {
         let flush = scope.spawn(|| fixture.target.flush());
         fixture.script.await_calls(Hook::Flush, 1);
         assert_eq!(code(fixture.runtime.shutdown(Duration::ZERO)), Some(Code::Timeout));
-        drop(open);
-        fixture.runtime.shutdown(PATIENCE).unwrap();
+        drop(unblock);
+        fixture.runtime.shutdown(TIMEOUT).unwrap();
         flush.join().unwrap().unwrap();
     });
 }
 
 #[test]
-fn a_short_timeout_holds_while_another_thread_waits_longer() {
-    let fixture = Fixture::new();
-    fixture.script.hold();
+fn a_short_timeout_expires_while_another_thread_waits_longer() {
+    let fixture = Fixture::holding();
     let batch = fixture.read(&fixture.memory());
     thread::scope(|scope| {
-        let waiting = scope.spawn(|| fixture.runtime.shutdown(PATIENCE));
+        let waiting = scope.spawn(|| fixture.runtime.shutdown(TIMEOUT));
         while fixture.runtime.state() == State::Running {
             thread::yield_now();
         }
@@ -89,10 +87,10 @@ fn a_short_timeout_holds_while_another_thread_waits_longer() {
 fn a_failed_release_is_reported_once_and_the_runtime_stops() {
     let fixture = Fixture::new();
     fixture.script.on(Hook::Shutdown, || Err(Code::DeviceError.error("the lease is stuck")));
-    let error = fixture.runtime.shutdown(PATIENCE).unwrap_err();
+    let error = fixture.runtime.shutdown(TIMEOUT).unwrap_err();
     assert!(error.message().contains("the lease is stuck"), "{error}");
     assert_eq!(fixture.runtime.state(), State::Stopped);
-    fixture.runtime.shutdown(PATIENCE).unwrap();
+    fixture.runtime.shutdown(TIMEOUT).unwrap();
 }
 
 #[test]
@@ -101,8 +99,7 @@ fn batches_that_race_with_shutdown_are_refused_or_finished() {
         let fixture = Fixture::new();
         let submit = || {
             let memory = fixture.runtime.allocate(BYTES.len(), MemoryKind::Host)?;
-            let batch =
-                fixture.runtime.submit(&[tutti::Request::read(&fixture.target, 0, &memory, ..)])?;
+            let batch = fixture.runtime.submit(&[fixture.request(&memory)])?;
             finish(&batch).status().unwrap();
             assert_eq!(&*memory.bytes().unwrap(), BYTES);
             Ok(())
@@ -110,7 +107,7 @@ fn batches_that_race_with_shutdown_are_refused_or_finished() {
         thread::scope(|scope| {
             let threads = [(); 3].map(|()| scope.spawn(|| (0..).find_map(|_| code(submit()))));
             fixture.script.await_calls(Hook::Poll, 3);
-            fixture.runtime.shutdown(PATIENCE).unwrap();
+            fixture.runtime.shutdown(TIMEOUT).unwrap();
             assert_eq!(threads.map(|thread| thread.join().unwrap()), [Some(Code::NotReady); 3]);
         });
     }
@@ -124,8 +121,7 @@ fn a_waker_may_drop_the_runtime() {
             drop(self.0.lock().unwrap().take());
         }
     }
-    let fixture = Fixture::new();
-    fixture.script.hold();
+    let fixture = Fixture::holding();
     let mut batch = fixture.read(&fixture.memory());
     let waker = Waker::from(Arc::new(Dropper(Mutex::new(Some(fixture.runtime)))));
     assert!(Pin::new(&mut batch).poll(&mut Context::from_waker(&waker)).is_pending());

@@ -83,7 +83,7 @@ fn claiming_maintenance_that_it_lacks_fails() {
 }
 
 #[test]
-fn a_backend_that_cannot_create_is_skipped_honestly() {
+fn a_backend_that_cannot_create_skips_the_checks_that_need_it() {
     let script = Script::new();
     let absent = [Capability::CREATE, Capability::WRITE, Capability::SCRUB];
     absent.into_iter().for_each(|gone| script.undeclare(gone));

@@ -4,8 +4,11 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, Thread};
 
-use tutti::{Batch, Code, Memory, MemoryKind, Outcome, Request, Result, StorageRuntime, Target};
-use tutti_tests::scripted::{PATIENCE, Script};
+use tutti::{Batch, Code, Memory, MemoryKind, Outcome, Queue, Request, Result};
+use tutti::{StorageRuntime, Target};
+use tutti_sdk::Limits;
+pub(crate) use tutti_tests::code;
+use tutti_tests::scripted::{Script, TIMEOUT};
 
 pub(crate) const BYTES: &[u8] = b"0123456789abcdef";
 
@@ -18,10 +21,19 @@ pub(crate) struct Fixture {
 
 impl Fixture {
     pub(crate) fn new() -> Self {
-        Self::on(Script::new())
+        Self::with_limits(|_| {})
     }
 
-    pub(crate) fn on(script: &'static Script) -> Self {
+    /// Its backend keeps every request until the test takes or releases it.
+    pub(crate) fn holding() -> Self {
+        let fixture = Self::new();
+        fixture.script.hold();
+        fixture
+    }
+
+    pub(crate) fn with_limits(change: impl FnOnce(&mut Limits)) -> Self {
+        let script = Script::new();
+        script.limit(change);
         script.put("object", BYTES);
         let runtime = script.start();
         Self { script, target: runtime.open(&script.uri("object")).unwrap(), runtime }
@@ -49,17 +61,31 @@ impl Fixture {
         (memory.unwrap(), freed)
     }
 
+    /// A read that fills `memory` from the start of the target.
+    pub(crate) fn request<'a>(&'a self, memory: &'a Memory) -> Request<'a> {
+        Request::read(&self.target, 0, memory, ..)
+    }
+
+    /// A read of the target's byte `at` into the same position of `memory`.
+    pub(crate) fn byte<'a>(&'a self, memory: &'a Memory, at: usize) -> Request<'a> {
+        Request::read(&self.target, at as u64, memory, at..=at)
+    }
+
     pub(crate) fn read(&self, memory: &Memory) -> Batch {
-        self.runtime.submit(&[Request::read(&self.target, 0, memory, ..)]).unwrap()
+        self.runtime.submit(&[self.request(memory)]).unwrap()
+    }
+
+    pub(crate) fn queue(&self) -> Result<Queue<'_>> {
+        self.runtime.queue(&self.script.scheme())
     }
 
     /// Removes every injected fault, and checks that both `submit` and `run` work again.
     #[track_caller]
     pub(crate) fn assert_recovers(&self) {
-        self.script.behave();
+        self.script.clear_faults();
         let (first, second) = (self.memory(), self.memory());
         finish(&self.read(&first)).status().unwrap();
-        self.runtime.run(&[Request::read(&self.target, 0, &second, ..)]).unwrap().status().unwrap();
+        self.runtime.run(&[self.request(&second)]).unwrap().status().unwrap();
         assert_eq!([&*first.bytes().unwrap(), &*second.bytes().unwrap()], [BYTES; 2]);
     }
 }
@@ -67,11 +93,7 @@ impl Fixture {
 /// Waits for a batch, and panics if it hangs.
 #[track_caller]
 pub(crate) fn finish(batch: &Batch) -> Outcome {
-    batch.wait_timeout(PATIENCE).unwrap()
-}
-
-pub(crate) fn code<T>(result: Result<T>) -> Option<Code> {
-    result.err().map(|error| error.code())
+    batch.wait_timeout(TIMEOUT).unwrap()
 }
 
 pub(crate) fn codes(outcome: &Outcome) -> Vec<Option<Code>> {
@@ -80,10 +102,10 @@ pub(crate) fn codes(outcome: &Outcome) -> Vec<Option<Code>> {
 
 /// An action for a hook that blocks until the sender is dropped.
 pub(crate) fn blocking_action() -> (Sender<()>, impl Fn() -> Result<()> + Send + Sync) {
-    let (open, opened) = mpsc::channel();
+    let (unblock, opened) = mpsc::channel();
     let opened = std::sync::Mutex::new(opened);
-    (open, move || {
-        let waited = opened.lock().unwrap().recv_timeout(PATIENCE);
+    (unblock, move || {
+        let waited = opened.lock().unwrap().recv_timeout(TIMEOUT);
         assert_eq!(waited, Err(mpsc::RecvTimeoutError::Disconnected));
         Ok(())
     })

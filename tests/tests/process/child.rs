@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustix::process::{Pid, WaitOptions, waitpid};
-use tutti_tests::scripted::PATIENCE;
+use tutti_tests::scripted::TIMEOUT;
 
 #[must_use]
 pub(crate) struct Child(Pid);
@@ -21,7 +21,7 @@ pub(crate) fn fork<T>(state: T, body: impl FnOnce(T)) -> (Child, T) {
         return (Child(pid), state);
     }
     // SAFETY: this only sets a timer, whose signal ends a child that hangs.
-    unsafe { libc::alarm(PATIENCE.as_secs() as u32) };
+    unsafe { libc::alarm(TIMEOUT.as_secs() as u32) };
     let failed = catch_unwind(AssertUnwindSafe(|| body(state))).is_err();
     // SAFETY: it ends the process without running the parent's destructors.
     unsafe { libc::_exit(failed.into()) }
@@ -42,7 +42,7 @@ pub(crate) struct ProcessBarrier(UnixStream);
 impl ProcessBarrier {
     pub(crate) fn pair() -> [Self; 2] {
         <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| {
-            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            end.set_read_timeout(Some(TIMEOUT)).unwrap();
             Self(end)
         })
     }

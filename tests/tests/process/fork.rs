@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tutti::{Code, EventFd, MemoryKind, Request, Result, State, StorageRuntime};
 use tutti_tests::Store;
-use tutti_tests::scripted::{Hook, PATIENCE, Script};
+use tutti_tests::scripted::{Hook, Script, TIMEOUT};
 
 use crate::child::fork;
 
@@ -80,24 +80,23 @@ pub(crate) fn a_child_cannot_use_or_harm_its_parents_handles(store: &Store) {
     }
     assert_eq!(done.iter().filter(|end| end.result.is_ok()).count(), BLOCKS);
     drop(queue);
-    batch.wait_timeout(PATIENCE).unwrap().status().unwrap();
+    batch.wait_timeout(TIMEOUT).unwrap().status().unwrap();
     assert!(memories.iter().all(|memory| *memory.bytes().unwrap() == bytes));
 
     let (child, (runtime, ..)) = fork((runtime, target, source, memories), drop);
     child.assert_succeeds();
     round_trip(&runtime, &store.uri("after"));
-    runtime.shutdown(PATIENCE).unwrap();
+    runtime.shutdown(TIMEOUT).unwrap();
     assert_eq!(event_fd.take(), Ok(1));
 }
 
 pub(crate) fn a_child_never_calls_its_parents_plugin() {
     let (script, parent) = (Script::new(), std::process::id());
     use Hook::*;
+    let only_in_parent =
+        move || if std::process::id() == parent { Ok(()) } else { std::process::abort() };
     for hook in [Poll, ForgetRegion, DropQueue, DropTarget, DropResolver, DropDataPath, Shutdown] {
-        script.on(
-            hook,
-            move || if std::process::id() == parent { Ok(()) } else { std::process::abort() },
-        );
+        script.on(hook, only_in_parent);
     }
     script.put("object", b"bytes");
     script.hold();
@@ -112,7 +111,7 @@ pub(crate) fn a_child_never_calls_its_parents_plugin() {
     child.assert_succeeds();
     assert!(batch.try_wait().is_none());
     held.into_iter().for_each(tutti_tests::scripted::serve);
-    batch.wait_timeout(PATIENCE).unwrap().status().unwrap();
+    batch.wait_timeout(TIMEOUT).unwrap().status().unwrap();
     assert_eq!(&*used.1.bytes().unwrap(), b"bytes");
 }
 
@@ -141,7 +140,7 @@ pub(crate) fn a_child_can_start_a_runtime_of_its_own(store: &Store) {
         for _ in 0..4 {
             let own = [(); 8].map(|()| store.start());
             own.iter().for_each(|runtime| round_trip(runtime, &store.uri("child")));
-            own.iter().for_each(|runtime| runtime.shutdown(PATIENCE).unwrap());
+            own.iter().for_each(|runtime| runtime.shutdown(TIMEOUT).unwrap());
         }
     });
     child.assert_succeeds();

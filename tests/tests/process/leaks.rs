@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use tutti::{EventFd, MemoryKind, Request, StorageRuntime};
 use tutti_tests::Store;
-use tutti_tests::scripted::PATIENCE;
+use tutti_tests::scripted::TIMEOUT;
 
 /// Counts threads, descriptors, and mappings of io_uring rings or of `MADV_DONTFORK` memory.
 fn resource_counts() -> [usize; 3] {
@@ -48,11 +48,8 @@ pub(crate) fn idle_runtimes_give_back_what_a_burst_took() {
     assert!(!is_small(), "the burst took nothing");
     let start = Instant::now();
     while !is_small() {
-        assert!(
-            start.elapsed() < 2 * PATIENCE,
-            "{threads} threads, {mappings} mappings: {:?}",
-            resource_counts()
-        );
+        let now = resource_counts();
+        assert!(start.elapsed() < 2 * TIMEOUT, "{threads} threads, {mappings} mappings: {now:?}");
         thread::sleep(Duration::from_millis(200));
     }
     all(2);
@@ -72,14 +69,11 @@ pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
         if let Ok(mut queue) = runtime.queue(store.scheme) {
             queue.push(write(8192), 0).unwrap();
         }
-        assert!(
-            resource_counts().iter().zip(before).all(|(&now, before)| now > before),
-            "{:?}",
-            resource_counts()
-        );
+        let counts = resource_counts();
+        assert!(counts.iter().zip(before).all(|(&now, before)| now > before), "{counts:?}");
         // With and without a shutdown, and with the handles dropped before and after the runtime.
         if round % 2 == 0 {
-            runtime.shutdown(PATIENCE).unwrap();
+            runtime.shutdown(TIMEOUT).unwrap();
         }
         if round % 4 < 2 {
             drop(runtime);
@@ -88,12 +82,9 @@ pub(crate) fn teardown_leaves_no_thread_descriptor_or_mapping(store: &Store) {
     // A thread that has been joined stays in `/proc` a moment longer.
     let (start, leaked) =
         (Instant::now(), || resource_counts().iter().zip(before).any(|(&now, then)| now > then));
-    while leaked() && start.elapsed() < PATIENCE / 10 {
+    while leaked() && start.elapsed() < TIMEOUT / 10 {
         thread::sleep(Duration::from_millis(1));
     }
-    assert!(
-        !leaked(),
-        "threads, descriptors and mappings went from {before:?} to {:?}",
-        resource_counts()
-    );
+    let after = resource_counts();
+    assert!(!leaked(), "threads, descriptors and mappings went from {before:?} to {after:?}");
 }

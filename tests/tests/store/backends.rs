@@ -105,10 +105,8 @@ fn random_changes_match_a_model(_: &Backend, runtime: Runtime) {
                 in_flight.drain(..).for_each(|put| assert_eq!(put.wait(), [Ok(())]));
                 let found = cache.fetch(&name);
                 let may_miss = evicted + cache.statistics().unwrap().evictions > 0;
-                assert!(
-                    found.as_ref() == model.get(&name) || (may_miss && found.is_none()),
-                    "{step}"
-                );
+                let is_right = found.as_ref() == model.get(&name);
+                assert!(is_right || (may_miss && found.is_none()), "{step}");
             }
         }
     }
@@ -129,12 +127,9 @@ fn disk_use_stays_within_the_capacity_across_restarts(backend: &Backend, runtime
         for first in (restart * 256..(restart + 1) * 256).step_by(32) {
             cache.fill(first..first + 32, 64 * KIB);
             // A removal may be under way, so the count comes first.
-            let (counted, used) =
-                (cache.statistics().unwrap().used_bytes, disk_use().saturating_sub(before));
-            assert!(
-                used <= counted && counted <= capacity(&runtime, 16 * MIB),
-                "{used}, {counted}"
-            );
+            let counted = cache.statistics().unwrap().used_bytes;
+            let (used, limit) = (disk_use().saturating_sub(before), capacity(&runtime, 16 * MIB));
+            assert!(used <= counted && counted <= limit, "{used}, {counted}");
         }
     }
     let hits = open(&runtime, 16 * MIB).hits(0..768, 64 * KIB);

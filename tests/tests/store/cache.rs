@@ -31,7 +31,13 @@ pub(crate) fn key(number: u64) -> String {
     format!("key {number}")
 }
 
-/// A scripted backend that starts with these objects.
+/// A new scripted backend, and a new store on it.
+pub(crate) fn scripted(capacity_bytes: u64) -> (&'static Script, Cache) {
+    let script = Script::new();
+    (script, Cache::on(script, capacity_bytes))
+}
+
+/// Replaces all of a scripted backend's objects.
 pub(crate) fn restore(script: &Script, objects: &Objects) {
     script.wipe();
     objects.iter().for_each(|(name, bytes)| script.put(name, bytes));
@@ -40,6 +46,11 @@ pub(crate) fn restore(script: &Script, objects: &Objects) {
 impl Cache {
     pub(crate) fn open(runtime: &Arc<StorageRuntime>, options: &Options) -> Result<Self> {
         Ok(Self { store: Store::open(runtime.clone(), options)?, runtime: runtime.clone() })
+    }
+
+    /// Opens the store of a standard backend, with a runtime of its own.
+    pub(crate) fn at(backend: &tutti_tests::Store, options: &Options) -> Result<Self> {
+        Self::open(&backend.start().into(), options)
     }
 
     pub(crate) fn on(script: &Script, capacity_bytes: u64) -> Self {
@@ -72,7 +83,7 @@ impl Cache {
         Ok(hit.then(|| memory.bytes().unwrap()[..length].to_vec()))
     }
 
-    /// The value, whatever its size.
+    /// Gets a key's value, whatever its size.
     pub(crate) fn fetch(&self, key: &str) -> Option<Vec<u8>> {
         let sizes = self.part_sizes(&[key]).unwrap().remove(0)?;
         self.try_fetch(key, sizes.iter().sum::<u64>() as usize).unwrap()

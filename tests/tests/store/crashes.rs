@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use tutti::Capability;
-use tutti_tests::scripted::{Hook, PATIENCE, Script};
+use tutti_tests::scripted::{Hook, Script, TIMEOUT};
 
-use crate::cache::{Cache, KIB, MIB, Objects, bytes, key, restore};
+use crate::cache::{Cache, KIB, MIB, Objects, bytes, key, restore, scripted};
 
 crate::tests! { fn();
     after_power_cuts_flushed_keys_hit_and_others_are_right_or_miss,
     pages_beyond_a_torn_one_never_rejoin_the_journal,
-    unflushed_puts_reach_the_journal_unasked,
+    unflushed_puts_reach_the_journal_without_a_flush_call,
     a_flush_reaches_the_backend,
-    only_a_backend_that_holds_writes_is_flushed_unasked,
-    a_cut_while_the_label_is_made_leaves_a_store_that_opens,
+    only_a_backend_that_buffers_writes_is_flushed_in_the_background,
+    a_power_cut_while_the_label_is_made_leaves_a_store_that_opens,
 }
 
 /// `new`, with about one changed block in `odds` as it was in `old`.
@@ -40,10 +40,8 @@ fn after_power_cuts_flushed_keys_hit_and_others_are_right_or_miss() {
             let cache = Cache::on(script, 16 * MIB);
             for name in (0..40).map(key) {
                 let (found, past) = (cache.fetch(&name), history.entry(name).or_insert(vec![None]));
-                assert!(
-                    past.contains(&found) || (past.len() > 1 && found.is_none()),
-                    "seed {seed}"
-                );
+                let may_miss = past.len() > 1;
+                assert!(past.contains(&found) || (may_miss && found.is_none()), "seed {seed}");
                 *past = vec![found];
             }
             let (mut flushed, flush_at) = (Objects::new(), random.u8(..40));
@@ -53,7 +51,6 @@ fn after_power_cuts_flushed_keys_hit_and_others_are_right_or_miss() {
                     flushed = script.objects();
                     history.values_mut().for_each(|past| drop(past.drain(..past.len() - 1)));
                 }
-                // Long keys make entries that span pages.
                 let name = key(random.u64(..40));
                 let value =
                     (random.u8(..5) > 0).then(|| bytes(random.u64(..), random.usize(1..20_000)));
@@ -61,6 +58,7 @@ fn after_power_cuts_flushed_keys_hit_and_others_are_right_or_miss() {
                     Some(value) => drop(cache.submit_put(&[&name], vec![cache.value(value)])),
                     None => drop(cache.delete(&[&name])),
                 }
+                // Long keys make entries that span pages.
                 drop(cache.submit_put(&[vec![step + 1; 1000]], vec![cache.value(b"filler")]));
                 history.get_mut(&name).unwrap().push(value);
             }
@@ -74,8 +72,7 @@ fn after_power_cuts_flushed_keys_hit_and_others_are_right_or_miss() {
 }
 
 fn pages_beyond_a_torn_one_never_rejoin_the_journal() {
-    let script = Script::new();
-    let cache = Cache::on(script, 16 * MIB);
+    let (script, cache) = scripted(16 * MIB);
     for (name, value) in [("kept", "kept"), ("torn", "torn"), ("k", "old")] {
         cache.set(name, value.as_bytes()).and_then(|()| cache.flush()).unwrap();
     }
@@ -91,7 +88,7 @@ fn pages_beyond_a_torn_one_never_rejoin_the_journal() {
     assert_eq!(found, [Some(b"kept".into()), None, Some(b"new".into())]);
 }
 
-fn unflushed_puts_reach_the_journal_unasked() {
+fn unflushed_puts_reach_the_journal_without_a_flush_call() {
     let (script, copy, start) = (Script::new(), Script::new(), Instant::now());
     // Copies of a durable store would exclude each other.
     copy.undeclare(Capability::DURABLE);
@@ -102,14 +99,13 @@ fn unflushed_puts_reach_the_journal_unasked() {
         if Cache::on(copy, 4 * MIB).hits(0..3, KIB) == [0, 1, 2] {
             return;
         }
-        assert!(start.elapsed() < PATIENCE, "the journal was never written");
+        assert!(start.elapsed() < TIMEOUT, "the journal was never written");
         std::thread::sleep(Duration::from_millis(50));
     }
 }
 
 fn a_flush_reaches_the_backend() {
-    let script = Script::new();
-    let cache = Cache::on(script, 4 * MIB);
+    let (script, cache) = scripted(4 * MIB);
     cache.fill(0..6, 100 * KIB);
     let before = script.calls(Hook::Flush);
     cache.flush().unwrap();
@@ -117,20 +113,20 @@ fn a_flush_reaches_the_backend() {
     assert_eq!(script.calls(Hook::Flush) - before, script.objects().len() - 1);
 }
 
-fn only_a_backend_that_holds_writes_is_flushed_unasked() {
+fn only_a_backend_that_buffers_writes_is_flushed_in_the_background() {
     let (scripts, start) = ([Script::new(), Script::new()], Instant::now());
     scripts[1].undeclare(Capability::WRITE_THROUGH);
     let caches = scripts.map(|script| Cache::on(script, 4 * MIB));
     let flushes = || scripts.map(|script| script.calls(Hook::Flush));
     let before = flushes();
     caches.iter().for_each(|cache| cache.fill(0..1, KIB));
-    while flushes() == before && start.elapsed() < PATIENCE {
+    while flushes() == before && start.elapsed() < TIMEOUT {
         std::thread::sleep(Duration::from_millis(50));
     }
     assert_eq!(flushes(), [before[0], before[1] + 1]);
 }
 
-fn a_cut_while_the_label_is_made_leaves_a_store_that_opens() {
+fn a_power_cut_while_the_label_is_made_leaves_a_store_that_opens() {
     let script = Script::new();
     drop(Cache::on(script, 4 * MIB));
     let label = script.objects().remove("kv.label").unwrap();

@@ -6,7 +6,7 @@ use tutti_sdk::{Code, Direction};
 use tutti_store::{Span, Value};
 use tutti_tests::scripted::{Script, serve};
 
-use crate::cache::{Cache, KIB, MIB, Objects, bytes, key, restore};
+use crate::cache::{Cache, KIB, MIB, Objects, bytes, key, restore, scripted};
 
 crate::tests! { fn();
     a_flipped_bit_is_one_miss_reported_once,
@@ -20,7 +20,7 @@ crate::tests! { fn();
     a_value_that_bad_reads_hid_stays_lost,
     a_segment_that_was_away_at_an_open_stays_lost,
     a_get_whose_buffer_is_overwritten_drops_nothing,
-    a_loss_that_passes_drops_nothing,
+    a_transient_loss_drops_nothing,
     a_page_that_is_written_again_cuts_off_those_after_it,
     swapped_segments_and_those_of_another_store_never_hit,
 }
@@ -29,6 +29,7 @@ const CAPACITY: u64 = 4 * MIB;
 const FIRST: &str = "kv.0000000001.segment";
 const SECOND: &str = "kv.0000000002.segment";
 
+/// Opens a store on a copy of `objects` that has had `change` applied.
 fn changed(script: &Script, objects: &Objects, change: impl FnOnce(&mut Objects)) -> Cache {
     let mut objects = objects.clone();
     change(&mut objects);
@@ -75,8 +76,7 @@ fn no_damaged_block_brings_back_an_old_value() {
 }
 
 fn a_damaged_layer_fails_only_gets_that_read_it() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     let memory = cache.memory(&bytes(0, 200));
     let value = Value::from(Span::new(&memory, 0..100)).part([Span::new(&memory, 100..200)]);
     assert_eq!(cache.put(&["k"], vec![value]).unwrap(), [Ok(())]);
@@ -112,9 +112,8 @@ fn a_bad_sector_in_a_journal_loses_nothing() {
     let script = Script::new();
     Cache::on(script, CAPACITY).fill(0..4, KIB);
     let bad = (script.objects()[FIRST].len() - 8 * KIB) as u64;
-    script.serve_with(move |request| match (request.direction(), request.offset()) {
-        (Direction::Read, at) if at == bad => request.complete(Err(Code::DeviceError.error("EIO"))),
-        _ => serve(request),
+    script.fail_if(Code::DeviceError, move |it| {
+        (it.direction(), it.offset()) == (Direction::Read, bad)
     });
     assert_eq!(Cache::on(script, CAPACITY).hits(0..4, KIB), [0, 1, 2, 3]);
 }
@@ -127,13 +126,7 @@ fn fill_second_page(all: &mut Objects, byte: u8) {
 fn a_delete_holds_for_a_key_that_a_bad_read_hid() {
     for misread in [0, 0xff] {
         let script = Script::new();
-        let cache = Cache::on(script, CAPACITY);
-        (0..2).for_each(|number| {
-            cache.fill(number..number + 1, KIB);
-            cache.flush().unwrap();
-        });
-        cache.fill(2..3, 100 * KIB);
-        drop(cache);
+        two_pages(script, true);
         let intact = script.objects();
         let cache = changed(script, &intact, |all| fill_second_page(all, misread));
         assert_eq!(cache.delete(&[key(1)]).unwrap(), [false]);
@@ -179,7 +172,7 @@ fn a_value_that_bad_reads_hid_stays_lost() {
         two_pages(script, sealed);
         misread_second_page(script, usize::MAX);
         assert_eq!(Cache::on(script, CAPACITY).contains(&[key(1)]).unwrap(), [false]);
-        script.behave();
+        script.clear_faults();
         (0..2).for_each(|_| assert_eq!(Cache::on(script, CAPACITY).hits(0..2, KIB), [0]));
     }
 }
@@ -194,8 +187,7 @@ fn a_segment_that_was_away_at_an_open_stays_lost() {
 }
 
 fn a_get_whose_buffer_is_overwritten_drops_nothing() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..2, 64 * KIB);
     let into = cache.memory(&[0; 64 * KIB]);
     let get = |n| cache.submit_get(&[key(n)], vec![Span::new(&into, 0..64 * KIB).into()], ..);
@@ -212,16 +204,12 @@ fn a_get_whose_buffer_is_overwritten_drops_nothing() {
     assert_eq!((cache.hits(0..2, 64 * KIB), cache.statistics().unwrap().damaged), (vec![0, 1], 0));
 }
 
-fn a_loss_that_passes_drops_nothing() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+fn a_transient_loss_drops_nothing() {
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..2, 64 * KIB);
-    script.serve_with(|request| match request.len() == 64 * KIB {
-        true => request.complete(Err(Code::DataLoss.error("too few drives are left"))),
-        false => serve(request),
-    });
+    script.fail_if(Code::DataLoss, |request| request.len() == 64 * KIB);
     (0..3).for_each(|_| assert_eq!(cache.hits(0..2, 64 * KIB), [0; 0]));
-    script.behave();
+    script.clear_faults();
     assert_eq!(cache.hits(0..2, 64 * KIB), [0, 1]);
 }
 

@@ -6,21 +6,21 @@ use tutti::{Code, Direction, EventFd};
 use tutti_store::{Options, Span};
 use tutti_tests::scripted::{Hook, Script, serve};
 
-use crate::cache::{Cache, KIB, MIB, bytes, key};
+use crate::cache::{Cache, KIB, MIB, bytes, key, scripted};
 
 crate::tests! { fn();
     a_full_disk_fails_the_put_and_leaves_the_key_absent,
     deletes_work_on_a_full_disk,
     deletes_work_where_a_write_needs_space,
     running_out_of_descriptors_evicts_nothing,
-    deletes_of_keys_that_cannot_be_stored_write_nothing,
+    deletes_of_keys_that_were_never_stored_write_nothing,
     a_disk_that_stays_full_becomes_the_capacity,
     a_read_error_fails_the_open_and_loses_nothing,
     memory_of_another_runtime_is_refused_and_replaces_nothing,
     a_failed_write_leaves_the_key_absent,
     a_failed_read_is_an_error_and_keeps_the_value,
     a_failed_journal_write_fails_the_flush_and_is_retried,
-    a_segment_that_cannot_be_flushed_spares_no_other,
+    a_segment_that_cannot_be_flushed_does_not_stop_the_others,
     a_segment_left_by_a_failed_creation_is_replaced,
     a_segment_that_cannot_be_removed_still_counts,
     changes_apply_in_the_order_of_submission,
@@ -36,23 +36,16 @@ fn fill_the_disk(script: &Script) {
 }
 
 pub(crate) fn fail(script: &Script, direction: Direction) {
-    script.serve_with(move |request| match request.direction() == direction {
-        true => request.complete(Err(Code::DeviceError.error("EIO"))),
-        false => serve(request),
-    });
+    script.fail_if(Code::DeviceError, move |request| request.direction() == direction);
 }
 
 /// Holds requests for values, which are large in these tests, and serves those for the journal.
 pub(crate) fn hold(script: &'static Script, direction: Direction) {
-    script.serve_with(move |request| {
-        let is_held = request.direction() == direction && request.len() > 16 * KIB;
-        if is_held { script.keep(request) } else { serve(request) }
-    });
+    script.hold_if(move |request| request.direction() == direction && request.len() > 16 * KIB);
 }
 
 fn a_full_disk_fails_the_put_and_leaves_the_key_absent() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..3, 100 * KIB);
     fill_the_disk(script);
     for name in [key(1), key(3)] {
@@ -63,14 +56,13 @@ fn a_full_disk_fails_the_put_and_leaves_the_key_absent() {
     cache.close().unwrap();
     let cache = Cache::on(script, CAPACITY);
     assert_eq!(cache.hits(0..4, 100 * KIB), [0, 2]);
-    script.behave();
+    script.clear_faults();
     cache.fill(3..4, 100 * KIB);
     assert_eq!(cache.hits(0..4, 100 * KIB), [0, 2, 3]);
 }
 
 fn deletes_work_on_a_full_disk() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..3000, 100);
     fill_the_disk(script);
     let keys: Vec<_> = (0..3000).map(key).collect();
@@ -83,38 +75,32 @@ fn deletes_work_on_a_full_disk() {
 
 /// As on erasure-coded drives, and on filesystems that copy on write.
 fn deletes_work_where_a_write_needs_space() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..6, 100 * KIB);
     cache.flush().unwrap();
     let objects = script.objects().len();
-    script.serve_with(move |request| {
-        match request.direction() == Direction::Write && script.objects().len() >= objects {
-            true => request.complete(Err(Code::ResourceExhausted.error("no space left"))),
-            false => serve(request),
-        }
+    script.fail_if(Code::ResourceExhausted, move |request| {
+        request.direction() == Direction::Write && script.objects().len() >= objects
     });
     cache.delete(&[key(3)]).and_then(|_| cache.close()).unwrap();
     assert_eq!(Cache::on(script, CAPACITY).hits(0..6, 100 * KIB), [1, 2, 4, 5]);
 }
 
 fn running_out_of_descriptors_evicts_nothing() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..3000, 100);
     script.on(Hook::Create, || Err(std::io::Error::from_raw_os_error(libc::EMFILE).into()));
     cache.delete(&(2000..3000).map(key).collect::<Vec<_>>()).unwrap();
     cache.delete(&(1000..2000).map(key).collect::<Vec<_>>()).unwrap();
     (0..20).for_each(|n| _ = cache.delete(&[key(999 - n)]).and_then(|_| cache.flush()));
     assert_eq!(cache.flush().unwrap_err().code(), Code::ResourceExhausted);
-    script.behave();
+    script.clear_faults();
     cache.close().unwrap();
     assert_eq!(Cache::on(script, CAPACITY).statistics().unwrap().keys, 980);
 }
 
-fn deletes_of_keys_that_cannot_be_stored_write_nothing() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+fn deletes_of_keys_that_were_never_stored_write_nothing() {
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..3, KIB);
     cache.flush().unwrap();
     let before = script.objects();
@@ -123,8 +109,7 @@ fn deletes_of_keys_that_cannot_be_stored_write_nothing() {
 }
 
 fn a_disk_that_stays_full_becomes_the_capacity() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     script.on(Hook::Create, || match script.objects().len() {
         ..5 => Ok(()),
         _ => Err(Code::ResourceExhausted.error("no space left")),
@@ -144,13 +129,10 @@ fn a_disk_that_stays_full_becomes_the_capacity() {
 fn a_read_error_fails_the_open_and_loses_nothing() {
     let script = Script::new();
     Cache::on(script, CAPACITY).fill(0..3, KIB);
-    script.serve_with(|request| match request.offset() >= 32 << 10 {
-        true => request.complete(Err(Code::DeviceError.error("EIO"))),
-        false => serve(request),
-    });
+    script.fail_if(Code::DeviceError, |request| request.offset() >= 32 << 10);
     let error = Cache::open(&script.start().into(), &Options::new(CAPACITY)).err().unwrap();
     assert!(error.message().contains("01.segment is readable or removed"), "{error}");
-    script.behave();
+    script.clear_faults();
     assert_eq!(Cache::on(script, CAPACITY).hits(0..3, KIB), [0, 1, 2]);
 }
 
@@ -163,13 +145,12 @@ fn memory_of_another_runtime_is_refused_and_replaces_nothing() {
 }
 
 fn a_failed_write_leaves_the_key_absent() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..2, KIB);
     cache.flush().unwrap();
     fail(script, Direction::Write);
     assert_eq!(cache.set(&key(0), b"new").unwrap_err().code(), Code::DeviceError);
-    script.behave();
+    script.clear_faults();
     assert_eq!(cache.hits(0..2, KIB), [1]);
     assert_eq!(cache.statistics().unwrap().failed_puts, 1);
     drop(cache);
@@ -177,34 +158,28 @@ fn a_failed_write_leaves_the_key_absent() {
 }
 
 fn a_failed_read_is_an_error_and_keeps_the_value() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..1, KIB);
     fail(script, Direction::Read);
     assert_eq!(cache.try_fetch(&key(0), KIB).unwrap_err().code(), Code::DeviceError);
-    script.behave();
+    script.clear_faults();
     assert_eq!(cache.hits(0..1, KIB), [0]);
 }
 
 fn a_failed_journal_write_fails_the_flush_and_is_retried() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
-    script.serve_with(|request| match request.offset() > 64 << 10 {
-        true => request.complete(Err(Code::DeviceError.error("EIO"))),
-        false => serve(request),
-    });
+    let (script, cache) = scripted(CAPACITY);
+    script.fail_if(Code::DeviceError, |request| request.offset() > 64 << 10);
     cache.fill(0..2, KIB);
     assert_eq!(cache.flush().unwrap_err().code(), Code::DeviceError);
     cache.fill(2..4, KIB);
     assert_eq!(cache.hits(0..4, KIB), [0, 1, 2, 3]);
-    script.behave();
+    script.clear_faults();
     cache.close().unwrap();
     assert_eq!(Cache::on(script, CAPACITY).hits(0..4, KIB), [0, 1, 2, 3]);
 }
 
-fn a_segment_that_cannot_be_flushed_spares_no_other() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+fn a_segment_that_cannot_be_flushed_does_not_stop_the_others() {
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..6, 100 * KIB);
     let before = script.calls(Hook::Flush);
     script.on(Hook::Flush, || Err(Code::DeviceError.error("EIO")));
@@ -213,30 +188,27 @@ fn a_segment_that_cannot_be_flushed_spares_no_other() {
 }
 
 fn a_segment_left_by_a_failed_creation_is_replaced() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     script.put("kv.0000000001.segment", &[]);
     cache.fill(0..1, KIB);
     assert_eq!(cache.hits(0..1, KIB), [0]);
 }
 
 fn a_segment_that_cannot_be_removed_still_counts() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     script.on(Hook::Remove, || Err(Code::DeviceError.error("EIO")));
     let stored = (0..60).filter(|&n| cache.set(&key(n), &bytes(n, 100 * KIB)).is_ok()).count();
     assert!((20..40).contains(&stored), "{stored}");
     assert!(script.objects().values().map(Vec::len).sum::<usize>() as u64 <= CAPACITY);
     // The evicted keys are still on the drive, and would come back after a crash.
     assert_eq!(cache.flush().unwrap_err().code(), Code::DeviceError);
-    script.behave();
+    script.clear_faults();
     cache.fill(60..100, 100 * KIB);
     assert_eq!(cache.hits(99..100, 100 * KIB), [99]);
 }
 
 fn changes_apply_in_the_order_of_submission() {
-    let script = Script::new();
-    let cache = Cache::on(script, 64 * MIB);
+    let (script, cache) = scripted(64 * MIB);
     hold(script, Direction::Write);
     let slow = ["replaced", "deleted"].map(|name| {
         let put = cache.submit_put(&[name], vec![cache.value(&bytes(0, 64 * KIB))]).unwrap();
@@ -248,31 +220,28 @@ fn changes_apply_in_the_order_of_submission() {
         requests.into_iter().for_each(serve);
         assert_eq!(put.wait(), [Ok(())]);
     }
-    script.behave();
+    script.clear_faults();
     let found = |cache: Cache| [cache.fetch("replaced"), cache.fetch("deleted")];
     assert_eq!(found(cache), [Some(b"new".into()), None]);
     assert_eq!(found(Cache::on(script, 64 * MIB)), [Some(b"new".into()), None]);
 }
 
 fn a_value_being_read_is_not_evicted() {
-    let script = Script::new();
-    let cache = Cache::on(script, CAPACITY);
+    let (script, cache) = scripted(CAPACITY);
     cache.fill(0..1, 100 * KIB);
     hold(script, Direction::Read);
     let into = cache.memory(&vec![0; 100 * KIB]);
     let get = cache.submit_get(&[key(0)], vec![Span::new(&into, 0..100 * KIB).into()], ..).unwrap();
     let read = script.take(1);
-    script.behave();
+    script.clear_faults();
     let keys: Vec<_> = (1..60).map(key).collect();
     let put = cache.submit_put(&keys, vec![cache.value(&bytes(1, 100 * KIB)); 59]).unwrap();
     // The value was hit, so eviction copies it and then waits to remove its old segment.
     while cache.statistics().unwrap().rescues == 0 {
         std::thread::yield_now();
     }
-    assert_eq!(
-        put.wait_timeout(std::time::Duration::from_millis(50)).unwrap_err().code(),
-        Code::Timeout
-    );
+    let waited = put.wait_timeout(std::time::Duration::from_millis(50));
+    assert_eq!(waited.unwrap_err().code(), Code::Timeout);
     assert_eq!(script.calls(Hook::Remove), 0);
     read.into_iter().for_each(serve);
     assert_eq!(get.wait(), [Ok(true)]);
@@ -297,7 +266,7 @@ fn gets_pass_queued_writes_and_the_queue_is_bounded() {
         waiting.join().unwrap().unwrap();
     });
     assert_eq!(put.wait(), [Ok(())]);
-    script.behave();
+    script.clear_faults();
 }
 
 fn memory_is_kept_while_in_flight_and_free_after() {

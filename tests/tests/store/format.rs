@@ -1,4 +1,4 @@
-//! The format is a promise.
+//! A store leaves alone any objects and labels that it does not understand.
 
 use tutti::Code;
 use tutti_store::Options;

@@ -2,6 +2,7 @@
 
 use tutti::{Capability, Code, StorageRuntime};
 use tutti_store::{Options, Span, Value};
+use tutti_tests::code;
 use tutti_tests::scripted::Script;
 
 use crate::cache::{Cache, KIB, MIB, key};
@@ -88,11 +89,11 @@ fn bad_options_are_refused_before_anything_is_made() {
     other.undeclare(Capability::LIST);
     let both =
         StorageRuntime::new(&other.add_to(script.add_to(tutti::Spec::new()))).unwrap().into();
-    let code = |options| Cache::open(&both, &options).err().map(|error| error.code());
-    assert_eq!(code(Options::new(MIB)), Some(Code::InvalidArgument));
-    assert_eq!(code(Options::new(MIB).scheme(other.scheme())), Some(Code::Unsupported));
+    let refusal = |options| code(Cache::open(&both, &options));
+    assert_eq!(refusal(Options::new(MIB)), Some(Code::InvalidArgument));
+    assert_eq!(refusal(Options::new(MIB).scheme(other.scheme())), Some(Code::Unsupported));
     assert!(script.objects().is_empty() && other.objects().is_empty());
-    assert_eq!(code(Options::new(MIB).scheme(script.scheme())), None);
+    assert_eq!(refusal(Options::new(MIB).scheme(script.scheme())), None);
 }
 
 fn statistics_count_and_labels_stay_text() {

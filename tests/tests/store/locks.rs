@@ -7,8 +7,8 @@ use std::thread;
 
 use tutti::Code;
 use tutti_store::Options;
-use tutti_tests::Store as Backend;
 use tutti_tests::scripted::{Hook, Script};
+use tutti_tests::{Store as Backend, code};
 
 use crate::cache::{Cache, KIB, MIB, key, restore};
 
@@ -16,11 +16,11 @@ crate::tests! { fn();
     reading_or_removing_the_lock_file_lets_nobody_in,
     of_two_that_open_at_once_one_succeeds,
     with_no_directories_the_label_is_made_under_a_lock,
-    a_writer_that_the_locks_missed_stops_the_first,
+    a_second_writer_that_the_locks_missed_stops_the_first,
 }
 
 fn open(backend: &Backend) -> tutti::Result<Cache> {
-    Cache::open(&backend.start().into(), &Options::new(16 * MIB))
+    Cache::at(backend, &Options::new(16 * MIB))
 }
 
 /// Whether any process has a write lock on the file, as the kernel lists them.
@@ -38,7 +38,7 @@ fn reading_or_removing_the_lock_file_lets_nobody_in() {
         assert!(files.iter().all(|file| fs::read(file).is_ok() && is_locked(file)));
         for _ in 0..2 {
             files.iter().for_each(|file| fs::remove_file(file).unwrap());
-            assert_eq!(open(&backend).err().map(|error| error.code()), Some(Code::Busy));
+            assert_eq!(code(open(&backend)), Some(Code::Busy));
             cache.flush().unwrap();
             assert!(files.iter().all(|file| is_locked(file)));
         }
@@ -63,12 +63,11 @@ fn of_two_that_open_at_once_one_succeeds() {
 
 fn with_no_directories_the_label_is_made_under_a_lock() {
     let (script, (sender, creating)) = (Script::new(), mpsc::channel());
-    // The first opener lingers where it has made its label and not yet written it.
+    // The first opener pauses when it has made its label and not yet written it.
     script.on(Hook::Open, move || {
-        sender
-            .send(())
-            .into_iter()
-            .for_each(|()| thread::sleep(std::time::Duration::from_millis(200)));
+        if sender.send(()).is_ok() {
+            thread::sleep(std::time::Duration::from_millis(200));
+        }
         Ok(())
     });
     let open = || Cache::open(&script.start().into(), &Options::new(4 * MIB));
@@ -76,7 +75,7 @@ fn with_no_directories_the_label_is_made_under_a_lock() {
         let first = scope.spawn(open);
         creating.recv().unwrap();
         drop(creating);
-        assert_eq!(open().err().map(|error| error.code()), Some(Code::Busy));
+        assert_eq!(code(open()), Some(Code::Busy));
         first.join().unwrap().unwrap()
     });
     first.fill(0..1, KIB);
@@ -85,7 +84,7 @@ fn with_no_directories_the_label_is_made_under_a_lock() {
 }
 
 /// Containers that share no `/dev/shm` cannot see each other's lock on such a backend.
-fn a_writer_that_the_locks_missed_stops_the_first() {
+fn a_second_writer_that_the_locks_missed_stops_the_first() {
     let (script, other) = (Script::new(), Script::new());
     other.undeclare(tutti::Capability::DURABLE);
     let first = Cache::on(script, 4 * MIB);

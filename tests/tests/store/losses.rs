@@ -5,12 +5,12 @@ use std::path::Path;
 
 use tutti::Code;
 use tutti_store::Options;
-use tutti_tests::Store as Backend;
+use tutti_tests::{Store as Backend, code};
 
 use crate::cache::{Cache, KIB, MIB, bytes, key};
 
 crate::tests! { fn();
-    what_is_put_and_flushed_after_a_sweep_survives,
+    what_is_put_and_flushed_after_its_files_are_removed_survives,
     a_store_outlives_one_of_its_drives_being_emptied,
     a_store_outlives_all_its_erasure_coded_drives_being_emptied,
     drives_that_are_away_cost_no_value,
@@ -19,18 +19,18 @@ crate::tests! { fn();
     a_second_loss_revives_no_value,
     gets_of_a_segment_that_was_cut_short_miss,
     a_store_whose_directory_is_moved_goes_on_there,
-    an_idle_store_notices,
+    an_idle_store_notices_a_lost_segment,
     a_store_whose_directory_was_replaced_leaves_the_new_one_alone,
 }
 
 const VALUE_BYTES: usize = 100 * KIB;
 
 fn open(backend: &Backend) -> Cache {
-    Cache::open(&backend.start().into(), &Options::new(8 * MIB)).unwrap()
+    Cache::at(backend, &Options::new(8 * MIB)).unwrap()
 }
 
 fn open_large(backend: &Backend) -> tutti::Result<Cache> {
-    Cache::open(&backend.start().into(), &Options::new(32 * MIB))
+    Cache::at(backend, &Options::new(32 * MIB))
 }
 
 fn empty(directory: &Path) {
@@ -43,21 +43,22 @@ fn segment(backend: &Backend, number: u64) -> std::path::PathBuf {
     backend.drives[0].join(format!("kv.{number:010}.segment"))
 }
 
-fn what_is_put_and_flushed_after_a_sweep_survives() {
-    let sweeps: [fn(&Path); 2] = [empty, |directory| fs::remove_dir_all(directory).unwrap()];
-    // The first count fits the segment that has been removed.
-    for (sweep, count) in sweeps.into_iter().flat_map(|sweep| [(sweep, 1), (sweep, 300)]) {
+fn what_is_put_and_flushed_after_its_files_are_removed_survives() {
+    let removals: [fn(&Path); 2] = [empty, |directory| fs::remove_dir_all(directory).unwrap()];
+    // One more value fits in the removed head segment, and 300 need new segments.
+    for (removal, count) in removals.into_iter().flat_map(|removal| [(removal, 1), (removal, 300)])
+    {
         let backend = Backend::local("auto");
         let cache = open(&backend);
         cache.fill(0..100, 3 * KIB);
         cache.flush().unwrap();
-        sweep(&backend.drives[0]);
+        removal(&backend.drives[0]);
         cache.fill(100..100 + count, 3 * KIB);
         cache.flush().unwrap();
         let expected: Vec<_> = (100..100 + count).collect();
         assert_eq!(cache.hits(0..400, 3 * KIB), expected);
-        let second = Cache::open(&backend.start().into(), &Options::new(8 * MIB));
-        assert_eq!(second.err().map(|error| error.code()), Some(Code::Busy));
+        let second = Cache::at(&backend, &Options::new(8 * MIB));
+        assert_eq!(code(second), Some(Code::Busy));
         cache.close().unwrap();
         assert_eq!(open(&backend).hits(0..400, 3 * KIB), expected);
     }
@@ -90,10 +91,7 @@ fn a_store_outlives_all_its_erasure_coded_drives_being_emptied() {
     cache.flush().unwrap();
     cache.fill(10..20, VALUE_BYTES);
     cache.close().unwrap();
-    assert_eq!(
-        open_large(&backend).unwrap().hits(0..20, VALUE_BYTES),
-        (10..20).collect::<Vec<_>>()
-    );
+    assert_eq!(open_large(&backend).unwrap().hits(0..20, VALUE_BYTES), Vec::from_iter(10..20));
 }
 
 fn drives_that_are_away_cost_no_value() {
@@ -131,7 +129,7 @@ fn losing_the_label_loses_no_value() {
 }
 
 /// Each value has a segment. The fourth replaces key 0, and has the tombstone of key 1.
-fn history(backend: &Backend) -> Cache {
+fn with_replaced_keys(backend: &Backend) -> Cache {
     let cache = open(backend);
     cache.fill(0..3, VALUE_BYTES);
     cache.set(&key(0), &bytes(9, VALUE_BYTES)).and_then(|()| cache.delete(&[key(1)])).unwrap();
@@ -150,7 +148,7 @@ fn losing_a_segment_loses_only_its_values_and_revives_none() {
     let left = [2, 3, 4];
     for is_emptied in [false, true] {
         let backend = Backend::local("auto");
-        let (cache, lost) = (history(&backend), segment(&backend, 4));
+        let (cache, lost) = (with_replaced_keys(&backend), segment(&backend, 4));
         let copy = fs::read(&lost).unwrap();
         if is_emptied { fs::write(&lost, "") } else { fs::remove_file(&lost) }.unwrap();
         cache.close().unwrap();
@@ -185,8 +183,7 @@ fn a_second_loss_revives_no_value() {
 fn gets_of_a_segment_that_was_cut_short_miss() {
     let backend = Backend::local("auto");
     open(&backend).fill(0..10, 20 * KIB);
-    let reader =
-        Cache::open(&backend.start().into(), &Options::existing().read_only(true)).unwrap();
+    let reader = Cache::at(&backend, &Options::existing().read_only(true)).unwrap();
     fs::write(segment(&backend, 1), "").unwrap();
     let left = reader.hits(0..10, 20 * KIB);
     assert!(left.len() < 8 && left.last() == Some(&9), "{left:?}");
@@ -195,9 +192,8 @@ fn gets_of_a_segment_that_was_cut_short_miss() {
 fn a_store_whose_directory_is_moved_goes_on_there() {
     let backend = Backend::local("auto");
     let (first, moved) = (open(&backend), backend.drives[0].with_extension("old"));
-    fs::rename(&backend.drives[0], &moved)
-        .and_then(|()| fs::create_dir(&backend.drives[0]))
-        .unwrap();
+    fs::rename(&backend.drives[0], &moved).unwrap();
+    fs::create_dir(&backend.drives[0]).unwrap();
     first.fill(0..3, VALUE_BYTES);
     first.flush().unwrap();
     assert_eq!(open(&backend).hits(0..3, VALUE_BYTES), [0; 0]);
@@ -207,9 +203,9 @@ fn a_store_whose_directory_is_moved_goes_on_there() {
     assert_eq!(open(&backend).hits(0..3, VALUE_BYTES), [0, 1, 2]);
 }
 
-fn an_idle_store_notices() {
+fn an_idle_store_notices_a_lost_segment() {
     let backend = Backend::local("auto");
-    let cache = history(&backend);
+    let cache = with_replaced_keys(&backend);
     let used_bytes = cache.statistics().unwrap().used_bytes;
     fs::remove_file(segment(&backend, 3)).unwrap();
     wait_for_loss(&cache);
@@ -220,7 +216,7 @@ fn an_idle_store_notices() {
 
 fn a_store_whose_directory_was_replaced_leaves_the_new_one_alone() {
     let backend = Backend::local("auto");
-    let first = history(&backend);
+    let first = with_replaced_keys(&backend);
     fs::remove_dir_all(&backend.drives[0]).unwrap();
     let second = open(&backend);
     second.fill(10..20, VALUE_BYTES);

@@ -9,7 +9,7 @@ use tutti_store::{Layer, Options, PagedCache, Span, Transfer, Value};
 use tutti_tests::Store as Backend;
 use tutti_tests::scripted::{Script, serve};
 
-use crate::cache::{Cache, KIB, MIB, bytes, key, restore};
+use crate::cache::{Cache, KIB, MIB, bytes, key, restore, scripted};
 use crate::faults::{fail, hold};
 
 const FOR_EVER: Duration = Duration::from_secs(600);
@@ -130,8 +130,7 @@ fn blocks_of_any_shape_come_back(_: &Backend, runtime: Arc<StorageRuntime>) {
 }
 
 fn a_damaged_page_is_a_miss_and_never_reaches_the_cache() {
-    let script = Script::new();
-    let cache = Cache::on(script, 8 * MIB);
+    let (script, cache) = scripted(8 * MIB);
     hits(paged(&cache, &[4 * KIB; 3], 3, 0).1.submit_put(&keys(0..3), &[0, 1, 2], None));
     drop(cache);
     let mut objects = script.objects();
@@ -149,8 +148,7 @@ fn a_damaged_page_is_a_miss_and_never_reaches_the_cache() {
 }
 
 fn a_put_replaces_and_an_insert_does_not() {
-    let script = Script::new();
-    let cache = Cache::on(script, 8 * MIB);
+    let (script, cache) = scripted(8 * MIB);
     let (_, from) = paged(&cache, &[100, 200], 3, 0);
     hits(from.submit_put(&["a", "b"], &[0, 0], None));
     hits(from.submit_put(&["a"], &[1], None));
@@ -165,8 +163,7 @@ fn a_put_replaces_and_an_insert_does_not() {
 }
 
 fn a_failing_drive_fails_the_keys_and_drops_nothing() {
-    let script = Script::new();
-    let cache = Cache::on(script, 8 * MIB);
+    let (script, cache) = scripted(8 * MIB);
     let (_, pages) = paged(&cache, &[4 * KIB], 2, 0);
     hits(pages.submit_put(&["a"], &[0], None));
     cache.flush().unwrap();
@@ -174,19 +171,15 @@ fn a_failing_drive_fails_the_keys_and_drops_nothing() {
     assert_eq!(codes(pages.submit_get(&["a"], &[1], None)), [Code::DeviceError]);
     fail(script, Direction::Write);
     assert_eq!(codes(pages.submit_put(&["b"], &[1], None)), [Code::DeviceError]);
-    script.behave();
+    script.clear_faults();
     assert_eq!(hits(pages.submit_get(&["a", "b"], &[0, 1], None)), [true, false]);
 }
 
 fn early_layers_arrive_while_late_ones_wait() {
-    let script = Script::new();
-    let cache = Cache::on(script, 8 * MIB);
+    let (script, cache) = scripted(8 * MIB);
     hits(paged(&cache, &[128 * KIB; 2], 1, 0).1.submit_put(&["a"], &[0], None));
     let (pages, to) = paged(&cache, &[128 * KIB; 2], 1, 100);
-    script.serve_with(|request| match request.offset() == 128 * KIB as u64 {
-        true => script.keep(request),
-        false => serve(request),
-    });
+    script.hold_if(|request| request.offset() == 128 * KIB as u64);
     let transfer = to.submit_get_by_layer(&["a"], &[0], None).unwrap();
     assert_eq!(transfer.wait_for_layer(0, FOR_EVER), Ok(true));
     assert_eq!(transfer.wait_for_layer(1, Duration::ZERO).unwrap_err().code(), Code::Timeout);
@@ -197,31 +190,27 @@ fn early_layers_arrive_while_late_ones_wait() {
 }
 
 fn a_cancel_ends_a_transfer_whose_drive_hangs() {
-    let script = Script::new();
-    let cache = Cache::on(script, 64 * MIB);
+    let (script, cache) = scripted(64 * MIB);
     hits(paged(&cache, &[4 * KIB], 1, 0).1.submit_put(&["a"], &[0], None));
     cache.flush().unwrap();
     let (pages, to) = paged(&cache, &[4 * KIB], 1, 100);
-    script.serve_with(|request| match request.offset() {
-        0 => script.keep(request),
-        _ => serve(request),
-    });
+    script.hold_if(|request| request.offset() == 0);
     let get = to.submit_get(&["a"], &[0], None).unwrap();
     let held = script.take(1);
     get.cancel();
     assert_eq!(get.wait_for_layer(0, FOR_EVER), Ok(false));
     assert_eq!(codes(Ok(get)), [Code::NotReady]);
-    script.behave();
+    script.clear_faults();
     held.into_iter().for_each(serve);
 
-    // No more than half of the threads write, so most of these blocks wait to be copied.
+    // Only a few threads write to one segment at once, so most of these blocks wait to be copied.
     let (_, from) = paged(&cache, &[2048 * KIB], 20, 0);
     hold(script, Direction::Write);
     let put = from.submit_put(&keys(0..20), &table(0..20), None).unwrap();
     let held = script.take(1);
     put.cancel();
     assert_eq!(codes(Ok(put)), [Code::NotReady; 20]);
-    script.behave();
+    script.clear_faults();
     held.into_iter().for_each(serve);
     std::thread::scope(|scope| {
         let closing = scope.spawn(|| cache.close().unwrap());
@@ -243,8 +232,7 @@ fn a_put_larger_than_the_store_keeps_its_last_blocks() {
 }
 
 fn a_flush_and_a_close_wait_for_transfers() {
-    let script = Script::new();
-    let cache = Cache::on(script, 8 * MIB);
+    let (script, cache) = scripted(8 * MIB);
     let (_, from) = paged(&cache, &[4 * KIB], 50, 0);
     let first = from.submit_put(&keys(0..50), &table(0..50), None).unwrap();
     cache.flush().unwrap();

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use tutti::Code;
 use tutti_store::{Options, SharedStore};
-use tutti_tests::Store as Backend;
 use tutti_tests::scripted::Script;
+use tutti_tests::{Store as Backend, code};
 
 use crate::cache::{Cache, KIB, MIB, key};
 
@@ -28,10 +28,6 @@ pub(crate) fn files(backend: &Backend) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
         (path, (mode, bytes.unwrap_or_default()))
     };
     paths.map(describe).collect()
-}
-
-fn open(backend: &Backend, options: &Options) -> tutti::Result<Cache> {
-    Cache::open(&backend.start().into(), options)
 }
 
 fn set_modes(backend: &Backend, mode: u32) {
@@ -54,14 +50,14 @@ fn a_store_remembers_its_capacity() {
 fn with_no_capacity_or_read_only_nothing_is_created() {
     let backend = Backend::local("auto");
     for options in [Options::existing(), Options::new(4 * MIB).read_only(true)] {
-        assert_eq!(open(&backend, &options).err().map(|error| error.code()), Some(Code::NotFound));
+        assert_eq!(code(Cache::at(&backend, &options)), Some(Code::NotFound));
         assert!(files(&backend).is_empty());
     }
 }
 
 fn a_reader_changes_nothing_even_in_a_damaged_store() {
     let backend = Backend::local("auto");
-    open(&backend, &Options::new(8 * MIB)).unwrap().fill(0..40, 100 * KIB);
+    Cache::at(&backend, &Options::new(8 * MIB)).unwrap().fill(0..40, 100 * KIB);
     let first = backend.drives[0].join("kv.0000000001.segment");
     let mut damaged = fs::read(&first).unwrap();
     damaged[5] ^= 1;
@@ -70,7 +66,7 @@ fn a_reader_changes_nothing_even_in_a_damaged_store() {
     fs::remove_file(backend.drives[0].join("kv.lock")).unwrap();
     set_modes(&backend, 0o644);
     let before = files(&backend);
-    let cache = open(&backend, &Options::new(MIB).read_only(true)).unwrap();
+    let cache = Cache::at(&backend, &Options::new(MIB).read_only(true)).unwrap();
     assert_eq!(cache.hits(0..40, 100 * KIB), (1..40).collect::<Vec<_>>());
     assert_eq!(cache.set("k", b"new").unwrap_err().code(), Code::PermissionDenied);
     assert_eq!(cache.delete(&[key(1)]).unwrap_err().code(), Code::PermissionDenied);
@@ -80,12 +76,12 @@ fn a_reader_changes_nothing_even_in_a_damaged_store() {
 
 fn readers_share_a_store_and_keep_writers_out() {
     let (backend, reading) = (Backend::local("auto"), Options::existing().read_only(true));
-    let refusal = |options| open(&backend, options).err().map(|error| error.code());
-    let writer = open(&backend, &Options::new(4 * MIB)).unwrap();
+    let refusal = |options| code(Cache::at(&backend, options));
+    let writer = Cache::at(&backend, &Options::new(4 * MIB)).unwrap();
     assert_eq!(refusal(&reading), Some(Code::Busy));
     drop(writer);
     let (_readers, writing) =
-        ([(); 2].map(|()| open(&backend, &reading).unwrap()), Options::existing());
+        ([(); 2].map(|()| Cache::at(&backend, &reading).unwrap()), Options::existing());
     for _ in 0..2 {
         assert_eq!(refusal(&writing), Some(Code::Busy));
         fs::remove_file(backend.drives[0].join("kv.lock")).unwrap();
@@ -97,7 +93,7 @@ fn the_world_loses_its_access_and_a_chosen_group_keeps_it() {
         let backend = Backend::local("auto");
         fs::set_permissions(&backend.drives[0], Permissions::from_mode(directory)).unwrap();
         let modes = || Vec::from_iter(files(&backend).into_values().map(|(mode, _)| mode));
-        open(&backend, &Options::new(4 * MIB)).unwrap().fill(0..2, 100 * KIB);
+        Cache::at(&backend, &Options::new(4 * MIB)).unwrap().fill(0..2, 100 * KIB);
         assert_eq!(modes(), [expected; 4]);
         set_modes(&backend, 0o644);
         let _with_socket = SharedStore::open(backend.start().into(), &Options::existing(), true);

@@ -1,13 +1,14 @@
 //! Stores that several runtimes have open, as several processes would.
 
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tutti::{Code, StorageRuntime};
 use tutti_store::{Lookups, Options, PagedCache, SharedStore};
-use tutti_tests::Store as Backend;
+use tutti_tests::{Store as Backend, code};
 
 use crate::cache::{KIB, MIB, key};
 use crate::paged::{Pages, hits, keys, table};
@@ -23,8 +24,8 @@ crate::tests! { fn();
     a_read_only_process_follows_the_owners_that_come_and_go,
     a_socket_that_is_removed_comes_back,
     backends_with_one_writer_serve_only_lookups,
-    a_path_may_be_longer_than_a_sockets,
-    a_stranger_on_the_socket_is_dropped,
+    a_path_may_be_longer_than_a_socket_address,
+    a_peer_that_breaks_the_protocol_is_dropped,
 }
 
 struct Member {
@@ -34,10 +35,18 @@ struct Member {
 
 impl Member {
     fn open(backend: &Backend, capacity_bytes: u64) -> Self {
+        Self::open_with(backend, &Options::new(capacity_bytes), true)
+    }
+
+    fn open_with(backend: &Backend, options: &Options, may_resize: bool) -> Self {
         let runtime = Arc::new(backend.start());
-        let store =
-            SharedStore::open(runtime.clone(), &Options::new(capacity_bytes), true).unwrap();
-        Self { store, runtime }
+        Self { store: SharedStore::open(runtime.clone(), options, may_resize).unwrap(), runtime }
+    }
+
+    /// Stores a block at each of these keys. Key `n` gets `bytes(n, ..)`.
+    fn put(&self, numbers: Range<u64>) {
+        let blocks = table(0..(numbers.end - numbers.start) as u32);
+        hits(self.pages(numbers.start).1.submit_put(&keys(numbers), &blocks, None));
     }
 
     fn pages(&self, seed: u64) -> (Pages, PagedCache) {
@@ -47,16 +56,16 @@ impl Member {
     }
 
     fn lookups(&self) -> Lookups {
-        let patience = Duration::from_secs(60);
-        Lookups::attach(self.store.address().into(), patience, patience).unwrap()
+        let timeout = Duration::from_secs(60);
+        Lookups::attach(self.store.address().into(), timeout, timeout).unwrap()
     }
 
-    fn has(&self, namespace: &str, numbers: std::ops::Range<u64>) -> Vec<bool> {
+    fn has(&self, namespace: &str, numbers: Range<u64>) -> Vec<bool> {
         self.lookups().contains(namespace.into(), raw(numbers)).unwrap()
     }
 }
 
-fn raw(numbers: std::ops::Range<u64>) -> Vec<Vec<u8>> {
+fn raw(numbers: Range<u64>) -> Vec<Vec<u8>> {
     numbers.map(|number| key(number).into()).collect()
 }
 
@@ -66,10 +75,8 @@ fn what_one_stores_the_other_gets_within_one_capacity() {
         assert_eq!(owner.store.id(), other.lookups().id());
         for (from, to, first) in [(&owner, &other, 0), (&other, &owner, 100)] {
             let (keys, blocks) = (keys(first..first + 100), table(0..100));
-            assert_eq!(
-                hits(from.pages(first).1.submit_insert(&keys, &blocks, None)),
-                [true; BLOCKS]
-            );
+            let (_, cache) = from.pages(first);
+            assert_eq!(hits(cache.submit_insert(&keys, &blocks, None)), [true; BLOCKS]);
             let (pages, cache) = to.pages(5000);
             assert_eq!(hits(cache.submit_get(&keys, &blocks, None)), [true; BLOCKS]);
             assert!((0..BLOCKS).all(|block| pages.holds(block, first + block as u64)));
@@ -83,12 +90,11 @@ fn another_takes_over_when_the_owner_closes() {
     let backend = Backend::local("auto");
     let [owner, second, third] = [32, 4, 4].map(|mib| Member::open(&backend, mib * MIB));
     let lookups = third.lookups();
-    hits(second.pages(0).1.submit_put(&keys(0..100), &table(0..100), None));
+    second.put(0..100);
     drop(owner);
     let (pages, cache) = third.pages(5000);
-    while cache.submit_get(&keys(0..100), &table(0..100), None).unwrap().wait()
-        != vec![Ok(true); BLOCKS]
-    {}
+    let get = || cache.submit_get(&keys(0..100), &table(0..100), None).unwrap().wait();
+    while get() != vec![Ok(true); BLOCKS] {}
     assert!((0..BLOCKS).all(|block| pages.holds(block, block as u64)));
     while lookups.statistics().is_err() {}
     assert_eq!(lookups.statistics().unwrap().capacity_bytes, 32 * MIB);
@@ -132,26 +138,16 @@ fn touched_and_pinned_keys_outlast_others() {
 
 fn a_reader_with_a_small_capacity_evicts_nothing() {
     let backend = Backend::local("auto");
-    hits(Member::open(&backend, 32 * MIB).pages(0).1.submit_put(
-        &keys(0..100),
-        &table(0..100),
-        None,
-    ));
-    let runtime = Arc::new(backend.start());
-    let store = SharedStore::open(runtime.clone(), &Options::new(MIB), false).unwrap();
-    assert_eq!(Member { store, runtime }.has("", 0..100), [true; 100]);
+    Member::open(&backend, 32 * MIB).put(0..100);
+    let small = Member::open_with(&backend, &Options::new(MIB), false);
+    assert_eq!(small.has("", 0..100), [true; 100]);
 }
 
 fn a_read_only_process_follows_the_owners_that_come_and_go() {
     let backend = Backend::local("auto");
-    let put = |member: &Member, first| {
-        hits(member.pages(first).1.submit_put(&keys(first..first + 10), &table(0..10), None))
-    };
-    put(&Member::open(&backend, 32 * MIB), 0);
-    let (runtime, before) = (Arc::new(backend.start()), crate::reopening::files(&backend));
-    let options = Options::new(MIB).read_only(true);
-    let reader =
-        Member { store: SharedStore::open(runtime.clone(), &options, true).unwrap(), runtime };
+    Member::open(&backend, 32 * MIB).put(0..10);
+    let before = crate::reopening::files(&backend);
+    let reader = Member::open_with(&backend, &Options::new(MIB).read_only(true), true);
     let (lookups, (pages, cache)) = (reader.lookups(), reader.pages(5000));
     let wait_for_hits = |first| {
         let get = || cache.submit_get(&keys(first..first + 10), &table(0..10), None);
@@ -164,7 +160,7 @@ fn a_read_only_process_follows_the_owners_that_come_and_go() {
     assert!(crate::reopening::files(&backend) == before);
     for first in [10, 20] {
         let writer = Member::open(&backend, 32 * MIB);
-        put(&writer, first);
+        writer.put(first..first + 10);
         wait_for_hits(first);
         assert_eq!(reader.store.clear(String::new()).unwrap_err().code(), Code::PermissionDenied);
         let refused = cache.submit_put(&keys(0..1), &[0], None).unwrap().wait().remove(0);
@@ -186,8 +182,8 @@ fn backends_with_one_writer_serve_only_lookups() {
         let (member, options) = (Member::open(&backend, 16 * MIB), Options::new(16 * MIB));
         assert_eq!(SharedStore::can_share(member.runtime.clone(), &options), Ok(false));
         let second = SharedStore::open(member.runtime.clone(), &options, true);
-        assert_eq!(second.err().map(|error| error.code()), Some(Code::Busy));
-        hits(member.pages(0).1.submit_put(&keys(0..1), &[0], None));
+        assert_eq!(code(second), Some(Code::Busy));
+        member.put(0..1);
         assert_eq!(member.has("", 0..2), [true, false]);
         let address = member.store.address().to_owned();
         drop(member);
@@ -195,15 +191,15 @@ fn backends_with_one_writer_serve_only_lookups() {
     }
 }
 
-fn a_path_may_be_longer_than_a_sockets() {
+fn a_path_may_be_longer_than_a_socket_address() {
     let parent = tempfile::TempDir::with_prefix("x".repeat(200)).unwrap();
     let backend = Backend::local_in(parent.path(), "auto");
     let (owner, other) = (Member::open(&backend, 8 * MIB), Member::open(&backend, 8 * MIB));
-    hits(other.pages(0).1.submit_put(&keys(0..1), &[0], None));
+    other.put(0..1);
     assert_eq!(owner.has("", 0..1), [true]);
 }
 
-fn a_stranger_on_the_socket_is_dropped() {
+fn a_peer_that_breaks_the_protocol_is_dropped() {
     let backend = Backend::local("auto");
     let member = Member::open(&backend, 8 * MIB);
     for message in [

@@ -4,7 +4,7 @@ use tutti_store::Options;
 use tutti_tests::Store as Backend;
 use tutti_tests::scripted::Script;
 
-use crate::cache::{Cache, KIB, MIB, bytes, key};
+use crate::cache::{Cache, KIB, MIB, bytes, key, scripted};
 
 crate::tests! { fn();
     eviction_keeps_values_that_are_hit,
@@ -48,8 +48,7 @@ fn puts_go_on_when_every_value_is_hit() {
 }
 
 fn eviction_never_brings_back_an_old_value() {
-    let script = Script::new();
-    let mut cache = Cache::on(script, 2 * MIB);
+    let (script, mut cache) = scripted(2 * MIB);
     cache.fill(0..2, 30 * KIB);
     assert_eq!(cache.hits(0..2, 30 * KIB), [0, 1]);
     cache.fill(2..20, 30 * KIB);
@@ -91,7 +90,7 @@ fn no_mix_of_sizes_leaves_much_of_the_capacity_empty() {
     let backends: [fn() -> Backend; 2] = [Backend::memfs, || Backend::striped(4, 128 << 10)];
     for (make, sizes) in backends.iter().flat_map(|make| mixes.iter().map(move |mix| (make, mix))) {
         let backend = make();
-        let cache = Cache::open(&backend.start().into(), &Options::new(64 * MIB)).unwrap();
+        let cache = Cache::at(&backend, &Options::new(64 * MIB)).unwrap();
         let (memory, mut put_bytes) = (cache.memory(&bytes(0, 4200 * KIB)), 0);
         let mut keys = Vec::new();
         for (number, &size) in (0..).zip(sizes.iter().cycle()) {
@@ -105,12 +104,8 @@ fn no_mix_of_sizes_leaves_much_of_the_capacity_empty() {
         }
         let live: u64 = cache.part_sizes(&keys).unwrap().into_iter().flatten().flatten().sum();
         let percent = live * 100 / (64 * MIB);
-        assert!(
-            percent >= 75,
-            "{} with {:?}: {percent}%",
-            backend.scheme,
-            &sizes[..2.min(sizes.len())]
-        );
+        let first_sizes = &sizes[..2.min(sizes.len())];
+        assert!(percent >= 75, "{} with {first_sizes:?}: {percent}%", backend.scheme);
     }
 }
 
@@ -129,8 +124,7 @@ fn a_large_put_evicts_little_more_than_its_size() {
 }
 
 fn a_value_may_take_nearly_all_of_it() {
-    let script = Script::new();
-    let cache = Cache::on(script, 2 * MIB);
+    let (script, cache) = scripted(2 * MIB);
     for number in [0, 20, 40] {
         cache.fill(number..number + 10, 50 * KIB);
         assert_eq!(cache.hits(number..number + 10, 50 * KIB).len(), 10);
