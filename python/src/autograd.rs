@@ -48,6 +48,11 @@ impl FilledTensors {
         self.end_through_layer(py, usize::MAX)
     }
 
+    /// Calls `end` if the I/O `has_ended`, and returns that flag.
+    pub(crate) fn end_if(&self, py: Python<'_>, has_ended: bool) -> PyResult<bool> {
+        if has_ended { self.end(py).map(|()| true) } else { Ok(false) }
+    }
+
     pub(crate) fn end_through_layer(&self, py: Python<'_>, last: usize) -> PyResult<()> {
         let mut tensors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let count = tensors.partition_point(|&(number, _)| number <= last);

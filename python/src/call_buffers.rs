@@ -82,9 +82,8 @@ impl<'a, 'py> CallBuffers<'a, 'py> {
         if let Ok(region) = object.cast::<Region>() {
             let region = region.get();
             region.storage.iter().try_for_each(|storage| self.check_not_moved(storage, what))?;
-            return self
-                .check_access(region.is_writable, region.gpu, what)
-                .map(|()| region.clone());
+            self.check_access(region.is_writable, region.gpu, what)?;
+            return Ok(region.clone());
         }
         let buffer = match &self.tensor_type {
             Some(tensor) if object.is_instance(tensor)? => Buffer::of_tensor(object, what)?,

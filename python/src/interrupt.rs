@@ -6,6 +6,7 @@
 //! A command that a drive already has cannot be cancelled. So an abandoned call is tracked until it
 //! ends, and later calls on its runtime or buffers wait for it, or it could overwrite their bytes.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::mpsc::RecvTimeoutError::{Disconnected, Timeout};
 use std::sync::mpsc::{self, Receiver};
@@ -80,8 +81,7 @@ fn still_running() -> Error {
     Code::Timeout.error("it is still running")
 }
 
-/// Runs `work` without the GIL, on a helper thread if this is the main one. After Ctrl-C, later
-/// calls on the runtime `ordered_on` wait for it.
+/// Runs `work` without the GIL, on a helper thread if this is the main one.
 fn run<T: Send + 'static>(
     py: Python<'_>,
     ordered_on: Option<&StorageRuntime>,
@@ -90,6 +90,17 @@ fn run<T: Send + 'static>(
     if !is_main_thread() {
         return without_gil(py, work);
     }
+    let result = run_on_helper(py, ordered_on, Box::new(|| Ok(Box::new(work()?))))?;
+    Ok(*result.downcast().expect("`work` returns a `T`"))
+}
+
+/// After Ctrl-C, later calls on the runtime `ordered_on` wait for `work`. The boxes keep the thread
+/// and its channel from being compiled again for each caller.
+fn run_on_helper(
+    py: Python<'_>,
+    ordered_on: Option<&StorageRuntime>,
+    work: Box<dyn FnOnce() -> Result<Box<dyn Any + Send>> + Send>,
+) -> PyResult<Box<dyn Any + Send>> {
     let (sender, receiver) = mpsc::sync_channel(1);
     // The task is shared so that it survives a failed spawn.
     let task = Arc::new(Mutex::new(Some(move || drop(sender.send(work())))));
@@ -191,22 +202,21 @@ pub(crate) fn track_abandoned(
 
 /// Waits for each abandoned call that `conflicts` with the call about to start.
 fn wait_for(py: Python<'_>, conflicts: impl Fn(&Abandoned) -> bool) -> PyResult<()> {
-    let conflicting: Vec<_> =
-        abandoned(py).iter().filter(|work| conflicts(work)).cloned().collect();
-    conflicting.iter().try_for_each(|work| {
+    let calls: Vec<_> = abandoned(py).iter().filter(|call| conflicts(call)).cloned().collect();
+    calls.iter().try_for_each(|call| {
         wait(py, None, |time| {
-            ends_within(&work.has_ended, time).then_some(()).ok_or_else(still_running)
+            ends_within(&call.has_ended, time).then_some(()).ok_or_else(still_running)
         })
     })
 }
 
 pub(crate) fn wait_for_runtime(py: Python<'_>, runtime: &StorageRuntime) -> PyResult<()> {
-    wait_for(py, |work| work.runtime == ptr::from_ref(runtime).addr())
+    wait_for(py, |call| call.runtime == ptr::from_ref(runtime).addr())
 }
 
 pub(crate) fn wait_for_buffers(py: Python<'_>, buffers: &[Range<usize>]) -> PyResult<()> {
     let overlaps = |filled: &Range<usize>| {
         buffers.iter().any(|buffer| buffer.start < filled.end && filled.start < buffer.end)
     };
-    wait_for(py, |work| work.buffers.iter().any(overlaps))
+    wait_for(py, |call| call.buffers.iter().any(overlaps))
 }

@@ -52,34 +52,35 @@ impl PagedCache {
         let py = store.py();
         let mut buffers = CallBuffers::new(py, runtime, Direction::Write)?;
         let describe = py.import("tutti_storage._pages")?.getattr("describe")?;
-        let (mut tensors, mut addresses) = (Vec::new(), Vec::new());
-        let (mut store_layers, mut storages) = (Vec::new(), Vec::<Arc<Storage>>::new());
-        let (mut gpu, mut is_writable) = (None, true);
+        let mut store_layers = Vec::new();
+        let mut memory = CacheMemory {
+            runtime: runtime.clone(),
+            gpu: None,
+            is_writable: true,
+            storages: Vec::new(),
+            tensors: Vec::new(),
+            addresses: Vec::new(),
+            _store: store.clone().unbind(),
+        };
         for (number, layer) in layers.try_iter()?.enumerate() {
             let layer = layer?;
             let (bytes, blocks, page_bytes, stride_bytes): (Object<'_>, usize, usize, usize) =
                 describe.call1((number, &layer))?.extract()?;
             let region = buffers.add(&bytes, &|| format!("layer {number}"))?;
-            tensors.extend(region.storage.is_some().then(|| (number, Arc::new(layer.unbind()))));
-            addresses.extend(region.addresses());
             let empty = || invalid(py, format!("layer {number} is empty; leave it out"));
-            let layer = Layer::new(region.memory.as_ref().ok_or_else(empty)?, blocks, page_bytes);
-            store_layers.push(layer.strided(region.range.start, stride_bytes));
-            (gpu, is_writable) = (gpu.or(region.gpu), is_writable && region.is_writable);
-            let is_new = |new: &Arc<Storage>| !storages.iter().any(|known| known.is(new));
-            storages.extend(region.storage.clone().filter(is_new));
+            let pages = Layer::new(region.memory.as_ref().ok_or_else(empty)?, blocks, page_bytes);
+            store_layers.push(pages.strided(region.range.start, stride_bytes));
+            memory.gpu = memory.gpu.or(region.gpu);
+            memory.is_writable &= region.is_writable;
+            memory.addresses.extend(region.addresses());
+            if let Some(storage) = &region.storage {
+                memory.tensors.push((number, Arc::new(layer.unbind())));
+                if !memory.storages.iter().any(|known| known.is(storage)) {
+                    memory.storages.push(storage.clone());
+                }
+            }
         }
-        let (runtime, _store) = (runtime.clone(), store.clone().unbind());
-        let memory = Arc::new(CacheMemory {
-            runtime,
-            gpu,
-            is_writable,
-            storages,
-            tensors,
-            addresses,
-            _store,
-        });
-        Ok(Self { cache: without_gil(py, || register(store_layers))?, memory })
+        Ok(Self { cache: without_gil(py, || register(store_layers))?, memory: Arc::new(memory) })
     }
 
     fn submit<'py>(
@@ -90,8 +91,8 @@ impl PagedCache {
         after_stream: bool,
     ) -> PyResult<Bound<'py, Transfer>> {
         guard_against_exit();
-        let (py, CacheMemory { runtime, gpu, storages, tensors, addresses, .. }) =
-            (keys.py(), &*self.memory);
+        let py = keys.py();
+        let CacheMemory { runtime, gpu, storages, tensors, addresses, .. } = &*self.memory;
         for storage in storages {
             if storage.has_moved(py)? {
                 let message =

@@ -13,8 +13,11 @@ use crate::convert::{OrRaise, exception};
 use crate::interrupt::wait;
 use crate::region::Region;
 
+/// A result for each key or request. `Ok(false)` is a get's miss.
+type Results = Vec<Result<bool>>;
+
 /// Whether each key of a get hit. Raises for a bad argument, and counts other failures as misses.
-pub(crate) fn hits(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<bool>> {
+pub(crate) fn hits(py: Python<'_>, results: Results) -> PyResult<Vec<bool>> {
     let is_hit = |(index, result): (usize, Result<bool>)| match result {
         Err(error) if matches!(error.code(), Code::InvalidArgument | Code::OutOfRange) => {
             Err(exception(py, &error.context(format_args!("key {index}"))))
@@ -25,7 +28,7 @@ pub(crate) fn hits(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<b
 }
 
 /// Converts each result to a bool or an exception object.
-fn to_python(py: Python<'_>, results: Vec<Result<bool>>) -> PyResult<Vec<Py<PyAny>>> {
+fn to_python(py: Python<'_>, results: Results) -> PyResult<Vec<Py<PyAny>>> {
     let object = |result: Result<bool>| match result {
         Ok(value) => value.into_py_any(py),
         Err(error) => Ok(exception(py, &error).into_value(py).into_any()),
@@ -64,11 +67,7 @@ impl Pending {
         Self { operation, direction, filled, process: Process::current() }
     }
 
-    fn wait_for_results(
-        &self,
-        py: Python<'_>,
-        timeout: Option<f64>,
-    ) -> PyResult<Vec<Result<bool>>> {
+    fn wait_for_results(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Results> {
         let results = wait(py, timeout, |time| match &self.operation {
             Operation::Get(pending) => pending.wait_timeout(time),
             Operation::Pages(pending) => pending.wait_timeout(time),
@@ -102,8 +101,7 @@ impl Pending {
 
     /// Whether `wait` would return at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_done = dispatch!(&self.operation, is_done());
-        is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
+        self.filled.end_if(py, dispatch!(&self.operation, is_done()))
     }
 
     /// The seconds that the I/O took, or has taken so far.
@@ -118,7 +116,7 @@ impl Pending {
 }
 
 /// A result for each of the caller's requests. An empty one, which was not submitted, succeeds.
-pub(crate) fn request_results(outcome: &Outcome, is_submitted: &[bool]) -> Vec<Result<bool>> {
+pub(crate) fn request_results(outcome: &Outcome, is_submitted: &[bool]) -> Results {
     let mut results = outcome.results();
     let result = |&is_submitted: &bool| match is_submitted.then(|| results.next()).flatten() {
         Some(Err(error)) => Err(error.clone()),
@@ -127,7 +125,7 @@ pub(crate) fn request_results(outcome: &Outcome, is_submitted: &[bool]) -> Vec<R
     is_submitted.iter().map(result).collect()
 }
 
-pub(crate) fn first_failure(results: Vec<Result<bool>>) -> Result<()> {
+pub(crate) fn first_failure(results: Results) -> Result<()> {
     results.into_iter().enumerate().try_for_each(|(index, result)| {
         result.map(drop).map_err(|error| error.context(format!("request {index}")))
     })
@@ -145,11 +143,7 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    fn wait_for_results(
-        &self,
-        py: Python<'_>,
-        timeout: Option<f64>,
-    ) -> PyResult<Vec<Result<bool>>> {
+    fn wait_for_results(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Results> {
         let outcome = wait(py, timeout, |time| self.batch.wait_timeout(time))?;
         let regions = self.regions.try_lock().map(|mut regions| std::mem::take(&mut *regions));
         drop(regions.ok());
@@ -174,8 +168,7 @@ impl Batch {
 
     /// Whether `wait` would return at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_done = self.batch.try_wait().is_some();
-        is_done.then(|| self.filled.end(py)).transpose().map(|_| is_done)
+        self.filled.end_if(py, self.batch.try_wait().is_some())
     }
 
     /// Makes `event` readable when the I/O ends, or at once if it has ended.

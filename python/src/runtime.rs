@@ -1,10 +1,10 @@
 //! `Runtime`: objects by URI, and batches of byte ranges.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
 use tutti::{Direction, StorageRuntime};
 
 use crate::call_buffers::{Prepared, register};
@@ -44,9 +44,8 @@ impl Runtime {
         };
         let abandon = |batch: tutti::Batch, stop: &PyErr| {
             batch.cancel();
-            interrupt::track_abandoned(py, stop, &self.0, destinations, move || {
-                batch.try_wait().is_some()
-            });
+            let has_ended = move || batch.try_wait().is_some();
+            interrupt::track_abandoned(py, stop, &self.0, destinations, has_ended);
         };
         let outcome = match stream.is_some() || is_main_thread() {
             true => start_and_wait(py, start, tutti::Batch::wait_timeout, abandon)?,
@@ -107,9 +106,9 @@ impl Runtime {
     }
 
     /// The size of each object whose URI starts with `prefix`, by URI.
-    fn list(&self, py: Python<'_>, prefix: String) -> PyResult<BTreeMap<String, u64>> {
+    fn list<'py>(&self, py: Python<'py>, prefix: String) -> PyResult<Bound<'py, PyDict>> {
         let objects = self.in_order(py, move |runtime| runtime.list(&prefix))?;
-        Ok(objects.into_iter().map(|object| (object.uri, object.size)).collect())
+        objects.into_iter().map(|object| (object.uri, object.size)).into_py_dict(py)
     }
 
     /// Registers a buffer once, for use in slices. `pin` promises that it stays on the same pages.

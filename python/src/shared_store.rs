@@ -16,7 +16,10 @@ use crate::store::options;
 
 /// A store for paged caches that any number of processes open at once.
 #[pyclass(frozen, module = "tutti_storage._native")]
-pub(crate) struct SharedStore(DropWithoutGil<(tutti_store::SharedStore, Arc<StorageRuntime>)>);
+pub(crate) struct SharedStore {
+    store: DropWithoutGil<tutti_store::SharedStore>,
+    runtime: DropWithoutGil<Arc<StorageRuntime>>,
+}
 
 /// Looks up keys in a `SharedStore` through its socket, for a process that moves no bytes.
 #[pyclass(frozen, module = "tutti_storage._native")]
@@ -41,10 +44,10 @@ impl SharedStore {
     ) -> PyResult<Self> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
         let options = options(capacity, name, scheme).read_only(read_only);
-        let open = move || {
-            Ok((tutti_store::SharedStore::open(runtime.clone(), &options, may_resize)?, runtime))
-        };
-        Ok(Self(DropWithoutGil::new(interruptible(py, open)?)))
+        let for_store = runtime.clone();
+        let open = move || tutti_store::SharedStore::open(for_store, &options, may_resize);
+        let store = DropWithoutGil::new(interruptible(py, open)?);
+        Ok(Self { store, runtime: DropWithoutGil::new(runtime) })
     }
 
     #[staticmethod]
@@ -56,30 +59,30 @@ impl SharedStore {
 
     #[getter]
     fn id(&self) -> &str {
-        self.0.0.id()
+        self.store.id()
     }
 
     #[getter]
     fn address(&self) -> &OsStr {
-        self.0.0.address().as_os_str()
+        self.store.address().as_os_str()
     }
 
     fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
-        let (store, runtime) = &*this.get().0;
+        let Self { store, runtime } = this.get();
         PagedCache::new(this.as_any(), runtime, layers, |layers| store.register_pages(layers))
     }
 
     fn delete(&self, namespace: String, keys: &Object<'_>) -> PyResult<()> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        without_gil(py, || self.0.0.delete(namespace, keys))
+        without_gil(py, || self.store.delete(namespace, keys))
     }
 
     fn clear(&self, py: Python<'_>, namespace: String) -> PyResult<()> {
-        without_gil(py, || self.0.0.clear(namespace))
+        without_gil(py, || self.store.clear(namespace))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        without_gil(py, || self.0.0.close())
+        without_gil(py, || self.store.close())
     }
 }
 

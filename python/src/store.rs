@@ -201,9 +201,9 @@ impl Store {
         parts: Option<&Object<'_>>,
     ) -> PyResult<Vec<bool>> {
         let (py, parts) = (keys.py(), part_range(parts)?);
-        let (keys, values, prepared) = self.prepare(Direction::Read, keys, buffers)?;
-        let (OpenStore { store, runtime, .. }, Prepared { stream, destinations, .. }) =
-            (&**self.0, prepared);
+        let (keys, values, Prepared { stream, destinations, .. }) =
+            self.prepare(Direction::Read, keys, buffers)?;
+        let OpenStore { store, runtime, .. } = &**self.0;
         if stream.is_none() && !is_main_thread() {
             return hits(py, without_gil(py, || store.get(&keys, values, parts))?);
         }

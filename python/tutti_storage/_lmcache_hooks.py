@@ -46,7 +46,7 @@ class _Pin:
     deferred_free: Callable[[], object] | None = None
 
 
-current_call: ContextVar[CallArguments | None] = ContextVar("current_task", default=None)
+current_call: ContextVar[CallArguments | None] = ContextVar("current_call", default=None)
 
 # A random id of the latest reset that an engine asked for, or empty if there has been none.
 reset_id = ""

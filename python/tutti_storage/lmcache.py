@@ -27,7 +27,6 @@ _log = logging.getLogger("tutti_storage")
 
 # A batch's id, whether it had no failure, the first failure's message, and a bool for each key.
 _Completion = tuple[int, bool, str, list[bool] | None]
-_Query = Callable[[list[str]], list[bool]]
 
 
 @dataclass
@@ -152,9 +151,6 @@ class TuttiConnector:
                 batch.pending.notify(self._event)
         return id
 
-    def _submit_query(self, operation: _Query, keys: Sequence[str]) -> int:
-        return self._submit(functools.partial(self._for_all_layouts, operation, keys), len(keys))
-
     def _unpin_ended(self) -> list[int]:
         """Unpins the objects of the batches that have ended, and returns those batches' ids."""
         ended = [id for id, one in self._batches.items() if not one.pending or one.pending.done()]
@@ -176,8 +172,8 @@ class TuttiConnector:
                 self._known_layouts |= set(layouts)
         return [self._store_key(key, layout) for key, layout in zip(keys, layouts, strict=True)]
 
-    def _for_all_layouts(self, operation: _Query, keys: Sequence[str], batch: _Batch) -> None:
-        """Applies `operation` to each key in every layout that it may have. Any hit counts.
+    def _submit_query(self, query: Callable[[list[str]], list[bool]], keys: Sequence[str]) -> int:
+        """Applies `query` to each key in every layout that it may have. Any hit counts.
 
         A lookup usually names its layouts, though a serializer may have turned the objects into
         plain bytes. If it names none, every layout that this connector has moved is tried.
@@ -191,8 +187,12 @@ class TuttiConnector:
             for layout in {_PLAIN_BYTES, *(layouts or self._known_layouts)}:
                 indices.append(index)
                 store_keys.append(self._store_key(key, layout))
-        for index in itertools.compress(indices, operation(store_keys)):
-            batch.results[index] = True
+
+        def start(batch: _Batch) -> None:
+            for index in itertools.compress(indices, query(store_keys)):
+                batch.results[index] = True
+
+        return self._submit(start, len(keys))
 
     def _store_key(self, key: str, layout: str) -> str:
         """LMCache's key, plus a digest of the layout and of the latest attach and reset."""

@@ -15,9 +15,8 @@ def main() -> None:
     parser.add_argument("path", nargs="+", help="the connector's directories, or its YAML file")
     parser.add_argument("--name", default="vllm", help="the connector's `name` (vllm)")
     options = parser.parse_args()
-    location = options.path if options.path[1:] else options.path[0]
     try:
-        with Runtime(existing_paths(location)) as runtime:
+        with Runtime(existing_paths(options.path)) as runtime:
             found = _old_stores.find(runtime, options.name)
             for store in found:
                 _old_stores.remove(runtime, store)

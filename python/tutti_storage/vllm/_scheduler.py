@@ -217,7 +217,8 @@ class Scheduler:
         """Cancels all loads, and returns the requests that have started one and not yet run."""
         if self._loading:
             self._call_workers("abandon_loads")
-        return [s.request for s in self._prefixes.values() if s.has_started_load and not s.has_run]
+        prefixes = self._prefixes.values()
+        return [one.request for one in prefixes if one.has_started_load and not one.has_run]
 
     def discard_step_kv(self) -> None:
         """Drops the KV of a step that ran on a failed load, whichever connector made the load.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +60,7 @@ class Worker:
         self._loads_wait_for_stream = config.speculative_config is not None
         self._layers: dict[int, dict[str, Any]] = {}
         self._caches: dict[int, PagedCache] = {}
-        self._layout = ""
+        self._layout_digest = ""
         self.layerwise: LayerwiseLoads | None = None
         self._loads: list[_ActiveLoad] = []
         self._busy_until = 0.0
@@ -88,7 +89,7 @@ class Worker:
 
     def register(self, tensors: dict[str, Any]) -> None:
         self._layers = _layout.pages(self._cache_config, tensors)
-        self._layout = _fingerprint.digest(_layout.describe(self._cache_config, tensors))
+        self._layout_digest = _fingerprint.digest(_layout.describe(self._cache_config, tensors))
         # Register the largest pages first, so that other groups share their staging buffers.
         for group in sorted(self._layers, key=lambda group: -max(self._page_bytes(group))):
             self._caches[group] = self._store.register_pages(self._layers[group].values())
@@ -108,9 +109,10 @@ class Worker:
     def describe(self) -> tuple[Rank, str]:
         """This worker's rank, and a digest of how its pages are laid out."""
         block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
-        return Rank(self._shard, self._store.id, self._store.address, block_bytes), self._layout
+        rank = Rank(self._shard, self._store.id, self._store.address, block_bytes)
+        return rank, self._layout_digest
 
-    def drain(self, finish: bool, more: tuple[Save, ...] = ()) -> Results | None:
+    def drain(self, finish: bool, more: Sequence[Save] = ()) -> Results:
         """Starts `more`, then ends every save. With `finish`, they get time before the cancel."""
         for save in more:
             self._start_save(save)
