@@ -56,7 +56,7 @@ def transfer_memory(setup: Setup, size: int) -> dict[str, int]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = runs.common_options(__doc__, size="1GiB")
+    parser = runs.tutti_options(__doc__, size="1GiB")
     option = parser.add_argument
     option("--directory", type=Path, action="append", help="a drive; repeat it to stripe (.)")
     option("--cases", choices=CASES, nargs="*", default=CASES, help="what to compare (all)")

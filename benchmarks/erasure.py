@@ -10,7 +10,7 @@ import dataclasses
 import json
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -51,17 +51,13 @@ def put_sample(setup: Setup, source: Path, parity: int) -> Sample:
     return Sample(setup.size / seconds, cpu_seconds / setup.size * 1e9)
 
 
-def stored_bytes(drives: Sequence[Path]) -> int:
-    return sum(path.stat().st_blocks * 512 for drive in drives for path in drive.rglob("*"))
-
-
 def rebuild_figures(setup: Setup, source: Path, parity: int) -> dict[str, float]:
     """Stores `source`, and rebuilds it onto as many new drives as there is parity."""
     size, width = source.stat().st_size, len(setup.directories)
     with backend(setup, parity) as (created, uri):
         put = runs.run_with_rusage([setup.tutti, "put", "-c", created.config, source, uri])
         get = runs.run_with_rusage([setup.tutti, "get", "-c", created.config, uri, "/dev/null"])
-        overhead = stored_bytes(created.directories) / (size * width / (width - parity)) - 1
+        overhead = runs.disk_use(created.directories) / (size * width / (width - parity)) - 1
         command: list[object] = [setup.tutti, "rebuild", "--json", "-c", created.config]
         for drive in created.directories[:parity]:
             shutil.rmtree(drive)
@@ -78,7 +74,7 @@ def rebuild_figures(setup: Setup, source: Path, parity: int) -> dict[str, float]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = runs.common_options(__doc__, size="1GiB")
+    parser = runs.tutti_options(__doc__, size="1GiB")
     option = parser.add_argument
     option("--directory", type=Path, action="append", help="a drive; repeat it (six times .)")
     option("--parity", type=int, default=2, help="how many of the drives may be lost (2)")
@@ -119,12 +115,12 @@ def compare(options: argparse.Namespace, drives: list[Path]) -> None:
 
 def main() -> None:
     options = parse_arguments()
-    if not options.rate:
+    if options.rate:
+        size = 4 * options.size + 256 * MIB
+        with slow_drives.make(len(options.directory), size, options.rate) as drives:
+            compare(options, drives)
+    else:
         compare(options, options.directory)
-        return
-    size = 4 * options.size + 256 * MIB
-    with slow_drives.make(len(options.directory), size, options.rate) as drives:
-        compare(options, drives)
 
 
 if __name__ == "__main__":

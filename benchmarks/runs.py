@@ -35,10 +35,8 @@ class Case:
     scattered: bool = False
 
     def __str__(self) -> str:
-        depth = f", depth {self.depth}" if self.depth else ""
-        return (
-            f"{self.block_bytes // KIB} KiB {self.rw}{', scattered' if self.scattered else depth}"
-        )
+        detail = ", scattered" if self.scattered else f", depth {self.depth}" if self.depth else ""
+        return f"{self.block_bytes // KIB} KiB {self.rw}{detail}"
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,7 @@ FIGURES = {
 
 def run(command: Sequence[object], watch: Callable[[int], None] = lambda pid: None) -> str:
     """Runs a command to its end. If this script is stopped, the command gets to clean up."""
-    with subprocess.Popen(
-        [str(part) for part in command], stdout=subprocess.PIPE, text=True
-    ) as job:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as job:
         try:
             watch(job.pid)
             output = job.communicate()[0]
@@ -136,6 +132,15 @@ def write_random_file(path: Path, size: int) -> None:
         os.fsync(file.fileno())
 
 
+def disk_use(directories: Sequence[Path]) -> int:
+    used = 0
+    for path in (path for directory in directories for path in directory.rglob("*")):
+        # A store may evict a file during the walk.
+        with contextlib.suppress(FileNotFoundError):
+            used += path.stat().st_blocks * 512
+    return used
+
+
 def run_with_rusage(command: Sequence[object]) -> resource.struct_rusage:
     """Runs tutti. Its peak memory may read high, as the kernel starts it at this script's own."""
     arguments = [str(part) for part in command]
@@ -148,9 +153,8 @@ def run_with_rusage(command: Sequence[object]) -> resource.struct_rusage:
 def tutti_sample(setup: Setup, case: Case, flags: Sequence[object] = ()) -> Sample:
     command: list[object] = [setup.tutti, "bench", "io", "--json", "--rw", case.rw, *flags]
     command += ["--block-size", case.block_bytes, "--size", setup.size, "--seconds", setup.seconds]
-    command += (
-        ["--batch"] if case.scattered else ["--depth", case.depth, "--threads", setup.threads]
-    )
+    queues = ["--depth", case.depth, "--threads", setup.threads]
+    command += ["--batch"] if case.scattered else queues
     places = [f"--directory={directory}" for directory in setup.directories]
     command += [f"--config={setup.config}"] if setup.config else places
     total = json.loads(run(command))["summary"]
@@ -286,7 +290,8 @@ def report_options(description: str | None, size: str, pairs: int = 5) -> argpar
     return parser
 
 
-def common_options(description: str | None, size: str) -> argparse.ArgumentParser:
+def tutti_options(description: str | None, size: str) -> argparse.ArgumentParser:
+    """Adds the options of a script that runs the `tutti` binary. `parse` checks them."""
     parser = report_options(description, size)
     option = parser.add_argument
     option("--tutti", type=Path, default=RELEASE, help="the binary (target/release/tutti)")

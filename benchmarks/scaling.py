@@ -13,7 +13,7 @@ CASES += [Case(rw, 32 * KIB, scattered=True) for rw in ("read", "write")]
 
 
 def main() -> None:
-    parser = runs.common_options(__doc__, size="128MiB")
+    parser = runs.tutti_options(__doc__, size="128MiB")
     parser.add_argument("--drives", type=int, default=4, help="how many to stripe over (4)")
     parser.add_argument("--rate", type=runs.byte_size, default="100MiB", help="a second (100MiB)")
     options = runs.parse(parser)

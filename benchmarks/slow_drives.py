@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import runs
@@ -29,22 +29,26 @@ def loop_drive(directory: Path, size: int) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def throttled(devices: list[str], bytes_per_second: int) -> Iterator[None]:
-    """Moves this process, and so those that it starts, into a cgroup that limits each device."""
+def throttled(devices: list[str], bytes_per_second: int) -> Iterator[Callable[[int], None]]:
+    """Moves this process into a cgroup that limits each device. Yields a way to change the limit."""
     is_v1 = CGROUP_V1.is_dir()
     root = CGROUP_V1 if is_v1 else CGROUP_V2
     groups = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     home = next(path for _, kind, path in groups if kind == ("blkio" if is_v1 else ""))
     group = root / f"tutti-scaling-{os.getpid()}"
-    group.mkdir()
-    try:
+
+    def limit(rate: int) -> None:
         for device in devices:
             for verb in ("read", "write"):
                 name = f"blkio.throttle.{verb}_bps_device" if is_v1 else "io.max"
                 key = "" if is_v1 else f"{verb[0]}bps="
-                (group / name).write_text(f"{device} {key}{bytes_per_second}")
+                (group / name).write_text(f"{device} {key}{rate}")
+
+    group.mkdir()
+    try:
+        limit(bytes_per_second)
         (group / "cgroup.procs").write_text(str(os.getpid()))
-        yield
+        yield limit
     finally:
         (root / home.lstrip("/") / "cgroup.procs").write_text(str(os.getpid()))
         group.rmdir()

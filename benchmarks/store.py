@@ -2,7 +2,6 @@
 """Measures a store's memory and reopening with many keys, and its disk use past its capacity."""
 
 import argparse
-import contextlib
 import hashlib
 import mmap
 import multiprocessing
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tutti_storage as tutti
-from runs import KIB, MIB, byte_size, run_script, scratch, write_config
+from runs import KIB, MIB, byte_size, disk_use, run_script, scratch, write_config
 
 BATCH_KEYS = 1000
 # The smallest block that real models have.
@@ -67,15 +66,6 @@ def reopen(directory: Path, count: int) -> tuple[float, float, float]:
     return seconds, kept / count, peak / count
 
 
-def disk_use(directory: Path) -> int:
-    used = 0
-    for path in directory.rglob("*"):
-        # Eviction may remove a file during the walk.
-        with contextlib.suppress(FileNotFoundError):
-            used += path.stat().st_blocks * 512
-    return used
-
-
 def overfill(config: Path, capacity: int, first: int) -> tuple[int, int]:
     """Writes half the capacity. Returns the peak disk use, and the bytes of values kept."""
     chunk, most = 64 * KIB, 0
@@ -87,7 +77,7 @@ def overfill(config: Path, capacity: int, first: int) -> tuple[int, int]:
         for number in range(first, first + capacity // 2 // chunk, len(chunks)):
             if not all(store.put(keys(range(number, number + len(chunks))), chunks)):
                 sys.exit("a put failed")
-            most = max(most, disk_use(config.parent))
+            most = max(most, disk_use([config.parent]))
         return most, store.statistics()["keys"] * chunk
 
 

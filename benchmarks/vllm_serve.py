@@ -73,11 +73,8 @@ RATIOS = [
     ("layerwise-tmpfs: partial hit s", "none: partial GPU hit s"),
     ("tutti-tmpfs: miss s", "none: miss s"),
     ("tutti-disk: miss s", "none: miss s"),
-    (
-        "tutti-tmpfs: decode beside tokens/s",
-        "none: decode tokens/s",
-        "none: decode beside tokens/s",
-    ),
+    ("tutti-tmpfs: decode beside tokens/s", "none: decode tokens/s"),
+    ("tutti-tmpfs: decode beside tokens/s", "none: decode beside tokens/s"),
 ]
 
 

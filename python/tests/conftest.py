@@ -1,14 +1,14 @@
-import json
 import os
 import re
 import shlex
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+import runs
 import tutti_storage as tutti
+from helpers import REPOSITORY
 
 os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1")
 
@@ -38,11 +38,11 @@ def device(request, torch):
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a program in a new interpreter, in `tmp_path`."""
+    """Runs a program in a new interpreter, in `tmp_path`. `prefix` starts the command."""
 
-    def run(program, status=0):
+    def run(program, status=0, prefix=()):
         program = "import os, sys, tutti_storage as tutti\n" + textwrap.dedent(program)
-        command = [sys.executable, "-c", program]
+        command = [*prefix, sys.executable, "-c", program]
         done = subprocess.run(
             command, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=False
         )
@@ -52,43 +52,19 @@ def run(tmp_path):
     return run
 
 
-def write_config(directory, backend):
-    paths = {"type": "directory", "paths": [f"d{n}" for n in range(3)], "create": True}
-    resource, resolver, scheme, kind, settings = {
-        "memfs": (
-            {"type": "memory", "config": {"capacity_bytes": "96MiB"}},
-            *["memfs"] * 3,
-            {},
-        ),
-        "erasure": (
-            {"type": "nvme", "provider": paths},
-            "erasure-file",
-            "ec",
-            "erasure-nvme",
-            {"data_shards": 2, "parity_shards": 1},
-        ),
-    }[backend]
-    parts = {"resource": "r", "resolver": "n", "datapath": "d", "config": settings}
-    storage = {
-        "resources": [{"id": "r", **resource}],
-        "resolvers": [{"id": "n", "type": resolver, "scheme": scheme}],
-        "datapaths": [{"id": "d", "type": kind}],
-        "backends": [{"id": "b", "contract": kind, **parts}],
-    }
-    path = directory / f"{backend}.yaml"
-    path.write_text(json.dumps({"storage": storage}))
-    return path
-
-
-@pytest.fixture
-def memfs(tmp_path):
-    return write_config(tmp_path, "memfs")
-
-
 @pytest.fixture(params=["local", "striped", "erasure", "memfs"])
 def location(request, tmp_path):
     directories = {"local": tmp_path / "kv", "striped": [tmp_path / "a", tmp_path / "b"]}
-    return directories.get(request.param) or write_config(tmp_path, request.param)
+    if request.param in directories:
+        return directories[request.param]
+    provider = {"type": "directory", "paths": ["d0", "d1", "d2"], "create": True}
+    drives, shards = {"type": "nvme", "provider": provider}, {"data_shards": 2, "parity_shards": 1}
+    configs = {
+        "erasure": runs.config_text(drives, "erasure-file", "ec", "erasure-nvme", **shards),
+        "memfs": runs.memfs_config("96MiB"),
+    }
+    (path := tmp_path / f"{request.param}.yaml").write_text(configs[request.param])
+    return path
 
 
 @pytest.fixture
@@ -114,7 +90,7 @@ def documented(tmp_path):
     """The arguments of the manual's command for a server, with its store moved into `tmp_path`."""
 
     def documented(program, number=0, capacity="32MiB"):
-        text = (Path(__file__).parents[2] / f"docs/serve/{program}.md").read_text()
+        text = (REPOSITORY / f"docs/serve/{program}.md").read_text()
         command = re.findall(rf"mkdir /mnt/nvme0/kv\n({program} .*?)```", text, re.DOTALL)[number]
         (tmp_path / "kv").mkdir(exist_ok=True)
         command = command.replace("/mnt/nvme0/kv", str(tmp_path / "kv"))

@@ -51,7 +51,7 @@ def as_users(run):
 
 
 @pytest.mark.parametrize("mode", [0o755, 0o777, 0o2777, 0o770])
-def test_a_stranger_can_use_neither_the_files_nor_the_socket(as_users, mode):
+def test_another_user_can_use_neither_the_files_nor_the_socket(as_users, mode):
     as_users(
         mode,
         f"""

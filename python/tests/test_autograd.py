@@ -7,8 +7,8 @@ KEYS = [b"k"]
 
 
 @pytest.fixture
-def starts(torch, tmp_path):
-    """By name, the ways to prepare a read of nines into a tensor of shape (1, 4)."""
+def reads(torch, tmp_path):
+    """Ways to read nines, by name. Each takes a (1, 4) tensor, and returns a call that fills it."""
     nines = torch.full((1, 4), 9.0)
     with tutti.Runtime(tmp_path) as runtime, tutti.Store(runtime, "8MiB") as store:
         target = runtime.create("file://nines", 16)
@@ -48,10 +48,10 @@ def finish(started):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, starts, method):
+def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, reads, method):
     weight = torch.ones(4, requires_grad=True, device=device)
     tensor = torch.full((1, 4), 2.0, device=device)
-    start = starts[method](tensor)
+    start = reads[method](tensor)
     loss = (weight * tensor).sum()
     started = start()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -64,9 +64,9 @@ def test_backward_refuses_a_tensor_that_was_filled_since(torch, device, starts, 
 
 
 @pytest.mark.parametrize("method", BACKGROUND)
-def test_backward_refuses_a_tensor_that_was_used_in_flight(torch, starts, method):
+def test_backward_refuses_a_tensor_that_was_used_in_flight(torch, reads, method):
     weight, tensor = torch.ones(4, requires_grad=True), torch.full((1, 4), 2.0)
-    started = starts[method](tensor)()
+    started = reads[method](tensor)()
     loss = (weight * tensor).sum()
     started.wait()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -74,10 +74,10 @@ def test_backward_refuses_a_tensor_that_was_used_in_flight(torch, starts, method
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, starts, method):
+def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, reads, method):
     leaf = torch.zeros(1, 4, requires_grad=True)
     for tensor in [leaf * 2, leaf]:
-        start = starts[method](tensor)
+        start = reads[method](tensor)
         with pytest.raises(RuntimeError, match="requires grad") as raised:
             start()
         assert isinstance(raised.value, tutti.InvalidArgumentError) and not tensor.any()
@@ -87,10 +87,10 @@ def test_a_tensor_that_requires_grad_is_filled_only_under_no_grad(torch, starts,
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_an_inference_tensor_is_filled(torch, starts, method):
+def test_an_inference_tensor_is_filled(torch, reads, method):
     with torch.inference_mode():
         tensor = torch.zeros(1, 4)
-    finish(starts[method](tensor)())
+    finish(reads[method](tensor)())
     assert tensor.tolist() == [[9.0] * 4]
 
 

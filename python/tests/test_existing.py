@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import tutti_storage as tutti
+from helpers import on_backends, with_mount
 
-on_drives = pytest.mark.parametrize("location", ["local", "striped", "erasure"], indirect=True)
+on_drives = on_backends("local", "striped", "erasure")
 
 
 def snapshot(directory):
@@ -24,8 +23,15 @@ def fill(location):
         assert store.put([b"k"], [b"value"]) == [True]
 
 
+def assert_read_changes_nothing(location, directory):
+    before = snapshot(directory)
+    with tutti.Store(location, read_only=True) as store:
+        assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
+    assert snapshot(directory) == before
+
+
 @on_drives
-def test_with_no_capacity_a_store_keeps_its_last(location):
+def test_with_no_capacity_a_store_keeps_its_previous_capacity(location):
     fill(location)
     with tutti.Store(location) as store:
         assert store.statistics()["capacity_bytes"] == 24 << 20
@@ -64,34 +70,28 @@ def test_a_store_that_is_absent_is_not_made(location, tmp_path, options, state):
 
 
 @on_drives
-def test_a_store_on_a_read_only_mount_can_be_read(location, tmp_path):
-    script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
-    mount = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, tmp_path]
-    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
-        pytest.skip("needs a mount namespace")
+def test_a_store_on_a_read_only_mount_can_be_read(location, tmp_path, run):
+    prefix = with_mount('mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"', tmp_path)
     fill(location)
-    program = """if True:
-        import sys, pytest, tutti_storage as tutti
-        with tutti.Store(sys.argv[1:], read_only=True) as store:
+    paths = list(map(str, location if isinstance(location, list) else [location]))
+    program = f"""
+        import pytest
+        with tutti.Store({paths}, read_only=True) as store:
             assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
         with pytest.raises(PermissionError):
-            tutti.Store(sys.argv[1:], "24MiB")
+            tutti.Store({paths}, "24MiB")
     """
-    paths = location if isinstance(location, list) else [location]
-    subprocess.run([*mount, sys.executable, "-c", program, *paths], check=True, timeout=120)
+    run(program, prefix=prefix)
 
 
-@pytest.mark.parametrize("location", ["erasure"], indirect=True)
-def test_reading_spares_a_lost_drive_that_its_config_would_make(location, tmp_path):
+@on_backends("erasure")
+def test_a_reader_does_not_recreate_a_lost_drive_despite_its_config(location, tmp_path):
     fill(location)
     shutil.rmtree(tmp_path / "d0")
-    before = snapshot(tmp_path)
-    with tutti.Store(location, read_only=True) as store:
-        assert store.get([b"k"], [into := bytearray(5)]) == [True] and into == b"value"
-    assert snapshot(tmp_path) == before
+    assert_read_changes_nothing(location, tmp_path)
 
 
-@pytest.mark.parametrize("location", ["erasure"], indirect=True)
+@on_backends("erasure")
 def test_a_reader_needs_no_lock_files(location, tmp_path):
     fill(location)
     locks = [*tmp_path.rglob("locks"), *tmp_path.rglob("*.lock")]
@@ -100,14 +100,11 @@ def test_a_reader_needs_no_lock_files(location, tmp_path):
         assert store.get([b"k"], [bytearray(5)]) == [True]
 
 
-@pytest.mark.parametrize("location", ["striped"], indirect=True)
-def test_a_reader_passes_over_a_segment_that_a_kill_left_half_made(location, tmp_path):
+@on_backends("striped")
+def test_a_reader_skips_a_segment_that_a_kill_left_half_made(location, tmp_path):
     fill(location)
     with tutti.Runtime(location) as runtime:
         runtime.create("striped://kv.0000000002.segment", 1 << 20)
     [descriptor] = location[0].rglob("kv.0000000002.segment.stripe")
     descriptor.rename(descriptor.with_suffix(".intent"))
-    before = snapshot(tmp_path)
-    with tutti.Store(location, read_only=True) as store:
-        assert store.get([b"k"], [bytearray(5)]) == [True]
-    assert snapshot(tmp_path) == before
+    assert_read_changes_nothing(location, tmp_path)

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import slow_drives
 import tutti_storage as tutti
+from helpers import on_backends, wait_until, with_mount
 
 
 def value(number, size=40_000):
@@ -37,13 +38,6 @@ def fill(store, numbers):
     return store.put([str(number) for number in numbers], [value(number) for number in numbers])
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_flipped_bit_is_one_miss_and_one_warning(store, tmp_path, flip, caplog):
     fill(store, range(5))
     flip(tmp_path / "kv", value(3))
@@ -61,42 +55,32 @@ def test_a_capacity_beyond_the_drives_is_a_warning_and_reserves_little(tmp_path,
         assert 0 < reserved < shutil.disk_usage(tmp_path).total / 32
 
 
-def test_logs_arrive_while_nobody_calls(store, tmp_path, flip, caplog):
+def test_log_records_arrive_between_calls(store, tmp_path, flip, caplog):
     fill(store, [0])
     flip(tmp_path / "kv", value(0))
     store.submit_get(["0"], [bytearray(40_000)])
     wait_until(lambda: "checksum" in caplog.text)
 
 
-def test_a_full_disk_fails_the_put_and_leaves_the_key_absent(tmp_path):
-    mount = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
-    mount += ['mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"', str(tmp_path)]
-    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
-        pytest.skip("needs a mount namespace, for a small filesystem")
-    program = """if True:
-        import os, sys, tutti_storage as tutti
+def test_a_full_disk_fails_the_put_and_leaves_the_key_absent(tmp_path, run):
+    prefix = with_mount('mount -t tmpfs -o size=4m tmpfs "$0" && cd "$0"', tmp_path)
+    program = """
         values = {b"%d" % number: os.urandom(300_000) for number in range(20)}
-        with tutti.Store(sys.argv[1], "1GiB") as store:
+        with tutti.Store(".", "1GiB") as store:
             stored = [store.put([key], [value])[0] for key, value in values.items()]
             assert 5 < sum(stored) < 14 and store.contains(values) == stored, stored
             [error] = store.submit_put([b"0"], [bytes(2_000_000)]).results()
             assert isinstance(error, tutti.ResourceExhaustedError), error
-        with tutti.Store(sys.argv[1], "1GiB") as store:
+        with tutti.Store(".", "1GiB") as store:
             buffers = [bytearray(300_000) for _ in values]
             assert store.get(values, buffers) == [False, *stored[1:]]
             assert buffers[1:sum(stored)] == list(values.values())[1:sum(stored)]
         # The capacity allows this value and the drive does not, so evicting for it would be in vain.
-        with tutti.Store(sys.argv[1], "6MiB") as store:
+        with tutti.Store(".", "6MiB") as store:
             assert store.put([b"large"], [bytes(5_000_000)]) == [False]
             assert store.contains(values) == [False, *stored[1:]]
     """
-    done = subprocess.run(
-        [*mount, sys.executable, "-c", program, tmp_path],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0 and "No space left" in done.stderr, done.stderr
+    assert "No space left" in run(program, prefix=prefix).stderr
 
 
 WRITER = """if True:
@@ -128,8 +112,8 @@ def test_after_a_kill_flushed_keys_hit_and_others_are_right_or_miss(tmp_path, dr
             hits(store, range(last, last + 40))
 
 
-@pytest.mark.parametrize("location", ["local", "erasure"], indirect=True)
-def test_changes_outlive_a_later_kill_unflushed(run, location):
+@on_backends("local", "erasure")
+def test_unflushed_changes_survive_a_kill_some_seconds_later(run, location):
     # The wait is the manual's promise, with room for a busy machine.
     program = f"""
         import random, time
@@ -172,7 +156,8 @@ def test_buffers_dropped_in_flight_live_until_their_io_ends(store):
     alive = weakref.ref(source)
     store.submit_put([b"k"], [source])
     del source
-    litter = [np.zeros(8 << 20, np.uint8) + 1 for _ in range(4)]
+    # These would reuse the source's memory if it had been freed.
+    others = [np.zeros(8 << 20, np.uint8) + 1 for _ in range(4)]
     store.flush()
     wait_until(lambda: alive() is None)
     into = np.zeros(8 << 20, np.uint8)
@@ -182,7 +167,7 @@ def test_buffers_dropped_in_flight_live_until_their_io_ends(store):
     del into
     gc.collect()
     wait_until(lambda: alive() is None)
-    assert all((array == 1).all() for array in litter)
+    assert all((array == 1).all() for array in others)
 
 
 def test_use_after_fork_is_an_error_and_spares_the_parent(run):
@@ -292,7 +277,7 @@ def test_a_forked_worker_flushes_its_store_as_it_exits(run):
     """)
 
 
-def test_a_forked_child_keeps_no_segment_on_the_disk(run):
+def test_a_forked_child_holds_no_segment_open(run):
     run("""
         import glob
         def segments():
@@ -322,7 +307,7 @@ def test_a_filesystem_that_goes_read_only_fails_puts_and_raises_nothing(tmp_path
                 store.close()
 
 
-@pytest.mark.parametrize("location", ["local", "striped", "erasure"], indirect=True)
+@on_backends("local", "striped", "erasure")
 def test_io_follows_a_region_to_its_new_pages(location):
     data, pool = value(0, 1 << 20), mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE)
     with tutti.Store(location, "64MiB") as store:
@@ -339,7 +324,7 @@ def test_io_follows_a_region_to_its_new_pages(location):
 
 
 @pytest.mark.parametrize("pin", [False, True])
-def test_only_a_promise_lets_a_region_be_pinned(tmp_path, pin):
+def test_a_region_is_pinned_only_if_asked(tmp_path, pin):
     with tutti.Runtime(tmp_path) as runtime:
         target = runtime.create("file://a", "1MiB")
         region = runtime.register(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE), pin=pin)

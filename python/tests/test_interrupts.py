@@ -2,12 +2,12 @@
 
 import os
 import textwrap
-from pathlib import Path
 
 import pytest
+from helpers import REPOSITORY
 
 PRELUDE = """
-import contextlib, mmap, signal, subprocess, threading
+import contextlib, mmap, signal
 from pathlib import Path
 
 def interrupt(call):
@@ -26,11 +26,6 @@ import slow_drives
 
 @contextlib.contextmanager
 def stalled():
-    def limit(rate):
-        for verb in ("read", "write"):
-            (group / f"blkio.throttle.{verb}_bps_device" if is_v1 else group / "io.max").write_text(
-                f"{device} {rate}" if is_v1 else f"{device} {verb[0]}bps={rate}"
-            )
     limit(2)
     try:
         yield
@@ -45,11 +40,9 @@ stack = contextlib.ExitStack()
 device = stack.enter_context(slow_drives.loop_drive(Path("drive").absolute(), 1 << 30))
 with stack:
     try:
-        stack.enter_context(slow_drives.throttled([device], 1 << 40))
+        limit = stack.enter_context(slow_drives.throttled([device], 1 << 40))
     except (OSError, StopIteration):
         sys.exit(print("no cgroup"))
-    is_v1 = slow_drives.CGROUP_V1.is_dir()
-    [group] = (slow_drives.CGROUP_V1 if is_v1 else slow_drives.CGROUP_V2).glob(f"tutti-*-{os.getpid()}")
     runtime = stack.enter_context(tutti.Runtime("drive"))
     store = stack.enter_context(tutti.Store(runtime, "256MiB", write_queue="1MiB"))
 """
@@ -60,7 +53,7 @@ def on_a_drive(run):
     def on_a_drive(program):
         if os.geteuid() != 0 or not os.path.exists("/dev/loop-control"):
             pytest.skip("needs root, for a loop device and a cgroup")
-        path = f"sys.path.append({str(Path(__file__).parents[2] / 'benchmarks')!r})\n"
+        path = f"sys.path.append({str(REPOSITORY / 'benchmarks')!r})\n"
         done = run(PRELUDE + path + DRIVE + textwrap.indent(textwrap.dedent(program), "    "))
         if "no cgroup" in done.stdout:
             pytest.skip("needs a cgroup that limits I/O")

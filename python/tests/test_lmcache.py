@@ -11,19 +11,39 @@ import types
 
 import pytest
 import tutti_storage as tutti
+from helpers import wait_until
 from tutti_storage.lmcache import TuttiConnector
 
 SIZES = [2112, 9344, 65_536, 1 << 20]
 
 
-def test_batches_end_on_the_descriptor_once_each(tmp_path):
+def wait_readable(descriptor):
+    assert select.select([descriptor], [], [], 30)[0]
+
+
+def open_connector(path, **options):
+    return contextlib.closing(TuttiConnector(path, "8MiB", **options))
+
+
+def completion(connector, batch):
+    """Whether the only batch under way succeeded, its message, and each key's result."""
+    wait_readable(connector.event_fd())
+    [(number, *rest)] = connector.drain_completions()
+    assert number == batch
+    return rest
+
+
+def finish(connector, batch):
+    return completion(connector, batch)[2]
+
+
+def test_each_batch_signals_the_descriptor_once(tmp_path):
     connector = TuttiConnector(tmp_path, "8MiB")
 
     def ended(batch):
-        assert select.select([connector.event_fd()], [], [], 30)[0]
-        [(number, *rest)] = connector.drain_completions()
-        assert number == batch and not select.select([connector.event_fd()], [], [], 0)[0]
-        return rest
+        found = completion(connector, batch)
+        assert not select.select([connector.event_fd()], [], [], 0)[0]
+        return found
 
     assert ended(connector.submit_batch_set(["a"], [memoryview(b"value")])) == [True, "", [True]]
     assert ended(connector.submit_batch_exists(["a", "b"])) == [True, "", [True, False]]
@@ -38,16 +58,8 @@ def test_batches_end_on_the_descriptor_once_each(tmp_path):
     tutti.Store(tmp_path, "8MiB", name="lmcache").close()
 
 
-def finish(connector, batch):
-    """Each key's result, for the only batch under way."""
-    assert select.select([connector.event_fd()], [], [], 30)[0]
-    [(number, _, _, results)] = connector.drain_completions()
-    assert number == batch
-    return results
-
-
 def test_a_present_key_is_not_written_again(tmp_path):
-    with contextlib.closing(TuttiConnector(tmp_path, "8MiB")) as connector:
+    with open_connector(tmp_path) as connector:
         finish(connector, connector.submit_batch_set(["a", "b"], [memoryview(b"1")] * 2))
         views = [memoryview(value) for value in [b"1", b"longer", b"new"]]
         assert finish(connector, connector.submit_batch_set(["a", "b", "c"], views)) == [True] * 3
@@ -62,11 +74,11 @@ def test_a_present_key_is_not_written_again(tmp_path):
     [("v1", "v1", True), ("v1", "v2", False), (None, None, False), ("", "", False)],
 )
 def test_only_named_weights_hit_after_a_restart(tmp_path, caplog, first, second, is_hit):
-    with contextlib.closing(TuttiConnector(tmp_path, "8MiB", namespace=first)) as connector:
+    with open_connector(tmp_path, namespace=first) as connector:
         finish(connector, connector.submit_batch_set(["a"], [memoryview(b"1")]))
         assert finish(connector, connector.submit_batch_exists(["a"])) == [True]
     assert caplog.text.count("set `namespace`") == (not first)
-    with contextlib.closing(TuttiConnector(tmp_path, "8MiB", namespace=second)) as connector:
+    with open_connector(tmp_path, namespace=second) as connector:
         assert finish(connector, connector.submit_batch_exists(["a"])) == [is_hit]
 
 
@@ -74,7 +86,7 @@ def test_only_named_weights_hit_after_a_restart(tmp_path, caplog, first, second,
 def test_values_under_lmcaches_bare_keys_are_not_served(tmp_path, namespace):
     with tutti.Store(tmp_path, "8MiB", name="lmcache", namespace=namespace) as store:
         store.put(["a"], [b"of any dtype"])
-    with contextlib.closing(TuttiConnector(tmp_path, "8MiB", namespace=namespace)) as connector:
+    with open_connector(tmp_path, namespace=namespace) as connector:
         assert finish(connector, connector.submit_batch_exists(["a"])) == [False]
 
 
@@ -90,7 +102,16 @@ def test_a_missing_directory_is_not_made(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def parse_config(arguments):
+    from lmcache.v1.distributed import config
+
+    parser = config.add_storage_manager_args(argparse.ArgumentParser())
+    return config.parse_args_to_config(parser.parse_args(arguments))
+
+
 class Cache:
+    """LMCache's L2 adapter alone, with an object of each of `SIZES`."""
+
     def __init__(self, adapter, torch):
         from lmcache.v1.distributed.api import ObjectKey
         from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
@@ -101,25 +122,21 @@ class Cache:
         self.objects = [self.allocator.allocate(torch.Size([n]), torch.uint8) for n in SIZES]
         self.views = [memoryview(one.byte_array).cast("B") for one in self.objects]
 
-    @staticmethod
-    def wait(descriptor):
-        assert select.select([descriptor], [], [], 30)[0]
-
     def store(self):
         for view in self.views:
             view[:] = random.Random(len(view)).randbytes(len(view))
         task = self.adapter.submit_store_task(self.keys, self.objects)
-        self.wait(self.adapter.get_store_event_fd())
+        wait_readable(self.adapter.get_store_event_fd())
         return self.adapter.pop_completed_store_tasks()[task]
 
     def look_up(self):
         task = self.adapter.submit_lookup_and_lock_task(self.keys, {})
-        self.wait(self.adapter.get_lookup_and_lock_event_fd())
+        wait_readable(self.adapter.get_lookup_and_lock_event_fd())
         return self.adapter.query_lookup_and_lock_result(task).get_indices_list()
 
     def load(self):
         task = self.adapter.submit_load_task(self.keys, self.objects)
-        self.wait(self.adapter.get_load_event_fd())
+        wait_readable(self.adapter.get_load_event_fd())
         hits = self.adapter.query_load_result(task).get_indices_list()
         assert all(self.views[n] == random.Random(SIZES[n]).randbytes(SIZES[n]) for n in hits)
         return hits
@@ -128,13 +145,11 @@ class Cache:
 @pytest.fixture
 def cache(documented, torch):
     pytest.importorskip("lmcache")
-    from lmcache.v1.distributed import config, l2_adapters
+    from lmcache.v1.distributed import l2_adapters
 
     @contextlib.contextmanager
     def cache():
-        parser = config.add_storage_manager_args(argparse.ArgumentParser())
-        settings = config.parse_args_to_config(parser.parse_args(documented("lmcache")[2:]))
-        [settings] = settings.l2_adapter_config.adapters
+        [settings] = parse_config(documented("lmcache")[2:]).l2_adapter_config.adapters
         with contextlib.closing(l2_adapters.create_l2_adapter(settings)) as adapter:
             yield Cache(adapter, torch)
 
@@ -167,13 +182,6 @@ def test_an_lmcache_that_may_reuse_held_memory_is_refused(run, tmp_path, version
     """
     assert f"this is {version}; run `pip install" in run(program, status=1).stderr
     assert not any(tmp_path.iterdir())
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 class Stall:
@@ -213,11 +221,9 @@ class Server:
     """LMCache's storage manager, with both levels. Key `n` has an object whose bytes are all `n`."""
 
     def __init__(self, arguments, torch):
-        from lmcache.v1.distributed import api, config, storage_manager
+        from lmcache.v1.distributed import api, storage_manager
 
-        parser = config.add_storage_manager_args(argparse.ArgumentParser())
-        settings = config.parse_args_to_config(parser.parse_args(arguments))
-        self.manager = storage_manager.StorageManager(settings)
+        self.manager = storage_manager.StorageManager(parse_config(arguments))
         [(_, self.adapter)] = self.manager.l2_adapters()
         self.api, self.owners, self.torch = api, storage_manager.l1_owners_of, torch
         self.use_layout()

@@ -57,7 +57,7 @@ def test_every_spelling_opens_the_same_store(tmp_path, typed, meant):
         (["a", "b"], 500, "capacity of 500 bytes"),
     ],
 )
-def test_what_is_unclear_is_named_and_makes_nothing(location, capacity, cause):
+def test_an_ambiguous_location_or_size_is_refused_and_creates_nothing(location, capacity, cause):
     with pytest.raises(tutti.InvalidArgumentError, match=cause):
         tutti.Store(location, capacity)
     assert os.listdir() == []

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import tutti_storage as tutti
-from test_tensors import DELAY_CYCLES, random_tensor
+from helpers import DELAY_CYCLES, random_tensor
 
 
 def keys(count):

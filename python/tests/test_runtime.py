@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 import tutti_storage as tutti
-
-REPOSITORY = Path(__file__).parents[2]
+from helpers import REPOSITORY, run_command
 
 
 def test_ranges_come_back_on_every_backend(location):
-    scheme = {"kv": "file", "erasure": "ec", "memfs": "memfs"}.get(
-        getattr(location, "stem", None), "striped"
-    )
+    schemes = {"kv": "file", "erasure": "ec", "memfs": "memfs"}
+    scheme = "striped" if isinstance(location, list) else schemes[location.stem]
     data = random.Random(0).randbytes(100_001)
     with tutti.Runtime(location) as runtime:
         target = runtime.create(f"{scheme}://a", "1MiB")
@@ -101,7 +99,7 @@ def test_the_stubs_match_the_module(tmp_path):
     pytest.importorskip("mypy")
     command = [sys.executable, "-m", "mypy.stubtest", "tutti_storage._native"]
     command += ["--mypy-config-file", REPOSITORY / "pyproject.toml"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    done = run_command(command, tmp_path)
     assert done.returncode == 0, done.stdout
 
 

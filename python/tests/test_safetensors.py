@@ -54,7 +54,7 @@ def test_a_sharded_checkpoint_loads_through_a_hubs_links(tmp_path, device):
         assert_same(tutti.load_safetensors(entry, device), expected, device)
 
 
-def file(header, data_bytes=4):
+def file_bytes(header, data_bytes=4):
     header = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(header).to_bytes(8, "little") + header + bytes(data_bytes)
 
@@ -70,24 +70,24 @@ def entry(dtype="F32", shape=(1,), offsets=(0, 4)):
         b"1234567",
         b"\xff" * 64,
         b"version https://git-lfs.github.com/spec/v1\n",
-        file({"a": entry()})[:20],
-        file(b"{not json"),
-        file(b"\xff\xfe"),
-        file(b"[" * 100_000),
-        file([]),
-        file({"a": 7}),
-        file({"a": entry(dtype="F33")}),
-        file({"a": entry(shape=[2])}),
-        file({"a": entry(shape=[-1])}),
-        file({"a": entry(shape=[1 << 62, 1 << 62])}),
-        file({"a": entry(shape=[0, 1 << 63], offsets=[0, 0])}, 0),
-        file({"a": entry(shape=[1 << 40], offsets=[0, 1 << 42])}),
-        file({"a": entry(offsets=[4, 0])}),
-        file({"a": entry(offsets=[4, 8])}, 8),
-        file({"a": entry(), "b": entry()}),
-        file({"a": entry()}, 3),
-        file({"a": entry()}, 5),
-        file({"a": entry(), "__metadata__": 7}),
+        file_bytes({"a": entry()})[:20],
+        file_bytes(b"{not json"),
+        file_bytes(b"\xff\xfe"),
+        file_bytes(b"[" * 100_000),
+        file_bytes([]),
+        file_bytes({"a": 7}),
+        file_bytes({"a": entry(dtype="F33")}),
+        file_bytes({"a": entry(shape=[2])}),
+        file_bytes({"a": entry(shape=[-1])}),
+        file_bytes({"a": entry(shape=[1 << 62, 1 << 62])}),
+        file_bytes({"a": entry(shape=[0, 1 << 63], offsets=[0, 0])}, 0),
+        file_bytes({"a": entry(shape=[1 << 40], offsets=[0, 1 << 42])}),
+        file_bytes({"a": entry(offsets=[4, 0])}),
+        file_bytes({"a": entry(offsets=[4, 8])}, 8),
+        file_bytes({"a": entry(), "b": entry()}),
+        file_bytes({"a": entry()}, 3),
+        file_bytes({"a": entry()}, 5),
+        file_bytes({"a": entry(), "__metadata__": 7}),
     ],
     ids=lambda contents: str(contents[8:70]),
 )
@@ -112,7 +112,7 @@ def test_a_malformed_file_is_refused(tmp_path, contents):
     ],
 )
 def test_a_wrong_index_is_refused(tmp_path, index, error, cause):
-    (tmp_path / "a.safetensors").write_bytes(file({"a": entry()}))
+    (tmp_path / "a.safetensors").write_bytes(file_bytes({"a": entry()}))
     text = index if isinstance(index, str) else json.dumps({"weight_map": index})
     (tmp_path / "m.safetensors.index.json").write_text(text)
     with pytest.raises(error, match=cause):
@@ -122,9 +122,9 @@ def test_a_wrong_index_is_refused(tmp_path, index, error, cause):
 def test_a_directory_must_hold_one_checkpoint(tmp_path):
     with pytest.raises(tutti.NotFoundError, match="no .safetensors file"):
         tutti.load_safetensors(tmp_path)
-    (tmp_path / "a.safetensors").write_bytes(file({}, 0))
+    (tmp_path / "a.safetensors").write_bytes(file_bytes({}, 0))
     assert tutti.load_safetensors(tmp_path) == {}
-    (tmp_path / "b.safetensors").write_bytes(file({"a": entry("F6_E2M3", [4], [0, 3])}, 3))
+    (tmp_path / "b.safetensors").write_bytes(file_bytes({"a": entry("F6_E2M3", [4], [0, 3])}, 3))
     with pytest.raises(tutti.InvalidArgumentError, match="several checkpoints"):
         tutti.load_safetensors(tmp_path)
     with pytest.raises(tutti.UnsupportedError, match="F6_E2M3"):
@@ -153,7 +153,8 @@ def write(directory, files):
             path.write_bytes(content)
 
 
-def renamed(stem, index):
+def two_shards(stem, index):
+    """A checkpoint of the tensors `c` and `d`, with the given stem and index file."""
     one, two = shard(1, stem=stem), shard(2, stem=stem)
     return {one: "c", two: "d", index: {"c": one, "d": two}}
 
@@ -163,7 +164,7 @@ def config(weights):
 
 
 UNET_INDEX = f"{UNET}.safetensors.index.json"
-HALF = renamed("model.fp16", "model.safetensors.index.fp16.json")
+FP16 = two_shards("model.fp16", "model.safetensors.index.fp16.json")
 DIRECTORIES = {
     "shards with no index": (SHARDS, "ab"),
     "shards from 0": (SHARDS | {shard(0): "z"}, "abz"),
@@ -179,11 +180,11 @@ DIRECTORIES = {
         "mw",
     ),
     "a whole variant": ({WHOLE: "w", "model.fp16.safetensors": "h"}, "w"),
-    "a sharded variant": ({WHOLE: "w"} | HALF, "w"),
-    "only a variant": (HALF, "cd"),
+    "a sharded variant": ({WHOLE: "w"} | FP16, "w"),
+    "only a variant": (FP16, "cd"),
     "a pickle too": ({WHOLE: "w", "pytorch_model.bin": b""}, "w"),
     "macOS's attributes": ({"w.safetensors": "w", "._w.safetensors": b"\0"}, "w"),
-    "a configured file": (config("sub/w.safetensors") | {"sub/w.safetensors": "w"} | HALF, "w"),
+    "a configured file": (config("sub/w.safetensors") | {"sub/w.safetensors": "w"} | FP16, "w"),
     "a config that is not JSON": ({WHOLE: "w", "config.json": b"\xff"}, "w"),
     "diffusers' variants": ({f"{UNET}.safetensors": "w", f"{UNET}.ema.safetensors": "e"}, "w"),
     "diffusers' stale index": ({f"{UNET}.safetensors": "w", UNET_INDEX: {"a": ONE}}, "w"),
@@ -205,8 +206,8 @@ def test_a_directory_gives_its_whole_checkpoint(tmp_path, caplog, files, names):
         (SHARDS | {"adapter_model.safetensors": "l"}, "ab", "adapter_model"),
         (SHARDS | {INDEX: {"a": ONE}}, "a", TWO),
         (INDEXED | {shard(1, 3): "o"}, "ab", shard(1, 3)),
-        ({WHOLE: "w"} | renamed("other", "other.safetensors.index.json"), "w", "other-00001"),
-        ({f"{UNET}.safetensors": "w"} | renamed(UNET, UNET_INDEX), "cd", f"{UNET}.safetensors"),
+        ({WHOLE: "w"} | two_shards("other", "other.safetensors.index.json"), "w", "other-00001"),
+        ({f"{UNET}.safetensors": "w"} | two_shards(UNET, UNET_INDEX), "cd", f"{UNET}.safetensors"),
     ],
 )
 def test_files_that_are_left_out_are_named(tmp_path, caplog, files, names, left_out):
@@ -219,10 +220,10 @@ def test_files_that_are_left_out_are_named(tmp_path, caplog, files, names, left_
     "files",
     [
         {"model.fp16.safetensors": "cd"},
-        HALF,
+        FP16,
         {f"model-0000{n}-of-00002.fp16.safetensors": name for n, name in enumerate("cd", 1)},
-        renamed(f"{UNET}.fp16", f"{UNET}.safetensors.index.fp16.json"),
-        renamed("other", f"{UNET}.safetensors.fp16.index.json"),
+        two_shards(f"{UNET}.fp16", f"{UNET}.safetensors.index.fp16.json"),
+        two_shards("other", f"{UNET}.safetensors.fp16.index.json"),
     ],
 )
 def test_a_variant_is_chosen_by_name(tmp_path, files):

@@ -11,6 +11,7 @@ import random
 import numpy as np
 import pytest
 import tutti_storage as tutti
+from helpers import on_backends
 
 SIZES = [0, 1, 2112, 4096, 8448, 9344, 10_496, 18_432, 65_536, 2 << 20]
 
@@ -116,8 +117,9 @@ def test_another_namespace_never_hits(tmp_path):
             store.put([b"k"], [namespace.encode().ljust(1)])
 
 
-def test_stores_share_a_runtime_and_outlive_its_name(memfs):
-    runtime = tutti.Runtime(memfs)
+@on_backends("memfs")
+def test_stores_share_a_runtime_and_keep_it_alive(location):
+    runtime = tutti.Runtime(location)
     first, second = (tutti.Store(runtime, "8MiB", name=name) for name in "ab")
     del runtime
     first.put([b"k"], [b"v"])
@@ -169,6 +171,9 @@ def test_wrong_arguments_are_clear_errors(store):
         (lambda: store.get([b"k"], [shared], parts=1), tutti.OutOfRangeError, "has 1 parts"),
         (lambda: store.get([b"k"], [shared], parts=-1), ValueError, "cannot be -1"),
         (lambda: store.get([b"k"], [store.register(b"v")]), ValueError, "read-only"),
+        (lambda: store.put([b"k"], {b"k": b"v"}), TypeError, "a list in the order of the keys"),
+        (lambda: store.put([b"k"], {b"v"}), TypeError, "a list in the order of the keys"),
+        (lambda: store.put([b"k"], b"v"), TypeError, "a list in the order of the keys"),
         (lambda: store.submit_put([], []).wait(-1), ValueError, "a timeout cannot be"),
     ]:
         with pytest.raises(error, match=cause):
@@ -181,6 +186,7 @@ def test_wrong_locations_and_sizes_are_clear_errors(tmp_path):
         (tmp_path / "absent.YAML", "1GiB", tutti.InvalidArgumentError, "absent.YAML"),
         ([], "1GiB", tutti.InvalidArgumentError, "list is empty"),
         ("", "1GiB", tutti.InvalidArgumentError, "location is empty"),
+        ("file://kv", "8MiB", ValueError, "is a URI"),
         (None, "1GiB", TypeError, "a list of directories"),
         (tmp_path, "lots", tutti.InvalidArgumentError, "capacity: `lots`"),
         (tmp_path, -1, tutti.InvalidArgumentError, "capacity: `-1`"),
@@ -200,12 +206,14 @@ def test_paths_and_sizes_are_taken_as_people_write_them(tmp_path, monkeypatch):
             store.put([b"k"], [b"v"])
 
 
-def test_a_closed_store_says_so(store):
+def test_a_closed_store_is_not_ready(store):
     store.close()
     store.close()
     for call in [store.flush, lambda: store.contains([b"k"]), lambda: store.put([b"k"], [b"v"])]:
         with pytest.raises(tutti.NotReadyError):
             call()
+    with pytest.raises(tutti.NotReadyError, match="store is closed"):
+        store.get([b"k"], [bytearray(1)])
 
 
 def test_each_status_has_a_class_that_pickles():
@@ -214,17 +222,3 @@ def test_each_status_has_a_class_that_pickles():
     for kind in kinds:
         copy = pickle.loads(pickle.dumps(kind("cause")))
         assert type(copy) is getattr(tutti, kind.__name__) and str(copy) == "cause"
-
-
-def test_buffers_with_no_order_are_refused(store):
-    for buffers in [{b"k": b"v"}, {b"v"}, b"v"]:
-        with pytest.raises(TypeError, match="a list in the order of the keys"):
-            store.put([b"k"], buffers)
-
-
-def test_a_uri_or_a_closed_store_is_named_as_the_fault(store):
-    with pytest.raises(ValueError, match="is a URI"):
-        tutti.Store("file://kv", "8MiB")
-    store.close()
-    with pytest.raises(tutti.NotReadyError, match="store is closed"):
-        store.get([b"k"], [bytearray(1)])

@@ -6,14 +6,7 @@ import signal
 
 import pytest
 import tutti_storage as tutti
-
-# About a tenth of a second of a GPU's clock.
-DELAY_CYCLES = 200_000_000
-
-
-def random_tensor(torch, size, device, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=generator).to(device)
+from helpers import DELAY_CYCLES, random_tensor
 
 
 def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
@@ -24,8 +17,8 @@ def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
     ]
     with tutti.Store(location, "64MiB") as store:
         assert all(store.put(keys, values))
-        for place in [device, "cpu"]:
-            into = [torch.zeros(size, dtype=torch.uint8, device=place) for size in sizes]
+        for destination in [device, "cpu"]:
+            into = [torch.zeros(size, dtype=torch.uint8, device=destination) for size in sizes]
             assert all(store.get(keys, into))
             assert all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(values, into, strict=True))
 
@@ -83,15 +76,16 @@ def test_a_tensor_dropped_in_flight_is_safe(torch, device, store):
     put = store.submit_put([b"k"], [source])
     source.set_()
     del source
-    litter = [full(1) for _ in range(4)]
+    # These would reuse the memory of a tensor that had been freed.
+    others = [full(1) for _ in range(4)]
     assert put.wait() == [True]
     store.submit_get([b"k"], [full(0)])
     gc.collect()
-    litter += [full(1) for _ in range(4)]
+    others += [full(1) for _ in range(4)]
     into = full(0)
     assert store.get([b"k"], [into]) == [True] and (into == 7).all()
     store.close()
-    assert all((tensor == 1).all() for tensor in litter)
+    assert all((tensor == 1).all() for tensor in others)
 
 
 def test_a_flipped_bit_is_one_miss(torch, device, store, tmp_path, flip):

@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 BLOCK, VOCABULARY, HIDDEN, IMAGE_TOKEN = 32, 512, 128, 1
+# The tokens of a default `prompt` that can hit.
+FULL = 6 * BLOCK
 TOLERANCE = 0.03 if HAS_GPU else 1e-3
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -56,9 +58,9 @@ def write_model(path, seed=0, kind="llama", **changes):
 
 def write_image_model(path):
     torch.manual_seed(0)
-    eyes = SHAPE | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
+    vision = SHAPE | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
     config = transformers.LlavaConfig(
-        vision_config=eyes,
+        vision_config=vision,
         text_config=SHAPE | {"model_type": "llama"},
         image_token_index=IMAGE_TOKEN,
     )
@@ -175,14 +177,14 @@ class Engine:
         try:
             self.llm = LLM(str(model), **ARGUMENTS | arguments)
         except Exception:
-            forget_engine()
+            release_globals()
             raise
         self.core = self.llm.llm_engine.engine_core.engine_core
 
     def close(self):
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm, self.core
-        forget_engine()
+        release_globals()
 
     def begin(self, prompt, steps, tokens=3, adapter=None):
         """Leaves a request under way."""
@@ -195,7 +197,7 @@ class Engine:
         return name
 
     def finish(self):
-        """Steps on until the saves have ended too, as a server does, and gives the new answers."""
+        """Steps until all requests and saves have ended, and returns the new answers."""
         outputs = []
         while self.core.scheduler.has_requests():
             outputs += self.llm.llm_engine.step()
@@ -211,6 +213,7 @@ class Engine:
         return self.ask_all([prompt], **options)[0]
 
     def ask_drives(self, prompt, **options):
+        """Empties the GPU's cache first, so that any hit comes from the store."""
         assert self.llm.reset_prefix_cache()
         return self.ask(prompt, **options)
 
@@ -222,7 +225,7 @@ class Engine:
         return [getattr(one, "value", None) or getattr(one, "count", 0) for one in found]
 
 
-def forget_engine():
+def release_globals():
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 

@@ -11,8 +11,8 @@ from vllm.v1.kv_cache_interface import MambaSpec, group_kernel_blocks
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 
-def marks(tokens, layer):
-    """A byte for each token."""
+def token_bytes(tokens, layer):
+    """The byte that stands for each token's KV in `layer`."""
     digest = hashlib.blake2b(layer.encode(), digest_size=1)
     return torch.tensor(
         [digest.update(token.to_bytes(4)) or digest.digest()[0] for token in tokens]
@@ -63,7 +63,8 @@ class Simulation:
             table = [block.block_id for block in manager.req_to_blocks[request_id]]
             for layer, spec in group.kv_cache_specs.items():
                 self.connector.kv_connector.wait_for_layer_load(layer)
-                pages, size, right = self.pages[layer], manager.block_size, marks(tokens, layer)
+                pages, size = self.pages[layer], manager.block_size
+                right = token_bytes(tokens, layer)
                 if isinstance(spec, MambaSpec):
                     assert (
                         not start or (pages[table[(start - 1) // size]] == right[start - 1]).all()

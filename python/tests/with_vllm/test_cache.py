@@ -8,10 +8,9 @@ import signal
 
 import pytest
 import tutti_storage
-from engines import BLOCK, FAMILIES, connector, damage, is_same, prompt, together, write_model
+from engines import BLOCK, FAMILIES, FULL, connector, damage, is_same, prompt, together, write_model
 from tutti_storage.vllm._worker import Worker
 
-FULL = 6 * BLOCK
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
 SMALL = {"capacity": "4MiB"}
 
@@ -179,7 +178,7 @@ def test_a_request_that_is_preempted_at_once_is_looked_up_again(start, kv, tmp_p
     assert is_same(*engine.finish(), engine.ask(text, tokens=8))
 
 
-def test_a_prefix_that_always_hits_in_the_gpu_outlives_one_off_blocks(start):
+def test_a_prefix_that_always_hits_in_the_gpu_is_not_evicted_from_the_store(start):
     engine = start(settings=SMALL)
     for seed in range(1, 50):
         engine.ask(prompt(0), tokens=1)
@@ -209,7 +208,7 @@ def test_a_reader_changes_nothing_though_its_capacity_is_smaller(start, kv, sett
     assert writer.metrics("capacity_bytes") == [256 << 20]
 
 
-def test_blocks_outlast_a_passing_failure_of_every_read(start, monkeypatch):
+def test_blocks_outlast_a_brief_failure_of_every_read(start, monkeypatch):
     engine = start()
     first = engine.ask(prompt(0))
     delete = Worker._delete_unreadable

@@ -7,6 +7,7 @@ import torch
 import transformers
 from engines import (
     BLOCK,
+    FULL,
     HAS_GPU,
     IMAGE_TOKEN,
     connector,
@@ -20,8 +21,6 @@ from engines import (
 )
 from PIL import Image
 from safetensors.torch import load_file, save_file
-
-FULL = 6 * BLOCK
 
 
 def assert_fresh(engine, old, text=prompt(0), **options):  # noqa: B008
@@ -173,7 +172,7 @@ def test_sleep_keeps_the_blocks_of_unchanged_weights(start, model, tuned, level)
     assert_fresh(engine, old)
 
 
-def test_vllms_cpu_tier_beside_it_serves_nothing_stale(start, kv, tuned):
+def test_vllms_cpu_tier_beside_the_connector_serves_nothing_stale(start, kv, tuned):
     ram = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
     ram["kv_connector_extra_config"] = {"cpu_bytes_to_use": 32 << 20}
     engine = start(kv_transfer_config=together(ram, connector(kv)))
@@ -251,7 +250,7 @@ def test_other_draft_weights_alone_miss(start, tuned, monkeypatch):
     assert engine().ask(prompt(0)).cached_tokens == 0
 
 
-@pytest.mark.parametrize("ids", ["counters", "the client's", "hashes"])
+@pytest.mark.parametrize("ids", ["counters", "client", "hashes"])
 def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     model = write_image_model(tmp_path / "llava")
     common = {"skip_tokenizer_init": False, "model_impl": "transformers"}
@@ -261,7 +260,8 @@ def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     def ask(colour):
         engine = start(model, **common, **counted if ids == "counters" else {})
         image = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}}
-        return engine.ask(text, **image, multi_modal_uuids={"image": ["1"]} if "'" in ids else None)
+        uuids = {"image": ["1"]} if ids == "client" else None
+        return engine.ask(text, **image, multi_modal_uuids=uuids)
 
     red, blue, red_again = ask("red"), ask("blue"), ask("red")
     assert blue.cached_tokens == 2 * BLOCK and not is_same(red, blue)

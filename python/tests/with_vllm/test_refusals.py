@@ -1,4 +1,4 @@
-"""Settings and set-ups that the connector refuses at the start, and the stores of the former tier."""
+"""Settings and set-ups that the connector refuses at the start, and TuttiTier's old stores."""
 
 import subprocess
 import sys
@@ -50,7 +50,7 @@ def test_pooling_over_every_token_is_refused(start):
         start(runner="pooling", convert="embed", pooler_config=PoolerConfig(pooling_type="MEAN"))
 
 
-def test_it_does_not_start_without_its_plugin(start, monkeypatch):
+def test_the_connector_does_not_start_without_its_plugin(start, monkeypatch):
     start()
     monkeypatch.setattr("tutti_storage._vllm_plugin.refusal", "the plugin is not loaded")
     with pytest.raises(tutti.UnsupportedError, match="the plugin is not loaded"):

@@ -5,12 +5,11 @@ import shutil
 import time
 
 import pytest
-from engines import ARGUMENTS, BLOCK, HAS_GPU, damage, is_same, prompt, write_model
+from engines import ARGUMENTS, BLOCK, FULL, HAS_GPU, damage, is_same, prompt, write_model
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from vllm_server import Server
 
-FULL = 6 * BLOCK
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="is sized for a CPU")
 
 
