@@ -1,6 +1,5 @@
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
 use rustix::process::Signal;
@@ -96,13 +95,8 @@ fn overwrite_uses_only_the_start_of_the_target_that_it_names() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/old", vec![7; 300 << 10]);
     let command = format!("{IO} -c local.yaml --overwrite file://old");
-    exited(
-        sandbox.command(&format!("{command} --threads 2")).output().unwrap(),
-        1,
-        "make it smaller",
-    );
-    let idle = format!("{command} --overwrite file://other --threads 1");
-    exited(sandbox.command(&idle).output().unwrap(), 2, "would go untested");
+    sandbox.run(&format!("{command} --threads 2"), 1, "make it smaller");
+    sandbox.run(&format!("{command} --overwrite file://other --threads 1"), 2, "would go untested");
     summary(&sandbox.json(&command));
     let bytes = sandbox.read("drive/old");
     assert!(bytes[..4096] != [7; 4096] && bytes[256 << 10..] == [7; 44 << 10]);
@@ -113,8 +107,7 @@ fn overwrite_uses_only_the_start_of_the_target_that_it_names() {
 fn io_fails_below_min_iops() {
     let sandbox = Sandbox::new();
     sandbox.succeeds(&format!("{IO} -c memfs.yaml --min-iops 1"));
-    let slow = sandbox.command(&format!("{IO} -c memfs.yaml --min-iops 99999999999")).output();
-    exited(slow.unwrap(), 1, "below --min-iops");
+    sandbox.run(&format!("{IO} -c memfs.yaml --min-iops 99999999999"), 1, "below --min-iops");
 }
 
 #[test]
@@ -154,8 +147,11 @@ fn corrupt_data_fails_the_benchmark_and_prints_no_result() {
             corrupt(&sandbox.path("drive"), label);
             bench.has_ended()
         });
-        let output = exited(exited(bench.finish(), 1, "verification failed"), 1, origin);
-        assert!(output.stdout.is_empty() && sandbox.names("drive").is_empty());
+        let output = bench.finish();
+        for message in ["verification failed", origin] {
+            assert_eq!(exited(output.clone(), 1, message), "");
+        }
+        assert!(sandbox.names("drive").is_empty());
     }
 }
 
@@ -174,10 +170,7 @@ fn an_interrupted_benchmark_removes_its_scratch_directory() {
     for (arguments, signal) in
         [(io, Signal::INT), (&format!("{io} --batch"), Signal::TERM), (&kv, Signal::INT)]
     {
-        let mut bench = start_long_benchmark(&sandbox, arguments);
-        bench.signal(signal);
-        wait_until(|| bench.has_ended());
-        assert_eq!(bench.finish().status.signal(), Some(signal.as_raw()));
+        start_long_benchmark(&sandbox, arguments).kill_with(signal);
         assert!(sandbox.names("out").is_empty());
     }
 }

@@ -6,17 +6,18 @@ use rustix::fs::{XattrFlags, removexattr, setxattr};
 use rustix::process::Signal;
 use tutti_ec::{Codec, Engine, Matrix};
 
-use crate::sandbox::{Sandbox, data, exited, wait_until};
+use crate::sandbox::{Sandbox, data, wait_until};
 
 const FILES: [&str; 5] = ["out/a", "out/b", "out/c", "out/p", "out/q"];
-const STRIPE: &str = "-n 3 -k 2 out/a out/b out/c out/p out/q";
+const ENCODE: &str = "ec encode -n 3 -k 2 out/a out/b out/c out/p out/q";
+const RECOVER: &str = "ec recover -n 3 -k 2 out/a out/b out/c out/p out/q";
 const ATTRIBUTE: &str = "user.tutti.ec";
 
 /// A sandbox with 3+2 encoded files, and their contents.
 fn encoded(length: usize, flags: &str) -> (Sandbox, [Vec<u8>; 5]) {
     let (sandbox, bytes) = (Sandbox::new(), data(3 * length + 16));
     (0..3).for_each(|at| sandbox.write(FILES[at], &bytes[at * length..][..length]));
-    assert_eq!(sandbox.succeeds(&format!("ec encode {STRIPE}{flags}")), "");
+    assert_eq!(sandbox.succeeds(&format!("{ENCODE}{flags}")), "");
     let contents = FILES.map(|name| sandbox.read(name));
     (sandbox, contents)
 }
@@ -45,7 +46,7 @@ fn parity_files_are_the_codecs_blocks() {
         (" --matrix Vandermonde", Matrix::Vandermonde),
         (" --matrix 010101,01028E", raw),
     ] {
-        // Two whole pieces and a part of a third.
+        // These files are processed 1 MiB at a time, so the last of three pieces is partial.
         let (_sandbox, contents) = encoded((2 << 20) + 5, flags);
         let mut parity = [contents[0].clone(), contents[0].clone()];
         Codec::new(3, 2, matrix).unwrap().create(&contents[..3], &mut parity).unwrap();
@@ -57,14 +58,13 @@ fn parity_files_are_the_codecs_blocks() {
 fn any_two_lost_files_are_recovered() {
     for length in [0, 4099] {
         let (sandbox, contents) = encoded(length, "");
-        let recover = format!("ec recover {STRIPE}");
-        assert_eq!(sandbox.succeeds(&recover), "no file is missing, and all agree\n");
+        assert_eq!(sandbox.succeeds(RECOVER), "no file is missing, and all agree\n");
         for loss in (1..32_u32).filter(|loss| loss.count_ones() <= 2) {
             let lost: Vec<_> =
                 (0..5).filter(|at| loss >> at & 1 == 1).map(|at| FILES[at]).collect();
             remove(&sandbox, &lost);
             let lines: Vec<_> = lost.iter().map(|name| format!("recovered {name}\n")).collect();
-            assert_eq!(sandbox.succeeds(&recover), lines.concat());
+            assert_eq!(sandbox.succeeds(RECOVER), lines.concat());
             assert!(FILES.map(|name| sandbox.read(name)) == contents, "{lost:?}");
         }
         assert_eq!(sandbox.names("out"), ["a", "b", "c", "p", "q"]);
@@ -75,52 +75,39 @@ fn any_two_lost_files_are_recovered() {
 fn three_losses_are_refused_and_listed() {
     let (sandbox, _) = encoded(100, "");
     remove(&sandbox, &["out/a", "out/c", "out/q"]);
-    assert_refused(&sandbox, &format!("ec recover {STRIPE}"), 1, "out/a, out/c, out/q are missing");
+    assert_refused(&sandbox, RECOVER, 1, "out/a, out/c, out/q are missing");
 }
 
 #[test]
-fn checksums_catch_mistakes_with_no_file_to_spare() {
+fn checksums_catch_mistakes_when_no_redundancy_is_left() {
     let (sandbox, mut contents) = encoded(5000, "");
-    let recover = format!("ec recover {STRIPE}");
     remove(&sandbox, &["out/a", "out/p"]);
-    assert_refused(
-        &sandbox,
-        &format!("{recover} --matrix vandermonde"),
-        1,
-        "result does not match",
-    );
-    assert_refused(
-        &sandbox,
-        &recover.replace("b out/c", "c out/b"),
-        1,
-        "do not match out/c, out/b",
-    );
-    assert_refused(
-        &sandbox,
-        "ec recover -n 3 -k 1 out/a out/b out/c out/q",
-        1,
-        "one of 5 files, not of 4",
-    );
+    for (arguments, message) in [
+        (&*format!("{RECOVER} --matrix vandermonde"), "result does not match"),
+        (&RECOVER.replace("b out/c", "c out/b"), "do not match out/c, out/b"),
+        ("ec recover -n 3 -k 1 out/a out/b out/c out/q", "one of 5 files, not of 4"),
+    ] {
+        assert_refused(&sandbox, arguments, 1, message);
+    }
     contents[1][4999] ^= 1;
     sandbox.write("out/b", &contents[1]);
-    assert_refused(&sandbox, &recover, 1, "the checksums in out/q do not match out/b,");
+    assert_refused(&sandbox, RECOVER, 1, "the checksums in out/q do not match out/b,");
     sandbox.write("out/b", &contents[1][1..]);
-    assert_refused(&sandbox, &recover, 1, "out/b has 4999 bytes and out/q has 5000");
+    assert_refused(&sandbox, RECOVER, 1, "out/b has 4999 bytes and out/q has 5000");
     sandbox.write("out/b", &contents[1]);
     setxattr(sandbox.path("out/q"), ATTRIBUTE, &[2; 21], XattrFlags::empty()).unwrap();
-    assert_refused(&sandbox, &recover, 1, "unknown format");
+    assert_refused(&sandbox, RECOVER, 1, "unknown format");
 }
 
 #[test]
 fn without_checksums_recovery_verifies_with_a_spare_file_or_warns() {
     let (sandbox, contents) = encoded(5000, "");
     FILES[3..].iter().for_each(|name| removexattr(sandbox.path(name), ATTRIBUTE).unwrap());
-    let recover = format!("ec recover {STRIPE}");
     remove(&sandbox, &["out/a"]);
     sandbox.write("out/b", &contents[2]);
-    assert_refused(&sandbox, &recover, 1, "disagree with their parity");
+    assert_refused(&sandbox, RECOVER, 1, "disagree with their parity");
     remove(&sandbox, &["out/b"]);
-    exited(sandbox.command(&recover).output().unwrap(), 0, "warning: the result is unchecked");
+    sandbox.run(RECOVER, 0, "warning: the result is unchecked");
     assert!(FILES.map(|name| sandbox.read(name)) == contents);
 }
 
@@ -152,18 +139,13 @@ fn bad_arguments_change_nothing() {
 fn a_failed_write_or_a_signal_leaves_the_old_parity() {
     let (sandbox, contents) = encoded(100_000, "");
     sandbox.write("out/a", &contents[1]);
-    exited(
-        sandbox.shell(&format!("ulimit -f 8; $TUTTI ec encode {STRIPE}")),
-        1,
-        "cannot write out/p",
-    );
+    sandbox.shell(&format!("ulimit -f 8; $TUTTI {ENCODE}"), 1, "cannot write out/p");
     for name in &FILES[..3] {
         fs::File::create(sandbox.path(name)).unwrap().set_len(4 << 30).unwrap();
     }
-    let mut running = sandbox.start(&format!("ec encode {STRIPE}"));
+    let running = sandbox.start(ENCODE);
     wait_until(|| sandbox.names("out").len() > FILES.len());
-    running.signal(Signal::TERM);
-    assert!(!running.finish().status.success());
+    running.kill_with(Signal::TERM);
     assert_eq!(sandbox.names("out"), ["a", "b", "c", "p", "q"]);
     assert!([sandbox.read("out/p"), sandbox.read("out/q")] == contents[3..]);
 }
@@ -193,9 +175,9 @@ fn the_benchmark_covers_every_engine_and_task() {
 #[test]
 fn swapping_n_and_k_overwrites_no_data_file() {
     let (sandbox, _) = encoded(100, "");
-    let swapped = STRIPE.replace("-n 3", "-n 2").replace("-k 2", "-k 3");
-    assert_refused(&sandbox, &format!("ec encode {swapped}"), 1, "looks like a data file");
-    sandbox.succeeds(&format!("ec encode {STRIPE}"));
+    let swapped = ENCODE.replace("-n 3", "-n 2").replace("-k 2", "-k 3");
+    assert_refused(&sandbox, &swapped, 1, "looks like a data file");
+    sandbox.succeeds(ENCODE);
 }
 
 /// With one data file, the parity is a copy of it.
@@ -213,11 +195,11 @@ fn version_1_of_the_attribute_is_read() {
 }
 
 #[test]
-fn new_files_are_no_more_open_than_those_they_come_from() {
+fn new_files_get_no_more_permissions_than_their_sources() {
     let script = format!(
         r#"umask 022; cd out; echo 1 > a; echo 2 > b; echo 3 > c; chmod 640 b; cd ..
-        "$TUTTI" ec encode {STRIPE} && rm out/b && "$TUTTI" ec recover {STRIPE} >&2
+        "$TUTTI" {ENCODE} && rm out/b && "$TUTTI" {RECOVER} >&2
         stat -c %a out/b out/p out/q"#
     );
-    assert_eq!(exited(Sandbox::new().shell(&script), 0, "").stdout, b"640\n640\n640\n");
+    assert_eq!(Sandbox::new().shell(&script, 0, ""), "640\n640\n640\n");
 }

@@ -13,7 +13,7 @@ fn a_failure_leaves_no_partial_file_and_the_old_one_whole() {
     sandbox.write("out/old", "old");
     for name in ["old", "new"] {
         let script = format!(r#"ulimit -f 8; exec "$TUTTI" get -c local.yaml file://a out/{name}"#);
-        exited(sandbox.shell(&script), 1, "cannot write out/");
+        sandbox.shell(&script, 1, "cannot write out/");
         sandbox.fails(&format!("get -c local.yaml file://absent out/{name}"), 1, "NOT_FOUND");
     }
     sandbox.fails("get -c local.yaml file://a out", 1, "cannot write out");
@@ -41,7 +41,7 @@ fn standard_output_gets_the_bytes() {
     assert_eq!(sandbox.succeeds("get -c local.yaml file://a -"), "new");
     sandbox.write("out/log", "old ");
     symlink("/proc/self/fd/1", sandbox.path("stdout")).unwrap();
-    exited(sandbox.shell(r#""$TUTTI" get -c local.yaml file://a stdout >> out/log"#), 0, "");
+    sandbox.shell(r#""$TUTTI" get -c local.yaml file://a stdout >> out/log"#, 0, "");
     assert_eq!(sandbox.read("out/log"), b"old new");
 }
 
@@ -90,11 +90,11 @@ fn a_file_can_be_written_in_an_unreadable_directory() {
         true => "setpriv --bounding-set -dac_override,-dac_read_search",
         false => "",
     };
-    let fetched = sandbox.shell(&format!(
-        r#"chmod 300 out out/a; ! {as_a_user} ls out && {as_a_user} "$TUTTI" get -c local.yaml file://a out/a"#
-    ));
-    exited(sandbox.shell("chmod 700 out out/a"), 0, "");
-    exited(fetched, 0, "");
+    let script = format!(
+        r#"trap 'chmod 700 out out/a' EXIT; chmod 300 out out/a
+        ! {as_a_user} ls out && {as_a_user} "$TUTTI" get -c local.yaml file://a out/a"#
+    );
+    sandbox.shell(&script, 0, "");
     assert_eq!(sandbox.read("out/a"), b"new");
 }
 
@@ -104,13 +104,13 @@ fn paths_are_read_as_they_are_in_a_config() {
     sandbox.write("drive/a", "bytes");
     let get =
         r#"HOME=$PWD "$TUTTI" get --config='~/local.yaml' file://a "file://$PWD/out/a,b%20c""#;
-    exited(sandbox.shell(get), 0, "");
+    sandbox.shell(get, 0, "");
     assert_eq!(sandbox.read("out/a,b c"), b"bytes");
     sandbox.fails("get -c local.yaml file://a file://b", 2, "the host `b`");
     sandbox.fails("generate out/a,b", 2, "has a comma");
     sandbox.fails("bench kv --directory drive,out", 2, "has a comma");
     let both = r#""$TUTTI" bench kv --single --directory "$PWD/drive,$PWD/out""#;
-    exited(sandbox.shell(both), 2, "--single");
+    sandbox.shell(both, 2, "--single");
     assert_eq!(sandbox.names("out"), ["a,b c"]);
 }
 
@@ -119,5 +119,5 @@ fn a_new_file_is_closed_to_other_users() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", "bytes");
     let get = r#"umask 022; "$TUTTI" get -c local.yaml file://a out/a && stat -c %a out/a"#;
-    assert_eq!(exited(sandbox.shell(get), 0, "").stdout, b"640\n");
+    assert_eq!(sandbox.shell(get, 0, ""), "640\n");
 }

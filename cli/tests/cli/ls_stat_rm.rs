@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::sandbox::{Sandbox, exited};
+use crate::sandbox::Sandbox;
 
 #[test]
 fn objects_are_listed_described_and_removed() {
@@ -46,7 +46,8 @@ fn a_closed_pipe_ends_a_report_quietly() {
     for arguments in ["ls -c local.yaml", "plugins --json", "check memfs.yaml", "--help"] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let output = exited(sandbox.command(arguments).stdout(writer).output().unwrap(), 0, "");
-        assert!(!String::from_utf8_lossy(&output.stderr).contains("error"), "{output:?}");
+        let output = sandbox.tutti(arguments).stdout(writer).output().unwrap();
+        let has_error = String::from_utf8_lossy(&output.stderr).contains("error");
+        assert!(output.status.success() && !has_error, "{output:?}");
     }
 }

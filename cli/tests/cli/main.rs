@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+#[path = "../common/mod.rs"]
+mod common;
 mod conformance;
 mod ec;
 mod get;

@@ -1,6 +1,6 @@
 use std::fs;
 
-use crate::sandbox::{Sandbox, data, exited};
+use crate::sandbox::{Sandbox, data};
 
 /// A sandbox with the example erasure config as `ec.yaml`, and the object `ec://a`.
 fn sandbox_with_object() -> Sandbox {
@@ -9,11 +9,6 @@ fn sandbox_with_object() -> Sandbox {
     sandbox.write("in", data(3_000_001));
     sandbox.succeeds("put -c ec.yaml in ec://a");
     sandbox
-}
-
-fn stdout_of(sandbox: &Sandbox, arguments: &str, status: i32, message: &str) -> String {
-    let output = exited(sandbox.command(arguments).output().unwrap(), status, message);
-    String::from_utf8(output.stdout).unwrap()
 }
 
 fn remove_drives(sandbox: &Sandbox, drives: &[u8]) {
@@ -25,12 +20,12 @@ fn drives_are_replaced_by_the_documented_procedure() {
     let sandbox = sandbox_with_object();
     assert!(sandbox.succeeds("status -c ec.yaml").starts_with("safe: healthy; objects: 1,"));
     remove_drives(&sandbox, &[1, 4]);
-    let status = stdout_of(&sandbox, "status -c ec.yaml", 1, "");
+    let status = sandbox.run("status -c ec.yaml", 1, "");
     assert!(status.starts_with("safe: degraded; objects: 1, degraded: 1, failed: 0"), "{status}");
     assert_eq!(status.matches("rebuild -c CONFIG --replace DIR").count(), 2, "{status}");
 
-    stdout_of(&sandbox, "rebuild -c ec.yaml --replace data/ec1", 1, "still degraded");
-    stdout_of(&sandbox, "rebuild -c ec.yaml --replace data/ec0", 1, "ec0 is in the set already");
+    sandbox.run("rebuild -c ec.yaml --replace data/ec1", 1, "still degraded");
+    sandbox.run("rebuild -c ec.yaml --replace data/ec0", 1, "ec0 is in the set already");
     let rebuilt = sandbox.json("rebuild -c ec.yaml --replace ./data/ec4/");
     assert_eq!(rebuilt[0]["bytes_done"], 3_000_001);
     assert_eq!(sandbox.json("status -c ec.yaml")[0]["healthy"], true);
@@ -56,7 +51,7 @@ fn a_scrub_repairs_what_it_can_and_names_the_rest() {
     assert_eq!(sandbox.json("scrub -c ec.yaml")[0]["bytes_repaired"], 2 * 4096);
     assert_eq!(sandbox.json("scrub -c ec.yaml")[0]["bytes_repaired"], 0);
     (0..3).for_each(damage);
-    assert!(stdout_of(&sandbox, "scrub -c ec.yaml", 1, "").contains("failed objects: 1\n  a: "));
+    assert!(sandbox.run("scrub -c ec.yaml", 1, "").contains("failed objects: 1\n  a: "));
 }
 
 #[test]
@@ -70,15 +65,12 @@ fn a_backend_without_redundancy_is_refused() {
 #[test]
 fn running_out_of_descriptors_marks_no_drive_as_failed() {
     let sandbox = sandbox_with_object();
-    let put =
-        |limit: u32| sandbox.shell(&format!("ulimit -n {limit}; $TUTTI put -c ec.yaml in ec://a"));
     for limit in (20..44).step_by(2).chain([256]) {
-        let output = put(limit);
+        let put = format!("ulimit -n {limit}; $TUTTI put -c ec.yaml in ec://a");
+        let output = sandbox.command("sh").args(["-c", &put]).output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            !stderr.contains("DATA_LOSS") && !stderr.contains("no longer"),
-            "{limit}: {stderr}"
-        );
+        let blames_a_drive = stderr.contains("DATA_LOSS") || stderr.contains("no longer");
+        assert!(!blames_a_drive, "{limit}: {stderr}");
         assert!(limit < 256 || output.status.success(), "{stderr}");
         sandbox.succeeds("status -c ec.yaml");
     }

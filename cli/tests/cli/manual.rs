@@ -29,7 +29,7 @@ fn run(page: &str, text: &str) {
         mkdir config; cp "$1"/config/*.yaml config; cp local.yaml tutti.yaml
         for file in README.md model.safetensors a b c; do cp "$1"/README.md $file; done
     "#;
-    let mut shell = sandbox.program("sh");
+    let mut shell = sandbox.command("sh");
     shell.args(["-ec", &format!("{prelude}{}", lines.join("\n")), "sh", REPOSITORY]);
     exited(shell.output().unwrap(), 0, "");
     if script.contains("copy.safetensors") {
@@ -74,18 +74,13 @@ fn an_installed_program_finds_its_plugins_and_writes_its_pages() {
         fs::create_dir_all(sandbox.path(to)).unwrap();
         fs::hard_link(from, sandbox.path(to).join(from.file_name().unwrap())).unwrap();
     }
-    let listed = exited(sandbox.shell("bin/tutti generate share && bin/tutti plugins"), 0, "");
-    assert!(
-        String::from_utf8_lossy(&listed.stdout)
-            .contains("/lib/tutti/plugins/libtutti_plugin_memfs.so")
-    );
+    let listed = sandbox.shell("bin/tutti generate share && bin/tutti plugins", 0, "");
+    assert!(listed.contains("/lib/tutti/plugins/libtutti_plugin_memfs.so"));
     for file in [
-        "man/man1/tutti-bench-kv.1",
-        "bash-completion/completions/tutti",
-        "zsh/site-functions/_tutti",
+        "share/man/man1/tutti-bench-kv.1",
+        "share/bash-completion/completions/tutti",
+        "share/zsh/site-functions/_tutti",
     ] {
-        assert!(
-            String::from_utf8_lossy(&sandbox.read(&format!("share/{file}"))).contains("striped")
-        );
+        assert!(sandbox.text(file).contains("striped"));
     }
 }

@@ -3,7 +3,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{MEMFS, Sandbox, TUTTI, exited};
+use crate::sandbox::{MEMFS, Sandbox, TUTTI};
 
 fn named<'a>(plugins: &'a Value, name: &str) -> &'a Value {
     plugins.as_array().unwrap().iter().find(|plugin| plugin["name"] == name).expect(name)
@@ -33,9 +33,7 @@ fn plugins_come_from_shared_objects() {
 fn a_binary_on_its_own_has_the_same_plugins_built_in() {
     let sandbox = Sandbox::new();
     fs::hard_link(TUTTI, sandbox.path("out/tutti")).unwrap();
-    let mut alone = sandbox.program(sandbox.path("out/tutti"));
-    let output = exited(alone.args(["plugins", "--json"]).output().unwrap(), 0, "");
-    let built_in: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let built_in = serde_json::from_str(&sandbox.shell("out/tutti plugins --json", 0, "")).unwrap();
     for name in ["memfs", "local-nvme", "striped-nvme", "erasure"] {
         assert_eq!(named(&built_in, name)["origin"], "built-in");
     }
@@ -46,7 +44,6 @@ fn a_refused_plugin_file_is_reported_and_stops_no_other() {
     let sandbox = Sandbox::new();
     sandbox.write("out/libtutti_plugin_junk.so", "not a library");
     sandbox.write("junk.yaml", format!("plugins: {{dirs: [out]}}{MEMFS}"));
-    let output = sandbox.command("plugins -c junk.yaml --json").output().unwrap();
-    let output = exited(output, 0, "libtutti_plugin_junk.so");
-    named(&serde_json::from_slice(&output.stdout).unwrap(), "memfs");
+    let plugins = sandbox.run("plugins -c junk.yaml --json", 0, "libtutti_plugin_junk.so");
+    named(&serde_json::from_str(&plugins).unwrap(), "memfs");
 }

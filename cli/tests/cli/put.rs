@@ -1,6 +1,5 @@
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::Signal;
 
@@ -18,10 +17,8 @@ fn files_come_back_identical() {
         sandbox.succeeds("get -c local.yaml file://a/b out/b");
         assert!(sandbox.read("out/b") == bytes, "{size}");
     }
-    assert_eq!(
-        (sandbox.names("drive"), sandbox.names("out")),
-        (vec!["a".into()], vec!["b".into()])
-    );
+    assert_eq!(sandbox.names("drive"), ["a"]);
+    assert_eq!(sandbox.names("out"), ["b"]);
 }
 
 #[test]
@@ -63,10 +60,7 @@ fn start_unfinished_put(sandbox: &Sandbox) -> Running {
 fn a_signal_leaves_the_old_object_and_nothing_else() {
     for signal in [Signal::INT, Signal::TERM] {
         let sandbox = Sandbox::new();
-        let mut put = start_unfinished_put(&sandbox);
-        put.signal(signal);
-        wait_until(|| put.has_ended());
-        assert_eq!(put.finish().status.signal(), Some(signal.as_raw()));
+        start_unfinished_put(&sandbox).kill_with(signal);
         assert_eq!(sandbox.names("drive"), ["a"]);
         assert_eq!(sandbox.read("drive/a"), b"old");
     }
@@ -75,9 +69,7 @@ fn a_signal_leaves_the_old_object_and_nothing_else() {
 #[test]
 fn a_killed_puts_temporary_is_hidden_and_later_removed() {
     let sandbox = Sandbox::new();
-    let mut put = start_unfinished_put(&sandbox);
-    put.signal(Signal::KILL);
-    put.finish();
+    start_unfinished_put(&sandbox).kill_with(Signal::KILL);
     assert_eq!((sandbox.names("drive").len(), sandbox.read("drive/a")), (2, b"old".to_vec()));
     assert_eq!(sandbox.succeeds("ls -c local.yaml"), "3  file://a\n");
     sandbox.succeeds("put -c local.yaml local.yaml file://b");
@@ -119,8 +111,8 @@ fn running_out_of_space_leaves_the_old_object() {
     let sandbox = Sandbox::new();
     sandbox.write("drive/a", "old");
     sandbox.write("in", data(1 << 20));
-    let put = sandbox.shell(r#"ulimit -f 8; exec "$TUTTI" put -c local.yaml in file://a"#);
-    exited(put, 1, "cannot store file://a");
+    let script = r#"ulimit -f 8; exec "$TUTTI" put -c local.yaml in file://a"#;
+    sandbox.shell(script, 1, "cannot store file://a");
     assert_eq!(sandbox.names("drive"), ["a"]);
     assert_eq!(sandbox.read("drive/a"), b"old");
 }
@@ -147,7 +139,7 @@ fn bad_input_is_named_and_stores_nothing() {
 }
 
 #[test]
-fn a_backend_without_queries_keeps_one_in_the_name() {
+fn a_question_mark_is_part_of_the_name_on_a_backend_without_uri_queries() {
     let sandbox = Sandbox::new();
     sandbox.write("in", "bytes");
     sandbox.succeeds("put -c local.yaml in file://q?b=1&c=/z/y");

@@ -1,15 +1,15 @@
 //! A directory with configs in it, and ways to run `tutti` there.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Output, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub(crate) const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
+pub(crate) use crate::common::{Sandbox, TUTTI, wait_until};
+
 /// An unaligned size of more than two of the chunks that `put` and `get` move.
 pub(crate) const SEVERAL_CHUNKS: usize = (33 << 20) + 5;
 
@@ -29,24 +29,14 @@ storage:
   backends: [{id: toy, contract: memfs, resource: ram, resolver: names, datapath: copy}]
 ";
 
-/// Holds `local.yaml`, whose objects are the files in `drive/`, `memfs.yaml`, and an empty `out/`.
-pub(crate) struct Sandbox(TempDir);
-
 impl Sandbox {
+    /// Makes `local.yaml`, whose objects are the files in `drive/`, `memfs.yaml` and an empty `out/`.
     pub(crate) fn new() -> Self {
         let sandbox = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         sandbox.write("local.yaml", LOCAL);
         sandbox.write("memfs.yaml", MEMFS);
         ["drive", "out"].iter().for_each(|name| fs::create_dir(sandbox.path(name)).unwrap());
         sandbox
-    }
-
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    pub(crate) fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.path(name), bytes).unwrap();
     }
 
     pub(crate) fn read(&self, name: &str) -> Vec<u8> {
@@ -62,28 +52,21 @@ impl Sandbox {
         names
     }
 
-    pub(crate) fn program(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
-        command.current_dir(self.0.path()).env_remove("TUTTI_PLUGIN_PATH").env("TUTTI", TUTTI);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
+    /// Runs `tutti`, checks its exit `status` and that stderr has `message`, and returns stdout.
+    #[track_caller]
+    pub(crate) fn run(&self, arguments: &str, status: i32, message: &str) -> String {
+        exited(self.tutti(arguments).output().unwrap(), status, message)
     }
 
-    /// A `tutti` command. `arguments` is split at spaces, with no quoting.
-    pub(crate) fn command(&self, arguments: &str) -> Command {
-        let mut command = self.program(TUTTI);
-        command.args(arguments.split(' '));
-        command
-    }
-
-    /// Runs a script in which `$TUTTI` is the binary.
-    pub(crate) fn shell(&self, script: &str) -> Output {
-        self.program("sh").args(["-c", script]).output().unwrap()
+    /// As `run`, for a shell script.
+    #[track_caller]
+    pub(crate) fn shell(&self, script: &str, status: i32, message: &str) -> String {
+        exited(self.command("sh").args(["-c", script]).output().unwrap(), status, message)
     }
 
     #[track_caller]
     pub(crate) fn succeeds(&self, arguments: &str) -> String {
-        String::from_utf8(exited(self.command(arguments).output().unwrap(), 0, "").stdout).unwrap()
+        self.run(arguments, 0, "")
     }
 
     #[track_caller]
@@ -94,26 +77,26 @@ impl Sandbox {
     /// Expects `status`, `message` on stderr, and nothing on stdout.
     #[track_caller]
     pub(crate) fn fails(&self, arguments: &str, status: i32, message: &str) {
-        let output = exited(self.command(arguments).output().unwrap(), status, message);
-        assert_eq!(String::from_utf8_lossy(&output.stdout), "", "{arguments}");
+        assert_eq!(self.run(arguments, status, message), "", "{arguments}");
     }
 
     pub(crate) fn start(&self, arguments: &str) -> Running {
-        Running(Some(self.command(arguments).stdin(Stdio::piped()).spawn().unwrap()))
+        Running(Some(self.tutti(arguments).stdin(Stdio::piped()).spawn().unwrap()))
     }
 
     pub(crate) fn start_shell(&self, script: &str, arguments: &[&str]) -> Running {
-        let mut shell = self.program("sh");
+        let mut shell = self.command("sh");
         Running(Some(shell.args(["-ec", script, "sh"]).args(arguments).spawn().unwrap()))
     }
 }
 
+/// Checks the exit `status` and that stderr has `message`, and returns stdout.
 #[track_caller]
-pub(crate) fn exited(output: Output, status: i32, message: &str) -> Output {
+pub(crate) fn exited(output: Output, status: i32, message: &str) -> String {
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(status), "{stderr}");
     assert!(stderr.contains(message), "`{message}` is not in: {stderr}");
-    output
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 /// A running command, which is killed when dropped.
@@ -124,8 +107,12 @@ impl Running {
         self.0.as_mut().unwrap()
     }
 
-    pub(crate) fn signal(&mut self, signal: Signal) {
+    /// Sends `signal`, and expects the command to die of it.
+    #[track_caller]
+    pub(crate) fn kill_with(mut self, signal: Signal) {
         kill_process(Pid::from_child(self.child()), signal).unwrap();
+        wait_until(|| self.has_ended());
+        assert_eq!(self.finish().status.signal(), Some(signal.as_raw()));
     }
 
     pub(crate) fn has_ended(&mut self) -> bool {
@@ -142,15 +129,6 @@ impl Drop for Running {
         if let Some(mut child) = self.0.take() {
             let _ = child.kill().and_then(|()| child.wait());
         }
-    }
-}
-
-#[track_caller]
-pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(120), "it never happened");
-        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

@@ -1,4 +1,4 @@
-//! `tutti daemon` and `tutti devices`, as an operator uses them.
+//! `tutti daemon`, `devices` and `doctor`, as an operator uses them.
 
 use std::fs;
 use std::net::TcpListener;
@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::MaySkip;
-use crate::sandbox::{CONFIG, Sandbox, python};
+use crate::sandbox::{CONFIG, Sandbox};
 
 const DEVICES: &str = "devices --endpoint unix:sock";
 
@@ -45,10 +45,8 @@ pub(crate) fn devices_lists_tests_and_releases() {
         assert_eq!(report["validated_available"], true);
     }
     let skipped = sandbox.run(&format!("{DEVICES} --skip-io"), 0, "");
-    assert!(
-        skipped.ends_with("io=skipped\nreleased=true\nvalidated_available=false\n"),
-        "{skipped}"
-    );
+    let end = "io=skipped\nreleased=true\nvalidated_available=false\n";
+    assert!(skipped.ends_with(end), "{skipped}");
     assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
 }
 
@@ -71,11 +69,23 @@ pub(crate) fn devices_reports_refusals_and_bad_usage() {
     assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
 }
 
+pub(crate) fn doctor_asks_the_daemon_that_the_config_names() {
+    let sandbox = Sandbox::new(CONFIG);
+    sandbox.client_config("unix:sock", &[0], 4);
+    let doctor = |status| sandbox.run("doctor -c client.yaml", status, "");
+    let absent = doctor(1);
+    assert!(absent.contains("cannot reach the daemon at unix:"), "{absent}");
+    assert!(absent.contains("-> start `tutti daemon`"), "{absent}");
+    let _daemon = sandbox.daemon();
+    let present = doctor(0);
+    assert!(present.contains("sock has 3 of 3 drives ready"), "{present}");
+}
+
 pub(crate) fn a_daemon_that_cannot_start_says_why() {
     let sandbox = Sandbox::new(CONFIG);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let fails = |old, new: &str, message| {
-        sandbox.write("bad.yaml", &CONFIG.replace(old, new));
+        sandbox.write("bad.yaml", CONFIG.replace(old, new));
         assert_eq!(sandbox.run("daemon -c bad.yaml", 1, message), "");
     };
     fails("create: true", "creat: true", "nvmes[0]: unknown key `creat`");
@@ -99,7 +109,7 @@ pub(crate) fn the_config_is_looked_for_in_the_usual_places() {
         (8, "config/sys_config.yaml", "deprecated"),
         (9, "config/local_nvme_config.yaml", ""),
     ] {
-        sandbox.write(path, &CONFIG.replace("16", &capacity.to_string()));
+        sandbox.write(path, CONFIG.replace("16", &capacity.to_string()));
         let dump = sandbox.run("daemon --check", 0, warning);
         assert!(dump.contains(&format!("nvmes[0].queue_capacity = {capacity}\n")), "{dump}");
     }
@@ -134,12 +144,10 @@ pub(crate) fn the_shipped_configs_work() {
     }
     sandbox.run("daemon --check -c nvme.yaml", 0, "");
     let daemon = sandbox.daemon_from(&mut sandbox.tutti("daemon -c directories.yaml"));
-    for (config, uri) in [("client-local.yaml", "file://a"), ("client-local.yaml", "file://b")] {
-        sandbox.run(&format!("put -c {config} nvme.yaml {uri}"), 0, "");
-        assert_eq!(
-            sandbox.run(&format!("get -c {config} {uri} -"), 0, ""),
-            sandbox.read("nvme.yaml")
-        );
+    for uri in ["file://a", "file://b"] {
+        sandbox.run(&format!("put -c client-local.yaml nvme.yaml {uri}"), 0, "");
+        let fetched = sandbox.run(&format!("get -c client-local.yaml {uri} -"), 0, "");
+        assert_eq!(fetched, sandbox.text("nvme.yaml"));
     }
     assert_eq!(daemon.reserved_queues(), [0, 0]);
 }
@@ -147,10 +155,8 @@ pub(crate) fn the_shipped_configs_work() {
 pub(crate) fn a_stock_python_client_drives_every_rpc() -> MaySkip {
     for endpoint in ["127.0.0.1:0", "unix:sock"] {
         let sandbox = Sandbox::new(&CONFIG.replace("unix:sock", endpoint));
-        let mut command = sandbox.command(&python()?);
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/every_rpc.py"));
         let daemon = sandbox.daemon();
-        sandbox.spawn(command.arg(&daemon.endpoint)).exits(0, "");
+        sandbox.python("every_rpc.py", &[&daemon.endpoint])?;
         assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
     }
     Ok(())

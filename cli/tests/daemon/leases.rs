@@ -6,10 +6,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tutti::Code;
+use tutti::Code::NotReady;
 
 use crate::MaySkip;
-use crate::sandbox::{CONFIG, Sandbox, assert_refused, python, require_root, run_tool, wait_until};
+use crate::sandbox::{CONFIG, Sandbox, assert_refused, require_root, run_tool, wait_until};
 
 pub(crate) fn the_queue_budget_is_shared_and_grants_are_all_or_nothing() {
     let sandbox = Sandbox::new(CONFIG);
@@ -17,17 +17,13 @@ pub(crate) fn the_queue_budget_is_shared_and_grants_are_all_or_nothing() {
     let host = daemon.lease(-1, &[1], 10).unwrap();
     let gpu = daemon.lease(0, &[1], 0).unwrap();
     assert_eq!(daemon.reserved_queues(), [0, 14, 0]);
-    assert_refused(
-        daemon.lease(0, &[0, 2, 1], 3),
-        Code::NotReady,
-        "device 1 has 2 of 16 queues free",
-    );
+    assert_refused(daemon.lease(0, &[0, 2, 1], 3), NotReady, "device 1 has 2 of 16 queues free");
     assert_eq!(daemon.reserved_queues(), [0, 14, 0]);
 
     let rest = [[1, 0], [2, 0]].map(|ids| daemon.lease(0, &ids, 2).unwrap());
     let full = &daemon.client.resources().unwrap()[1];
     assert_eq!((full.available, full.diagnostic.as_str()), (false, "every queue is leased"));
-    assert_refused(daemon.lease(-1, &[], 13), Code::NotReady, "no device can serve accelerator -1");
+    assert_refused(daemon.lease(-1, &[], 13), NotReady, "no device can serve accelerator -1");
     let clamped = daemon.lease(0, &[], 1000).unwrap();
     assert_eq!((clamped.slices()[0].device_id, clamped.slices()[0].granted_queues), (2, 32));
     assert_eq!(daemon.reserved_queues(), [4, 16, 34]);
@@ -44,8 +40,7 @@ pub(crate) fn a_killed_client_is_reaped() {
         let _survivor = sandbox.start_holder(&daemon, "--device 0 --count 3");
         let (killed, id) = sandbox.start_holder(&daemon, "--device 1 --device 0 --count 5");
         assert_eq!(daemon.reserved_queues(), [8, 5, 0]);
-        // The test does not reap the client, so it stays a zombie, as it would under a stuck
-        // parent.
+        // Nothing waits for the client, so it stays a zombie, as it would under a stuck parent.
         killed.signal(Signal::KILL);
         wait_until(|| daemon.reserved_queues() != [8, 5, 0]);
         assert!(daemon.process.stderr().contains(&format!("PID {}, is gone", killed.id())));
@@ -84,7 +79,7 @@ pub(crate) fn a_pid_with_another_start_time_loses_its_lease() {
     let (reused_pid, _) = sandbox.start_holder(&daemon, "--device 0 --count 5");
     let _survivor = sandbox.start_holder(&daemon, "--device 0 --count 3");
     drop(daemon);
-    sandbox.write("state", &sandbox.read("state").replacen("\"started\":", "\"started\":1", 1));
+    sandbox.write("state", sandbox.text("state").replacen("\"started\":", "\"started\":1", 1));
     let daemon = sandbox.daemon();
     reused_pid.exits(1, "is gone");
     assert_eq!(daemon.reserved_queues(), [3, 0, 0]);
@@ -127,7 +122,7 @@ pub(crate) fn a_new_config_revokes_only_the_leases_it_breaks() {
     let (_kept, id) = sandbox.start_holder(&daemon, "--device 0 --count 3");
     let (moved, _) = sandbox.start_holder(&daemon, "--device 0 --device 1 --count 5");
     daemon.stop();
-    sandbox.write("daemon.yaml", &CONFIG.replace("d1", "elsewhere"));
+    sandbox.write("daemon.yaml", CONFIG.replace("d1", "elsewhere"));
     let daemon = sandbox.daemon();
     moved.exits(1, "a new config took device 1 away");
     assert_eq!(daemon.reserved_queues(), [3, 0, 0]);
@@ -140,9 +135,7 @@ pub(crate) fn only_its_user_or_root_releases_a_lease() -> MaySkip {
     let sandbox = Sandbox::new(CONFIG);
     fs::set_permissions(sandbox.path(""), Permissions::from_mode(0o755)).unwrap();
     let daemon = sandbox.daemon();
-    let mut command = sandbox.command(&python()?);
-    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/users.py"));
-    sandbox.spawn(command.arg(&daemon.endpoint)).exits(0, "");
+    sandbox.python("users.py", &[&daemon.endpoint])?;
     assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! The real daemon, with real clients. Each test has its own daemon, on its own socket or port.
 
 mod commands;
-mod doctor;
+#[path = "../common/mod.rs"]
+mod common;
 mod leases;
 mod mounts;
 mod runtimes;
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
         commands::the_config_is_looked_for_in_the_usual_places,
         commands::a_signal_stops_the_daemon_and_notifies_systemd,
         commands::the_shipped_configs_work,
-        doctor::it_asks_the_configs_daemon,
+        commands::doctor_asks_the_daemon_that_the_config_names,
         leases::the_queue_budget_is_shared_and_grants_are_all_or_nothing,
         leases::a_killed_client_is_reaped,
         leases::a_stopped_client_is_reaped_and_notified,

@@ -10,10 +10,10 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use tutti::Code;
+use tutti::Code::NotReady;
 
 use crate::MaySkip;
-use crate::sandbox::{Sandbox, assert_refused, python, require_root, run_tool, wait_until};
+use crate::sandbox::{Sandbox, assert_refused, require_root, run_tool, wait_until};
 
 const CONFIG: &str = "
 grpc: {endpoint: 'unix:sock'}
@@ -90,7 +90,7 @@ pub(crate) fn a_drive_is_mounted_used_and_unmounted() -> MaySkip {
         // Unmounted behind the daemon's back, the bare mount point must not be granted.
         run_tool(sandbox.command("umount").arg("mnt")).unwrap();
         fs::create_dir(sandbox.path("mnt/ACCEL-1")).unwrap();
-        assert_refused(daemon.lease(-1, &[0], 1), Code::NotReady, "no longer leads to");
+        assert_refused(daemon.lease(-1, &[0], 1), NotReady, "no longer leads to");
         assert_eq!(daemon.reserved_queues(), [0]);
         Ok(())
     })
@@ -98,10 +98,8 @@ pub(crate) fn a_drive_is_mounted_used_and_unmounted() -> MaySkip {
 
 pub(crate) fn a_stock_python_client_reads_the_pci_fields() -> MaySkip {
     with_drive(|sandbox, device| {
-        let mut command = sandbox.command(&python()?);
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/python/pci_fields.py"));
         let daemon = sandbox.daemon();
-        sandbox.spawn(command.args([&daemon.endpoint, device])).exits(0, "");
+        sandbox.python("pci_fields.py", &[&daemon.endpoint, device])?;
         assert_eq!(daemon.reserved_queues(), [0]);
         Ok(())
     })
@@ -142,11 +140,8 @@ pub(crate) fn a_mount_of_another_device_is_refused() -> MaySkip {
         fs::create_dir(sandbox.path("mnt")).unwrap();
         run_tool(sandbox.command("mount").args(["--no-mtab", "-t", "tmpfs", "none", "mnt"]))?;
         let daemon = sandbox.daemon();
-        assert_refused(
-            daemon.lease(-1, &[0], 1),
-            Code::NotReady,
-            &format!("mounted, not {device}"),
-        );
+        let cause = format!("mounted, not {device}");
+        assert_refused(daemon.lease(-1, &[0], 1), NotReady, &cause);
         daemon.stop();
         assert!(is_mounted(sandbox) && fs::read_dir(sandbox.path("mnt")).unwrap().count() == 0);
         Ok(())

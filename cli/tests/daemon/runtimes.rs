@@ -24,33 +24,26 @@ fn round_trip(runtime: &StorageRuntime, target: &Target, byte: u8) -> tutti::Res
 pub(crate) fn refusals_keep_their_code_and_cause() {
     let sandbox = Sandbox::new(&CONFIG.replace("d1, create: true", "d1"));
     let daemon = sandbox.daemon();
-    assert_refused(
-        sandbox.runtime(&[9], 1),
-        Code::NotFound,
-        "has no device 9; use one of [0, 1, 2]",
-    );
-    assert_refused(
-        sandbox.runtime(&[2], 1),
-        Code::InvalidArgument,
-        "does not allow accelerator -1",
-    );
-    assert_refused(sandbox.runtime(&[1], 1), Code::NotReady, "d1 is not a directory");
-    assert_refused(
-        sandbox.runtime(&[], 17),
-        Code::NotReady,
-        "16 of 16 queues free, and 17 are needed",
-    );
+    for (devices, queues, code, cause) in [
+        (&[9][..], 1, Code::NotFound, "has no device 9; use one of [0, 1, 2]"),
+        (&[2], 1, Code::InvalidArgument, "does not allow accelerator -1"),
+        (&[1], 1, Code::NotReady, "d1 is not a directory"),
+        (&[], 17, Code::NotReady, "16 of 16 queues free, and 17 are needed"),
+    ] {
+        assert_refused(sandbox.runtime(devices, queues), code, cause);
+    }
     assert_refused(daemon.lease(5, &[], 1), Code::NotFound, "has no accelerator 5");
     // The datapath fails after the lease was granted.
     let config = sandbox.client_config("unix:sock", &[0], 2);
-    let greedy = "type: local-nvme, config: {threads_per_block: 3}";
-    sandbox.write("client.yaml", &sandbox.read("client.yaml").replace("type: local-nvme", greedy));
-    assert_refused(
-        StorageRuntime::from_file(config),
-        Code::InvalidArgument,
-        "grants only 2 queues",
+    let three_queues = "type: local-nvme, config: {threads_per_block: 3}";
+    sandbox.write(
+        "client.yaml",
+        sandbox.text("client.yaml").replace("type: local-nvme", three_queues),
     );
-    let config = sandbox.client_config("/run/a.sock", &[0], 2);
+    let runtime = StorageRuntime::from_file(config);
+    assert_refused(runtime, Code::InvalidArgument, "grants only 2 queues");
+    // A socket's path without `unix:` is no endpoint.
+    let config = sandbox.client_config(sandbox.path("sock").to_str().unwrap(), &[0], 2);
     let key = "storage.resources[0].provider.endpoint: ";
     assert_refused(StorageRuntime::from_file(config), Code::InvalidArgument, key);
     assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
@@ -58,11 +51,8 @@ pub(crate) fn refusals_keep_their_code_and_cause() {
 
 pub(crate) fn an_unreachable_daemon_is_not_ready() {
     let sandbox = Sandbox::new(CONFIG);
-    assert_refused(
-        sandbox.runtime(&[], 1),
-        Code::NotReady,
-        &format!("unix:{}", sandbox.path("sock").display()),
-    );
+    let socket = format!("unix:{}", sandbox.path("sock").display());
+    assert_refused(sandbox.runtime(&[], 1), Code::NotReady, &socket);
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = silent.local_addr().unwrap().to_string();
     let runtime = StorageRuntime::from_file(sandbox.client_config(&endpoint, &[], 1));
@@ -87,11 +77,8 @@ pub(crate) fn a_missing_drive_keeps_its_position() {
     let daemon = sandbox.daemon();
     fs::remove_dir_all(sandbox.path("d0")).unwrap();
     let mut request = request(0, &[2, 0, 1], 4);
-    assert_refused(
-        daemon.client.lease(request.clone(), drop),
-        Code::NotReady,
-        "device 0 is unavailable",
-    );
+    let refused = daemon.client.lease(request.clone(), drop);
+    assert_refused(refused, Code::NotReady, "device 0 is unavailable");
     request.allow_missing = true;
     let lease = daemon.client.lease(request.clone(), drop).unwrap();
     let slices =
@@ -170,10 +157,10 @@ pub(crate) fn io_goes_on_while_the_daemon_is_killed_and_restarted() {
     assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
 }
 
-fn two_processes_share(devices: &[i32]) {
+pub(crate) fn two_processes_share_one_drive() {
     let sandbox = Sandbox::new(&CONFIG.replace("queue_capacity: 16", "queue_capacity: 128"));
     let daemon = sandbox.daemon();
-    sandbox.client_config(&daemon.endpoint, devices, 8);
+    sandbox.client_config(&daemon.endpoint, &[], 8);
     for (arguments, expected) in [
         ("bench kv --layers 4 --ctx-tokens 2048 --tensor-kb 64", "Verified: every byte"),
         ("conformance", " 0 failed"),
@@ -185,8 +172,4 @@ fn two_processes_share(devices: &[i32]) {
         }
         assert_eq!(daemon.reserved_queues(), [0, 0, 0]);
     }
-}
-
-pub(crate) fn two_processes_share_one_drive() {
-    two_processes_share(&[]);
 }

@@ -3,8 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -13,8 +12,7 @@ use tutti_daemon_protocol::wire::{AcquireNvmeSlicesRequest, ReleaseRequest, Rele
 use tutti_daemon_protocol::{Client, Lease};
 
 use crate::MaySkip;
-
-pub(crate) const TUTTI: &str = env!("CARGO_BIN_EXE_tutti");
+pub(crate) use crate::common::{Sandbox, wait_until};
 
 /// HOST clients may not use device 2. The timeout is so long that no lease expires during a test.
 pub(crate) const CONFIG: &str = "
@@ -27,41 +25,12 @@ nvmes:
   - {device_id: 2, backing_mount_path: d2, create: true, allowed_accel_ids: [0]}
 ";
 
-pub(crate) struct Sandbox(TempDir);
-
 impl Sandbox {
     pub(crate) fn new(config: &str) -> Self {
         // Not under the target directory, whose path may be too long for a socket.
         let sandbox = Self(tempfile::tempdir().unwrap());
         sandbox.write("daemon.yaml", config);
         sandbox
-    }
-
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    pub(crate) fn write(&self, name: &str, text: &str) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path(name), text).unwrap();
-    }
-
-    pub(crate) fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap()
-    }
-
-    pub(crate) fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(&self.0).stdin(Stdio::null()).env("TUTTI", TUTTI);
-        command.env_remove("TUTTI_PLUGIN_PATH").env_remove("NOTIFY_SOCKET");
-        command
-    }
-
-    /// A `tutti` command. `arguments` is split at spaces, with no quoting.
-    pub(crate) fn tutti(&self, arguments: &str) -> Command {
-        let mut command = self.command(TUTTI);
-        command.args(arguments.split(' '));
-        command
     }
 
     pub(crate) fn spawn(&self, command: &mut Command) -> Process {
@@ -86,6 +55,15 @@ impl Sandbox {
         let ready = process.wait_for_line("tutti_daemon listening on ");
         let endpoint = ready.split(' ').next().unwrap().to_owned();
         Daemon { process, client: Client::new(&endpoint.parse().unwrap()).unwrap(), endpoint }
+    }
+
+    /// Runs a script of `python/` with the packages of `tests/requirements.txt`.
+    pub(crate) fn python(&self, script: &str, arguments: &[&str]) -> MaySkip {
+        let python = std::env::var("TUTTI_TEST_PYTHON")
+            .map_err(|_| "TUTTI_TEST_PYTHON is not set; use tests/run")?;
+        let script = format!("{}/tests/daemon/python/{script}", env!("CARGO_MANIFEST_DIR"));
+        self.spawn(self.command(python).arg(script).args(arguments)).exits(0, "");
+        Ok(())
     }
 
     /// Starts a process that holds a lease. Returns it and the lease's id.
@@ -117,7 +95,7 @@ impl Sandbox {
               datapaths: [{{id: d, type: {datapath}}}]
               backends: [{{id: b, contract: {contract}, resource: r, resolver: n, datapath: d}}]"
         );
-        self.write("client.yaml", &config);
+        self.write("client.yaml", config);
         self.path("client.yaml")
     }
 
@@ -228,15 +206,6 @@ pub(crate) fn assert_refused<T>(result: tutti::Result<T>, code: tutti::Code, cau
     assert!(error.code() == code && error.message().contains(cause), "{error}");
 }
 
-#[track_caller]
-pub(crate) fn wait_until(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(240), "it never happened");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
 /// Runs a system tool and returns its stdout. The error is a reason to skip the test.
 pub(crate) fn run_tool(command: &mut Command) -> Result<String, String> {
     let name = command.get_program().display().to_string();
@@ -250,10 +219,4 @@ pub(crate) fn run_tool(command: &mut Command) -> Result<String, String> {
 
 pub(crate) fn require_root() -> MaySkip {
     rustix::process::geteuid().is_root().then_some(()).ok_or("needs root".into())
-}
-
-/// The interpreter with the packages of `tests/requirements.txt`.
-pub(crate) fn python() -> Result<String, String> {
-    std::env::var("TUTTI_TEST_PYTHON")
-        .map_err(|_| "TUTTI_TEST_PYTHON is not set; use tests/run".into())
 }

@@ -65,7 +65,7 @@ fn the_legacy_spelling_numbers_drives_by_position() {
 }
 
 #[track_caller]
-fn refused(yaml: &str, start: &str) {
+fn assert_refused(yaml: &str, start: &str) {
     let error = read(yaml, "/etc").unwrap_err();
     assert_eq!(error.code(), Code::InvalidArgument);
     assert!(error.message().starts_with(start), "`{error}` does not start with `{start}`");
@@ -102,9 +102,9 @@ fn a_bad_entry_is_named_by_its_path() {
         ("m2/", "m2, queue_capacty: 9", "nvmes[1]: unknown key `queue_capacty`"),
         ("/m7", "/m7, create: true", "nvmes[0].create: "),
     ] {
-        refused(&CANONICAL.replace(old, new), start);
+        assert_refused(&CANONICAL.replace(old, new), start);
     }
-    refused(&LEGACY.replace("/m1", "/m1, device_id: 1"), "nvmes[1]: `device_id` goes with");
+    assert_refused(&LEGACY.replace("/m1", "/m1, device_id: 1"), "nvmes[1]: `device_id` goes with");
 }
 
 #[test]
@@ -122,13 +122,13 @@ fn a_bad_section_is_named_by_its_path() {
         ("unmount_retry: {max: 0}", "unmount_retry.max: "),
         ("unmount_retry: {interval_ms: 0}", "unmount_retry.interval_ms: "),
     ] {
-        refused(&format!("{CANONICAL}{section}"), start);
+        assert_refused(&format!("{CANONICAL}{section}"), start);
     }
-    refused("nvmes: []", "root: missing key `accelerators`");
-    refused("{nvmes: [], accelerators: []}", "accelerators: has 0 entries");
-    refused("{nvmes: [], gpus: [{id: 0, mount_path: a}]}", "nvmes: has 0 entries");
+    assert_refused("nvmes: []", "root: missing key `accelerators`");
+    assert_refused("{nvmes: [], accelerators: []}", "accelerators: has 0 entries");
+    assert_refused("{nvmes: [], gpus: [{id: 0, mount_path: a}]}", "nvmes: has 0 entries");
     let many = "\n  - mount_path: m".repeat(DRIVES_MAX + 1);
-    refused(&format!("gpus: [{{id: 0, mount_path: a}}]\nnvmes:{many}"), "nvmes: has 257");
+    assert_refused(&format!("gpus: [{{id: 0, mount_path: a}}]\nnvmes:{many}"), "nvmes: has 257");
 }
 
 #[test]

@@ -9,13 +9,13 @@ use crate::config::tests::read;
 
 /// A sysfs tree, a table of device nodes and a table of mounts.
 #[derive(Clone)]
-struct Fake {
+struct FakeSystem {
     root: Arc<TempDir>,
     nodes: HashMap<PathBuf, (FileType, Dev)>,
     mounts: Arc<Mutex<BTreeMap<PathBuf, Dev>>>,
 }
 
-impl System for Fake {
+impl System for FakeSystem {
     fn sysfs(&self) -> &Path {
         self.root.path()
     }
@@ -37,10 +37,11 @@ impl System for Fake {
     }
 }
 
+/// The sysfs directories of the first drive's PCI function and namespace.
 const FIRST: &str = "bus/pci/devices/0000:01:00.0";
 const FIRST_DISK: &str = "bus/pci/devices/0000:01:00.0/nvme/nvme5/nvme2n7";
 
-impl Fake {
+impl FakeSystem {
     /// Two drives whose names match neither each other, nor their order, nor their namespace ids.
     /// The second is behind native multipath.
     fn new() -> Self {
@@ -88,19 +89,17 @@ impl Fake {
 
     fn disk(&mut self, dir: &str, nsid: u32, minor: u32) {
         self.write(dir, &[("nsid", &nsid.to_string()), ("hidden", "0")]);
-        self.write(
-            dir,
-            &[("queue/logical_block_size", "4096"), ("queue/max_hw_sectors_kb", "512")],
-        );
+        self.write(dir, &[("queue/logical_block_size", "4096")]);
+        self.write(dir, &[("queue/max_hw_sectors_kb", "512")]);
         self.device(dir, FileType::BlockDevice, 259, minor);
     }
 
-    /// `first` has more keys for the first drive.
-    fn bring_up(&self, first: &str) -> (Config, Drives) {
+    /// `first_keys` are added to the first drive's entry in the config.
+    fn bring_up(&self, first_keys: &str) -> (Config, Drives) {
         let yaml = format!(
             "accelerators: [{{accel_id: 0, view_root: v0}}, {{accel_id: -1, view_root: host}}]\n\
              nvmes:\n\
-             - {{device_id: 0, pci_addr: '0:1:0.0', backing_mount_path: m0, {first}}}\n\
+             - {{device_id: 0, pci_addr: '0:1:0.0', backing_mount_path: m0, {first_keys}}}\n\
              - {{device_id: 1, pci_addr: '0:2:0.0', backing_mount_path: m1}}"
         );
         let config = read(&yaml, self.root.path()).unwrap();
@@ -120,7 +119,7 @@ impl Fake {
 
 #[test]
 fn drives_are_found_by_address_and_not_by_name() {
-    let fake = Fake::new();
+    let fake = FakeSystem::new();
     let (_, drives) = fake.bring_up("");
     let nodes = [0, 1].map(|id| drives.namespace(id).unwrap());
     assert_eq!(
@@ -138,9 +137,9 @@ fn drives_are_found_by_address_and_not_by_name() {
 
 #[test]
 fn a_drive_that_fails_says_why_and_stops_no_other() {
-    Fake::new().first_fails("namespace_id: 3", "has no namespace 3");
-    Fake::new().first_fails("auto_mount: false", "/dev/nvme2n7 is not mounted");
-    let mut fake = Fake::new();
+    FakeSystem::new().first_fails("namespace_id: 3", "has no namespace 3");
+    FakeSystem::new().first_fails("auto_mount: false", "/dev/nvme2n7 is not mounted");
+    let mut fake = FakeSystem::new();
     fake.nodes.insert("/dev/nvme2n7".into(), (FileType::BlockDevice, makedev(8, 0)));
     fake.first_fails("", "/dev/nvme2n7: it is not device 259:1");
     fake.write(FIRST, &[("nvme/nvme5/state", "resetting")]);
@@ -154,7 +153,7 @@ fn a_drive_that_fails_says_why_and_stops_no_other() {
 
 #[test]
 fn mixed_block_sizes_stop_every_drive() {
-    let fake = Fake::new();
+    let fake = FakeSystem::new();
     fake.write(FIRST_DISK, &[("queue/logical_block_size", "512")]);
     let (_, drives) = fake.bring_up("");
     for id in [0, 1] {
@@ -165,7 +164,7 @@ fn mixed_block_sizes_stop_every_drive() {
 
 #[test]
 fn an_existing_mount_must_be_the_drive_and_is_left_mounted() {
-    let fake = Fake::new();
+    let fake = FakeSystem::new();
     fs::create_dir(fake.path("m0")).unwrap();
     fake.mounts.lock().insert(fake.path("m0"), makedev(259, 9));
     fake.first_fails("", "has device 259:9 mounted, not /dev/nvme2n7");
@@ -181,7 +180,7 @@ fn an_existing_mount_must_be_the_drive_and_is_left_mounted() {
 
 #[test]
 fn a_wrong_link_is_replaced_and_any_other_file_is_left() {
-    let fake = Fake::new();
+    let fake = FakeSystem::new();
     fake.write("v0", &[("nvme5", "mine")]);
     symlink("/elsewhere", fake.path("v0/nvme0")).unwrap();
     let (config, drives) = fake.bring_up("");

@@ -88,5 +88,5 @@ fn random_requests_keep_the_table_exact() {
             grants += 1;
         }
     }
-    assert!((2_000..18_000).contains(&grants), "{grants} grants test only one side");
+    assert!((2_000..18_000).contains(&grants), "{grants} grants: too few grants or refusals");
 }

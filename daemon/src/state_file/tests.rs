@@ -19,7 +19,8 @@ fn written() -> (TempDir, PathBuf, IdKey) {
     (dir, path, state_file.key())
 }
 
-fn numbers(path: &Path) -> Vec<u64> {
+/// The numbers of the leases that a restarted daemon would find.
+fn live_leases(path: &Path) -> Vec<u64> {
     StateFile::open(path, "boot").unwrap().1.leases.keys().map(|id| id.0).collect()
 }
 
@@ -44,7 +45,7 @@ fn a_kill_at_any_byte_keeps_every_whole_record() {
         // The header is renamed into place whole.
         let Some(records) = lines.checked_sub(1) else { continue };
         fs::write(&path, &bytes[..length]).unwrap();
-        assert_eq!(numbers(&path), [&[][..], &[1], &[1, 2], &[2]][records], "{length}");
+        assert_eq!(live_leases(&path), [&[][..], &[1], &[1, 2], &[2]][records], "{length}");
     }
 }
 
@@ -84,7 +85,7 @@ fn the_file_stays_small_however_many_leases_pass() {
         assert!(path.metadata().unwrap().len() < SLACK_BYTES as u64 + 10_000);
     }
     drop(state_file);
-    assert_eq!(numbers(&path), [2]);
+    assert_eq!(live_leases(&path), [2]);
 }
 
 #[test]

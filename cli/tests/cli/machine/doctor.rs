@@ -1,13 +1,13 @@
 use serde_json::Value;
 
 use super::{POOL, add_gpu, add_nvme, fake_server, mount_on, set, set_limits};
-use crate::sandbox::{Sandbox, exited};
+use crate::sandbox::Sandbox;
 
 /// Runs `doctor`, and returns each result as `check status: finding -> remedy`.
 #[track_caller]
 fn run_doctor(s: &Sandbox, flags: &str, status: i32) -> Vec<String> {
-    let output = s.command(&format!("doctor --root m --json{flags}")).output().unwrap();
-    let report: Value = serde_json::from_slice(&exited(output, status, "").stdout).unwrap();
+    let report = s.run(&format!("doctor --root m --json{flags}"), status, "");
+    let report: Value = serde_json::from_str(&report).unwrap();
     let line = |found: &Value| {
         let [check, status, finding, remedy] =
             ["check", "status", "finding", "remedy"].map(|key| found[key].as_str().unwrap_or(""));
@@ -97,13 +97,13 @@ fn each_tuning_problem_is_a_warning_with_a_remedy() {
 fn an_unmet_requirement_of_the_config_is_a_failure() {
     let s = fake_server();
     set(&s, "proc/sys/kernel/io_uring_disabled", 2);
-    let local = String::from_utf8(s.read("local.yaml")).unwrap();
+    let local = s.text("local.yaml");
     let pinned =
         local.replace("type: local-nvme}", "type: local-nvme, config: {io_engine: io_uring}}");
     let more =
         "accelerator: {profile: CUDA}\nruntime: {accel_id: 99}\nplacement: {io_threads: [30-33]}";
-    s.write("needy.yaml", pinned.replace("[drive]", "[unmounted]") + more);
-    let findings = run_doctor(&s, " -c needy.yaml", 1);
+    s.write("unmet.yaml", pinned.replace("[drive]", "[unmounted]") + more);
+    let findings = run_doctor(&s, " -c unmet.yaml", 1);
     for pattern in [
         "io_uring failure",
         "cpus failure: *CPUs 32-33",
@@ -115,12 +115,12 @@ fn an_unmet_requirement_of_the_config_is_a_failure() {
 
     let cufile = "type: local-nvme, config: {io_engine: CuFile}}";
     s.write("cufile.yaml", local.replace("type: local-nvme}", cufile));
-    let starts = s.command("ls -c cufile.yaml file://").output().unwrap().status.success();
+    let starts = s.tutti("ls -c cufile.yaml file://").output().unwrap().status.success();
     let findings = run_doctor(&s, " -c cufile.yaml", i32::from(!starts));
     assert_finds(&findings, if starts { "cufile ok" } else { "cufile failure*-> install" });
 
-    s.write("lazy.yaml", local.replace("[drive]", "[later/on], create: true"));
-    run_doctor(&s, " -c lazy.yaml", 0);
+    s.write("create.yaml", local.replace("[drive]", "[later/on], create: true"));
+    run_doctor(&s, " -c create.yaml", 0);
     assert!(!s.path("later").exists());
 
     s.write("out/libtutti_plugin_junk.so", "junk");

@@ -9,25 +9,28 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use crate::sandbox::Sandbox;
 
+/// The machine's pool of 2 MiB huge pages.
 const POOL: &str = "sys/kernel/mm/hugepages/hugepages-2048kB";
 
 /// Two nodes of two L3 groups of four cores. Core `n` has the CPUs `n` and `n + 16`.
 fn fake_server() -> Sandbox {
     let s = Sandbox::new();
     set(&s, "sys/devices/system/cpu/online", "0-31");
-    let both = |first: u32, last: u32| format!("{first}-{last},{}-{}", first + 16, last + 16);
+    let cpus_of = |first: u32, last: u32| format!("{first}-{last},{}-{}", first + 16, last + 16);
     for cpu in 0..32 {
         let (path, core) = (format!("sys/devices/system/cpu/cpu{cpu}"), cpu % 16);
         set(&s, &format!("{path}/topology/thread_siblings_list"), format!("{core},{}", core + 16));
-        set(&s, &format!("{path}/topology/core_siblings_list"), both(core & !7, core | 7));
-        for (index, level, cpus) in [(2, 2, both(core, core)), (3, 3, both(core & !3, core | 3))] {
+        set(&s, &format!("{path}/topology/core_siblings_list"), cpus_of(core & !7, core | 7));
+        for (index, level, cpus) in
+            [(2, 2, cpus_of(core, core)), (3, 3, cpus_of(core & !3, core | 3))]
+        {
             set(&s, &format!("{path}/cache/index{index}/level"), level);
             set(&s, &format!("{path}/cache/index{index}/shared_cpu_list"), cpus);
         }
     }
     for node in [0, 1] {
         let path = format!("sys/devices/system/node/node{node}");
-        set(&s, &format!("{path}/cpulist"), both(node * 8, node * 8 + 7));
+        set(&s, &format!("{path}/cpulist"), cpus_of(node * 8, node * 8 + 7));
         set(&s, &format!("{path}/hugepages/hugepages-2048kB/nr_hugepages"), 4);
     }
     set(&s, &format!("{POOL}/nr_hugepages"), 8);
@@ -42,9 +45,7 @@ fn fake_server() -> Sandbox {
 
 /// Writes a file of the fake machine.
 fn set(s: &Sandbox, file: &str, value: impl std::fmt::Display) {
-    let path = s.path("m").join(file);
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path, format!("{value}\n")).unwrap();
+    s.write(&format!("m/{file}"), format!("{value}\n"));
 }
 
 fn add_link(s: &Sandbox, name: &str, target: &str) {

@@ -3,9 +3,10 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{add_gpu, add_nvme, fake_server, mount_on, set};
-use crate::sandbox::{Sandbox, exited};
+use crate::sandbox::Sandbox;
 
-const SIXTEEN: &str = "--cores 16 --threads-per-core 2 --cores-per-l3 4";
+/// Describes the processor that `fake_server` has.
+const MACHINE: &str = "--cores 16 --threads-per-core 2 --cores-per-l3 4";
 
 fn counts(plan: &Value) -> Value {
     json!([plan["threads"], plan["l3_groups"], plan["cores"], plan["fits"]])
@@ -14,7 +15,7 @@ fn counts(plan: &Value) -> Value {
 #[test]
 fn batch_plans_match_known_values_on_detected_and_described_machines() {
     let s = fake_server();
-    for machine in ["--root m", SIXTEEN] {
+    for machine in ["--root m", MACHINE] {
         for (batch, expected) in [
             ("16", json!([8, 2, 6, true])),
             ("32", json!([16, 3, 11, true])),
@@ -27,7 +28,7 @@ fn batch_plans_match_known_values_on_detected_and_described_machines() {
             assert_eq!(counts(&s.json(&format!("plan {machine} --batch {batch}"))), expected);
         }
     }
-    let bytes = |flags| s.json(&format!("plan {SIXTEEN} {flags}"))["batch"]["drive_bytes"].clone();
+    let bytes = |flags| s.json(&format!("plan {MACHINE} {flags}"))["batch"]["drive_bytes"].clone();
     assert_eq!(bytes("--batch 32"), 22_u64 << 40);
     assert_eq!(bytes("--batch 32 --pipelines 1"), 11_u64 << 40);
 }
@@ -60,8 +61,7 @@ fn no_core_has_two_jobs_and_a_team_shares_one_cache() {
 fn a_plan_that_does_not_fit_has_no_placement() {
     let s = Sandbox::new();
     for (flags, remedy) in [("--batch 64", "lower --batch"), ("--io-threads 17", "--io-threads")] {
-        let output = s.command(&format!("plan {SIXTEEN} {flags}")).output().unwrap();
-        let text = String::from_utf8(exited(output, 0, remedy).stdout).unwrap();
+        let text = s.run(&format!("plan {MACHINE} {flags}"), 0, remedy);
         assert!(text.trim().lines().all(|line| line.starts_with('#')), "{text}");
     }
     s.fails("plan --cores 8 --cores-per-l3 1 --batch 2", 1, "both a coordinator and a worker");
@@ -108,14 +108,14 @@ fn offline_and_forbidden_cpus_are_left_out_and_caches_may_be_unknown() {
 fn the_yaml_can_be_appended_to_a_config_and_run() {
     let s = Sandbox::new();
     let script = "printf %s \"$(cat local.yaml)\" > placed.yaml && $TUTTI plan >> placed.yaml";
-    exited(s.shell(script), 0, "");
+    s.shell(script, 0, "");
     let planned = &s.json("plan")["placement"]["io_threads"];
     assert_eq!(&s.json("check placed.yaml")["placement.io_threads"], planned);
     s.write("in", "bytes");
     s.succeeds("put -c placed.yaml in file://a");
     assert_eq!(s.read("drive/a"), b"bytes");
 
-    exited(s.shell(&format!("$TUTTI plan {SIXTEEN} --batch 16 >> memfs.yaml")), 0, "");
+    s.shell(&format!("$TUTTI plan {MACHINE} --batch 16 >> memfs.yaml"), 0, "");
     let expected = json!(["9,25", "7,23", "3,19", "8,24"]);
     assert_eq!(s.json("check memfs.yaml")["placement.io_threads"], expected);
 }

@@ -1,5 +1,4 @@
 use std::fs;
-use std::process::Output;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
@@ -8,16 +7,16 @@ use super::{POOL, fake_server, set};
 use crate::sandbox::{Sandbox, exited, wait_until};
 
 fn pages(s: &Sandbox, pool: &str) -> String {
-    String::from_utf8(s.read(&format!("m/{pool}/nr_hugepages"))).unwrap().trim().into()
+    s.text(&format!("m/{pool}/nr_hugepages")).trim().into()
 }
 
-fn pool_sizes(output: Output, status: i32, message: &str) -> Value {
-    let report: Value = serde_json::from_slice(&exited(output, status, message).stdout).unwrap();
+fn pool_sizes(json: &str) -> Value {
+    let report: Value = serde_json::from_str(json).unwrap();
     json!([report["before"], report["granted"], report["after"], report["enough"]])
 }
 
 #[test]
-fn it_sets_the_pool_of_the_size_and_node_asked_for() {
+fn setup_sets_the_pool_of_the_size_and_node_asked_for() {
     let s = fake_server();
     let report = s.json("setup --root m --hugepages 36 --min-pages 30 --page-size 1GiB");
     assert_eq!((&report["granted"], &report["page_bytes"]), (&json!(36), &json!(1 << 30)));
@@ -46,17 +45,16 @@ fn a_dry_run_and_bad_input_change_nothing() {
 
 /// The fake machine has 44 of its 64 GiB available, and `setup` must leave 4 GiB.
 #[test]
-fn it_leaves_the_machine_some_memory() {
+fn setup_leaves_the_machine_some_memory() {
     let s = fake_server();
-    let run = |flags: &str| {
+    for (flags, status, message, expected) in [
+        ("41", 1, "allows 40 of 41 pages", json!([0, null, 0, false])),
+        ("41 --dry-run", 0, "allows 40 of 41 pages", json!([0, null, 0, false])),
+        ("18446744073709551615 --min-pages 1", 0, "allows 40 of", json!([0, 40, 40, true])),
+    ] {
         let command = format!("setup --root m --json --page-size 1GiB --hugepages {flags}");
-        s.command(&command).output().unwrap()
-    };
-    let refused = json!([0, null, 0, false]);
-    assert_eq!(pool_sizes(run("41"), 1, "allows 40 of 41 pages"), refused);
-    assert_eq!(pool_sizes(run("41 --dry-run"), 0, "allows 40 of 41 pages"), refused);
-    let most = run("18446744073709551615 --min-pages 1");
-    assert_eq!(pool_sizes(most, 0, "allows 40 of"), json!([0, 40, 40, true]));
+        assert_eq!(pool_sizes(&s.run(&command, status, message)), expected);
+    }
 }
 
 /// Simulates a kernel that finds at most 100 pages. It serves `$2` writes through the FIFO `$1`.
@@ -74,7 +72,7 @@ printf %s "$pool" | tee "$1"
 "#;
 
 #[test]
-fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
+fn setup_reports_the_kernels_grant_and_undoes_one_below_the_minimum() {
     for (minimum, writes, status, after) in [(100, "1", 0, 100), (101, "2", 1, 8)] {
         let s = fake_server();
         let file = format!("m/{POOL}/nr_hugepages");
@@ -84,9 +82,9 @@ fn it_reports_what_the_kernel_gave_and_undoes_too_little() {
         let mut setup =
             s.start(&format!("setup --root m --json --hugepages 512 --min-pages {minimum}"));
         wait_until(|| setup.has_ended());
-        let found = pool_sizes(setup.finish(), status, "found 100 of 512");
+        let found = pool_sizes(&exited(setup.finish(), status, "found 100 of 512"));
         assert_eq!(found, json!([8, 100, after, status == 0]));
-        assert_eq!(exited(kernel.finish(), 0, "").stdout, after.to_string().as_bytes());
+        assert_eq!(exited(kernel.finish(), 0, ""), after.to_string());
     }
 }
 
