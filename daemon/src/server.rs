@@ -40,7 +40,9 @@ impl Server {
     pub(crate) fn start(socket: Socket, manager: &Arc<LeaseManager>) -> Result<Self> {
         let failed = |error| Error::io("cannot start the server", &error);
         let runtime = Builder::new_current_thread().enable_all().build().map_err(failed)?;
-        let serving = runtime.block_on(async { listen(socket, manager.clone()) });
+        let entered = runtime.enter();
+        let serving = listen(socket, manager.clone());
+        drop(entered);
         let (serving, manager) = (serving.map_err(failed)?, manager.clone());
         let (stop, stopped) = oneshot::channel();
         // Dropping the runtime closes every connection, so an open stream cannot delay a stop.
