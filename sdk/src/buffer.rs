@@ -27,6 +27,7 @@ pub enum Direction {
 /// # Safety
 ///
 /// Both ranges must be mapped for `length` bytes, and no Rust reference to `to` may be in use.
+#[inline]
 pub unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
     let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(memmove);
     // SAFETY: the caller vouches for both ranges, and `memmove` allows them to overlap.
@@ -65,6 +66,7 @@ struct Span<'a> {
 }
 
 impl Span<'_> {
+    #[inline]
     fn at(&self, at: usize, length: usize) -> *mut u8 {
         assert!(
             at <= self.length && length <= self.length - at,
@@ -133,6 +135,7 @@ impl Destination<'_> {
     /// # Safety
     ///
     /// `from` must be mapped for `length` bytes.
+    #[inline]
     pub unsafe fn copy_from_raw(&mut self, at: usize, from: *const u8, length: usize) {
         // SAFETY: `at` checks our side, which is lent for writing; the caller vouches for `from`.
         unsafe { copy_shared(from, self.0.at(at, length), length) }
@@ -179,6 +182,7 @@ impl Source<'_> {
     /// # Safety
     ///
     /// `to` must be writable for `length` bytes, with no Rust reference to them in use.
+    #[inline]
     pub unsafe fn copy_to_raw(&self, at: usize, to: *mut u8, length: usize) {
         // SAFETY: `at` checks our side, which is lent for reading; the caller vouches for `to`.
         unsafe { copy_shared(self.0.at(at, length), to, length) }

@@ -86,6 +86,7 @@ impl<T> Request<T> {
         self.post_completion(result, false);
     }
 
+    #[inline]
     fn post_completion(&mut self, result: Result<()>, abandoned: bool) {
         if let Some(completions) = self.completions.take() {
             completions.post(RawCompletion::new(self.raw.tag, result, abandoned));
@@ -120,6 +121,7 @@ impl Completions {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    #[inline]
     fn post(&self, completion: RawCompletion) {
         let mut state = self.lock();
         state.ready.push(completion);

@@ -61,12 +61,14 @@ impl Pages {
         let inner_length = (end - inner_start) / GRANULE_BYTES * GRANULE_BYTES;
         self.pointer(offset, length);
         // An empty range is skipped, since the call would widen it to a whole page.
-let can_free = inner_length > 0 && Arc::get_mut(&mut self.map).is_some();
-let advice = UncheckedAdvice::DontNeed;
-// SAFETY: `pointer` checked the range, it is whole pages, `&mut self` excludes every other use,
-// and private anonymous pages read as zeros after this advice.
-let freed = can_free && unsafe { self.map.unchecked_advise_range(advice, inner_start, inner_length) }.is_ok();
-let inner_end = inner_start + if freed { inner_length } else { 0 };
+        let can_free = inner_length > 0 && Arc::get_mut(&mut self.map).is_some();
+        let advice = UncheckedAdvice::DontNeed;
+        // SAFETY: `pointer` checked the range, it is whole pages, `&mut self` excludes every other use,
+        // and private anonymous pages read as zeros after this advice.
+        let freed = can_free
+            && unsafe { self.map.unchecked_advise_range(advice, inner_start, inner_length) }
+                .is_ok();
+        let inner_end = inner_start + if freed { inner_length } else { 0 };
         for (start, end) in [(offset, inner_start), (inner_end, end)] {
             // SAFETY: `pointer` checks the range, and `&mut self` excludes every other thread.
             unsafe { self.pointer(start, end - start).write_bytes(0, end - start) };

@@ -215,6 +215,7 @@ pub struct RawCompletion {
 }
 
 impl RawCompletion {
+    #[inline]
     pub(crate) fn new(tag: u64, result: Result<()>, abandoned: bool) -> Self {
         Self { tag, error: result.err().map(|error| RBox::new(error.into())).into(), abandoned }
     }
