@@ -1,6 +1,8 @@
 """Objects and byte ranges, and plugins."""
 
+import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,14 +68,17 @@ def test_a_failed_request_is_raised_with_its_number(tmp_path):
 
 
 def test_a_store_runs_on_a_third_party_plugin(tmp_path, run):
-    example, built = REPOSITORY / "examples/mirror", REPOSITORY / "target/tmp/python-mirror"
+    # The Rust tests build plugins there too, so the dependencies are compiled once.
+    example, built = REPOSITORY / "examples/mirror", REPOSITORY / "target/tmp/plugin-builds/target"
+    settings = os.environ | {"CARGO_PROFILE_DEV_DEBUG": "false", "CARGO_INCREMENTAL": "0"}
     try:
-        subprocess.run(["cargo", "build", "-q", "--target-dir", built], cwd=example, check=True)
+        command = ["cargo", "build", "-q", "--target-dir", built]
+        subprocess.run(command, cwd=example, env=settings, check=True)
     except FileNotFoundError:
         pytest.skip("needs cargo")
-    for path in ["target", "data/main", "data/backup"]:
+    for path in ["target/debug", "data/main", "data/backup"]:
         (tmp_path / path).mkdir(parents=True)
-    (tmp_path / "target/debug").symlink_to(built / "debug")
+    shutil.copy(built / "debug/libtutti_plugin_mirror.so", tmp_path / "target/debug")
     (tmp_path / "mirror.yaml").write_text((example / "mirror.yaml").read_text())
     with tutti.Store(tmp_path / "mirror.yaml", "8MiB") as store:
         for number in range(100):

@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from vllm_server import Server
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="is sized for a CPU")
+# By default vLLM kills its workers when it is stopped, before they can close the store.
+GRACEFUL = "--shutdown-timeout=15"
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def wait_for(server, name, value):
 
 
 def test_hits_after_a_restart_and_after_sigkill(launch, smol, kv, tmp_path):
-    server = ready(launch(smol))
+    server = ready(launch(smol, GRACEFUL))
     uncached = [ask(server, prompt(0))]
     assert "kv_load_failure_policy is `recompute`" in server.log.read_text()
     server.stop()
@@ -119,7 +121,8 @@ def test_a_sibling_that_was_not_updated_keeps_its_own_kv(launch, smol, tmp_path)
 
 
 def test_layerwise_damage_and_then_a_restart(launch, smol, kv):
-    server, longer = ready(launch(smol, settings={"load": "layerwise"})), prompt(0) + prompt(1, 2)
+    server = ready(launch(smol, GRACEFUL, settings={"load": "layerwise"}))
+    longer = prompt(0) + prompt(1, 2)
     ask(server, prompt(0))
     server.reset()
     damage(kv)
