@@ -23,13 +23,14 @@
 //!
 //! # The source
 //!
-//! Each module uses only those below it, except that `store` and `paged` use the client in `sharing`.
+//! Each module uses only those below it.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `sharing` | Lets several processes use one store, through its owner |
+//! | `shared_store` | Opens one store from several processes |
 //! | `store` | [`Store`], the public handle |
 //! | `paged` | Moves an engine's blocks by their numbers |
+//! | `protocol` | Asks the process that owns the store where values are or may go |
 //! | `write` | The writer thread. `write/eviction.rs` decides what is evicted. |
 //! | `read` | Reads values, and verifies their checksums |
 //! | `state`, `queue`, `sizing` | What the threads share, the queued changes, and the sizes of segments |
@@ -46,10 +47,11 @@ mod journal;
 mod options;
 mod paged;
 mod pending;
+mod protocol;
 mod queue;
 mod read;
 mod recover;
-mod sharing;
+mod shared_store;
 mod sizing;
 mod state;
 mod statistics;
@@ -61,9 +63,9 @@ pub use options::Options;
 pub use paged::{Layer, PagedCache, Transfer};
 pub use pending::Pending;
 #[doc(hidden)]
-pub use sharing::lookups::{Lookups, Pin};
+pub use protocol::lookups::{Lookups, Pin};
 #[doc(hidden)]
-pub use sharing::store::SharedStore;
+pub use shared_store::SharedStore;
 pub use statistics::Statistics;
 pub use store::Store;
 pub use value::{Span, Value};

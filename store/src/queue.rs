@@ -24,7 +24,7 @@ const ITEM_WEIGHT_MIN: u64 = 256;
 pub(crate) enum WriterJob {
     Put(Put),
     /// Reserves space for as many of the put's first items as fit one segment. The caller writes them.
-    Reserve(Put, Sender<Result<Placement>>),
+    Reserve(Put, Sender<Result<Allocation>>),
     Delete(Vec<KeyHash>),
     Flush(Promise<()>),
 }
@@ -32,9 +32,9 @@ pub(crate) enum WriterJob {
 /// The fields drop in order, so the caller's memory is released before the promise ends.
 pub(crate) struct Put {
     pub(crate) items: VecDeque<PutItem>,
-    /// For a put on a GPU stream, the channel to its caller, who must submit each placement on that
+    /// For a put on a GPU stream, the channel to its caller, who must submit each allocation on that
     /// stream.
-    pub(crate) stream_caller: Option<Sender<Placement>>,
+    pub(crate) stream_caller: Option<Sender<Allocation>>,
     pub(crate) promise: Arc<Promise<()>>,
 }
 
@@ -114,7 +114,7 @@ impl PutItem {
 
 /// Space in one segment for some items of a put. Whoever receives one must make a
 /// [`WriteGroup`](crate::write::WriteGroup) of it, which writes and journals them.
-pub(crate) struct Placement {
+pub(crate) struct Allocation {
     /// A slot of the index's segments.
     pub(crate) segment: usize,
     /// `None` once the writes have ended.
@@ -124,18 +124,18 @@ pub(crate) struct Placement {
     pub(crate) reserved_pages: u32,
     /// What it adds to the store's count of bytes being written.
     pub(crate) window_bytes: u64,
-    pub(crate) placed: Vec<PlacedItem>,
+    pub(crate) allocated: Vec<AllocatedItem>,
     pub(crate) promise: Arc<Promise<()>>,
 }
 
-pub(crate) struct PlacedItem {
+pub(crate) struct AllocatedItem {
     pub(crate) item: PutItem,
     pub(crate) offset: u64,
     pub(crate) sequence: u32,
 }
 
-impl Placement {
+impl Allocation {
     pub(crate) fn value_bytes(&self) -> u64 {
-        self.placed.iter().map(|placed| placed.item.bytes).sum()
+        self.allocated.iter().map(|allocated| allocated.item.bytes).sum()
     }
 }

@@ -17,13 +17,13 @@ pub(crate) struct Sizing {
     pub(crate) capacity_bytes: u64,
     space: Space,
     /// The usual size of a segment, which suits small values.
-    pub(crate) usual_bytes: u64,
+    pub(crate) default_segment_bytes: u64,
     /// Segments of this size are few enough for the label to list them all.
     listable_bytes: u64,
     /// The footprint of the smallest object, which is about what the backend adds to every object.
     overhead_bytes: u64,
     /// The size of one segment that takes the whole capacity.
-    pub(crate) whole_bytes: u64,
+    pub(crate) segment_bytes_max: u64,
 }
 
 /// The size of the smallest segment that holds a value, with its entry and the spare pages.
@@ -53,20 +53,28 @@ impl Sizing {
                 ByteSize(least.min(CAPACITY_BYTES_MAX).next_multiple_of(1 << 20))
             )));
         }
-        let whole_bytes = space.largest_within(capacity_bytes - label_footprint);
+        let segment_bytes_max = space.largest_within(capacity_bytes - label_footprint);
         // Small segments waste little capacity and are quick to evict. Large ones keep down the
         // number of objects, and what the backend adds to each.
-        let reach = drives.map_or(whole_bytes, |drives| whole_bytes.min(drives.total_bytes));
+        let reach =
+            drives.map_or(segment_bytes_max, |drives| segment_bytes_max.min(drives.total_bytes));
         let usual = (reach / 64).clamp(SEGMENT_BYTES_MIN, 1 << 30).max(reach / 1024);
-        let mut usual_bytes = space.round_up(usual);
-        while let doubled = space.footprint(2 * usual_bytes)
+        let mut default_segment_bytes = space.round_up(usual);
+        while let doubled = space.footprint(2 * default_segment_bytes)
             && doubled <= capacity_bytes / 8
-            && doubled / 19 < space.footprint(usual_bytes) / 10
+            && doubled / 19 < space.footprint(default_segment_bytes) / 10
         {
-            usual_bytes *= 2;
+            default_segment_bytes *= 2;
         }
         let (listable_bytes, overhead_bytes) = (reach / 2048, space.footprint(space.round_up(1)));
-        Ok(Self { capacity_bytes, space, usual_bytes, listable_bytes, overhead_bytes, whole_bytes })
+        Ok(Self {
+            capacity_bytes,
+            space,
+            default_segment_bytes,
+            listable_bytes,
+            overhead_bytes,
+            segment_bytes_max,
+        })
     }
 
     /// Whether a value can be stored whose parts have these sizes.
@@ -87,7 +95,7 @@ impl Sizing {
             }
             value_bytes += bytes;
         }
-        if room(value_bytes, entry::encoded_bytes(key_bytes, parts)) <= self.whole_bytes {
+        if room(value_bytes, entry::encoded_bytes(key_bytes, parts)) <= self.segment_bytes_max {
             return Ok(());
         }
         Err(Code::OutOfRange.error(format!(
@@ -96,35 +104,43 @@ impl Sizing {
         )))
     }
 
-    /// The size of a new segment. `each` is the [`room`] of its first value, and `last_each` that of
-    /// the previous segment's first value. Where the backend allows, it exceeds `each` by at most
-    /// `slack_bytes`.
+    /// The size of a new segment. `first_room` is the [`room`] of its first value, and `previous_room`
+    /// that of the previous segment's first value. Where the backend allows, it exceeds `first_room`
+    /// by at most `slack_bytes`.
     ///
     /// Values usually have one size, so the segment is cut to hold a whole number of them.
-    pub(crate) fn segment_bytes(&self, each: u64, slack_bytes: u64, last_each: u64) -> u64 {
-        let mut most =
-            each.saturating_add(slack_bytes).min(self.usual_bytes).max(SEGMENT_BYTES_MIN);
+    pub(crate) fn segment_bytes(
+        &self,
+        first_room: u64,
+        slack_bytes: u64,
+        previous_room: u64,
+    ) -> u64 {
+        let mut most = first_room
+            .saturating_add(slack_bytes)
+            .min(self.default_segment_bytes)
+            .max(SEGMENT_BYTES_MIN);
         // A segment fitted to one value wastes about half the backend's overhead, and a roomy one
         // about half a value. With striping and parity the first can be the larger, and then the
         // segment is made roomy.
-        let largest = each.max(last_each);
-        let roomy = largest.saturating_mul(8).min(self.whole_bytes / 16);
+        let largest = first_room.max(previous_room);
+        let roomy = largest.saturating_mul(8).min(self.segment_bytes_max / 16);
         if self.overhead_bytes > SEGMENT_BYTES_MIN / 8
             && u128::from(largest).pow(2) < u128::from(self.overhead_bytes) * u128::from(roomy)
         {
             most = most.max(roomy);
         }
-        let bytes = if each <= most / 32 { most } else { (most / each).max(1) * each };
-        self.fitted_bytes(bytes.max(self.listable_bytes.next_multiple_of(each)))
+        let bytes =
+            if first_room <= most / 32 { most } else { (most / first_room).max(1) * first_room };
+        self.fitted_bytes(bytes.max(self.listable_bytes.next_multiple_of(first_room)))
     }
 
     /// The size of a segment that is to hold `bytes` and no more.
     pub(crate) fn fitted_bytes(&self, bytes: u64) -> u64 {
-        self.space.round_up(bytes.max(self.listable_bytes)).min(self.whole_bytes)
+        self.space.round_up(bytes.max(self.listable_bytes)).min(self.segment_bytes_max)
     }
 
     /// The most credit for copying hit values forward that the writer can save up.
     pub(crate) fn rescue_credit_max(&self) -> u64 {
-        self.whole_bytes / 2
+        self.segment_bytes_max / 2
     }
 }

@@ -70,6 +70,12 @@ pub(crate) enum Command {
     /// List a daemon's drives, then lease some and test them with a scratch file
     #[cfg(feature = "daemon")]
     Devices(devices::Devices),
+    #[cfg(not(feature = "daemon"))]
+    #[command(name = "daemon", alias = "devices", hide = true, disable_help_flag = true)]
+    LeftOut {
+        #[arg(allow_hyphen_values = true)]
+        _arguments: Vec<String>,
+    },
     /// Write man pages, and completions for bash, fish and zsh
     Generate(generate::Generate),
 }
@@ -102,6 +108,10 @@ impl Command {
             Self::Daemon(command) => command.run(),
             #[cfg(feature = "daemon")]
             Self::Devices(command) => command.run(),
+            #[cfg(not(feature = "daemon"))]
+            Self::LeftOut { .. } => Err(tutti::Code::Unsupported
+                .error("this build leaves out the daemon; build without `--no-default-features`")
+                .into()),
             Self::Generate(command) => command.run(Self::command()),
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tutti_sdk::{Code, Direction, Error, Result};
 
 use crate::config::QUEUE_DEPTH;
-use crate::engine::{Address, Engine, Segment, Transfer};
+use crate::engine::{Address, Engine, IoVec, Transfer};
 use crate::file::File;
 use crate::pages::Pages;
 use crate::stats::{Counter, LocalCounts, Stats};
@@ -66,7 +66,7 @@ impl BlockingQueue {
         let engine = self.engine.as_mut().ok_or_else(broken)?;
         assert!(blocks.iter().all(|block| memory.get(block.bytes.clone()).is_some()));
         let base = memory.as_mut_ptr() as usize;
-        let segment = |block: &BlockTransfer<'_>| Segment {
+        let segment = |block: &BlockTransfer<'_>| IoVec {
             address: base + block.bytes.start,
             length: block.bytes.len(),
         };
@@ -119,7 +119,7 @@ impl BlockingQueue {
     }
 }
 
-fn advance(left: &mut Segment, moved: io::Result<usize>) -> io::Result<()> {
+fn advance(left: &mut IoVec, moved: io::Result<usize>) -> io::Result<()> {
     let moved = match moved {
         Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
         Err(error) if error.kind() == ErrorKind::Interrupted => 0,

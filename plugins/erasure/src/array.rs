@@ -105,7 +105,7 @@ impl<S: Storage> Array<S> {
         into.counters.extend(COUNTER_NAMES.into_iter().map(String::from).zip(counts));
     }
 
-    /// The `DATA_LOSS` error for `what`, which more than K `drives` cannot supply.
+    /// The `DATA_LOSS` error when more than K drives cannot supply `what`. It names those `drives`.
     pub(crate) fn loss_error(&self, what: &str, drives: impl IntoIterator<Item = usize>) -> Error {
         let names: Vec<_> =
             drives.into_iter().map(|index| self.storage.drive_name(index)).collect();

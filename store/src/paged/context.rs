@@ -6,7 +6,7 @@ use rustix_futex_sync::Mutex;
 use tutti::{Copier, CopyRange};
 
 use crate::backend::StoreBackend;
-use crate::sharing::client::Client;
+use crate::protocol::client::Client;
 
 pub(super) struct Context {
     pub(super) backend: StoreBackend,

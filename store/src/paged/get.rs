@@ -13,9 +13,9 @@ use super::transfer::TransferState;
 use crate::backend::SegmentFile;
 use crate::format::entry::Entry;
 use crate::format::{BLOCK_BYTES, Prefix};
+use crate::protocol::client::ClientSession;
+use crate::protocol::message::{self, Keys, Located, Location, Reply};
 use crate::read::entries::{self, Entries, EntryReads};
-use crate::sharing::client::ClientSession;
-use crate::sharing::message::{self, Keys, Located, Location, Reply};
 
 /// How many keys one lookup has. Pages start to move as soon as the first lookup ends.
 const LOOKUP_KEYS: usize = 256;
@@ -31,7 +31,7 @@ pub(super) struct Order {
     /// In a get by layer, the step, so that every block's first layers come first. Otherwise 0.
     pub(super) layer_step: usize,
     pub(super) first_key: usize,
-    /// 0 or 1 for a lookup, and then one number for each step of reads.
+    /// 0 for a get's first lookup, 1 for a later lookup, and 2 plus the step for a read.
     pub(super) stage: usize,
 }
 

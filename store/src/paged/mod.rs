@@ -24,7 +24,7 @@ use tutti::{Code, Direction, Result, Stream};
 
 use crate::backend::StoreBackend;
 use crate::format::entry::check_keys;
-use crate::sharing::client::Client;
+use crate::protocol::client::Client;
 
 /// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
 ///

@@ -16,7 +16,7 @@ use super::put;
 use super::transfer::TransferState;
 use crate::backend::StoreBackend;
 use crate::format::BLOCK_BYTES;
-use crate::sharing::client::Client;
+use crate::protocol::client::Client;
 use crate::state::closed;
 
 /// A core reads and checks 4 to 5 GB/s from tmpfs, so this many fill a PCIe 5 link.

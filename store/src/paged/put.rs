@@ -11,8 +11,8 @@ use super::context::{Context, checksum};
 use super::transfer::{TransferState, cancelled};
 use crate::backend::SegmentFile;
 use crate::format::BLOCK_BYTES;
-use crate::sharing::client::ClientSession;
-use crate::sharing::message::{self, Keys, Reply, Reserved};
+use crate::protocol::client::ClientSession;
+use crate::protocol::message::{self, Keys, Reply, Reserved};
 
 /// The values of a reservation appear together, once the last of them has been written.
 const RESERVATION_BYTES_MAX: usize = 256 << 20;

@@ -8,7 +8,7 @@ use tutti_os::thread::catch_panic;
 
 use super::Store;
 use crate::pending::{self, Pending};
-use crate::queue::{Origin, Placement, Put, PutItem, WriterJob};
+use crate::queue::{Allocation, Origin, Put, PutItem, WriterJob};
 use crate::state::State;
 use crate::value::{self, Value, check_values};
 use crate::write::WriteGroup;
@@ -38,11 +38,11 @@ impl Store {
         keys: &[impl AsRef<[u8]>],
         values: Vec<Value>,
     ) -> Result<Pending<()>> {
-        let (core, (stream_caller, placements)) = (self.core()?, channel());
+        let (core, (stream_caller, allocations)) = (self.core()?, channel());
         let pending = self.enqueue_put(keys, values, Some(stream_caller), true)?;
-        // Every placement must become a group, even after a panic, or its segment stays reserved.
-        for placement in placements {
-            catch_panic(|| WriteGroup::new(core, placement).submit(Some(stream)));
+        // Every allocation must become a group, even after a panic, or its segment stays reserved.
+        for allocation in allocations {
+            catch_panic(|| WriteGroup::new(core, allocation).submit(Some(stream)));
         }
         Ok(pending)
     }
@@ -51,7 +51,7 @@ impl Store {
         &self,
         keys: &[impl AsRef<[u8]>],
         values: Vec<Value>,
-        stream_caller: Option<Sender<Placement>>,
+        stream_caller: Option<Sender<Allocation>>,
         waits: bool,
     ) -> Result<Pending<()>> {
         let (core, hashes) = (self.core()?, self.hashes(keys)?);

@@ -1,9 +1,9 @@
 //! Eviction: which values go when the store is full. [`Writer::make_room`] decides.
 //!
 //! The store is a log of segments, and the oldest segment is evicted first. Its values that were hit
-//! since they were written are first copied to the head (`rescue.rs`), and the rest are dropped. That
-//! is FIFO with reinsertion, which comes close to LRU. The order also makes a tombstone outlive every
-//! value that it deletes.
+//! since they were written are first *rescued*, or copied to the head (`rescue.rs`), at most one byte
+//! for each byte put. The rest are dropped. That is FIFO with reinsertion, which comes close to LRU.
+//! The order also makes a tombstone outlive every value that it deletes.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -75,8 +75,8 @@ impl Writer {
     /// Fails if the drives would still lack `room` for a large value after `footprint` of the capacity
     /// was freed. Otherwise one such put would evict the whole store in vain.
     fn check_drives_can_take(&self, room: u64, footprint: u64) -> Result<()> {
-        let drives =
-            (room > self.core.sizing.usual_bytes).then_some(&self.core.backend.directories);
+        let drives = (room > self.core.sizing.default_segment_bytes)
+            .then_some(&self.core.backend.directories);
         let Some(drives) = drives.and_then(|drives| Filesystems::of(drives)) else { return Ok(()) };
         let freed = footprint.saturating_sub(self.free_footprint().unwrap_or(0));
         let freed = freed.saturating_add(self.removal.footprint());
@@ -94,8 +94,8 @@ impl Writer {
     /// How much of the capacity stays free, so that hit values have somewhere to go when their
     /// segment is evicted, and a removal can go on beside the writes to a new one.
     fn spare_bytes(&self) -> u64 {
-        let (index, quarter) = (&self.core.state().index, self.core.sizing.whole_bytes / 4);
-        let (mut ahead_bytes, mut spare_bytes) = (0, self.core.sizing.usual_bytes);
+        let (index, quarter) = (&self.core.state().index, self.core.sizing.segment_bytes_max / 4);
+        let (mut ahead_bytes, mut spare_bytes) = (0, self.core.sizing.default_segment_bytes);
         for segment in index.order.iter().map(|&slot| &index.segments[slot]) {
             let bytes = segment.file.bytes;
             if ahead_bytes < quarter && bytes <= quarter && segment.has_hits {
@@ -114,7 +114,7 @@ impl Writer {
         let mut state = self.core.state();
         let Some(head) = state.index.head() else { return self.slack_bytes };
         let earned = self.slack_bytes + (head.file.bytes - head.free_bytes()) / 16;
-        earned.saturating_sub(head.free_bytes()).min(self.core.sizing.usual_bytes)
+        earned.saturating_sub(head.free_bytes()).min(self.core.sizing.default_segment_bytes)
     }
 
     pub(super) fn footprint(&self, bytes: u64) -> u64 {

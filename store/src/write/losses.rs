@@ -159,6 +159,11 @@ impl Writer {
         let recent = segment.live().filter(|record| record.offset >= start);
         let recent = recent.map(|record| Rescued::new(segment, record)).collect();
         drop(state);
-        self.rescue(head, recent, self.core.sizing.usual_bytes, self.core.sizing.usual_bytes);
+        self.rescue(
+            head,
+            recent,
+            self.core.sizing.default_segment_bytes,
+            self.core.sizing.default_segment_bytes,
+        );
     }
 }

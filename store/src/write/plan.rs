@@ -10,7 +10,7 @@ use tutti::{Error, Outcome, Request, Result, StorageRuntime, Target};
 use crate::backend::aligned::AlignedBuffer;
 use crate::format::entry::Part;
 use crate::format::{BLOCK_BYTES, crc32c};
-use crate::queue::PlacedItem;
+use crate::queue::AllocatedItem;
 use crate::value::{self, Span};
 
 /// A span with unaligned ends is copied whole, unless its whole blocks come to at least this much.
@@ -100,13 +100,13 @@ impl<'a> WritePlan<'a> {
     /// Plans a group's writes. `gathers` must be false on a stream, which has yet to fill the memory.
     pub(super) fn new(
         runtime: &StorageRuntime,
-        placed: &'a [PlacedItem],
+        allocated: &'a [AllocatedItem],
         extent: &Range<u64>,
         gathers: bool,
     ) -> Result<Self> {
         let (writes, runs, buffer) = Default::default();
         let mut planner = Planner { writes, runs, buffer, offset: extent.start, end: extent.end };
-        for PlacedItem { item, offset, .. } in placed {
+        for AllocatedItem { item, offset, .. } in allocated {
             planner.pad_to(*offset);
             for span in &item.value.spans {
                 match gathers {
@@ -146,11 +146,15 @@ pub(super) struct ChecksumPlan(Vec<ChecksumRun>);
 
 impl ChecksumPlan {
     /// The parts of each value, or why it was not stored.
-    pub(super) fn finish(self, outcome: &Outcome, placed: &[PlacedItem]) -> Vec<Result<Vec<Part>>> {
+    pub(super) fn finish(
+        self,
+        outcome: &Outcome,
+        allocated: &[AllocatedItem],
+    ) -> Vec<Result<Vec<Part>>> {
         let (results, mut runs) = (outcome.results().collect::<Vec<_>>(), self.0.into_iter());
-        let values = placed.iter().map(|placed| {
+        let values = allocated.iter().map(|allocated| {
             let mut failure = None::<&Error>;
-            let parts = placed.item.value.parts().map(|spans| {
+            let parts = allocated.item.value.parts().map(|spans| {
                 let bytes = value::bytes(spans) as usize;
                 let (mut done, mut crc) = (0, 0);
                 while done < bytes {

@@ -86,7 +86,7 @@ impl Writer {
                 bytes <= GROUP_BYTES
             });
             let chunk: Vec<_> = hot.drain(..count.count().max(1)).collect();
-            // One chunk is read while the last is written.
+            // Read the next chunk while the previous one is being written.
             let read = self.read_for_rescue(&chunk);
             writing.take().iter().for_each(|writing| drop(writing.wait()));
             match read {
@@ -139,8 +139,8 @@ impl Writer {
         drop(state);
         let (promise, pending) = pending::pair(items.len());
         let mut put = Put { items, stream_caller: None, promise: Arc::new(promise) };
-        if let Some(placement) = group::allocate(&self.core, &mut put, u64::MAX, 0) {
-            WriteGroup::new(&self.core, placement).submit(None);
+        if let Some(allocation) = group::allocate(&self.core, &mut put, u64::MAX, 0) {
+            WriteGroup::new(&self.core, allocation).submit(None);
         }
         let mut state = self.core.state();
         put.items.iter().for_each(|item| _ = state.index.end_write(item.hash, item.write_id));

@@ -11,13 +11,13 @@ use super::removal::Removal;
 use crate::backend::label_file::LabelFile;
 use crate::backend::lock::StoreLock;
 use crate::format::KeyHash;
-use crate::queue::{Placement, Put, PutItem, WriterJob};
+use crate::queue::{Allocation, Put, PutItem, WriterJob};
 use crate::state::StoreCore;
 use crate::statistics::Statistics;
 
 /// How long an entry may wait for others to share its journal page.
 const JOURNAL_DELAY: Duration = Duration::from_millis(200);
-/// How long the journal may stay unflushed, where a kill would lose it.
+/// How often to flush on a backend whose unflushed writes die with the process.
 const FLUSH_DELAY: Duration = Duration::from_secs(5);
 /// How often the writer checks that all the store's files still exist, even when it is idle.
 const LISTING_PERIOD: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ pub(crate) struct Writer {
     pub(super) lock: Arc<Mutex<StoreLock>>,
     pub(super) label: LabelFile,
     pub(super) next_segment: u64,
-    /// How much space the head was allowed to risk leaving empty, when it was created.
+    /// The most bytes that the head could be given beyond its first value's, when it was created.
     pub(super) slack_bytes: u64,
     /// The [`room`](crate::sizing::room) of the head's first value.
     pub(super) first_room_bytes: u64,
@@ -82,7 +82,7 @@ impl Writer {
         let mut writer = Self {
             removal: Removal::new(core.clone()),
             rescue_credit_bytes: core.sizing.rescue_credit_max(),
-            slack_bytes: core.sizing.usual_bytes,
+            slack_bytes: core.sizing.default_segment_bytes,
             core,
             first_room_bytes: 0,
             lock,
@@ -171,52 +171,53 @@ impl Writer {
         while !put.items.is_empty() {
             self.run_timers();
             let limit = if put.stream_caller.is_some() { u64::MAX } else { self.wait_for_window() };
-            let Ok(placement) = self.allocate(&mut put, limit, left_bytes) else {
+            let Ok(allocation) = self.allocate(&mut put, limit, left_bytes) else {
                 // If this fails, the tombstones stay pending, and the next change or flush reports
                 // why.
                 return drop(self.log_tombstones());
             };
-            left_bytes -= placement.value_bytes();
+            left_bytes -= allocation.value_bytes();
             match &put.stream_caller {
                 // If the caller has gone, fail the group's keys.
                 Some(caller) => {
-                    if let Err(unsent) = caller.send(placement) {
+                    if let Err(unsent) = caller.send(allocation) {
                         drop(WriteGroup::new(&self.core, unsent.0));
                     }
                 }
-                None => WriteGroup::new(&self.core, placement).submit(None),
+                None => WriteGroup::new(&self.core, allocation).submit(None),
             }
         }
     }
 
     /// Reserves space for a put's first items. The rest are abandoned, and the caller asks for them
     /// again.
-    fn reserve(&mut self, mut put: Put) -> Result<Placement> {
+    fn reserve(&mut self, mut put: Put) -> Result<Allocation> {
         let bytes = put.items.iter().map(|item| item.bytes).sum();
-        let placement = self.allocate(&mut put, u64::MAX, bytes)?;
+        let allocation = self.allocate(&mut put, u64::MAX, bytes)?;
         self.abandon_items(&mut put, |item, counts| {
             counts.queued_bytes -= PutItem::weight(item.bytes)
         });
-        Ok(placement)
+        Ok(allocation)
     }
 
     /// Makes room for the first item, and allocates as many items as then fit. A failure ends the
     /// whole put.
-    fn allocate(&mut self, put: &mut Put, limit_bytes: u64, left_bytes: u64) -> Result<Placement> {
+    fn allocate(&mut self, put: &mut Put, limit_bytes: u64, left_bytes: u64) -> Result<Allocation> {
         let (bytes, entry_bytes) = (put.items[0].bytes, put.items[0].entry_bytes());
         loop {
-            let is_usual = self.fenced_by.is_none() && self.head_fits(bytes, entry_bytes);
-            let checked = if is_usual { Ok(()) } else { self.check_files(Scope::Head) };
+            let can_skip_file_check =
+                self.fenced_by.is_none() && self.head_fits(bytes, entry_bytes);
+            let checked = if can_skip_file_check { Ok(()) } else { self.check_files(Scope::Head) };
             let logged = checked.and_then(|()| self.log_tombstones());
             if let Err(error) = logged.and_then(|()| self.make_room(bytes, entry_bytes)) {
                 self.fail_items(put, &error);
                 return Err(error);
             }
-            if let Some(placement) = group::allocate(&self.core, put, limit_bytes, left_bytes) {
+            if let Some(allocation) = group::allocate(&self.core, put, limit_bytes, left_bytes) {
                 self.is_failing = false;
-                let credit = self.rescue_credit_bytes + placement.value_bytes();
+                let credit = self.rescue_credit_bytes + allocation.value_bytes();
                 self.rescue_credit_bytes = credit.min(self.core.sizing.rescue_credit_max());
-                return Ok(placement);
+                return Ok(allocation);
             }
         }
     }

@@ -22,12 +22,12 @@ use crate::sys::nvme::NvmeCommand;
 /// A contiguous range of memory, with the layout of an `iovec`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Segment {
+pub(crate) struct IoVec {
     pub(crate) address: usize,
     pub(crate) length: usize,
 }
 
-const _: () = assert!(size_of::<Segment>() == size_of::<libc::iovec>());
+const _: () = assert!(size_of::<IoVec>() == size_of::<libc::iovec>());
 
 /// Where a transfer starts.
 #[derive(Clone, Copy)]
@@ -45,7 +45,7 @@ pub(crate) struct Transfer<'a> {
     /// `Some` if io_uring may register `fd`.
     pub(crate) fixed_file: Option<&'a FixedFile>,
     pub(crate) address: Address,
-    pub(crate) segments: &'a [Segment],
+    pub(crate) segments: &'a [IoVec],
     /// The caller's registered region, if all the memory lies in one.
     pub(crate) region: Option<Region>,
     /// The file is on tmpfs.

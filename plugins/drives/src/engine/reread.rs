@@ -70,7 +70,7 @@ mod tests {
     use std::os::fd::AsFd;
 
     use super::*;
-    use crate::engine::Segment;
+    use crate::engine::IoVec;
 
     /// Reports success but reads nothing, as if the bytes had gone to a child's page.
     struct Losing(Vec<Completion>);
@@ -103,7 +103,7 @@ mod tests {
         let mut engine = Rereading::new(Box::new(Losing(Vec::new())));
         for (forks, expected) in [(true, b"stored"), (false, b"------")] {
             let (mut bytes, mut done) = (*b"------", Vec::new());
-            let segments = [Segment { address: bytes.as_mut_ptr() as usize, length: bytes.len() }];
+            let segments = [IoVec { address: bytes.as_mut_ptr() as usize, length: bytes.len() }];
             let transfer = Transfer {
                 direction: Direction::Read,
                 fd: file.as_fd(),

@@ -13,7 +13,7 @@ use tutti_sdk::{Direction, Region};
 
 use super::ring::{Entry, FixedFile, PinBudget, Ring, WINDOW_BYTES, Window, WindowKey};
 use super::threads::BlockingCall;
-use super::{Address, Completion, Engine, Segment, Transfer};
+use super::{Address, Completion, Engine, IoVec, Transfer};
 use crate::stats::{Counter, LocalCounts};
 use crate::sys::nvme::{NvmeCommand, status_error};
 
@@ -78,7 +78,7 @@ impl Uring {
     }
 
     /// Counts a use of `segment`, and gives the slot of the registered window that holds it.
-    fn use_memory(&mut self, region: Region, segment: Segment) -> Option<u16> {
+    fn use_memory(&mut self, region: Region, segment: IoVec) -> Option<u16> {
         let key = (region.id, (segment.address - region.address) / WINDOW_BYTES);
         if let Some((last, slot)) = self.last_window
             && last == key
@@ -193,10 +193,10 @@ fn file_entry(
     fd: Fd,
     direction: Direction,
     offset: u64,
-    segments: &[Segment],
+    segments: &[IoVec],
     window: Option<u16>,
 ) -> squeue::Entry {
-    let &[Segment { address, length }] = segments else {
+    let &[IoVec { address, length }] = segments else {
         let (list, count) = (segments.as_ptr().cast(), segments.len() as u32);
         return match direction {
             Direction::Read => opcode::Readv::new(fd, list, count).offset(offset).build(),
@@ -219,13 +219,13 @@ fn file_entry(
 fn nvme_entry(
     fd: Fd,
     command: NvmeCommand,
-    segments: &[Segment],
+    segments: &[IoVec],
     window: Option<u16>,
 ) -> squeue::Entry128 {
     const NVME_URING_CMD_IO: u32 = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x80) as u32;
     const NVME_URING_CMD_IO_VEC: u32 = libc::_IOWR::<[u8; 72]>(b'N' as u32, 0x81) as u32;
     let (operation, address, length) = match *segments {
-        [Segment { address, length }] => (NVME_URING_CMD_IO, address, length),
+        [IoVec { address, length }] => (NVME_URING_CMD_IO, address, length),
         _ => (NVME_URING_CMD_IO_VEC, segments.as_ptr() as usize, segments.len()),
     };
     let command = command.encode(address, length as u32);

@@ -13,7 +13,7 @@ use tutti_sdk::{Buffer, Direction, Region, Result};
 use super::plan::{BOUNCE_BYTES_MAX, FRAGMENTS_PER_COMMAND_MAX, Fragment, Route};
 use super::requests::{Command, RequestTable};
 use crate::config::QUEUE_DEPTH;
-use crate::engine::{Address, Completion, Engine, Segment, Transfer};
+use crate::engine::{Address, Completion, Engine, IoVec, Transfer};
 use crate::file::handle::{EdgeLock, Handle};
 use crate::layout::Layout;
 use crate::pages::{HUGE_PAGE_BYTES, Pages};
@@ -36,7 +36,7 @@ struct Running {
     direction: Direction,
     resources: CommandResources,
     bounce: Option<usize>,
-    segments: Vec<Segment>,
+    segments: Vec<IoVec>,
 }
 
 /// Everything that the kernel may be using.
@@ -56,7 +56,7 @@ pub(super) struct InFlight {
     running: usize,
     completions: Vec<Completion>,
     /// Unused segment lists: those with room for one segment, and those for a merged command.
-    spare_lists: [Vec<Vec<Segment>>; 2],
+    spare_lists: [Vec<Vec<IoVec>>; 2],
     locks: usize,
     pub(super) counts: LocalCounts,
 }
@@ -104,7 +104,7 @@ impl InFlight {
         let bounce = is_bounced.then(|| free_buffers.pop().expect("`has_room` saw one"));
         let region = if let Some(address) = bounce {
             assert!(command.bytes() <= BOUNCE_BYTES_MAX);
-            segments.push(Segment { address, length: command.bytes() });
+            segments.push(IoVec { address, length: command.bytes() });
             None
         } else {
             list_segments(requests, &command, &mut segments)
@@ -242,7 +242,7 @@ impl Drop for InFlight {
 fn list_segments<L: Layout>(
     requests: &RequestTable<L>,
     command: &Command,
-    into: &mut Vec<Segment>,
+    into: &mut Vec<IoVec>,
 ) -> Option<Region> {
     let mut region = Some(requests.request(&command.first).region());
     for fragment in requests.fragments(command) {
@@ -250,14 +250,14 @@ fn list_segments<L: Layout>(
         let Fragment { address, length, .. } = *fragment;
         match into.last_mut() {
             Some(last) if last.address + last.length == address => last.length += length,
-            _ => into.push(Segment { address, length }),
+            _ => into.push(IoVec { address, length }),
         }
     }
     region.filter(|_| command.first.alignment.suits_registered_memory())
 }
 
 /// Cuts `segments` down to at most `bytes`, and gives their length.
-fn truncate(segments: &mut Vec<Segment>, bytes: usize) -> usize {
+fn truncate(segments: &mut Vec<IoVec>, bytes: usize) -> usize {
     let mut left = bytes;
     segments.retain_mut(|segment| {
         segment.length = segment.length.min(left);

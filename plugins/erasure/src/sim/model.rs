@@ -8,13 +8,13 @@ pub(super) const VALUES: u8 = 64;
 const ZERO: u64 = 1;
 
 #[derive(Clone, Debug, Default)]
-struct Possible {
+struct AllowedContents {
     sizes: BTreeSet<usize>,
     /// For each position, a bit for each value.
     bytes: Vec<u64>,
 }
 
-impl Possible {
+impl AllowedContents {
     fn exactly(bytes: &[u8]) -> Self {
         Self { sizes: [bytes.len()].into(), bytes: bytes.iter().map(|byte| 1 << byte).collect() }
     }
@@ -29,18 +29,18 @@ impl Possible {
 #[derive(Clone, Debug)]
 pub(super) struct Model {
     /// What a read may give.
-    now: Possible,
+    now: AllowedContents,
     /// What a read may give after a crash.
-    durable: Possible,
+    durable: AllowedContents,
 }
 
 impl Model {
     pub(super) fn new(bytes: &[u8]) -> Self {
-        Self { now: Possible::exactly(bytes), durable: Possible::exactly(bytes) }
+        Self { now: AllowedContents::exactly(bytes), durable: AllowedContents::exactly(bytes) }
     }
 
     /// A change that failed may have been made in part.
-    fn change(&mut self, succeeded: bool, edit: impl FnOnce(&mut Possible)) {
+    fn change(&mut self, succeeded: bool, edit: impl FnOnce(&mut AllowedContents)) {
         let mut after = self.now.clone();
         edit(&mut after);
         self.durable.widen(&after);

@@ -6,12 +6,11 @@
 //!
 //! A reader checks each value's key and checksums, so a wrong answer costs a miss and no more.
 //!
-//! Start at `store.rs`, which opens or attaches, and at `message.rs`, which lists the requests.
+//! Start at `message.rs`, which lists the requests.
 
 pub(crate) mod client;
 pub(crate) mod lookups;
 pub(crate) mod message;
-mod server;
+pub(crate) mod server;
 mod session;
-mod socket;
-pub(crate) mod store;
+pub(crate) mod socket;

@@ -12,13 +12,13 @@ use tutti::{ByteSize, Code, Error, Result, StorageRuntime};
 use tutti_os::fork::ProcessLocal;
 use tutti_os::thread::spawn;
 
-use super::client::Client;
-use super::message::{Keys, Request, Welcome};
-use super::server::Server;
-use super::socket::Connection;
 use crate::backend::StoreBackend;
 use crate::options::Options;
 use crate::paged::{Layer, PagedCache, Pools};
+use crate::protocol::client::Client;
+use crate::protocol::message::{Keys, Request, Welcome};
+use crate::protocol::server::Server;
+use crate::protocol::socket::Connection;
 use crate::store::Store;
 use crate::store::open::Mode;
 
