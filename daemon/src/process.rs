@@ -78,7 +78,8 @@ impl Owner {
 /// `None` if no live process has this PID.
 fn start_time(pid: u32) -> io::Result<Option<u64>> {
     use rustix::io::Errno;
-    match fs::read(format!("/proc/{pid}/stat")) {
+    // The first thread's file has the same fields as the process's, without summing over every thread.
+    match fs::read(format!("/proc/{pid}/task/{pid}/stat")) {
         Ok(stat) => Ok(parse_stat(&String::from_utf8_lossy(&stat))),
         Err(error) => match Errno::from_io_error(&error) {
             Some(Errno::NOENT | Errno::SRCH) => Ok(None),
