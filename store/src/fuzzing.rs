@@ -1,5 +1,6 @@
 //! For `tests/fuzz/targets/store.rs`: a store's objects, with any contents under valid checksums.
 
+use crate::expiry::Expiry;
 use crate::format::entry::{self, Part};
 use crate::format::label::{Label, Listing};
 use crate::format::page::{self, Address, PAIR_BYTES, PAYLOAD_BYTES, Page};
@@ -15,6 +16,7 @@ const PART_BYTES: usize = 1000;
 struct Change {
     sequence: u32,
     key: Vec<u8>,
+    expiry: Expiry,
     offset: u64,
     parts: Vec<Part>,
 }
@@ -37,7 +39,7 @@ pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec
         let (segment, at) = (&mut segments[usize::from(which) % 3], usize::from(at));
         let count = segment.changes.len();
         let change = &mut segment.changes[at % count];
-        match kind % 13 {
+        match kind % 14 {
             0 => label.generation = value,
             1 => label.listings.push(Listing {
                 segment: value,
@@ -54,6 +56,7 @@ pub fn forge(edits: impl Iterator<Item = (u8, u8, u8, u64)>) -> Vec<(String, Vec
             9 => change.key.resize(usize::from(value as u16), 0),
             10 => change.parts.resize(value as usize % 10_000, Part { bytes: 0, crc: 0 }),
             11 => change.parts.iter_mut().take(1).for_each(|part| part.bytes = value as u32),
+            12 => change.expiry = Expiry(value),
             _ => segment.changes.push(Change::valid(value as u32 % 16, at as u8)),
         }
     }
@@ -81,12 +84,18 @@ impl Change {
         let part =
             Part { bytes: PART_BYTES as u32, crc: crate::format::crc32c(&[&[0; PART_BYTES]]) };
         let key = [&ID.prefix("")[..], &[key % KEYS]].concat();
-        Self { sequence, key, offset: u64::from(sequence) * BLOCK_BYTES, parts: vec![part; 2] }
+        Self {
+            sequence,
+            key,
+            expiry: Expiry::NEVER,
+            offset: u64::from(sequence) * BLOCK_BYTES,
+            parts: vec![part; 2],
+        }
     }
 
     fn encode(&self) -> Vec<u8> {
         let hash = ID.hash(&ID.prefix(""), self.key.get(16..17).unwrap_or_default());
-        entry::encode(self.sequence, hash, self.offset, &self.key, &self.parts)
+        entry::encode(self.sequence, hash, self.offset, self.expiry, &self.key, &self.parts)
     }
 }
 

@@ -34,11 +34,14 @@
 //! | `write` | The writer thread. `write/eviction.rs` decides what is evicted. |
 //! | `read` | Reads values, and verifies their checksums |
 //! | `state`, `queue`, `sizing` | What the threads share, the queued changes, and the sizes of segments |
+//! | `admission`, `expiry` | Which puts are worth storing, and for how long |
 //! | `recover`, `index`, `journal` | What is stored where, and rebuilding that at an open |
 //! | `backend` | The store's objects, lock and label on a backend |
 //! | `format` | The bytes on the drives |
 
+mod admission;
 mod backend;
+mod expiry;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;

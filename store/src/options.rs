@@ -1,5 +1,18 @@
 //! What a store is opened with.
 
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::expiry;
+
+/// How one handle's puts are treated. A shared store's client sends it with each reservation.
+#[derive(Clone, Copy, Debug, Default, BorshSerialize, BorshDeserialize)]
+pub(crate) struct PutPolicy {
+    pub(crate) ttl_ms: Option<u64>,
+    pub(crate) is_gated: bool,
+}
+
 /// Which store to open, and its limits.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -8,6 +21,7 @@ pub struct Options {
     pub(crate) is_read_only: bool,
     pub(crate) name: String,
     pub(crate) namespace: String,
+    pub(crate) put_policy: PutPolicy,
     pub(crate) scheme: Option<String>,
     pub(crate) write_queue_bytes: u64,
 }
@@ -27,6 +41,7 @@ impl Options {
             is_read_only: false,
             name: "kv".into(),
             namespace: String::new(),
+            put_policy: PutPolicy::default(),
             scheme: None,
             write_queue_bytes: 4 << 30,
         }
@@ -49,6 +64,21 @@ impl Options {
     /// model, dtype, parallel layout and rank. Namespaces share the store's capacity.
     pub fn namespace(self, namespace: impl Into<String>) -> Self {
         Self { namespace: namespace.into(), ..self }
+    }
+
+    /// Makes the values that this handle puts expire this long after their put, even across restarts.
+    /// A hit does not renew a value. By default values never expire, and a `ttl` of zero is refused.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.put_policy.ttl_ms = Some(expiry::milliseconds(ttl));
+        self
+    }
+
+    /// Lets a store that is full, and too small for its workload, skip the puts of keys that it has
+    /// not seen lately. Such a put succeeds and stores nothing, and the key's next put is stored. Use
+    /// it only for a cache, where a put need not be followed by a hit. It is off by default.
+    pub fn admission_gate(mut self, is_gated: bool) -> Self {
+        self.put_policy.is_gated = is_gated;
+        self
     }
 
     /// Picks a backend by its scheme. Needed only if the runtime has several.

@@ -8,6 +8,7 @@ use std::sync::mpsc::Sender;
 use tutti::Result;
 
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::{BLOCK_BYTES, KeyHash, entry};
 use crate::index::{Index, WriteId};
 use crate::pending::Promise;
@@ -60,6 +61,7 @@ pub(crate) struct PutItem {
     /// The key may have an older value on the drives.
     pub(crate) replaces: bool,
     pub(crate) origin: Origin,
+    pub(crate) expiry: Expiry,
     /// Empty for a reservation.
     pub(crate) value: Value,
     pub(crate) bytes: u64,
@@ -73,12 +75,13 @@ impl PutItem {
         position: usize,
         (hash, key): (KeyHash, Vec<u8>),
         origin: Origin,
+        expiry: Expiry,
         value: Value,
     ) -> Self {
         let replaces = origin != Origin::Rescue && index.remove_key(hash);
         let (write_id, bytes, parts) =
             (index.begin_write(hash, &key), value.bytes(), value.parts().len());
-        Self { position, key, hash, write_id, replaces, origin, value, bytes, parts }
+        Self { position, key, hash, write_id, replaces, origin, expiry, value, bytes, parts }
     }
 
     pub(crate) fn weight(value_bytes: u64) -> u64 {
@@ -86,7 +89,7 @@ impl PutItem {
     }
 
     pub(crate) fn entry_bytes(&self) -> usize {
-        entry::encoded_bytes(self.key.len(), self.parts)
+        entry::encoded_bytes(self.key.len(), self.parts, self.expiry)
     }
 
     pub(crate) fn alignment(bytes: u64, origin: Origin) -> u64 {

@@ -73,7 +73,7 @@ pub(crate) fn stored_keys(
 ) -> Option<Vec<KeyHash>> {
     let read = RecoveredJournal::read(backend, id, file, None);
     let read = read.ok().filter(|read| read.count() >= pages)?;
-    let values = read.entries().into_iter().filter(|(entry, _)| !entry.is_tombstone());
+    let values = read.entries().into_iter().filter(|(entry, _)| entry.has_value());
     Some(values.map(|(entry, _)| entry.hash).collect())
 }
 
@@ -100,12 +100,16 @@ fn replay(
     let mut entries = pages.entries();
     entries.sort_by_key(|(entry, _)| entry.sequence);
     let mut segment = Segment::new(file, Journal::resume(pages.count(), pages.chain, salt));
-    segment.reserve_records(entries.iter().filter(|(entry, _)| !entry.is_tombstone()).count());
+    segment.reserve_records(entries.iter().filter(|(entry, _)| entry.has_value()).count());
     let slot = index.push_segment(segment);
     for (entry, position) in entries {
         // A value that lies outside its segment is lost, but it still supersedes an older one.
         let end = entry.value_end(index.segments[slot].file.bytes);
         let supersedes = match end {
+            None if entry.is_hit_mark() => {
+                index.restore_hit(entry.hash);
+                false
+            }
             None => index.remove_key(entry.hash),
             Some(_) => index.publish(slot, &entry, position),
         };

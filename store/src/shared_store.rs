@@ -107,11 +107,12 @@ impl SharedStore {
                 backend.uri_prefix
             );
         }
+        let policy = options.put_policy;
         let watching = member.clone();
         let options = Options { capacity_bytes: Some(welcome.capacity_bytes), ..options.clone() };
         let watcher = spawn("tutti-store-own", move || watching.watch(role, &options))?;
         Ok(Self {
-            pools: Pools::new(backend, member.client.clone()),
+            pools: Pools::new(backend, member.client.clone(), policy),
             member: ProcessLocal::new(member),
             id: welcome.id.to_string(),
             watcher: ProcessLocal::new(Mutex::new(Some(watcher))),

@@ -3,6 +3,7 @@
 use tutti::{ByteSize, Code, Result};
 
 use crate::backend::space::{Filesystems, Space};
+use crate::expiry::Expiry;
 use crate::format::BLOCK_BYTES;
 use crate::format::entry::{self, PARTS_MAX};
 use crate::format::label::LABEL_BYTES;
@@ -81,6 +82,7 @@ impl Sizing {
     pub(crate) fn check_storable(
         &self,
         key_bytes: usize,
+        expiry: Expiry,
         part_bytes: impl ExactSizeIterator<Item = u64>,
     ) -> Result<()> {
         let (parts, mut value_bytes) = (part_bytes.len(), 0);
@@ -95,7 +97,9 @@ impl Sizing {
             }
             value_bytes += bytes;
         }
-        if room(value_bytes, entry::encoded_bytes(key_bytes, parts)) <= self.segment_bytes_max {
+        if room(value_bytes, entry::encoded_bytes(key_bytes, parts, expiry))
+            <= self.segment_bytes_max
+        {
             return Ok(());
         }
         Err(Code::OutOfRange.error(format!(

@@ -1,6 +1,6 @@
 //! What the callers and the threads of an open store share. Nobody does I/O while holding its lock.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
@@ -10,10 +10,12 @@ use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use tutti::{Batch, Code, Error, Outcome, Result};
 use tutti_os::thread::BackgroundThread;
 
+use crate::admission::AdmissionGate;
 use crate::backend::{StoreBackend, may_be_loss};
 use crate::format::entry::check_keys;
 use crate::format::{KeyHash, Prefix, StoreId};
 use crate::index::Index;
+use crate::options::PutPolicy;
 use crate::pending::{self, Pending};
 use crate::queue::WriterJob;
 use crate::sizing::Sizing;
@@ -48,6 +50,7 @@ pub(crate) struct State {
     /// An error has hinted that files are gone, so the writer should look for them all.
     pub(crate) suspects_loss: bool,
     pub(crate) is_closing: bool,
+    pub(crate) gate: AdmissionGate,
     pub(crate) counts: Statistics,
 }
 
@@ -174,6 +177,26 @@ impl<F: FnOnce(&Outcome) + Send + 'static> Wake for Callback<F> {
 }
 
 impl State {
+    /// Says for each key whether its put goes ahead. The gate is asked only about new keys, as one
+    /// that has a value must lose it.
+    pub(crate) fn admit(&mut self, policy: PutPolicy, hashes: &[KeyHash]) -> Vec<bool> {
+        let mut admitted = vec![true; hashes.len()];
+        if policy.is_gated {
+            let is_new = |&position: &usize| !self.index.would_replace(hashes[position]);
+            let new: Vec<_> = (0..hashes.len()).filter(is_new).collect();
+            let offered: Vec<_> = new.iter().map(|&position| hashes[position]).collect();
+            let decisions = self.gate.admit(&offered, self.index.len(), self.counts.hits);
+            // A key that is in the batch twice gets one decision, so that its last value wins.
+            let stored = offered.iter().zip(decisions).filter_map(|(hash, is)| is.then_some(hash));
+            let stored: HashSet<_> = stored.collect();
+            for position in new.into_iter().filter(|&at| !stored.contains(&hashes[at])) {
+                admitted[position] = false;
+                self.counts.refused_puts += 1;
+            }
+        }
+        admitted
+    }
+
     pub(crate) fn check_open(&self) -> Result<()> {
         if self.is_closing { Err(closed()) } else { Ok(()) }
     }

@@ -53,6 +53,10 @@ impl StoreBackend {
                  `-` and `_`"
             )));
         }
+        if options.put_policy.ttl_ms == Some(0) {
+            return Err(Code::InvalidArgument
+                .error("a `ttl` of zero would keep nothing; give a longer one, or leave it out"));
+        }
         let (index, backend) = choose(&runtime, options)?;
         let statistics = runtime.statistics()?.swap_remove(index);
         let paths = statistics.drives.into_iter().map(|drive| PathBuf::from(drive.path));
@@ -176,11 +180,13 @@ impl StoreBackend {
         self.remove(&self.segment_uri(number))
     }
 
+    /// Removes a segment without a sync, so a power cut may bring it back.
+    pub(crate) fn remove_evicted(&self, number: u64) -> Result<()> {
+        ignore_absence(self.runtime.remove(&self.segment_uri(number)))
+    }
+
     fn remove(&self, uri: &str) -> Result<()> {
-        match self.runtime.remove(uri) {
-            Err(error) if error.code() == Code::NotFound => Ok(()),
-            result => result,
-        }
+        ignore_absence(self.runtime.remove(uri))
     }
 
     pub(crate) fn write(&self, target: &Target, offset: u64, span: &Span) -> Result<()> {
@@ -192,6 +198,10 @@ impl StoreBackend {
 /// Whether an error from an open object may mean that its files have been removed.
 pub(crate) fn may_be_loss(error: &Error) -> bool {
     matches!(error.code(), Code::DataLoss | Code::NotFound | Code::OutOfRange)
+}
+
+fn ignore_absence(removed: Result<()>) -> Result<()> {
+    removed.or_else(|error| if error.code() == Code::NotFound { Ok(()) } else { Err(error) })
 }
 
 fn is_on_tmpfs(directory: &PathBuf) -> bool {

@@ -1,17 +1,22 @@
-//! A journal entry, which records one change: a value that was stored, or a tombstone for a deleted
-//! key.
+//! A journal entry, which records one change: a value that was stored, a tombstone for a deleted key,
+//! or a mark for a value that was hit.
 
 use tutti::{Code, Result};
 
 use super::{KeyHash, Prefix, take};
+use crate::expiry::Expiry;
 
 const KEY_BYTES_MAX: usize = 1024;
 pub(crate) const PARTS_MAX: usize = 4096;
-pub(crate) const TOMBSTONE_BYTES: usize = 24;
+/// The size of a tombstone or a hit mark.
+pub(crate) const MARK_BYTES: usize = 24;
+const HAS_EXPIRY: u16 = 1 << 15;
+const HIT_MARK: u64 = 1;
 const PART_BYTES: usize = 8;
 
-/// `key bytes: u16, parts: u16, sequence: u32, hash: u64, offset: u64`, the key, and then for each part
-/// `bytes: u32, crc: u32`. A tombstone has no key and no parts.
+/// `key bytes: u16, parts: u16, sequence: u32, hash: u64, offset: u64`, then `expiry: u64` if the
+/// first field has the bit [`HAS_EXPIRY`], the key, and then for each part `bytes: u32, crc: u32`. A
+/// tombstone has no key and no parts. A hit mark is like one, with [`HIT_MARK`] as its offset.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
     /// Its sequence number among its segment's changes. Entries reach the journal as their writes end,
@@ -20,6 +25,7 @@ pub(crate) struct Entry<'a> {
     pub(crate) hash: KeyHash,
     /// Where the first part is in the segment. The others follow with no gaps.
     pub(crate) offset: u64,
+    pub(crate) expiry: Expiry,
     /// The key, after its namespace's prefix.
     pub(crate) key: &'a [u8],
     parts: &'a [[u8; PART_BYTES]],
@@ -41,23 +47,29 @@ pub(crate) fn check_keys(keys: &[impl AsRef<[u8]>]) -> Result<()> {
     }
 }
 
-pub(crate) fn encoded_bytes(key_bytes: usize, parts: usize) -> usize {
-    TOMBSTONE_BYTES + key_bytes + parts * PART_BYTES
+pub(crate) fn encoded_bytes(key_bytes: usize, parts: usize, expiry: Expiry) -> usize {
+    let expiry_bytes = if expiry == Expiry::NEVER { 0 } else { size_of::<u64>() };
+    MARK_BYTES + expiry_bytes + key_bytes + parts * PART_BYTES
 }
 
 pub(crate) fn encode(
     sequence: u32,
     hash: KeyHash,
     offset: u64,
+    expiry: Expiry,
     key: &[u8],
     parts: &[Part],
 ) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(encoded_bytes(key.len(), parts.len()));
-    bytes.extend((key.len() as u16).to_le_bytes());
+    let mut bytes = Vec::with_capacity(encoded_bytes(key.len(), parts.len(), expiry));
+    let expires = expiry != Expiry::NEVER;
+    bytes.extend((key.len() as u16 | if expires { HAS_EXPIRY } else { 0 }).to_le_bytes());
     bytes.extend((parts.len() as u16).to_le_bytes());
     bytes.extend(sequence.to_le_bytes());
     bytes.extend(hash.0.to_le_bytes());
     bytes.extend(offset.to_le_bytes());
+    if expires {
+        bytes.extend(expiry.0.to_le_bytes());
+    }
     bytes.extend(key);
     for part in parts {
         bytes.extend(part.bytes.to_le_bytes());
@@ -72,19 +84,29 @@ pub(crate) fn prefix_of(key: &[u8]) -> Prefix {
 }
 
 pub(crate) fn tombstone(sequence: u32, hash: KeyHash) -> Vec<u8> {
-    encode(sequence, hash, 0, &[], &[])
+    encode(sequence, hash, 0, Expiry::NEVER, &[], &[])
+}
+
+pub(crate) fn hit_mark(sequence: u32, hash: KeyHash) -> Vec<u8> {
+    encode(sequence, hash, HIT_MARK, Expiry::NEVER, &[], &[])
 }
 
 impl<'a> Entry<'a> {
     /// The entry at the start of `bytes`. Returns `None` if it is cut short or is padding, whose
     /// sequence number is 0.
     pub(crate) fn decode(mut bytes: &'a [u8]) -> Option<Self> {
-        let key_bytes = usize::from(u16::from_le_bytes(take(&mut bytes)?));
+        let first_field = u16::from_le_bytes(take(&mut bytes)?);
+        let key_bytes = usize::from(first_field & !HAS_EXPIRY);
         let parts = usize::from(u16::from_le_bytes(take(&mut bytes)?));
         let entry = Self {
             sequence: u32::from_le_bytes(take(&mut bytes)?),
             hash: KeyHash(u64::from_le_bytes(take(&mut bytes)?)),
             offset: u64::from_le_bytes(take(&mut bytes)?),
+            expiry: match first_field & HAS_EXPIRY {
+                0 => Expiry::NEVER,
+                // An expiry that is stored is never `NEVER`, so that the entry's size follows from it.
+                _ => Expiry(u64::from_le_bytes(take(&mut bytes)?).min(u64::MAX - 1)),
+            },
             key: bytes.split_off(..key_bytes)?,
             parts: bytes.split_off(..parts * PART_BYTES)?.as_chunks().0,
         };
@@ -92,11 +114,15 @@ impl<'a> Entry<'a> {
     }
 
     pub(crate) fn encoded_bytes(&self) -> usize {
-        encoded_bytes(self.key.len(), self.parts.len())
+        encoded_bytes(self.key.len(), self.parts.len(), self.expiry)
     }
 
-    pub(crate) fn is_tombstone(&self) -> bool {
-        self.parts.is_empty()
+    pub(crate) fn has_value(&self) -> bool {
+        !self.parts.is_empty()
+    }
+
+    pub(crate) fn is_hit_mark(&self) -> bool {
+        !self.has_value() && self.offset == HIT_MARK
     }
 
     pub(crate) fn parts(&self) -> impl ExactSizeIterator<Item = Part> + Clone {
@@ -106,11 +132,10 @@ impl<'a> Entry<'a> {
         })
     }
 
-    /// Where its value ends. Returns `None` for a tombstone, and for a value that runs past
-    /// `segment_bytes`.
+    /// Where its value ends. Returns `None` if it has no value, or one that runs past `segment_bytes`.
     pub(crate) fn value_end(&self, segment_bytes: u64) -> Option<u64> {
         let end = self.offset.checked_add(self.value_bytes())?;
-        (!self.is_tombstone() && end <= segment_bytes).then_some(end)
+        (self.has_value() && end <= segment_bytes).then_some(end)
     }
 
     pub(crate) fn value_bytes(&self) -> u64 {

@@ -8,6 +8,7 @@ use std::collections::{HashMap, VecDeque};
 pub(crate) use segment::{Record, Segment, ValueId};
 use slab::Slab;
 
+use crate::expiry::Expiry;
 use crate::format::entry::{self, Entry};
 use crate::format::{KeyHash, Prefix};
 
@@ -17,6 +18,8 @@ pub(crate) struct Index {
     /// For each key that is being written, the latest write, which alone may publish it.
     pending_writes: HashMap<KeyHash, (WriteId, Prefix)>,
     last_write_id: u64,
+    /// Keys whose values have had their first hit, and have no mark in a journal yet.
+    pub(crate) new_hits: Vec<KeyHash>,
     pub(crate) segments: Slab<Segment>,
     /// The slots of `segments`, oldest first. The last is the *head*, to which new values are
     /// appended.
@@ -40,12 +43,22 @@ impl Index {
         self.by_hash.len()
     }
 
+    /// Finds a key's value, unless it has expired.
     pub(crate) fn find(&self, hash: KeyHash) -> Option<RecordId> {
-        self.by_hash.get(&hash).copied()
+        let is_current = |&id: &RecordId| {
+            let (segment, record) = self.at(id);
+            !segment.has_expired(record)
+        };
+        self.by_hash.get(&hash).copied().filter(is_current)
     }
 
     pub(crate) fn contains(&self, hash: KeyHash) -> bool {
-        self.by_hash.contains_key(&hash)
+        self.find(hash).is_some()
+    }
+
+    /// Whether a put of this key would have anything to replace, even a value that has expired.
+    pub(crate) fn would_replace(&self, hash: KeyHash) -> bool {
+        self.by_hash.contains_key(&hash) || self.pending_writes.contains_key(&hash)
     }
 
     /// The slots of the `wanted` segments, oldest first. Only the writer removes segments, so for it
@@ -72,7 +85,10 @@ impl Index {
 
     /// The keys of a namespace that are present or being written.
     pub(crate) fn in_namespace(&self, prefix: &Prefix) -> Vec<KeyHash> {
-        let is_in = |id: &RecordId| self.at(*id).0.namespace(id.record) == prefix;
+        let is_in = |id: &RecordId| {
+            let (segment, record) = self.at(*id);
+            segment.attributes(record).namespace == *prefix
+        };
         let present = self.by_hash.iter().filter(|(_, id)| is_in(id)).map(|(&hash, _)| hash);
         let pending = self.pending_writes.iter().filter(|(_, (_, pending))| pending == prefix);
         present.chain(pending.map(|(&hash, _)| hash)).collect()
@@ -87,8 +103,49 @@ impl Index {
     }
 
     pub(crate) fn note_hit(&mut self, id: RecordId) {
+        if !self.set_hit(id) {
+            self.new_hits.push(self.at(id).1.hash);
+        }
+    }
+
+    /// Applies a hit mark from a journal.
+    pub(crate) fn restore_hit(&mut self, hash: KeyHash) {
+        if let Some(id) = self.find(hash) {
+            self.set_hit(id);
+        }
+    }
+
+    /// Returns whether the value had been hit before.
+    fn set_hit(&mut self, id: RecordId) -> bool {
         let segment = &mut self.segments[id.segment as usize];
-        (segment.records[id.record as usize].was_hit, segment.has_hits) = (true, true);
+        segment.has_hits = true;
+        std::mem::replace(&mut segment.records[id.record as usize].was_hit, true)
+    }
+
+    /// Takes the new hits, less those whose values have since been replaced, rescued or dropped.
+    pub(crate) fn take_new_hits(&mut self) -> Vec<KeyHash> {
+        let mut hashes = std::mem::take(&mut self.new_hits);
+        hashes.retain(|&hash| self.find(hash).is_some_and(|id| self.at(id).1.was_hit));
+        hashes
+    }
+
+    /// Removes the keys whose values have expired, and returns them.
+    pub(crate) fn remove_expired(&mut self) -> Vec<KeyHash> {
+        let mut expired = Vec::new();
+        for (_, segment) in
+            self.segments.iter_mut().filter(|(_, it)| it.earliest_expiry.has_passed())
+        {
+            let mut earliest = Expiry::NEVER;
+            for record in segment.live() {
+                match segment.attributes(record).expiry {
+                    expiry if expiry.has_passed() => expired.push(record.hash),
+                    expiry => earliest = earliest.min(expiry),
+                }
+            }
+            segment.earliest_expiry = earliest;
+        }
+        expired.iter().for_each(|&hash| _ = self.remove_key(hash));
+        expired
     }
 
     pub(crate) fn head(&mut self) -> Option<&mut Segment> {

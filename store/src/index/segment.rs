@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::entry::{self, Entry};
 use crate::format::page::{self, PAIR_BYTES};
 use crate::format::{KeyHash, Prefix};
@@ -46,6 +47,13 @@ impl Record {
     }
 }
 
+/// What neighbouring records usually have in common, and so is kept once for each run of them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Attributes {
+    pub(super) namespace: Prefix,
+    pub(crate) expiry: Expiry,
+}
+
 pub(crate) struct Segment {
     pub(crate) file: Arc<SegmentFile>,
     pub(super) records: Vec<Record>,
@@ -53,8 +61,10 @@ pub(crate) struct Segment {
     dead_records: usize,
     pub(crate) has_hits: bool,
     pub(super) shapes: Vec<Box<[u32]>>,
-    /// For each run of records in one namespace, the number of its first record, and the namespace.
-    pub(super) namespaces: Vec<(u32, Prefix)>,
+    /// For each run of records with the same attributes, the number of its first record, and those.
+    pub(super) runs: Vec<(u32, Attributes)>,
+    /// No live value expires before this.
+    pub(super) earliest_expiry: Expiry,
     pub(crate) journal: Journal,
     /// Where the next value goes.
     pub(crate) data_end: u64,
@@ -78,7 +88,8 @@ impl Segment {
             dead_records: 0,
             has_hits: false,
             shapes: Vec::new(),
-            namespaces: Vec::new(),
+            runs: Vec::new(),
+            earliest_expiry: Expiry::NEVER,
             journal,
             pins: 0,
             data_end: 0,
@@ -126,6 +137,11 @@ impl Segment {
             && data_end + u64::from(pages) * PAIR_BYTES <= self.file.bytes
     }
 
+    /// How many more pages the journal would need for an entry of this size.
+    pub(crate) fn pages_for(&self, entry_bytes: usize) -> u32 {
+        self.journal.pages_with(entry_bytes) - self.journal.pages_with(0)
+    }
+
     /// Appends an entry to the journal, and returns its position. It `supersedes` if its key may have
     /// an older value on the drives.
     pub(crate) fn log(&mut self, entry: &[u8], supersedes: bool) -> usize {
@@ -151,20 +167,27 @@ impl Segment {
         self.journal.source(record.entry_range())
     }
 
-    pub(super) fn namespace(&self, record: u32) -> &Prefix {
-        namespace_of(&self.namespaces, record)
+    /// `record` must be one of this segment's.
+    pub(crate) fn attributes(&self, record: &Record) -> &Attributes {
+        let number = self.records.element_offset(record).expect("the record is this segment's");
+        attributes_of(&self.runs, number as u32)
+    }
+
+    pub(super) fn has_expired(&self, record: &Record) -> bool {
+        self.earliest_expiry.has_passed() && self.attributes(record).expiry.has_passed()
     }
 
     /// Appends the record of a value whose parts have these sizes, and returns its number.
     fn push(
         &mut self,
         mut record: Record,
-        prefix: Prefix,
+        attributes: Attributes,
         sizes: impl Iterator<Item = u32> + Clone,
     ) -> u32 {
-        if self.namespaces.last().is_none_or(|(_, last)| *last != prefix) {
-            self.namespaces.push((self.records.len() as u32, prefix));
+        if self.runs.last().is_none_or(|(_, last)| *last != attributes) {
+            self.runs.push((self.records.len() as u32, attributes));
         }
+        self.earliest_expiry = self.earliest_expiry.min(attributes.expiry);
         if record.uneven {
             // An engine has a few shapes at most, so the last few are all that is worth searching.
             let mut recent = self.shapes.iter().enumerate().rev().take(8);
@@ -192,7 +215,9 @@ impl Segment {
             was_hit: false,
             is_live: true,
         };
-        self.push(record, entry::prefix_of(entry.key), sizes)
+        let attributes =
+            Attributes { namespace: entry::prefix_of(entry.key), expiry: entry.expiry };
+        self.push(record, attributes, sizes)
     }
 
     /// Marks a record as dead. Once a third of the records are dead they are freed, so that memory
@@ -208,15 +233,15 @@ impl Segment {
         let live = Vec::with_capacity(self.keys());
         let records = std::mem::replace(&mut self.records, live);
         let shapes = std::mem::take(&mut self.shapes);
-        let namespaces = std::mem::take(&mut self.namespaces);
+        let runs = std::mem::take(&mut self.runs);
         for (number, record) in (0..).zip(records).filter(|(_, record)| record.is_live) {
             let sizes = if record.uneven { &shapes[record.shape as usize][..] } else { &[] };
-            self.push(record, *namespace_of(&namespaces, number), sizes.iter().copied());
+            self.push(record, *attributes_of(&runs, number), sizes.iter().copied());
         }
         self.dead_records = 0;
     }
 }
 
-fn namespace_of(runs: &[(u32, Prefix)], record: u32) -> &Prefix {
+fn attributes_of(runs: &[(u32, Attributes)], record: u32) -> &Attributes {
     &runs[runs.partition_point(|&(first, _)| first <= record) - 1].1
 }

@@ -2,6 +2,7 @@ use tutti::{Spec, StorageRuntime};
 
 use super::*;
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::entry::Part;
 use crate::journal::Journal;
 
@@ -16,10 +17,17 @@ fn records_follow_the_keys_and_not_the_puts() {
     let (prefix, sizes) = (|put: u32| [put as u8 % 2; 16], |put: u32| [1, put + 2]);
     for put in 0..10_000 {
         let parts = sizes(put).map(|bytes| Part { bytes, crc: 0 });
-        let bytes = entry::encode(1, KeyHash((put % 100).into()), put.into(), &prefix(put), &parts);
+        let bytes = entry::encode(
+            1,
+            KeyHash((put % 100).into()),
+            put.into(),
+            Expiry::NEVER,
+            &prefix(put),
+            &parts,
+        );
         index.publish(slot, &Entry::decode(&bytes).unwrap(), put as usize);
-        let Segment { records, shapes, namespaces, .. } = &index.segments[slot];
-        assert!(records.len().max(shapes.len()).max(namespaces.len()) <= 150);
+        let Segment { records, shapes, runs, .. } = &index.segments[slot];
+        assert!(records.len().max(shapes.len()).max(runs.len()) <= 150);
     }
     for put in 9900..10_000 {
         let (segment, record) = index.at(index.find(KeyHash((put % 100).into())).unwrap());

@@ -6,11 +6,13 @@ use rustix_futex_sync::Mutex;
 use tutti::{Copier, CopyRange};
 
 use crate::backend::StoreBackend;
+use crate::options::PutPolicy;
 use crate::protocol::client::Client;
 
 pub(super) struct Context {
     pub(super) backend: StoreBackend,
     pub(super) client: Arc<Client>,
+    pub(super) policy: PutPolicy,
     /// The size of each staging buffer.
     pub(super) staging_bytes: usize,
     /// Copies pages from the cache to staging buffers, for puts.

@@ -24,6 +24,7 @@ use tutti::{Code, Direction, Result, Stream};
 
 use crate::backend::StoreBackend;
 use crate::format::entry::check_keys;
+use crate::options::PutPolicy;
 use crate::protocol::client::Client;
 
 /// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
@@ -161,13 +162,14 @@ impl fmt::Debug for PagedCache {
 pub(crate) struct Pools {
     backend: StoreBackend,
     client: Arc<Client>,
+    policy: PutPolicy,
     /// `None` once it is closed.
     all: Mutex<Option<Vec<Arc<Pool>>>>,
 }
 
 impl Pools {
-    pub(crate) fn new(backend: StoreBackend, client: Arc<Client>) -> Self {
-        Self { backend, client, all: Mutex::new(Some(Vec::new())) }
+    pub(crate) fn new(backend: StoreBackend, client: Arc<Client>, policy: PutPolicy) -> Self {
+        Self { backend, client, policy, all: Mutex::new(Some(Vec::new())) }
     }
 
     pub(crate) fn register(&self, layers: Vec<Layer>, namespace: &str) -> Result<PagedCache> {
@@ -177,7 +179,8 @@ impl Pools {
         let pool = match all.iter().find(|pool| pool.suits(&layout)) {
             Some(pool) => pool.clone(),
             None => {
-                let pool = Pool::start(self.backend.clone(), self.client.clone(), &layout)?;
+                let pool =
+                    Pool::start(self.backend.clone(), self.client.clone(), self.policy, &layout)?;
                 all.push_mut(pool).clone()
             }
         };

@@ -16,6 +16,7 @@ use super::put;
 use super::transfer::TransferState;
 use crate::backend::StoreBackend;
 use crate::format::BLOCK_BYTES;
+use crate::options::PutPolicy;
 use crate::protocol::client::Client;
 use crate::state::closed;
 
@@ -88,6 +89,7 @@ impl Pool {
     pub(super) fn start(
         backend: StoreBackend,
         client: Arc<Client>,
+        policy: PutPolicy,
         layout: &Layout,
     ) -> Result<Arc<Self>> {
         let staging_bytes = layout.staging_bytes_min().max(STAGING_BYTES);
@@ -100,7 +102,7 @@ impl Pool {
         let (gatherer, count) = (runtime.copier(is_for_device)?.into(), count.min(THREADS));
         let (work, can_reserve, threads) = Default::default();
         let (process, writers_max) = (Process::current(), count * 3 / 4);
-        let context = Context { backend, client, staging_bytes, gatherer };
+        let context = Context { backend, client, policy, staging_bytes, gatherer };
         let pool = Arc::new(Self {
             context,
             process,

@@ -74,8 +74,12 @@ fn reserve(
     let wanted = &spec.keys[first..spec.keys.len().min(first + most)];
     let (keys, part_bytes) =
         (Keys::new(&spec.namespace, wanted), spec.layout.part_bytes().collect());
-    let (session, reply) =
-        context.client.start(message::Request::Reserve { keys, part_bytes, replace })?;
+    let (session, reply) = context.client.start(message::Request::Reserve {
+        keys,
+        part_bytes,
+        replace,
+        policy: context.policy,
+    })?;
     let Reserved { segment, offsets } = match reply {
         Reply::Reserved(reserved) if (1..=wanted.len()).contains(&reserved.offsets.len()) => {
             reserved

@@ -5,6 +5,7 @@ use tutti::{Code, Error};
 
 use crate::format::StoreId;
 use crate::journal::EntrySource;
+use crate::options::PutPolicy;
 use crate::statistics::Statistics;
 
 pub(super) const VERSION: u32 = 1;
@@ -36,6 +37,7 @@ pub(crate) enum Request {
         keys: Keys,
         part_bytes: Vec<u32>,
         replace: bool,
+        policy: PutPolicy,
     },
     /// Ends a reservation. Each value that was written comes with the checksums of its parts.
     Commit(Vec<Option<Vec<u32>>>),
@@ -87,8 +89,8 @@ pub(crate) struct Location {
 #[derive(Default, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Reserved {
     pub(crate) segment: u64,
-    /// The offset for each of the first keys. `None` is for a key that is present, or that another
-    /// client is writing.
+    /// The offset for each of the first keys. `None` is for a key that is present, that another client
+    /// is writing, or that the admission gate has refused.
     pub(crate) offsets: Vec<Option<u64>>,
 }
 

@@ -9,8 +9,10 @@ use tutti::{Code, Result};
 
 use super::message::{Counts, Keys, Located, Location, Reply, Request, Reserved, Welcome};
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::KeyHash;
 use crate::format::entry::Part;
+use crate::options::PutPolicy;
 use crate::pending::{self, panicked};
 use crate::queue::{Origin, Put, PutItem, WriterJob};
 use crate::state::StoreCore;
@@ -70,8 +72,8 @@ impl Session {
             }
             Request::Touch { keys, pin } => return self.touch(&keys, pin).map(Reply::Present),
             Request::Locate(keys) => return self.locate(&keys).map(Reply::Located),
-            Request::Reserve { keys, part_bytes, replace } => {
-                return self.reserve(&keys, part_bytes, replace).map(Reply::Reserved);
+            Request::Reserve { keys, part_bytes, replace, policy } => {
+                return self.reserve(&keys, part_bytes, replace, policy).map(Reply::Reserved);
             }
             Request::Statistics => return core.statistics().map(Reply::Statistics),
             Request::Commit(checksums) => self.commit(checksums)?,
@@ -140,19 +142,33 @@ impl Session {
         Ok(Located { id: core.id, values })
     }
 
-    fn reserve(&mut self, keys: &Keys, part_bytes: Vec<u32>, replace: bool) -> Result<Reserved> {
+    fn reserve(
+        &mut self,
+        keys: &Keys,
+        part_bytes: Vec<u32>,
+        replace: bool,
+        policy: PutPolicy,
+    ) -> Result<Reserved> {
         let (core, hashes) = (&self.owner, self.hashes(keys)?);
         let (prefix, sizes) =
             (core.id.prefix(&keys.namespace), part_bytes.iter().map(|&n| n.into()));
         let longest = keys.keys.iter().map(Vec::len).max().unwrap_or(0);
-        core.sizing.check_storable(prefix.len() + longest, sizes.clone())?;
+        let expiry = Expiry::after(policy.ttl_ms);
+        core.sizing.check_storable(prefix.len() + longest, expiry, sizes.clone())?;
         let (bytes, parts, mut items) = (sizes.sum(), part_bytes.len(), VecDeque::new());
         let mut state = core.writable_state()?;
+        let admitted = state.admit(policy, &hashes);
         for (index, (key, hash)) in keys.keys.iter().zip(hashes).enumerate() {
-            if replace || !state.index.is_present_or_pending(hash) {
+            if admitted[index] && (replace || !state.index.is_present_or_pending(hash)) {
                 let key = (hash, [&prefix[..], key].concat());
-                let item =
-                    PutItem::begin(&mut state.index, index, key, Origin::Reservation, Value::new());
+                let item = PutItem::begin(
+                    &mut state.index,
+                    index,
+                    key,
+                    Origin::Reservation,
+                    expiry,
+                    Value::new(),
+                );
                 items.push_back(PutItem { bytes, parts, ..item });
                 state.counts.queued_bytes += PutItem::weight(bytes);
             }

@@ -93,7 +93,11 @@ impl Store {
         });
         let running = Running { writer: writer.transpose()?, _lock: lock };
         Ok(Self {
-            pools: Pools::new(backend.clone(), Client::local(core.clone()).into()),
+            pools: Pools::new(
+                backend.clone(),
+                Client::local(core.clone()).into(),
+                options.put_policy,
+            ),
             core: ProcessLocal::new(core),
             options: options.clone(),
             prefix: id.prefix(&options.namespace),

@@ -1,5 +1,6 @@
 //! The puts of a [`Store`]. They check their arguments and queue the values for the writer thread.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
@@ -7,6 +8,7 @@ use tutti::{ByteSize, Code, Result, Stream};
 use tutti_os::thread::catch_panic;
 
 use super::Store;
+use crate::expiry::Expiry;
 use crate::pending::{self, Pending};
 use crate::queue::{Allocation, Origin, Put, PutItem, WriterJob};
 use crate::state::State;
@@ -57,8 +59,14 @@ impl Store {
         let (core, hashes) = (self.core()?, self.hashes(keys)?);
         core.check_writable()?;
         let keys: Vec<_> = keys.iter().map(|key| [&self.prefix, key.as_ref()].concat()).collect();
+        let policy = self.options.put_policy;
+        let expiry = Expiry::after(policy.ttl_ms);
         let storable = |index: usize| {
-            core.sizing.check_storable(keys[index].len(), values[index].parts().map(value::bytes))
+            core.sizing.check_storable(
+                keys[index].len(),
+                expiry,
+                values[index].parts().map(value::bytes),
+            )
         };
         let has_stream = stream_caller.is_some();
         check_values(&core.backend.runtime, keys.len(), &values, has_stream, storable)?;
@@ -75,14 +83,24 @@ impl Store {
                 ByteSize(limit)
             )));
         }
-        state.counts.queued_bytes += weight;
-        let items = hashes.into_iter().zip(keys).zip(values).enumerate();
-        let items = items.map(|(position, (key, value))| {
-            PutItem::begin(&mut state.index, position, key, Origin::Put, value)
-        });
-        let (promise, pending) = pending::pair(items.len());
-        let put = Put { items: items.collect(), stream_caller, promise: Arc::new(promise) };
+        let (promise, pending) = pending::pair(keys.len());
+        let admitted = state.admit(policy, &hashes);
+        let (mut items, mut refused) = (VecDeque::with_capacity(keys.len()), Vec::new());
+        for (position, (key, value)) in hashes.into_iter().zip(keys).zip(values).enumerate() {
+            if admitted[position] {
+                state.counts.queued_bytes += PutItem::weight(value.bytes());
+                let index = &mut state.index;
+                items.push_back(PutItem::begin(index, position, key, Origin::Put, expiry, value));
+            } else {
+                promise.set(position, Ok(()));
+                refused.push(value);
+            }
+        }
+        let put = Put { items, stream_caller, promise: Arc::new(promise) };
         core.enqueue(&mut state, WriterJob::Put(put));
+        // Freeing the caller's memory may block, so the lock goes first.
+        drop(state);
+        drop(refused);
         Ok(pending)
     }
 }

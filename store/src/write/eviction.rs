@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tutti::{ByteSize, Code, Result};
 
+use super::removal::is_unused;
 use super::rescue::Rescued;
 use super::writer::Writer;
 use crate::backend::SegmentFile;
@@ -21,6 +22,8 @@ use crate::sizing::{self, SPARE_PAGES};
 
 /// How long puts fail on a full disk before the store takes that as its capacity.
 const FULL_DISK_GRACE: Duration = Duration::from_secs(5);
+/// How long eviction waits for the reads of a segment, before it goes on and removes that later.
+const READER_GRACE: Duration = Duration::from_millis(20);
 
 impl Writer {
     /// Whether the head has room for a value.
@@ -33,8 +36,8 @@ impl Writer {
     /// Returns once the head has room for a value, evicting as many segments as a new head needs.
     pub(super) fn make_room(&mut self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
         let made = self.replace_head(value_bytes, entry_bytes);
-        // Start the removal only now: it syncs the directory, and creating a segment meanwhile would
-        // wait for that.
+        // Start the removal only now. On some backends it syncs, and creating a segment would wait for
+        // that.
         self.removal.start();
         made
     }
@@ -42,6 +45,7 @@ impl Writer {
     fn replace_head(&mut self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
         let room = sizing::room(value_bytes, entry_bytes);
         while !self.head_fits(value_bytes, entry_bytes) {
+            self.removal.remove_deferred(false)?;
             let wanted =
                 self.core.sizing.segment_bytes(room, self.slack_bytes(), self.first_room_bytes);
             let oldest = self.core.state().index.order.front().copied();
@@ -127,7 +131,7 @@ impl Writer {
         self.core.sizing.capacity_bytes.checked_sub(staying)
     }
 
-    fn has_room_for(&self, footprint: u64) -> bool {
+    pub(super) fn has_room_for(&self, footprint: u64) -> bool {
         self.free_footprint().is_some_and(|free| footprint <= free)
     }
 
@@ -148,9 +152,12 @@ impl Writer {
     ) -> Result<()> {
         let (core, number) = (self.core.clone(), self.next_segment);
         let next = core.backend.successor(number, "segment number")?;
-        let used_bytes = core.state().counts.used_bytes;
-        if used_bytes.saturating_add(self.footprint(bytes)) > self.core.sizing.capacity_bytes {
+        let (footprint, capacity_bytes) = (self.footprint(bytes), core.sizing.capacity_bytes);
+        let would_overflow =
+            || core.state().counts.used_bytes.saturating_add(footprint) > capacity_bytes;
+        if would_overflow() {
             self.removal.finish()?;
+            self.removal.remove_deferred(would_overflow())?;
         }
         let backend = &core.backend;
         let (least, mut was_full) = (backend.space.round_up(least), false);
@@ -188,9 +195,16 @@ impl Writer {
     fn evicts_for_full_disk(&mut self) -> bool {
         let is_lasting =
             self.full_since.get_or_insert_with(Instant::now).elapsed() >= FULL_DISK_GRACE;
+        self.oldest_is_empty() || is_lasting && !self.core.state().index.order.is_empty()
+    }
+
+    /// Whether there is an oldest segment, and evicting it would lose nothing.
+    pub(super) fn oldest_is_empty(&self) -> bool {
         let index = &self.core.state().index;
-        let is_empty = |segment: &Segment| segment.reserved_pages == 0 && segment.keys() == 0;
-        index.order.front().is_some_and(|&oldest| is_lasting || is_empty(&index.segments[oldest]))
+        let oldest = index.order.front().map(|&slot| &index.segments[slot]);
+        oldest.is_some_and(|segment| {
+            segment.reserved_pages + segment.pins == 0 && segment.keys() == 0
+        })
     }
 
     /// Evicts the oldest segment, rescuing nothing. Returns false if there was none.
@@ -198,23 +212,37 @@ impl Writer {
         let Some(oldest) = self.core.state().index.order.front().copied() else {
             return self.removal.finish().map(|()| false);
         };
-        let keys = self.remove_segment(oldest)?;
-        self.core.state().counts.evictions += keys;
+        let segment = self.take_segment(oldest)?;
+        let mut guard = self.core.state();
+        let state = &mut *guard;
+        state.counts.evictions += segment.keys() as u64;
+        if segment.keys() > 0 {
+            let evicted = segment.live().map(|record| record.hash);
+            state.gate.note_eviction(state.index.len() + segment.keys(), evicted);
+        }
+        let file = segment.file;
+        drop(self.core.progress.wait_timeout_while(guard, READER_GRACE, |_| !is_unused(&file)));
+        // A get on a GPU stream may take any time. If newer segments went first, a kill could leave
+        // this one without their tombstones, so the label must disown it.
+        if !is_unused(&file)
+            && self.removal.can_defer(&file)
+            && self.disown_up_to(file.number).is_ok()
+        {
+            self.removal.defer(file);
+        } else {
+            self.removal.schedule(file);
+        }
         Ok(true)
     }
 
-    /// Takes a segment out of the index and schedules its removal. Returns the number of keys that
-    /// went with it.
-    pub(super) fn remove_segment(&mut self, slot: usize) -> Result<u64> {
+    /// Takes a segment out of the index, once the previous removal and its own writes have ended.
+    pub(super) fn take_segment(&mut self, slot: usize) -> Result<Segment> {
         self.removal.finish()?;
         let mut state = self.core.wait_until(|state| {
             let segment = &state.index.segments[slot];
             segment.reserved_pages == 0 && segment.pins == 0
         });
-        let segment = state.index.remove_segment(slot);
-        drop(state);
-        let keys = segment.keys() as u64;
-        self.removal.schedule(segment.file);
-        Ok(keys)
+        self.is_label_stale = true;
+        Ok(state.index.remove_segment(slot))
     }
 }

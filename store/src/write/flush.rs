@@ -6,7 +6,7 @@ use std::time::Instant;
 use tutti::Result;
 
 use super::writer::Writer;
-use crate::format::entry::{self, TOMBSTONE_BYTES};
+use crate::format::entry::{self, MARK_BYTES};
 use crate::format::label::{Label, Listing};
 use crate::index::Segment;
 
@@ -20,11 +20,9 @@ impl Writer {
                 self.pending_tombstones.clear();
                 break;
             };
-            let pages = |head: &Segment| {
-                head.journal.pages_with(TOMBSTONE_BYTES) - head.journal.pages_with(0)
-            };
-            while let Some(hash) =
-                self.pending_tombstones.pop_if(|_| head.fits(head.data_end, pages(head)))
+            while let Some(hash) = self
+                .pending_tombstones
+                .pop_if(|_| head.fits(head.data_end, head.pages_for(MARK_BYTES)))
             {
                 let entry = entry::tombstone(head.next_sequence(), hash);
                 head.log(&entry, true);
@@ -40,7 +38,7 @@ impl Writer {
 
     fn make_room_for_tombstones(&mut self) -> Result<()> {
         self.check_ownership()?;
-        match self.make_room(0, TOMBSTONE_BYTES) {
+        match self.make_room(0, MARK_BYTES) {
             // A delete must work on a full disk, even at the price of the oldest values.
             Err(error) if error.is_out_of_space() => self.evict().map(drop),
             result => result,
@@ -117,12 +115,11 @@ impl Writer {
 
     /// Makes the journals and the label durable. No write may be in flight.
     pub(super) fn persist(&mut self) -> Result<()> {
-        // Run every step even if one fails. Wait for the removal too: until that segment is gone, a
-        // key deleted after its eviction has no tombstone and would return after a crash.
+        // Run every step even if one fails.
         let steps = [
             self.log_tombstones(),
             self.evicting_if_full(Self::write_journals),
-            self.removal.finish(),
+            self.removal.finish().and_then(|()| self.removal.remove_deferred(false)),
             self.evicting_if_full(Self::flush_journals),
         ];
         steps.into_iter().collect::<Result<()>>()?;
@@ -143,17 +140,28 @@ impl Writer {
         slots.into_iter().map(flush).fold(Ok(()), Result::and)
     }
 
-    /// Records in the label how many pages of each journal are required. It must follow the flush, as
-    /// those pages must be durable.
+    /// Records in the label which segments the store has, and how many pages of each journal are
+    /// required. It must follow the flush, as those pages must be durable.
+    ///
+    /// Until the label disowns an evicted segment, a power cut could bring that back, and with it a
+    /// key that was deleted after its eviction and so has no tombstone.
     fn write_required_pages(&mut self) -> Result<()> {
         let label = self.list_segments(|segment| segment.superseding_pages);
         let is_new =
             |one: &Listing| one.required_pages != self.label.label.required_pages(one.segment);
-        if self.has_lost_segments || label.listings.iter().any(is_new) {
+        if self.is_label_stale || label.listings.iter().any(is_new) {
             self.label.update(&self.core.backend, label)?;
-            self.has_lost_segments = false;
+            self.is_label_stale = false;
         }
         Ok(())
+    }
+
+    /// Records in the label that a segment and all older ones are no longer part of the store.
+    pub(super) fn disown_up_to(&mut self, number: u64) -> Result<()> {
+        let mut label = self.label.label.clone();
+        label.listings.retain(|listing| listing.segment > number);
+        label.next_segment = label.next_segment.max(number.saturating_add(1));
+        self.label.update(&self.core.backend, label)
     }
 
     /// The label, with the segments that the index has now.

@@ -136,12 +136,14 @@ impl Drop for WriteGroup {
             // Log a value even if a later change has overtaken it, as a flush may come before that
             // change is logged.
             let bytes = match result {
-                Ok(parts) => entry::encode(*sequence, item.hash, *offset, &item.key, parts),
+                Ok(parts) => {
+                    entry::encode(*sequence, item.hash, *offset, item.expiry, &item.key, parts)
+                }
                 Err(_) => entry::tombstone(*sequence, item.hash),
             };
             let position = state.index.segments[*segment].log(&bytes, item.replaces);
             if state.index.end_write(item.hash, item.write_id)
-                && let Some(entry) = Entry::decode(&bytes).filter(|entry| !entry.is_tombstone())
+                && let Some(entry) = Entry::decode(&bytes).filter(|entry| entry.has_value())
             {
                 state.index.publish(*segment, &entry, position);
             }

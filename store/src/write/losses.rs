@@ -118,7 +118,9 @@ impl Writer {
             if Some(slot) == order.last() {
                 self.rescue_recent_values(*slot);
             }
-            keys += self.remove_segment(*slot)?;
+            let segment = self.take_segment(*slot)?;
+            keys += segment.keys() as u64;
+            self.removal.schedule(segment.file);
             Ok(())
         });
         let mut state = self.core.state();
@@ -126,7 +128,6 @@ impl Writer {
         self.pending_tombstones
             .extend(dead.into_iter().filter(|&hash| !state.index.mark_as_replacement(hash)));
         drop(state);
-        self.has_lost_segments = true;
         tracing::warn!(
             "{first_uri} was removed or cut short under the open store, which dropped {keys} values \
              in {} segments and goes on; keep cleaners away from its files",

@@ -3,11 +3,12 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `writer.rs` | The thread's state and main loop. The next four files add methods to it. |
+//! | `writer.rs` | The thread's state and main loop. The next five files add methods to it. |
 //! | `eviction.rs` | Decides what is evicted, and creates segments |
 //! | `rescue.rs` | Copies values that were hit out of a segment that is being evicted |
 //! | `flush.rs` | Writes tombstones, journal pages and the label |
 //! | `losses.rs` | Carries on after files are removed under the open store |
+//! | `upkeep.rs` | Drops expired values, and journals hits |
 //! | `group.rs`, `plan.rs` | Allocate space to values, write them, and publish them |
 //! | `removal.rs` | Removes evicted segments in the background |
 
@@ -18,6 +19,7 @@ mod losses;
 mod plan;
 mod removal;
 mod rescue;
+mod upkeep;
 mod writer;
 
 pub(crate) use group::WriteGroup;

@@ -7,6 +7,7 @@ use tutti::{MemoryKind, Result};
 
 use super::group::{self, WriteGroup};
 use super::writer::{GROUP_BYTES, Writer};
+use crate::expiry::Expiry;
 use crate::format::page::PAIR_BYTES;
 use crate::format::{BLOCK_BYTES, KeyHash};
 use crate::index::{Record, Segment, ValueId};
@@ -22,6 +23,7 @@ pub(super) struct Rescued {
     sizes: Vec<u32>,
     pub(super) bytes: u64,
     entry_bytes: usize,
+    expiry: Expiry,
 }
 
 /// The key and the bytes of each value, if it is still intact.
@@ -31,7 +33,8 @@ impl Rescued {
     pub(super) fn new(segment: &Segment, record: &Record) -> Self {
         let (sizes, entry_bytes) = (segment.part_sizes(record), record.entry_bytes.into());
         let bytes = sizes.iter().copied().map(u64::from).sum();
-        Self { hash: record.hash, id: segment.id(record), sizes, bytes, entry_bytes }
+        let expiry = segment.attributes(record).expiry;
+        Self { hash: record.hash, id: segment.id(record), sizes, bytes, entry_bytes, expiry }
     }
 }
 
@@ -133,7 +136,14 @@ impl Writer {
                 && state.index.has_value(hot.hash, hot.id)
             {
                 let (index, key) = (&mut state.index, (hot.hash, key));
-                items.push_back(PutItem::begin(index, items.len(), key, Origin::Rescue, value));
+                items.push_back(PutItem::begin(
+                    index,
+                    items.len(),
+                    key,
+                    Origin::Rescue,
+                    hot.expiry,
+                    value,
+                ));
             }
         }
         drop(state);

@@ -21,6 +21,10 @@ const JOURNAL_DELAY: Duration = Duration::from_millis(200);
 const FLUSH_DELAY: Duration = Duration::from_secs(5);
 /// How often the writer checks that all the store's files still exist, even when it is idle.
 const LISTING_PERIOD: Duration = Duration::from_secs(5);
+/// How often the writer journals which values were hit. Each time takes a journal page.
+const HITS_PERIOD: Duration = Duration::from_secs(5);
+/// How often the writer drops expired values and finishes removals.
+const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 /// Enough writes in flight to keep several drives busy.
 const WINDOW_BYTES: u64 = 64 << 20;
 /// The most that one batch of writes carries, unless it is one value.
@@ -48,10 +52,12 @@ pub(crate) struct Writer {
     /// When the backend last listed the segments, and how long that took.
     pub(super) listed_at: Instant,
     pub(super) listing_time: Duration,
+    upkeep_at: Instant,
+    hits_logged_at: Instant,
     /// The head's number and the end of its values, when its file was last seen to exist.
     pub(super) seen_head: (u64, u64),
-    /// The label still lists a segment whose file has been removed.
-    pub(super) has_lost_segments: bool,
+    /// Whether a segment has been evicted or lost since the label last listed them.
+    pub(super) is_label_stale: bool,
     /// Set once another writer has taken over. Nothing may be written after that.
     pub(super) fenced_by: Option<Error>,
     /// Deleted keys whose tombstones are not in a journal yet. No later change is logged until they
@@ -90,8 +96,10 @@ impl Writer {
             next_segment,
             listed_at: Instant::now(),
             listing_time: Duration::ZERO,
+            upkeep_at: Instant::now(),
+            hits_logged_at: Instant::now(),
             seen_head: head.unwrap_or_default(),
-            has_lost_segments: false,
+            is_label_stale: false,
             fenced_by: None,
             pending_tombstones: Vec::new(),
             full_since: None,
@@ -126,6 +134,8 @@ impl Writer {
                 WriterJob::Flush(promise) => promise.set(0, self.flush()),
             }
         }
+        // Losing hit marks costs no value, so it does not fail the close.
+        let _ = self.upkeep(true);
         self.flush()
     }
 
@@ -143,7 +153,8 @@ impl Writer {
             }
             let timeout = time_left(state.unjournalled_since, JOURNAL_DELAY)
                 .min(time_left(self.unflushed_since, FLUSH_DELAY))
-                .min(time_left(Some(self.listed_at), LISTING_PERIOD));
+                .min(time_left(Some(self.listed_at), LISTING_PERIOD))
+                .min(time_left(Some(self.upkeep_at), UPKEEP_PERIOD));
             let timeout = if state.suspects_loss { Duration::ZERO } else { timeout };
             drop(self.core.work.wait_timeout(state, timeout));
         }
@@ -155,6 +166,11 @@ impl Writer {
             let checked = self.check_files(Scope::All);
             self.report("cannot look for the store's files", checked.err().as_ref());
         }
+        if self.upkeep_at.elapsed() >= UPKEEP_PERIOD {
+            self.upkeep_at = Instant::now();
+            let done = self.upkeep(self.hits_logged_at.elapsed() >= HITS_PERIOD);
+            self.report("cannot drop expired values or record hits", done.err().as_ref());
+        }
         let since = self.core.state().unjournalled_since;
         if time_left(since, JOURNAL_DELAY).is_zero() {
             let committed = self.evicting_if_full(Self::write_journals);
@@ -164,6 +180,19 @@ impl Writer {
             let flushed = self.evicting_if_full(Self::flush_journals);
             self.report("cannot flush the journal", flushed.err().as_ref());
         }
+    }
+
+    fn upkeep(&mut self, logs_hits: bool) -> Result<()> {
+        if self.fenced_by.is_some() {
+            return Ok(());
+        }
+        self.removal.remove_deferred(false)?;
+        self.drop_expired()?;
+        if logs_hits {
+            self.hits_logged_at = Instant::now();
+            self.log_hits()?;
+        }
+        Ok(())
     }
 
     fn put(&mut self, mut put: Put) {

@@ -24,7 +24,6 @@ crate::tests! { fn();
     a_segment_left_by_a_failed_creation_is_replaced,
     a_segment_that_cannot_be_removed_still_counts,
     changes_apply_in_the_order_of_submission,
-    a_value_being_read_is_not_evicted,
     gets_pass_queued_writes_and_the_queue_is_bounded,
     memory_is_kept_while_in_flight_and_free_after,
 }
@@ -224,29 +223,6 @@ fn changes_apply_in_the_order_of_submission() {
     let found = |cache: Cache| [cache.fetch("replaced"), cache.fetch("deleted")];
     assert_eq!(found(cache), [Some(b"new".into()), None]);
     assert_eq!(found(Cache::on(script, 64 * MIB)), [Some(b"new".into()), None]);
-}
-
-fn a_value_being_read_is_not_evicted() {
-    let (script, cache) = scripted(CAPACITY);
-    cache.fill(0..1, 100 * KIB);
-    hold(script, Direction::Read);
-    let into = cache.memory(&vec![0; 100 * KIB]);
-    let get = cache.submit_get(&[key(0)], vec![Span::new(&into, 0..100 * KIB).into()], ..).unwrap();
-    let read = script.take(1);
-    script.clear_faults();
-    let keys: Vec<_> = (1..60).map(key).collect();
-    let put = cache.submit_put(&keys, vec![cache.value(&bytes(1, 100 * KIB)); 59]).unwrap();
-    // The value was hit, so eviction copies it and then waits to remove its old segment.
-    while cache.statistics().unwrap().rescues == 0 {
-        std::thread::yield_now();
-    }
-    let waited = put.wait_timeout(std::time::Duration::from_millis(50));
-    assert_eq!(waited.unwrap_err().code(), Code::Timeout);
-    assert_eq!(script.calls(Hook::Remove), 0);
-    read.into_iter().for_each(serve);
-    assert_eq!(get.wait(), [Ok(true)]);
-    assert!(into.bytes().unwrap()[..100 * KIB] == bytes(0, 100 * KIB));
-    assert_eq!(put.wait(), vec![Ok(()); 59]);
 }
 
 fn gets_pass_queued_writes_and_the_queue_is_bounded() {

@@ -4,6 +4,8 @@ mod backends;
 mod cache;
 mod crashes;
 mod damage;
+mod eviction;
+mod expiry;
 mod faults;
 mod format;
 mod inputs;
@@ -28,6 +30,8 @@ fn main() -> ExitCode {
     let modules = [
         crashes::TESTS,
         damage::TESTS,
+        eviction::TESTS,
+        expiry::TESTS,
         faults::TESTS,
         format::TESTS,
         inputs::TESTS,

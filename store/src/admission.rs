@@ -1,0 +1,88 @@
+//! The admission gate, which keeps a store that is too small for its workload from churning.
+//!
+//! In such a store most values are evicted before anyone asks for them again. The gate notices that
+//! by remembering the keys that were lately evicted or refused, in a *ghost* table: if puts of those
+//! keys outnumber half the hits, it refuses keys that it has not seen before. A key is then stored
+//! the second time that it is offered, which gives more hits for a fraction of the writes.
+
+use crate::format::KeyHash;
+
+/// The ghost's slots for each key of a full store. A key is forgotten when another takes its slot.
+const GHOST_SLOTS_PER_KEY: usize = 6;
+/// The counts are halved each time that this many times the store's keys have been hit or offered.
+const HALF_LIFE_IN_STORES: u64 = 4;
+
+#[derive(Default)]
+pub(crate) struct AdmissionGate {
+    /// Set by the first gated put. Until then the gate keeps nothing.
+    is_used: bool,
+    /// A fingerprint of the last key in each slot, or 0. It is empty until the first eviction.
+    ghost: Vec<u16>,
+    /// How many keys the store had at its last eviction.
+    keys_when_full: usize,
+    recent_hits: u64,
+    /// Puts of keys that the ghost knew.
+    recent_returns: u64,
+    recent_keys: u64,
+    /// The store's count of hits at the last batch.
+    hits_seen: u64,
+}
+
+impl AdmissionGate {
+    /// Remembers the keys of an evicted segment. `keys` is how many the store had with them.
+    pub(crate) fn note_eviction(&mut self, keys: usize, evicted: impl Iterator<Item = KeyHash>) {
+        if !self.is_used {
+            return;
+        }
+        self.keys_when_full = keys;
+        let slots = GHOST_SLOTS_PER_KEY * keys.max(1);
+        if !(slots / 2..=slots * 2).contains(&self.ghost.len()) {
+            self.ghost = vec![0; slots];
+        }
+        evicted.for_each(|hash| self.remember(hash));
+    }
+
+    /// Decides which of a batch of absent keys to store. `keys` and `hits` are the store's counts.
+    pub(crate) fn admit(&mut self, offered: &[KeyHash], keys: usize, hits: u64) -> Vec<bool> {
+        self.is_used = true;
+        let new_hits = hits.saturating_sub(std::mem::replace(&mut self.hits_seen, hits));
+        if self.ghost.is_empty() {
+            return vec![true; offered.len()];
+        }
+        let mut admitted: Vec<_> = offered.iter().map(|&hash| self.take(hash)).collect();
+        self.recent_returns += admitted.iter().filter(|&&is_known| is_known).count() as u64;
+        self.recent_hits = self.recent_hits.saturating_add(new_hits);
+        self.recent_keys =
+            self.recent_keys.saturating_add(new_hits.saturating_add(offered.len() as u64));
+        while self.recent_keys > HALF_LIFE_IN_STORES * self.keys_when_full as u64 {
+            for count in [&mut self.recent_hits, &mut self.recent_returns, &mut self.recent_keys] {
+                *count /= 2;
+            }
+        }
+        // Deletes and expiry can leave room, and then there is nothing to protect.
+        let is_full = keys >= self.keys_when_full / 4 * 3;
+        if !is_full || self.recent_returns <= self.recent_hits / 2 {
+            admitted.fill(true);
+        }
+        let refused = offered.iter().zip(&admitted).filter(|&(_, &is_admitted)| !is_admitted);
+        refused.for_each(|(&hash, _)| self.remember(hash));
+        admitted
+    }
+
+    /// A key's slot in the ghost, and its fingerprint, which is never 0.
+    fn slot(&mut self, KeyHash(hash): KeyHash) -> (&mut u16, u16) {
+        let index = (u128::from(hash) * self.ghost.len() as u128) >> 64;
+        (&mut self.ghost[index as usize], (hash as u16).max(1))
+    }
+
+    fn remember(&mut self, hash: KeyHash) {
+        let (slot, fingerprint) = self.slot(hash);
+        *slot = fingerprint;
+    }
+
+    /// Forgets a key, and returns whether it was remembered.
+    fn take(&mut self, hash: KeyHash) -> bool {
+        let (slot, fingerprint) = self.slot(hash);
+        (*slot == fingerprint).then(|| *slot = 0).is_some()
+    }
+}
