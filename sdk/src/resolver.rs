@@ -34,6 +34,15 @@ pub trait Resolver: Send + Sync + 'static {
         Err(unimplemented("remove"))
     }
 
+    /// Like [`remove`](Self::remove), with the same errors, but a power cut may bring the object
+    /// back, whole or empty. The default calls `remove`.
+    ///
+    /// Implement this if `remove` waits for a sync, because a full store calls it for each segment
+    /// that it evicts. A host built with SDK 1.0 never calls it.
+    fn remove_unsynced(&self, name: &str) -> Result<()> {
+        self.remove(name)
+    }
+
     /// Moves an object to the name `to`, atomically replacing any object there.
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let _ = (from, to);

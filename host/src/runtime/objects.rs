@@ -65,6 +65,16 @@ impl StorageRuntime {
         })
     }
 
+    /// Like [`remove`](Self::remove), but a power cut may bring the object back, whole or empty.
+    ///
+    /// This lets a backend skip the sync, which flushes the drive's cache and slows other writes. A
+    /// backend that cannot skip it does a plain `remove`.
+    pub fn remove_unsynced(&self, uri: &str) -> Result<()> {
+        self.core()?.with_resolver(uri, Some(Capability::CREATE), |resolver, _, name| {
+            plugin_result(resolver.remove_unsynced(name.into()))
+        })
+    }
+
     /// Renames an object within its backend, atomically replacing any object at `to`.
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         let core = self.core()?;

@@ -44,6 +44,13 @@ impl LocalResolver {
         Ok(Resolved::new(Parcel::private(LocalObject::new(open(path)?))).with_long_name(long_name))
     }
 
+    /// Removes the file without syncing its directory, and returns the path that it had.
+    fn unlink(&self, name: &str) -> Result<DrivePath> {
+        let path = self.directory.resolve(name)?;
+        self.with_reopen(|| self.files.remove(&path))?;
+        Ok(path)
+    }
+
     /// Runs `call`, and again if it gave `NotFound` because the directory was deleted and recreated.
     fn with_reopen<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
@@ -72,9 +79,11 @@ impl Resolver for LocalResolver {
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        let path = self.directory.resolve(name)?;
-        self.with_reopen(|| self.files.remove(&path))?;
-        path.sync_name()
+        self.unlink(name)?.sync_name()
+    }
+
+    fn remove_unsynced(&self, name: &str) -> Result<()> {
+        self.unlink(name).map(drop)
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {

@@ -109,6 +109,10 @@ impl RawResolver for Adapter<Box<dyn Resolver>> {
         guarded(|| self.0.remove(&name))
     }
 
+    fn remove_unsynced(&self, name: RStr<'_>) -> RawResult<()> {
+        guarded(|| self.0.remove_unsynced(&name))
+    }
+
     fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()> {
         guarded(|| self.0.rename(&from, &to))
     }

@@ -103,6 +103,10 @@ pub trait RawResolver: Send + Sync {
     fn footprint(&self, size: u64) -> RawResult<u64> {
         RResult::ROk(file_footprint(size))
     }
+    /// Since SDK 1.1.
+    fn remove_unsynced(&self, name: RStr<'_>) -> RawResult<()> {
+        self.remove(name)
+    }
 }
 
 #[sabi_trait]

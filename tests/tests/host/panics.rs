@@ -33,13 +33,14 @@ const READ_METHODS: [fn(&Fixture, Request<'_>) -> Result<()>; 3] = [
 #[test]
 fn a_panic_in_a_call_fails_that_call() {
     type Call = fn(&Fixture) -> Result<()>;
-    let calls: [(Hook, Call); 11] = [
+    let calls: [(Hook, Call); 12] = [
         (Hook::Resolve, |fixture| fixture.runtime.open(fixture.target.uri()).map(drop)),
         (Hook::Open, |fixture| {
             fixture.runtime.open_batch(&[fixture.target.uri(); 70]).remove(69).map(drop)
         }),
         (Hook::Create, |fixture| fixture.runtime.create(&fixture.script.uri("new"), 1).map(drop)),
         (Hook::Remove, |fixture| fixture.runtime.remove(fixture.target.uri())),
+        (Hook::Remove, |fixture| fixture.runtime.remove_unsynced(fixture.target.uri())),
         (Hook::Rename, |fixture| {
             fixture.runtime.rename(fixture.target.uri(), &fixture.script.uri("new"))
         }),

@@ -4,5 +4,8 @@ mod cache;
 mod config;
 mod io;
 mod names;
+#[path = "../faults/sandbox.rs"]
+#[allow(dead_code)]
+mod sandbox;
 #[path = "../local_support/mod.rs"]
 mod support;

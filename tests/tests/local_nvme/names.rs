@@ -7,6 +7,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use tutti::Code;
 use tutti_tests::Store;
 
+use crate::sandbox::deny;
 use crate::support::{get, put, refused, start_local, tree};
 
 #[test]
@@ -44,6 +45,7 @@ fn nothing_outside_the_directory_is_reached() {
         refused(runtime.open(&kept), Code::InvalidArgument, "outside");
         refused(runtime.create(&new, 1), Code::InvalidArgument, "outside");
         refused(runtime.remove(&kept), Code::InvalidArgument, "outside");
+        refused(runtime.remove_unsynced(&kept), Code::InvalidArgument, "outside");
         refused(runtime.rename(&kept, "file://taken"), Code::InvalidArgument, "outside");
         refused(runtime.rename("file://inside", &kept), Code::InvalidArgument, "outside");
         refused(runtime.list(&format!("file://{folder}/")), Code::InvalidArgument, "outside");
@@ -65,6 +67,7 @@ fn only_regular_files_are_objects() {
     for uri in ["file://fifo", "file://folder"] {
         refused(runtime.open(uri), Code::InvalidArgument, "not a regular file");
         refused(runtime.remove(uri), Code::InvalidArgument, "not a regular file");
+        refused(runtime.remove_unsynced(uri), Code::InvalidArgument, "not a regular file");
         refused(runtime.rename("file://file", uri), Code::InvalidArgument, "not a regular file");
     }
     for uri in ["file://", "file://.", "file://file/", "file://a\0b", "file://file/x"] {
@@ -83,6 +86,26 @@ fn a_failed_create_leaves_nothing() {
     let too_long = format!("file://a/b/{}", "n".repeat(300));
     refused(runtime.create(&too_long, 1), Code::InvalidArgument, "too long");
     assert_eq!(store.drives[0].read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn remove_syncs_and_remove_unsynced_does_not() {
+    let store = Store::local("auto");
+    let runtime = store.start();
+    let [synced, unsynced] = ["file://a/synced", "file://a/unsynced"];
+    put(&runtime, synced, b"x");
+    put(&runtime, unsynced, b"x");
+    // The filter lasts as long as its thread.
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for call in [libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_syncfs] {
+                deny(call, &[], libc::EIO);
+            }
+            runtime.remove_unsynced(unsynced).unwrap();
+            assert!(!store.drives[0].join("a/unsynced").exists());
+            refused(runtime.remove(synced), Code::DeviceError, "cannot sync");
+        });
+    });
 }
 
 #[test]

@@ -152,6 +152,22 @@ fn assert_maintenance_arrives(runtime: &StorageRuntime) {
     }
 }
 
+#[test]
+fn a_plugin_of_sdk_1_0_serves_remove_unsynced_with_its_remove() {
+    // The plugin's objects are global to its library, so this test loads a copy of its own.
+    let dir = variant("unsynced", "1.0.0", &[]);
+    let runtime = StorageRuntime::new(&with_variant(Spec::new(), "unsynced", dir)).unwrap();
+    let [removed, kept] = ["unsynced://removed", "unsynced://kept"];
+    let [target, _] = [removed, kept].map(|uri| runtime.create(uri, 6).unwrap());
+    runtime.remove_unsynced(removed).unwrap();
+    let listed = runtime.list("unsynced://").unwrap().into_iter().map(|object| object.uri);
+    assert_eq!(listed.collect::<Vec<_>>(), [kept]);
+    assert_eq!(target.size().unwrap(), 6);
+    let error = runtime.remove_unsynced(removed).unwrap_err();
+    assert_eq!(error.code(), Code::NotFound);
+    assert_eq!(error, runtime.remove(removed).unwrap_err());
+}
+
 /// Otherwise a method could change, or ship, with no frozen copy to compare it with.
 #[test]
 fn the_frozen_copy_has_every_method_of_sdk_1_0() {

@@ -14,6 +14,7 @@ cases!(&[];
     open_batch_answers_each_uri_in_order[CREATE],
     a_removed_name_is_free_and_starts_as_zeros[CREATE, READ, WRITE],
     a_removed_object_serves_its_open_targets[CREATE, READ, WRITE],
+    an_unsynced_removal_frees_the_name_and_serves_open_targets[CREATE, READ, WRITE],
     rename_moves_the_bytes[CREATE, READ, WRITE, RENAME],
     rename_replaces_the_destination[CREATE, READ, WRITE, RENAME],
     a_rename_that_moves_nothing_loses_nothing[CREATE, READ, WRITE, RENAME],
@@ -102,6 +103,20 @@ fn a_removed_object_serves_its_open_targets(f: &Fixture) -> Result {
     f.verify(&old, &old_bytes)?;
     drop((old, new));
     f.verify(&f.runtime.open(&f.uri("name"))?, &new_bytes)
+}
+
+fn an_unsynced_removal_frees_the_name_and_serves_open_targets(f: &Fixture) -> Result {
+    let (mut bytes, uri) = (f.random_bytes(2 * BLOCK + 9), f.uri("name"));
+    let old = f.object_with("name", &bytes)?;
+    f.runtime.remove_unsynced(&uri)?;
+    refused("opening a removed object", f.runtime.open(&uri), Code::NotFound)?;
+    refused("removing it again", f.runtime.remove_unsynced(&uri), Code::NotFound)?;
+    let new = f.create("name", 2 * BLOCK)?;
+    f.write(&old, BLOCK - 2, b"still")?;
+    bytes[BLOCK - 2..][..5].copy_from_slice(b"still");
+    f.verify(&old, &bytes)?;
+    drop((old, new));
+    f.verify(&f.runtime.open(&uri)?, &[0; 2 * BLOCK])
 }
 
 fn rename_moves_the_bytes(f: &Fixture) -> Result {
