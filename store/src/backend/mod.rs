@@ -182,7 +182,7 @@ impl StoreBackend {
 
     /// Removes a segment without a sync, so a power cut may bring it back.
     pub(crate) fn remove_evicted(&self, number: u64) -> Result<()> {
-        ignore_absence(self.runtime.remove(&self.segment_uri(number)))
+        ignore_absence(self.runtime.remove_unsynced(&self.segment_uri(number)))
     }
 
     fn remove(&self, uri: &str) -> Result<()> {

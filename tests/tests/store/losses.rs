@@ -174,9 +174,12 @@ fn a_second_loss_revives_no_value() {
         cache.set(&key(0), &bytes(9, VALUE_BYTES)).unwrap();
         fs::remove_file(if is_deleted_first { tombstones } else { newest(&backend) }).unwrap();
         cache.close().unwrap();
-        assert_eq!(open(&backend).fetch(&key(0)), Some(bytes(9, VALUE_BYTES)));
+        // A writer would journal the hit, perhaps in a new segment.
+        let reader = Cache::at(&backend, &Options::existing().read_only(true)).unwrap();
+        assert!(reader.fetch(&key(0)) == Some(bytes(9, VALUE_BYTES)));
+        drop(reader);
         fs::remove_file(newest(&backend)).unwrap();
-        assert_eq!(open(&backend).fetch(&key(0)), None);
+        assert!(open(&backend).fetch(&key(0)).is_none());
     }
 }
 
