@@ -1,10 +1,10 @@
-//! Converts errors, sizes, timeouts, keys and reports between Rust and Python.
+//! Converts errors, sizes, durations, keys and reports between Rust and Python.
 
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::{PyBytes, PyDelta, PyString};
 use serde::Serialize;
 use tutti::{ByteSize, Code, Error};
 
@@ -51,6 +51,37 @@ pub(crate) fn byte_size(what: &str, size: &Bound<'_, PyAny>) -> PyResult<u64> {
     guard_against_exit();
     let parsed = size.str()?.to_cow()?.parse::<ByteSize>();
     Ok(parsed.map_err(|error| error.context(what)).or_raise(size.py())?.0)
+}
+
+/// Parses a time to live: seconds, a `timedelta`, or text such as `12h`. `what` names the argument
+/// in errors.
+pub(crate) fn ttl(what: &str, given: &Object<'_>) -> PyResult<Duration> {
+    guard_against_exit();
+    let text = match given.is_instance_of::<PyDelta>() {
+        true => given.call_method0("total_seconds")?.str()?,
+        false => given.str()?,
+    };
+    // Lower case makes `30M` minutes, which `humantime` would read as months.
+    let text = text.to_cow()?.trim().to_lowercase();
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    if let Some(ttl) = parsed.filter(|ttl| !ttl.is_zero()) {
+        return Ok(ttl);
+    }
+    let message = format!(
+        "{what} is {}, which is not a finite time above zero; write seconds or text such as 90s, \
+         30m, 12h or 7d, or leave it out so that values never expire",
+        given.repr()?
+    );
+    Err(invalid(given.py(), message))
+}
+
+/// Parses a time to live as `Store` does, and returns it in seconds.
+#[pyfunction]
+pub(crate) fn parse_ttl(what: &str, given: &Object<'_>) -> PyResult<f64> {
+    Ok(ttl(what, given)?.as_secs_f64())
 }
 
 /// Converts a timeout in seconds. `None` means no limit.

@@ -34,7 +34,7 @@ tutti_sdk::link_plugin!(tutti_erasure::plugin);
 mod _native {
     #[pymodule_export]
     use super::{
-        convert::byte_size,
+        convert::{byte_size, parse_ttl},
         gil::{close_gil_queue, drain_gil_queue, wait_for_gil_queue},
         location::{parse_location, parse_path},
         paged::{PagedCache, Transfer},

@@ -12,7 +12,7 @@ use crate::gil::{DropWithoutGil, without_gil};
 use crate::interrupt::interruptible;
 use crate::paged::PagedCache;
 use crate::runtime::Runtime;
-use crate::store::options;
+use crate::store::{options, with_ttl};
 
 /// A store for paged caches that any number of processes open at once.
 #[pyclass(frozen, module = "tutti_storage._native")]
@@ -34,6 +34,8 @@ pub(crate) struct Pin {
 #[pymethods]
 impl SharedStore {
     #[new]
+    #[pyo3(signature = (runtime, capacity, name, scheme, may_resize, read_only, *, ttl=None, admission_gate=false))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes the last ones by keyword")]
     fn new(
         runtime: &Bound<'_, Runtime>,
         capacity: Option<u64>,
@@ -41,9 +43,12 @@ impl SharedStore {
         scheme: Option<&str>,
         may_resize: bool,
         read_only: bool,
+        ttl: Option<&Object<'_>>,
+        admission_gate: bool,
     ) -> PyResult<Self> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
         let options = options(capacity, name, scheme).read_only(read_only);
+        let options = with_ttl(options, ttl)?.admission_gate(admission_gate);
         let for_store = runtime.clone();
         let open = move || tutti_store::SharedStore::open(for_store, &options, may_resize);
         let store = DropWithoutGil::new(interruptible(py, open)?);

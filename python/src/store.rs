@@ -121,6 +121,11 @@ pub(crate) fn options(capacity: Option<u64>, name: &str, scheme: Option<&str>) -
     scheme.into_iter().fold(options.name(name), Options::scheme)
 }
 
+pub(crate) fn with_ttl(options: Options, ttl: Option<&Object<'_>>) -> PyResult<Options> {
+    let ttl = ttl.map(|ttl| convert::ttl("`ttl`", ttl)).transpose()?;
+    Ok(ttl.into_iter().fold(options, Options::ttl))
+}
+
 fn part_range(parts: Option<&Object<'_>>) -> PyResult<(Edge<usize>, Edge<usize>)> {
     guard_against_exit();
     let Some(parts) = parts else { return Ok((Edge::Unbounded, Edge::Unbounded)) };
@@ -143,7 +148,8 @@ fn part_range(parts: Option<&Object<'_>>) -> PyResult<(Edge<usize>, Edge<usize>)
 #[pymethods]
 impl Store {
     #[new]
-    #[pyo3(signature = (location, capacity=None, *, read_only=false, namespace="", name="kv", scheme=None, write_queue=None))]
+    #[pyo3(signature = (location, capacity=None, *, read_only=false, namespace="", name="kv", scheme=None, write_queue=None, ttl=None, admission_gate=false))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
         location: &Object<'_>,
         capacity: Option<&Object<'_>>,
@@ -152,6 +158,8 @@ impl Store {
         name: &str,
         scheme: Option<&str>,
         write_queue: Option<&Object<'_>>,
+        ttl: Option<&Object<'_>>,
+        admission_gate: bool,
     ) -> PyResult<Py<Self>> {
         let py = location.py();
         let capacity = capacity.map(|size| byte_size("capacity", size)).transpose()?;
@@ -160,7 +168,8 @@ impl Store {
             Some(_) => Access::Create,
             None => Access::Write,
         };
-        let mut options = options(capacity, name, scheme).read_only(read_only).namespace(namespace);
+        let options = options(capacity, name, scheme).read_only(read_only).namespace(namespace);
+        let mut options = with_ttl(options, ttl)?.admission_gate(admission_gate);
         if let Some(size) = write_queue {
             options = options.write_queue_bytes(byte_size("write_queue", size)?);
         }

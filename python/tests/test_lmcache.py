@@ -95,6 +95,33 @@ def test_a_namespace_must_be_a_string(tmp_path):
         TuttiConnector(tmp_path, "8MiB", namespace=0)
 
 
+def test_the_gate_must_be_a_boolean(tmp_path):
+    with pytest.raises(tutti.InvalidArgumentError, match="write true or false"):
+        TuttiConnector(tmp_path, "8MiB", admission_gate="false")
+
+
+@pytest.mark.parametrize("options", [{}, {"admission_gate": False}])
+def test_a_refused_object_misses_until_it_is_offered_again(tmp_path, options):
+    views = [memoryview(bytes(64 << 10))]
+    with open_connector(tmp_path, **options) as connector:
+        # A loop over twice the capacity never hits, which closes the gate.
+        for number in 2 * list(range(256)):
+            assert finish(connector, connector.submit_batch_set([str(number)], views)) == [True]
+        for is_stored in (bool(options), True):
+            assert finish(connector, connector.submit_batch_set(["new"], views)) == [True]
+            assert finish(connector, connector.submit_batch_exists(["new"])) == [is_stored]
+
+
+def test_an_expired_object_misses_and_is_written_again(tmp_path):
+    views = [memoryview(bytearray(b"1"))]
+    with open_connector(tmp_path, ttl="50ms") as connector:
+        finish(connector, connector.submit_batch_set(["a"], views))
+        wait_until(lambda: finish(connector, connector.submit_batch_exists(["a"])) == [False])
+        assert finish(connector, connector.submit_batch_get(["a"], views)) == [False]
+        finish(connector, connector.submit_batch_set(["a"], views))
+        assert connector._store.statistics()["puts"] == 2
+
+
 def test_a_missing_directory_is_not_made(tmp_path):
     for path in [tmp_path / "kv", [tmp_path, str(tmp_path / "kv")]]:
         with pytest.raises(tutti.NotReadyError, match="kv' does not exist; mount its drive"):

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias, final
@@ -27,6 +28,7 @@ __all__ = [
     "parse_path",
     "parse_safetensors_header",
     "parse_size",
+    "parse_ttl",
     "wait_for_gil_queue",
 ]
 __version__: str
@@ -42,6 +44,7 @@ class _Array(Protocol):
 _Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
 _Location: TypeAlias = _Path | Sequence[_Path]
 _Size: TypeAlias = int | float | str
+_Ttl: TypeAlias = int | float | str | timedelta
 _Keys: TypeAlias = Iterable[bytes | str]
 _Buffer: TypeAlias = Buffer | _Array | _Tensor | Region
 _Part: TypeAlias = _Buffer | Sequence[_Buffer]
@@ -62,6 +65,8 @@ class Store:
         name: str = "kv",
         scheme: str | None = None,
         write_queue: _Size | None = None,
+        ttl: _Ttl | None = None,
+        admission_gate: bool = False,
     ) -> Self: ...
     def put(self, keys: _Keys, buffers: _Values) -> list[bool]: ...
     def get(
@@ -117,6 +122,9 @@ class SharedStore:
         scheme: str | None,
         may_resize: bool,
         read_only: bool,
+        *,
+        ttl: _Ttl | None = None,
+        admission_gate: bool = False,
     ) -> Self: ...
     @staticmethod
     def can_share(runtime: Runtime, name: str, scheme: str | None) -> bool: ...
@@ -190,6 +198,7 @@ class EventFd:
 def parse_location(what: str, location: _Location) -> list[str]: ...
 def parse_path(path: _Path) -> Path: ...
 def parse_size(what: str, size: _Size) -> int: ...
+def parse_ttl(what: str, given: _Ttl) -> float: ...
 def drain_gil_queue() -> None: ...
 def wait_for_gil_queue() -> bool: ...
 def close_gil_queue() -> None: ...

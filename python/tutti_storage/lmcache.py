@@ -58,9 +58,15 @@ class TuttiConnector:
         namespace: str | None = None,
         name: str = "lmcache",
         scheme: str | None = None,
+        ttl: float | str | None = None,
+        admission_gate: bool = True,
     ) -> None:
         if not isinstance(namespace, str | None):
             raise InvalidArgumentError(f"`namespace` is {namespace!r}; write it as a string")
+        if not isinstance(admission_gate, bool):
+            raise InvalidArgumentError(
+                f"`admission_gate` is {admission_gate!r}; write true or false, with no quotes"
+            )
         if "lmcache" in sys.modules:
             hooks.install()
         self._event = EventFd()
@@ -72,6 +78,8 @@ class TuttiConnector:
             name=name,
             scheme=scheme,
             write_queue=1 << 62,
+            ttl=ttl,
+            admission_gate=admission_gate,
         )
         self._are_weights_named = bool(namespace)
         self._known_layouts: frozenset[str] = frozenset()

@@ -9,7 +9,11 @@ import signal
 import pytest
 import tutti_storage
 from engines import BLOCK, FAMILIES, FULL, connector, damage, is_same, prompt, together, write_model
+from helpers import wait_until
+from tutti_storage.vllm._messages import Rank, savers
 from tutti_storage.vllm._worker import Worker
+from vllm.config import KVEventsConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
 SMALL = {"capacity": "4MiB"}
@@ -252,24 +256,78 @@ def test_every_backend_serves(start, location):
     assert again.cached_tokens == FULL and is_same(first, again)
 
 
-def test_events_follow_what_the_drives_hold(start, tmp_path, monkeypatch):
-    from vllm.config import KVEventsConfig
-    from vllm.distributed.kv_events import BlockRemoved, BlockStored
+@pytest.fixture
+def start_with_events(start, tmp_path, monkeypatch):
+    """Gives an engine, and a function that lists the block hashes in its events of one kind."""
 
-    config = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"ipc://{tmp_path}/events")
-    engine, events = start(settings=SMALL, kv_events_config=config), []
-    publisher = engine.core.scheduler.kv_event_publisher
-    monkeypatch.setattr(publisher, "publish", lambda batch: events.extend(batch.events))
+    def start_with_events(settings):
+        config = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"ipc://{tmp_path}/events")
+        engine, events = start(settings=settings, kv_events_config=config), []
+        publisher = engine.core.scheduler.kv_event_publisher
+        monkeypatch.setattr(publisher, "publish", lambda batch: events.extend(batch.events))
 
-    def hashes(kind, medium):
-        chosen = (one for one in events if isinstance(one, kind) and one.medium == medium)
-        return [block for one in chosen for block in one.block_hashes]
+        def hashes(kind, medium="STORAGE"):
+            chosen = (one for one in events if isinstance(one, kind) and one.medium == medium)
+            return [block for one in chosen for block in one.block_hashes]
 
+        return engine, hashes
+
+    return start_with_events
+
+
+def test_events_follow_what_the_drives_hold(start_with_events):
+    engine, hashes = start_with_events(SMALL)
     engine.ask(prompt(0))
-    assert hashes(BlockStored, "STORAGE") == hashes(BlockStored, "GPU") != []
+    assert hashes(BlockStored) == hashes(BlockStored, "GPU") != []
     engine.ask_all([prompt(seed) for seed in range(1, 40)], tokens=1)
-    held = set(hashes(BlockStored, "STORAGE")) - set(hashes(BlockRemoved, "STORAGE"))
+    held = set(hashes(BlockStored)) - set(hashes(BlockRemoved))
     assert [len(held)] == engine.metrics("keys") < [6 * 40]
     engine.llm.reset_prefix_cache(reset_connector=True)
     engine.finish()
-    assert sorted(hashes(BlockStored, "STORAGE")) == sorted(hashes(BlockRemoved, "STORAGE"))
+    assert sorted(hashes(BlockStored)) == sorted(hashes(BlockRemoved))
+
+
+def test_the_gate_refuses_a_new_prefix_and_admits_it_when_it_comes_again(start_with_events):
+    engine, hashes = start_with_events(SMALL)
+    # A loop over more than the capacity never hits in the store, which closes the gate.
+    for _ in range(2):
+        assert engine.llm.reset_prefix_cache()
+        engine.ask_all([prompt(seed) for seed in range(1, 40)], tokens=1)
+    [refused], saved = engine.metrics("refused_puts"), engine.metrics("saved_bytes")
+    published = len(hashes(BlockStored))
+
+    first = engine.ask(prompt(0))
+    assert engine.metrics("refused_puts") == [refused + 6]
+    assert engine.metrics("saved_bytes") == saved and len(hashes(BlockStored)) == published
+    # A request offers its blocks again even if the GPU still has them. Blocks whose keys collide
+    # in the gate's table are admitted one request after another.
+    for _ in range(6):
+        engine.ask(prompt(0))
+    assert len(hashes(BlockStored)) == published + 6
+    hit = engine.ask_drives(prompt(0))
+    assert hit.cached_tokens == FULL and is_same(first, hit)
+    assert engine.metrics("dropped_saves") == engine.metrics("failed_loads") == [0]
+
+
+def test_one_of_the_ranks_that_hold_the_same_kv_in_a_store_saves_it(start, monkeypatch):
+    places = [(0, "a"), (0, "a"), (0, "b"), (1, "b")]
+    ranks = [Rank(number, shard, store, "", {}) for number, (shard, store) in enumerate(places)]
+    assert savers(ranks) == [1, 2, 3]
+    monkeypatch.setattr("tutti_storage.vllm._scheduler.savers", lambda _: [1])
+    engine = start()
+    engine.ask(prompt(0))
+    assert engine.metrics("keys") == engine.metrics("dropped_saves") == [0]
+
+
+def test_an_expired_prefix_is_retracted_recomputed_and_saved_again(start_with_events):
+    engine, hashes = start_with_events({"ttl": "1s"})
+    first = engine.ask(prompt(0))
+    [saved] = engine.metrics("saved_bytes")
+    # An idle engine reads no statistics. This prompt is too short to save a block.
+    wait_until(lambda: engine.ask(prompt(1)[:2], tokens=1) and engine.metrics("expired") == [6])
+    engine.finish()
+    assert sorted(hashes(BlockRemoved)) == sorted(hashes(BlockStored))
+    again = engine.ask_drives(prompt(0))
+    assert again.cached_tokens == 0 and is_same(first, again)
+    assert engine.metrics("saved_bytes") == [2 * saved] > [0]
+    assert engine.metrics("failed_loads") == [0]

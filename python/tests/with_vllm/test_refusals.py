@@ -23,6 +23,9 @@ def read(**settings):
         ({"capacity": True}, "`capacity`"),
         ({"load": "sync"}, "write one of async, layerwise"),
         ({"namespace": 7}, "write text"),
+        ({"ttl": 0}, "TuttiConnector's `ttl` is 0, .* leave it out"),
+        ({"ttl": "1h", "load": "layerwise"}, "`ttl` would fail a request .* set `load` to async"),
+        ({"admission_gate": "false"}, "`admission_gate` is 'false'; write true or false"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):
@@ -32,6 +35,12 @@ def test_a_bad_setting_is_named(settings, message):
 
 def test_case_and_spacing_do_not_matter():
     assert read(load=" LayerWise", capacity="1 gib") == read(load="layerwise", capacity=1 << 30)
+
+
+def test_the_gate_is_on_and_blocks_never_expire_unless_set():
+    default, changed = read(), read(admission_gate=False, ttl=" 2 H")
+    assert (default.has_admission_gate, default.ttl_seconds) == (True, None)
+    assert (changed.has_admission_gate, changed.ttl_seconds) == (False, 7200)
 
 
 def test_a_missing_directory_is_not_made(start, tmp_path):

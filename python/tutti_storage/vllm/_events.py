@@ -13,8 +13,8 @@ from ._groups import CacheGroup
 from ._index import StoreIndex
 from ._messages import Blocks
 
-# The store does not say which keys it evicts. So after any eviction, a sweep looks up the published
-# keys again, this many at a time, and retracts those that are gone.
+# The store does not say which keys are evicted or expire. So when it counts any, a sweep looks up
+# the published keys again, this many at a time, and retracts those that are gone.
 _SWEEP_KEYS, _SWEEP_SECONDS = 2048, 0.05
 
 
@@ -70,6 +70,12 @@ class EventQueue:
                 self._queue.append(stored.event)
         # Extend a running sweep to the new keys, as a small store may have evicted some already.
         self._unswept += len(stored_events) if self._unswept else 0
+
+    def publish_if_present(self, namespace: str, group: int, saved: list[BlockEvent]) -> None:
+        """A save that the admission gate refuses succeeds too, so only a lookup can tell."""
+        wanted = Blocks(group, [one.key for one in saved])
+        if saved and (found := self._index.find(namespace, wanted, touch=False)):
+            self.publish(namespace, list(itertools.compress(saved, found)))
 
     def note_removals(self) -> None:
         self._unswept = len(self._published)

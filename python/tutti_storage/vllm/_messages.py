@@ -19,11 +19,20 @@ def shard_keys(shard: int, keys: list[bytes]) -> list[bytes]:
 class Rank:
     """A worker's store and shard. Ranks that hold the same KV have the same shard."""
 
+    number: int
     shard: int
     store_id: str
     store_address: str
     # The bytes of its shard of a block, for each cache group in which it has layers.
     block_bytes: dict[int, int]
+
+
+def savers(ranks: list[Rank]) -> list[int]:
+    """The numbers of the ranks that save: one for each shard in each store.
+
+    The admission gate would take a second rank's put of a block for a reuse, and admit every block.
+    """
+    return list({(rank.store_id, rank.shard): rank.number for rank in ranks}.values())
 
 
 @dataclass
@@ -72,7 +81,7 @@ class LoadResult:
 @dataclass
 class SaveResult:
     number: int
-    # Indices of the blocks that were not stored.
+    # Indices of the blocks whose put failed. One that the admission gate refused has not failed.
     dropped: list[int]
     moved_bytes: int
     seconds: float

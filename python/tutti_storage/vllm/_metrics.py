@@ -10,15 +10,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 _PREFIX = "vllm:kv_offload_tutti_"
+# The counters that are copied from the store's statistics.
+_STORE_COUNTERS = {
+    "evictions": "Values that this node's store dropped to make room.",
+    "damaged": "Values that failed their checksums and were dropped.",
+    "expired": "Values that were dropped because their ttl had passed.",
+    "refused_puts": "Values that the admission gate kept out of this node's store.",
+}
 _COUNTERS = {
     "hit_tokens": "Tokens whose KV was loaded from the drives.",
     "skipped_tokens": "Tokens that were on the drives, and quicker to recompute.",
     "loaded_bytes": "Bytes loaded, by all ranks.",
     "saved_bytes": "Bytes saved, by all ranks.",
     "failed_loads": "Loads that met a damaged, evicted or unreadable block.",
-    "dropped_saves": "Blocks that were not saved.",
-    "evictions": "Values that this node's store dropped to make room.",
-    "damaged": "Values that failed their checksums and were dropped.",
+    "dropped_saves": "Blocks that were not saved, because the drives failed or were slow.",
+    **_STORE_COUNTERS,
 }
 _GAUGES = {
     "keys": "Values in this node's store, of all models.",
@@ -78,10 +84,11 @@ class Recorder:
         """Records the store's statistics, and returns whether it has dropped any more values."""
         before, self._statistics = self._statistics or statistics, statistics
         self._values.update({name: statistics[name] for name in _GAUGES})
-        for name in ("evictions", "damaged"):
+        for name in _STORE_COUNTERS:
             # The counts start again when another process takes over the store.
             self.count(name, max(0, statistics[name] - before[name]))
-        return any(statistics[name] != before[name] for name in ("evictions", "damaged", "deletes"))
+        removals = ("evictions", "damaged", "expired", "deletes")
+        return any(statistics[name] != before[name] for name in removals)
 
     def take(self) -> Stats | None:
         values, self._values = self._values, {}

@@ -108,8 +108,8 @@ class SaveQueue:
         self._recorder.count("saved_bytes", sum(one.moved_bytes for one in job.results))
         self._recorder.count("dropped_saves", len(dropped))
         self._recorder.observe("save_seconds", max(one.seconds for one in job.results))
-        stored = [one for index, one in enumerate(job.stored_events) if index not in dropped]
-        self._events.publish(job.save.namespace, stored)
+        saved = [one for index, one in enumerate(job.stored_events) if index not in dropped]
+        self._events.publish_if_present(job.save.namespace, job.save.blocks.group, saved)
 
     def drop_unsent(self) -> None:
         for job in self._unsent():

@@ -16,7 +16,7 @@ from ._events import BlockEvent, EventQueue
 from ._groups import CacheGroup
 from ._identity import Origin
 from ._index import StoreIndex
-from ._messages import Blocks, Load, LoadResult, Plan, Results
+from ._messages import Blocks, Load, LoadResult, Plan, Results, savers
 from ._metrics import Recorder, Stats
 from ._prefix import Prefix, UnsavedBlock
 from ._saves import SaveQueue
@@ -63,6 +63,7 @@ class Scheduler:
         self._generation = self._identity.generation
         described = call_workers("describe")
         ranks = [rank for rank, _ in described]
+        call_workers("set_savers", savers(ranks))
         layouts = [layout for _, layout in described]
         self._layout = _fingerprint.digest([settings.namespace, layouts])[:32]
         self._rank_count, self._index = len(ranks), StoreIndex(ranks)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .._native import parse_location, parse_size
+from .._native import parse_location, parse_size, parse_ttl
 
 _EXAMPLE = '{"path": "/mnt/nvme0/kv", "capacity": "500GiB"}'
 _TEXT_DEFAULTS = {"namespace": "", "name": "vllm", "scheme": ""}
 _CHOICES = {"load": ["async", "layerwise"], "access_mode": ["readwrite", "read", "write"]}
-_KEYS = ["path", "capacity", "read_only", *_TEXT_DEFAULTS, *_CHOICES]
+_FLAG_DEFAULTS = {"read_only": False, "admission_gate": True}
+_KEYS = ["path", "capacity", "ttl", *_FLAG_DEFAULTS, *_TEXT_DEFAULTS, *_CHOICES]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Settings:
     paths: list[str]
     # `None` keeps the capacity of the existing store.
     capacity_bytes: int | None
+    ttl_seconds: float | None
+    has_admission_gate: bool
     namespace: str
     name: str
     scheme: str | None
@@ -54,9 +57,7 @@ def read(transfer_config: Any) -> Settings:
     for key, text in texts.items():
         if not isinstance(text, str):
             raise _invalid(key, f"is {text!r}; write text, in quotes")
-    access, read_only = choice(given, "access_mode"), given.get("read_only", False)
-    if not isinstance(read_only, bool):
-        raise _invalid("read_only", f"is {read_only!r}; write true or false, with no quotes")
+    access, read_only = choice(given, "access_mode"), _flag(given, "read_only")
     is_read_only = read_only or access == "read"
     loads = access != "write" and role != "kv_producer"
     saves = not is_read_only and role != "kv_consumer"
@@ -68,9 +69,16 @@ def read(transfer_config: Any) -> Settings:
         capacity = parse_size("TuttiConnector's `capacity`", capacity)
     elif not is_read_only and not _may_have_a_store(paths[0]):
         raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
+    if (ttl := given.get("ttl")) is not None:
+        ttl = parse_ttl("TuttiConnector's `ttl`", ttl)
+        if choice(given, "load") == "layerwise":
+            problem = "would fail a request whose layer-wise load meets a block as it expires"
+            raise _invalid("ttl", f"{problem}; leave it out, or set `load` to async")
     return Settings(
         paths=paths,
         capacity_bytes=capacity,
+        ttl_seconds=ttl,
+        has_admission_gate=_flag(given, "admission_gate"),
         namespace=texts["namespace"],
         name=texts["name"],
         scheme=texts["scheme"] or None,
@@ -92,6 +100,13 @@ def choice(given: dict[str, Any], key: str) -> str:
     if chosen not in choices:
         raise _invalid(key, f"is {given[key]!r}; write one of {', '.join(choices)}")
     return chosen
+
+
+def _flag(given: dict[str, Any], key: str) -> bool:
+    flag = given.get(key, _FLAG_DEFAULTS[key])
+    if not isinstance(flag, bool):
+        raise _invalid(key, f"is {flag!r}; write true or false, with no quotes")
+    return flag
 
 
 def _invalid(key: str, problem: str) -> InvalidArgumentError:

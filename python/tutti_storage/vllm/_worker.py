@@ -44,7 +44,8 @@ class Worker:
         self._settings, self._cache_config = settings, cache_config
         parallel = config.parallel_config
         rank = parallel.rank % parallel.world_size
-        self._shard = rank // cache_config.kv_tp_replicas
+        self._rank, self._shard = rank, rank // cache_config.kv_tp_replicas
+        self._is_saver = True
         try:
             paths = existing_paths(settings.location)
             # A YAML config says for itself whether its drives are read-only.
@@ -84,7 +85,14 @@ class Worker:
             raise unsupported(what, "use directories, with no erasure coding or passthrough")
         capacity = settings.capacity_bytes and settings.capacity_bytes // shares
         return SharedStore(
-            runtime, capacity, name, settings.scheme, settings.saves, settings.is_read_only
+            runtime,
+            capacity,
+            name,
+            settings.scheme,
+            settings.saves,
+            settings.is_read_only,
+            ttl=settings.ttl_seconds,
+            admission_gate=settings.has_admission_gate,
         )
 
     def register(self, tensors: dict[str, Any]) -> None:
@@ -109,8 +117,11 @@ class Worker:
     def describe(self) -> tuple[Rank, str]:
         """This worker's rank, and a digest of how its pages are laid out."""
         block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
-        rank = Rank(self._shard, self._store.id, self._store.address, block_bytes)
+        rank = Rank(self._rank, self._shard, self._store.id, self._store.address, block_bytes)
         return rank, self._layout_digest
+
+    def set_savers(self, ranks: list[int]) -> None:
+        self._is_saver = self._rank in ranks
 
     def drain(self, finish: bool, more: Sequence[Save] = ()) -> Results:
         """Starts `more`, then ends every save. With `finish`, they get time before the cancel."""
@@ -260,7 +271,7 @@ class Worker:
                 transfer.cancel()
 
     def _start_save(self, save: Save) -> None:
-        if cache := self._caches.get(save.blocks.group):
+        if self._is_saver and (cache := self._caches.get(save.blocks.group)):
             keys = shard_keys(self._shard, save.blocks.keys)
             cache = cache.in_namespace(save.namespace)
             self._saves[save.number] = cache.submit_put(keys, save.blocks.block_ids, replace=False)
