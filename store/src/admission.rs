@@ -61,7 +61,9 @@ impl AdmissionGate {
         }
         // Deletes and expiry can leave room, and then there is nothing to protect.
         let is_full = keys >= self.keys_when_full / 4 * 3;
-        if !is_full || self.recent_returns <= self.recent_hits / 2 {
+        // A few returns prove nothing, as fingerprints can match by chance.
+        let returns_max = (self.recent_hits / 2).max(self.keys_when_full as u64 / 64).max(2);
+        if !is_full || self.recent_returns <= returns_max {
             admitted.fill(true);
         }
         let refused = offered.iter().zip(&admitted).filter(|&(_, &is_admitted)| !is_admitted);

@@ -24,7 +24,6 @@ def read(**settings):
         ({"load": "sync"}, "write one of async, layerwise"),
         ({"namespace": 7}, "write text"),
         ({"ttl": 0}, "TuttiConnector's `ttl` is 0, .* leave it out"),
-        ({"ttl": "1h", "load": "layerwise"}, "`ttl` would fail a request .* set `load` to async"),
         ({"admission_gate": "false"}, "`admission_gate` is 'false'; write true or false"),
     ],
 )

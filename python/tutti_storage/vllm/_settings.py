@@ -71,9 +71,6 @@ def read(transfer_config: Any) -> Settings:
         raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
     if (ttl := given.get("ttl")) is not None:
         ttl = parse_ttl("TuttiConnector's `ttl`", ttl)
-        if choice(given, "load") == "layerwise":
-            problem = "would fail a request whose layer-wise load meets a block as it expires"
-            raise _invalid("ttl", f"{problem}; leave it out, or set `load` to async")
     return Settings(
         paths=paths,
         capacity_bytes=capacity,

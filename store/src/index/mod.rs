@@ -52,6 +52,13 @@ impl Index {
         self.by_hash.get(&hash).copied().filter(is_current)
     }
 
+    /// As [`find`](Self::find), but a value in a pinned segment is found even if it has expired, as
+    /// the lookup that pinned it has promised it to a get.
+    pub(crate) fn find_promised(&self, hash: KeyHash) -> Option<RecordId> {
+        let pinned = self.by_hash.get(&hash).filter(|&&id| self.at(id).0.pins > 0);
+        pinned.copied().or_else(|| self.find(hash))
+    }
+
     pub(crate) fn contains(&self, hash: KeyHash) -> bool {
         self.find(hash).is_some()
     }
@@ -132,9 +139,8 @@ impl Index {
     /// Removes the keys whose values have expired, and returns them.
     pub(crate) fn remove_expired(&mut self) -> Vec<KeyHash> {
         let mut expired = Vec::new();
-        for (_, segment) in
-            self.segments.iter_mut().filter(|(_, it)| it.earliest_expiry.has_passed())
-        {
+        let is_due = |segment: &Segment| segment.pins == 0 && segment.earliest_expiry.has_passed();
+        for (_, segment) in self.segments.iter_mut().filter(|(_, segment)| is_due(segment)) {
             let mut earliest = Expiry::NEVER;
             for record in segment.live() {
                 match segment.attributes(record).expiry {

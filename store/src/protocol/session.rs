@@ -129,7 +129,7 @@ impl Session {
         let (hashes, mut state) = (self.hashes(keys)?, core.open_state()?);
         let mut segments = BTreeMap::new();
         let locate = |hash| {
-            let id = state.index.find(hash)?;
+            let id = state.index.find_promised(hash)?;
             state.index.note_hit(id);
             let (segment, record) = state.index.at(id);
             let (number, entry) = (segment.file.number, segment.entry_source(record));

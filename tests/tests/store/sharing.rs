@@ -20,6 +20,7 @@ crate::tests! { fn();
     another_takes_over_when_the_owner_closes,
     a_clear_empties_one_namespace_for_good,
     touched_and_pinned_keys_outlast_others,
+    a_ttl_goes_with_its_own_puts_and_spares_a_pinned_get,
     a_reader_with_a_small_capacity_evicts_nothing,
     a_read_only_process_follows_the_owners_that_come_and_go,
     a_socket_that_is_removed_comes_back,
@@ -134,6 +135,25 @@ fn touched_and_pinned_keys_outlast_others() {
     assert_eq!(member.has("", 560..600), [true; 40]);
     drop(pin);
     assert_eq!(hits(Ok(put)), [true; 1000]);
+}
+
+fn a_ttl_goes_with_its_own_puts_and_spares_a_pinned_get() {
+    // A slow machine may need longer to pin the values before they expire.
+    for ttl in [1, 8, 64].map(Duration::from_secs) {
+        let backend = Backend::local("auto");
+        let owner = Member::open(&backend, 32 * MIB);
+        let other = Member::open_with(&backend, &Options::new(32 * MIB).ttl(ttl), true);
+        owner.put(0..2);
+        other.put(2..4);
+        let (present, _pin) = owner.lookups().touch(String::new(), raw(2..4), true).unwrap();
+        if present == [true; 2] {
+            std::thread::sleep(ttl);
+            assert_eq!(owner.has("", 0..4), [true, true, false, false]);
+            let get = other.pages(9).1.submit_get(&keys(2..4), &table(0..2), None);
+            return assert_eq!(get.unwrap().wait(), [Ok(true), Ok(true)]);
+        }
+    }
+    panic!("the values were never pinned");
 }
 
 fn a_reader_with_a_small_capacity_evicts_nothing() {
