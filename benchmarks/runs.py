@@ -280,12 +280,15 @@ def _size_from_binary(text: str) -> int:
     return int(json.loads(done.stdout)[key])
 
 
-def report_options(description: str | None, size: str, pairs: int = 5) -> argparse.ArgumentParser:
-    """The options of every script that prints a `Report`."""
+def report_options(
+    description: str | None, size: str | None, pairs: int = 5
+) -> argparse.ArgumentParser:
+    """The options of every script that prints a `Report`. With no `size`, there is no --size."""
     parser = argparse.ArgumentParser(description=description)
     option = parser.add_argument
     option("--pairs", type=int, default=pairs, help=f"runs of each side for each case ({pairs})")
-    option("--size", type=byte_size, default=size, help=f"bytes stored ({size})")
+    if size:
+        option("--size", type=byte_size, default=size, help=f"bytes stored ({size})")
     option("--json", action="store_true", help="print JSON")
     return parser
 

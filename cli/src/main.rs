@@ -9,6 +9,7 @@ mod failure;
 mod interrupt;
 mod machine;
 mod output;
+mod report;
 mod runtime;
 mod temporary;
 

@@ -20,6 +20,7 @@ mod put;
 mod rm;
 mod setup;
 mod stat;
+mod store;
 
 use clap::{CommandFactory, Parser};
 
@@ -50,6 +51,9 @@ pub(crate) enum Command {
     Scrub(maintenance::MaintenanceArgs),
     /// Bring outdated drives up to date, or fill replacement drives
     Rebuild(maintenance::Rebuild),
+    /// Work with the KV store
+    #[command(subcommand)]
+    Store(store::Store),
     /// Protect files with parity files, and recover lost ones
     #[command(subcommand)]
     Ec(ec::Ec),
@@ -98,6 +102,7 @@ impl Command {
             Self::Status(args) => args.status(),
             Self::Scrub(args) => args.scrub(),
             Self::Rebuild(command) => command.run(),
+            Self::Store(command) => command.run(),
             Self::Ec(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Conformance(command) => command.run(),

@@ -1,7 +1,8 @@
-//! Reads the machine's hardware from sysfs and procfs, for `doctor`, `plan`, `setup` and `bench`.
-//! Start with `sysroot.rs`, through which every file is found.
+//! Reads the machine's hardware from sysfs and procfs. Start with `sysroot.rs`, through which every
+//! file is found.
 
 pub(crate) mod huge_pages;
+pub(crate) mod memory;
 pub(crate) mod pci;
 pub(crate) mod requirements;
 pub(crate) mod sysroot;

@@ -13,4 +13,5 @@ mod maintenance;
 mod manual;
 mod plugins;
 mod put;
+mod replay;
 mod sandbox;

@@ -8,8 +8,8 @@ use serde::Serializer;
 use tutti::ByteSize;
 
 use super::block_pool::MemoryType;
-use super::report::OutputArgs;
 use crate::args::{self, DirectoryList};
+use crate::report::OutputArgs;
 
 pub(super) const BLOCK_BYTES_MAX: u64 = 1 << 30;
 const SECONDS_MAX: f64 = 86_400.0;

@@ -14,7 +14,6 @@ mod layers;
 mod measure;
 mod open;
 mod pattern;
-mod report;
 mod storage_report;
 mod system;
 

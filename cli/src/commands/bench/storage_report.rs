@@ -5,8 +5,8 @@ use tutti::Result;
 
 use super::harness::Harness;
 use super::measure::{Measurement, QUANTILES};
-use super::report::{Chart, OutputArgs, Report, rounded};
 use super::system::{SystemInfo, or_unknown};
+use crate::report::{Chart, OutputArgs, Report, rounded};
 
 pub(super) struct StorageReport<'a> {
     pub(super) workload: &'static str,
@@ -39,11 +39,11 @@ impl StorageReport<'_> {
             "summary": total.json(verified),
         });
         let report = Report {
-            workload: self.workload,
+            command: format!("bench {}", self.workload),
             setup: self.setup(harness, &system),
             results: self.results(&total),
             number_columns: (1..=self.rounds.len() + 1).collect(),
-            verification: match self.verified {
+            footnote: match self.verified {
                 Some(what) => format!("Verified: {what}."),
                 None => "Not verified: the bytes were not compared.".into(),
             },

@@ -3,9 +3,10 @@
 use std::num::NonZero;
 
 use serde::Serialize;
-use tutti::{ByteSize, Code, PluginInfo, Result, StorageRuntime};
+use tutti::{ByteSize, PluginInfo, Result, StorageRuntime};
 
 use super::drive::{DriveInfo, topology};
+use crate::machine::memory;
 use crate::machine::sysroot::SysRoot;
 
 #[derive(Default, Serialize)]
@@ -93,16 +94,8 @@ pub(super) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-/// Fails unless `bytes` are available. The kernel would overcommit, and later kill some process.
 pub(super) fn check_memory(bytes: u64) -> Result<()> {
-    match SysRoot::default().memory_bytes("MemAvailable") {
-        Some(available) if bytes > available => Err(Code::ResourceExhausted.error(format!(
-            "the benchmark needs {} of memory, and {} is available; make it smaller",
-            ByteSize(bytes),
-            ByteSize(available)
-        ))),
-        _ => Ok(()),
-    }
+    memory::check_available(bytes, "the benchmark", "make it smaller")
 }
 
 pub(super) fn or_unknown(text: &Option<String>) -> String {

@@ -16,11 +16,11 @@ use super::args::{BLOCK_BYTES_MAX, MemoryArgs, as_seconds, multiple_of, seconds}
 use super::block_pool::MemoryType;
 use super::harness::ROUNDS;
 use super::measure::Measurement;
-use super::report::{Chart, OutputArgs, Report, rounded};
 use super::system::{self, SystemInfo};
 use crate::commands::ec::codec::CodecArgs;
 use crate::failure::{CommandResult, Failure};
 use crate::output;
+use crate::report::{Chart, OutputArgs, Report, rounded};
 use case::{Case, Reference, Stripes, Task};
 
 #[derive(clap::Args, Serialize)]
@@ -116,12 +116,12 @@ impl Ec {
         let data = ByteSize(stripes * n * block.0);
         let workload = format!("{n}+{k}, blocks of {block}, streaming through {data}");
         let report = Report {
-            workload: "ec",
+            command: "bench ec".into(),
             setup: [vec![vec!["Workload".into(), workload]], system.machine_rows()].concat(),
             results: self.results(&cases),
             number_columns: vec![3, 4, 5],
-            verification:
-                "Verified: every block and checksum written, against the portable engine.".into(),
+            footnote: "Verified: every block and checksum written, against the portable engine."
+                .into(),
             charts: cases.chunk_by(|a, b| a.engine == b.engine).map(chart).collect(),
             json,
         };

@@ -1,4 +1,4 @@
-//! Renders any workload's report as text, as JSON or as a self-contained HTML page.
+//! Renders the report of a benchmark or a replay as text, as JSON or as a self-contained HTML page.
 
 use std::path::PathBuf;
 
@@ -24,7 +24,7 @@ pre { overflow-x: auto }
 ";
 
 #[derive(clap::Args)]
-pub(super) struct OutputArgs {
+pub(crate) struct OutputArgs {
     #[command(flatten)]
     format: Format,
     /// Also write the report, with charts, as one HTML page
@@ -32,28 +32,30 @@ pub(super) struct OutputArgs {
     html: Option<PathBuf>,
 }
 
-pub(super) struct Chart {
-    pub(super) title: String,
-    pub(super) bars: Vec<(String, f64)>,
+pub(crate) struct Chart {
+    pub(crate) title: String,
+    pub(crate) bars: Vec<(String, f64)>,
 }
 
-pub(super) struct Report {
-    pub(super) workload: &'static str,
+pub(crate) struct Report {
+    /// The subcommand, such as `bench kv`.
+    pub(crate) command: String,
     /// A table that describes the workload and the machine.
-    pub(super) setup: Vec<Vec<String>>,
+    pub(crate) setup: Vec<Vec<String>>,
     /// A table whose first row has the headings.
-    pub(super) results: Vec<Vec<String>>,
-    pub(super) number_columns: Vec<usize>,
-    pub(super) verification: String,
-    pub(super) charts: Vec<Chart>,
-    pub(super) json: Value,
+    pub(crate) results: Vec<Vec<String>>,
+    pub(crate) number_columns: Vec<usize>,
+    /// What follows the results, such as what was verified.
+    pub(crate) footnote: String,
+    pub(crate) charts: Vec<Chart>,
+    pub(crate) json: Value,
 }
 
 impl Report {
-    pub(super) fn print(&self, outputs: &OutputArgs) -> Result<()> {
+    pub(crate) fn print(&self, outputs: &OutputArgs) -> Result<()> {
         outputs.format.print(&self.json, || {
             let results = table(&self.results, &self.number_columns);
-            format!("{}\n{results}\n{}\n", table(&self.setup, &[]), self.verification)
+            format!("{}\n{results}\n{}\n", table(&self.setup, &[]), self.footnote)
         })?;
         let Some(path) = &outputs.html else { return Ok(()) };
         std::fs::write(path, self.html().into_string()).map_err(|error| cannot_write(path, error))
@@ -66,18 +68,18 @@ impl Report {
                 head {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width";
-                    title { "tutti bench " (self.workload) }
+                    title { "tutti " (self.command) }
                     style { (PreEscaped(STYLE)) }
                 }
                 body {
-                    h1 { "tutti bench " (self.workload) }
+                    h1 { "tutti " (self.command) }
                     (html_table(&self.setup, &[]))
                     @for chart in &self.charts { (chart.html()) }
                     h2 { "Figures" }
                     (html_table(&self.results, &self.number_columns))
-                    p { (self.verification) }
+                    p { (self.footnote) }
                     details {
-                        summary { "The whole report, with the effective config" }
+                        summary { "The whole report, as JSON" }
                         pre { (format!("{:#}", self.json)) }
                     }
                 }
@@ -119,7 +121,7 @@ impl Chart {
 }
 
 /// Formats `value` with at least three significant digits, but at most three decimals.
-pub(super) fn rounded(value: f64) -> String {
+pub(crate) fn rounded(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
     format!("{value:.decimals$}")
 }
