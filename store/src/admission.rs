@@ -1,14 +1,17 @@
 //! The admission gate, which keeps a store that is too small for its workload from churning.
 //!
 //! In such a store most values are evicted before anyone asks for them again. The gate notices that
-//! by remembering the keys that were lately evicted or refused, in a *ghost* table: if puts of those
+//! by remembering the keys that were lately evicted or refused, in a *ghost* list: if puts of those
 //! keys outnumber half the hits, it refuses keys that it has not seen before. A key is then stored
 //! the second time that it is offered, which gives more hits for a fraction of the writes.
 
+use std::collections::{HashSet, VecDeque};
+
 use crate::format::KeyHash;
 
-/// The ghost's slots for each key of a full store. A key is forgotten when another takes its slot.
-const GHOST_SLOTS_PER_KEY: usize = 6;
+/// The ghost has this many full generations, each of half as many keys as a full store. It forgets its
+/// oldest keys first and together: a prefix that it remembered with holes would be stored with holes.
+const GHOST_GENERATIONS: usize = 8;
 /// The counts are halved each time that this many times the store's keys have been hit or offered.
 const HALF_LIFE_IN_STORES: u64 = 4;
 
@@ -16,8 +19,8 @@ const HALF_LIFE_IN_STORES: u64 = 4;
 pub(crate) struct AdmissionGate {
     /// Set by the first gated put. Until then the gate keeps nothing.
     is_used: bool,
-    /// A fingerprint of the last key in each slot, or 0. It is empty until the first eviction.
-    ghost: Vec<u16>,
+    /// Fingerprints of keys, newest generation first. It is empty until the first eviction.
+    ghost: VecDeque<HashSet<u32>>,
     /// How many keys the store had at its last eviction.
     keys_when_full: usize,
     recent_hits: u64,
@@ -35,10 +38,6 @@ impl AdmissionGate {
             return;
         }
         self.keys_when_full = keys;
-        let slots = GHOST_SLOTS_PER_KEY * keys.max(1);
-        if !(slots / 2..=slots * 2).contains(&self.ghost.len()) {
-            self.ghost = vec![0; slots];
-        }
         evicted.for_each(|hash| self.remember(hash));
     }
 
@@ -61,7 +60,7 @@ impl AdmissionGate {
         }
         // Deletes and expiry can leave room, and then there is nothing to protect.
         let is_full = keys >= self.keys_when_full / 4 * 3;
-        // A few returns prove nothing, as fingerprints can match by chance.
+        // A few returns are too little evidence.
         let returns_max = (self.recent_hits / 2).max(self.keys_when_full as u64 / 64).max(2);
         if !is_full || self.recent_returns <= returns_max {
             admitted.fill(true);
@@ -71,20 +70,17 @@ impl AdmissionGate {
         admitted
     }
 
-    /// A key's slot in the ghost, and its fingerprint, which is never 0.
-    fn slot(&mut self, KeyHash(hash): KeyHash) -> (&mut u16, u16) {
-        let index = (u128::from(hash) * self.ghost.len() as u128) >> 64;
-        (&mut self.ghost[index as usize], (hash as u16).max(1))
-    }
-
-    fn remember(&mut self, hash: KeyHash) {
-        let (slot, fingerprint) = self.slot(hash);
-        *slot = fingerprint;
+    fn remember(&mut self, KeyHash(hash): KeyHash) {
+        let generation_keys = self.keys_when_full.div_ceil(2);
+        if self.ghost.front().is_none_or(|newest| newest.len() >= generation_keys) {
+            self.ghost.truncate(GHOST_GENERATIONS);
+            self.ghost.push_front(HashSet::with_capacity(generation_keys));
+        }
+        self.ghost[0].insert(hash as u32);
     }
 
     /// Forgets a key, and returns whether it was remembered.
-    fn take(&mut self, hash: KeyHash) -> bool {
-        let (slot, fingerprint) = self.slot(hash);
-        (*slot == fingerprint).then(|| *slot = 0).is_some()
+    fn take(&mut self, KeyHash(hash): KeyHash) -> bool {
+        self.ghost.iter_mut().any(|generation| generation.remove(&(hash as u32)))
     }
 }

@@ -118,8 +118,7 @@ fn the_gate_stores_a_key_of_a_churning_store_at_its_second_put() {
     assert_eq!((after.refused_puts - before.refused_puts, after.puts), (4, before.puts));
     assert_eq!((after.queued_bytes, after.failed_puts), (0, 0));
     cache.fill(1000..1004, SIZE);
-    // Another key may have taken a refused key's slot in the ghost.
-    assert!(cache.hits(1000..1004, SIZE).len() >= 2);
+    assert_eq!(cache.hits(1000..1004, SIZE).len(), 4);
 
     cache.set(&key(299), b"new").unwrap();
     assert_eq!(cache.fetch(&key(299)).unwrap(), b"new");
