@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
 use crate::expiry;
 
-/// How one handle's puts are treated. A shared store's client sends it with each reservation.
-#[derive(Clone, Copy, Debug, Default, BorshSerialize, BorshDeserialize)]
+/// How one handle's puts are treated. Each process that shares a store has its own.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PutPolicy {
     pub(crate) ttl_ms: Option<u64>,
     pub(crate) is_gated: bool,

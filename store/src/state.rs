@@ -15,7 +15,6 @@ use crate::backend::{StoreBackend, may_be_loss};
 use crate::format::entry::check_keys;
 use crate::format::{KeyHash, Prefix, StoreId};
 use crate::index::Index;
-use crate::options::PutPolicy;
 use crate::pending::{self, Pending};
 use crate::queue::WriterJob;
 use crate::sizing::Sizing;
@@ -177,22 +176,20 @@ impl<F: FnOnce(&Outcome) + Send + 'static> Wake for Callback<F> {
 }
 
 impl State {
-    /// Says for each key whether its put goes ahead. The gate is asked only about new keys, as one
+    /// Says for each key whether a gated put goes ahead. The gate is asked only about new keys, as one
     /// that has a value must lose it.
-    pub(crate) fn admit(&mut self, policy: PutPolicy, hashes: &[KeyHash]) -> Vec<bool> {
+    pub(crate) fn admit(&mut self, hashes: &[KeyHash]) -> Vec<bool> {
         let mut admitted = vec![true; hashes.len()];
-        if policy.is_gated {
-            let is_new = |&position: &usize| !self.index.would_replace(hashes[position]);
-            let new: Vec<_> = (0..hashes.len()).filter(is_new).collect();
-            let offered: Vec<_> = new.iter().map(|&position| hashes[position]).collect();
-            let decisions = self.gate.admit(&offered, self.index.len(), self.counts.hits);
-            // A key that is in the batch twice gets one decision, so that its last value wins.
-            let stored = offered.iter().zip(decisions).filter_map(|(hash, is)| is.then_some(hash));
-            let stored: HashSet<_> = stored.collect();
-            for position in new.into_iter().filter(|&at| !stored.contains(&hashes[at])) {
-                admitted[position] = false;
-                self.counts.refused_puts += 1;
-            }
+        let is_new = |&position: &usize| !self.index.would_replace(hashes[position]);
+        let new: Vec<_> = (0..hashes.len()).filter(is_new).collect();
+        let offered: Vec<_> = new.iter().map(|&position| hashes[position]).collect();
+        let decisions = self.gate.admit(&offered, self.index.len(), self.counts.hits);
+        // A key that is in the batch twice gets one decision, so that its last value wins.
+        let stored = offered.iter().zip(decisions).filter_map(|(hash, is)| is.then_some(hash));
+        let stored: HashSet<_> = stored.collect();
+        for position in new.into_iter().filter(|&at| !stored.contains(&hashes[at])) {
+            admitted[position] = false;
+            self.counts.refused_puts += 1;
         }
         admitted
     }

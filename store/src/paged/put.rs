@@ -51,42 +51,59 @@ pub(super) fn reserve_all(
     replace: bool,
     queue: &dyn Fn(Vec<Task>),
 ) {
-    let (count, mut next) = (transfer.spec.keys.len(), 0);
-    let mut reserved = transfer.wait_for_stream();
-    while reserved.is_ok() && next < count && !transfer.is_cancelled() {
-        reserved = reserve(context, transfer, next, replace, queue).map(|taken| next += taken);
+    let mut keys = Vec::from_iter(0..transfer.spec.keys.len());
+    let mut reserved =
+        transfer.wait_for_stream().and_then(|()| admit(context, transfer, &mut keys));
+    let mut left = &keys[..];
+    while reserved.is_ok() && !left.is_empty() && !transfer.is_cancelled() {
+        reserved =
+            reserve(context, transfer, left, replace, queue).map(|taken| left = &left[taken..]);
     }
     if let Err(error) = reserved {
-        transfer.finish_keys((next..count).map(|key| (key, Err(error.clone()))));
+        transfer.finish_keys(left.iter().map(|&key| (key, Err(error.clone()))));
     }
 }
 
-/// Makes one reservation, for keys from `first` on. Returns how many keys it covers.
+/// Asks the admission gate once for the whole transfer. The keys that it refuses succeed, and leave
+/// `keys`.
+fn admit(context: &Context, transfer: &TransferState, keys: &mut Vec<usize>) -> Result<()> {
+    if !context.policy.is_gated {
+        return Ok(());
+    }
+    let offered = Keys::new(&transfer.spec.namespace, &transfer.spec.keys);
+    match context.client.start(message::Request::Admit(offered))?.1 {
+        Reply::Present(admitted) if admitted.len() == keys.len() => {
+            let refused = keys.extract_if(.., |key| !admitted[*key]);
+            transfer.finish_keys(refused.map(|key| (key, Ok(true))));
+            Ok(())
+        }
+        other => Err(other.unexpected()),
+    }
+}
+
+/// Makes one reservation, for the first of the keys that are `left`. Returns how many it covers.
 fn reserve(
     context: &Context,
     transfer: &Arc<TransferState>,
-    first: usize,
+    left: &[usize],
     replace: bool,
     queue: &dyn Fn(Vec<Task>),
 ) -> Result<usize> {
     let spec = &transfer.spec;
     let most = (RESERVATION_BYTES_MAX / spec.layout.value_bytes()).clamp(1, RESERVATION_KEYS_MAX);
-    let wanted = &spec.keys[first..spec.keys.len().min(first + most)];
-    let (keys, part_bytes) =
-        (Keys::new(&spec.namespace, wanted), spec.layout.part_bytes().collect());
-    let (session, reply) = context.client.start(message::Request::Reserve {
-        keys,
-        part_bytes,
-        replace,
-        policy: context.policy,
-    })?;
+    let wanted = &left[..left.len().min(most)];
+    let keys = wanted.iter().map(|&key| spec.keys[key].clone()).collect();
+    let keys = Keys { namespace: spec.namespace.to_string(), keys };
+    let (part_bytes, ttl_ms) = (spec.layout.part_bytes().collect(), context.policy.ttl_ms);
+    let request = message::Request::Reserve { keys, part_bytes, replace, ttl_ms };
+    let (session, reply) = context.client.start(request)?;
     let Reserved { segment, offsets } = match reply {
         Reply::Reserved(reserved) if (1..=wanted.len()).contains(&reserved.offsets.len()) => {
             reserved
         }
         other => return Err(other.unexpected()),
     };
-    let keys = (first..).zip(offsets.iter().copied());
+    let keys = wanted.iter().copied().zip(offsets.iter().copied());
     let values: Vec<_> = keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
     let file = values.first().map(|_| session.segment(&context.backend, segment)).transpose()?;
     let present = keys.filter(|(_, offset)| offset.is_none());

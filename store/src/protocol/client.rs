@@ -72,7 +72,13 @@ impl Client {
     /// Starts a session with `request`.
     pub(crate) fn start(self: &Arc<Self>, request: Request) -> Result<(ClientSession, Reply)> {
         if self.is_read_only
-            && matches!(request, Request::Reserve { .. } | Request::Delete(_) | Request::Clear(_))
+            && matches!(
+                request,
+                Request::Admit(_)
+                    | Request::Reserve { .. }
+                    | Request::Delete(_)
+                    | Request::Clear(_)
+            )
         {
             return Err(read_only());
         }

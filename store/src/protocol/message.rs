@@ -5,7 +5,6 @@ use tutti::{Code, Error};
 
 use crate::format::StoreId;
 use crate::journal::EntrySource;
-use crate::options::PutPolicy;
 use crate::statistics::Statistics;
 
 pub(super) const VERSION: u32 = 1;
@@ -32,12 +31,14 @@ pub(crate) enum Request {
     Locate(Keys),
     /// Has the owner read values that failed a get's checks, and drop those that are damaged.
     Verify(Keys),
+    /// Asks the admission gate which keys are to be stored.
+    Admit(Keys),
     /// Asks for space, in one segment, for the first values. The owner holds that space.
     Reserve {
         keys: Keys,
         part_bytes: Vec<u32>,
         replace: bool,
-        policy: PutPolicy,
+        ttl_ms: Option<u64>,
     },
     /// Ends a reservation. Each value that was written comes with the checksums of its parts.
     Commit(Vec<Option<Vec<u32>>>),
@@ -89,8 +90,8 @@ pub(crate) struct Location {
 #[derive(Default, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Reserved {
     pub(crate) segment: u64,
-    /// The offset for each of the first keys. `None` is for a key that is present, that another client
-    /// is writing, or that the admission gate has refused.
+    /// The offset for each of the first keys. `None` is for a key that is present, or that another
+    /// client is writing.
     pub(crate) offsets: Vec<Option<u64>>,
 }
 

@@ -12,7 +12,6 @@ use crate::backend::SegmentFile;
 use crate::expiry::Expiry;
 use crate::format::KeyHash;
 use crate::format::entry::Part;
-use crate::options::PutPolicy;
 use crate::pending::{self, panicked};
 use crate::queue::{Origin, Put, PutItem, WriterJob};
 use crate::state::StoreCore;
@@ -72,8 +71,12 @@ impl Session {
             }
             Request::Touch { keys, pin } => return self.touch(&keys, pin).map(Reply::Present),
             Request::Locate(keys) => return self.locate(&keys).map(Reply::Located),
-            Request::Reserve { keys, part_bytes, replace, policy } => {
-                return self.reserve(&keys, part_bytes, replace, policy).map(Reply::Reserved);
+            Request::Admit(keys) => {
+                let hashes = self.hashes(&keys)?;
+                return Ok(Reply::Present(core.writable_state()?.admit(&hashes)));
+            }
+            Request::Reserve { keys, part_bytes, replace, ttl_ms } => {
+                return self.reserve(&keys, part_bytes, replace, ttl_ms).map(Reply::Reserved);
             }
             Request::Statistics => return core.statistics().map(Reply::Statistics),
             Request::Commit(checksums) => self.commit(checksums)?,
@@ -147,19 +150,18 @@ impl Session {
         keys: &Keys,
         part_bytes: Vec<u32>,
         replace: bool,
-        policy: PutPolicy,
+        ttl_ms: Option<u64>,
     ) -> Result<Reserved> {
         let (core, hashes) = (&self.owner, self.hashes(keys)?);
         let (prefix, sizes) =
             (core.id.prefix(&keys.namespace), part_bytes.iter().map(|&n| n.into()));
         let longest = keys.keys.iter().map(Vec::len).max().unwrap_or(0);
-        let expiry = Expiry::after(policy.ttl_ms);
+        let expiry = Expiry::after(ttl_ms);
         core.sizing.check_storable(prefix.len() + longest, expiry, sizes.clone())?;
         let (bytes, parts, mut items) = (sizes.sum(), part_bytes.len(), VecDeque::new());
         let mut state = core.writable_state()?;
-        let admitted = state.admit(policy, &hashes);
         for (index, (key, hash)) in keys.keys.iter().zip(hashes).enumerate() {
-            if admitted[index] && (replace || !state.index.is_present_or_pending(hash)) {
+            if replace || !state.index.is_present_or_pending(hash) {
                 let key = (hash, [&prefix[..], key].concat());
                 let item = PutItem::begin(
                     &mut state.index,

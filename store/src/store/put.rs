@@ -84,10 +84,10 @@ impl Store {
             )));
         }
         let (promise, pending) = pending::pair(keys.len());
-        let admitted = state.admit(policy, &hashes);
+        let admitted = policy.is_gated.then(|| state.admit(&hashes));
         let (mut items, mut refused) = (VecDeque::with_capacity(keys.len()), Vec::new());
         for (position, (key, value)) in hashes.into_iter().zip(keys).zip(values).enumerate() {
-            if admitted[position] {
+            if admitted.as_ref().is_none_or(|admitted| admitted[position]) {
                 state.counts.queued_bytes += PutItem::weight(value.bytes());
                 let index = &mut state.index;
                 items.push_back(PutItem::begin(index, position, key, Origin::Put, expiry, value));

@@ -45,7 +45,7 @@ impl Writer {
     fn replace_head(&mut self, value_bytes: u64, entry_bytes: usize) -> Result<()> {
         let room = sizing::room(value_bytes, entry_bytes);
         while !self.head_fits(value_bytes, entry_bytes) {
-            self.removal.remove_deferred(false)?;
+            self.removal.remove_deferred(|| false)?;
             let wanted =
                 self.core.sizing.segment_bytes(room, self.slack_bytes(), self.first_room_bytes);
             let oldest = self.core.state().index.order.front().copied();
@@ -97,7 +97,7 @@ impl Writer {
 
     /// How much of the capacity stays free, so that hit values have somewhere to go when their
     /// segment is evicted, and a removal can go on beside the writes to a new one.
-    fn spare_bytes(&self) -> u64 {
+    pub(super) fn spare_bytes(&self) -> u64 {
         let (index, quarter) = (&self.core.state().index, self.core.sizing.segment_bytes_max / 4);
         let (mut ahead_bytes, mut spare_bytes) = (0, self.core.sizing.default_segment_bytes);
         for segment in index.order.iter().map(|&slot| &index.segments[slot]) {
@@ -157,7 +157,7 @@ impl Writer {
             || core.state().counts.used_bytes.saturating_add(footprint) > capacity_bytes;
         if would_overflow() {
             self.removal.finish()?;
-            self.removal.remove_deferred(would_overflow())?;
+            self.removal.remove_deferred(would_overflow)?;
         }
         let backend = &core.backend;
         let (least, mut was_full) = (backend.space.round_up(least), false);

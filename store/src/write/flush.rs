@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tutti::Result;
 
-use super::writer::Writer;
+use super::writer::{Scope, Writer};
 use crate::format::entry::{self, MARK_BYTES};
 use crate::format::label::{Label, Listing};
 use crate::index::Segment;
@@ -37,7 +37,7 @@ impl Writer {
     }
 
     fn make_room_for_tombstones(&mut self) -> Result<()> {
-        self.check_ownership()?;
+        self.check_files(Scope::Head)?;
         match self.make_room(0, MARK_BYTES) {
             // A delete must work on a full disk, even at the price of the oldest values.
             Err(error) if error.is_out_of_space() => self.evict().map(drop),
@@ -119,7 +119,7 @@ impl Writer {
         let steps = [
             self.log_tombstones(),
             self.evicting_if_full(Self::write_journals),
-            self.removal.finish().and_then(|()| self.removal.remove_deferred(false)),
+            self.removal.finish().and_then(|()| self.removal.remove_deferred(|| false)),
             self.evicting_if_full(Self::flush_journals),
         ];
         steps.into_iter().collect::<Result<()>>()?;

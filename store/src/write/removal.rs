@@ -79,15 +79,17 @@ impl Removal {
         self.deferred.push(file);
     }
 
-    /// Removes the deferred segments that are no longer read, or with `waits` all of them.
-    pub(super) fn remove_deferred(&mut self, waits: bool) -> Result<()> {
-        while let Some(index) = self.deferred.iter().position(|file| waits || is_unused(file)) {
+    /// Removes the deferred segments that are no longer read, and waits for others while it `must_wait`.
+    pub(super) fn remove_deferred(&mut self, must_wait: impl Fn() -> bool) -> Result<()> {
+        loop {
+            let unused = self.deferred.iter().position(is_unused);
+            let oldest = || (!self.deferred.is_empty() && must_wait()).then_some(0);
+            let Some(index) = unused.or_else(oldest) else { return Ok(()) };
             self.finish()?;
             let file = self.deferred.remove(index);
             self.schedule(file);
             self.finish()?;
         }
-        Ok(())
     }
 }
 

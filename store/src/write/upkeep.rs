@@ -17,8 +17,10 @@ impl Writer {
         let mut state = self.core.state();
         let expired = state.index.remove_expired();
         state.counts.expired += expired.len() as u64;
+        let has_any_expired = state.counts.expired > 0;
         drop(state);
-        if expired.is_empty() {
+        // A delete can empty a segment whose other values expired earlier.
+        if expired.is_empty() && !(has_any_expired && self.oldest_is_empty()) {
             return Ok(());
         }
         self.pending_tombstones.extend(expired);
@@ -37,8 +39,9 @@ impl Writer {
         let room = sizing::room(0, marks * MARK_BYTES);
         let bytes =
             self.core.sizing.fitted_bytes(room.max(self.core.sizing.default_segment_bytes / 16));
-        if self.has_room_for(self.footprint(bytes)) {
-            self.check_ownership()?;
+        self.check_files(Scope::Head)?;
+        // Most of the spare capacity stays free, or eviction would have nowhere to copy hit values.
+        if self.has_room_for(self.footprint(bytes).saturating_add(self.spare_bytes() / 4 * 3)) {
             self.add_segment(bytes, bytes, false)?;
             self.append_hit_marks();
         }

@@ -186,7 +186,7 @@ impl Writer {
         if self.fenced_by.is_some() {
             return Ok(());
         }
-        self.removal.remove_deferred(false)?;
+        self.removal.remove_deferred(|| false)?;
         self.drop_expired()?;
         if logs_hits {
             self.hits_logged_at = Instant::now();

@@ -6,6 +6,7 @@ use tutti_tests::scripted::{Hook, Script, serve};
 
 use crate::cache::{Cache, KIB, MIB, bytes, key, restore, scripted};
 use crate::faults::hold;
+use crate::paged::{Pages, hits, keys, table};
 
 crate::tests! { fn();
     hits_survive_a_restart,
@@ -15,6 +16,7 @@ crate::tests! { fn();
     evicted_segments_that_a_power_cut_brings_back_revive_nothing,
     the_gate_stores_a_key_of_a_churning_store_at_its_second_put,
     the_gate_stays_open_in_a_store_that_is_large_enough,
+    the_gate_decides_once_for_a_paged_put_that_spans_segments,
 }
 
 const CAPACITY: u64 = 4 * MIB;
@@ -135,4 +137,20 @@ fn the_gate_stays_open_in_a_store_that_is_large_enough() {
     }
     let counts = cache.statistics().unwrap();
     assert!(counts.evictions > 0 && counts.refused_puts == 0, "{counts:?}");
+}
+
+fn the_gate_decides_once_for_a_paged_put_that_spans_segments() {
+    let cache = gated();
+    cache.fill(0..300, SIZE);
+    cache.fill(0..60, SIZE);
+    let pages = Pages::new(&cache.runtime, &[SIZE], 30, 1000);
+    let paged = cache.register_pages(pages.layers()).unwrap();
+    hits(paged.submit_put(&keys(1000..1030), &table(0..30), None));
+    assert_eq!(cache.hits(1000..1030, SIZE), [0; 0]);
+    // First the keys are known to the gate, and then they are present.
+    for _ in 0..2 {
+        hits(paged.submit_put(&keys(1000..1030), &table(0..30), None));
+        assert_eq!(cache.contains(&keys(1000..1030)).unwrap(), [true; 30]);
+    }
+    assert_eq!(cache.hits(1000..1030, SIZE).len(), 30);
 }
