@@ -6,12 +6,13 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use tutti::{Direction, StorageRuntime};
+use tutti_store::Location;
 
 use crate::call_buffers::{Prepared, register};
 use crate::convert::{Object, OrRaise, byte_size, report};
 use crate::gil::{DropWithoutGil, GilQueue, without_gil};
 use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
-use crate::location::{Access, Location, raw_paths};
+use crate::location::raw_paths;
 use crate::pending::{Batch, first_failure, request_results};
 use crate::region::Region;
 use crate::requests::CallRequests;
@@ -79,7 +80,7 @@ impl Runtime {
         let start = move || match Location::parse(&raw)? {
             Location::Config(_) if read_only => Err(tutti::Code::InvalidArgument
                 .error("`read_only` is for directories; set `provider.read_only` in the config")),
-            location => location.start(if read_only { Access::Read } else { Access::Create }),
+            location => location.start_runtime(read_only),
         };
         Ok(Self(DropWithoutGil::new(interruptible(py, start)?)))
     }

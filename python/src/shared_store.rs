@@ -17,7 +17,7 @@ use crate::store::{options, with_ttl};
 /// A store for paged caches that any number of processes open at once.
 #[pyclass(frozen, module = "tutti_storage._native")]
 pub(crate) struct SharedStore {
-    store: DropWithoutGil<tutti_store::SharedStore>,
+    store: DropWithoutGil<tutti_store::Store>,
     runtime: DropWithoutGil<Arc<StorageRuntime>>,
 }
 
@@ -50,7 +50,9 @@ impl SharedStore {
         let options = options(capacity, name, scheme).read_only(read_only);
         let options = with_ttl(options, ttl)?.admission_gate(admission_gate);
         let for_store = runtime.clone();
-        let open = move || tutti_store::SharedStore::open(for_store, &options, may_resize);
+        let open = move || {
+            tutti_store::Store::open(for_store, &options.keep_capacity(!may_resize).serve_lookups())
+        };
         let store = DropWithoutGil::new(interruptible(py, open)?);
         Ok(Self { store, runtime: DropWithoutGil::new(runtime) })
     }
@@ -59,17 +61,17 @@ impl SharedStore {
     fn can_share(runtime: &Bound<'_, Runtime>, name: &str, scheme: Option<&str>) -> PyResult<bool> {
         let (py, runtime) = (runtime.py(), Arc::clone(&runtime.get().0));
         let options = options(None, name, scheme).read_only(true);
-        without_gil(py, || tutti_store::SharedStore::can_share(runtime, &options))
+        without_gil(py, || tutti_store::Store::can_share(&runtime, &options))
     }
 
     #[getter]
-    fn id(&self) -> &str {
+    fn id(&self) -> Option<String> {
         self.store.id()
     }
 
     #[getter]
-    fn address(&self) -> &OsStr {
-        self.store.address().as_os_str()
+    fn addresses(&self) -> Vec<&OsStr> {
+        self.store.addresses().iter().map(|path| path.as_os_str()).collect()
     }
 
     fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
@@ -79,11 +81,11 @@ impl SharedStore {
 
     fn delete(&self, namespace: String, keys: &Object<'_>) -> PyResult<()> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        without_gil(py, || self.store.delete(namespace, keys))
+        without_gil(py, || self.store.delete_in(&namespace, &keys).map(drop))
     }
 
     fn clear(&self, py: Python<'_>, namespace: String) -> PyResult<()> {
-        without_gil(py, || self.store.clear(namespace))
+        without_gil(py, || self.store.forget(&namespace))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
@@ -94,21 +96,20 @@ impl SharedStore {
 #[pymethods]
 impl Lookups {
     #[new]
-    fn new(py: Python<'_>, address: PathBuf, timeout: f64, start_timeout: f64) -> PyResult<Self> {
-        let start_timeout = convert::timeout(py, Some(start_timeout))?;
+    fn new(py: Python<'_>, addresses: Vec<PathBuf>, timeout: f64) -> PyResult<Self> {
         let timeout = convert::timeout(py, Some(timeout))?;
-        let attach = move || tutti_store::Lookups::attach(address, timeout, start_timeout);
+        let attach = move || tutti_store::Lookups::attach(addresses, timeout);
         interruptible(py, attach).map(Self)
     }
 
     #[getter]
-    fn id(&self) -> &str {
+    fn id(&self) -> Option<String> {
         self.0.id()
     }
 
     fn contains(&self, namespace: String, keys: &Object<'_>) -> PyResult<Vec<bool>> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        without_gil(py, || self.0.contains(namespace, keys))
+        without_gil(py, || self.0.contains(&namespace, &keys))
     }
 
     fn touch(
@@ -118,7 +119,7 @@ impl Lookups {
         pin: bool,
     ) -> PyResult<(Vec<bool>, Option<Pin>)> {
         let (py, keys) = (keys.py(), convert::keys(keys)?);
-        let (present, pin) = without_gil(py, || self.0.touch(namespace, keys, pin))?;
+        let (present, pin) = without_gil(py, || self.0.touch(&namespace, &keys, pin))?;
         Ok((present, pin.map(|pin| Pin { _pin: pin.into() })))
     }
 

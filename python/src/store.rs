@@ -1,21 +1,20 @@
 //! `Store`: values by key.
 
 use std::ops::Bound as Edge;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods};
-use tutti::{Code, Direction, StorageRuntime, Stream};
-use tutti_store::{Options, Value};
+use tutti::{Code, Direction, Stream};
+use tutti_store::{Location, Options, Value};
 
 use crate::call_buffers::{self, CallBuffers, Prepared};
 use crate::convert::{self, Object, OrRaise, byte_size, invalid, report, wrong_type};
 use crate::exit::guard_against_exit;
 use crate::gil::{DropWithoutGil, GilQueue, without_gil};
 use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
-use crate::location::{Access, Location, raw_paths};
+use crate::location::raw_paths;
 use crate::paged::PagedCache;
 use crate::pending::{Operation, Pending, hits};
 use crate::region::Region;
@@ -25,42 +24,9 @@ use crate::runtime::Runtime;
 const FULL_QUEUE_DELAY: Duration = Duration::from_millis(1);
 
 /// A checksummed key-value store with a hard capacity. `location` is a directory, a list of them
-/// (striped), a YAML file or a `Runtime`. With `read_only` or no `capacity`, the store must exist.
+/// (one for each drive), a YAML file or a `Runtime`. With `read_only` or no `capacity`, the store must exist.
 #[pyclass(frozen, weakref, module = "tutti_storage")]
-pub(crate) struct Store(DropWithoutGil<Arc<OpenStore>>);
-
-struct OpenStore {
-    store: tutti_store::Store,
-    runtime: Arc<StorageRuntime>,
-    owns_runtime: bool,
-}
-
-impl OpenStore {
-    fn on_runtime(runtime: Arc<StorageRuntime>, options: &Options) -> tutti::Result<Self> {
-        let store = tutti_store::Store::open(runtime.clone(), options)?;
-        Ok(Self { store, runtime, owns_runtime: false })
-    }
-
-    fn at_location(raw: &[PathBuf], access: Access, options: &Options) -> tutti::Result<Self> {
-        let location = Location::parse(raw)?;
-        if access != Access::Create {
-            location.check_has_data()?;
-        }
-        let created = location.missing_directories();
-        let open = Self::on_runtime(location.start(access)?, options).inspect_err(|error| {
-            // Leave no new directory behind after a bad argument. Only empty ones can be removed.
-            if error.code() == Code::InvalidArgument {
-                created.iter().for_each(|directory| drop(std::fs::remove_dir(directory)));
-            }
-        })?;
-        Ok(Self { owns_runtime: true, ..open })
-    }
-
-    fn close(&self) -> tutti::Result<()> {
-        let closed = self.store.close();
-        if self.owns_runtime { closed.and(self.runtime.shutdown(Duration::MAX)) } else { closed }
-    }
-}
+pub(crate) struct Store(DropWithoutGil<Arc<tutti_store::Store>>);
 
 impl Store {
     fn prepare(
@@ -71,8 +37,8 @@ impl Store {
     ) -> PyResult<(Vec<Vec<u8>>, Vec<Value>, Prepared)> {
         let py = keys.py();
         // A closed store's runtime refuses to register buffers. Report the store's error instead.
-        let closed = |error| self.0.store.statistics().or_raise(py).err().unwrap_or(error);
-        let mut call = CallBuffers::new(py, &self.0.runtime, direction)?;
+        let closed = |error| self.0.statistics().or_raise(py).err().unwrap_or(error);
+        let mut call = CallBuffers::new(py, self.0.runtime(), direction)?;
         let (keys, values) = (convert::keys(keys)?, call.add_values(buffers).map_err(closed)?);
         Ok((keys, values, call.finish()?))
     }
@@ -85,7 +51,7 @@ impl Store {
         mut values: Vec<Value>,
         stream: Option<&Stream>,
     ) -> PyResult<Vec<tutti::Result<()>>> {
-        let store = &self.0.store;
+        let store = &**self.0;
         loop {
             let start = || {
                 let started = match stream {
@@ -163,11 +129,6 @@ impl Store {
     ) -> PyResult<Py<Self>> {
         let py = location.py();
         let capacity = capacity.map(|size| byte_size("capacity", size)).transpose()?;
-        let access = match capacity {
-            _ if read_only => Access::Read,
-            Some(_) => Access::Create,
-            None => Access::Write,
-        };
         let options = options(capacity, name, scheme).read_only(read_only).namespace(namespace);
         let mut options = with_ttl(options, ttl)?.admission_gate(admission_gate);
         if let Some(size) = write_queue {
@@ -176,12 +137,14 @@ impl Store {
         let open = match location.cast::<Runtime>() {
             Ok(shared) => {
                 let runtime = Arc::clone(&shared.get().0);
-                interruptible(py, move || OpenStore::on_runtime(runtime, &options))?
+                interruptible(py, move || tutti_store::Store::open(runtime, &options))?
             }
             Err(_) => {
                 let raw = raw_paths(location)?;
                 GilQueue::open(py)?;
-                interruptible(py, move || OpenStore::at_location(&raw, access, &options))?
+                interruptible(py, move || {
+                    tutti_store::Store::open_at(&Location::parse(&raw)?, &options)
+                })?
             }
         };
         let this = Py::new(py, Self(DropWithoutGil::new(Arc::new(open))))?;
@@ -195,7 +158,7 @@ impl Store {
             self.prepare(Direction::Write, keys, buffers)?;
         let results = match stream.is_some() || is_main_thread() {
             true => self.put_interruptibly(py, &keys, values, stream.as_ref())?,
-            false => without_gil(py, || self.0.store.put(&keys, values))?,
+            false => without_gil(py, || self.0.put(&keys, values))?,
         };
         Ok(results.iter().map(Result::is_ok).collect())
     }
@@ -212,7 +175,7 @@ impl Store {
         let (py, parts) = (keys.py(), part_range(parts)?);
         let (keys, values, Prepared { stream, destinations, .. }) =
             self.prepare(Direction::Read, keys, buffers)?;
-        let OpenStore { store, runtime, .. } = &**self.0;
+        let (store, runtime) = (&**self.0, self.0.runtime());
         if stream.is_none() && !is_main_thread() {
             return hits(py, without_gil(py, || store.get(&keys, values, parts))?);
         }
@@ -233,8 +196,8 @@ impl Store {
         let (keys, values, Prepared { stream, filled, .. }) =
             self.prepare(Direction::Write, keys, buffers)?;
         let pending = without_gil(py, || match stream {
-            Some(stream) => self.0.store.submit_put_on(&stream, &keys, values),
-            None => self.0.store.submit_put(&keys, values),
+            Some(stream) => self.0.submit_put_on(&stream, &keys, values),
+            None => self.0.submit_put(&keys, values),
         })?;
         Ok(Pending::new(Operation::Put(pending), Direction::Write, filled))
     }
@@ -251,53 +214,53 @@ impl Store {
         let (keys, values, Prepared { stream, filled, .. }) =
             self.prepare(Direction::Read, keys, buffers)?;
         let pending = without_gil(py, || match stream {
-            Some(stream) => self.0.store.submit_get_on(&stream, &keys, values, parts),
-            None => self.0.store.submit_get(&keys, values, parts),
+            Some(stream) => self.0.submit_get_on(&stream, &keys, values, parts),
+            None => self.0.submit_get(&keys, values, parts),
         })?;
         Ok(Pending::new(Operation::Get(pending), Direction::Read, filled))
     }
 
     /// Whether each key is present. It does no I/O, so a get may still find the value damaged.
     fn contains(&self, keys: &Object<'_>) -> PyResult<Vec<bool>> {
-        self.0.store.contains(&convert::keys(keys)?).or_raise(keys.py())
+        self.0.contains(&convert::keys(keys)?).or_raise(keys.py())
     }
 
     /// For each key, the size in bytes of each of its parts, or `None`. It does no I/O.
     fn part_sizes(&self, keys: &Object<'_>) -> PyResult<Vec<Option<Vec<u64>>>> {
-        self.0.store.part_sizes(&convert::keys(keys)?).or_raise(keys.py())
+        self.0.part_sizes(&convert::keys(keys)?).or_raise(keys.py())
     }
 
     /// Deletes keys, and returns whether each was present. It does no I/O.
     fn delete(&self, keys: &Object<'_>) -> PyResult<Vec<bool>> {
-        self.0.store.delete(&convert::keys(keys)?).or_raise(keys.py())
+        self.0.delete(&convert::keys(keys)?).or_raise(keys.py())
     }
 
     /// Waits for the puts so far, and makes them and all deletes survive a power cut.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         let open = Arc::clone(&self.0);
-        interruptible(py, move || open.store.flush())
+        interruptible(py, move || open.flush())
     }
 
     /// Registers a buffer once, for use in slices. `pin` promises that it stays on the same pages.
     #[pyo3(signature = (buffer, *, pin=false))]
     fn register(&self, buffer: &Object<'_>, pin: bool) -> PyResult<Region> {
-        call_buffers::register(&self.0.runtime, buffer, pin)
+        call_buffers::register(self.0.runtime(), buffer, pin)
     }
 
     /// Registers a paged cache. Each layer is an array or a tensor with a row for each block.
     fn register_pages(this: &Bound<'_, Self>, layers: &Object<'_>) -> PyResult<PagedCache> {
-        let OpenStore { store, runtime, .. } = &**this.get().0;
+        let (store, runtime) = (&**this.get().0, this.get().0.runtime());
         PagedCache::new(this.as_any(), runtime, layers, |layers| store.register_pages(layers))
     }
 
     /// The store's state, and its counters since it was opened.
     fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        report(py, &self.0.store.statistics().or_raise(py)?)
+        report(py, &self.0.statistics().or_raise(py)?)
     }
 
     /// `statistics` in Prometheus's text format.
     fn prometheus(&self, py: Python<'_>) -> PyResult<String> {
-        self.0.store.prometheus().or_raise(py)
+        self.0.prometheus().or_raise(py)
     }
 
     /// Waits for all I/O, flushes, and lets others open the store. A second call does nothing.

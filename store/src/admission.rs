@@ -21,7 +21,8 @@ pub(crate) struct AdmissionGate {
     is_used: bool,
     /// Fingerprints of keys, newest generation first. It is empty until the first eviction.
     ghost: VecDeque<HashSet<u32>>,
-    /// How many keys the store had at its last eviction.
+    /// How many keys the store had at the last batch, and at its last eviction.
+    keys: usize,
     keys_when_full: usize,
     recent_hits: u64,
     /// Puts of keys that the ghost knew.
@@ -32,18 +33,18 @@ pub(crate) struct AdmissionGate {
 }
 
 impl AdmissionGate {
-    /// Remembers the keys of an evicted segment. `keys` is how many the store had with them.
+    /// Remembers the keys of an evicted segment. `keys` is how many its drive had with them.
     pub(crate) fn note_eviction(&mut self, keys: usize, evicted: impl Iterator<Item = KeyHash>) {
         if !self.is_used {
             return;
         }
-        self.keys_when_full = keys;
+        self.keys_when_full = self.keys.max(keys);
         evicted.for_each(|hash| self.remember(hash));
     }
 
     /// Decides which of a batch of absent keys to store. `keys` and `hits` are the store's counts.
     pub(crate) fn admit(&mut self, offered: &[KeyHash], keys: usize, hits: u64) -> Vec<bool> {
-        self.is_used = true;
+        (self.is_used, self.keys) = (true, keys);
         let new_hits = hits.saturating_sub(std::mem::replace(&mut self.hits_seen, hits));
         if self.ghost.is_empty() {
             return vec![true; offered.len()];
@@ -74,7 +75,7 @@ impl AdmissionGate {
         let generation_keys = self.keys_when_full.div_ceil(2);
         if self.ghost.front().is_none_or(|newest| newest.len() >= generation_keys) {
             self.ghost.truncate(GHOST_GENERATIONS);
-            self.ghost.push_front(HashSet::with_capacity(generation_keys));
+            self.ghost.push_front(HashSet::new());
         }
         self.ghost[0].insert(hash as u32);
     }

@@ -31,7 +31,7 @@ pub(crate) struct Journal {
 }
 
 /// Where an entry can be had.
-#[derive(BorshSerialize, BorshDeserialize)]
+#[derive(Clone, BorshSerialize, BorshDeserialize)]
 pub(crate) enum EntrySource {
     /// The encoded entry itself, as its page has not been written yet.
     Unwritten(Vec<u8>),

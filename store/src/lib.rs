@@ -27,48 +27,57 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `shared_store` | Opens one store from several processes |
-//! | `store` | [`Store`], the public handle |
+//! | `store`, `location` | [`Store`], the public handle, and where it is |
 //! | `paged` | Moves an engine's blocks by their numbers |
-//! | `protocol` | Asks the process that owns the store where values are or may go |
-//! | `write` | The writer thread. `write/eviction.rs` decides what is evicted. |
-//! | `read` | Reads values, and verifies their checksums |
-//! | `state`, `queue`, `sizing` | What the threads share, the queued changes, and the sizes of segments |
-//! | `admission`, `expiry` | Which puts are worth storing, and for how long |
+//! | `client` | Finds the store's owner or becomes it, asks it where values go, and moves their bytes |
+//! | `owner` | What one process does for all: it keeps the drives' logs, and answers requests |
+//! | `protocol`, `report`, `statistics` | Those requests, and what the store says of itself |
+//! | `log` | One drive's values. `log/eviction.rs` decides what is evicted. |
+//! | `read`, `write_plan` | Read values and verify their checksums, and write them |
+//! | `admission`, `expiry`, `sizing` | Which puts are worth storing, for how long, and in what segments |
 //! | `recover`, `index`, `journal` | What is stored where, and rebuilding that at an open |
-//! | `backend` | The store's objects, lock and label on a backend |
+//! | `drives`, `watched`, `backend` | The drives, their locks and labels, and noticing that one hangs |
 //! | `format` | The bytes on the drives |
+//!
+//! `sim` is a seeded simulation of them all, from `client` down.
 
 mod admission;
 mod backend;
+mod client;
+mod drives;
 mod expiry;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod index;
 mod journal;
+mod location;
+mod log;
 mod options;
+mod owner;
 mod paged;
 mod pending;
 mod protocol;
-mod queue;
 mod read;
 mod recover;
-mod shared_store;
+mod report;
+#[cfg(test)]
+mod sim;
 mod sizing;
-mod state;
 mod statistics;
+mod stepping;
 mod store;
 mod value;
-mod write;
+mod watched;
+mod write_plan;
 
+#[doc(hidden)]
+pub use client::lookups::{Lookups, Pin, maintain_in_owner};
+pub use location::Location;
 pub use options::Options;
 pub use paged::{Layer, PagedCache, Transfer};
 pub use pending::Pending;
-#[doc(hidden)]
-pub use protocol::lookups::{Lookups, Pin};
-#[doc(hidden)]
-pub use shared_store::SharedStore;
+pub use report::{DriveStatus, NamespaceStatus, ProcessStatus, Status, Verification};
 pub use statistics::Statistics;
 pub use store::Store;
 pub use value::{Span, Value};

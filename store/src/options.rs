@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
+use tutti::{Code, Result};
+
 use crate::expiry;
+
+const NAME_BYTES_MAX: usize = 128;
 
 /// How one handle's puts are treated. Each process that shares a store has its own.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,13 +24,18 @@ pub struct Options {
     pub(crate) name: String,
     pub(crate) namespace: String,
     pub(crate) put_policy: PutPolicy,
-    pub(crate) scheme: Option<String>,
+    pub(crate) schemes: Vec<String>,
+    pub(crate) creates_directories: bool,
+    pub(crate) is_for_maintenance: bool,
+    pub(crate) keeps_capacity: bool,
+    pub(crate) serves_lookups: bool,
     pub(crate) write_queue_bytes: u64,
 }
 
 impl Options {
     /// A store that takes at most this much of its drives, metadata and parity included. Opening
-    /// with less than it holds evicts the oldest values.
+    /// with less than it holds evicts the oldest values. A store that another process has open keeps
+    /// its capacity, which only [`resize`](crate::Store::resize) changes.
     pub fn new(capacity_bytes: u64) -> Self {
         Self { capacity_bytes: Some(capacity_bytes), ..Self::existing() }
     }
@@ -40,14 +49,18 @@ impl Options {
             name: "kv".into(),
             namespace: String::new(),
             put_policy: PutPolicy::default(),
-            scheme: None,
+            schemes: Vec::new(),
+            creates_directories: true,
+            is_for_maintenance: false,
+            keeps_capacity: false,
+            serves_lookups: false,
             write_queue_bytes: 4 << 30,
         }
     }
 
     /// Opens a store that exists and changes nothing, whatever the capacity. Puts and deletes give
-    /// [`Code::PermissionDenied`](tutti::Code::PermissionDenied). Any number of readers can have a
-    /// store open, while no writer has.
+    /// [`Code::PermissionDenied`](tutti::Code::PermissionDenied). A reader never owns the store,
+    /// and on a backend that can be shared it never keeps a writer out.
     pub fn read_only(self, is_read_only: bool) -> Self {
         Self { is_read_only, ..self }
     }
@@ -81,7 +94,35 @@ impl Options {
 
     /// Picks a backend by its scheme. Needed only if the runtime has several.
     pub fn scheme(self, scheme: impl Into<String>) -> Self {
-        Self { scheme: Some(scheme.into()), ..self }
+        self.drives([scheme])
+    }
+
+    /// Picks several backends by their schemes, each of which is an independent drive of the store.
+    pub fn drives(self, schemes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { schemes: schemes.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Makes the capacity apply only to a store that does not exist yet.
+    pub fn keep_capacity(self, keeps_capacity: bool) -> Self {
+        Self { keeps_capacity, ..self }
+    }
+
+    /// Whether [`Store::open_at`](crate::Store::open_at) may make a directory that is missing, as it does
+    /// by default. A server should not, as its drive may be unmounted.
+    pub fn create_directories(self, creates_directories: bool) -> Self {
+        Self { creates_directories, ..self }
+    }
+
+    /// Opens a handle that neither gets nor puts, and so can attach to an owner on any backend.
+    pub fn for_maintenance(self) -> Self {
+        Self { is_for_maintenance: true, ..self }
+    }
+
+    /// Makes sure that [`Lookups`](crate::Lookups) can reach the index that this handle uses, even if
+    /// it is read-only or its backend has no directories.
+    #[doc(hidden)]
+    pub fn serve_lookups(self) -> Self {
+        Self { serves_lookups: true, ..self }
     }
 
     /// How many bytes of values may wait to be written; 4 GiB by default. The queue holds no copies,
@@ -89,5 +130,30 @@ impl Options {
     /// batch of any size.
     pub fn write_queue_bytes(self, write_queue_bytes: u64) -> Self {
         Self { write_queue_bytes, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let name = &self.name;
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if !(1..=NAME_BYTES_MAX).contains(&name.len()) || !name.bytes().all(is_plain) {
+            return Err(Code::InvalidArgument.error(format!(
+                "a store cannot be named {name:?}; use 1 to {NAME_BYTES_MAX} ASCII letters, digits, \
+                 `-` and `_`"
+            )));
+        }
+        if self.put_policy.ttl_ms == Some(0) {
+            return Err(Code::InvalidArgument
+                .error("a `ttl` of zero would keep nothing; give a longer one, or leave it out"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_read_only { Err(crate::log::read_only()) } else { Ok(()) }
+    }
+
+    pub(crate) fn check_moves_bytes(&self) -> Result<()> {
+        let message = "the store is open for maintenance; open it without `for_maintenance`";
+        if self.is_for_maintenance { Err(Code::PermissionDenied.error(message)) } else { Ok(()) }
     }
 }

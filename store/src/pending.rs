@@ -51,6 +51,12 @@ impl<T> Promise<T> {
     pub(crate) fn set(&self, key: usize, result: Result<T>) {
         self.0.by_key.lock()[key] = Some(result);
     }
+
+    /// Fails those of `keys` that have no result yet.
+    pub(crate) fn fail_rest(&self, keys: &[usize], error: &Error) {
+        let mut by_key = self.0.by_key.lock();
+        keys.iter().for_each(|&key| _ = by_key[key].get_or_insert_with(|| Err(error.clone())));
+    }
 }
 
 impl<T> Drop for Promise<T> {

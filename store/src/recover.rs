@@ -5,10 +5,10 @@ use tutti::{Code, Error, Result};
 
 use crate::backend::aligned::AlignedBuffer;
 use crate::backend::{SegmentFile, StoreBackend};
-use crate::format::entry::Entry;
+use crate::format::entry::{Entry, Mark};
 use crate::format::label::Label;
 use crate::format::page::{Address, PAIR_BYTES, PAYLOAD_BYTES};
-use crate::format::{BLOCK_BYTES, KeyHash, StoreId};
+use crate::format::{BLOCK_BYTES, StoreId};
 use crate::index::{Index, Segment};
 use crate::journal::{self, Journal, Pairs};
 
@@ -20,10 +20,12 @@ pub(crate) struct Recovered {
     pub(crate) next_segment: u64,
     /// The segments that are not in the index, oldest first.
     pub(crate) stale_segments: Vec<u64>,
+    pub(crate) salt: u32,
 }
 
-/// Replays every segment's journal. `salt` goes into the pages that this open will append.
-pub(crate) fn index(backend: &StoreBackend, label: &Label, salt: u32) -> Result<Recovered> {
+/// Replays every segment's journal, and chooses the salt of the pages that this open will append.
+pub(crate) fn index(backend: &StoreBackend, label: &Label) -> Result<Recovered> {
+    let salt = tutti_os::random()? as u32 | 1;
     let numbers: Vec<_> = backend.segments()?.into_keys().collect();
     let (mut index, mut stale_segments) = (Index::default(), Vec::new());
     for &number in &numbers {
@@ -60,21 +62,26 @@ pub(crate) fn index(backend: &StoreBackend, label: &Label, salt: u32) -> Result<
     stale_segments.sort_unstable();
     let last = numbers.last().max(label.listings.last().map(|listing| &listing.segment));
     let next_segment = last.map_or(1, |number| number.saturating_add(1)).max(label.next_segment);
-    Ok(Recovered { index, next_segment, stale_segments })
+    // A process that was attached to the last owner may still write to the space that it had reserved.
+    if let Some(head) = index.head() {
+        head.data_end = head.data_end.max(head.marked_end.min(head.file.bytes));
+    }
+    Ok(Recovered { index, next_segment, stale_segments, salt })
 }
 
-/// The key hash of each value in a segment's journal. Returns `None` if fewer than `pages` of the
+/// Maps the entry of each value in a segment's journal. Returns `None` if fewer than `pages` of the
 /// journal can be read.
-pub(crate) fn stored_keys(
+pub(crate) fn stored_values<T>(
     backend: &StoreBackend,
     id: StoreId,
     file: &SegmentFile,
     pages: u32,
-) -> Option<Vec<KeyHash>> {
+    map: impl Fn(&Entry<'_>) -> T,
+) -> Option<Vec<T>> {
     let read = RecoveredJournal::read(backend, id, file, None);
     let read = read.ok().filter(|read| read.count() >= pages)?;
     let values = read.entries().into_iter().filter(|(entry, _)| entry.has_value());
-    Some(values.map(|(entry, _)| entry.hash).collect())
+    Some(values.map(|(entry, _)| map(&entry)).collect())
 }
 
 /// Adds a segment to the index. Returns false if it is lost or its journal is empty.
@@ -105,14 +112,14 @@ fn replay(
     for (entry, position) in entries {
         // A value that lies outside its segment is lost, but it still supersedes an older one.
         let end = entry.value_end(index.segments[slot].file.bytes);
-        let supersedes = match end {
-            None if entry.is_hit_mark() => {
-                index.restore_hit(entry.hash);
-                false
-            }
-            None => index.remove_key(entry.hash),
-            Some(_) => index.publish(slot, &entry, position),
-        };
+        let mut supersedes = false;
+        match (entry.mark(), end) {
+            (Some(Mark::Hit(hash)), _) => index.restore_hit(hash),
+            (Some(Mark::Reserved(end)), _) => index.segments[slot].marked_end = end,
+            (Some(Mark::Namespace(record)), _) => index.segments[slot].add_namespace(record),
+            (_, None) => supersedes = index.remove_key(entry.hash),
+            (_, Some(_)) => supersedes = index.publish(slot, &entry, position),
+        }
         let segment = &mut index.segments[slot];
         let end = end.unwrap_or(0).next_multiple_of(BLOCK_BYTES);
         (segment.last_sequence, segment.data_end) = (entry.sequence, segment.data_end.max(end));
@@ -157,7 +164,8 @@ impl RecoveredJournal {
                 &AlignedBuffer::zeroed(&backend.runtime, window.len() * PAIR_BYTES as usize)?;
             let pairs = window.enumerate();
             let read = |(pair, page)| journal::read_pair(file, page, memory, pair);
-            let outcome = backend.runtime.run(&pairs.clone().flat_map(read).collect::<Vec<_>>())?;
+            let outcome =
+                backend.run(&Vec::from_iter(pairs.clone().flat_map(read)), memory.len())?;
             let (bytes, results) =
                 (&memory.memory.bytes()?, &outcome.results().collect::<Vec<_>>());
             for (pair, number) in pairs {

@@ -1,15 +1,13 @@
 //! Choosing the sizes of segments, so that a capacity is well used with any mix of values.
 
-use tutti::{ByteSize, Code, Result};
+use tutti::{ByteSize, Code, Error};
 
 use crate::backend::space::{Filesystems, Space};
-use crate::expiry::Expiry;
 use crate::format::BLOCK_BYTES;
-use crate::format::entry::{self, PARTS_MAX};
 use crate::format::label::LABEL_BYTES;
 use crate::format::page::{self, PAIR_BYTES};
 
-const CAPACITY_BYTES_MAX: u64 = 1 << 60;
+pub(crate) const CAPACITY_BYTES_MAX: u64 = 1 << 60;
 const SEGMENT_BYTES_MIN: u64 = 128 << 10;
 /// Journal pages that values leave free in their segment, so that deletes work on a full disk.
 pub(crate) const SPARE_PAGES: u32 = 1;
@@ -40,21 +38,10 @@ impl Sizing {
         segments.saturating_add(space.footprint(LABEL_BYTES))
     }
 
-    pub(crate) fn new(
-        capacity_bytes: u64,
-        space: Space,
-        drives: Option<Filesystems>,
-    ) -> Result<Self> {
-        let (label_footprint, least) =
-            (space.footprint(LABEL_BYTES), Self::capacity_bytes_min(&space));
-        if !(least..=CAPACITY_BYTES_MAX).contains(&capacity_bytes) {
-            return Err(Code::InvalidArgument.error(format!(
-                "a store on this backend cannot have a capacity of {capacity_bytes} bytes; give it \
-                 from {} to 2^60 bytes",
-                ByteSize(least.min(CAPACITY_BYTES_MAX).next_multiple_of(1 << 20))
-            )));
-        }
-        let segment_bytes_max = space.largest_within(capacity_bytes - label_footprint);
+    /// `capacity_bytes` must be at least [`Self::capacity_bytes_min`].
+    pub(crate) fn new(capacity_bytes: u64, space: Space, drives: Option<Filesystems>) -> Self {
+        let segment_bytes_max =
+            space.largest_within(capacity_bytes.saturating_sub(space.footprint(LABEL_BYTES)));
         // Small segments waste little capacity and are quick to evict. Large ones keep down the
         // number of objects, and what the backend adds to each.
         let reach =
@@ -68,44 +55,31 @@ impl Sizing {
             default_segment_bytes *= 2;
         }
         let (listable_bytes, overhead_bytes) = (reach / 2048, space.footprint(space.round_up(1)));
-        Ok(Self {
+        Self {
             capacity_bytes,
             space,
             default_segment_bytes,
             listable_bytes,
             overhead_bytes,
             segment_bytes_max,
-        })
+        }
     }
 
-    /// Whether a value can be stored whose parts have these sizes.
-    pub(crate) fn check_storable(
-        &self,
-        key_bytes: usize,
-        expiry: Expiry,
-        part_bytes: impl ExactSizeIterator<Item = u64>,
-    ) -> Result<()> {
-        let (parts, mut value_bytes) = (part_bytes.len(), 0);
-        if !(1..=PARTS_MAX).contains(&parts) {
-            return Err(Code::InvalidArgument
-                .error(format!("the value has {parts} parts; give it 1 to {PARTS_MAX}")));
-        }
-        for bytes in part_bytes {
-            if bytes > u32::MAX.into() {
-                return Err(Code::OutOfRange
-                    .error(format!("a part has {bytes} bytes; cut it into parts below 4 GiB")));
-            }
-            value_bytes += bytes;
-        }
-        if room(value_bytes, entry::encoded_bytes(key_bytes, parts, expiry))
-            <= self.segment_bytes_max
-        {
-            return Ok(());
-        }
-        Err(Code::OutOfRange.error(format!(
-            "a value of {value_bytes} bytes cannot fit a capacity of {}; raise the capacity",
+    /// A log with less than this would evict each value soon after its put.
+    pub(crate) fn working_bytes(&self) -> u64 {
+        (4 * self.default_segment_bytes).min(self.segment_bytes_max)
+    }
+
+    /// Whether a segment can be large enough for a value.
+    pub(crate) fn can_store(&self, value_bytes: u64, entry_bytes: usize) -> bool {
+        room(value_bytes, entry_bytes) <= self.segment_bytes_max
+    }
+
+    pub(crate) fn too_large(&self, value_bytes: u64) -> Error {
+        Code::OutOfRange.error(format!(
+            "a value of {value_bytes} bytes cannot fit a capacity of {} on one drive; raise the capacity",
             ByteSize(self.capacity_bytes)
-        )))
+        ))
     }
 
     /// The size of a new segment. `first_room` is the [`room`] of its first value, and `previous_room`

@@ -1,31 +1,21 @@
 //! What a store reports about itself.
 
 use std::fmt::Write;
-use std::io;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use crate::report::DriveStatus;
 
 macro_rules! statistics {
     ($($kind:ident $name:ident: $help:literal,)+) => {
-        /// A store's state, and its counts since it was opened.
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+        /// A store's state, and its counts since its owner opened it.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         #[non_exhaustive]
         pub struct Statistics {
             $(#[doc = $help] pub $name: u64,)+
         }
 
         impl Statistics {
-            /// Encodes it for the store's socket. Deriving Borsh would put that crate in the public
-            /// API.
-            pub(crate) fn encode(&self, to: &mut impl io::Write) -> io::Result<()> {
-                BorshSerialize::serialize(&[$(self.$name),+], to)
-            }
-
-            pub(crate) fn decode(from: &mut impl io::Read) -> io::Result<Self> {
-                Ok(Self { $($name: u64::deserialize_reader(from)?,)+ })
-            }
-
             /// The Prometheus type, name, help text and value of each statistic.
             fn metrics(&self) -> impl Iterator<Item = (&str, &str, &str, u64)> {
                 [$((stringify!($kind), stringify!($name), $help, self.$name),)+].into_iter()
@@ -39,6 +29,9 @@ statistics! {
     gauge capacity_bytes: "The most that the store may take of its drives.",
     gauge used_bytes: "What the store has reserved of its drives.",
     gauge queued_bytes: "Bytes of puts that have not ended.",
+    gauge listed_drives: "Drives that the store's owner lists.",
+    gauge failed_drives: "Drives that are missing, failing, hung or full.",
+    gauge open_processes: "Processes that have the store open, apart from readers with no owner.",
     counter hits: "Keys that a get returned.",
     counter misses: "Keys that a get found absent or damaged.",
     counter damaged: "Values that were dropped because they failed their checks or lost their files.",
@@ -56,7 +49,7 @@ statistics! {
 
 impl Statistics {
     /// Prometheus's text format, with these labels on every sample.
-    pub(crate) fn prometheus(&self, labels: &[(&str, &str)]) -> String {
+    pub(crate) fn prometheus(&self, labels: &[(&str, &str)], drives: &[DriveStatus]) -> String {
         let escape =
             |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let labels = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value)));
@@ -67,6 +60,12 @@ impl Statistics {
                 format!("tutti_store_{name}{}", if kind == "counter" { "_total" } else { "" });
             let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
             let _ = writeln!(text, "{name}{{{labels}}} {value}");
+        }
+        let name = "tutti_store_drive_healthy";
+        let _ = writeln!(text, "# HELP {name} 1 if the drive has no problem.\n# TYPE {name} gauge");
+        for DriveStatus { name: drive, problem, .. } in drives {
+            let value = u8::from(problem.is_none());
+            let _ = writeln!(text, "{name}{{{labels},drive=\"{}\"}} {value}", escape(drive));
         }
         text
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tutti::{Code, Memory, MemoryKind, Result, StorageRuntime};
 
+use crate::format::entry::PARTS_MAX;
+
 /// A range of a [`Memory`], which it keeps alive.
 #[derive(Clone, Debug)]
 pub struct Span {
@@ -80,6 +82,20 @@ impl Value {
 
     pub(crate) fn bytes(&self) -> u64 {
         bytes(&self.spans)
+    }
+
+    /// Checks that a journal entry can describe its parts.
+    pub(crate) fn check_parts(&self) -> Result<()> {
+        let parts = self.parts().len();
+        if !(1..=PARTS_MAX).contains(&parts) {
+            return Err(Code::InvalidArgument
+                .error(format!("the value has {parts} parts; give it 1 to {PARTS_MAX}")));
+        }
+        match self.parts().map(bytes).find(|&bytes| bytes > u32::MAX.into()) {
+            None => Ok(()),
+            Some(bytes) => Err(Code::OutOfRange
+                .error(format!("a part has {bytes} bytes; cut it into parts below 4 GiB"))),
+        }
     }
 }
 

@@ -12,7 +12,6 @@ from ._support import unsupported
 
 # A lookup blocks the scheduler, so after one times out, lookups miss for `_PAUSE_SECONDS`.
 _TIMEOUT_SECONDS, _PAUSE_SECONDS = 0.5, 10.0
-_START_TIMEOUT_SECONDS = 30.0
 
 
 class StoreIndex:
@@ -24,9 +23,9 @@ class StoreIndex:
 
     def __init__(self, ranks: list[Rank]) -> None:
         self._stores: dict[str, Lookups] = {}
-        for store_id, address in {(rank.store_id, rank.store_address) for rank in ranks}:
+        for store_id, addresses in {(rank.store_id, rank.store_addresses) for rank in ranks}:
             try:
-                store = Lookups(address, _TIMEOUT_SECONDS, _START_TIMEOUT_SECONDS)
+                store = Lookups(addresses, _TIMEOUT_SECONDS)
                 if store.id == store_id:
                     self._stores[store_id] = store
             except Error as error:

@@ -22,7 +22,7 @@ class Rank:
     number: int
     shard: int
     store_id: str
-    store_address: str
+    store_addresses: tuple[str, ...]
     # The bytes of its shard of a block, for each cache group in which it has layers.
     block_bytes: dict[int, int]
 

@@ -117,7 +117,8 @@ class Worker:
     def describe(self) -> tuple[Rank, str]:
         """This worker's rank, and a digest of how its pages are laid out."""
         block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
-        rank = Rank(self._rank, self._shard, self._store.id, self._store.address, block_bytes)
+        addresses = tuple(self._store.addresses)
+        rank = Rank(self._rank, self._shard, self._store.id, addresses, block_bytes)
         return rank, self._layout_digest
 
     def set_savers(self, ranks: list[int]) -> None:

@@ -1,11 +1,9 @@
 //! Reading and writing a store's label, and noticing that something else has changed it.
 
 use tutti::{Code, Request, Result, Target};
-use tutti_os::random;
 
 use super::StoreBackend;
 use super::aligned::AlignedBuffer;
-use crate::format::StoreId;
 use crate::format::label::{LABEL_BYTES, Label, SLOT_BYTES};
 
 pub(crate) struct LabelFile {
@@ -34,15 +32,13 @@ impl LabelFile {
         Ok(label.map(|label| Self { target, label, is_stored: true }))
     }
 
-    /// Starts a new store, in place of what is left of any other.
-    pub(crate) fn create(backend: &StoreBackend) -> Result<Self> {
-        let id = u128::from(random()?) << 64 | u128::from(random()?);
-        let (uri, label) = (backend.label_uri(), Label::new(StoreId(id.to_le_bytes())));
+    /// Makes a blank label, in place of what is left of any other. `label` is staged for it.
+    pub(crate) fn create(backend: &StoreBackend, label: Label) -> Result<Self> {
+        let uri = backend.label_uri();
         if !backend.segments()?.is_empty() {
-            tracing::warn!("{uri} is missing or blank, so the store's values are dropped");
+            tracing::warn!("{uri} is missing or blank, so the store's values there are dropped");
         }
-        let mut file = Self { target: backend.create(&uri, LABEL_BYTES)?, label, is_stored: false };
-        file.ensure_stored(backend).map(|()| file)
+        Ok(Self { target: backend.create(&uri, LABEL_BYTES)?, label, is_stored: false })
     }
 
     /// Replaces the label in memory. [`ensure_stored`](Self::ensure_stored) then writes it.
@@ -75,9 +71,17 @@ impl LabelFile {
         let mut slot = AlignedBuffer::with_capacity(SLOT_BYTES);
         slot.push_zeros(SLOT_BYTES).copy_from_slice(&label.encode());
         backend.write(&self.target, label.offset(), &slot.register(&backend.runtime)?)?;
-        self.target.flush()?;
+        backend.flush(&self.target)?;
         self.label = label;
         Ok(())
+    }
+
+    /// Reads and writes the label, to learn whether the drive works.
+    pub(crate) fn probe(&mut self, backend: &StoreBackend) -> Result<()> {
+        let span = AlignedBuffer::zeroed(&backend.runtime, SLOT_BYTES)?;
+        self.update(backend, self.label.clone())?;
+        let read = Request::read(&self.target, 0, &span.memory, span.range.clone());
+        backend.run(&[read], SLOT_BYTES)?.status()
     }
 
     /// Checks that the label is still ours, and restores it if it is gone. It opens the label by name
@@ -115,7 +119,7 @@ fn read(backend: &StoreBackend, target: &Target) -> Result<Option<Label>> {
     let slots = (0..length).step_by(SLOT_BYTES).map(|at| {
         Request::read(target, at as u64, &span.memory, span.cut(at, SLOT_BYTES.min(length - at)))
     });
-    let status = backend.runtime.run(&slots.collect::<Vec<_>>())?.status();
+    let status = backend.run(&slots.collect::<Vec<_>>(), length)?.status();
     match Label::decode(&span.memory.bytes()?[span.range.clone()]) {
         Ok(Some(label)) => Ok(Some(label)),
         other => status.and(other),

@@ -1,4 +1,4 @@
-//! Keeps a store to one writer, or to any number of readers.
+//! Keeps a drive to one owner, or to any number of readers that have no owner.
 //!
 //! Each of the backend's directories has two locks. One is on the file `NAME.lock`, which every
 //! release takes and which names the holder. The other is on a byte of the directory itself, and still
@@ -6,20 +6,21 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix_futex_sync::Mutex;
-use siphasher::sip::SipHasher13;
 use tutti::{Code, Error, Result};
 use tutti_os::access::{Access, NEW_FILE_MODE};
 use tutti_os::fork::{PrivateFd, Process};
 use tutti_os::lock::{FileLock, LOCK_TIMEOUT, WHOLE_FILE, wait_for};
 
 use super::StoreBackend;
+use super::directory::stable_hash;
 use crate::format::StoreId;
 
 /// Where the locks are for a backend that names no directories.
@@ -52,8 +53,8 @@ struct DirectoryLock {
 
 impl StoreLock {
     /// Locks every directory that works, so that any two openers meet on at least one.
-    pub(crate) fn take(backend: &StoreBackend, name: &str, is_writer: bool) -> Result<Self> {
-        let mut this = Self::default();
+    pub(crate) fn take(backend: &StoreBackend, is_writer: bool) -> Result<Self> {
+        let (mut this, name, _watch) = (Self::default(), &backend.name, backend.monitor.watch(0));
         if !backend.directories.is_empty() {
             let one = |path: &PathBuf| DirectoryLock::new(path, format!("{name}.lock"), is_writer);
             this.directories = backend.directories.iter().map(one).collect();
@@ -75,9 +76,15 @@ impl StoreLock {
 
     /// If the backend names no directories, takes a lock that is named after the store's id. It covers
     /// this machine only.
-    pub(crate) fn take_by_id(&mut self, id: StoreId, is_writer: bool) -> Result<()> {
+    pub(crate) fn take_by_id(
+        &mut self,
+        backend: &StoreBackend,
+        id: StoreId,
+        is_writer: bool,
+    ) -> Result<()> {
         let Some(_opening) = self.opening.take() else { return Ok(()) };
-        let name = format!("tutti-store-{id}.lock");
+        let drive = if backend.is_in_set { format!("-{}", backend.info.scheme) } else { "".into() };
+        let name = format!("tutti-store-{id}{drive}.lock");
         let mut one = DirectoryLock::new(Path::new(MACHINE_DIRECTORY), name, is_writer);
         one.is_temporary = is_writer;
         self.directories.push(one);
@@ -99,12 +106,53 @@ impl StoreLock {
     }
 }
 
+/// Shows that a process has the store open, even in the moment when nobody owns it.
+pub(crate) struct Presence(#[expect(dead_code, reason = "it holds the locks")] Vec<FileLock>);
+
+impl Presence {
+    pub(crate) fn announce(backend: &StoreBackend) -> Self {
+        let announced = Self::bytes(backend).filter(|(held, byte)| held.try_share(byte).is_ok());
+        Self(announced.map(|(held, _)| held).collect())
+    }
+
+    pub(crate) fn is_any(backend: &StoreBackend) -> bool {
+        Self::bytes(backend).any(|(held, byte)| held.is_held_by_another(&byte).unwrap_or(false))
+    }
+
+    fn bytes(backend: &StoreBackend) -> impl Iterator<Item = (FileLock, Range<u64>)> {
+        let byte = byte_for(&format!("{}.sock", backend.name));
+        let opened = backend.directories.iter().map(|path| FileLock::open(|| File::open(path)));
+        opened.flatten().map(move |held| (held, byte..byte + 1))
+    }
+}
+
+/// When a lock file was last taken by an owner. A reader with an index of its own compares these to
+/// learn that the index is out of date.
+#[derive(PartialEq, Eq)]
+pub(crate) struct LockStamp(Vec<Option<(u64, SystemTime)>>);
+
+impl LockStamp {
+    pub(crate) fn of(backend: &StoreBackend) -> Self {
+        let stamp = |directory: &PathBuf| {
+            let found = directory.join(format!("{}.lock", backend.name)).metadata().ok()?;
+            Some((found.ino(), found.modified().ok()?))
+        };
+        Self(backend.directories.iter().map(stamp).collect())
+    }
+
+    /// Returns once a new owner would give a different stamp. A file's times advance in ticks.
+    pub(crate) fn wait_for_tick(&self) {
+        const TICK: Duration = Duration::from_millis(10);
+        if self.0.iter().flatten().any(|(_, time)| time.elapsed().is_ok_and(|age| age < TICK)) {
+            std::thread::sleep(TICK);
+        }
+    }
+}
+
 impl DirectoryLock {
     fn new(path: &Path, file_name: String, is_writer: bool) -> Self {
-        // The process may change its working directory later.
-        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         Self {
-            path,
+            path: path.into(),
             file_name,
             is_writer,
             is_temporary: false,
@@ -224,7 +272,7 @@ fn is_at(file: &FileLock, path: &Path) -> bool {
 
 /// The even offset of a name's lock within its directory. Every release must choose the same.
 fn byte_for(name: &str) -> u64 {
-    SipHasher13::new().hash(name.as_bytes()) >> 3 << 1
+    stable_hash(name.as_bytes()) >> 3 << 1
 }
 
 /// Waits until no other process on this machine is opening a store of this scheme and name.

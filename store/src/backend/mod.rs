@@ -1,29 +1,46 @@
-//! The backend that a store lives on, and the names of the store's objects there.
+//! The backend of one of a store's drives, and the names of the store's objects there. A stripe or an
+//! erasure set is one drive to the store.
 
 pub(crate) mod aligned;
+pub(crate) mod directory;
 pub(crate) mod label_file;
 pub(crate) mod lock;
+pub(crate) mod monitor;
 pub(crate) mod space;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use aligned::AlignedBuffer;
+use monitor::Monitor;
 use space::Space;
-use tutti::{BackendInfo, Capability, Code, Error, Request, Result, StorageRuntime, Target};
+use tutti::{
+    BackendInfo, Capability, Code, Error, Outcome, Request, Result, StorageRuntime, Target,
+};
 use tutti_os::access::Access;
 
 use crate::options::Options;
 use crate::value::Span;
 
-const NAME_BYTES_MAX: usize = 128;
+/// A flush gets as long as it would take to write this much.
+const FLUSH_BYTES: u64 = 2 << 30;
 
 #[derive(Clone)]
 pub(crate) struct StoreBackend {
     pub(crate) runtime: Arc<StorageRuntime>,
     /// The start of its objects' URIs, such as `file://kv`.
     pub(crate) uri_prefix: String,
+    /// The store's name.
+    pub(crate) name: String,
+    pub(crate) info: BackendInfo,
+    /// Whether the store has other drives, which can do without this one.
+    pub(crate) is_in_set: bool,
+    /// The [`fingerprint`](directory::fingerprint) of its directory, when this process started on it.
+    pub(crate) fingerprint: u64,
+    pub(crate) monitor: Arc<Monitor>,
     pub(crate) is_durable: bool,
     /// Whether the backend keeps writes in this process until a flush, so that a kill loses them.
     pub(crate) buffers_writes: bool,
@@ -44,25 +61,26 @@ pub(crate) struct SegmentFile {
 }
 
 impl StoreBackend {
-    pub(crate) fn new(runtime: Arc<StorageRuntime>, options: &Options) -> Result<Self> {
+    pub(crate) fn new(
+        runtime: Arc<StorageRuntime>,
+        options: &Options,
+        scheme: Option<&str>,
+        is_in_set: bool,
+    ) -> Result<Self> {
         let name = &options.name;
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if !(1..=NAME_BYTES_MAX).contains(&name.len()) || !name.bytes().all(is_plain) {
-            return Err(Code::InvalidArgument.error(format!(
-                "a store cannot be named {name:?}; use 1 to {NAME_BYTES_MAX} ASCII letters, digits, \
-                 `-` and `_`"
-            )));
-        }
-        if options.put_policy.ttl_ms == Some(0) {
-            return Err(Code::InvalidArgument
-                .error("a `ttl` of zero would keep nothing; give a longer one, or leave it out"));
-        }
-        let (index, backend) = choose(&runtime, options)?;
+        let (index, backend) = choose(&runtime, options, scheme)?;
         let statistics = runtime.statistics()?.swap_remove(index);
-        let paths = statistics.drives.into_iter().map(|drive| PathBuf::from(drive.path));
+        // The process may change its working directory later.
+        let paths = statistics.drives.iter().filter_map(|it| std::path::absolute(&it.path).ok());
         let directories: Vec<_> = paths.filter(|path| path.is_dir()).collect();
+        let fingerprint = directories.first().and_then(|path| directory::fingerprint(path).ok());
         Ok(Self {
             uri_prefix: format!("{}://{name}", backend.scheme),
+            name: name.clone(),
+            info: backend.clone(),
+            is_in_set,
+            fingerprint: fingerprint.unwrap_or(directory::stable_hash(backend.scheme.as_bytes())),
+            monitor: Monitor::new(),
             is_durable: backend.supports(Capability::DURABLE),
             buffers_writes: backend.supports(Capability::DURABLE)
                 && !backend.supports(Capability::WRITE_THROUGH),
@@ -77,6 +95,33 @@ impl StoreBackend {
         })
     }
 
+    /// What an operator knows the drive by.
+    pub(crate) fn drive_name(&self) -> String {
+        match &self.directories[..] {
+            [path] => path.display().to_string(),
+            _ => self.uri_prefix.clone(),
+        }
+    }
+
+    /// Fails if the path of a drive in a set no longer leads to the directory that it did at the start.
+    pub(crate) fn check_in_place(&self) -> Result<()> {
+        let ([path], true) = (&self.directories[..], self.is_in_set) else { return Ok(()) };
+        let _watch = self.monitor.watch(0);
+        match directory::fingerprint(path) {
+            Ok(found) if found == self.fingerprint => Ok(()),
+            _ => Err(Code::NotReady.error(format!(
+                "{} was unmounted, moved or deleted while in use; put it back, and start again if \
+                 it then is a new mount",
+                path.display()
+            ))),
+        }
+    }
+
+    /// Whether it has a label, or may have one that cannot be opened now.
+    pub(crate) fn has_label(&self) -> bool {
+        !matches!(self.open_unless_lost(&self.label_uri()), Ok(None))
+    }
+
     pub(crate) fn label_uri(&self) -> String {
         format!("{}.label", self.uri_prefix)
     }
@@ -87,6 +132,7 @@ impl StoreBackend {
 
     /// Lists the backend, and returns the size of each segment by its number.
     pub(crate) fn segments(&self) -> Result<BTreeMap<u64, u64>> {
+        let _watch = self.monitor.watch(0);
         let objects = self.runtime.list(&format!("{}.", self.uri_prefix))?;
         let number = |uri: &str| {
             let number = uri.strip_suffix(".segment")?.rsplit('.').next()?.parse().ok()?;
@@ -98,7 +144,8 @@ impl StoreBackend {
     /// Removes world access from the store's files, which the last release created with it. This
     /// covers plain files in the backend's directories. Backends that keep objects in folders of their
     /// own do it themselves.
-    pub(crate) fn tighten_modes(&self, name: &str, segments: &[u64]) {
+    pub(crate) fn tighten_modes(&self, segments: &[u64]) {
+        let (name, _watch) = (&self.name, self.monitor.watch(0));
         let segments = segments.iter().copied().map(|number| self.segment_uri(number));
         let uris = segments.chain([self.label_uri(), format!("{}.lock", self.uri_prefix)]);
         let files: Vec<_> = uris.map(|uri| uri.replacen(&self.uri_prefix, name, 1)).collect();
@@ -129,12 +176,14 @@ impl StoreBackend {
     }
 
     pub(crate) fn open_segment(&self, number: u64) -> Result<SegmentFile> {
+        let _watch = self.monitor.watch(0);
         let target = self.runtime.open(&self.segment_uri(number))?;
         Ok(SegmentFile { number, bytes: target.size()?, target })
     }
 
     /// Opens an object. Returns `None` if it does not exist, or is damaged beyond repair.
     pub(crate) fn open_unless_lost(&self, uri: &str) -> Result<Option<Target>> {
+        let _watch = self.monitor.watch(0);
         match self.runtime.open(uri) {
             Err(error) if error.code() == Code::NotFound => Ok(None),
             // A transient fault gives the same error as a lost object, so try once more.
@@ -167,6 +216,7 @@ impl StoreBackend {
     /// Creates an object, replacing any remains of one that a crash or a cleaner has left under that
     /// name.
     pub(crate) fn create(&self, uri: &str, bytes: u64) -> Result<Target> {
+        let _watch = self.monitor.watch(bytes);
         let create = || self.runtime.create(uri, bytes);
         match create() {
             Err(error) if error.code() == Code::AlreadyExists => {
@@ -181,17 +231,45 @@ impl StoreBackend {
     }
 
     /// Removes a segment without a sync, so a power cut may bring it back.
-    pub(crate) fn remove_evicted(&self, number: u64) -> Result<()> {
+    pub(crate) fn remove_evicted(&self, number: u64, bytes: u64) -> Result<()> {
+        let _watch = self.monitor.watch(bytes);
         ignore_absence(self.runtime.remove_unsynced(&self.segment_uri(number)))
     }
 
     fn remove(&self, uri: &str) -> Result<()> {
+        let _watch = self.monitor.watch(FLUSH_BYTES);
         ignore_absence(self.runtime.remove(uri))
+    }
+
+    /// Runs requests that move `bytes` in all.
+    pub(crate) fn run(&self, requests: &[Request<'_>], bytes: usize) -> Result<Outcome> {
+        let _watch = self.monitor.watch(bytes as u64);
+        self.runtime.run(requests)
     }
 
     pub(crate) fn write(&self, target: &Target, offset: u64, span: &Span) -> Result<()> {
         let request = Request::write(target, offset, &span.memory, span.range.clone());
-        self.runtime.run(&[request])?.status()
+        self.run(&[request], span.len())?.status()
+    }
+
+    pub(crate) fn flush(&self, target: &Target) -> Result<()> {
+        let _watch = self.monitor.watch(FLUSH_BYTES);
+        target.flush()
+    }
+
+    /// Overwrites a range of a segment with zeros, or frees it if the backend can.
+    pub(crate) fn erase(&self, file: &SegmentFile, range: Range<u64>) -> Result<()> {
+        const ZEROS_BYTES: u64 = 4 << 20;
+        let bytes = range.end - range.start;
+        if self.info.supports(Capability::DISCARD) {
+            let _watch = self.monitor.watch(bytes);
+            return file.target.discard(range.start, bytes);
+        }
+        let zeros = AlignedBuffer::zeroed(&self.runtime, bytes.min(ZEROS_BYTES) as usize)?;
+        range.clone().step_by(ZEROS_BYTES as usize).try_for_each(|offset| {
+            let part = zeros.cut(0, (range.end - offset).min(ZEROS_BYTES) as usize);
+            self.write(&file.target, offset, &Span::new(&zeros.memory, part))
+        })
     }
 }
 
@@ -208,8 +286,11 @@ fn is_on_tmpfs(directory: &PathBuf) -> bool {
     rustix::fs::statfs(directory).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
 }
 
-fn choose<'a>(runtime: &'a StorageRuntime, options: &Options) -> Result<(usize, &'a BackendInfo)> {
-    let scheme = options.scheme.as_deref();
+fn choose<'a>(
+    runtime: &'a StorageRuntime,
+    options: &Options,
+    scheme: Option<&str>,
+) -> Result<(usize, &'a BackendInfo)> {
     let named =
         |backend: &BackendInfo| scheme.is_none_or(|s| s.eq_ignore_ascii_case(&backend.scheme));
     let found: Vec<_> =

@@ -1,6 +1,6 @@
-//! A journal entry, which records one change: a value that was stored, a tombstone for a deleted key,
-//! or a mark for a value that was hit.
+//! A journal entry, which records one change: a value that was stored, or else a [`Mark`].
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use tutti::{Code, Result};
 
 use super::{KeyHash, Prefix, take};
@@ -8,15 +8,16 @@ use crate::expiry::Expiry;
 
 const KEY_BYTES_MAX: usize = 1024;
 pub(crate) const PARTS_MAX: usize = 4096;
-/// The size of a tombstone or a hit mark.
+/// The size of a mark, without a namespace's name.
 pub(crate) const MARK_BYTES: usize = 24;
 const HAS_EXPIRY: u16 = 1 << 15;
-const HIT_MARK: u64 = 1;
+/// A longer name of a namespace is recorded cut short.
+const NAME_BYTES_MAX: usize = 256;
 const PART_BYTES: usize = 8;
 
 /// `key bytes: u16, parts: u16, sequence: u32, hash: u64, offset: u64`, then `expiry: u64` if the
 /// first field has the bit [`HAS_EXPIRY`], the key, and then for each part `bytes: u32, crc: u32`. A
-/// tombstone has no key and no parts. A hit mark is like one, with [`HIT_MARK`] as its offset.
+/// mark has no parts, and its offset says what kind it is.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
     /// Its sequence number among its segment's changes. Entries reach the journal as their writes end,
@@ -31,7 +32,20 @@ pub(crate) struct Entry<'a> {
     parts: &'a [[u8; PART_BYTES]],
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An entry that has no value.
+#[derive(Clone, Copy)]
+pub(crate) enum Mark<'a> {
+    /// The key's value was deleted or replaced.
+    Tombstone(KeyHash),
+    /// The key's value was hit.
+    Hit(KeyHash),
+    /// Other processes may be writing to the segment below this offset.
+    Reserved(u64),
+    /// The [`namespace_record`] of a namespace that has values in the segment.
+    Namespace(&'a [u8]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Part {
     pub(crate) bytes: u32,
     pub(crate) crc: u32,
@@ -83,12 +97,21 @@ pub(crate) fn prefix_of(key: &[u8]) -> Prefix {
     key.first_chunk().copied().unwrap_or_default()
 }
 
-pub(crate) fn tombstone(sequence: u32, hash: KeyHash) -> Vec<u8> {
-    encode(sequence, hash, 0, Expiry::NEVER, &[], &[])
+impl Mark<'_> {
+    pub(crate) fn encode(self, sequence: u32) -> Vec<u8> {
+        let (kind, hash, key) = match self {
+            Self::Tombstone(hash) => (0, hash, &[][..]),
+            Self::Hit(hash) => (1, hash, &[][..]),
+            Self::Reserved(end) => (2, KeyHash(end), &[][..]),
+            Self::Namespace(name) => (3, KeyHash(0), name),
+        };
+        encode(sequence, hash, kind, Expiry::NEVER, key, &[])
+    }
 }
 
-pub(crate) fn hit_mark(sequence: u32, hash: KeyHash) -> Vec<u8> {
-    encode(sequence, hash, HIT_MARK, Expiry::NEVER, &[], &[])
+/// The key of a [`Mark::Namespace`]: the namespace's prefix, and then the start of its name.
+pub(crate) fn namespace_record(prefix: &Prefix, name: &str) -> Vec<u8> {
+    [prefix, &name.as_bytes()[..name.floor_char_boundary(NAME_BYTES_MAX)]].concat()
 }
 
 impl<'a> Entry<'a> {
@@ -121,8 +144,14 @@ impl<'a> Entry<'a> {
         !self.parts.is_empty()
     }
 
-    pub(crate) fn is_hit_mark(&self) -> bool {
-        !self.has_value() && self.offset == HIT_MARK
+    /// What it says, if it has no value. An unknown kind is a tombstone, which is the safe reading.
+    pub(crate) fn mark(&self) -> Option<Mark<'a>> {
+        (!self.has_value()).then_some(match self.offset {
+            1 => Mark::Hit(self.hash),
+            2 => Mark::Reserved(self.hash.0),
+            3 => Mark::Namespace(self.key),
+            _ => Mark::Tombstone(self.hash),
+        })
     }
 
     pub(crate) fn parts(&self) -> impl ExactSizeIterator<Item = Part> + Clone {

@@ -1,8 +1,9 @@
-//! The label: the object that has a store's format version, its identity and the list of its segments.
-//! Its two slots are written alternately, so a torn write leaves the previous label.
+//! The label: the object that has a store's format version, its identity, its drives and the list of
+//! this drive's segments. Its two slots are written alternately, so a torn write leaves the previous label.
 
 use tutti::{Code, Result};
 
+use super::roster::{MemberId, Roster};
 use super::{StoreId, crc32c, take};
 
 const MAGIC: [u8; 8] = *b"TUTTI-KV";
@@ -32,12 +33,15 @@ pub(crate) struct Label {
     /// number of its slot.
     pub(crate) generation: u64,
     pub(crate) id: StoreId,
-    /// The capacity that the store was last opened with. Version 1 has none.
+    /// The capacity of the whole store. Version 1 has none.
     pub(crate) capacity_bytes: Option<u64>,
     /// Random and odd. Each open that may write chooses its own.
     pub(crate) salt: u32,
     /// A segment with a lower number is part of the store only if it is listed.
     pub(crate) next_segment: u64,
+    /// This drive's id in the roster.
+    pub(crate) member: MemberId,
+    pub(crate) roster: Roster,
     /// Oldest first.
     pub(crate) listings: Vec<Listing>,
 }
@@ -51,7 +55,16 @@ fn open_slot(slot: &[u8]) -> Option<(u32, &[u8])> {
 
 impl Label {
     pub(crate) fn new(id: StoreId) -> Self {
-        Self { generation: 0, id, capacity_bytes: None, salt: 0, next_segment: 0, listings: vec![] }
+        Self {
+            generation: 0,
+            id,
+            capacity_bytes: None,
+            salt: 0,
+            next_segment: 0,
+            member: MemberId::FIRST,
+            roster: Roster::default(),
+            listings: vec![],
+        }
     }
 
     pub(crate) fn offset(&self) -> u64 {
@@ -72,6 +85,8 @@ impl Label {
         rest.extend(self.capacity_bytes.unwrap_or(0).to_le_bytes());
         rest.extend(self.salt.to_le_bytes());
         rest.extend(self.next_segment.to_le_bytes());
+        rest.extend(self.member.0.to_le_bytes());
+        self.roster.encode(&mut rest);
         // The newest segments go first. If the oldest do not fit, the next open evicts them, which is
         // safe.
         let mut later = self.next_segment;
@@ -135,6 +150,8 @@ impl Label {
         label.capacity_bytes = Some(u64::from_le_bytes(take(&mut bytes)?)).filter(|&n| n != 0);
         label.salt = u32::from_le_bytes(take(&mut bytes)?);
         label.next_segment = u64::from_le_bytes(take(&mut bytes)?);
+        label.member = MemberId(u64::from_le_bytes(take(&mut bytes)?));
+        label.roster = Roster::decode(&mut bytes)?;
         let (mut segment, mut next) =
             (label.next_segment, || leb128::read::unsigned(&mut bytes).ok());
         while let Some(step @ 1..) = next() {
@@ -155,7 +172,7 @@ fn a_label_that_overflows_lists_its_newest_segments() {
         pages_at_open: segment.is_multiple_of(2).then_some(1 << 19),
         required_pages: 1 << 19,
     };
-    for (count, kept) in [(0, 0), (2300, 2300), (5000, 2720)] {
+    for (count, kept) in [(0, 0), (2300, 2300), (5000, 2717)] {
         let listings: Vec<_> = (1..=count).map(listing).collect();
         let (capacity_bytes, next_segment) = (Some(1 << 40), count + 1);
         let new = Label::new(StoreId([7; 16]));

@@ -1,12 +1,13 @@
 //! The bytes on the drives, as `docs/reference/formats/store.md` specifies them. Numbers are
 //! little-endian.
 //!
-//! A store is a [`label`] and a numbered run of segments. In a segment, values grow from the front
-//! and a journal of [`page`]s from the back, and the journal holds an [`entry`] for each change.
+//! Each drive of a store has a [`label`] and a numbered run of segments. In a segment, values grow
+//! from the front and a journal of [`page`]s from the back, and the journal holds an [`entry`] for each change.
 
 pub(crate) mod entry;
 pub(crate) mod label;
 pub(crate) mod page;
+pub(crate) mod roster;
 
 use std::fmt;
 use std::hash::Hasher;
@@ -25,7 +26,7 @@ pub(crate) struct StoreId(pub(crate) [u8; 16]);
 
 /// The hash by which the index knows a key. If two keys collide, each put displaces the other's value.
 /// A get compares the whole key, so it never returns the wrong one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
 pub(crate) struct KeyHash(pub(crate) u64);
 
 /// The hash of a namespace, which is stored in front of each of its keys.
@@ -38,6 +39,11 @@ impl fmt::Display for StoreId {
 }
 
 impl StoreId {
+    pub(crate) fn random() -> tutti::Result<Self> {
+        let id = u128::from(tutti_os::random()?) << 64 | u128::from(tutti_os::random()?);
+        Ok(Self(id.to_le_bytes()))
+    }
+
     pub(crate) fn prefix(&self, namespace: &str) -> Prefix {
         sip128::SipHasher24::new_with_key(&self.0).hash(namespace.as_bytes()).as_bytes()
     }

@@ -3,11 +3,13 @@
 
 mod segment;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 
-pub(crate) use segment::{Record, Segment, ValueId};
+pub(crate) use segment::{Extent, Record, Segment, Shape, ValueId};
 use slab::Slab;
 
+use crate::backend::SegmentFile;
 use crate::expiry::Expiry;
 use crate::format::entry::{self, Entry};
 use crate::format::{KeyHash, Prefix};
@@ -18,12 +20,24 @@ pub(crate) struct Index {
     /// For each key that is being written, the latest write, which alone may publish it.
     pending_writes: HashMap<KeyHash, (WriteId, Prefix)>,
     last_write_id: u64,
+    /// The values that lookups have promised to later gets, which find them even if they are evicted
+    /// or expire meanwhile.
+    pinned: HashMap<KeyHash, Pinned>,
+    /// The keys of the segment that is being removed. A kill would still bring their values back.
+    pub(crate) evicted: HashSet<KeyHash>,
     /// Keys whose values have had their first hit, and have no mark in a journal yet.
     pub(crate) new_hits: Vec<KeyHash>,
     pub(crate) segments: Slab<Segment>,
     /// The slots of `segments`, oldest first. The last is the *head*, to which new values are
     /// appended.
     pub(crate) order: VecDeque<usize>,
+}
+
+struct Pinned {
+    pins: usize,
+    namespace: Prefix,
+    /// `None` once the key has been replaced or deleted.
+    value: Option<(Arc<SegmentFile>, Extent)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,11 +66,36 @@ impl Index {
         self.by_hash.get(&hash).copied().filter(is_current)
     }
 
-    /// As [`find`](Self::find), but a value in a pinned segment is found even if it has expired, as
-    /// the lookup that pinned it has promised it to a get.
-    pub(crate) fn find_promised(&self, hash: KeyHash) -> Option<RecordId> {
-        let pinned = self.by_hash.get(&hash).filter(|&&id| self.at(id).0.pins > 0);
-        pinned.copied().or_else(|| self.find(hash))
+    /// Finds a key's value for a get, and marks it as hit. A pinned value is found too.
+    pub(crate) fn locate(&mut self, hash: KeyHash) -> Option<(&Arc<SegmentFile>, Extent)> {
+        let Some(id) = self.find(hash) else {
+            let (file, extent) = self.pinned.get(&hash)?.value.as_ref()?;
+            return Some((file, extent.clone()));
+        };
+        self.note_hit(id);
+        let (segment, record) = self.at(id);
+        Some((&segment.file, segment.extent(record)))
+    }
+
+    pub(crate) fn pin(&mut self, id: RecordId) {
+        let (segment, record) = self.at(id);
+        let value = Some((segment.file.clone(), segment.extent(record)));
+        let (hash, namespace) = (record.hash, segment.attributes(record).namespace);
+        let pins = self.pinned.get(&hash).map_or(0, |pinned| pinned.pins) + 1;
+        self.pinned.insert(hash, Pinned { pins, namespace, value });
+    }
+
+    pub(crate) fn unpin(&mut self, hash: KeyHash) {
+        let Some(pinned) = self.pinned.get_mut(&hash) else { return };
+        pinned.pins -= 1;
+        if pinned.pins == 0 {
+            self.pinned.remove(&hash);
+        }
+    }
+
+    /// Every key that has a value, even one that has expired.
+    pub(crate) fn hashes(&self) -> impl Iterator<Item = KeyHash> {
+        self.by_hash.keys().copied()
     }
 
     pub(crate) fn contains(&self, hash: KeyHash) -> bool {
@@ -66,6 +105,12 @@ impl Index {
     /// Whether a put of this key would have anything to replace, even a value that has expired.
     pub(crate) fn would_replace(&self, hash: KeyHash) -> bool {
         self.by_hash.contains_key(&hash) || self.pending_writes.contains_key(&hash)
+    }
+
+    /// The slot of the segment with this number.
+    pub(crate) fn slot_of(&self, number: u64) -> Option<usize> {
+        let at = self.order.binary_search_by_key(&number, |&slot| self.segments[slot].file.number);
+        at.ok().map(|at| self.order[at])
     }
 
     /// The slots of the `wanted` segments, oldest first. Only the writer removes segments, so for it
@@ -90,15 +135,19 @@ impl Index {
         self.contains(hash) || self.pending_writes.contains_key(&hash)
     }
 
-    /// The keys of a namespace that are present or being written.
-    pub(crate) fn in_namespace(&self, prefix: &Prefix) -> Vec<KeyHash> {
-        let is_in = |id: &RecordId| {
-            let (segment, record) = self.at(*id);
-            segment.attributes(record).namespace == *prefix
-        };
-        let present = self.by_hash.iter().filter(|(_, id)| is_in(id)).map(|(&hash, _)| hash);
-        let pending = self.pending_writes.iter().filter(|(_, (_, pending))| pending == prefix);
-        present.chain(pending.map(|(&hash, _)| hash)).collect()
+    /// The keys that are present, pinned or being written, in one namespace or in all.
+    pub(crate) fn in_namespace(&self, prefix: Option<&Prefix>) -> Vec<KeyHash> {
+        let is_in = |namespace: &Prefix| prefix.is_none_or(|prefix| prefix == namespace);
+        let mut hashes = Vec::new();
+        for (_, segment) in &self.segments {
+            let live = segment.live().filter(|&it| is_in(&segment.attributes(it).namespace));
+            hashes.extend(live.map(|record| record.hash));
+        }
+        let pending = self.pending_writes.iter().filter(|(_, (_, namespace))| is_in(namespace));
+        hashes.extend(pending.map(|(&hash, _)| hash));
+        let pinned = self.pinned.iter().filter(|(_, pinned)| is_in(&pinned.namespace));
+        hashes.extend(pinned.map(|(&hash, _)| hash));
+        hashes
     }
 
     /// If a key is present, treats its entry as one that supersedes an older value, and returns true.
@@ -136,10 +185,10 @@ impl Index {
         hashes
     }
 
-    /// Removes the keys whose values have expired, and returns them.
+    /// Removes the values that have expired, and returns their keys. Pins keep theirs readable.
     pub(crate) fn remove_expired(&mut self) -> Vec<KeyHash> {
         let mut expired = Vec::new();
-        let is_due = |segment: &Segment| segment.pins == 0 && segment.earliest_expiry.has_passed();
+        let is_due = |segment: &Segment| segment.earliest_expiry.has_passed();
         for (_, segment) in self.segments.iter_mut().filter(|(_, segment)| is_due(segment)) {
             let mut earliest = Expiry::NEVER;
             for record in segment.live() {
@@ -150,7 +199,7 @@ impl Index {
             }
             segment.earliest_expiry = earliest;
         }
-        expired.iter().for_each(|&hash| _ = self.remove_key(hash));
+        expired.iter().for_each(|&hash| _ = self.remove_value(hash));
         expired
     }
 
@@ -197,9 +246,14 @@ impl Index {
         }
     }
 
-    /// Makes a key absent, and keeps any write in flight from publishing it. Returns whether it had a
-    /// value, visible or being written, which the journal must now supersede.
+    /// Makes a key absent, and keeps any write in flight from publishing it. Returns whether the drive
+    /// has or may get a value for it, which the journal must now supersede.
     pub(crate) fn remove_key(&mut self, hash: KeyHash) -> bool {
+        self.pinned.get_mut(&hash).into_iter().for_each(|pinned| pinned.value = None);
+        self.remove_value(hash) | self.evicted.remove(&hash)
+    }
+
+    fn remove_value(&mut self, hash: KeyHash) -> bool {
         let removed = self.by_hash.remove(&hash).inspect(|&id| self.mark_dead(id));
         removed.is_some() | self.pending_writes.remove(&hash).is_some()
     }
@@ -210,10 +264,14 @@ impl Index {
         WriteId(self.last_write_id)
     }
 
+    /// Whether no later change to the key has overtaken this write.
+    pub(crate) fn is_latest(&self, hash: KeyHash, write_id: WriteId) -> bool {
+        self.pending_writes.get(&hash).is_some_and(|latest| latest.0 == write_id)
+    }
+
     /// Ends a write. Returns false if a later change to the key has overtaken it.
     pub(crate) fn end_write(&mut self, hash: KeyHash, write_id: WriteId) -> bool {
-        let is_latest = self.pending_writes.get(&hash).is_some_and(|latest| latest.0 == write_id);
-        is_latest && self.pending_writes.remove(&hash).is_some()
+        self.is_latest(hash, write_id) && self.pending_writes.remove(&hash).is_some()
     }
 }
 

@@ -1,11 +1,14 @@
 //! What the index knows of one segment: its records, its journal, and the space that it has left.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 use crate::backend::SegmentFile;
 use crate::expiry::Expiry;
-use crate::format::entry::{self, Entry};
+use crate::format::entry::{self, Entry, Mark};
 use crate::format::page::{self, PAIR_BYTES};
 use crate::format::{KeyHash, Prefix};
 use crate::journal::{EntrySource, Journal};
@@ -47,10 +50,41 @@ impl Record {
     }
 }
 
+/// The sizes of a value's parts.
+#[derive(Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) enum Shape {
+    Even { parts: u16, bytes: u32 },
+    Uneven(Vec<u32>),
+}
+
+impl Shape {
+    pub(crate) fn sizes(&self) -> Vec<u32> {
+        match self {
+            &Self::Even { parts, bytes } => vec![bytes; parts.into()],
+            Self::Uneven(sizes) => sizes.clone(),
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        match self {
+            &Self::Even { parts, bytes } => u64::from(parts) * u64::from(bytes),
+            Self::Uneven(sizes) => sizes.iter().copied().map(u64::from).sum(),
+        }
+    }
+}
+
+/// All that a reader needs in order to fetch a value from its segment.
+#[derive(Clone, BorshSerialize, BorshDeserialize)]
+pub(crate) struct Extent {
+    pub(crate) offset: u64,
+    pub(crate) shape: Shape,
+    pub(crate) entry: EntrySource,
+}
+
 /// What neighbouring records usually have in common, and so is kept once for each run of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Attributes {
-    pub(super) namespace: Prefix,
+    pub(crate) namespace: Prefix,
     pub(crate) expiry: Expiry,
 }
 
@@ -70,10 +104,14 @@ pub(crate) struct Segment {
     pub(crate) data_end: u64,
     /// The sequence number of the latest change in this segment.
     pub(crate) last_sequence: u32,
-    /// Journal pages reserved for the writes in flight. It is 0 exactly when there are none.
+    /// Journal pages reserved for the writes in flight.
     pub(crate) reserved_pages: u32,
-    /// How many lookups have pinned its keys. Eviction waits until this is 0.
-    pub(crate) pins: u32,
+    /// How many reservations in it have not ended. Eviction waits until this is 0.
+    pub(crate) reservations: u32,
+    /// The end in its latest [`Mark::Reserved`].
+    pub(crate) marked_end: u64,
+    /// The [`entry::namespace_record`]s that its journal has.
+    pub(crate) namespaces: HashMap<Prefix, Arc<[u8]>>,
     /// The length in pages of the journal up to its last entry that supersedes (replaces or deletes) a
     /// value. If those pages were lost, the old values would come back.
     pub(crate) superseding_pages: u32,
@@ -91,7 +129,9 @@ impl Segment {
             runs: Vec::new(),
             earliest_expiry: Expiry::NEVER,
             journal,
-            pins: 0,
+            reservations: 0,
+            marked_end: 0,
+            namespaces: HashMap::new(),
             data_end: 0,
             last_sequence: 0,
             reserved_pages: 0,
@@ -142,29 +182,42 @@ impl Segment {
         self.journal.pages_with(entry_bytes) - self.journal.pages_with(0)
     }
 
-    /// Appends an entry to the journal, and returns its position. It `supersedes` if its key may have
-    /// an older value on the drives.
-    pub(crate) fn log(&mut self, entry: &[u8], supersedes: bool) -> usize {
-        let position = self.journal.append(entry);
-        if supersedes {
-            self.note_superseding(position + entry.len());
+    /// Appends a mark to the journal if it fits, with `spare_pages` left over.
+    pub(crate) fn try_mark(&mut self, mark: Mark<'_>, spare_pages: u32) -> bool {
+        let entry = mark.encode(self.last_sequence.wrapping_add(1));
+        let pages = self.pages_for(entry.len());
+        if !self.fits(self.data_end, if pages == 0 { 0 } else { pages + spare_pages }) {
+            return false;
         }
-        position
+        self.last_sequence += 1;
+        let end = self.journal.append(&entry) + entry.len();
+        match mark {
+            Mark::Tombstone(_) => self.note_superseding(end),
+            Mark::Reserved(end) => self.marked_end = end,
+            Mark::Namespace(record) => self.add_namespace(record),
+            Mark::Hit(_) => {}
+        }
+        true
+    }
+
+    pub(crate) fn add_namespace(&mut self, record: &[u8]) {
+        self.namespaces.insert(entry::prefix_of(record), record.into());
     }
 
     pub(crate) fn note_superseding(&mut self, entry_end: usize) {
         self.superseding_pages = self.superseding_pages.max(page::count(entry_end));
     }
 
-    pub(crate) fn part_sizes(&self, record: &Record) -> Vec<u32> {
+    pub(crate) fn shape(&self, record: &Record) -> Shape {
         match record.uneven {
-            true => self.shapes[record.shape as usize].to_vec(),
-            false => vec![record.shape; record.parts.into()],
+            true => Shape::Uneven(self.shapes[record.shape as usize].to_vec()),
+            false => Shape::Even { parts: record.parts, bytes: record.shape },
         }
     }
 
-    pub(crate) fn entry_source(&self, record: &Record) -> EntrySource {
-        self.journal.source(record.entry_range())
+    pub(crate) fn extent(&self, record: &Record) -> Extent {
+        let entry = self.journal.source(record.entry_range());
+        Extent { offset: record.offset, shape: self.shape(record), entry }
     }
 
     /// `record` must be one of this segment's.

@@ -31,9 +31,9 @@ fn records_follow_the_keys_and_not_the_puts() {
     }
     for put in 9900..10_000 {
         let (segment, record) = index.at(index.find(KeyHash((put % 100).into())).unwrap());
-        assert_eq!((record.offset, segment.part_sizes(record)), (put.into(), sizes(put).into()));
+        assert_eq!((record.offset, segment.shape(record).sizes()), (put.into(), sizes(put).into()));
     }
-    let odd = index.in_namespace(&prefix(1));
+    let odd = index.in_namespace(Some(&prefix(1)));
     assert!(odd.len() == 50 && odd.iter().all(|hash| hash.0 % 2 == 1));
     (0..100).for_each(|hash| assert!(index.remove_key(KeyHash(hash))));
     assert_eq!(index.segments[slot].records.capacity(), 0);

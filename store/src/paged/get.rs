@@ -1,27 +1,30 @@
-//! Gets of paged blocks. A lookup finds the values and reads their journal entries once. Their pages
+//! Gets of paged blocks. A lookup finds the values, and each drive's journal entries are read once. Their pages
 //! are then read and verified ([`Lookup::read`]) one *step*, or run of layers, at a time.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix_futex_sync::Mutex;
 use tutti::{Code, Copier, CopyRange, Error, Request, Result, Staging};
 
 use super::context::{Context, checksum};
-use super::transfer::TransferState;
+use super::transfer::{TransferState, cancelled};
 use crate::backend::SegmentFile;
+use crate::client::locate::{Found, Place};
+use crate::client::traffic::Counted;
+use crate::client::{Patience, or_miss};
 use crate::format::entry::Entry;
-use crate::format::{BLOCK_BYTES, Prefix};
-use crate::protocol::client::ClientSession;
-use crate::protocol::message::{self, Keys, Located, Location, Reply};
+use crate::format::{BLOCK_BYTES, KeyHash, Prefix};
+use crate::index::Extent;
 use crate::read::entries::{self, Entries, EntryReads};
 
 /// How many keys one lookup has. Pages start to move as soon as the first lookup ends.
 const LOOKUP_KEYS: usize = 256;
 const BLOCK: usize = BLOCK_BYTES as usize;
 
-/// A task's priority. Lower goes first, comparing the fields in order, and no two tasks share one.
+/// A task's priority. Lower goes first, comparing the fields in order, and no two tasks of one drive
+/// share one.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Order {
     /// Lets a short get overtake a long one.
@@ -35,10 +38,25 @@ pub(super) struct Order {
     pub(super) stage: usize,
 }
 
+impl Order {
+    /// A lookup goes before the reads of the previous lookup's keys, so that the reads never run out.
+    fn of_lookup(self, first_key: usize) -> Self {
+        Self { first_key: first_key.saturating_sub(LOOKUP_KEYS), stage: first_key.min(1), ..self }
+    }
+}
+
 pub(super) enum Task {
     Lookup {
         transfer: Arc<TransferState>,
         keys: Range<usize>,
+        order: Order,
+        by_layer: bool,
+    },
+    /// Reads the journal entries of the values that are on one drive.
+    Entries {
+        located: Arc<Located>,
+        drive: usize,
+        places: Vec<(usize, Place)>,
         order: Order,
         by_layer: bool,
     },
@@ -50,15 +68,23 @@ pub(super) enum Task {
     },
 }
 
-/// The values that a lookup found. Their segments stay readable until it is dropped.
-pub(super) struct Lookup {
+/// What a lookup has found. Its segments stay readable until it is dropped.
+pub(super) struct Located {
     transfer: Arc<TransferState>,
     keys: Range<usize>,
-    /// Declared before the session, so that the segments are closed before the owner is told to
-    /// release them.
+    hashes: Vec<KeyHash>,
+    found: Found,
+    /// The first error of each drive that has given one.
+    errors: Mutex<Vec<(usize, Error)>>,
+    _reading: Option<Counted>,
+}
+
+/// One drive's values of a lookup.
+pub(super) struct Lookup {
+    /// Declared first, so that the segments are closed before the owner is told to release them.
     values: Vec<StoredBlock>,
-    session: ClientSession,
-    has_warned: AtomicBool,
+    drive: usize,
+    located: Arc<Located>,
 }
 
 /// One step of some values, read and checked, and waiting to be scattered.
@@ -87,11 +113,8 @@ impl Task {
         let count = transfer.spec.keys.len();
         let lookup = |start: usize| {
             let keys = start..count.min(start + LOOKUP_KEYS);
-            // A lookup goes before the reads of the previous lookup's keys, so that the reads never
-            // run out.
-            let (first_key, stage) = (start.saturating_sub(LOOKUP_KEYS), start.min(1));
             let task = Self::Lookup { transfer: transfer.clone(), keys, order, by_layer };
-            (Order { first_key, stage, ..order }, task)
+            (order.of_lookup(start), task)
         };
         (0..count).step_by(LOOKUP_KEYS).map(lookup).collect()
     }
@@ -99,13 +122,23 @@ impl Task {
     pub(super) fn transfer(&self) -> &Arc<TransferState> {
         match self {
             Self::Lookup { transfer, .. } => transfer,
-            Self::Read { lookup, .. } => &lookup.transfer,
+            Self::Entries { located, .. } => &located.transfer,
+            Self::Read { lookup, .. } => &lookup.located.transfer,
+        }
+    }
+
+    /// The drive that it reads, if any.
+    pub(super) fn drive(&self) -> Option<usize> {
+        match self {
+            Self::Lookup { .. } => None,
+            Self::Entries { drive, .. } => Some(*drive),
+            Self::Read { lookup, .. } => Some(lookup.drive),
         }
     }
 
     pub(super) fn bytes(&self) -> usize {
         let Self::Read { lookup, values, step } = self else { return 0 };
-        let spec = &lookup.transfer.spec;
+        let spec = &lookup.located.transfer.spec;
         values.len() * spec.layout.extent(&spec.steps[*step]).len()
     }
 
@@ -119,12 +152,22 @@ impl Task {
         match self {
             _ if self.transfer().is_cancelled() => {}
             Self::Lookup { transfer, keys, order, by_layer } => {
-                match Lookup::new(context, &transfer, keys.clone()) {
+                match Located::new(context, &transfer, keys.clone(), order, by_layer) {
+                    Ok(tasks) => queue(tasks),
+                    Err(error) => {
+                        tracing::warn!("cannot fetch blocks: {error}");
+                        transfer.finish_keys(keys.map(|key| (key, Err(error.clone()))));
+                    }
+                }
+            }
+            Self::Entries { located, drive, places, order, by_layer } => {
+                match Lookup::new(context, &located, drive, &places) {
                     Ok(lookup) => queue(Arc::new(lookup).reads(context, order, by_layer)),
                     Err(error) => {
-                        let store = &context.backend.uri_prefix;
-                        tracing::warn!("{store}: cannot fetch blocks: {error}");
-                        transfer.finish_keys(keys.map(|key| (key, Err(error.clone()))));
+                        let error = located.note_error(drive, error);
+                        located
+                            .transfer
+                            .finish_keys(places.iter().map(|it| (it.0, Err(error.clone()))));
                     }
                 }
             }
@@ -133,7 +176,7 @@ impl Task {
                 let results = lookup.read(context, staging, values, step, &mut pages);
                 let results = results.unwrap_or_else(|error| vec![Err(error); values.len()]);
                 let key_result = |(value, result): (&StoredBlock, Result<()>)| {
-                    let failed = |error| lookup.classify_failure(context, value.key, error);
+                    let failed = |error| lookup.located.classify(lookup.drive, value.key, error);
                     (value.key, result.map_or_else(failed, |()| Ok(true)))
                 };
                 let results = values.iter().zip(results).map(key_result).collect();
@@ -146,7 +189,7 @@ impl Task {
 
 impl VerifiedBuffer {
     pub(super) fn transfer(&self) -> &Arc<TransferState> {
-        &self.lookup.transfer
+        &self.lookup.located.transfer
     }
 
     /// Copies several buffers of one transfer into the cache, in one call.
@@ -162,55 +205,103 @@ impl VerifiedBuffer {
     }
 }
 
+impl Located {
+    /// Looks keys up, and returns a task for each drive that has some. The others miss at once.
+    fn new(
+        context: &Context,
+        transfer: &Arc<TransferState>,
+        keys: Range<usize>,
+        order: Order,
+        by_layer: bool,
+    ) -> Result<Vec<(Order, Task)>> {
+        let (spec, client) = (&transfer.spec, &context.client);
+        let located = client.with_link(Patience::Handover, |link| {
+            let hashes = link.hashes(&spec.namespace, &spec.keys[keys.clone()])?;
+            Ok(Some((Found::locate(link, hashes.clone(), client.drives.len())?, hashes)))
+        });
+        let Some(((found, places), hashes)) = or_miss(located, || None)? else {
+            transfer.finish_keys(keys.map(|key| (key, Ok(false))));
+            return Ok(Vec::new());
+        };
+        let (mut by_drive, mut absent) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (key, place) in keys.clone().zip(places) {
+            match place {
+                Some(place) => {
+                    by_drive.entry(found.drive(place.segment)).or_default().push((key, place))
+                }
+                None => absent.push((key, Ok(false))),
+            }
+        }
+        transfer.finish_keys(absent.into_iter());
+        let (order, _reading) = (order.of_lookup(keys.start), client.traffic.start_read().ok());
+        let (transfer, errors) = (transfer.clone(), Mutex::default());
+        let located = Arc::new(Self { transfer, keys, hashes, found, errors, _reading });
+        let task = |(drive, places)| Task::Entries {
+            located: located.clone(),
+            drive,
+            places,
+            order,
+            by_layer,
+        };
+        Ok(by_drive.into_iter().map(|one| (order, task(one))).collect())
+    }
+
+    /// Turns an error into a key's result. Damage is a miss, and the owner is asked to check the value.
+    fn classify(&self, drive: usize, key: usize, error: Error) -> Result<bool> {
+        let mut suspects = Vec::new();
+        let result = Found::classify(error, self.hashes[key - self.keys.start], &mut suspects);
+        self.found.recheck(suspects);
+        result.map_err(|error| self.note_error(drive, error))
+    }
+
+    fn note_error(&self, drive: usize, error: Error) -> Error {
+        let mut errors = self.errors.lock();
+        if error != cancelled() && errors.iter().all(|(other, _)| *other != drive) {
+            tracing::warn!("cannot fetch blocks: {error}");
+            errors.push((drive, error.clone()));
+        }
+        error
+    }
+}
+
 impl Lookup {
-    /// Looks keys up and reads their entries. Keys that miss or fail here get their results at once.
-    fn new(context: &Context, transfer: &Arc<TransferState>, keys: Range<usize>) -> Result<Self> {
-        let wanted = Keys::new(&transfer.spec.namespace, &transfer.spec.keys[keys.clone()]);
-        let (session, reply) = context.client.start(message::Request::Locate(wanted))?;
-        let Located { id, values } = match reply {
-            Reply::Located(located) if located.values.len() == keys.len() => located,
-            other => return Err(other.unexpected()),
-        };
-        let mut lookup = Self {
-            transfer: transfer.clone(),
-            keys: keys.clone(),
-            values: Vec::new(),
-            session,
-            has_warned: AtomicBool::new(false),
-        };
-        let mut files = HashMap::new();
-        for &Location { segment, .. } in values.iter().flatten() {
+    /// Reads the entries of one drive's values. Keys that miss or fail here get their results at once.
+    fn new(
+        context: &Context,
+        located: &Arc<Located>,
+        drive: usize,
+        places: &[(usize, Place)],
+    ) -> Result<Self> {
+        let (backend, transfer, mut files) =
+            (context.working_backend(drive)?, &located.transfer, HashMap::new());
+        for &(_, Place { segment, .. }) in places {
             files
                 .entry(segment)
-                .or_insert_with(|| lookup.session.segment(&context.backend, segment));
+                .or_insert_with(|| located.found.open(&context.client.drives, segment));
         }
-        let sources = values.iter().flatten();
-        let sources = sources.filter_map(|at| Some((files[&at.segment].as_ref().ok()?, &at.entry)));
-        let reads = EntryReads::new(&context.backend.runtime, sources)?;
-        let outcome = context.backend.runtime.run(&reads.requests())?;
+        let sources = places
+            .iter()
+            .filter_map(|(_, at)| Some((files[&at.segment].as_ref().ok()?, &at.extent.entry)));
+        let reads = EntryReads::new(&backend.runtime, sources)?;
+        let (outcome, id) = (backend.run(&reads.requests(), 0)?, located.found.hold.link.id());
         let entries = reads.verify(id, &Vec::from_iter(outcome.results()));
-        let (prefix, mut finished) = (id.prefix(&transfer.spec.namespace), Vec::new());
-        for (key, location) in keys.zip(&values) {
-            let Some(location) = location else {
-                finished.push((key, Ok(false)));
-                continue;
-            };
-            let offset = location.offset;
-            match files[&location.segment].clone() {
-                Err(error) => finished.push((key, Err(lookup.warn(context, error)))),
-                Ok(file) => match checksums(transfer, key, &prefix, location, &entries) {
-                    Ok(Some(checksums)) => {
-                        lookup.values.push(StoredBlock { key, file, offset, checksums })
-                    }
-                    Ok(None) => finished.push((key, Ok(false))),
-                    Err(error) => {
-                        finished.push((key, lookup.classify_failure(context, key, error)))
-                    }
-                },
+        let (prefix, mut finished, mut values) =
+            (id.prefix(&transfer.spec.namespace), Vec::new(), Vec::new());
+        for &(key, Place { segment, ref extent }) in places {
+            let file = files[&segment].clone();
+            let read = file.and_then(|file| {
+                Ok((checksums(transfer, key, &prefix, &file, extent, &entries)?, file))
+            });
+            match read {
+                Ok((Ok(Some(checksums)), file)) => {
+                    values.push(StoredBlock { key, file, offset: extent.offset, checksums })
+                }
+                Ok((other, _)) => finished.push((key, other.map(|_| false))),
+                Err(error) => finished.push((key, located.classify(drive, key, error))),
             }
         }
         transfer.finish_keys(finished.into_iter());
-        Ok(lookup)
+        Ok(Self { values, drive, located: located.clone() })
     }
 
     fn reads(
@@ -219,7 +310,7 @@ impl Lookup {
         order: Order,
         by_layer: bool,
     ) -> Vec<(Order, Task)> {
-        let (spec, mut tasks) = (&self.transfer.spec, Vec::new());
+        let (spec, mut tasks) = (&self.located.transfer.spec, Vec::new());
         for (step, layers) in spec.steps.iter().enumerate() {
             let extent = spec.layout.extent(layers);
             let (mut start, mut filled) = (0, 0);
@@ -247,7 +338,7 @@ impl Lookup {
         step: usize,
         pages: &mut Vec<CopyRange>,
     ) -> Result<Vec<Result<()>>> {
-        let (spec, staging) = (&self.transfer.spec, staging.memory());
+        let (spec, staging) = (&self.located.transfer.spec, staging.memory());
         let (layers, mut filled) = (&spec.steps[step], 0);
         let extent = spec.layout.extent(layers);
         let (mut requests, mut starts) = (Vec::with_capacity(values.len()), Vec::new());
@@ -258,14 +349,16 @@ impl Lookup {
             starts.push(filled + (value.offset + extent.start as u64 - offset) as usize);
             filled += bytes;
         }
-        let runtime = &context.backend.runtime;
-        let mut results: Vec<_> = match runtime.run(&requests) {
+        let backend = context.working_backend(self.drive)?;
+        let mut results: Vec<_> = match backend.run(&requests, filled) {
             Ok(outcome) => outcome.results().map(|result| result.map_err(Error::clone)).collect(),
             // One read past the end of a segment that has been cut short refuses the whole batch.
-            Err(_) => requests.iter().map(|&request| runtime.run(&[request])?.status()).collect(),
+            Err(_) => {
+                requests.iter().map(|&request| backend.run(&[request], 0)?.status()).collect()
+            }
         };
         let staged = staging.bytes()?;
-        self.transfer.wait_for_stream()?;
+        self.located.transfer.wait_for_stream()?;
         for ((value, start), result) in values.iter().zip(starts).zip(&mut results) {
             let own = || spec.layout.copy_ranges(spec.blocks[value.key], layers.clone(), start);
             let is_intact =
@@ -278,38 +371,17 @@ impl Lookup {
         }
         Ok(results)
     }
-
-    /// Turns an error into a key's result. Damage is a miss, and the owner is asked to check the
-    /// value. Any other error is returned.
-    fn classify_failure(&self, context: &Context, key: usize, error: Error) -> Result<bool> {
-        if !entries::is_damage(&error) {
-            return Err(self.warn(context, error));
-        }
-        let keys = Keys::new(&self.transfer.spec.namespace, &self.transfer.spec.keys[key..=key]);
-        // If the owner has gone, the next get finds the damage again.
-        let _ = context.client.call_once(message::Request::Verify(keys));
-        Ok(false)
-    }
-
-    fn warn(&self, context: &Context, error: Error) -> Error {
-        if !self.transfer.is_cancelled() && !self.has_warned.swap(true, Relaxed) {
-            tracing::warn!("{}: cannot fetch blocks: {error}", context.backend.uri_prefix);
-        }
-        error
-    }
 }
 
-impl Drop for Lookup {
+impl Drop for Located {
     fn drop(&mut self) {
-        let counts = &mut self.session.counts;
+        let bytes = self.transfer.spec.layout.value_bytes() as u64;
         for result in self.transfer.results(self.keys.clone()) {
-            match result {
-                Ok(true) => counts.hits += 1,
-                Ok(false) => counts.misses += 1,
-                Err(_) => counts.failures += 1,
-            }
+            self.found.count(&result, None, bytes);
         }
-        counts.read_bytes = counts.hits * self.transfer.spec.layout.value_bytes() as u64;
+        let errors = self.errors.get_mut().drain(..);
+        self.found.hold.counts.errors =
+            errors.map(|(drive, error)| (drive as u8, error.into())).collect();
     }
 }
 
@@ -322,30 +394,31 @@ impl StoredBlock {
     }
 }
 
-/// The checksums in a key's journal entry. Returns `None` if the entry is that of another key with the
-/// same hash.
+/// The checksums in a key's journal entry. They are `None` if the entry is that of another key with the
+/// same hash. The inner error is the caller's, and the outer one the drive's.
 fn checksums(
     transfer: &TransferState,
     key: usize,
     prefix: &Prefix,
-    location: &Location,
+    file: &Arc<SegmentFile>,
+    extent: &Extent,
     entries: &Entries<'_>,
-) -> Result<Option<Vec<u32>>> {
-    let bytes = entries.bytes(location.segment, &location.entry)?;
-    let entry = Entry::decode(&bytes).filter(|entry| entry.offset == location.offset);
+) -> Result<Result<Option<Vec<u32>>>> {
+    let bytes = entries.bytes(file, &extent.entry)?;
+    let entry = Entry::decode(&bytes).filter(|entry| entry.offset == extent.offset);
     let (entry, layout) = (entry.ok_or_else(entries::mismatch)?, &transfer.spec.layout);
     if entry.key.strip_prefix(prefix) != Some(&transfer.spec.keys[key]) {
-        return Ok(None);
+        return Ok(Ok(None));
     }
     if !entry.parts().map(|part| part.bytes).eq(layout.part_bytes()) {
-        return Err(Code::InvalidArgument.error(format!(
+        return Ok(Err(Code::InvalidArgument.error(format!(
             "the value has {} bytes in {} parts, and a block has {} in {} pages; give each layout a \
              namespace of its own",
             entry.value_bytes(),
             entry.parts().len(),
             layout.value_bytes(),
             layout.layers.len()
-        )));
+        ))));
     }
-    Ok(Some(entry.parts().map(|part| part.crc).collect()))
+    Ok(Ok(Some(entry.parts().map(|part| part.crc).collect())))
 }

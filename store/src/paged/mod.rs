@@ -20,12 +20,11 @@ use pool::Pool;
 use rustix_futex_sync::Mutex;
 pub use transfer::Transfer;
 use transfer::{TransferSpec, TransferState};
-use tutti::{Code, Direction, Result, Stream};
+use tutti::{Code, Direction, Result, StorageRuntime, Stream};
 
-use crate::backend::StoreBackend;
+use crate::client::Client;
 use crate::format::entry::check_keys;
-use crate::options::PutPolicy;
-use crate::protocol::client::Client;
+use crate::options::Options;
 
 /// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
 ///
@@ -111,7 +110,7 @@ impl PagedCache {
         self.pool.check_open()?;
         let memories = self.layout.layers.iter().map(|layer| &*layer.memory);
         let direction = if is_get { Direction::Read } else { Direction::Write };
-        let borrowed = self.pool.context.backend.runtime.borrow_memory(memories, direction)?;
+        let borrowed = self.pool.context.runtime.borrow_memory(memories, direction)?;
         let steps = self.layout.steps(self.pool.context.staging_bytes, kind == Kind::GetByLayer);
         let spec = TransferSpec {
             layout: self.layout.clone(),
@@ -160,27 +159,31 @@ impl fmt::Debug for PagedCache {
 
 /// A store's pools of threads. Caches share a pool if its buffers suit them.
 pub(crate) struct Pools {
-    backend: StoreBackend,
+    runtime: Arc<StorageRuntime>,
     client: Arc<Client>,
-    policy: PutPolicy,
+    options: Options,
     /// `None` once it is closed.
     all: Mutex<Option<Vec<Arc<Pool>>>>,
 }
 
 impl Pools {
-    pub(crate) fn new(backend: StoreBackend, client: Arc<Client>, policy: PutPolicy) -> Self {
-        Self { backend, client, policy, all: Mutex::new(Some(Vec::new())) }
+    pub(crate) fn new(
+        runtime: Arc<StorageRuntime>,
+        client: Arc<Client>,
+        options: &Options,
+    ) -> Self {
+        Self { runtime, client, options: options.clone(), all: Mutex::new(Some(Vec::new())) }
     }
 
     pub(crate) fn register(&self, layers: Vec<Layer>, namespace: &str) -> Result<PagedCache> {
         let mut all = self.all.lock();
-        let all = all.as_mut().ok_or_else(crate::state::closed)?;
-        let layout = Arc::new(Layout::new(&self.backend.runtime, layers)?);
+        let all = all.as_mut().ok_or_else(crate::log::closed)?;
+        let layout = Arc::new(Layout::new(&self.runtime, layers)?);
         let pool = match all.iter().find(|pool| pool.suits(&layout)) {
             Some(pool) => pool.clone(),
             None => {
                 let pool =
-                    Pool::start(self.backend.clone(), self.client.clone(), self.policy, &layout)?;
+                    Pool::start(self.runtime.clone(), self.client.clone(), &self.options, &layout)?;
                 all.push_mut(pool).clone()
             }
         };
@@ -192,9 +195,9 @@ impl Pools {
         all.iter().flatten().for_each(|pool| pool.wait_for_puts());
     }
 
-    /// Refuses new transfers, and waits for the others.
-    pub(crate) fn close(&self) {
+    /// Refuses new transfers, and waits for the others. It stops waiting if some drive `hangs`.
+    pub(crate) fn close(&self, hangs: &dyn Fn() -> bool) {
         let all = self.all.lock().take();
-        all.iter().flatten().for_each(|pool| pool.close());
+        all.iter().flatten().for_each(|pool| pool.close(hangs));
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
-use tutti::{Copier, Result, Staging};
+use tutti::{Copier, Result, Staging, StorageRuntime};
 use tutti_os::fork::Process;
 use tutti_os::thread::{catch_panic, spawn};
 
@@ -14,11 +15,10 @@ use super::get::{self, Order};
 use super::layout::Layout;
 use super::put;
 use super::transfer::TransferState;
-use crate::backend::StoreBackend;
+use crate::client::Client;
 use crate::format::BLOCK_BYTES;
-use crate::options::PutPolicy;
-use crate::protocol::client::Client;
-use crate::state::closed;
+use crate::log::closed;
+use crate::options::Options;
 
 /// A core reads and checks 4 to 5 GB/s from tmpfs, so this many fill a PCIe 5 link.
 const THREADS: usize = 16;
@@ -35,30 +35,51 @@ const SCATTERERS: usize = 2;
 const SCATTER_BUFFERS_MAX: usize = 8;
 /// A drive wants several writes at once, but more than a few only wait for a tmpfs file's lock.
 const WRITERS_PER_SEGMENT_MAX: usize = 4;
-/// How far reservations run ahead of their writes, so that several segments are written at once.
+/// How far each drive's reservations run ahead of their writes, so that several segments are written at once.
 const RESERVED_BYTES_MAX: usize = 1 << 30;
 /// The pool runs at a lower priority than the application's own threads, which feed its GPU.
 const NICENESS: i32 = 5;
+/// How often a close that is waiting checks whether a drive hangs.
+const CLOSE_POLL: Duration = Duration::from_millis(250);
 
 pub(super) struct Pool {
     pub(super) context: Context,
     pub(super) process: Process,
     is_for_device: bool,
-    /// A quarter of the threads are always free for gets, even if writes hang.
-    writers_max: usize,
+    limits: Limits,
     state: Mutex<State>,
     /// Wakes the threads that move pages.
     work: Condvar,
-    /// Wakes the thread that reserves space for puts.
+    /// Wakes the threads that begin puts and reserve space for them.
     can_reserve: Condvar,
+    /// Signalled when a thread exits.
+    exited: Condvar,
     threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Clone, Copy)]
+struct Limits {
+    /// A quarter of the threads are always free for gets, even if writes hang.
+    writers: usize,
+    /// In a set, half of the threads are always free for the other drives, even if one hangs.
+    threads_per_drive: usize,
+}
+
+#[derive(Default)]
+struct DriveState {
+    reads: BTreeMap<Order, get::Task>,
+    /// How many threads are reading or writing it.
+    threads: usize,
+    /// The bytes of its writes that have space and have not ended.
+    reserved_bytes: usize,
 }
 
 #[derive(Default)]
 struct State {
     /// The free buffers. The last one freed is used first, as it may still be in a processor's cache.
     buffers: Vec<Staging>,
-    reads: BTreeMap<Order, get::Task>,
+    lookups: BTreeMap<Order, get::Task>,
+    drives: Vec<DriveState>,
     /// How many threads are reading or scattering.
     readers: usize,
     verified: VecDeque<(get::VerifiedBuffer, Staging)>,
@@ -68,14 +89,15 @@ struct State {
     /// The bytes read so far. A get's rank is this number at its submission plus its own size, so a
     /// short get overtakes a long one, but none is overtaken for ever.
     read_bytes: u64,
-    /// Puts that have no space reserved yet, each with whether it replaces keys that are present.
-    unreserved: VecDeque<(Arc<TransferState>, bool)>,
-    is_reserving: bool,
+    /// Puts that have not begun, each with whether it replaces keys that are present.
+    waiting: VecDeque<(Arc<TransferState>, bool)>,
+    /// How many puts are being begun, or are reserving space on some drive.
+    reserving: usize,
     puts: Vec<Weak<TransferState>>,
     writes: VecDeque<put::Task>,
     /// The segment of each write that is under way.
-    writers: Vec<u64>,
-    reserved_bytes: usize,
+    writers: Vec<(usize, u64)>,
+    running_threads: usize,
     is_closing: bool,
 }
 
@@ -87,39 +109,50 @@ enum Task {
 
 impl Pool {
     pub(super) fn start(
-        backend: StoreBackend,
+        runtime: Arc<StorageRuntime>,
         client: Arc<Client>,
-        policy: PutPolicy,
+        options: &Options,
         layout: &Layout,
     ) -> Result<Arc<Self>> {
         let staging_bytes = layout.staging_bytes_min().max(STAGING_BYTES);
         let count = (ALL_STAGING_BYTES_MAX / staging_bytes).clamp(2, BUFFERS);
-        let (runtime, is_for_device) = (&backend.runtime, layout.is_on_device());
+        let is_for_device = layout.is_on_device();
         let buffers = runtime.staging(count, staging_bytes, is_for_device)?;
         let scatterers = (0..SCATTERERS).map(|_| runtime.copier(is_for_device));
         let scatterers = scatterers.collect::<Result<_>>()?;
-        let state = Mutex::new(State { buffers, scatterers, ..State::default() });
+        let drives = client.drives.iter().map(|_| DriveState::default()).collect();
+        let state = Mutex::new(State { buffers, scatterers, drives, ..State::default() });
         let (gatherer, count) = (runtime.copier(is_for_device)?.into(), count.min(THREADS));
-        let (work, can_reserve, threads) = Default::default();
-        let (process, writers_max) = (Process::current(), count * 3 / 4);
-        let context = Context { backend, client, policy, staging_bytes, gatherer };
+        let (work, can_reserve, exited, threads) = Default::default();
+        let threads_per_drive = if client.drives.len() > 1 { count / 2 } else { count };
+        let (process, limits) =
+            (Process::current(), Limits { writers: count * 3 / 4, threads_per_drive });
+        let context =
+            Context { runtime, client, options: options.clone(), staging_bytes, gatherer };
         let pool = Arc::new(Self {
             context,
             process,
             is_for_device,
-            writers_max,
+            limits,
             state,
             work,
             can_reserve,
+            exited,
             threads,
         });
-        let start = |name, body: fn(&Self)| -> Result<()> {
+        let start = |name, body: fn(&Arc<Self>)| -> Result<()> {
             let own = pool.clone();
-            let thread = spawn(name, move || body(&own)).inspect_err(|_| pool.close())?;
+            let thread = spawn(name, move || {
+                body(&own);
+                own.state.lock().running_threads -= 1;
+                own.exited.notify_all();
+            });
+            let thread = thread.inspect_err(|_| pool.close(&|| false))?;
+            pool.state.lock().running_threads += 1;
             pool.threads.lock().push(thread);
             Ok(())
         };
-        start("tutti-reserve", Self::reserve_for_puts)?;
+        start("tutti-begin", Self::begin_puts)?;
         (0..count).try_for_each(|_| start("tutti-pages", Self::move_pages))?;
         Ok(pool)
     }
@@ -148,28 +181,33 @@ impl Pool {
     }
 
     fn queue_reads(&self, mut state: MutexGuard<'_, State>, tasks: Vec<(Order, get::Task)>) {
-        state.reads.extend(tasks);
+        for (order, task) in tasks {
+            match task.drive() {
+                Some(drive) => state.drives[drive].reads.insert(order, task),
+                None => state.lookups.insert(order, task),
+            };
+        }
         self.work.notify_one();
     }
 
     pub(super) fn add_put(&self, transfer: Arc<TransferState>, replace: bool) -> Result<()> {
         let mut state = self.open_state()?;
         // While a drive hangs, cancelled puts would pile up.
-        state.unreserved.retain(|(transfer, _)| !transfer.has_ended());
+        state.waiting.retain(|(transfer, _)| !transfer.has_ended());
         state.puts.retain(|transfer| transfer.strong_count() > 0);
         state.puts.push(Arc::downgrade(&transfer));
-        state.unreserved.push_back((transfer, replace));
-        self.can_reserve.notify_one();
+        state.waiting.push_back((transfer, replace));
+        self.can_reserve.notify_all();
         Ok(())
     }
 
     /// Queues the writes of a reservation, and returns when there is room for another.
-    fn add_writes(&self, tasks: Vec<put::Task>) {
+    fn add_writes(&self, drive: usize, tasks: Vec<put::Task>) {
         let mut state = self.state.lock();
-        state.reserved_bytes += tasks.iter().map(put::Task::bytes).sum::<usize>();
+        state.drives[drive].reserved_bytes += tasks.iter().map(put::Task::bytes).sum::<usize>();
         self.work.notify_one();
         state.writes.extend(tasks);
-        let is_full = |state: &mut State| state.reserved_bytes >= RESERVED_BYTES_MAX;
+        let is_full = |state: &mut State| state.drives[drive].reserved_bytes >= RESERVED_BYTES_MAX;
         drop(self.can_reserve.wait_while(state, is_full));
     }
 
@@ -178,40 +216,68 @@ impl Pool {
         puts.iter().filter_map(Weak::upgrade).for_each(|transfer| transfer.wait());
     }
 
-    pub(super) fn close(&self) {
-        self.state.lock().is_closing = true;
+    pub(super) fn close(&self, hangs: &dyn Fn() -> bool) {
+        let mut state = self.state.lock();
+        state.is_closing = true;
         self.work.notify_all();
         self.can_reserve.notify_all();
+        while state.running_threads > 0 {
+            state = self.exited.wait_timeout(state, CLOSE_POLL).0;
+            let is_only_hung = state.waiting.is_empty()
+                && state.puts.iter().filter_map(Weak::upgrade).all(|it| it.has_ended());
+            if is_only_hung && hangs() {
+                return;
+            }
+        }
+        drop(state);
         std::mem::take(&mut *self.threads.lock()).into_iter().for_each(|thread| _ = thread.join());
     }
 
-    /// Reserving may wait for an eviction, so it has a thread of its own.
-    fn reserve_for_puts(&self) {
+    /// Beginning a put may wait for a stream or for the owner, so it has a thread of its own.
+    fn begin_puts(self: &Arc<Self>) {
         loop {
-            let is_idle = |state: &mut State| state.unreserved.is_empty() && !state.is_closing;
+            let is_idle = |state: &mut State| state.waiting.is_empty() && !state.is_closing;
             let mut state = self.can_reserve.wait_while(self.state.lock(), is_idle);
-            let Some((transfer, replace)) = state.unreserved.pop_front() else {
+            let Some((transfer, replaces)) = state.waiting.pop_front() else {
                 return self.work.notify_all();
             };
-            state.is_reserving = true;
+            state.reserving += 1;
             drop(state);
-            cancel_on_panic(&transfer, || {
-                put::reserve_all(&self.context, &transfer, replace, &|tasks| self.add_writes(tasks))
-            });
-            self.state.lock().is_reserving = false;
+            let puts =
+                cancel_on_panic(&transfer, || put::begin(&self.context, &transfer, replaces));
+            for put in puts.into_iter().flatten() {
+                let (pool, drive) = (self.clone(), put.drive());
+                self.state.lock().reserving += 1;
+                self.context.client.queue_put(drive, move || {
+                    let queue = |tasks| pool.add_writes(drive, tasks);
+                    cancel_on_panic(&put.transfer().clone(), || {
+                        put.reserve_all(&pool.context, &queue)
+                    });
+                    pool.end_reserving();
+                });
+            }
+            self.end_reserving();
         }
     }
 
-    fn move_pages(&self) {
+    fn end_reserving(&self) {
+        let mut state = self.state.lock();
+        state.reserving -= 1;
+        if state.is_closing {
+            self.work.notify_all();
+        }
+    }
+
+    fn move_pages(self: &Arc<Self>) {
         let thread = Some(rustix::thread::gettid());
         let nice = rustix::process::getpriority_process(thread);
         let _ = nice.and_then(|nice| rustix::process::setpriority_process(thread, nice + NICENESS));
         let mut state = self.state.lock();
         loop {
-            if let Some(task) = state.take_task(self.writers_max) {
+            if let Some(task) = state.take_task(self.limits) {
                 // A thread that finds work wakes one more, if there may be work for that one too.
                 let has_more = !state.buffers.is_empty()
-                    && state.reads.len() + state.writes.len() > 0
+                    && (state.has_queued_reads() || !state.writes.is_empty())
                     || !state.scatterers.is_empty() && !state.verified.is_empty();
                 drop(state);
                 has_more.then(|| self.work.notify_one());
@@ -227,13 +293,15 @@ impl Pool {
     fn run(&self, task: Task) -> MutexGuard<'_, State> {
         match task {
             Task::Read(task, staging) => {
-                let (transfer, bytes) = (task.transfer().clone(), task.bytes());
+                let (transfer, bytes, drive) =
+                    (task.transfer().clone(), task.bytes(), task.drive());
                 let queue = |tasks| self.queue_reads(self.state.lock(), tasks);
                 let read = || task.run(&self.context, &staging, queue);
                 let verified = cancel_on_panic(&transfer, read).flatten();
                 drop(transfer);
                 let mut state = self.state.lock();
                 state.readers -= 1;
+                drive.inspect(|&drive| state.drives[drive].threads -= 1);
                 state.read_bytes += bytes as u64;
                 match verified {
                     Some(verified) => state.verified.push_back((verified, staging)),
@@ -259,8 +327,9 @@ impl Pool {
                 let ours = state.writers.iter().position(|&other| other == segment);
                 state.writers.swap_remove(ours.expect("`take_write` added it"));
                 state.buffers.push(staging);
-                state.reserved_bytes -= bytes;
-                self.can_reserve.notify_one();
+                state.drives[segment.0].reserved_bytes -= bytes;
+                state.drives[segment.0].threads -= 1;
+                self.can_reserve.notify_all();
                 state
             }
         }
@@ -268,15 +337,19 @@ impl Pool {
 }
 
 impl State {
+    fn has_queued_reads(&self) -> bool {
+        !self.lookups.is_empty() || self.drives.iter().any(|drive| !drive.reads.is_empty())
+    }
+
     fn has_gets(&self) -> bool {
-        self.readers > 0 || !self.reads.is_empty() || !self.verified.is_empty()
+        self.readers > 0 || self.has_queued_reads() || !self.verified.is_empty()
     }
 
     fn has_puts(&self) -> bool {
-        self.is_reserving || !self.unreserved.is_empty() || !self.writes.is_empty()
+        self.reserving > 0 || !self.waiting.is_empty() || !self.writes.is_empty()
     }
 
-    fn take_task(&mut self, writers_max: usize) -> Option<Task> {
+    fn take_task(&mut self, limits: Limits) -> Option<Task> {
         if let Some(transfer) =
             self.verified.front().map(|(verified, _)| verified.transfer().clone())
             && let Some(copier) = self.scatterers.pop()
@@ -289,25 +362,37 @@ impl State {
             return Some(Task::Scatter(copier, batch));
         }
         self.buffers.last()?;
-        // While there are gets, one write at a time keeps puts moving.
-        if self.writers.len() < if self.has_gets() { 1 } else { writers_max }
-            && let Some(task) = self.take_write()
+        if self.writers.len() < limits.writers
+            && let Some(task) = self.take_write(limits)
         {
             return Some(Task::Write(task, self.buffers.pop()?));
         }
-        let (_, task) = self.reads.pop_first()?;
+        let open = self.drives.iter_mut().filter(|drive| drive.threads < limits.threads_per_drive);
+        let queues = open.map(|drive| &mut drive.reads).chain([&mut self.lookups]);
+        let first = queues.filter_map(BTreeMap::first_entry).min_by_key(|first| *first.key());
+        let task = first?.remove();
+        task.drive().inspect(|&drive| self.drives[drive].threads += 1);
         self.readers += 1;
         Some(Task::Read(task, self.buffers.pop()?))
     }
 
     /// The oldest write whose segment has the fewest writers.
-    fn take_write(&mut self) -> Option<put::Task> {
-        let writers =
-            |task: &put::Task| self.writers.iter().filter(|&&n| n == task.segment()).count();
-        let counts = self.writes.iter().map(writers).enumerate();
-        let open = counts.filter(|&(_, writers)| writers < WRITERS_PER_SEGMENT_MAX);
-        let task = self.writes.remove(open.min_by_key(|&(_, writers)| writers)?.0)?;
+    fn take_write(&mut self, limits: Limits) -> Option<put::Task> {
+        let has_gets = self.has_gets();
+        let writers = |task: &put::Task| {
+            let (drive, number) = task.segment();
+            let on_drive = self.writers.iter().filter(|(other, _)| *other == drive);
+            // While there are gets, one write at a time on each drive keeps puts moving.
+            let is_open = self.drives[drive].threads < limits.threads_per_drive
+                && !(has_gets && on_drive.clone().next().is_some());
+            let count = on_drive.filter(|(_, other)| *other == number).count();
+            (is_open && count < WRITERS_PER_SEGMENT_MAX).then_some(count)
+        };
+        let open =
+            self.writes.iter().enumerate().filter_map(|(at, task)| Some((writers(task)?, at)));
+        let task = self.writes.remove(open.min()?.1)?;
         self.writers.push(task.segment());
+        self.drives[task.segment().0].threads += 1;
         Some(task)
     }
 }

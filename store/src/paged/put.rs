@@ -9,14 +9,23 @@ use tutti::{Direction, Error, Request, Result, Staging};
 
 use super::context::{Context, checksum};
 use super::transfer::{TransferState, cancelled};
-use crate::backend::SegmentFile;
+use crate::client::Patience;
+use crate::client::reserve::{self, Assignment, Space, Step};
+use crate::client::traffic::Counted;
 use crate::format::BLOCK_BYTES;
-use crate::protocol::client::ClientSession;
-use crate::protocol::message::{self, Keys, Reply, Reserved};
+use crate::format::entry::Part;
+use crate::protocol::message::{Begin, Offer};
 
 /// The values of a reservation appear together, once the last of them has been written.
-const RESERVATION_BYTES_MAX: usize = 256 << 20;
-const RESERVATION_KEYS_MAX: usize = 4096;
+const RESERVATION_BYTES_MAX: u64 = 256 << 20;
+const RESERVATION_KEYS_MAX: u64 = 4096;
+
+/// One drive's keys of a transfer, which have no space yet.
+pub(super) struct DrivePut {
+    transfer: Arc<TransferState>,
+    assignment: Assignment,
+    counted: Arc<Counted>,
+}
 
 /// Writes one step of as many values as fit a buffer.
 pub(super) struct Task {
@@ -28,13 +37,11 @@ pub(super) struct Task {
 /// Space reserved in one segment. Dropping it commits the values that have been written whole.
 struct Reservation {
     transfer: Arc<TransferState>,
-    uri_prefix: String,
+    drive: usize,
     /// `None` only while being dropped.
-    file: Option<Arc<SegmentFile>>,
-    /// The key and the offset of each value.
-    values: Vec<(usize, u64)>,
+    space: Option<Space>,
     written: Mutex<Vec<Written>>,
-    session: ClientSession,
+    _counted: Arc<Counted>,
 }
 
 #[derive(Clone)]
@@ -44,82 +51,93 @@ struct Written {
     failure: Option<Error>,
 }
 
-/// Reserves space for all of a transfer's keys, and passes the writes of each reservation to `queue`.
-pub(super) fn reserve_all(
+/// Begins a transfer's put. Keys that need no write, or that fail here, get their results at once.
+pub(super) fn begin(
     context: &Context,
     transfer: &Arc<TransferState>,
-    replace: bool,
-    queue: &dyn Fn(Vec<Task>),
-) {
-    let mut keys = Vec::from_iter(0..transfer.spec.keys.len());
-    let mut reserved =
-        transfer.wait_for_stream().and_then(|()| admit(context, transfer, &mut keys));
-    let mut left = &keys[..];
-    while reserved.is_ok() && !left.is_empty() && !transfer.is_cancelled() {
-        reserved =
-            reserve(context, transfer, left, replace, queue).map(|taken| left = &left[taken..]);
-    }
-    if let Err(error) = reserved {
-        transfer.finish_keys(left.iter().map(|&key| (key, Err(error.clone()))));
-    }
-}
-
-/// Asks the admission gate once for the whole transfer. The keys that it refuses succeed, and leave
-/// `keys`.
-fn admit(context: &Context, transfer: &TransferState, keys: &mut Vec<usize>) -> Result<()> {
-    if !context.policy.is_gated {
-        return Ok(());
-    }
-    let offered = Keys::new(&transfer.spec.namespace, &transfer.spec.keys);
-    match context.client.start(message::Request::Admit(offered))?.1 {
-        Reply::Present(admitted) if admitted.len() == keys.len() => {
-            let refused = keys.extract_if(.., |key| !admitted[*key]);
-            transfer.finish_keys(refused.map(|key| (key, Ok(true))));
-            Ok(())
-        }
-        other => Err(other.unexpected()),
-    }
-}
-
-/// Makes one reservation, for the first of the keys that are `left`. Returns how many it covers.
-fn reserve(
-    context: &Context,
-    transfer: &Arc<TransferState>,
-    left: &[usize],
-    replace: bool,
-    queue: &dyn Fn(Vec<Task>),
-) -> Result<usize> {
-    let spec = &transfer.spec;
-    let most = (RESERVATION_BYTES_MAX / spec.layout.value_bytes()).clamp(1, RESERVATION_KEYS_MAX);
-    let wanted = &left[..left.len().min(most)];
-    let keys = wanted.iter().map(|&key| spec.keys[key].clone()).collect();
-    let keys = Keys { namespace: spec.namespace.to_string(), keys };
-    let (part_bytes, ttl_ms) = (spec.layout.part_bytes().collect(), context.policy.ttl_ms);
-    let request = message::Request::Reserve { keys, part_bytes, replace, ttl_ms };
-    let (session, reply) = context.client.start(request)?;
-    let Reserved { segment, offsets } = match reply {
-        Reply::Reserved(reserved) if (1..=wanted.len()).contains(&reserved.offsets.len()) => {
-            reserved
-        }
-        other => return Err(other.unexpected()),
+    replaces: bool,
+) -> Vec<DrivePut> {
+    let (spec, client, policy) = (&transfer.spec, &context.client, context.options.put_policy);
+    let (bytes, parts) = (spec.layout.value_bytes() as u64, spec.layout.layers.len() as u16);
+    let begin = |link: &_| {
+        let values = spec.keys.iter().map(|key| Offer { key: key.clone(), bytes, parts }).collect();
+        let (namespace, is_gated, ttl_ms) =
+            (spec.namespace.to_string(), policy.is_gated, policy.ttl_ms);
+        let begin = Begin { namespace, values, replaces, is_gated, is_paged: true, ttl_ms };
+        reserve::begin(link, begin, client.drives.len())
     };
-    let keys = wanted.iter().copied().zip(offsets.iter().copied());
-    let values: Vec<_> = keys.clone().filter_map(|(key, offset)| Some((key, offset?))).collect();
-    let file = values.first().map(|_| session.segment(&context.backend, segment)).transpose()?;
-    let present = keys.filter(|(_, offset)| offset.is_none());
-    transfer.finish_keys(present.map(|(key, _)| (key, Ok(true))));
-    if file.is_some() {
-        let (checksums, steps_left) = (vec![0; spec.layout.layers.len()], spec.steps.len());
-        let written = vec![Written { checksums, steps_left, failure: None }; values.len()].into();
-        let (transfer, uri_prefix) = (transfer.clone(), context.backend.uri_prefix.clone());
-        queue(Reservation { transfer, uri_prefix, file, values, written, session }.tasks(context));
+    let begun =
+        context.options.check_writable().and_then(|()| transfer.wait_for_stream()).and_then(|()| {
+            let is_wanted = (!transfer.is_cancelled()).then_some(()).ok_or_else(cancelled);
+            is_wanted.and_then(|()| Ok(client.with_link(Patience::Handover, begin)?))
+        });
+    let assignments = match begun {
+        Ok(assignments) => assignments,
+        Err(error) => {
+            transfer.finish_keys((0..spec.keys.len()).map(|key| (key, Err(error.clone()))));
+            return Vec::new();
+        }
+    };
+    transfer
+        .finish_keys(reserve::unassigned(&assignments, spec.keys.len()).map(|key| (key, Ok(true))));
+    let track = |assignment: Assignment| {
+        let (own, keys) = (transfer.clone(), Vec::from(assignment.positions.clone()));
+        let counted =
+            client.traffic.track_put(assignment.drive, 0, move |error| own.abandon(&keys, error));
+        DrivePut { transfer: transfer.clone(), assignment, counted: counted.into() }
+    };
+    assignments.into_iter().map(track).collect()
+}
+
+impl DrivePut {
+    pub(super) fn drive(&self) -> usize {
+        self.assignment.drive
     }
-    Ok(offsets.len())
+
+    pub(super) fn transfer(&self) -> &Arc<TransferState> {
+        &self.transfer
+    }
+
+    /// Reserves space for all its keys, and passes the writes of each reservation to `queue`.
+    pub(super) fn reserve_all(mut self, context: &Context, queue: &dyn Fn(Vec<Task>)) {
+        let (transfer, drive) = (self.transfer.clone(), self.drive());
+        let value_bytes = crate::log::weight(transfer.spec.layout.value_bytes() as u64);
+        let limit_bytes = RESERVATION_BYTES_MAX.min(value_bytes * RESERVATION_KEYS_MAX);
+        while !self.assignment.positions.is_empty()
+            && !transfer.is_cancelled()
+            && !transfer.has_ended()
+        {
+            match context
+                .client
+                .backend(drive)
+                .and_then(|it| self.assignment.reserve(it, limit_bytes))
+            {
+                Ok(Step { overtaken, space }) => {
+                    transfer.finish_keys(overtaken.into_iter().map(|key| (key, Ok(true))));
+                    let Some(space) = space else { continue };
+                    let (checksums, steps_left) =
+                        (vec![0; transfer.spec.layout.layers.len()], transfer.spec.steps.len());
+                    let written =
+                        vec![Written { checksums, steps_left, failure: None }; space.values.len()]
+                            .into();
+                    let (transfer, _counted) = (transfer.clone(), self.counted.clone());
+                    queue(
+                        Reservation { transfer, drive, space: Some(space), written, _counted }
+                            .tasks(context),
+                    );
+                }
+                Err(error) => {
+                    let keys = self.assignment.positions.drain(..);
+                    transfer.finish_keys(keys.map(|key| (key, Err(error.clone()))));
+                }
+            }
+        }
+    }
 }
 
 impl Reservation {
     fn tasks(self, context: &Context) -> Vec<Task> {
-        let (count, steps) = (self.values.len(), self.transfer.spec.steps.len());
+        let (count, steps) = (self.space().values.len(), self.transfer.spec.steps.len());
         let padded = self.transfer.spec.layout.value_bytes().next_multiple_of(BLOCK_BYTES as usize);
         let values_per_task = if steps == 1 { context.staging_bytes / padded } else { 1 };
         let (reservation, mut tasks) = (Arc::new(self), Vec::new());
@@ -132,8 +150,8 @@ impl Reservation {
         tasks
     }
 
-    fn file(&self) -> &SegmentFile {
-        self.file.as_ref().expect("only `drop` takes the file")
+    fn space(&self) -> &Space {
+        self.space.as_ref().expect("only `drop` takes the space")
     }
 }
 
@@ -142,8 +160,9 @@ impl Task {
         &self.reservation.transfer
     }
 
-    pub(super) fn segment(&self) -> u64 {
-        self.reservation.file().number
+    /// Its drive, and the number of its segment there.
+    pub(super) fn segment(&self) -> (usize, u64) {
+        (self.reservation.drive, self.reservation.space().file.number)
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -170,7 +189,9 @@ impl Task {
     /// Gathers and writes the pages, and returns the checksums of each value's pages.
     fn write(&self, context: &Context, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
         let (transfer, block) = (self.transfer(), BLOCK_BYTES as usize);
-        let (spec, values) = (&transfer.spec, &self.reservation.values[self.values.clone()]);
+        let backend = context.working_backend(self.reservation.drive)?;
+        let (spec, values) =
+            (&transfer.spec, &self.reservation.space().values[self.values.clone()]);
         let layers = &spec.steps[self.step];
         let extent = spec.layout.extent(layers);
         // Direct I/O needs the bytes to start as far into a block of the buffer as into their block on
@@ -190,17 +211,17 @@ impl Task {
         }
         let of_value = |pages: &[_]| pages.iter().map(|&page| checksum(staged, page)).collect();
         let checksums: Vec<Vec<_>> = pages.chunks(layers.len()).map(of_value).collect();
-        let (target, memory) = (&self.reservation.file().target, staging.memory());
+        let (target, memory) = (&self.reservation.space().file.target, staging.memory());
         let end = if is_last { each } else { within + extent.len() };
         let run = |direction| {
             let request = |(number, &(_, offset)): (usize, &(usize, u64))| {
                 let range = number * each + within..number * each + end;
                 Request::new(direction, target, offset + extent.start as u64, memory, range)
             };
-            context.backend.runtime.run(&Vec::from_iter(values.iter().enumerate().map(request)))
+            backend.run(&Vec::from_iter(values.iter().enumerate().map(request)), self.bytes())
         };
         let outcome = run(Direction::Write)?;
-        if context.backend.is_on_tmpfs {
+        if backend.is_on_tmpfs {
             // Read the pages back once. A tmpfs page's first read moves it between the kernel's LRU
             // lists, under one lock. If a get's threads all did that at once, its rate would fall to a
             // third.
@@ -213,23 +234,22 @@ impl Task {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.file = None;
-        let written = std::mem::take(&mut *self.written.lock());
-        let whole = |value: &Written| (value.steps_left == 0).then(|| value.checksums.clone());
-        let committed =
-            self.session.call(message::Request::Commit(written.iter().map(whole).collect()));
-        let result = |value: Written| match value.steps_left {
-            0 => committed.as_ref().map(|_| true).map_err(Error::clone),
-            _ => Err(value.failure.unwrap_or_else(cancelled)),
+        let (Some(space), spec) = (self.space.take(), &self.transfer.spec) else { return };
+        let parts = |value: Written| {
+            let parts = spec.layout.part_bytes().zip(value.checksums);
+            let parts = (value.steps_left == 0)
+                .then(|| parts.map(|(bytes, crc)| Part { bytes, crc }).collect());
+            parts.ok_or_else(|| value.failure.unwrap_or_else(cancelled))
         };
-        let results: Vec<_> = written.into_iter().map(result).collect();
-        let mut failures = results.iter().filter_map(|result| result.as_ref().err());
+        let results = space
+            .commit(std::mem::take(&mut *self.written.lock()).into_iter().map(parts).collect());
+        let mut failures = results.iter().filter_map(|(_, result)| result.as_ref().err());
         if let Some(error) = failures.find(|&error| *error != cancelled()) {
-            tracing::warn!("{}: cannot store blocks: {error}", self.uri_prefix);
+            tracing::warn!("cannot store blocks: {error}");
         }
-        let spec = &self.transfer.spec;
-        let bytes = results.iter().flatten().count() * spec.layout.value_bytes();
-        let keys = self.values.iter().map(|&(key, _)| key);
-        self.transfer.record(0..spec.steps.len(), bytes, keys.zip(results));
+        let bytes =
+            results.iter().filter(|(_, result)| result.is_ok()).count() * spec.layout.value_bytes();
+        let results = results.into_iter().map(|(key, result)| (key, result.map(|()| true)));
+        self.transfer.record(0..spec.steps.len(), bytes, results);
     }
 }

@@ -102,11 +102,11 @@ impl TransferState {
         drop(borrowed);
         let mut progress = self.progress.lock();
         progress.copies -= 1;
-        if !progress.is_cancelled {
-            return copied;
+        let is_cancelled = progress.is_cancelled;
+        if is_cancelled || progress.keys_left.iter().all(|&left| left == 0) {
+            self.end_if_done(progress);
         }
-        self.end_if_done(progress);
-        Err(cancelled())
+        if is_cancelled { Err(cancelled()) } else { copied }
     }
 
     /// Records the results of `steps` for some keys.
@@ -120,9 +120,12 @@ impl TransferState {
         for (key, result) in results {
             progress.all_hit &= result == Ok(true);
             let (so_far, steps_left) = &mut progress.keys[key];
-            (*steps_left, count) = (*steps_left - steps.len(), count + 1);
-            if *so_far == Ok(true) {
-                *so_far = result;
+            // A key that was abandoned has had its result.
+            if *steps_left > 0 {
+                (*steps_left, count) = (*steps_left - steps.len(), count + 1);
+                if *so_far == Ok(true) {
+                    *so_far = result;
+                }
             }
         }
         progress.moved_bytes += moved_bytes as u64;
@@ -136,6 +139,11 @@ impl TransferState {
     /// Records the final results of keys that need no I/O.
     pub(super) fn finish_keys(&self, results: impl Iterator<Item = (usize, Result<bool>)>) {
         self.record(0..self.spec.steps.len(), 0, results);
+    }
+
+    /// Fails those of a put's `keys` that have no result yet, as their drive may never answer.
+    pub(super) fn abandon(&self, keys: &[usize], error: &Error) {
+        self.finish_keys(keys.iter().map(|&key| (key, Err(error.clone()))));
     }
 
     /// Each key's result so far.
@@ -154,7 +162,7 @@ impl TransferState {
     fn end_if_done(&self, mut progress: MutexGuard<'_, Progress>) {
         let is_due = match progress.is_cancelled {
             true => progress.copies == 0,
-            false => progress.keys_left.iter().all(|&left| left == 0),
+            false => progress.copies == 0 && progress.keys_left.iter().all(|&left| left == 0),
         };
         let ending = progress.open.take_if(|_| is_due);
         if let Some((_, promise)) = &ending {

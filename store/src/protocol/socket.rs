@@ -4,11 +4,13 @@
 //! length, in the same form, and its Borsh encoding.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -21,8 +23,19 @@ use super::message::VERSION;
 const MAGIC: [u8; 8] = *b"TUTTI-IX";
 /// Room for a million keys of 64 bytes.
 const MESSAGE_BYTES_MAX: usize = 128 << 20;
+/// Most messages arrive in one read of this size.
+const READ_BYTES: usize = 32 << 10;
 
-pub(crate) struct Connection(pub(super) UnixStream);
+pub(crate) struct Connection(BufReader<Stream>);
+
+/// Shared, so that another thread can shut it down and so end a wait for it.
+struct Stream(Arc<UnixStream>);
+
+impl Read for Stream {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        (&*self.0).read(bytes)
+    }
+}
 
 /// A socket's address has room for 107 bytes, so a path is reached through a descriptor.
 fn short_path(path: &Path) -> io::Result<(File, String)> {
@@ -32,7 +45,7 @@ fn short_path(path: &Path) -> io::Result<(File, String)> {
 }
 
 /// Listens at `path`, in place of any socket that an earlier owner left.
-pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
+pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
     let (_directory, short) = short_path(path.parent().unwrap_or(path))?;
     let temporary = format!("{short}/.{:016x}.sock", tutti_os::random().map_err(io::Error::other)?);
     let socket = new_socket()?;
@@ -54,21 +67,38 @@ fn new_socket() -> io::Result<OwnedFd> {
 }
 
 impl Connection {
-    pub(super) fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
+    pub(crate) fn new(stream: UnixStream) -> Self {
+        Self(BufReader::with_capacity(READ_BYTES, Stream(stream.into())))
+    }
+
+    pub(crate) fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
         let (_file, short) = short_path(path)?;
-        let mut connection = Self(new_socket()?.into());
+        let mut connection = Self::new(new_socket()?.into());
         // This bounds the connect too, which blocks once a stopped owner's backlog is full.
-        connection.set_timeout(timeout)?;
-        net::connect(&connection.0, &SocketAddrUnix::new(short)?)?;
+        connection.set_timeout(Some(timeout))?;
+        let address = SocketAddrUnix::new(short)?;
+        rustix::io::retry_on_intr(|| net::connect(connection.stream(), &address))?;
         connection.greet().map(|()| connection)
     }
 
-    pub(super) fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
-        self.0.set_read_timeout(Some(timeout)).and(self.0.set_write_timeout(Some(timeout)))
+    fn stream(&self) -> &UnixStream {
+        &self.0.get_ref().0
     }
 
-    pub(super) fn greet(&mut self) -> io::Result<()> {
-        self.0.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+    pub(crate) fn downgrade(&self) -> Weak<UnixStream> {
+        Arc::downgrade(&self.0.get_ref().0)
+    }
+
+    pub(crate) fn shut_down(&self) {
+        let _ = self.stream().shutdown(Shutdown::Both);
+    }
+
+    pub(crate) fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.stream().set_read_timeout(timeout).and(self.stream().set_write_timeout(timeout))
+    }
+
+    pub(crate) fn greet(&mut self) -> io::Result<()> {
+        self.stream().write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         let (mut magic, mut version) = ([0; 8], [0; 4]);
         self.0.read_exact(&mut magic).and_then(|()| self.0.read_exact(&mut version))?;
         let cause = match (magic, u32::from_le_bytes(version)) {
@@ -79,29 +109,31 @@ impl Connection {
         Err(io::Error::new(ErrorKind::Unsupported, cause))
     }
 
-    pub(super) fn send(&mut self, message: &impl BorshSerialize) -> io::Result<()> {
+    pub(crate) fn send(&mut self, message: &impl BorshSerialize) -> io::Result<()> {
         let mut bytes = vec![0; 4];
         message.serialize(&mut bytes)?;
         let length = check_length(bytes.len() - 4)?;
         bytes[..4].copy_from_slice(&length.to_le_bytes());
-        self.0.write_all(&bytes)
+        self.stream().write_all(&bytes)
     }
 
-    pub(super) fn receive<T: BorshDeserialize>(&mut self) -> io::Result<T> {
-        let length = check_length(u32::deserialize_reader(&mut self.0)? as usize)?;
-        let mut bytes = Vec::new();
-        (&self.0).take(length.into()).read_to_end(&mut bytes)?;
+    pub(crate) fn receive<T: BorshDeserialize>(&mut self) -> io::Result<T> {
+        let mut length = [0; 4];
+        self.0.read_exact(&mut length)?;
+        let length = check_length(u32::from_le_bytes(length) as usize)?;
+        let mut bytes = Vec::with_capacity(READ_BYTES.min(length as usize));
+        (&mut self.0).take(length.into()).read_to_end(&mut bytes)?;
         borsh::from_slice(&bytes)
     }
 
     /// Waits until there is something to receive, or the other side has gone. `false` is a timeout.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        wait_for(&self.0, timeout)
+        wait_for(self.stream(), timeout)
     }
 }
 
 /// Waits until a socket is readable, or has been shut down. Returns false on a timeout.
-pub(super) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
+pub(crate) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
     let mut wanted = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
     let timeout = timeout.try_into().ok();
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)

@@ -19,8 +19,8 @@ use crate::value::Span;
 #[derive(Default)]
 pub(crate) struct EntryReads {
     pages: Vec<(Arc<SegmentFile>, u32)>,
-    /// Indices into `pages`, by segment and page.
-    numbers: HashMap<(u64, u32), usize>,
+    /// Indices into `pages`, by the address of the segment's file and the page's number.
+    numbers: HashMap<(usize, u32), usize>,
     memory: Option<Span>,
 }
 
@@ -43,7 +43,7 @@ impl EntryReads {
         for (file, source) in sources {
             let EntrySource::Journal(position) = source else { continue };
             for page in pages(position) {
-                reads.numbers.entry((file.number, page)).or_insert_with(|| {
+                reads.numbers.entry((Arc::as_ptr(file).addr(), page)).or_insert_with(|| {
                     reads.pages.push((file.clone(), page));
                     reads.pages.len() - 1
                 });
@@ -82,14 +82,19 @@ impl EntryReads {
 
 impl Entries<'_> {
     /// The encoded entry of one of the sources that [`EntryReads::new`] was given.
-    pub(crate) fn bytes<'a>(&self, segment: u64, source: &'a EntrySource) -> Result<Cow<'a, [u8]>> {
+    pub(crate) fn bytes<'a>(
+        &self,
+        file: &Arc<SegmentFile>,
+        source: &'a EntrySource,
+    ) -> Result<Cow<'a, [u8]>> {
         let position = match source {
             EntrySource::Unwritten(bytes) => return Ok(bytes.into()),
             EntrySource::Journal(position) => position,
         };
         let (mut joined, mut skip) = (Vec::new(), position.start % PAYLOAD_BYTES);
         for page in pages(position) {
-            let payload = self.payloads[self.reads.numbers[&(segment, page)]].as_ref();
+            let payload =
+                self.payloads[self.reads.numbers[&(Arc::as_ptr(file).addr(), page)]].as_ref();
             let rest = &payload.map_err(Error::clone)?[std::mem::take(&mut skip)..];
             joined.extend(&rest[..rest.len().min(position.len() - joined.len())]);
         }

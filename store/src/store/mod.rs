@@ -1,138 +1,183 @@
 //! [`Store`], the public handle: lookups, deletes, flushing and closing. Its other methods are in
-//! `open.rs`, `get.rs` and `put.rs`.
+//! `open.rs`, `get.rs`, `put.rs` and `maintenance.rs`.
 
 mod get;
-pub(crate) mod open;
+mod maintenance;
+mod open;
 mod put;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
-use tutti::Result;
+use tutti::{Result, StorageRuntime};
 use tutti_os::fork::ProcessLocal;
 
-use crate::backend::lock::StoreLock;
-use crate::format::{KeyHash, Prefix};
+use crate::client::link::Link;
+use crate::client::{Client, Patience, or_miss};
+use crate::drives::{self, ListedDrive};
+use crate::format::entry::check_keys;
+use crate::index::Shape;
 use crate::options::Options;
 use crate::paged::{Layer, PagedCache, Pools};
-use crate::pending::panicked;
-use crate::state::StoreCore;
-use crate::statistics::Statistics;
+use crate::protocol::message::{Reply, Request, expect_reply};
 
 /// Values by key, within a capacity. Keys are 1 to 1024 bytes.
 ///
 /// Calls take batches. An invalid argument refuses the whole batch, and any other failure is the
 /// result of its own key alone. Changes to one key apply in the order of their submission.
 ///
+/// Any number of processes may have a store open. One of them is its *owner*, which keeps the index, and
+/// another takes over when that ends. While no owner answers, gets miss and puts fail.
+///
 /// Every method may be called from any thread. In a forked child they fail, and the drop does
 /// nothing. Dropping closes it; call [`close`](Self::close) to see errors.
 pub struct Store {
-    core: ProcessLocal<Arc<StoreCore>>,
+    client: ProcessLocal<Arc<Client>>,
+    runtime: Arc<StorageRuntime>,
+    owns_runtime: bool,
     options: Options,
-    prefix: Prefix,
+    addresses: Vec<PathBuf>,
     pools: Pools,
-    /// `None` once it is closed.
-    running: ProcessLocal<Mutex<Option<Running>>>,
-}
-
-struct Running {
-    /// `None` if the store is read-only.
-    writer: Option<JoinHandle<Result<()>>>,
-    _lock: Arc<Mutex<StoreLock>>,
+    is_open: ProcessLocal<Mutex<bool>>,
 }
 
 impl Store {
+    /// The runtime with which the memory of its values must be registered.
+    pub fn runtime(&self) -> &Arc<StorageRuntime> {
+        &self.runtime
+    }
+
+    /// The store's random identity, in hexadecimal. `None` if its owner has never answered.
+    #[doc(hidden)]
+    pub fn id(&self) -> Option<String> {
+        self.client.peek().id()
+    }
+
+    /// The sockets at which [`Lookups::attach`](crate::Lookups::attach) reaches the store.
+    #[doc(hidden)]
+    pub fn addresses(&self) -> &[PathBuf] {
+        &self.addresses
+    }
+
+    /// Whether several processes can put and get at once in a store on this backend.
+    #[doc(hidden)]
+    pub fn can_share(runtime: &Arc<StorageRuntime>, options: &Options) -> Result<bool> {
+        let drives = ListedDrive::of_runtime(runtime, options)?;
+        Ok(drives::backends(&drives).all(|backend| backend.is_shareable))
+    }
+
     /// Describes a paged cache, so that its blocks can be moved by their numbers.
     pub fn register_pages(&self, layers: Vec<Layer>) -> Result<PagedCache> {
-        self.core()?;
+        self.client()?;
+        self.options.check_moves_bytes()?;
         self.pools.register(layers, &self.options.namespace)
     }
 
     /// Every method starts here, so that it fails in a forked child.
-    pub(crate) fn core(&self) -> Result<&Arc<StoreCore>> {
-        self.core.get()
+    fn client(&self) -> Result<&Arc<Client>> {
+        self.client.get()
     }
 
-    /// Whether each key is present. It does no I/O, so a get may still find the value damaged.
+    /// Makes a request that has no way to miss.
+    fn call<T>(&self, call: impl FnMut(&Arc<Link>) -> Result<T>) -> Result<T> {
+        Ok(self.client()?.with_link(Patience::Long, call)?)
+    }
+
+    /// Whether each key is present. It reads no drive, so a get may still find the value damaged.
     pub fn contains(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        self.core()?.contains(&self.hashes(keys)?)
+        let (client, ()) = (self.client()?, check_keys(keys)?);
+        let contains = |link: &Arc<Link>| link.contains(&self.options.namespace, keys);
+        or_miss(client.with_link(Patience::Handover, contains), || vec![false; keys.len()])
     }
 
-    /// For each key that is present, the size in bytes of each of its parts. It does no I/O.
+    /// For each key that is present, the size in bytes of each of its parts. It reads no drive.
     pub fn part_sizes(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Vec<u64>>>> {
-        let hashes = self.hashes(keys)?;
-        let index = &self.core()?.open_state()?.index;
-        let sizes = |hash| {
-            let (segment, record) = index.at(index.find(hash)?);
-            Some(segment.part_sizes(record).into_iter().map(u64::from).collect())
-        };
-        Ok(hashes.into_iter().map(sizes).collect())
+        let (client, ()) = (self.client()?, check_keys(keys)?);
+        let shapes = client.with_link(Patience::Handover, |link| {
+            let reply = link.call(Request::Shapes(link.hashes(&self.options.namespace, keys)?))?;
+            expect_reply!(reply, Reply::Shapes(shapes) if shapes.len() == keys.len() => shapes)
+        });
+        let sizes = |shape: Shape| shape.sizes().into_iter().map(u64::from).collect();
+        let shapes = or_miss(shapes, || vec![None; keys.len()])?;
+        Ok(shapes.into_iter().map(|shape| shape.map(sizes)).collect())
     }
 
-    /// Makes keys absent, and says whether each was present. It does no I/O.
+    /// Makes keys absent, and says whether each was present. Once another process has shared the store,
+    /// it waits for the journal, so that the keys stay absent if the owner is killed.
     pub fn delete(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        let (core, hashes) = (self.core()?, self.hashes(keys)?);
-        Ok(core.delete_for_caller(&mut *core.writable_state()?, &hashes))
+        self.delete_in(&self.options.namespace, keys)
     }
 
-    /// Waits for the puts submitted so far, and makes them and all deletes survive a power cut.
+    /// As [`delete`](Self::delete), in another namespace.
+    #[doc(hidden)]
+    pub fn delete_in(&self, namespace: &str, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let (client, ()) = (self.client()?, check_keys(keys)?);
+        self.options.check_writable()?;
+        client.traffic.set_has_changes(true);
+        self.call(|link| {
+            let reply = link.call(Request::Delete(link.hashes(namespace, keys)?))?;
+            expect_reply!(reply, Reply::Present(present) if present.len() == keys.len() => present)
+        })
+    }
+
+    /// Waits for the puts that this handle has submitted so far. It then makes them, and every put and
+    /// delete that has ended in any process, survive a power cut.
     pub fn flush(&self) -> Result<()> {
-        let core = self.core()?;
+        self.client()?.traffic.check_open()?;
+        self.flush_changes()
+    }
+
+    fn flush_changes(&self) -> Result<()> {
+        let traffic = &self.client()?.traffic;
+        if self.options.is_read_only {
+            return Ok(());
+        }
+        let had_changes = traffic.set_has_changes(false);
         self.pools.wait_for_puts();
-        core.flush()?.wait().remove(0)
+        traffic.wait_for_puts();
+        let flushed = self.call(|link| link.call(Request::Flush).map(drop));
+        flushed.inspect_err(|_| _ = had_changes.then(|| traffic.set_has_changes(true)))
     }
 
-    /// Its state and counts now.
-    pub fn statistics(&self) -> Result<Statistics> {
-        self.core()?.statistics()
-    }
-
-    /// [`statistics`](Self::statistics) in Prometheus's text format, labelled with the store's name
-    /// and namespace.
-    pub fn prometheus(&self) -> Result<String> {
-        let Options { name, namespace, .. } = &self.options;
-        Ok(self.statistics()?.prometheus(&[("store", name), ("namespace", namespace)]))
-    }
-
-    /// Refuses new work, waits for the rest, flushes, and lets others open the store. Even if it
+    /// Refuses new work, waits for the rest, flushes, and lets another process take over. Even if it
     /// fails the store is closed, and later calls to it do nothing.
     pub fn close(&self) -> Result<()> {
-        let (core, mut running) = (self.core()?, self.running.get()?.lock());
-        let Some(Running { writer, _lock }) = running.take() else { return Ok(()) };
-        self.pools.close();
-        core.state().is_closing = true;
-        core.work.notify_one();
-        core.progress.notify_all();
-        let flushed = writer.map_or(Ok(Ok(())), JoinHandle::join);
-        // I/O can still be in flight here only if the store is read-only, or its writer panicked.
-        let mut state = core.wait_until(|state| {
-            state.reads == 0 && state.index.segments.iter().all(|(_, s)| s.reserved_pages == 0)
-        });
-        state.index = Default::default();
-        drop(state);
-        core.completions.stop();
-        flushed.unwrap_or_else(|_| Err(panicked()))
-    }
-
-    fn hashes(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<KeyHash>> {
-        self.core()?.hashes(&self.prefix, keys)
+        let (client, mut is_open) = (self.client()?, self.is_open.get()?.lock());
+        if !std::mem::replace(&mut *is_open, false) {
+            return Ok(());
+        }
+        let hangs = || (0..client.drives.len()).any(|drive| client.hangs(drive));
+        self.pools.close(&hangs);
+        client.traffic.close();
+        // An owner flushes as it closes. A process that has changed nothing need not wait for one.
+        let must_flush = client.traffic.set_has_changes(false) && !client.last_link().is_local();
+        let closed = if must_flush { self.flush_changes() } else { Ok(()) }.and(client.close());
+        match self.owns_runtime && !hangs() {
+            true => closed.and(self.runtime.shutdown(Duration::MAX)),
+            false => closed,
+        }
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
-        if let Ok(core) = self.core()
+        // Memory that outlives the store needs its runtime, which shuts down when it is dropped.
+        self.owns_runtime = false;
+        if self.client().is_ok()
             && let Err(error) = self.close()
         {
-            tracing::warn!("while closing {}: {error}", core.backend.uri_prefix);
+            tracing::warn!("while closing {self:?}: {error}");
         }
     }
 }
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Store").field(&self.core.peek().backend.uri_prefix).finish()
+        let mut tuple = f.debug_tuple("Store");
+        self.client.peek().drives.iter().for_each(|drive| _ = tuple.field(&drive.name));
+        tuple.finish()
     }
 }

@@ -19,7 +19,7 @@ crate::tests! { fn(&Backend, Runtime);
     random_changes_match_a_model,
     disk_use_stays_within_the_capacity_across_restarts,
     a_get_racing_eviction_gives_right_bytes_or_a_miss,
-    one_opener_at_a_time_and_names_keep_stores_apart,
+    one_owner_at_a_time_and_names_keep_stores_apart,
 }
 
 /// A capacity for about `bytes` of values.
@@ -166,14 +166,18 @@ fn a_get_racing_eviction_gives_right_bytes_or_a_miss(_: &Backend, runtime: Runti
     assert!(counts.damaged == 0 && counts.failed_gets == 0, "{counts:?}");
 }
 
-fn one_opener_at_a_time_and_names_keep_stores_apart(backend: &Backend, runtime: Runtime) {
+fn one_owner_at_a_time_and_names_keep_stores_apart(backend: &Backend, runtime: Runtime) {
     let (options, cache) = (Options::new(64 * MIB), open(&runtime, 16 * MIB));
     cache.set("k", b"first").unwrap();
     let another = (!backend.drives.is_empty()).then(|| Arc::new(backend.start()));
     for runtime in another.iter().chain([&runtime]) {
-        let error = Cache::open(runtime, &options).err().unwrap();
-        assert_eq!(error.code(), Code::Busy);
-        assert!(error.message().contains(&std::process::id().to_string()), "{error}");
+        match Cache::open(runtime, &options) {
+            Ok(second) => assert_eq!(second.fetch("k").unwrap(), b"first"),
+            Err(error) => {
+                assert_eq!((error.code(), backend.scheme == "file"), (Code::Busy, false));
+                assert!(error.message().contains(&std::process::id().to_string()), "{error}");
+            }
+        }
     }
     let other = Cache::open(&runtime, &options.clone().name("kv-2")).unwrap();
     assert_eq!(other.fetch("k"), None);

@@ -1,4 +1,4 @@
-//! One writer at a time, whatever happens to the lock's file.
+//! One owner at a time, whatever happens to the lock's file.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -13,8 +13,8 @@ use tutti_tests::{Store as Backend, code};
 use crate::cache::{Cache, KIB, MIB, key, restore};
 
 crate::tests! { fn();
-    reading_or_removing_the_lock_file_lets_nobody_in,
-    of_two_that_open_at_once_one_succeeds,
+    reading_or_removing_the_lock_file_makes_no_second_owner,
+    of_two_that_open_at_once_one_is_the_owner,
     with_no_directories_the_label_is_made_under_a_lock,
     a_second_writer_that_the_locks_missed_stops_the_first,
 }
@@ -30,7 +30,7 @@ fn is_locked(path: &std::path::Path) -> bool {
     locks.lines().any(|line| line.contains("WRITE") && line.contains(&inode))
 }
 
-fn reading_or_removing_the_lock_file_lets_nobody_in() {
+fn reading_or_removing_the_lock_file_makes_no_second_owner() {
     for backend in [Backend::local("auto"), Backend::striped(2, 4096), Backend::erasure(2, 1, 4096)]
     {
         let cache = open(&backend).unwrap();
@@ -38,7 +38,9 @@ fn reading_or_removing_the_lock_file_lets_nobody_in() {
         assert!(files.iter().all(|file| fs::read(file).is_ok() && is_locked(file)));
         for _ in 0..2 {
             files.iter().for_each(|file| fs::remove_file(file).unwrap());
-            assert_eq!(code(open(&backend)), Some(Code::Busy));
+            let second = open(&backend).map(|second| second.status().unwrap().processes.len());
+            let expected = if backend.scheme == "ec" { Err(Code::Busy) } else { Ok(true) };
+            assert_eq!(second.map(|count| count > 1).map_err(|error| error.code()), expected);
             cache.flush().unwrap();
             assert!(files.iter().all(|file| is_locked(file)));
         }
@@ -47,7 +49,7 @@ fn reading_or_removing_the_lock_file_lets_nobody_in() {
     }
 }
 
-fn of_two_that_open_at_once_one_succeeds() {
+fn of_two_that_open_at_once_one_is_the_owner() {
     for _ in 0..10 {
         let (backend, barrier) = (Backend::local("auto"), Barrier::new(2));
         let open = || {
@@ -57,7 +59,9 @@ fn of_two_that_open_at_once_one_succeeds() {
         };
         let both =
             thread::scope(|scope| [scope.spawn(open), scope.spawn(open)].map(|it| it.join()));
-        assert_eq!(both.iter().flatten().flatten().count(), 1);
+        let [first, second] = both.map(|opened| opened.unwrap().unwrap());
+        first.set("k", b"value").unwrap();
+        assert_eq!(second.fetch("k").unwrap(), b"value");
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tutti::Code;
 use tutti_store::Options;
-use tutti_tests::{Store as Backend, code};
+use tutti_tests::Store as Backend;
 
 use crate::cache::{Cache, KIB, MIB, bytes, key};
 
@@ -57,8 +57,7 @@ fn what_is_put_and_flushed_after_its_files_are_removed_survives() {
         cache.flush().unwrap();
         let expected: Vec<_> = (100..100 + count).collect();
         assert_eq!(cache.hits(0..400, 3 * KIB), expected);
-        let second = Cache::at(&backend, &Options::new(8 * MIB));
-        assert_eq!(code(second), Some(Code::Busy));
+        assert_eq!(open(&backend).status().unwrap().processes.len(), 2);
         cache.close().unwrap();
         assert_eq!(open(&backend).hits(0..400, 3 * KIB), expected);
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use tutti::Code;
-use tutti_store::{Options, SharedStore};
+use tutti_store::Options;
 use tutti_tests::scripted::Script;
 use tutti_tests::{Store as Backend, code};
 
@@ -16,7 +16,7 @@ crate::tests! { fn();
     a_store_remembers_its_capacity,
     with_no_capacity_or_read_only_nothing_is_created,
     a_reader_changes_nothing_even_in_a_damaged_store,
-    readers_share_a_store_and_keep_writers_out,
+    readers_keep_writers_out_only_where_they_cannot_share,
     the_world_loses_its_access_and_a_chosen_group_keeps_it,
 }
 
@@ -74,17 +74,26 @@ fn a_reader_changes_nothing_even_in_a_damaged_store() {
     assert!(files(&backend) == before);
 }
 
-fn readers_share_a_store_and_keep_writers_out() {
-    let (backend, reading) = (Backend::local("auto"), Options::existing().read_only(true));
+fn readers_keep_writers_out_only_where_they_cannot_share() {
+    let (backend, reading) = (Backend::erasure(2, 1, 4096), Options::existing().read_only(true));
     let refusal = |options| code(Cache::at(&backend, options));
-    let writer = Cache::at(&backend, &Options::new(4 * MIB)).unwrap();
+    let writer = Cache::at(&backend, &Options::new(8 * MIB)).unwrap();
     assert_eq!(refusal(&reading), Some(Code::Busy));
     drop(writer);
-    let (_readers, writing) =
-        ([(); 2].map(|()| Cache::at(&backend, &reading).unwrap()), Options::existing());
+    let (_reader, writing) = (Cache::at(&backend, &reading).unwrap(), Options::existing());
     for _ in 0..2 {
         assert_eq!(refusal(&writing), Some(Code::Busy));
-        fs::remove_file(backend.drives[0].join("kv.lock")).unwrap();
+        backend.drives.iter().for_each(|drive| _ = fs::remove_file(drive.join("kv.lock")));
+    }
+
+    // A reader's own index never outlives a writer, however briefly that has the store.
+    let backend = Backend::local("auto");
+    let write = |value: u8| Cache::at(&backend, &Options::new(4 * MIB)).unwrap().set("k", &[value]);
+    write(0).unwrap();
+    let readers = [(); 2].map(|()| Cache::at(&backend, &reading).unwrap());
+    for value in 1..10 {
+        write(value).unwrap();
+        readers.iter().for_each(|reader| assert_eq!(reader.fetch("k"), Some(vec![value])));
     }
 }
 
@@ -96,7 +105,7 @@ fn the_world_loses_its_access_and_a_chosen_group_keeps_it() {
         Cache::at(&backend, &Options::new(4 * MIB)).unwrap().fill(0..2, 100 * KIB);
         assert_eq!(modes(), [expected; 4]);
         set_modes(&backend, 0o644);
-        let _with_socket = SharedStore::open(backend.start().into(), &Options::existing(), true);
+        let _with_socket = Cache::at(&backend, &Options::existing());
         assert_eq!(modes(), [expected; 5]);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tutti::{Code, StorageRuntime};
-use tutti_store::{Lookups, Options, PagedCache, SharedStore};
+use tutti_store::{Lookups, Options, PagedCache, Store};
 use tutti_tests::{Store as Backend, code};
 
 use crate::cache::{KIB, MIB, key};
@@ -30,7 +30,7 @@ crate::tests! { fn();
 }
 
 struct Member {
-    store: SharedStore,
+    store: Store,
     runtime: Arc<StorageRuntime>,
 }
 
@@ -41,7 +41,14 @@ impl Member {
 
     fn open_with(backend: &Backend, options: &Options, may_resize: bool) -> Self {
         let runtime = Arc::new(backend.start());
-        Self { store: SharedStore::open(runtime.clone(), options, may_resize).unwrap(), runtime }
+        Self {
+            store: Store::open(
+                runtime.clone(),
+                &options.clone().keep_capacity(!may_resize).serve_lookups(),
+            )
+            .unwrap(),
+            runtime,
+        }
     }
 
     /// Stores a block at each of these keys. Key `n` gets `bytes(n, ..)`.
@@ -58,11 +65,11 @@ impl Member {
 
     fn lookups(&self) -> Lookups {
         let timeout = Duration::from_secs(60);
-        Lookups::attach(self.store.address().into(), timeout, timeout).unwrap()
+        Lookups::attach(self.store.addresses().into(), timeout).unwrap()
     }
 
     fn has(&self, namespace: &str, numbers: Range<u64>) -> Vec<bool> {
-        self.lookups().contains(namespace.into(), raw(numbers)).unwrap()
+        self.lookups().contains(namespace, &raw(numbers)).unwrap()
     }
 }
 
@@ -108,12 +115,12 @@ fn a_clear_empties_one_namespace_for_good() {
     for (namespace, numbers) in [("a", 0..3), ("b", 0..3), ("a", 3..6)] {
         hits(cache.in_namespace(namespace).submit_put(&keys(numbers), &table(0..3), None));
     }
-    other.store.clear("a".into()).unwrap();
+    other.store.forget("a").unwrap();
     assert_eq!((owner.has("a", 0..6), owner.has("b", 0..3)), (vec![false; 6], vec![true; 3]));
     drop((other, owner));
     let again = Member::open(&backend, 32 * MIB);
     assert_eq!((again.has("a", 0..6), again.has("b", 0..3)), (vec![false; 6], vec![true; 3]));
-    again.store.clear("b".into()).unwrap();
+    again.store.forget("b").unwrap();
     assert_eq!(again.has("b", 0..3), [false; 3]);
 }
 
@@ -123,18 +130,21 @@ fn touched_and_pinned_keys_outlast_others() {
     let (lookups, (_, cache)) = (member.lookups(), member.pages(0));
     for first in (0..600).step_by(20) {
         hits(cache.submit_put(&keys(first..first + 20), &table(0..20), None));
-        lookups.touch(String::new(), raw(0..2), false).unwrap();
+        lookups.touch("", &raw(0..2), false).unwrap();
     }
     assert_eq!(member.has("", 0..4), [true, true, false, false]);
 
-    let (present, pin) = lookups.touch(String::new(), raw(560..600), true).unwrap();
-    assert_eq!(present, [true; 40]);
+    // Pinned values stay readable after their eviction, which does not wait for them.
+    let (present, pin) = lookups.touch("", &raw(590..600), true).unwrap();
+    assert_eq!(present, [true; 10]);
     let blocks: Vec<_> = (0..1000).map(|number| number % 100).collect();
-    let put = cache.submit_put(&keys(1000..2000), &blocks, None).unwrap();
-    assert_eq!(put.wait_timeout(Duration::from_millis(300)).unwrap_err().code(), Code::Timeout);
-    assert_eq!(member.has("", 560..600), [true; 40]);
+    assert_eq!(hits(cache.submit_put(&keys(1000..2000), &blocks, None)), [true; 1000]);
+    assert_eq!(member.has("", 590..600), [false; 10]);
+    member.store.delete(&raw(590..591)).unwrap();
+    let get = || hits(cache.submit_get(&keys(590..593), &table(0..3), None));
+    assert_eq!(get(), [false, true, true]);
     drop(pin);
-    assert_eq!(hits(Ok(put)), [true; 1000]);
+    while get() != [false; 3] {}
 }
 
 fn a_ttl_goes_with_its_own_puts_and_spares_a_pinned_get() {
@@ -144,13 +154,14 @@ fn a_ttl_goes_with_its_own_puts_and_spares_a_pinned_get() {
         let owner = Member::open(&backend, 32 * MIB);
         let other = Member::open_with(&backend, &Options::new(32 * MIB).ttl(ttl), true);
         owner.put(0..2);
-        other.put(2..4);
-        let (present, _pin) = owner.lookups().touch(String::new(), raw(2..4), true).unwrap();
+        other.put(2..5);
+        let lookups = owner.lookups();
+        let (present, _pin) = lookups.touch("", &raw(2..4), true).unwrap();
         if present == [true; 2] {
             std::thread::sleep(ttl);
             assert_eq!(owner.has("", 0..4), [true, true, false, false]);
-            let get = other.pages(9).1.submit_get(&keys(2..4), &table(0..2), None);
-            return assert_eq!(get.unwrap().wait(), [Ok(true), Ok(true)]);
+            let get = other.pages(9).1.submit_get(&keys(2..5), &table(0..3), None);
+            return assert_eq!(get.unwrap().wait(), [Ok(true), Ok(true), Ok(false)]);
         }
     }
     panic!("the values were never pinned");
@@ -171,18 +182,18 @@ fn a_read_only_process_follows_the_owners_that_come_and_go() {
     let (lookups, (pages, cache)) = (reader.lookups(), reader.pages(5000));
     let wait_for_hits = |first| {
         let get = || cache.submit_get(&keys(first..first + 10), &table(0..10), None);
-        while lookups.contains(String::new(), raw(first..first + 10)) != Ok(vec![true; 10]) {}
+        while lookups.contains("", &raw(first..first + 10)) != Ok(vec![true; 10]) {}
         while get().unwrap().wait() != vec![Ok(true); 10] {}
         assert!((0..10).all(|block| pages.holds(block, first + block as u64)));
     };
     wait_for_hits(0);
-    assert_eq!(reader.store.clear(String::new()).unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(reader.store.clear(None).unwrap_err().code(), Code::PermissionDenied);
     assert!(crate::reopening::files(&backend) == before);
     for first in [10, 20] {
         let writer = Member::open(&backend, 32 * MIB);
         writer.put(first..first + 10);
         wait_for_hits(first);
-        assert_eq!(reader.store.clear(String::new()).unwrap_err().code(), Code::PermissionDenied);
+        assert_eq!(reader.store.clear(None).unwrap_err().code(), Code::PermissionDenied);
         let refused = cache.submit_put(&keys(0..1), &[0], None).unwrap().wait().remove(0);
         assert_eq!(refused.unwrap_err().code(), Code::PermissionDenied);
         drop(writer);
@@ -193,19 +204,19 @@ fn a_read_only_process_follows_the_owners_that_come_and_go() {
 fn a_socket_that_is_removed_comes_back() {
     let backend = Backend::local("auto");
     let owner = Member::open(&backend, 8 * MIB);
-    std::fs::remove_file(owner.store.address()).unwrap();
+    std::fs::remove_file(owner.store.addresses()[0].clone()).unwrap();
     assert_eq!(Member::open(&backend, 8 * MIB).store.id(), owner.store.id());
 }
 
 fn backends_with_one_writer_serve_only_lookups() {
     for backend in [Backend::memfs(), Backend::erasure(2, 1, 4096)] {
         let (member, options) = (Member::open(&backend, 16 * MIB), Options::new(16 * MIB));
-        assert_eq!(SharedStore::can_share(member.runtime.clone(), &options), Ok(false));
-        let second = SharedStore::open(member.runtime.clone(), &options, true);
+        assert_eq!(Store::can_share(&member.runtime, &options), Ok(false));
+        let second = Store::open(member.runtime.clone(), &options);
         assert_eq!(code(second), Some(Code::Busy));
         member.put(0..1);
         assert_eq!(member.has("", 0..2), [true, false]);
-        let address = member.store.address().to_owned();
+        let address = member.store.addresses()[0].clone();
         drop(member);
         assert!(!address.exists());
     }
@@ -228,7 +239,7 @@ fn a_peer_that_breaks_the_protocol_is_dropped() {
         b"TUTTI-IX\x01\0\0\0\x01\0\0\0\x63",
     ] {
         let (mut socket, mut answer) =
-            (UnixStream::connect(member.store.address()).unwrap(), Vec::new());
+            (UnixStream::connect(member.store.addresses()[0].clone()).unwrap(), Vec::new());
         socket.write_all(message).unwrap();
         socket.read_to_end(&mut answer).unwrap();
         assert_eq!(answer, b"TUTTI-IX\x01\0\0\0");

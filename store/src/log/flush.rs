@@ -5,34 +5,74 @@ use std::time::Instant;
 
 use tutti::Result;
 
+use super::state::Log;
 use super::writer::{Scope, Writer};
-use crate::format::entry::{self, MARK_BYTES};
+use crate::format::entry::MARK_BYTES;
 use crate::format::label::{Label, Listing};
 use crate::index::Segment;
+use crate::stepping::{Bug, is_planted};
+
+impl Log {
+    /// Writes the unwritten end of every journal. What fails is tried again by the next call. The label
+    /// must have been stored, as the next open accepts new pages only with the label's salt.
+    pub(super) fn write_journals(&self) -> Result<()> {
+        let (_journals, mut result) = (self.journals.lock(), Ok(()));
+        let mut state = self.state();
+        state.unjournalled_since = None;
+        let slots = state.index.select(|segment| segment.journal.has_tail());
+        let mut commits = Vec::new();
+        for slot in slots {
+            let segment = &mut state.index.segments[slot];
+            let file = segment.file.clone();
+            commits.push((segment.journal.seal(self.common.id, &file), file));
+        }
+        drop(state);
+        for ((commit, pages), file) in commits {
+            let pages = pages.register(&self.backend.runtime);
+            let written =
+                pages.and_then(|pages| self.backend.write(&file.target, commit.offset, &pages));
+            let (number, mut state) = (file.number, self.state());
+            if self.backend.buffers_writes {
+                state.unflushed_since.get_or_insert_with(Instant::now);
+            }
+            // The segment may have been evicted meanwhile, and its removal then waits for `file`.
+            let Some(slot) = state.index.slot_of(number) else {
+                drop((state, file, self.state()));
+                self.progress.notify_all();
+                continue;
+            };
+            let segment = &mut state.index.segments[slot];
+            segment.needs_flush = true;
+            result = result.and(written.map(|()| segment.journal.committed(&commit)));
+            drop(file);
+        }
+        result
+    }
+}
 
 impl Writer {
     /// Appends the pending tombstones to the head's journal, making room if it is full.
     pub(super) fn log_tombstones(&mut self) -> Result<()> {
-        while !self.pending_tombstones.is_empty() {
-            let mut state = self.core.state();
-            let Some(head) = state.index.head() else {
-                // With no segment, there is no value left for them to delete.
-                self.pending_tombstones.clear();
-                break;
-            };
-            while let Some(hash) = self
-                .pending_tombstones
-                .pop_if(|_| head.fits(head.data_end, head.pages_for(MARK_BYTES)))
-            {
-                let entry = entry::tombstone(head.next_sequence(), hash);
-                head.log(&entry, true);
-            }
-            self.core.note_unjournalled(&mut state);
-            drop(state);
-            if !self.pending_tombstones.is_empty() {
+        while !self.log.append_tombstones(&mut self.log.state()) {
+            if self.log.state().index.order.is_empty() {
+                // Once no segment is left, there is no value for them to delete.
+                self.removal.finish()?;
+                self.log.state().pending_tombstones.clear();
+            } else {
                 self.make_room_for_tombstones()?;
             }
         }
+        Ok(())
+    }
+
+    /// Makes every delete and replace so far survive a kill.
+    pub(crate) fn settle_tombstones(&mut self) -> Result<()> {
+        let tombstones = self.log.state().tombstones;
+        self.log_tombstones()?;
+        self.evicting_if_full(Self::write_journals)?;
+        // An evicted segment takes its unwritten tombstones with it, so it must be gone.
+        self.removal.finish()?;
+        self.log.state().settled_tombstones = tombstones;
         Ok(())
     }
 
@@ -61,59 +101,44 @@ impl Writer {
     fn has_unflushed_supersedes(&self) -> bool {
         let label = &self.label.label;
         let is_unflushed = |s: &Segment| s.superseding_pages > label.required_pages(s.file.number);
-        !self.core.state().index.select(is_unflushed).is_empty()
+        !self.log.state().index.select(is_unflushed).is_empty()
     }
 
-    /// Writes the unwritten end of every journal. What fails is tried again by the next call.
+    /// As [`Log::write_journals`], once the label allows it.
     pub(super) fn write_journals(&mut self) -> Result<()> {
-        let mut state = self.core.state();
+        let mut state = self.log.state();
         state.unjournalled_since = None;
-        let slots = state.index.select(|segment| segment.journal.has_tail());
-        drop(state);
-        if slots.is_empty() {
+        if state.index.segments.iter().all(|(_, segment)| !segment.journal.has_tail()) {
             return Ok(());
         }
+        drop(state);
         // With no directory to lock, only the label can show that a writer in another container has
         // taken over.
-        if self.core.backend.directories.is_empty() || self.fenced_by.is_some() {
+        if self.log.backend.directories.is_empty() || self.fenced_by.is_some() {
             self.check_ownership()?;
         }
-        // New pages have this open's salt, and the next open accepts them only if the label has it
-        // too.
-        self.label.ensure_stored(&self.core.backend)?;
-        let (core, mut result) = (&self.core, Ok(()));
-        for slot in slots {
-            let mut state = core.state();
-            let segment = &mut state.index.segments[slot];
-            let file = segment.file.clone();
-            let (commit, pages) = segment.journal.seal(core.id, &file);
-            segment.needs_flush = true;
-            if core.backend.buffers_writes {
-                self.unflushed_since.get_or_insert_with(Instant::now);
-            }
-            drop(state);
-            let pages = pages.register(&core.backend.runtime);
-            match pages.and_then(|pages| core.backend.write(&file.target, commit.offset, &pages)) {
-                Ok(()) => core.state().index.segments[slot].journal.committed(&commit),
-                Err(error) => result = result.and(Err(error)),
-            }
-        }
-        result
+        self.label.ensure_stored(&self.log.backend)?;
+        self.log.write_journals()
     }
 
-    /// Makes every change so far durable.
-    pub(super) fn flush(&mut self) -> Result<()> {
-        self.wait_for_writes();
+    /// Makes every delete and every committed put durable.
+    pub(crate) fn flush(&mut self) -> Result<()> {
         let checked = self.check_files(self.scope_of_flush());
         self.fenced_by.clone().map_or_else(|| checked.and(self.persist()), Err)
     }
 
-    pub(super) fn wait_for_writes(&self) {
-        let is_writing = |segment: &Segment| segment.reserved_pages > 0;
-        drop(self.core.wait_until(|state| state.index.select(is_writing).is_empty()));
+    pub(super) fn flush_at_close(&mut self) -> Result<()> {
+        // Losing hit marks costs no value, so it does not fail the close.
+        let _ = self.sweep(true);
+        self.flush()
     }
 
-    /// Makes the journals and the label durable. No write may be in flight.
+    pub(super) fn wait_for_writes(&self) {
+        let is_idle = |(_, segment): (_, &Segment)| segment.reservations == 0;
+        drop(self.log.wait_until(|state| state.index.segments.iter().all(is_idle)));
+    }
+
+    /// Makes the journals and the label durable.
     pub(super) fn persist(&mut self) -> Result<()> {
         // Run every step even if one fails.
         let steps = [
@@ -126,16 +151,19 @@ impl Writer {
         self.evicting_if_full(Self::write_required_pages)
     }
 
-    /// Flushes the segments whose journals have been written to. It waits for no put, as one on a
-    /// stream may take for ever.
+    /// Flushes the segments whose journals have been written to.
     pub(super) fn flush_journals(&mut self) -> Result<()> {
-        self.unflushed_since = None;
-        let slots = self.core.state().index.select(|segment| segment.needs_flush);
+        self.log.state().unflushed_since = None;
+        let slots = self.log.state().index.select(|segment| segment.needs_flush);
         let flush = |slot: usize| {
-            let file = Arc::clone(&self.core.state().index.segments[slot].file);
-            file.target.flush()?;
-            self.core.state().index.segments[slot].needs_flush = false;
-            Ok(())
+            // Pages that another thread writes during the flush set the flag again.
+            let set = |needs_flush| self.log.state().index.segments[slot].needs_flush = needs_flush;
+            let file = Arc::clone(&self.log.state().index.segments[slot].file);
+            set(false);
+            if is_planted(Bug::NoSync) {
+                return Ok(());
+            }
+            self.log.backend.flush(&file.target).inspect_err(|_| set(true))
         };
         slots.into_iter().map(flush).fold(Ok(()), Result::and)
     }
@@ -146,11 +174,12 @@ impl Writer {
     /// Until the label disowns an evicted segment, a power cut could bring that back, and with it a
     /// key that was deleted after its eviction and so has no tombstone.
     fn write_required_pages(&mut self) -> Result<()> {
+        self.label.ensure_stored(&self.log.backend)?;
         let label = self.list_segments(|segment| segment.superseding_pages);
         let is_new =
             |one: &Listing| one.required_pages != self.label.label.required_pages(one.segment);
         if self.is_label_stale || label.listings.iter().any(is_new) {
-            self.label.update(&self.core.backend, label)?;
+            self.label.update(&self.log.backend, label)?;
             self.is_label_stale = false;
         }
         Ok(())
@@ -161,12 +190,12 @@ impl Writer {
         let mut label = self.label.label.clone();
         label.listings.retain(|listing| listing.segment > number);
         label.next_segment = label.next_segment.max(number.saturating_add(1));
-        self.label.update(&self.core.backend, label)
+        self.label.update(&self.log.backend, label)
     }
 
     /// The label, with the segments that the index has now.
     pub(super) fn list_segments(&self, required_pages: impl Fn(&Segment) -> u32) -> Label {
-        let index = &self.core.state().index;
+        let index = &self.log.state().index;
         let listings =
             index.order.iter().map(|&slot| &index.segments[slot]).map(|segment| Listing {
                 segment: segment.file.number,

@@ -5,17 +5,23 @@
 //! evicted segment back, and each flush records in the label that it is no longer part of the store.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-use tutti::Result;
+use tutti::{Capability, Result};
 use tutti_os::thread::spawn;
 
+use super::state::Log;
 use crate::backend::SegmentFile;
-use crate::state::StoreCore;
+use crate::stepping;
+
+/// How long puts wait for the readers of an evicted segment. It is then freed under them, and they miss.
+const READER_WAIT: Duration = Duration::from_secs(5);
 
 /// The segments that have left the index, and may still be on the drives.
 pub(super) struct Removal {
-    core: Arc<StoreCore>,
+    log: Arc<Log>,
     /// The number and the footprint of the segment that is being removed.
     current: Option<(u64, u64)>,
     /// Its file, until its removal has started.
@@ -27,8 +33,8 @@ pub(super) struct Removal {
 }
 
 impl Removal {
-    pub(super) fn new(core: Arc<StoreCore>) -> Self {
-        Self { core, current: None, waiting: None, thread: None, deferred: Vec::new() }
+    pub(super) fn new(log: Arc<Log>) -> Self {
+        Self { log, current: None, waiting: None, thread: None, deferred: Vec::new() }
     }
 
     /// The capacity that [`finish`](Self::finish) will free.
@@ -36,43 +42,56 @@ impl Removal {
         self.current.map_or(0, |(_, footprint)| footprint)
     }
 
-    /// Waits until nothing reads a segment, and makes it the one to remove next. The previous removal
+    /// Returns whether nothing reads a segment, after waiting up to `timeout` for that.
+    pub(super) fn wait_for_readers(&self, file: &Arc<SegmentFile>, timeout: Duration) -> bool {
+        let timeout = if stepping::is_stepped() { Duration::ZERO } else { timeout };
+        drop(self.log.progress.wait_timeout_while(self.log.state(), timeout, |_| !is_unused(file)));
+        is_unused(file)
+    }
+
+    /// Waits for a segment's readers, and makes it the one to remove next. The previous removal
     /// must have finished.
     pub(super) fn schedule(&mut self, file: Arc<SegmentFile>) {
-        drop(self.core.wait_until(|_| is_unused(&file)));
-        self.current = Some((file.number, self.core.backend.space.footprint(file.bytes)));
+        let can_free = self.log.backend.info.supports(Capability::DISCARD);
+        self.wait_for_readers(&file, if can_free { READER_WAIT } else { Duration::MAX });
+        self.current = Some((file.number, self.log.backend.space.footprint(file.bytes)));
         self.waiting = Some(file);
     }
 
     /// Starts removing the current segment in the background.
     pub(super) fn start(&mut self) {
-        let Some(file) = self.waiting.take() else { return };
-        let (core, number) = (self.core.clone(), file.number);
-        let remove = move || {
-            // An object that is open keeps its space.
-            drop(file);
-            core.backend.remove_evicted(number)
-        };
+        let Some(file) = self.waiting.take_if(|_| !stepping::is_stepped()) else { return };
+        let log = self.log.clone();
         // If no thread can start, `finish` removes it.
-        self.thread = spawn("tutti-store-rm", remove).ok();
+        self.thread = spawn("tutti-store-rm", move || remove(&log, file)).ok();
     }
 
     /// Returns once the current segment is gone. After a failure, the next call tries again.
     pub(super) fn finish(&mut self) -> Result<()> {
         let Some((number, footprint)) = self.current else { return Ok(()) };
-        self.start();
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
-        ended.unwrap_or_else(|| self.core.backend.remove_evicted(number))?;
-        let counts = &mut self.core.state().counts;
-        (counts.used_bytes, self.current) = (counts.used_bytes.saturating_sub(footprint), None);
+        let ended = ended.or_else(|| self.waiting.take().map(|file| remove(&self.log, file)));
+        ended.unwrap_or_else(|| self.log.backend.remove_evicted(number, footprint))?;
+        let mut state = self.log.state();
+        (state.used_bytes, self.current) = (state.used_bytes.saturating_sub(footprint), None);
+        state.index.evicted.clear();
         Ok(())
+    }
+
+    /// As [`finish`](Self::finish), unless that would have to wait.
+    pub(super) fn finish_if_ended(&mut self) -> Result<()> {
+        if self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.finish()
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether `file` may be deferred. Deferred segments take capacity from live values, so together
     /// they get at most a quarter of it.
     pub(super) fn can_defer(&self, file: &SegmentFile) -> bool {
         let bytes = self.deferred.iter().map(|other| other.bytes).sum::<u64>() + file.bytes;
-        bytes <= self.core.sizing.segment_bytes_max / 4
+        bytes <= self.log.sizing().segment_bytes_max / 4
     }
 
     pub(super) fn defer(&mut self, file: Arc<SegmentFile>) {
@@ -93,8 +112,19 @@ impl Removal {
     }
 }
 
+fn remove(log: &Log, file: Arc<SegmentFile>) -> Result<()> {
+    log.backend.remove_evicted(file.number, file.bytes)?;
+    log.state().index.evicted.clear();
+    // An object that is open keeps its space, and attached processes keep segments open.
+    if !is_unused(&file) || log.common.is_shared.load(Relaxed) {
+        let _watch = log.backend.monitor.watch(file.bytes);
+        let _ = file.target.discard(0, file.bytes);
+    }
+    Ok(())
+}
+
 /// Whether this is the only handle on a segment that has left the index, so that no I/O can use it.
-pub(super) fn is_unused(file: &Arc<SegmentFile>) -> bool {
+fn is_unused(file: &Arc<SegmentFile>) -> bool {
     Arc::strong_count(file) == 1
 }
 

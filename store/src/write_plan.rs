@@ -1,4 +1,4 @@
-//! Planning the requests that write a group, and computing each part's checksum from theirs.
+//! Planning the requests that write a group of values, and computing each part's checksum from theirs.
 //!
 //! A drive must read a block to write part of it. So host bytes that share a block with others are
 //! first gathered into whole blocks, and the rest go straight from the caller's memory.
@@ -10,13 +10,12 @@ use tutti::{Error, Outcome, Request, Result, StorageRuntime, Target};
 use crate::backend::aligned::AlignedBuffer;
 use crate::format::entry::Part;
 use crate::format::{BLOCK_BYTES, crc32c};
-use crate::queue::AllocatedItem;
-use crate::value::{self, Span};
+use crate::value::{self, Span, Value};
 
 /// A span with unaligned ends is copied whole, unless its whole blocks come to at least this much.
 const DIRECT_BYTES_MIN: usize = 32 << 10;
 
-pub(super) struct WritePlan<'a> {
+pub(crate) struct WritePlan<'a> {
     /// In the order of their offsets, with no gaps.
     writes: Vec<Write<'a>>,
     runs: Vec<ChecksumRun>,
@@ -97,18 +96,19 @@ impl<'a> Planner<'a> {
 }
 
 impl<'a> WritePlan<'a> {
-    /// Plans a group's writes. `gathers` must be false on a stream, which has yet to fill the memory.
-    pub(super) fn new(
+    /// Plans the writes of `values`, each at its offset. `gathers` must be false on a stream, which has
+    /// yet to fill the memory.
+    pub(crate) fn new(
         runtime: &StorageRuntime,
-        allocated: &'a [AllocatedItem],
+        values: &'a [(u64, Value)],
         extent: &Range<u64>,
         gathers: bool,
     ) -> Result<Self> {
         let (writes, runs, buffer) = Default::default();
         let mut planner = Planner { writes, runs, buffer, offset: extent.start, end: extent.end };
-        for AllocatedItem { item, offset, .. } in allocated {
+        for (offset, value) in values {
             planner.pad_to(*offset);
-            for span in &item.value.spans {
+            for span in &value.spans {
                 match gathers {
                     true => planner.add_gathering(span),
                     false => planner.add(span, span.range.clone(), false),
@@ -121,7 +121,7 @@ impl<'a> WritePlan<'a> {
         Ok(Self { writes, runs, gathered })
     }
 
-    pub(super) fn requests<'b>(&'b self, target: &'b Target) -> Vec<Request<'b>> {
+    pub(crate) fn requests<'b>(&'b self, target: &'b Target) -> Vec<Request<'b>> {
         let request = |write: &Write<'b>| match (write.span, &self.gathered) {
             (Some(span), _) => {
                 Request::write(target, write.offset, &span.memory, write.range.clone())
@@ -136,31 +136,34 @@ impl<'a> WritePlan<'a> {
         self.writes.iter().map(request).collect()
     }
 
-    pub(super) fn into_checksums(self) -> ChecksumPlan {
+    pub(crate) fn into_checksums(self) -> ChecksumPlan {
         ChecksumPlan(self.runs)
     }
 }
 
 /// What is needed to compute the parts' checksums once the batch has ended.
-pub(super) struct ChecksumPlan(Vec<ChecksumRun>);
+pub(crate) struct ChecksumPlan(Vec<ChecksumRun>);
 
 impl ChecksumPlan {
-    /// The parts of each value, or why it was not stored.
-    pub(super) fn finish(
+    /// The parts of each value, or why it was not stored. `first` is the index in the batch of the
+    /// plan's first request.
+    pub(crate) fn finish(
         self,
         outcome: &Outcome,
-        allocated: &[AllocatedItem],
+        first: usize,
+        values: &[(u64, Value)],
     ) -> Vec<Result<Vec<Part>>> {
         let (results, mut runs) = (outcome.results().collect::<Vec<_>>(), self.0.into_iter());
-        let values = allocated.iter().map(|allocated| {
+        let values = values.iter().map(|(_, value)| {
             let mut failure = None::<&Error>;
-            let parts = allocated.item.value.parts().map(|spans| {
+            let parts = value.parts().map(|spans| {
                 let bytes = value::bytes(spans) as usize;
                 let (mut done, mut crc) = (0, 0);
                 while done < bytes {
                     let run = runs.next().expect("every byte is in a run");
-                    failure = failure.or(results[run.request].err());
-                    let next = run.crc.or_else(|| outcome.checksum(run.request)).unwrap_or(0);
+                    failure = failure.or(results[first + run.request].err());
+                    let next =
+                        run.crc.or_else(|| outcome.checksum(first + run.request)).unwrap_or(0);
                     (done, crc) = (done + run.bytes, tutti::join_checksums(crc, next, run.bytes));
                 }
                 Part { bytes: bytes as u32, crc }

@@ -19,15 +19,29 @@ use crate::recover;
 const QUICK_LISTING: Duration = Duration::from_millis(2);
 
 impl Writer {
+    /// Fails, and marks the drive as failed, if it is in a set and has left its path. Nothing is then
+    /// made again at that path, which may be a bare mount point.
+    pub(super) fn check_in_place(&self) -> Result<()> {
+        let checked = self.log.backend.check_in_place();
+        if let Err(error) = &checked
+            && self.log.state().problem.replace(error.clone()).is_none()
+        {
+            tracing::warn!("the store goes on without a drive: {error}");
+        }
+        checked
+    }
+
     /// Renews the lock and checks the label. Returns whether the label had been lost.
     ///
     /// If another writer has opened the store, this one closes for good, as its index is out of date.
     pub(super) fn check_ownership(&mut self) -> Result<bool> {
-        self.fenced_by.clone().map_or(Ok(()), Err)?;
+        self.fenced_by.clone().map_or_else(|| self.check_in_place(), Err)?;
         // A removed directory cannot be locked until restoring the label has created it again, hence
         // the second look.
-        let has_rival =
-            |this: &Self| this.lock.lock().renew().is_err_and(|error| error.code() == Code::Busy);
+        let has_rival = |this: &Self| {
+            let _watch = this.log.backend.monitor.watch(0);
+            this.log.lock.lock().renew().is_err_and(|error| error.code() == Code::Busy)
+        };
         match if has_rival(self) { LabelState::Foreign } else { self.check_label()? } {
             LabelState::Intact => return Ok(false),
             LabelState::Restored if !has_rival(self) => return Ok(true),
@@ -35,10 +49,10 @@ impl Writer {
         }
         let error = Code::NotReady.error(format!(
             "{}: another process has taken the store's place, so it is closed here; open it again",
-            self.core.backend.uri_prefix
+            self.log.backend.uri_prefix
         ));
         tracing::warn!("{}", error.message());
-        self.core.state().is_closing = true;
+        self.log.stop();
         Err(self.fenced_by.insert(error).clone())
     }
 
@@ -46,7 +60,7 @@ impl Writer {
     /// for it.
     fn check_label(&mut self) -> Result<LabelState> {
         loop {
-            match self.label.check(&self.core.backend) {
+            match self.label.check(&self.log.backend) {
                 Err(error) if error.is_out_of_space() && self.evict()? => self.removal.finish()?,
                 checked => return checked,
             }
@@ -55,23 +69,25 @@ impl Writer {
 
     /// A flush looks for every file, unless listing them would take over a tenth of the caller's time.
     pub(super) fn scope_of_flush(&self) -> Scope {
-        let is_cheap = self.listing_time < QUICK_LISTING.max(self.listed_at.elapsed() / 10);
-        if is_cheap || self.core.state().is_closing { Scope::All } else { Scope::Unflushed }
+        let since = self.timers.listing.done_at.map_or(Duration::MAX, |at| at.elapsed());
+        let is_cheap = self.listing_time < QUICK_LISTING.max(since / 10);
+        if is_cheap || self.log.state().is_closing { Scope::All } else { Scope::Unflushed }
     }
 
     /// Drops the segments whose files are gone.
     pub(super) fn check_files(&mut self, scope: Scope) -> Result<()> {
+        let start = Instant::now();
         if scope == Scope::All {
-            self.listed_at = Instant::now();
+            self.timers.listing.done_at = Some(start);
         }
-        let is_suspicious = std::mem::take(&mut self.core.state().suspects_loss);
+        let is_suspicious = std::mem::take(&mut self.log.state().suspects_loss);
         let is_suspicious = self.check_ownership()? || is_suspicious;
-        let backend = &self.core.backend;
+        let backend = &self.log.backend;
         let sizes = (scope == Scope::All).then(|| backend.segments()).transpose()?;
         if scope == Scope::All {
-            self.listing_time = self.listed_at.elapsed();
+            self.listing_time = start.elapsed();
         }
-        let mut state = self.core.state();
+        let mut state = self.log.state();
         let head = state.index.head().map(|head| (head.file.number, head.data_end));
         let is_suspect = |segment: &Segment| {
             let (number, bytes) = (segment.file.number, segment.file.bytes);
@@ -97,9 +113,9 @@ impl Writer {
     fn drop_segments(&mut self, mut lost: Vec<usize>) -> Result<()> {
         self.wait_for_writes();
         let _ = self.write_journals();
-        let state = self.core.state();
+        let state = self.log.state();
         let (order, segments) = (Vec::from(state.index.order.clone()), &state.index.segments);
-        let first_uri = self.core.backend.segment_uri(segments[lost[0]].file.number);
+        let first_uri = self.log.backend.segment_uri(segments[lost[0]].file.number);
         let supersedes =
             |slot: &usize| lost.contains(slot) && segments[*slot].superseding_pages > 0;
         let older = &order[..order.iter().rposition(supersedes).unwrap_or(0)];
@@ -123,10 +139,13 @@ impl Writer {
             self.removal.schedule(segment.file);
             Ok(())
         });
-        let mut state = self.core.state();
-        state.counts.damaged += keys;
-        self.pending_tombstones
-            .extend(dead.into_iter().filter(|&hash| !state.index.mark_as_replacement(hash)));
+        let mut state = self.log.state();
+        self.log.counts().damaged += keys;
+        for hash in dead {
+            if !state.index.mark_as_replacement(hash) {
+                self.log.queue_tombstone(&mut state, hash);
+            }
+        }
         drop(state);
         tracing::warn!(
             "{first_uri} was removed or cut short under the open store, which dropped {keys} values \
@@ -139,12 +158,15 @@ impl Writer {
     /// Adds to `dead` the keys whose value in this segment has been replaced or deleted. Returns
     /// `None` if its journal cannot be read.
     fn list_dead_values(&self, slot: usize, dead: &mut HashSet<KeyHash>) -> Option<()> {
-        let state = self.core.state();
+        let state = self.log.state();
         let Segment { file, journal, .. } = &state.index.segments[slot];
         let (file, pages) = (Arc::clone(file), journal.pages_with(0));
         drop(state);
-        let stored = recover::stored_keys(&self.core.backend, self.core.id, &file, pages)?;
-        let index = &self.core.state().index;
+        let stored =
+            recover::stored_values(&self.log.backend, self.log.common.id, &file, pages, |it| {
+                it.hash
+            })?;
+        let index = &self.log.state().index;
         let is_dead =
             |&hash: &KeyHash| index.find(hash).is_none_or(|at| at.segment as usize != slot);
         dead.extend(stored.into_iter().filter(is_dead));
@@ -154,17 +176,13 @@ impl Writer {
     /// Copies forward the values that were put since the head's file was last seen. They may have been
     /// put after its removal, and their callers were told that they are stored.
     fn rescue_recent_values(&mut self, head: usize) {
-        let state = self.core.state();
+        let state = self.log.state();
         let (segment, (number, seen_end)) = (&state.index.segments[head], self.seen_head);
         let start = if segment.file.number == number { seen_end } else { 0 };
         let recent = segment.live().filter(|record| record.offset >= start);
         let recent = recent.map(|record| Rescued::new(segment, record)).collect();
         drop(state);
-        self.rescue(
-            head,
-            recent,
-            self.core.sizing.default_segment_bytes,
-            self.core.sizing.default_segment_bytes,
-        );
+        let bytes = self.log.sizing().default_segment_bytes;
+        self.rescue(head, recent, bytes, bytes);
     }
 }

@@ -1,0 +1,290 @@
+//! Which drives make up a store.
+//!
+//! A drive that is absent misses changes, so it must not bring its values back. Before the first change
+//! that it misses counts, it is *expelled*: the other drives' labels get a roster without it. A drive
+//! that some roster excludes is emptied, and then joins as a new member.
+//!
+//! Until such a change, an absence costs nothing. So a drive that hangs briefly keeps its values, and so
+//! does one that is left out of an open which only reads.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant, SystemTime};
+
+use tutti::{Code, Error, Result};
+use tutti_os::thread::spawn;
+
+use super::open::{Claim, Rebuilt, Started};
+use super::witness::Witness;
+use super::{Logs, Owner};
+use crate::backend::StoreBackend;
+use crate::backend::directory::{self, path_hash};
+use crate::backend::label_file::LabelFile;
+use crate::drives::ListedDrive;
+use crate::format::roster::{DriveRecord, MemberId, RECORDS_MAX, Roster};
+use crate::log::{Log, closed};
+use crate::stepping;
+use crate::watched::Job;
+
+/// How often a drive that is not in use is tried again.
+const READMISSION_PERIOD: Duration = Duration::from_secs(5);
+
+pub(super) struct Membership {
+    pub(super) roster: Roster,
+    /// The capacity that the labels record.
+    pub(super) capacity_bytes: Option<u64>,
+    pub(super) is_closing: bool,
+}
+
+impl Roster {
+    /// Joins what several labels say. A drive is a member if some roster has it and none excludes it.
+    pub(crate) fn merge<'a>(rosters: impl Iterator<Item = &'a Self>) -> Self {
+        let mut rosters: Vec<_> = rosters.collect();
+        rosters.sort_by_key(|roster| std::cmp::Reverse(roster.epoch));
+        let mut merged = rosters.first().map_or_else(Self::default, |&newest| newest.clone());
+        for record in &mut merged.drives {
+            record.member.take_if(|&mut member| rosters.iter().any(|it| it.excludes(member)));
+        }
+        merged
+    }
+
+    /// Starts a new epoch, and returns it as an id for a drive that joins.
+    pub(super) fn advance(&mut self) -> MemberId {
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
+        self.epoch = self.epoch.saturating_add(1).max(now).max(MemberId::FIRST.0 + 1);
+        MemberId(self.epoch)
+    }
+
+    /// Records where a member is, in place of what is known of it or of expelled drives there.
+    pub(super) fn record(&mut self, member: MemberId, path: u64, fingerprint: u64) {
+        self.drives.retain(|other| match other.member {
+            Some(other) => other != member,
+            None => other.path != path && other.fingerprint != fingerprint,
+        });
+        self.drives.push(DriveRecord { member: Some(member), path, fingerprint });
+        while self.drives.len() > RECORDS_MAX {
+            self.drives.remove(self.drives.iter().position(|it| it.member.is_none()).unwrap_or(0));
+        }
+    }
+}
+
+/// Fails if a directory that has no label may be the bare mount point of a drive. `fingerprint` is
+/// `None` if the directory does not exist.
+pub(crate) fn may_join(roster: &Roster, path: &Path, fingerprint: Option<u64>) -> Result<()> {
+    let hash = path_hash(path);
+    if roster.drives.iter().any(|drive| Some(drive.fingerprint) == fingerprint) {
+        return Ok(());
+    }
+    if roster.drives.iter().any(|drive| drive.path == hash) {
+        let state = if fingerprint.is_some() {
+            "is not the directory that it was"
+        } else {
+            "does not exist"
+        };
+        return Err(Code::NotReady.error(format!(
+            "{} {state}; mount its drive, or to use a new one there, run `tutti store rebuild` with \
+             `--replace`",
+            path.display()
+        )));
+    }
+    directory::check_mounted(path)
+}
+
+pub(super) fn check_may_join(roster: &Roster, backend: &StoreBackend) -> Result<()> {
+    backend
+        .directories
+        .first()
+        .map_or(Ok(()), |path| may_join(roster, path, Some(backend.fingerprint)))
+}
+
+impl Owner {
+    /// Runs `work` on each of `logs`, and expels those on which it fails. It fails only if that would
+    /// leave no drive.
+    pub(super) fn require(
+        self: &Arc<Self>,
+        logs: &Logs,
+        work: impl Fn(&Log) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
+        let results = self.on_each(logs, work);
+        self.expel_failed(logs, results)?;
+        // Another thread may have expelled a drive before `logs` was listed, and not recorded it yet.
+        if self.has_diverged.load(SeqCst) { self.record_absences() } else { Ok(()) }
+    }
+
+    fn expel_failed(&self, logs: &Logs, results: Vec<Result<()>>) -> Result<()> {
+        let failures =
+            logs.iter().zip(results).filter_map(|(log, result)| Some((log, result.err()?)));
+        let failures: Vec<_> = failures.collect();
+        let Some((_, first)) = failures.first() else { return Ok(()) };
+        let _one_step = self.placement.lock();
+        let has_failed = |drive: usize| failures.iter().any(|((failed, _), _)| *failed == drive);
+        if self.logs().iter().all(|(drive, log)| has_failed(*drive) || log.trouble().is_some()) {
+            return Err(first.clone());
+        }
+        failures.into_iter().for_each(|((drive, log), error)| self.expel(*drive, log, error));
+        Ok(())
+    }
+
+    fn expel(&self, drive: usize, log: &Arc<Log>, cause: Error) {
+        let (drive, log) = (&self.drives[drive], log.clone());
+        let mut slot = drive.log.lock();
+        if !slot.as_ref().is_ok_and(|current| Arc::ptr_eq(current, &log)) {
+            return;
+        }
+        tracing::warn!(
+            "dropped the values on {}, and going on without it: {cause}",
+            drive.listed.name
+        );
+        self.note_absence();
+        *slot = Err(cause);
+        drop(slot);
+        log.stop();
+        // The log keeps the drive's lock until its last call has returned, and so keeps it from joining.
+        in_background(move || drop(log.close(false)));
+    }
+
+    fn note_absence(&self) {
+        self.has_diverged.store(true, SeqCst);
+        self.absences.fetch_add(1, SeqCst);
+    }
+
+    /// Expels the drives that are absent, unless the labels say so already.
+    pub(super) fn record_absences(self: &Arc<Self>) -> Result<()> {
+        if !self.has_unrecorded_absence() {
+            return Ok(());
+        }
+        let mut membership = self.membership.lock();
+        while self.has_unrecorded_absence() {
+            let (absences, logs) = (self.absences.load(SeqCst), self.logs());
+            for record in &mut membership.roster.drives {
+                record.member.take_if(|member| logs.iter().all(|(_, log)| log.member != *member));
+            }
+            let known = membership.roster.drives.iter().map(|record| record.path);
+            let paths = known.chain(self.drives.iter().map(|drive| drive.listed.path));
+            let is_in_use =
+                |path| logs.iter().any(|(drive, _)| self.drives[*drive].listed.path == path);
+            for path in paths.filter(|&path| !is_in_use(path)) {
+                Witness::new(self.common.id, path).mark_stale();
+            }
+            self.store_roster(&mut membership, &logs)?;
+            self.recorded_absences.store(absences, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Writes the roster to `logs`, in a new epoch. A drive on which that fails becomes absent.
+    pub(super) fn store_roster(&self, membership: &mut Membership, logs: &Logs) -> Result<()> {
+        membership.roster.advance();
+        let (roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
+        let store =
+            move |log: &Log| log.as_writer(|it| it.store_roster(roster.clone(), capacity_bytes));
+        self.expel_failed(logs, self.on_each(logs, store))
+    }
+
+    /// Does what is due for a set of drives. It is called several times a second.
+    pub(crate) fn tick(self: &Arc<Self>) {
+        let troubled =
+            (0..self.drives.len()).filter(|&drive| self.trouble(drive).is_some() && self.is_set());
+        self.troubled.store(troubled.map(|drive| 1 << drive).sum(), SeqCst);
+        if !self.is_set() || self.common.is_read_only {
+            return;
+        }
+        let mut behind = self.logs();
+        behind.retain(|(_, log)| log.trouble().is_some() && log.state().has_unsettled_tombstones());
+        if !behind.is_empty() {
+            let _ = self.require(&behind, |_| Ok(()));
+        }
+        for (index, drive) in self.drives.iter().enumerate() {
+            let is_due = |tried: &Option<Instant>| {
+                stepping::is_stepped() || tried.is_none_or(|at| at.elapsed() >= READMISSION_PERIOD)
+            };
+            if drive.listed.backend.is_ok()
+                && drive.log.lock().is_err()
+                && !self.has_unrecorded_absence()
+                && let Some(mut tried) = drive.readmission.try_lock().filter(|tried| is_due(tried))
+            {
+                *tried = Some(Instant::now());
+                drop(tried);
+                let owner = self.clone();
+                in_background(move || drop(owner.readmit(index)));
+            }
+        }
+    }
+
+    /// Empties a drive that has been expelled or has never been used, and lets it join.
+    pub(super) fn readmit(self: &Arc<Self>, index: usize) -> Result<()> {
+        let drive = &self.drives[index];
+        let _alone = drive.readmission.lock();
+        if drive.log.lock().is_ok() {
+            return Ok(());
+        }
+        let admitted = self.try_to_readmit(index, &drive.listed);
+        if let (Err(error), Err(cause)) = (&admitted, &mut *drive.log.lock())
+            && error.code() != Code::Busy
+        {
+            *cause = error.clone();
+        }
+        admitted
+    }
+
+    fn try_to_readmit(self: &Arc<Self>, index: usize, listed: &ListedDrive) -> Result<()> {
+        let (backend, id) = (listed.backend.clone()?, self.common.id);
+        backend.check_in_place()?;
+        let (mut roster, capacity_bytes) = {
+            let membership = self.membership.lock();
+            (membership.roster.clone(), membership.capacity_bytes)
+        };
+        if LabelFile::open(&backend)?.is_none() {
+            check_may_join(&roster, &backend)?;
+        }
+        let mut claim = Claim::take(&backend, true)?;
+        claim.check_id(&backend, id)?;
+        let member = self.membership.lock().roster.advance();
+        roster.epoch = member.0;
+        roster.record(member, listed.path, backend.fingerprint);
+        claim.empty(&backend, id, member, &roster)?;
+        let rebuilt = Rebuilt::from(claim, &backend, true)?;
+        let share_bytes = self.placement.lock().shares[index];
+        let started = rebuilt.start(
+            &backend,
+            &self.common,
+            (share_bytes, share_bytes),
+            (roster, capacity_bytes),
+        )?;
+        self.install(index, started)
+    }
+
+    /// Puts a new log to use, once every other drive has it in its roster.
+    fn install(self: &Arc<Self>, index: usize, started: Started) -> Result<()> {
+        let (drive, log, mut membership) =
+            (&self.drives[index], started.log(), self.membership.lock());
+        if membership.is_closing {
+            return Err(closed());
+        }
+        // If this goes wrong, the roster has a member that is absent.
+        self.note_absence();
+        membership.roster.record(log.member, drive.listed.path, log.backend.fingerprint);
+        self.store_roster(&mut membership, &self.logs())?;
+        let (own, roster, capacity_bytes) =
+            (log.clone(), membership.roster.clone(), membership.capacity_bytes);
+        Job::on(&log.backend, move || own.as_writer(|it| it.store_roster(roster, capacity_bytes)))
+            .run()?;
+        Witness::new(self.common.id, drive.listed.path).clear();
+        let placement = self.placement.lock();
+        self.troubled.fetch_and(!(1 << index), SeqCst);
+        *drive.log.lock() = Ok(started.keep());
+        drop((placement, membership));
+        tracing::warn!("{} is in use again, and starts empty", drive.listed.name);
+        let _ = self.record_absences();
+        Ok(())
+    }
+}
+
+fn in_background(work: impl FnOnce() + Send + 'static) {
+    if stepping::is_stepped() {
+        work();
+    } else if let Err(error) = spawn("tutti-store-drv", work) {
+        tracing::warn!("cannot attend to a drive: {error}");
+    }
+}

@@ -1,0 +1,3 @@
+//! A seeded simulation of a store's processes and drives.
+
+pub(crate) mod hooks;

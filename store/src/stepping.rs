@@ -1,0 +1,34 @@
+//! What lets the simulation run a store on one thread, a step at a time, and plant bugs in it.
+//! Outside this crate's tests, every function here is a constant.
+
+/// A rule that the simulation can break, to show that it would notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bug {
+    NoChecksum,
+    NoSync,
+    NoTombstoneForReplace,
+    NoWaitForTombstones,
+    NoJournalBeforeCommit,
+    NoReservationMark,
+    ForgetsEvictedKeys,
+    KeepsDuplicates,
+    KeepsStaleDrive,
+}
+
+#[cfg(test)]
+pub(crate) use crate::sim::hooks::{is_planted, is_stepped, unblock};
+
+#[cfg(not(test))]
+pub(crate) fn is_planted(_: Bug) -> bool {
+    false
+}
+
+/// Whether to start no thread, and leave background work to the caller.
+#[cfg(not(test))]
+pub(crate) fn is_stepped() -> bool {
+    false
+}
+
+/// Called before a wait for a client, which the one thread of a simulation must end itself.
+#[cfg(not(test))]
+pub(crate) fn unblock() {}
