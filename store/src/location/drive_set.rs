@@ -80,7 +80,7 @@ impl Survey {
                 },
                 Ok(Sight::Striped) => unreachable!("a striped store has no survey"),
             };
-            let scheme = scheme.map(|()| format!("drive{index}"));
+            let scheme = scheme.map(|()| format!("file+drive{index}"));
             if let Ok(scheme) = &scheme {
                 let access = if access == Access::Create { Access::Write } else { access };
                 spec = add_backend(spec, LOCAL, scheme, slice::from_ref(path), access);
