@@ -77,7 +77,11 @@ pub(crate) fn start_and_wait<W: Send + Sync, T: Send>(
     }
 }
 
-fn still_running() -> Error {
+pub(crate) fn panicked() -> Error {
+    Code::Internal.error("the call panicked; report it")
+}
+
+pub(crate) fn still_running() -> Error {
     Code::Timeout.error("it is still running")
 }
 
@@ -117,7 +121,7 @@ fn run_on_helper(
     let receive = |receiver: &Mutex<Receiver<_>>, time| match lock(receiver).recv_timeout(time) {
         Ok(result) => Ok(result),
         Err(Timeout) => Err(still_running()),
-        Err(Disconnected) => Ok(Err(Code::Internal.error("the call panicked; report it"))),
+        Err(Disconnected) => Ok(Err(panicked())),
     };
     let abandon = |receiver, stop: &PyErr| {
         // The result may have just arrived, and dropping it may wait for drives.

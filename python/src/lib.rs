@@ -1,7 +1,7 @@
 //! The native part of `tutti_storage`. `_native.pyi` has its types, and `docs/reference/python.md` is
 //! its manual. The doc comments of `#[pyclass]` types and their methods are the docstrings users read.
 //!
-//! Begin with `store.rs`. A call there registers its buffers (`call_buffers.rs`), submits the I/O,
+//! Begin with `store/`. A call there registers its buffers (`call_buffers.rs`), submits the I/O,
 //! and either waits for it (`interrupt.rs`) or returns a handle (`pending.rs`). No thread of the
 //! runtime ever takes the GIL: `gil.rs` queues what needs it.
 
@@ -13,13 +13,14 @@ mod exit;
 mod gil;
 mod interrupt;
 mod location;
+mod lookups;
+mod maintenance;
 mod paged;
 mod pending;
 mod region;
 mod requests;
 mod runtime;
 mod safetensors_header;
-mod shared_store;
 mod store;
 mod target;
 
@@ -37,12 +38,12 @@ mod _native {
         convert::{byte_size, parse_ttl},
         gil::{close_gil_queue, drain_gil_queue, wait_for_gil_queue},
         location::{parse_location, parse_path},
+        lookups::{Lookups, Pin},
         paged::{PagedCache, Transfer},
         pending::{Batch, EventFd, Pending},
         region::Region,
         runtime::Runtime,
         safetensors_header::parse_safetensors_header,
-        shared_store::{Lookups, Pin, SharedStore},
         store::Store,
         target::Target,
     };

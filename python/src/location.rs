@@ -26,7 +26,7 @@ fn raw_path(what: &str, object: &Bound<'_, PyAny>, wanted: &str) -> PyResult<Pat
 /// A location's paths as the caller wrote them, before `~`, `file://` and commas are parsed.
 pub(crate) fn raw_paths(location: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>> {
     let path = |object: &Bound<'_, PyAny>| raw_path("the location", object, LOCATION_FORMS);
-    if !(location.is_instance_of::<PyList>() || location.is_instance_of::<PyTuple>()) {
+    if !is_list(location) {
         return Ok(vec![path(location)?]);
     }
     if location.is_empty()? {
@@ -43,6 +43,24 @@ pub(crate) fn parse_location(what: &str, location: &Bound<'_, PyAny>) -> PyResul
         Location::Config(path) => vec![path.into()],
         Location::Directories(paths) => paths.into_iter().map(Into::into).collect(),
     })
+}
+
+/// The absolute paths of one directory or of a list of them, which may be empty.
+pub(crate) fn directories(what: &str, given: &Bound<'_, PyAny>) -> PyResult<Vec<PathBuf>> {
+    let path = |object: &Bound<'_, PyAny>| {
+        let raw = raw_path(what, object, "a directory or a list of them")?;
+        let path = config::parse_path(&raw, Path::new(""));
+        let path = path.map_err(|message| invalid(given.py(), format!("{what}: {message}")))?;
+        Ok(std::path::absolute(&path).unwrap_or(path))
+    };
+    match is_list(given) {
+        true => given.try_iter()?.map(|item| path(&item?)).collect(),
+        false => Ok(vec![path(given)?]),
+    }
+}
+
+fn is_list(object: &Bound<'_, PyAny>) -> bool {
+    object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()
 }
 
 /// Parses the path of one file or directory, as a config would.

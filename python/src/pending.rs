@@ -9,7 +9,8 @@ use tutti::{Code, Direction, Outcome, Result};
 use tutti_os::fork::Process;
 
 use crate::autograd::FilledTensors;
-use crate::convert::{OrRaise, exception};
+use crate::convert::{Object, OrRaise, exception};
+use crate::exit::guard_against_exit;
 use crate::interrupt::wait;
 use crate::region::Region;
 
@@ -36,6 +37,13 @@ fn to_python(py: Python<'_>, results: Results) -> PyResult<Vec<Py<PyAny>>> {
     results.into_iter().map(object).collect()
 }
 
+/// Implements `__await__` for a `Pending` and a `Batch`.
+fn awaitable<'py>(handle: &Object<'py>) -> PyResult<Object<'py>> {
+    guard_against_exit();
+    let module = handle.py().import("tutti_storage._asyncio")?;
+    module.call_method1("wait", (handle,))?.call_method0("__await__")
+}
+
 pub(crate) enum Operation {
     Put(tutti_store::Pending<()>),
     Get(tutti_store::Pending<bool>),
@@ -53,7 +61,8 @@ macro_rules! dispatch {
     };
 }
 
-/// A store's put or get in flight. Dropping it cancels nothing, and its buffers stay alive.
+/// A store's put or get in flight, to `wait` for or `await`. Dropping it cancels nothing, and its
+/// buffers stay alive.
 #[pyclass(frozen, subclass, module = "tutti_storage")]
 pub(crate) struct Pending {
     operation: Operation,
@@ -113,6 +122,10 @@ impl Pending {
     fn notify(&self, py: Python<'_>, event: &EventFd) -> PyResult<()> {
         dispatch!(&self.operation, notify(&event.0)).or_raise(py)
     }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        awaitable(this.as_any())
+    }
 }
 
 /// A result for each of the caller's requests. An empty one, which was not submitted, succeeds.
@@ -131,7 +144,8 @@ pub(crate) fn first_failure(results: Results) -> Result<()> {
     })
 }
 
-/// A runtime's reads or writes in flight. Dropping it cancels nothing, and its buffers stay alive.
+/// A runtime's reads or writes in flight, to `wait` for or `await`. Dropping it cancels nothing, and
+/// its buffers stay alive.
 #[pyclass(frozen, module = "tutti_storage")]
 pub(crate) struct Batch {
     pub(crate) batch: tutti::Batch,
@@ -174,6 +188,10 @@ impl Batch {
     /// Makes `event` readable when the I/O ends, or at once if it has ended.
     fn notify(&self, py: Python<'_>, event: &EventFd) -> PyResult<()> {
         self.batch.notify(&event.0).or_raise(py)
+    }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        awaitable(this.as_any())
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use tutti::{Direction, StorageRuntime};
+use tutti::{Capability, Direction, Maintenance, StorageRuntime};
 use tutti_store::Location;
 
 use crate::call_buffers::{Prepared, register};
@@ -13,6 +13,7 @@ use crate::convert::{Object, OrRaise, byte_size, report};
 use crate::gil::{DropWithoutGil, GilQueue, without_gil};
 use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
 use crate::location::raw_paths;
+use crate::maintenance::{choose_scheme, health_report, parse_task, run_with_progress};
 use crate::pending::{Batch, first_failure, request_results};
 use crate::region::Region;
 use crate::requests::CallRequests;
@@ -141,6 +142,34 @@ impl Runtime {
     /// Each backend's counters, I/O engine and fallbacks.
     fn statistics<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         report(py, &self.0.statistics().or_raise(py)?)
+    }
+
+    /// Whether a backend with redundancy is `healthy`, and the `problem` of each of its `drives`.
+    #[pyo3(signature = (*, scheme=None))]
+    fn health<'py>(&self, py: Python<'py>, scheme: Option<String>) -> PyResult<Object<'py>> {
+        let scheme = choose_scheme(&self.0, scheme, Capability::HEALTH).or_raise(py)?;
+        let runtime = Arc::clone(&self.0);
+        health_report(py, &interruptible(py, move || runtime.health(&scheme))?)
+    }
+
+    /// Runs the task "rebuild" or "scrub" on a backend with redundancy, as `Store.maintain` does.
+    #[pyo3(
+        signature = (task="rebuild", *, replace=None, progress=None, scheme=None),
+        text_signature = "($self, task='rebuild', *, replace=(), progress=None, scheme=None)"
+    )]
+    fn maintain<'py>(
+        &self,
+        py: Python<'py>,
+        task: &str,
+        replace: Option<&Object<'py>>,
+        progress: Option<&Object<'py>>,
+        scheme: Option<String>,
+    ) -> PyResult<Object<'py>> {
+        let (runtime, task) = (Arc::clone(&self.0), parse_task(py, task, replace)?);
+        let needs =
+            if task == Maintenance::Scrub { Capability::SCRUB } else { Capability::REBUILD };
+        let scheme = choose_scheme(&runtime, scheme, needs).or_raise(py)?;
+        run_with_progress(py, progress, move |on_step| runtime.maintain(&scheme, &task, on_step))
     }
 
     /// Waits for all I/O, and releases the drives. Close its stores first.

@@ -52,14 +52,15 @@ def run(tmp_path):
     return run
 
 
-@pytest.fixture(params=["local", "striped", "erasure", "memfs"])
+@pytest.fixture(params=["local", "list", "striped", "erasure", "memfs"])
 def location(request, tmp_path):
-    directories = {"local": tmp_path / "kv", "striped": [tmp_path / "a", tmp_path / "b"]}
+    directories = {"local": tmp_path / "kv", "list": [tmp_path / "a", tmp_path / "b"]}
     if request.param in directories:
         return directories[request.param]
     provider = {"type": "directory", "paths": ["d0", "d1", "d2"], "create": True}
     drives, shards = {"type": "nvme", "provider": provider}, {"data_shards": 2, "parity_shards": 1}
     configs = {
+        "striped": runs.config_text(drives, "striped-file", "striped", "striped-local-nvme"),
         "erasure": runs.config_text(drives, "erasure-file", "ec", "erasure-nvme", **shards),
         "memfs": runs.memfs_config("96MiB"),
     }

@@ -1,7 +1,11 @@
 """What several test files share, besides the fixtures of `conftest.py`."""
 
+import contextlib
+import os
 import shutil
+import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -35,6 +39,32 @@ def with_mount(mount, directory):
     if not shutil.which("unshare") or run_command([*prefix, "true"], directory).returncode:
         pytest.skip("needs a mount namespace")
     return prefix
+
+
+class _Process(subprocess.Popen):
+    @contextlib.contextmanager
+    def stopped(self):
+        self.send_signal(signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def other_process(*paths, name="kv"):
+    """A process that has a store open. It is the owner, unless the store has one already."""
+    program = f"""if True:
+        import sys, tutti_storage
+        with tutti_storage.Store(sys.argv[1:], "64MiB", name={name!r}):
+            print(flush=True)
+            sys.stdin.read()
+    """
+    command = [sys.executable, "-c", program, *paths]
+    with _Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield process
 
 
 def wait_until(condition):

@@ -40,9 +40,9 @@ def as_users(run):
                 def fill():
                     with tutti.Store(d, "8MiB") as store: assert store.put(["k"], [b"secret"]) == [True]
                 def share():
-                    return _native.SharedStore(tutti.Runtime(d), None, "kv", None, False, False)
+                    return tutti.Store(d)
                 def attach():
-                    return _native.Lookups(d + "/kv.sock", 30, 30).contains("", [b"k"])
+                    return _native.Lookups([d + "/kv.sock"], 30).contains("", [b"k"])
                 as_user({OWNER}, [{GROUP}], fill)
                 {program}
             """)

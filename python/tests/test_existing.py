@@ -7,7 +7,7 @@ import pytest
 import tutti_storage as tutti
 from helpers import on_backends, with_mount
 
-on_drives = on_backends("local", "striped", "erasure")
+on_drives = on_backends("local", "list", "striped", "erasure")
 
 
 def snapshot(directory):
@@ -101,10 +101,16 @@ def test_a_reader_needs_no_lock_files(location, tmp_path):
 
 
 @on_backends("striped")
+def test_a_list_opens_the_store_that_is_striped_over_it(location, tmp_path):
+    fill(location)
+    assert_read_changes_nothing([tmp_path / f"d{n}" for n in range(3)], tmp_path)
+
+
+@on_backends("striped")
 def test_a_reader_skips_a_segment_that_a_kill_left_half_made(location, tmp_path):
     fill(location)
     with tutti.Runtime(location) as runtime:
         runtime.create("striped://kv.0000000002.segment", 1 << 20)
-    [descriptor] = location[0].rglob("kv.0000000002.segment.stripe")
+    [descriptor] = (tmp_path / "d0").rglob("kv.0000000002.segment.stripe")
     descriptor.rename(descriptor.with_suffix(".intent"))
     assert_read_changes_nothing(location, tmp_path)

@@ -49,7 +49,7 @@ def test_a_flipped_bit_is_one_miss_and_one_warning(store, tmp_path, flip, caplog
 
 def test_a_capacity_beyond_the_drives_is_a_warning_and_reserves_little(tmp_path, caplog):
     with tutti.Store([tmp_path / "a", tmp_path / "b"], "100000TiB") as store:
-        wait_until(lambda: "will fill them; lower the capacity" in caplog.text)
+        wait_until(lambda: "will fill it; lower the capacity" in caplog.text)
         fill(store, [0])
         reserved = sum(path.stat().st_blocks * 512 for path in tmp_path.rglob("*"))
         assert 0 < reserved < shutil.disk_usage(tmp_path).total / 32
@@ -101,8 +101,9 @@ def test_after_a_kill_flushed_keys_hit_and_others_are_right_or_miss(tmp_path, dr
         command = [sys.executable, "-c", WRITER, str(first), *location]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
             last = max(int(writer.stdout.readline()) for _ in range(3))
-            with pytest.raises(tutti.BusyError, match=f"process {writer.pid} "):
-                tutti.Store(location, "2GiB")
+            with tutti.Store(location, "2GiB") as attached:
+                assert attached.stat()["processes"][0]["pid"] == writer.pid
+                assert hits(attached, [first, last]) == [first, last]
             time.sleep(random.Random(first).random() / 100)
             writer.kill()
             last = max([last, *map(int, writer.stdout)])
@@ -307,7 +308,7 @@ def test_a_filesystem_that_goes_read_only_fails_puts_and_raises_nothing(tmp_path
                 store.close()
 
 
-@on_backends("local", "striped", "erasure")
+@on_backends("local", "list", "striped", "erasure")
 def test_io_follows_a_region_to_its_new_pages(location):
     data, pool = value(0, 1 << 20), mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE)
     with tutti.Store(location, "64MiB") as store:

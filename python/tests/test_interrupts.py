@@ -4,7 +4,7 @@ import os
 import textwrap
 
 import pytest
-from helpers import REPOSITORY
+from helpers import REPOSITORY, other_process
 
 PRELUDE = """
 import contextlib, mmap, signal
@@ -118,6 +118,54 @@ def test_an_interrupted_write_keeps_its_order(on_a_drive):
 @pytest.mark.parametrize("call", ["tutti.Runtime('a.yaml')", "tutti.Store('a.yaml', '8MiB')"])
 def test_opening_is_interrupted(run, call):
     run(PRELUDE + f"os.mkfifo('a.yaml')\ninterrupt(lambda: {call})")
+
+
+@pytest.fixture
+def with_a_stopped_owner(run, tmp_path):
+    """Runs a program whose `store` has an owner that does not answer until `resume()`."""
+
+    def with_a_stopped_owner(program):
+        with other_process(tmp_path / "kv") as owner:
+            start = f"""
+                import threading, time
+                store = tutti.Store("kv")
+                resume = lambda: os.kill({owner.pid}, signal.SIGCONT)
+                os.kill({owner.pid}, signal.SIGSTOP)
+                while any(") T " not in task.read_text() for task in Path("/proc/{owner.pid}/task").glob("*/stat")):
+                    time.sleep(0.001)
+            """
+            try:
+                run(PRELUDE + textwrap.dedent(start) + textwrap.dedent(program))
+            finally:
+                owner.kill()
+
+    return with_a_stopped_owner
+
+
+@pytest.mark.parametrize("change", ["store.clear", "lambda: store.resize('32MiB')"])
+def test_maintenance_is_interrupted(with_a_stopped_owner, change):
+    with_a_stopped_owner(f"""
+        for call in [store.stat, store.health, store.verify, store.maintain, store.statistics]:
+            interrupt(call)
+        assert "may still take effect" in interrupt({change})
+        resume()
+        while store.put([b"later"], [b"v"]) != [True]:
+            time.sleep(0.01)
+        assert store.verify()["keys"] == 1
+    """)
+
+
+@pytest.mark.parametrize("call", ["contains", "part_sizes", "delete"])
+def test_other_threads_run_while_a_call_waits_for_the_owner(with_a_stopped_owner, call):
+    with_a_stopped_owner(f"""
+        # With this interval, the other thread runs only if the call releases the GIL.
+        sys.setswitchinterval(1000)
+        go, ran = threading.Lock(), []
+        go.acquire()
+        threading.Thread(target=lambda: (go.acquire(), ran.append(True), resume())).start()
+        go.release()
+        assert not ran and not any(store.{call}([b"k"])) and ran
+    """)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import types
 
 import pytest
 import tutti_storage as tutti
-from helpers import wait_until
+from helpers import other_process, wait_until
 from tutti_storage.lmcache import TuttiConnector
 
 SIZES = [2112, 9344, 65_536, 1 << 20]
@@ -123,10 +123,42 @@ def test_an_expired_object_misses_and_is_written_again(tmp_path):
 
 
 def test_a_missing_directory_is_not_made(tmp_path):
-    for path in [tmp_path / "kv", [tmp_path, str(tmp_path / "kv")]]:
-        with pytest.raises(tutti.NotReadyError, match="kv' does not exist; mount its drive"):
-            TuttiConnector(path, "8MiB")
-    assert not any(tmp_path.iterdir())
+    with pytest.raises(tutti.NotReadyError, match="kv does not exist; mount the drive"):
+        TuttiConnector(tmp_path / "kv", "8MiB")
+    (tmp_path / "a").mkdir()
+    with open_connector([tmp_path / "kv", str(tmp_path / "a")]) as connector:
+        assert finish(connector, connector.submit_batch_set(["a"], [memoryview(b"1")])) == [True]
+    assert list(tmp_path.iterdir()) == [tmp_path / "a"]
+
+
+def test_servers_share_a_store_and_outlive_its_owner(tmp_path):
+    into = memoryview(bytearray(5))
+    with (
+        other_process(tmp_path, name="lmcache") as owner,
+        open_connector(tmp_path, namespace="v1") as first,
+        open_connector(tmp_path, namespace="v1") as second,
+    ):
+        for connector in (first, second):
+            batch = connector.submit_batch_set(["a"], [memoryview(b"value")])
+            assert finish(connector, batch) == [True]
+        assert second._store.statistics()["puts"] == 1
+        owner.kill()
+        wait_until(lambda: finish(second, second.submit_batch_get(["a"], [into])) == [True])
+        assert into == b"value"
+        assert finish(second, second.submit_batch_delete(["a"])) == [True]
+        assert finish(first, first.submit_batch_exists(["a"])) == [False]
+
+
+def test_batches_miss_and_fail_while_the_owner_is_stopped(tmp_path):
+    views = [memoryview(bytearray(b"1"))]
+    with other_process(tmp_path, name="lmcache") as owner, open_connector(tmp_path) as connector:
+        finish(connector, connector.submit_batch_set(["a"], views))
+        with owner.stopped():
+            assert finish(connector, connector.submit_batch_exists(["a"])) == [False]
+            assert finish(connector, connector.submit_batch_get(["a"], views)) == [False]
+            ok, message, stored = completion(connector, connector.submit_batch_set(["b"], views))
+            assert (ok, stored) == (False, [False]) and "does not answer" in message
+        wait_until(lambda: finish(connector, connector.submit_batch_exists(["a"])) == [True])
 
 
 def parse_config(arguments):

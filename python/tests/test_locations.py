@@ -5,7 +5,7 @@ import re
 
 import pytest
 import tutti_storage as tutti
-from tutti_storage._location import existing_paths
+from tutti_storage._native import parse_location
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def test_every_spelling_opens_the_same_store(tmp_path, typed, meant):
     with tutti.Store(typed, "0.1GiB") as store:
         assert store.put([b"k"], [b"v"]) == [True]
     assert sorted(tmp_path.iterdir()) == meant
-    for location in [meant, existing_paths(typed)]:
+    for location in [meant, parse_location("the location", typed)]:
         with tutti.Store(location, "0.1GiB") as store:
             assert store.contains([b"k"]) == [True]
 

@@ -13,7 +13,7 @@ from helpers import REPOSITORY, run_command
 
 
 def test_ranges_come_back_on_every_backend(location):
-    schemes = {"kv": "file", "erasure": "ec", "memfs": "memfs"}
+    schemes = {"kv": "file", "striped": "striped", "erasure": "ec", "memfs": "memfs"}
     scheme = "striped" if isinstance(location, list) else schemes[location.stem]
     data = random.Random(0).randbytes(100_001)
     with tutti.Runtime(location) as runtime:

@@ -14,7 +14,6 @@ from typing import Any
 
 from . import _lmcache_hooks as hooks
 from ._errors import Error, InvalidArgumentError, TimeoutError
-from ._location import Location, existing_paths
 from ._native import EventFd, Pending, Store
 
 __all__ = ["TuttiConnector"]
@@ -44,7 +43,10 @@ class _Batch:
 
 
 class TuttiConnector:
-    """Keeps LMCache's objects in a `Store`. Any thread may call it, and only `close` blocks.
+    """Keeps LMCache's objects in a `Store`, which other servers may share. Any thread may call it.
+
+    A submission waits for no transfer. It does ask the process that owns the store, so it can take
+    seconds while that one hands over or is stopped. A delete also waits for a shared store's journal.
 
     `namespace` names the weights. Without it, objects are served only until the connector closes or
     another engine attaches for their model.
@@ -52,7 +54,7 @@ class TuttiConnector:
 
     def __init__(
         self,
-        path: Location,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         capacity: float | str,
         *,
         namespace: str | None = None,
@@ -71,8 +73,8 @@ class TuttiConnector:
             hooks.install()
         self._event = EventFd()
         # Queued objects stay in LMCache's L1, whose size bounds the write queue already.
-        self._store = Store(
-            existing_paths(path),
+        self._store = Store._for_server(
+            path,
             capacity,
             namespace=f"{_KEY_SCHEME}:{namespace or uuid.uuid4().hex}",
             name=name,
@@ -85,7 +87,8 @@ class TuttiConnector:
         self._known_layouts: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         # A put hides its keys until it ends. If one saw a key as absent and another then stored it,
-        # a lookup could find the key just before the first put hides it. This lock prevents that.
+        # a lookup could find the key just before the first put hides it. This lock prevents that
+        # within one server. Another server's put can still do it, and the load is then a miss.
         self._lookup_lock = threading.Lock()
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}

@@ -62,3 +62,24 @@ def start(kv, model, monkeypatch):
     yield start
     for engine in running:
         engine.close()
+
+
+@pytest.fixture
+def start_with_events(start, tmp_path, monkeypatch):
+    """Gives an engine, and a function that lists the block hashes in its events of one kind."""
+
+    def start_with_events(settings, **arguments):
+        from vllm.config import KVEventsConfig
+
+        config = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"ipc://{tmp_path}/events")
+        engine, events = start(settings=settings, kv_events_config=config, **arguments), []
+        publisher = engine.core.scheduler.kv_event_publisher
+        monkeypatch.setattr(publisher, "publish", lambda batch: events.extend(batch.events))
+
+        def hashes(kind, medium="STORAGE"):
+            chosen = (one for one in events if isinstance(one, kind) and one.medium == medium)
+            return [block for one in chosen for block in one.block_hashes]
+
+        return engine, hashes
+
+    return start_with_events

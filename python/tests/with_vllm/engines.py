@@ -91,11 +91,12 @@ def write_adapter(path, seed):
 
 
 def connector(path, **settings):
+    path = list(map(str, path)) if isinstance(path, list) else str(path)
     return {
         "kv_connector": "TuttiConnector",
         "kv_connector_module_path": "tutti_storage.vllm",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"path": str(path), "capacity": "256MiB", **settings},
+        "kv_connector_extra_config": {"path": path, "capacity": "256MiB", **settings},
     }
 
 

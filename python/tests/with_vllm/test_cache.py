@@ -12,7 +12,6 @@ from engines import BLOCK, FAMILIES, FULL, connector, damage, is_same, prompt, t
 from helpers import wait_until
 from tutti_storage.vllm._messages import Rank, savers
 from tutti_storage.vllm._worker import Worker
-from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
@@ -248,31 +247,9 @@ def test_two_stores_are_both_in_the_metrics(start, kv, tmp_path):
 def test_every_backend_serves(start, location):
     for directory in location if isinstance(location, list) else []:
         directory.mkdir()
-    paths = [str(one) for one in location] if isinstance(location, list) else str(location)
-    config = connector("")
-    config["kv_connector_extra_config"] = {"path": paths, "capacity": "64MiB"}
-    engine = start(kv_transfer_config=config)
+    engine = start(kv_transfer_config=connector(location, capacity="64MiB"))
     first, again = engine.ask(prompt(0)), engine.ask_drives(prompt(0))
     assert again.cached_tokens == FULL and is_same(first, again)
-
-
-@pytest.fixture
-def start_with_events(start, tmp_path, monkeypatch):
-    """Gives an engine, and a function that lists the block hashes in its events of one kind."""
-
-    def start_with_events(settings):
-        config = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"ipc://{tmp_path}/events")
-        engine, events = start(settings=settings, kv_events_config=config), []
-        publisher = engine.core.scheduler.kv_event_publisher
-        monkeypatch.setattr(publisher, "publish", lambda batch: events.extend(batch.events))
-
-        def hashes(kind, medium="STORAGE"):
-            chosen = (one for one in events if isinstance(one, kind) and one.medium == medium)
-            return [block for one in chosen for block in one.block_hashes]
-
-        return engine, hashes
-
-    return start_with_events
 
 
 def test_events_follow_what_the_drives_hold(start_with_events):
@@ -311,8 +288,12 @@ def test_the_gate_refuses_a_new_prefix_and_admits_it_when_it_comes_again(start_w
 
 def test_one_of_the_ranks_that_hold_the_same_kv_in_a_store_saves_it(start, monkeypatch):
     places = [(0, "a"), (0, "a"), (0, "b"), (1, "b")]
-    ranks = [Rank(number, shard, store, "", {}) for number, (shard, store) in enumerate(places)]
+    ranks = [
+        Rank(number, shard, "node", store, (), {}) for number, (shard, store) in enumerate(places)
+    ]
     assert savers(ranks) == [1, 2, 3]
+    # A rank that has no id yet shares the store of its node.
+    assert savers([ranks[0], dataclasses.replace(ranks[1], store_id=None)]) == [1]
     monkeypatch.setattr("tutti_storage.vllm._scheduler.savers", lambda _: [1])
     engine = start()
     engine.ask(prompt(0))

@@ -6,12 +6,13 @@ import sys
 import pytest
 import tutti_storage as tutti
 from engines import FAMILIES, connector, together, write_model
+from helpers import on_backends, run_command
 from tutti_storage.vllm import _settings
 from vllm.config import KVTransferConfig, PoolerConfig
 
 
 def read(**settings):
-    return _settings.read(KVTransferConfig(**connector("kv", **settings)))
+    return _settings.read(KVTransferConfig(**connector(settings.pop("path", "kv"), **settings)))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,11 @@ def test_case_and_spacing_do_not_matter():
     assert read(load=" LayerWise", capacity="1 gib") == read(load="layerwise", capacity=1 << 30)
 
 
+def test_a_list_has_one_label_in_any_order_and_its_first_drive_may_be_missing():
+    lists = [["/missing/a", "/missing/b"], ["/missing/b", "/missing/a"]]
+    assert {read(path=one, capacity=None).label for one in lists} == {"/missing/a:vllm"}
+
+
 def test_the_gate_is_on_and_blocks_never_expire_unless_set():
     default, changed = read(), read(admission_gate=False, ttl=" 2 H")
     assert (default.has_admission_gate, default.ttl_seconds) == (True, None)
@@ -43,7 +49,7 @@ def test_the_gate_is_on_and_blocks_never_expire_unless_set():
 
 
 def test_a_missing_directory_is_not_made(start, tmp_path):
-    with pytest.raises(tutti.Error, match="mount its drive"):
+    with pytest.raises(tutti.Error, match="mount the drive"):
         start(kv_transfer_config=connector(tmp_path / "gone"))
     assert not (tmp_path / "gone").exists()
 
@@ -104,6 +110,25 @@ def test_the_former_tiers_stores_are_reported_and_removed(start, kv, caplog, mon
     )
     left = {path.name.partition(".")[0] for path in kv.iterdir()}
     assert left - {""} == {"vllm", "vllm-dp1x", "other-dp0"}
+
+
+@on_backends("striped")
+def test_the_former_tiers_stores_are_found_at_a_list_without_a_trace(
+    start, location, tmp_path, caplog, monkeypatch
+):
+    from tutti_storage.vllm._log import logger
+
+    paths = [tmp_path / name for name in ("d0", "d1", "d2", "new")]
+    paths[-1].mkdir()
+    with tutti.Store(location, "16MiB", name="vllm-dp0") as store:
+        store.put(["key"], [b"value"])
+        remove = [sys.executable, "-m", "tutti_storage.vllm", "remove-old-stores", *paths]
+        assert "is open in process" in run_command(remove, tmp_path).stderr
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    start(kv_transfer_config=connector(paths))
+    assert "striped://vllm-dp0 are left" in caplog.text
+    assert run_command(remove, tmp_path).stdout == "removed striped://vllm-dp0\n"
+    assert not any(tmp_path.rglob("vllm-dp0*")) and not (paths[-1] / "striped").exists()
 
 
 def test_the_former_tier_names_its_successor():

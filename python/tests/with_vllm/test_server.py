@@ -6,6 +6,7 @@ import time
 
 import pytest
 from engines import ARGUMENTS, BLOCK, FULL, HAS_GPU, damage, is_same, prompt, write_model
+from helpers import wait_until
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from vllm_server import Server
@@ -65,32 +66,50 @@ def wait_for(server, name, value):
         time.sleep(0.05)
 
 
-def test_hits_after_a_restart_and_after_sigkill(launch, smol, kv, tmp_path):
-    server = ready(launch(smol, GRACEFUL))
-    uncached = [ask(server, prompt(0))]
-    assert "kv_load_failure_policy is `recompute`" in server.log.read_text()
-    server.stop()
+def test_two_servers_hit_each_others_blocks_through_a_rolling_restart(launch, smol, kv, tmp_path):
+    uncached = []
 
-    server = ready(launch(smol))
-    uncached.append(ask(server, prompt(1)))
-    again = ask(server, prompt(0))
-    assert again.cached_tokens == FULL and is_same(uncached[0], again)
-    wait_for(server, "keys", 12)
-    # The store's promise after a crash is for what it has had a second to sync.
-    time.sleep(2)
-    server.kill()
+    def compute(server):
+        uncached.append(ask(server, prompt(len(uncached))))
+        assert uncached[-1].cached_tokens == 0
+        wait_for(server, "keys", 6 * len(uncached))
 
+    def assert_all_hit(server):
+        server.reset()
+        for seed, first in enumerate(uncached):
+            again = ask(server, prompt(seed))
+            assert again.cached_tokens == FULL and is_same(first, again)
+
+    def wait_for_the_new_owner(server):
+        """Lookups miss during a handover."""
+        wait_until(lambda: server.reset() or ask(server, prompt(0)).cached_tokens == FULL)
+
+    # The first to start is the store's owner.
+    first = ready(launch(smol, GRACEFUL))
+    assert "kv_load_failure_policy is `recompute`" in first.log.read_text()
+    second = launch(smol)
+    compute(first)
+    compute(ready(second))
+    assert_all_hit(first), assert_all_hit(second)
+
+    first.stop()
     copy = shutil.copytree(smol, tmp_path / "copy")
-    server = ready(launch(copy, "--distributed-executor-backend=mp"))
-    for seed, first in enumerate(uncached):
-        again = ask(server, prompt(seed))
-        assert (first.cached_tokens, again.cached_tokens) == (0, FULL) and is_same(first, again)
-    wait_for(server, "hit_tokens_total", 2 * FULL)
+    first = launch(copy, "--distributed-executor-backend=mp")
+    wait_for_the_new_owner(second)
+    compute(second)
+    assert_all_hit(second), assert_all_hit(ready(first))
+    compute(first)
+
+    second.kill()
+    second = launch(smol)
+    wait_for_the_new_owner(first)
+    assert_all_hit(first), assert_all_hit(ready(second))
+    wait_for(second, "hit_tokens_total", 4 * FULL)
 
     damage(kv)
-    server.reset()
-    assert all(is_same(first, ask(server, prompt(seed))) for seed, first in enumerate(uncached))
-    wait_for(server, "damaged_total", 1)
+    second.reset()
+    assert all(is_same(one, ask(second, prompt(seed))) for seed, one in enumerate(uncached))
+    wait_for(second, "damaged_total", 1)
 
 
 def test_a_sibling_that_was_not_updated_keeps_its_own_kv(launch, smol, tmp_path):
@@ -113,11 +132,6 @@ def test_a_sibling_that_was_not_updated_keeps_its_own_kv(launch, smol, tmp_path)
         for one, other in zip(answers, crossed, strict=True):
             assert other.cached_tokens == (2 * BLOCK if path == smol else 0)
             assert is_same(one, other) == (path == smol)
-    # One of the two is the store's owner. Whichever it is, the survivor has the blocks.
-    sibling.kill()
-    updated.reset()
-    again = ask(updated, ours)
-    assert again.cached_tokens == 2 * BLOCK and is_same(answers[0], again)
 
 
 def test_layerwise_damage_and_then_a_restart(launch, smol, kv):

@@ -32,6 +32,8 @@ class EventQueue:
         # The block hash that was published for each namespace, group and key.
         self._published: OrderedDict[tuple[str, int, bytes], Any] = OrderedDict()
         self._unswept, self._swept_at = 0, 0.0
+        # Whether a sweep has passed over keys because the store did not answer.
+        self._has_skipped_keys = False
 
     def prepare(self, request: Any, group: CacheGroup, block: int, key: bytes) -> BlockEvent | None:
         if not self.is_enabled:
@@ -62,23 +64,17 @@ class EventQueue:
         )
         return BlockEvent(key, event)
 
-    def publish(self, namespace: str, stored_events: list[BlockEvent]) -> None:
-        for stored in stored_events:
-            name = namespace, stored.event.group_idx, stored.key
-            if name not in self._published:
-                self._published[name] = stored.event.block_hashes[0]
-                self._queue.append(stored.event)
-        # Extend a running sweep to the new keys, as a small store may have evicted some already.
-        self._unswept += len(stored_events) if self._unswept else 0
+    def publish_if_present(self, namespace: str, stored_events: list[BlockEvent]) -> None:
+        """Only a lookup can tell: the gate may refuse a save, and any server may evict a block."""
+        for group, run in itertools.groupby(stored_events, lambda one: one.event.group_idx):
+            events = list(run)
+            wanted = Blocks(group, [one.key for one in events])
+            if found := self._index.find(namespace, wanted, touch=False):
+                self._publish(namespace, list(itertools.compress(events, found)))
 
-    def publish_if_present(self, namespace: str, group: int, saved: list[BlockEvent]) -> None:
-        """A save that the admission gate refuses succeeds too, so only a lookup can tell."""
-        wanted = Blocks(group, [one.key for one in saved])
-        if saved and (found := self._index.find(namespace, wanted, touch=False)):
-            self.publish(namespace, list(itertools.compress(saved, found)))
-
-    def note_removals(self) -> None:
-        self._unswept = len(self._published)
+    def note_statistics(self, has_removals: bool) -> None:
+        if has_removals or self._has_skipped_keys:
+            self._unswept, self._has_skipped_keys = len(self._published), False
 
     def retract_all(self) -> None:
         self._retract(list(self._published))
@@ -92,6 +88,15 @@ class EventQueue:
         events, self._queue = self._queue, []
         return events
 
+    def _publish(self, namespace: str, stored_events: list[BlockEvent]) -> None:
+        for stored in stored_events:
+            name = namespace, stored.event.group_idx, stored.key
+            if name not in self._published:
+                self._published[name] = stored.event.block_hashes[0]
+                self._queue.append(stored.event)
+        # Extend a running sweep to the new keys, as a small store may have evicted some already.
+        self._unswept += len(stored_events) if self._unswept else 0
+
     def _sweep(self) -> None:
         names = list(itertools.islice(self._published, min(self._unswept, _SWEEP_KEYS)))
         self._unswept, self._swept_at = max(0, self._unswept - _SWEEP_KEYS), time.monotonic()
@@ -102,6 +107,8 @@ class EventQueue:
             if (found := self._index.find(namespace, Blocks(group, keys), touch=False)) is not None:
                 pairs = zip(keys, found, strict=True)
                 self._retract([(namespace, group, key) for key, exists in pairs if not exists])
+            else:
+                self._has_skipped_keys = True
 
     def _retract(self, names: list[tuple[str, int, bytes]]) -> None:
         for group, run in itertools.groupby(names, lambda name: name[1]):

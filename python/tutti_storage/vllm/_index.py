@@ -4,14 +4,31 @@ import operator
 import time
 from collections import Counter
 
-from .._errors import Error, TimeoutError
+from .._errors import Error, NotReadyError, TimeoutError
 from .._native import Lookups, Pin
 from ._log import logger
-from ._messages import Blocks, Rank, shard_keys
+from ._messages import Blocks, Rank, shard_keys, store_keys, this_node
 from ._support import unsupported
 
 # A lookup blocks the scheduler, so after one times out, lookups miss for `_PAUSE_SECONDS`.
 _TIMEOUT_SECONDS, _PAUSE_SECONDS = 0.5, 10.0
+# At the start, a store that is between two owners is tried for this long.
+_HANDOVER_SECONDS = 120.0
+
+
+def _attach(rank: Rank) -> Lookups | None:
+    """Returns `None` if the rank's store is on another node."""
+    is_local, deadline = rank.node == this_node(), time.monotonic() + _HANDOVER_SECONDS
+    while True:
+        try:
+            store = Lookups(rank.store_addresses, _TIMEOUT_SECONDS)
+        except Error as error:
+            if is_local and isinstance(error, NotReadyError) and time.monotonic() < deadline:
+                continue
+            logger.debug("Taking a rank to be on another node: %s", error)
+            return None
+        # The same path on another node has another store. Containers may share one.
+        return store if is_local or (store.id and store.id == rank.store_id) else None
 
 
 class StoreIndex:
@@ -22,20 +39,17 @@ class StoreIndex:
     """
 
     def __init__(self, ranks: list[Rank]) -> None:
+        pairs = list(zip(store_keys(ranks), ranks, strict=True))
         self._stores: dict[str, Lookups] = {}
-        for store_id, addresses in {(rank.store_id, rank.store_addresses) for rank in ranks}:
-            try:
-                store = Lookups(addresses, _TIMEOUT_SECONDS)
-                if store.id == store_id:
-                    self._stores[store_id] = store
-            except Error as error:
-                logger.debug("Taking a rank to be on another node: %s", error)
+        for key, rank in pairs:
+            if key not in self._stores and (store := _attach(rank)):
+                self._stores[key] = store
         if not self._stores:
             what = "a scheduler that reaches none of its workers' stores"
             raise unsupported(what, "run the engine core on a node with a worker, as the same user")
-        local = [rank for rank in ranks if rank.store_id in self._stores]
+        local = [(key, rank) for key, rank in pairs if key in self._stores]
         self.has_every_rank = len(local) == len(ranks)
-        self._shards = {(rank.store_id, rank.shard): rank.block_bytes.keys() for rank in local}
+        self._shards = {(key, rank.shard): rank.block_bytes.keys() for key, rank in local}
         self._paused_until, self._is_failing = 0.0, False
 
     def find(
@@ -46,9 +60,9 @@ class StoreIndex:
         if time.monotonic() < self._paused_until:
             return None
         try:
-            for (store_id, shard), groups in self._shards.items():
+            for (store_key, shard), groups in self._shards.items():
                 if present and wanted.group in groups:
-                    store, keys = self._stores[store_id], shard_keys(shard, wanted.keys)
+                    store, keys = self._stores[store_key], shard_keys(shard, wanted.keys)
                     if touch:
                         found, pin = store.touch(namespace, keys, pins is not None)
                         if pins is not None and pin is not None:
@@ -69,7 +83,11 @@ class StoreIndex:
             return None
         try:
             for store in self._stores.values():
-                total.update(store.statistics())
+                statistics = store.statistics()
+                # Ranks that have a store each keep them on the same drives.
+                for name in ("listed_drives", "failed_drives"):
+                    total[name] = max(total[name], statistics.pop(name))
+                total.update(statistics)
         except Error as error:
             self._note_failure(error)
             return None

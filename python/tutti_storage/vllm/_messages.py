@@ -1,6 +1,8 @@
 """What the scheduler and the workers tell each other."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -15,16 +17,33 @@ def shard_keys(shard: int, keys: list[bytes]) -> list[bytes]:
     return [tag + key for key in keys]
 
 
+def this_node() -> str:
+    """Identifies this machine and container. Processes with the same one see the same paths."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot_id} {os.readlink('/proc/self/ns/mnt')}"
+
+
 @dataclass(frozen=True)
 class Rank:
     """A worker's store and shard. Ranks that hold the same KV have the same shard."""
 
     number: int
     shard: int
-    store_id: str
+    node: str
+    # `None` if the store's owner has been stopped since the worker started.
+    store_id: str | None
     store_addresses: tuple[str, ...]
     # The bytes of its shard of a block, for each cache group in which it has layers.
     block_bytes: dict[int, int]
+
+
+def store_keys(ranks: list[Rank]) -> list[str]:
+    """For each rank, a key that is the same for the ranks that share its store.
+
+    Only a shared store can lack an id, and all ranks on a node then have that one.
+    """
+    ids = [rank.store_id for rank in ranks if rank.store_id]
+    return ids if len(ids) == len(ranks) else [rank.node for rank in ranks]
 
 
 def savers(ranks: list[Rank]) -> list[int]:
@@ -32,7 +51,8 @@ def savers(ranks: list[Rank]) -> list[int]:
 
     The admission gate would take a second rank's put of a block for a reuse, and admit every block.
     """
-    return list({(rank.store_id, rank.shard): rank.number for rank in ranks}.values())
+    pairs = zip(store_keys(ranks), ranks, strict=True)
+    return list({(store, rank.shard): rank.number for store, rank in pairs}.values())
 
 
 @dataclass

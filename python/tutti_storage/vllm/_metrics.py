@@ -30,6 +30,8 @@ _GAUGES = {
     "keys": "Values in this node's store, of all models.",
     "used_bytes": "What this node's store takes of its drives.",
     "capacity_bytes": "The most that this node's store may take.",
+    "listed_drives": "Drives that this node's store lists.",
+    "failed_drives": "Drives of this node's store that are missing, failing, hung or full.",
 }
 _HISTOGRAMS = {
     "load_seconds": "The time of a request's load, on its slowest rank.",
@@ -81,14 +83,16 @@ class Recorder:
         return bool(self._values)
 
     def note_store(self, statistics: Counter[str]) -> bool:
-        """Records the store's statistics, and returns whether it has dropped any more values."""
+        """Records the store's statistics, and returns whether it may have lost any more values."""
         before, self._statistics = self._statistics or statistics, statistics
         self._values.update({name: statistics[name] for name in _GAUGES})
         for name in _STORE_COUNTERS:
             # The counts start again when another process takes over the store.
             self.count(name, max(0, statistics[name] - before[name]))
         removals = ("evictions", "damaged", "expired", "deletes")
-        return any(statistics[name] != before[name] for name in removals)
+        # No counter has the values that went with a drive, or with a process that owned the store.
+        has_gap = statistics["keys"] - before["keys"] != statistics["puts"] - before["puts"]
+        return has_gap or any(statistics[name] != before[name] for name in removals)
 
     def take(self) -> Stats | None:
         values, self._values = self._values, {}

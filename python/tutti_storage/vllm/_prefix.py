@@ -62,7 +62,11 @@ class Prefix:
         return lengths
 
     def unsaved_blocks(self, computed_tokens: int) -> Iterator[UnsavedBlock]:
-        """The full blocks of confirmed tokens that are not known to be on the drives."""
+        """The full blocks of confirmed tokens that are not known to be on the drives.
+
+        A block that the request computes is offered even if the lookup found it, as another server
+        may have evicted it since. The store skips it if it is still there.
+        """
         tokens = min(computed_tokens, self.request.num_tokens, self._hashed_tokens())
         tokens = self._manager.coordinator.get_num_cacheable_tokens(tokens)
         for group, present in zip(self._groups, self._present, strict=True):
@@ -76,7 +80,8 @@ class Prefix:
             table = group.table(self.request)[blocks.start : blocks.stop]
             for at, key, block in zip(blocks, keys, table, strict=False):
                 is_wanted = not block.is_null and (block.block_hash is not None or not needs_hash)
-                if is_wanted and not (at < len(present) and present[at]):
+                is_cached = at < min(len(present), self.load_tokens // group.block_tokens)
+                if is_wanted and not (is_cached and present[at]):
                     yield group, at, key, block
 
     def mamba_states(self, states: list[tuple[int, int, int]]) -> Iterator[UnsavedBlock]:

@@ -109,7 +109,7 @@ class SaveQueue:
         self._recorder.count("dropped_saves", len(dropped))
         self._recorder.observe("save_seconds", max(one.seconds for one in job.results))
         saved = [one for index, one in enumerate(job.stored_events) if index not in dropped]
-        self._events.publish_if_present(job.save.namespace, job.save.blocks.group, saved)
+        self._events.publish_if_present(job.save.namespace, saved)
 
     def drop_unsent(self) -> None:
         for job in self._unsent():

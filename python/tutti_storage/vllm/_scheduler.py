@@ -250,8 +250,8 @@ class Scheduler:
 
     def _read_statistics(self) -> None:
         self._statistics_at, self._has_old_statistics = time.monotonic(), False
-        if (statistics := self._index.statistics()) and self._recorder.note_store(statistics):
-            self.events.note_removals()
+        if statistics := self._index.statistics():
+            self.events.note_statistics(self._recorder.note_store(statistics))
 
     def _namespace(self, model: str) -> str:
         return f"vllm/{model}/{self._layout}"
@@ -293,7 +293,7 @@ class Scheduler:
         self._recorder.observe("load_seconds", max(one.seconds for one in results))
         if all(one.succeeded for one in results):
             self._recorder.count("hit_tokens", loading.tokens)
-            return self.events.publish(loading.load.namespace, loading.stored_events)
+            return self.events.publish_if_present(loading.load.namespace, loading.stored_events)
         self._recorder.count("failed_loads", 1)
         if prefix := self._prefixes.get(request_id):
             self._failed.add(request_id)

@@ -37,8 +37,12 @@ class Settings:
 
     @property
     def label(self) -> str:
-        """Tells the connectors of one server apart, in metrics."""
-        return f"{self.paths[0]}:{self.name}"
+        """Tells the connectors of one server apart, in metrics. The list's order has no effect."""
+        return f"{min(self.paths)}:{self.name}"
+
+    def is_config(self) -> bool:
+        [first, *others] = self.paths
+        return not others and os.path.exists(first) and not os.path.isdir(first)
 
 
 def read(transfer_config: Any) -> Settings:
@@ -67,7 +71,7 @@ def read(transfer_config: Any) -> Settings:
     paths = parse_location("TuttiConnector's `path`", paths)
     if (capacity := given.get("capacity")) is not None:
         capacity = parse_size("TuttiConnector's `capacity`", capacity)
-    elif not is_read_only and not _may_have_a_store(paths[0]):
+    elif not is_read_only and not _may_have_a_store(paths):
         raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
     if (ttl := given.get("ttl")) is not None:
         ttl = parse_ttl("TuttiConnector's `ttl`", ttl)
@@ -86,9 +90,13 @@ def read(transfer_config: Any) -> Settings:
     )
 
 
-def _may_have_a_store(path: str) -> bool:
-    """A quick check, to report most mistakes before the model loads. The workers check fully."""
-    return os.path.isfile(path) or bool(glob.glob("*", root_dir=path))
+def _may_have_a_store(paths: list[str]) -> bool:
+    """A quick check, to report most mistakes before the model loads. The workers check fully.
+
+    It looks at no drive of a list, as any of those may hang.
+    """
+    [first, *others] = paths
+    return bool(others or os.path.isfile(first) or glob.glob("*", root_dir=first))
 
 
 def choice(given: dict[str, Any], key: str) -> str:

@@ -1,7 +1,6 @@
 """A worker's side: it moves its shard of each block between its KV cache and its node's store."""
 
 import contextlib
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,22 @@ from typing import Any
 from vllm.distributed.parallel_state import get_node_count
 
 from .._errors import DeviceError, Error
-from .._location import existing_paths
-from .._native import PagedCache, Runtime, SharedStore, Transfer
+from .._native import PagedCache, Runtime, Store, Transfer
 from . import _fingerprint, _layout, _old_stores
 from ._layerwise import STALL_SECONDS, LayerwiseLoads
 from ._log import logger
-from ._messages import Blocks, Load, LoadResult, Plan, Rank, Results, Save, SaveResult, shard_keys
+from ._messages import (
+    Blocks,
+    Load,
+    LoadResult,
+    Plan,
+    Rank,
+    Results,
+    Save,
+    SaveResult,
+    shard_keys,
+    this_node,
+)
 from ._settings import Settings
 from ._support import is_full_attention, unsupported
 
@@ -47,15 +56,13 @@ class Worker:
         self._rank, self._shard = rank, rank // cache_config.kv_tp_replicas
         self._is_saver = True
         try:
-            paths = existing_paths(settings.location)
-            # A YAML config says for itself whether its drives are read-only.
-            is_read_only = settings.is_read_only and os.path.isdir(paths[0])
-            self._runtime = Runtime(paths, read_only=is_read_only)
+            # Only a config can name a backend that ranks cannot share, which takes a runtime to tell.
+            runtime = Runtime(settings.paths) if settings.is_config() else None
+            self._store = self._open(runtime, parallel)
         except Error as error:
             raise type(error)(f"TuttiConnector's `path`, {settings.location}: {error}") from None
-        self._store = self._open(parallel, rank)
         if rank == 0 and parallel.data_parallel_index == 0:
-            _old_stores.report(self._runtime, settings)
+            _old_stores.report(runtime, settings)
         self._can_report_blocks = is_full_attention(cache_config)
         # vLLM frees a block once its step has ended, when a drafter may still be writing to it.
         self._loads_wait_for_stream = config.speculative_config is not None
@@ -74,25 +81,26 @@ class Worker:
         # A delete waits for the process that owns the store, so it must not run in a step.
         self._deletes = ThreadPoolExecutor(1, "tutti-deletes")
 
-    def _open(self, parallel: Any, rank: int) -> SharedStore:
-        settings, runtime = self._settings, self._runtime
-        if SharedStore.can_share(runtime, settings.name, settings.scheme):
+    def _open(self, runtime: Runtime | None, parallel: Any) -> Store:
+        settings = self._settings
+        if runtime is None or Store._can_share(runtime, settings.name, settings.scheme):
             name, shares = settings.name, max(parallel.nnodes, get_node_count())
         elif parallel.data_parallel_index == 0 and parallel.data_parallel_size == 1:
-            name, shares = f"{settings.name}-rank{rank}", parallel.world_size
+            name, shares = f"{settings.name}-rank{self._rank}", parallel.world_size
         else:
             what = "data parallelism on a backend that only one process can write"
             raise unsupported(what, "use directories, with no erasure coding or passthrough")
         capacity = settings.capacity_bytes and settings.capacity_bytes // shares
-        return SharedStore(
-            runtime,
+        return Store._for_server(
+            runtime or settings.paths,
             capacity,
-            name,
-            settings.scheme,
-            settings.saves,
-            settings.is_read_only,
+            name=name,
+            scheme=settings.scheme,
             ttl=settings.ttl_seconds,
             admission_gate=settings.has_admission_gate,
+            read_only=settings.is_read_only,
+            keep_capacity=not settings.saves,
+            serve_lookups=True,
         )
 
     def register(self, tensors: dict[str, Any]) -> None:
@@ -117,8 +125,8 @@ class Worker:
     def describe(self) -> tuple[Rank, str]:
         """This worker's rank, and a digest of how its pages are laid out."""
         block_bytes = {group: sum(self._page_bytes(group)) for group in self._layers}
-        addresses = tuple(self._store.addresses)
-        rank = Rank(self._rank, self._shard, self._store.id, addresses, block_bytes)
+        addresses = tuple(self._store._addresses())
+        rank = Rank(self._rank, self._shard, this_node(), self._store._id(), addresses, block_bytes)
         return rank, self._layout_digest
 
     def set_savers(self, ranks: list[int]) -> None:
@@ -140,7 +148,7 @@ class Worker:
 
     def clear(self, namespace: str) -> bool:
         try:
-            self._store.clear(namespace)
+            self._store._forget(namespace)
         except Error as error:
             logger.error("Cannot empty the store: %s", error)
             return False
@@ -256,7 +264,7 @@ class Worker:
             del self._unreadable_since[next(iter(self._unreadable_since))]
         if True in results or now - since >= _OUTAGE_SECONDS_MAX:
             self._unreadable_since.pop(first, None)
-            self._deletes.submit(self._store.delete, namespace, shard_keys(self._shard, keys))
+            self._deletes.submit(self._store._delete_in, namespace, shard_keys(self._shard, keys))
 
     def _cancel_stalled_loads(self, now: float) -> None:
         """Loads queue behind each other, so they count as stalled only if none of them moves."""
