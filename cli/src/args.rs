@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
-use tutti::{Result, StorageRuntime};
+use tutti::{ByteSize, Result, StorageRuntime};
 use tutti_sdk::config::{parse_directories, parse_directory, parse_path};
 
 #[derive(clap::Args)]
@@ -33,6 +33,14 @@ pub(crate) fn directory() -> ValueParser {
 
 pub(crate) fn directories() -> ValueParser {
     PathBufValueParser::new().try_map(|text| parse_directories(&text).map(DirectoryList)).into()
+}
+
+/// Parses a size above 0.
+pub(crate) fn size(text: &str) -> Result<ByteSize, String> {
+    match text.parse::<ByteSize>() {
+        Ok(ByteSize(0)) => Err("write a size above 0".into()),
+        parsed => parsed.map_err(|error| error.message().to_owned()),
+    }
 }
 
 /// Joins the lists from every use of a repeated flag, in order.

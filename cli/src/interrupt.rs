@@ -1,8 +1,10 @@
 //! Turns SIGINT, SIGTERM and SIGHUP into an error, so that a command removes its temporary files.
 
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
+use indicatif::ProgressBar;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::{flag, low_level};
 use tutti::{Code, Error, Result};
@@ -35,6 +37,13 @@ pub(crate) fn check() -> Result<()> {
         0 => Ok(()),
         _ => Err(Code::NotReady.error("interrupted by a signal; run the command again")),
     }
+}
+
+/// Shows how far a long task has come, and stops the task if a signal has arrived.
+pub(crate) fn step(bar: &ProgressBar, bytes_done: u64, bytes_total: u64) -> ControlFlow<()> {
+    bar.set_length(bytes_total);
+    bar.set_position(bytes_done);
+    check().map_or(ControlFlow::Break(()), ControlFlow::Continue)
 }
 
 /// If a signal was caught, kills the process with it, so that a calling shell stops its script.

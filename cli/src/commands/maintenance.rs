@@ -1,15 +1,17 @@
 //! `tutti status`, `tutti scrub` and `tutti rebuild`, for backends that keep redundancy.
 
-use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
 use tutti::{
-    BackendInfo, ByteSize, Capability, Code, Findings, Health, Maintenance, Result, StorageRuntime,
+    BackendInfo, ByteSize, Capability, Code, Findings, Health, Maintenance, Progress, Result,
+    StorageRuntime,
 };
+use tutti_store::maintain_in_owner;
 
 use crate::args::{self, ConfigArgs, DirectoryList};
-use crate::failure::{CommandResult, Failure};
+use crate::failure::{CommandResult, Failure, cannot_read};
 use crate::interrupt;
 use crate::output::{Format, byte_progress, escape, table};
 use crate::runtime::backend_of;
@@ -29,6 +31,12 @@ pub(crate) struct MaintenanceArgs {
 pub(crate) struct Rebuild {
     #[command(flatten)]
     args: MaintenanceArgs,
+    #[command(flatten)]
+    replace: ReplaceArgs,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ReplaceArgs {
     /// Rebuild onto this empty directory, which replaces the drive at its path; may be repeated
     #[arg(long, value_name = "DIR", value_parser = args::directories())]
     replace: Vec<DirectoryList>,
@@ -99,12 +107,8 @@ impl MaintenanceArgs {
         interrupt::defer()?;
         let mut reports = Vec::new();
         for backend in &backends {
-            let (bar, start) = (byte_progress(Some(0)), Instant::now());
-            let progress = runtime.maintain(&backend.scheme, task, |progress| {
-                bar.set_length(progress.bytes_total);
-                bar.set_position(progress.bytes_done);
-                interrupt::check().map_or(ControlFlow::Break(()), ControlFlow::Continue)
-            })?;
+            let start = Instant::now();
+            let progress = run_task(&runtime, backend, task)?;
             reports.push(TaskReport {
                 backend: &backend.id,
                 bytes_done: progress.bytes_done,
@@ -135,13 +139,35 @@ impl MaintenanceArgs {
     }
 }
 
+/// If a store on the backend is open, its owner runs the task, as no other process can write its objects.
+fn run_task(
+    runtime: &StorageRuntime,
+    backend: &BackendInfo,
+    task: &Maintenance,
+) -> Result<Progress> {
+    let statistics = runtime.statistics()?.into_iter().filter(|one| one.backend == backend.id);
+    let directories: Vec<_> =
+        statistics.flat_map(|one| one.drives).map(|drive| drive.path).collect();
+    let bar = byte_progress(Some(0));
+    let on_step = |so_far: &Progress| interrupt::step(&bar, so_far.bytes_done, so_far.bytes_total);
+    maintain_in_owner(&directories, task, on_step)
+        .unwrap_or_else(|| runtime.maintain(&backend.scheme, task, on_step))
+}
+
 impl Rebuild {
     pub(crate) fn run(self) -> CommandResult {
-        let task = match args::flatten(&self.replace) {
-            paths if paths.is_empty() => Maintenance::Rebuild,
-            paths => Maintenance::Replace(paths),
-        };
-        self.args.maintain(Capability::REBUILD, &task)
+        self.args.maintain(Capability::REBUILD, &self.replace.task()?)
+    }
+}
+
+impl ReplaceArgs {
+    /// The paths are made absolute, as a process with another working directory may run the task.
+    pub(super) fn task(&self) -> Result<Maintenance> {
+        let absolute =
+            |path: PathBuf| std::path::absolute(&path).map_err(|error| cannot_read(&path, error));
+        let paths = args::flatten(&self.replace).into_iter().map(absolute);
+        let paths = paths.collect::<Result<Vec<_>>>()?;
+        Ok(if paths.is_empty() { Maintenance::Rebuild } else { Maintenance::Replace(paths) })
     }
 }
 
@@ -176,7 +202,7 @@ impl TaskReport<'_> {
     }
 }
 
-fn list_findings(findings: &Findings) -> String {
+pub(super) fn list_findings(findings: &Findings) -> String {
     let omitted = findings.count.saturating_sub(findings.messages.len() as u64);
     let rest = (omitted > 0).then(|| format!("and {omitted} more"));
     findings.messages.iter().chain(&rest).map(|line| format!("  {}\n", escape(line))).collect()

@@ -15,3 +15,4 @@ mod plugins;
 mod put;
 mod replay;
 mod sandbox;
+mod store;

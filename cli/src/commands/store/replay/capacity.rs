@@ -5,6 +5,7 @@ use std::fmt;
 use tutti::ByteSize;
 
 use super::scale_model::BLOCKS_MIN;
+use crate::args;
 use crate::failure::{CommandResult, Failure};
 
 #[derive(Clone, Copy)]
@@ -14,17 +15,10 @@ pub(super) enum Capacity {
     Size(ByteSize),
 }
 
-pub(super) fn parse_size(text: &str) -> Result<ByteSize, String> {
-    match text.parse::<ByteSize>() {
-        Ok(ByteSize(0)) => Err("write a size above 0".into()),
-        parsed => parsed.map_err(|error| error.message().to_owned()),
-    }
-}
-
 impl Capacity {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
-            None => parse_size(text).map(Self::Size),
+            None => args::size(text).map(Self::Size),
             Some(Ok(percent @ ..=100.0)) if percent > 0.0 => Ok(Self::Percent(percent)),
             Some(_) => Err("write a percentage above 0 and up to 100, such as 2.5%".into()),
         }

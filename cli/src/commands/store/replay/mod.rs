@@ -30,7 +30,7 @@ pub(crate) struct Replay {
     #[arg(long, value_parser = Capacity::parse, default_values = ["2%", "5%", "10%", "25%"])]
     capacity: Vec<Capacity>,
     /// The bytes of KV in one of the trace's blocks, such as 64MiB
-    #[arg(long, value_name = "SIZE", value_parser = capacity::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = args::size)]
     block_size: Option<ByteSize>,
     #[command(flatten)]
     outputs: OutputArgs,

@@ -1,0 +1,115 @@
+//! `tutti store clear`: deletes values, and erases their bytes.
+
+use clap::builder::NonEmptyStringValueParser;
+use serde::Serialize;
+use tutti::{ByteSize, Code, Result};
+use tutti_store::{NamespaceStatus, Status, Store};
+
+use super::open::StoreArgs;
+use crate::failure::CommandResult;
+use crate::output::{self, Format, escape, plural};
+
+/// A store records only this much of a namespace's name.
+const RECORDED_NAME_BYTES: usize = 256;
+
+#[derive(clap::Args)]
+pub(crate) struct Clear {
+    #[command(flatten)]
+    store: StoreArgs,
+    /// Clear only the namespace with exactly this name
+    #[arg(long, value_name = "N")]
+    namespace: Option<String>,
+    /// Clear only the namespaces whose names, as `stat` lists them, start with this
+    #[arg(long, value_name = "TEXT", conflicts_with = "namespace")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    namespace_prefix: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// What was in the cleared namespaces when the command began.
+#[derive(Serialize)]
+struct Report<'a> {
+    name: &'a str,
+    cleared_keys: u64,
+    cleared_bytes: u64,
+    namespaces: Vec<&'a NamespaceStatus>,
+}
+
+impl Clear {
+    pub(crate) fn run(self) -> CommandResult {
+        let open = self.store.open()?;
+        let namespaces = self.select(&open.status);
+        let line = output::status_line();
+        line.set_message("Clearing");
+        match (&self.namespace, &self.namespace_prefix) {
+            (Some(name), _) => {
+                if namespaces.is_empty() {
+                    tracing::warn!(
+                        "`tutti store stat` lists no namespace `{name}`; to clear those whose names \
+                         start so, use --namespace-prefix"
+                    );
+                }
+                clear_one(&open.store, name)?;
+            }
+            (_, Some(prefix)) if namespaces.is_empty() => {
+                let cause = format!("no namespace starts with `{prefix}`; see `tutti store stat`");
+                return Err(Code::NotFound.error(cause).into());
+            }
+            (_, Some(_)) => {
+                let mut names = namespaces.iter().filter_map(|namespace| namespace.name.as_ref());
+                names.try_for_each(|name| clear_one(&open.store, name))?;
+            }
+            (None, None) => open.store.clear(None)?,
+        }
+        drop(line);
+        open.store.close()?;
+        let report = Report {
+            name: &open.name,
+            cleared_keys: namespaces.iter().map(|namespace| namespace.keys).sum(),
+            cleared_bytes: namespaces.iter().map(|namespace| namespace.bytes).sum(),
+            namespaces,
+        };
+        Ok(self.format.print(&report, || report.text())?)
+    }
+
+    fn select<'a>(&self, status: &'a Status) -> Vec<&'a NamespaceStatus> {
+        let is_selected = |namespace: &&NamespaceStatus| {
+            let name = namespace.name.as_deref();
+            match (&self.namespace, &self.namespace_prefix) {
+                (Some(whole), _) => name == Some(&as_recorded(whole)),
+                (_, Some(prefix)) => name.is_some_and(|name| name.starts_with(prefix)),
+                (None, None) => true,
+            }
+        };
+        status.namespaces.iter().filter(is_selected).collect()
+    }
+}
+
+fn as_recorded(name: &str) -> String {
+    String::from_utf8_lossy(&name.as_bytes()[..name.len().min(RECORDED_NAME_BYTES)]).into()
+}
+
+/// Fails if `name` is only the recorded start of a longer name, as that namespace is then untouched.
+fn clear_one(store: &Store, name: &str) -> Result<()> {
+    store.clear(Some(name))?;
+    let remains = |namespace: &NamespaceStatus| namespace.name.as_deref() == Some(name);
+    if name.len() >= RECORDED_NAME_BYTES && store.status()?.namespaces.iter().any(remains) {
+        return Err(Code::InvalidArgument.error(format!(
+            "`{name}` is only the start of a namespace's name, so that was not cleared; give the \
+             whole name with --namespace, or clear the whole store"
+        )));
+    }
+    Ok(())
+}
+
+impl Report<'_> {
+    fn text(&self) -> String {
+        let (values, size) =
+            (plural(self.cleared_keys as usize, "value"), ByteSize(self.cleared_bytes));
+        let names = self.namespaces.iter().filter_map(|namespace| namespace.name.as_deref());
+        let names = names.filter(|name| !name.is_empty());
+        let lines: String = names.map(|name| format!("  {}\n", escape(name))).collect();
+        format!("{}: cleared {values} ({size})\n{lines}", self.name)
+    }
+}
