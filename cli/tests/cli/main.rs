@@ -6,6 +6,7 @@ mod check;
 mod common;
 mod conformance;
 mod ec;
+mod examples;
 mod get;
 mod ls_stat_rm;
 mod machine;
