@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures_lite::{FutureExt, future, stream};
@@ -48,8 +48,7 @@ impl Server {
         // Dropping the runtime closes every connection, so an open stream cannot delay a stop.
         let run =
             move || runtime.block_on(async { _ = stopped.await }.or(reap(&manager)).or(serving));
-        let thread = thread::Builder::new().name("tutti-daemon".into()).spawn(run);
-        Ok(Self { stop, thread: thread.map_err(failed)? })
+        Ok(Self { stop, thread: tutti_os::thread::spawn("tutti-daemon", run)? })
     }
 
     pub(crate) fn stop(self) {

@@ -42,6 +42,14 @@ impl AdmissionGate {
         evicted.for_each(|hash| self.remember(hash));
     }
 
+    /// Remembers keys whose values were lost or damaged, so that their next put fills the hole.
+    pub(crate) fn note_loss(&mut self, lost: impl Iterator<Item = KeyHash>) {
+        // Until the first eviction, every put is admitted.
+        if !self.ghost.is_empty() {
+            lost.for_each(|hash| self.remember(hash));
+        }
+    }
+
     /// Decides which of a batch of absent keys to store. `keys` and `hits` are the store's counts.
     pub(crate) fn admit(&mut self, offered: &[KeyHash], keys: usize, hits: u64) -> Vec<bool> {
         (self.is_used, self.keys) = (true, keys);

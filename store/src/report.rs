@@ -21,6 +21,9 @@ pub struct Status {
     pub healthy: bool,
     /// In the order in which the owner lists them.
     pub drives: Vec<DriveStatus>,
+    /// How many more drives have values of the store. The owner does not list them, so its first change
+    /// expels them.
+    pub unlisted_drives: u64,
     /// Those that have values, the largest first.
     pub namespaces: Vec<NamespaceStatus>,
     /// The processes that have the store open, the owner first.

@@ -16,7 +16,7 @@ pub(crate) enum Bug {
 }
 
 #[cfg(test)]
-pub(crate) use crate::sim::hooks::{is_planted, is_stepped, unblock};
+pub(crate) use crate::sim::hooks::{is_killed, is_planted, is_stepped, unblock};
 
 #[cfg(not(test))]
 pub(crate) fn is_planted(_: Bug) -> bool {
@@ -26,6 +26,12 @@ pub(crate) fn is_planted(_: Bug) -> bool {
 /// Whether to start no thread, and leave background work to the caller.
 #[cfg(not(test))]
 pub(crate) fn is_stepped() -> bool {
+    false
+}
+
+/// Whether the simulated process is dead, and so must change nothing outside its drives either.
+#[cfg(not(test))]
+pub(crate) fn is_killed() -> bool {
     false
 }
 

@@ -29,8 +29,7 @@ impl ClientThread {
                 runtime.shutdown_background();
             }
         };
-        let thread = thread::Builder::new().name("tutti-lease".into()).spawn(run);
-        let thread = thread.map_err(failed)?;
+        let thread = tutti_os::thread::spawn("tutti-lease", run)?;
         let handle = started.recv().map_err(|_| crashed())?.map_err(failed)?;
         Ok(Self { handle, thread: Some((stop, thread)) })
     }

@@ -1,5 +1,7 @@
 //! [`Lookups`]: asking a store's owner which keys are present.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -75,8 +77,8 @@ impl Drop for Lookups {
     }
 }
 
-/// Has the owner of an open store in `directories` run a task on its backend, as no other process can
-/// while that has the store's objects open. Returns `None` if no store there has an owner.
+/// Has the owner of each open store in `directories` run a task on their backend, as no other process can
+/// while those have the stores' objects open. Returns `None` if no store there has an owner.
 #[doc(hidden)]
 pub fn maintain_in_owner(
     directories: &[impl AsRef<Path>],
@@ -85,11 +87,25 @@ pub fn maintain_in_owner(
 ) -> Option<Result<Progress>> {
     let files = directories.iter().filter_map(|directory| directory.as_ref().read_dir().ok());
     let paths = files.flatten().flatten().map(|file| file.path());
-    let sockets: Vec<_> =
-        paths.filter(|path| path.extension().is_some_and(|it| it == "sock")).collect();
-    let seeker = (!sockets.is_empty()).then(|| Seeker::for_lookups(sockets, None))?;
-    let client = Lookups(ProcessLocal::new(Client::open(seeker).ok()?));
-    Some(client.call(|link| link.maintain(task, &mut on_step)))
+    let mut stores = BTreeMap::<_, Vec<_>>::new();
+    for socket in paths.filter(|path| path.extension().is_some_and(|it| it == "sock")) {
+        stores.entry(socket.file_name().map(OsStr::to_owned)).or_default().push(socket);
+    }
+    let mut all = None::<Progress>;
+    for sockets in stores.into_values() {
+        let Ok(client) = Client::open(Seeker::for_lookups(sockets, None)) else { continue };
+        let lookups = Lookups(ProcessLocal::new(client));
+        // Each pass finds that the earlier owners' objects need nothing more, so the last one's report holds.
+        let mut pass = match lookups.call(|link| link.maintain(task, &mut on_step)) {
+            Ok(pass) => pass,
+            Err(error) => return Some(Err(error)),
+        };
+        pass.bytes_repaired += all.as_ref().map_or(0, |earlier| earlier.bytes_repaired);
+        if !all.insert(pass).finished {
+            break;
+        }
+    }
+    all.map(Ok)
 }
 
 impl Client {

@@ -235,6 +235,11 @@ impl Group {
         }
     }
 
+    #[cfg(test)]
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
+        self.space.values.iter().map(|&(position, _)| position)
+    }
+
     /// Starts the writes. Each group gets the index of its first request, and the plan of its checksums.
     pub(crate) fn submit(
         runtime: &StorageRuntime,

@@ -51,6 +51,7 @@ impl Log {
         let cause = cause.map(|cause| cause.filter(|_| state.index.has_value(hash, id)));
         if let Ok(Some(_)) = cause {
             self.counts().damaged += 1;
+            self.common.gate.lock().note_loss([hash].into_iter());
             self.delete(&mut state, hash);
         }
         drop(state);

@@ -136,6 +136,7 @@ impl Writer {
             }
             let segment = self.take_segment(*slot)?;
             keys += segment.keys() as u64;
+            self.log.common.gate.lock().note_loss(segment.live().map(|record| record.hash));
             self.removal.schedule(segment.file);
             Ok(())
         });

@@ -29,7 +29,7 @@ pub(crate) struct Common {
     pub(crate) id: StoreId,
     /// If set, no log has a writer.
     pub(crate) is_read_only: bool,
-    /// Whether another process that moves bytes has ever attached to this owner.
+    /// Whether another process that moves bytes has had the store open along with this owner.
     pub(crate) is_shared: AtomicBool,
     pub(crate) counts: Mutex<Statistics>,
     pub(crate) gate: Mutex<AdmissionGate>,

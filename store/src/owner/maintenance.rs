@@ -98,9 +98,17 @@ impl Owner {
             statistics,
             healthy,
             drives: self.drive_statuses(),
+            unlisted_drives: self.unlisted_drives(),
             namespaces,
             processes: own.into_iter().chain(self.processes.lock().values().cloned()).collect(),
         })
+    }
+
+    fn unlisted_drives(&self) -> u64 {
+        let membership = self.membership.lock();
+        let members = membership.roster.drives.iter().filter(|record| record.member.is_some());
+        members.filter(|it| self.drives.iter().all(|drive| drive.listed.path != it.path)).count()
+            as u64
     }
 
     /// It locks a log for one segment at a time, so that lookups go on.

@@ -140,6 +140,9 @@ impl Owner {
         *slot = Err(cause);
         drop(slot);
         log.stop();
+        let state = log.state();
+        self.common.gate.lock().note_loss(state.index.hashes());
+        drop(state);
         // The log keeps the drive's lock until its last call has returned, and so keeps it from joining.
         in_background(move || drop(log.close(false)));
     }

@@ -214,7 +214,8 @@ impl Owner {
             known => known.unwrap_or(0).max(used_bytes).max(least),
         };
         let placement = Placement::new(capacity_bytes, &measures)?;
-        let (limits, (is_shared, counts, gate)) = (placement.limits(&used), Default::default());
+        let (limits, (counts, gate)) = (placement.limits(&used), Default::default());
+        let is_shared = is_in_use.into();
         let common = Arc::new(Common { id, is_read_only: !is_writer, is_shared, counts, gate });
 
         let logs = on_each(listed, rebuilt, |index| {
@@ -323,7 +324,10 @@ fn claim_all(
         |backend: &StoreBackend, ()| {
             // Another process may have a backend's objects to itself, so only a set reads them yet.
             let roster = match backend.is_in_set {
-                true => LabelFile::open(backend)?.map(|file| file.label.roster),
+                true => backend
+                    .check_in_place()
+                    .and_then(|()| LabelFile::open(backend))?
+                    .map(|file| file.label.roster),
                 false => backend.has_label().then(Roster::default),
             };
             Ok((roster, Measure::of(backend, 0)))

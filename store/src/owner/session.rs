@@ -74,9 +74,7 @@ impl Session {
             unknown = listed.filter(|it| !drives.contains(&Some(it.0))).map(|it| 1 << it.0).sum();
             // The client may now see changes, and outlive this process.
             owner.common.is_shared.store(true, Relaxed);
-            if let Err(error) = owner.settle_tombstones() {
-                tracing::warn!("cannot record a delete: {error}");
-            }
+            owner.settle_tombstones()?;
         }
         let token = tutti_os::random()?;
         owner.processes.lock().extend(hello.process.0.map(|process| (token, process)));

@@ -9,6 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use crate::format::StoreId;
+use crate::stepping;
 
 /// It outlives a reboot, and every user can write to it.
 const DIRECTORY: &str = "/var/tmp";
@@ -21,7 +22,7 @@ impl Witness {
         // Each user has a file of their own, as no other could remove it.
         let user = rustix::process::geteuid().as_raw();
         let hash = store.hash(&store.prefix("stale drive"), format!("{path} {user}").as_bytes());
-        let directory = if crate::stepping::is_stepped() { "/dev/shm" } else { DIRECTORY };
+        let directory = if stepping::is_stepped() { "/dev/shm" } else { DIRECTORY };
         Self(format!("{directory}/tutti-store-{:016x}.stale", hash.0).into())
     }
 
@@ -31,7 +32,8 @@ impl Witness {
 
     /// The labels are the record that counts, so a machine with nowhere to keep this one goes on.
     pub(super) fn mark_stale(&self) {
-        if File::options().write(true).create_new(true).mode(0o600).open(&self.0).is_ok()
+        if !stepping::is_killed()
+            && File::options().write(true).create_new(true).mode(0o600).open(&self.0).is_ok()
             && let Some(directory) = self.0.parent()
         {
             let _ = File::open(directory).and_then(|directory| directory.sync_all());
@@ -39,6 +41,8 @@ impl Witness {
     }
 
     pub(crate) fn clear(&self) {
-        let _ = fs::remove_file(&self.0);
+        if !stepping::is_killed() {
+            let _ = fs::remove_file(&self.0);
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Weak;
 
+use super::plugin::DISK;
 use crate::owner::session::Session;
 use crate::stepping::Bug;
 
@@ -18,6 +19,10 @@ pub(crate) fn is_stepped() -> bool {
 
 pub(crate) fn is_planted(bug: Bug) -> bool {
     PLANTED.get() == Some(bug)
+}
+
+pub(crate) fn is_killed() -> bool {
+    DISK.with_borrow(|disk| disk.as_ref().is_some_and(|disk| disk.lock().is_killed))
 }
 
 /// The clients that hold space lose it, as they would once they had been silent for long enough.

@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use tutti::{Memory, Result, StorageRuntime};
-use tutti_store::{Options, Span, Store, Value};
+use tutti_store::{Location, Options, Span, Store, Value};
 use tutti_tests::scripted::Script;
 
 pub(crate) const KIB: usize = 1 << 10;
@@ -51,6 +51,11 @@ impl Cache {
     /// Opens the store of a standard backend, with a runtime of its own.
     pub(crate) fn at(backend: &tutti_tests::Store, options: &Options) -> Result<Self> {
         Self::open(&backend.start().into(), options)
+    }
+
+    pub(crate) fn at_location(location: &Location, options: &Options) -> Result<Self> {
+        Store::open_at(location, options)
+            .map(|store| Self { runtime: store.runtime().clone(), store })
     }
 
     pub(crate) fn on(script: &Script, capacity_bytes: u64) -> Self {

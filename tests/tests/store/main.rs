@@ -4,6 +4,7 @@ mod backends;
 mod cache;
 mod crashes;
 mod damage;
+mod drives;
 mod eviction;
 mod expiry;
 mod faults;
@@ -11,6 +12,7 @@ mod format;
 mod inputs;
 mod locks;
 mod losses;
+mod maintenance;
 mod paged;
 mod reopening;
 mod sharing;
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
     let modules = [
         crashes::TESTS,
         damage::TESTS,
+        drives::TESTS,
         eviction::TESTS,
         expiry::TESTS,
         faults::TESTS,
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         inputs::TESTS,
         locks::TESTS,
         losses::TESTS,
+        maintenance::TESTS,
         paged::TESTS,
         reopening::TESTS,
         sharing::TESTS,

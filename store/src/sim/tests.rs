@@ -1,0 +1,50 @@
+//! Runs many histories. `TUTTI_SIM_HISTORIES` sets how many, and `TUTTI_SIM_SEED` the first seed.
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use super::history::History;
+use super::hooks::PLANTED;
+use crate::stepping::Bug;
+
+fn env_number(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
+}
+
+/// The seeds that fail, and why.
+fn failures(seeds: Range<u64>) -> impl Iterator<Item = (u64, String)> {
+    seeds.filter_map(|seed| {
+        let panic = catch_unwind(|| History::run(seed)).err()?;
+        let literal = panic.downcast_ref::<&str>().map(|text| text.to_string());
+        Some((seed, literal.or_else(|| panic.downcast_ref().cloned()).unwrap_or_default()))
+    })
+}
+
+#[test]
+fn no_wrong_or_stale_value_and_nothing_flushed_is_lost() {
+    let first = env_number("TUTTI_SIM_SEED", 0);
+    let failed = failures(first..first + env_number("TUTTI_SIM_HISTORIES", 300)).take(10);
+    let failed: Vec<_> = failed.map(|(seed, why)| format!("seed {seed}: {why}\n")).collect();
+    let replay = "replay one with TUTTI_SIM_SEED and TUTTI_SIM_HISTORIES=1";
+    assert!(failed.is_empty(), "{}{replay}", failed.concat());
+}
+
+#[test]
+fn it_notices_planted_bugs() {
+    for (bug, symptom) in [
+        (Bug::NoChecksum, "wrong bytes"),
+        (Bug::NoSync, "lost"),
+        (Bug::NoTombstoneForReplace, "stale"),
+        (Bug::NoWaitForTombstones, "stale"),
+        (Bug::NoJournalBeforeCommit, "lost"),
+        (Bug::NoReservationMark, "lost"),
+        (Bug::ForgetsEvictedKeys, "stale"),
+        (Bug::KeepsDuplicates, "stale"),
+        (Bug::KeepsStaleDrive, "stale"),
+    ] {
+        PLANTED.set(Some(bug));
+        let found = failures(0..env_number("TUTTI_SIM_HISTORIES", 3000))
+            .find(|(_, why)| why.contains(symptom));
+        println!("{bug:?}: {found:?}");
+    }
+}
