@@ -8,7 +8,7 @@ use crate::sandbox::{Sandbox, TUTTI, exited};
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// The page's code blocks in one language.
-fn blocks(page: &str, language: &str) -> Vec<String> {
+pub(crate) fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(Path::new(REPOSITORY).join(page)).unwrap();
     let fenced = text.split("```").skip(1).step_by(2);
     fenced

@@ -5,7 +5,7 @@ use serde::Serialize;
 use tutti::{ByteSize, Code, Result};
 use tutti_store::{NamespaceStatus, Status, Store};
 
-use super::open::StoreArgs;
+use super::open::WritableStoreArgs;
 use crate::failure::CommandResult;
 use crate::output::{self, Format, escape, plural};
 
@@ -15,7 +15,7 @@ const RECORDED_NAME_BYTES: usize = 256;
 #[derive(clap::Args)]
 pub(crate) struct Clear {
     #[command(flatten)]
-    store: StoreArgs,
+    store: WritableStoreArgs,
     /// Clear only the namespace with exactly this name
     #[arg(long, value_name = "N")]
     namespace: Option<String>,

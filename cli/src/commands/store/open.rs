@@ -7,6 +7,7 @@ use tutti_store::{Location, Options, Status, Store};
 
 use super::discovery::{self, FoundStore};
 use crate::failure::{CommandResult, Failure};
+use crate::output::plural;
 
 #[derive(clap::Args)]
 pub(super) struct StoreArgs {
@@ -21,6 +22,16 @@ pub(super) struct StoreArgs {
     scheme: Vec<String>,
 }
 
+/// The arguments of a command that may change the store.
+#[derive(clap::Args)]
+pub(super) struct WritableStoreArgs {
+    #[command(flatten)]
+    store: StoreArgs,
+    /// Go on even if PATH leaves out drives of the store, whose values are then lost
+    #[arg(long)]
+    force: bool,
+}
+
 /// A store that is open for maintenance, and its status at that time.
 pub(super) struct OpenStore {
     pub(super) name: String,
@@ -31,12 +42,11 @@ pub(super) struct OpenStore {
 impl StoreArgs {
     /// Opens the store without writing to its drives.
     pub(super) fn open_read_only(&self) -> CommandResult<OpenStore> {
-        self.open_with(Options::existing().for_maintenance().read_only(true))
-    }
-
-    /// Attaches to the store's owner or, if there is none, becomes it.
-    pub(super) fn open(&self) -> CommandResult<OpenStore> {
-        self.open_with(Options::existing().for_maintenance())
+        let open = self.open_with(Options::existing().for_maintenance().read_only(true))?;
+        if let Some(omission) = open.omission() {
+            tracing::warn!("{omission}, so this is only a part of it");
+        }
+        Ok(open)
     }
 
     fn open_with(&self, options: Options) -> CommandResult<OpenStore> {
@@ -75,6 +85,20 @@ impl StoreArgs {
     }
 }
 
+impl WritableStoreArgs {
+    /// Attaches to the store's owner or, if there is none, becomes it.
+    pub(super) fn open(&self) -> CommandResult<OpenStore> {
+        let open = self.store.open_with(Options::existing().for_maintenance())?;
+        // The open itself costs an absent drive nothing, but the first change expels it.
+        match open.omission().filter(|_| !self.force) {
+            None => Ok(open),
+            Some(omission) => Err(Failure::Usage(format!(
+                "{omission}; name all its drives, or add --force to give up the values on the rest"
+            ))),
+        }
+    }
+}
+
 /// The flags that pick each of `stores`.
 fn flags(stores: &[FoundStore]) -> String {
     let needs_scheme = stores.iter().any(|store| store.scheme != stores[0].scheme);
@@ -89,6 +113,13 @@ impl OpenStore {
     /// Whether another process owns the store.
     pub(super) fn is_live(&self) -> bool {
         self.status.processes.first().is_some_and(|owner| owner.pid != std::process::id())
+    }
+
+    /// Says how many drives the arguments leave out. A live store's owner has its own list.
+    fn omission(&self) -> Option<String> {
+        let drives = self.status.unlisted_drives as usize;
+        let text = || format!("the store also has {} not named here", plural(drives, "drive"));
+        (drives > 0 && !self.is_live()).then(text)
     }
 
     /// Closes the store, and returns its last status.

@@ -6,7 +6,7 @@ use serde::Serialize;
 use tutti::{ByteSize, Code, Findings, Maintenance};
 use tutti_store::DriveStatus;
 
-use super::open::StoreArgs;
+use super::open::WritableStoreArgs;
 use crate::commands::maintenance::{ReplaceArgs, list_findings};
 use crate::failure::{CommandResult, Failure};
 use crate::interrupt;
@@ -15,7 +15,7 @@ use crate::output::{Format, byte_progress, table};
 #[derive(clap::Args)]
 pub(crate) struct Rebuild {
     #[command(flatten)]
-    store: StoreArgs,
+    store: WritableStoreArgs,
     #[command(flatten)]
     replace: ReplaceArgs,
     #[command(flatten)]

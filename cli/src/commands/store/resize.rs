@@ -3,7 +3,7 @@
 use serde_json::json;
 use tutti::ByteSize;
 
-use super::open::StoreArgs;
+use super::open::WritableStoreArgs;
 use crate::args;
 use crate::failure::CommandResult;
 use crate::output::{self, Format, plural};
@@ -11,7 +11,7 @@ use crate::output::{self, Format, plural};
 #[derive(clap::Args)]
 pub(crate) struct Resize {
     #[command(flatten)]
-    store: StoreArgs,
+    store: WritableStoreArgs,
     /// The most that the store may take of all its drives together, such as 2TiB
     #[arg(long, value_name = "SIZE", value_parser = args::size)]
     capacity: ByteSize,

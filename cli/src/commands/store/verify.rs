@@ -6,7 +6,7 @@ use serde::Serialize;
 use tutti::ByteSize;
 use tutti_store::Verification;
 
-use super::open::StoreArgs;
+use super::open::WritableStoreArgs;
 use crate::failure::{CommandResult, Failure};
 use crate::interrupt;
 use crate::output::{Format, byte_progress, escape, plural};
@@ -14,7 +14,7 @@ use crate::output::{Format, byte_progress, escape, plural};
 #[derive(clap::Args)]
 pub(crate) struct Verify {
     #[command(flatten)]
-    store: StoreArgs,
+    store: WritableStoreArgs,
     #[command(flatten)]
     format: Format,
 }

@@ -31,6 +31,38 @@ fn a_lost_drive_of_a_list_is_reported_and_replaced() {
 }
 
 #[test]
+fn naming_only_some_drives_of_a_closed_store_loses_nothing_unless_it_is_forced() {
+    let sandbox = sandbox();
+    fill(&open(&sandbox, LIST, "kept"), 9);
+    fill(&open(&sandbox, LIST, "cleared"), 3);
+    sandbox.run("store stat data/a", 0, "also has 2 drives not named here");
+    for command in ["verify", "clear --namespace cleared", "resize --capacity 8MiB", "rebuild"] {
+        sandbox.fails(&format!("store {command} data/a"), 2, "also has 2 drives not named here");
+        sandbox.fails(&format!("store {command} data/c data/a"), 2, "add --force");
+    }
+    let server = open(&sandbox, LIST, "kept");
+    assert_eq!((server.statistics().unwrap().keys, count_hits(&server, 9)), (12, 9));
+    assert_eq!(sandbox.json("store clear data/b --namespace cleared")["cleared_keys"], 3);
+    assert_eq!(count_hits(&server, 9), 9);
+    server.close().unwrap();
+
+    sandbox.succeeds("store clear data/a data/b --namespace kept --force");
+    assert_eq!(count_hits(&open(&sandbox, LIST, "kept"), 9), 0);
+}
+
+#[test]
+fn a_drive_is_added_by_a_rolling_restart() {
+    let sandbox = sandbox();
+    let server = open(&sandbox, DIRECTORY, "a");
+    fill(&server, 9);
+    let successor = open(&sandbox, LIST, "a");
+    server.close().unwrap();
+    sandbox.succeeds(&format!("store resize {LIST} --capacity 1GiB"));
+    assert_eq!(sandbox.json(&format!("store stat {LIST}"))["listed_drives"], 3);
+    assert_eq!(count_hits(&successor, 9), 9);
+}
+
+#[test]
 fn a_drive_that_is_replaced_under_a_live_list_joins_at_the_restart() {
     let sandbox = sandbox();
     let server = open(&sandbox, LIST, "a");

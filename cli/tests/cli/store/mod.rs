@@ -2,6 +2,7 @@
 
 mod clear;
 mod drives;
+mod manual;
 mod stat;
 mod verify_and_resize;
 
