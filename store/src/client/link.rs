@@ -2,9 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::net::Shutdown;
 use std::ops::ControlFlow;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -21,7 +19,7 @@ use crate::protocol::OWNER_TIMEOUT;
 use crate::protocol::message::{
     Counts, Hello, HoldId, Reply, Request, SegmentRef, Welcome, expect_reply,
 };
-use crate::protocol::socket::Connection;
+use crate::protocol::socket::{Connection, Socket};
 
 const IDLE_CONNECTIONS_MAX: usize = 16;
 /// How long an attached process keeps a segment open after its last use.
@@ -34,9 +32,11 @@ pub(crate) struct Link {
     peer: Peer,
     /// When and why it broke.
     breakage: OnceLock<(Instant, Error)>,
-    /// The segments that it has open, by drive, member and number, each with the time of its last use.
-    segments: Mutex<HashMap<(u8, u64, u64), (Arc<SegmentFile>, Instant)>>,
+    segments: Mutex<OpenSegments>,
 }
+
+/// By drive, member and number, each with the time of its last use.
+type OpenSegments = HashMap<(u8, u64, u64), (Arc<SegmentFile>, Instant)>;
 
 enum Peer {
     /// A reader with an index of its own has a stamp of each drive's lock.
@@ -51,7 +51,7 @@ struct Remote {
     /// If set, a reply that takes longer breaks the link.
     reply_timeout: Option<Duration>,
     idle: Mutex<Vec<Connection>>,
-    streams: Mutex<Vec<Weak<UnixStream>>>,
+    streams: Mutex<Vec<Weak<Socket>>>,
 }
 
 /// Something that the owner holds until this is dropped.
@@ -126,10 +126,7 @@ impl Link {
             Peer::Local(session, _) => session.end(),
             Peer::Remote(remote) => {
                 let streams = std::mem::take(&mut *remote.streams.lock());
-                streams
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|it| _ = it.shutdown(Shutdown::Both));
+                streams.iter().filter_map(Weak::upgrade).for_each(|it| it.shut_down());
                 remote.idle.lock().clear();
             }
         }
@@ -188,7 +185,7 @@ impl Link {
         }
         while matches!(reply, Reply::Verifying(_) | Reply::Maintaining(_)) {
             if on_progress(reply).is_break() {
-                connection.shut_down();
+                connection.socket().shut_down();
                 return Ok(Reply::Done);
             }
             reply = connection.receive().map_err(|error| self.fail(&error))?;

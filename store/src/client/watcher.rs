@@ -334,7 +334,7 @@ fn serve(client: &Client, link: &Link, mut owned: Owned) -> Result<()> {
 fn follow(client: &Client, link: &Link, mut connection: Connection) -> Error {
     loop {
         // The owner sends nothing unasked, so this ends early only when the connection does.
-        connection.wait(PING_PERIOD);
+        connection.socket().wait(PING_PERIOD);
         let sent = connection.send(&Request::Ping(stalled_drives(client)));
         match sent.and_then(|()| connection.receive()) {
             Ok(Reply::Pong(troubled)) => abandon_puts(client, troubled),

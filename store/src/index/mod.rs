@@ -13,6 +13,7 @@ use crate::backend::SegmentFile;
 use crate::expiry::Expiry;
 use crate::format::entry::{self, Entry};
 use crate::format::{KeyHash, Prefix};
+use crate::stepping::{Bug, is_planted};
 
 #[derive(Default)]
 pub(crate) struct Index {
@@ -250,7 +251,8 @@ impl Index {
     /// has or may get a value for it, which the journal must now supersede.
     pub(crate) fn remove_key(&mut self, hash: KeyHash) -> bool {
         self.pinned.get_mut(&hash).into_iter().for_each(|pinned| pinned.value = None);
-        self.remove_value(hash) | self.evicted.remove(&hash)
+        self.remove_value(hash)
+            | (self.evicted.remove(&hash) && !is_planted(Bug::ForgetsEvictedKeys))
     }
 
     fn remove_value(&mut self, hash: KeyHash) -> bool {

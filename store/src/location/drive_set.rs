@@ -76,7 +76,10 @@ impl Survey {
                     .find(|(other, _)| other == fingerprint)
                 {
                     Some((_, first)) => return Err(drives::listed_twice(&path.display(), first)),
-                    None => Ok(seen.push((*fingerprint, path.display()))),
+                    None => {
+                        seen.push((*fingerprint, path.display()));
+                        Ok(())
+                    }
                 },
                 Ok(Sight::Striped) => unreachable!("a striped store has no survey"),
             };

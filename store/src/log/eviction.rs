@@ -18,7 +18,6 @@ use crate::format::{BLOCK_BYTES, page};
 use crate::index::Segment;
 use crate::journal::Journal;
 use crate::sizing::{self, SPARE_PAGES};
-use crate::stepping::{Bug, is_planted};
 
 /// How long puts fail on a full disk before the store takes that as its capacity.
 const FULL_DISK_GRACE: Duration = Duration::from_secs(5);
@@ -245,7 +244,7 @@ impl Writer {
         let mut state = self.log.wait_until(|state| state.index.segments[slot].reservations == 0);
         self.is_label_stale = true;
         let segment = state.index.remove_segment(slot);
-        if self.log.backend.is_shareable && !is_planted(Bug::ForgetsEvictedKeys) {
+        if self.log.backend.is_shareable {
             state.index.evicted.extend(segment.live().map(|record| record.hash));
         }
         Ok(segment)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tutti::{Batch, Result};
 
 use super::reservation::{Item, Origin, Put, Reservation};
-use super::stored::{CHUNK_BYTES, Stored, take_chunk};
+use super::stored::{CHUNK_BYTES, Stored, ValueCopy, take_chunk};
 use super::writer::Writer;
 use crate::backend::SegmentFile;
 use crate::backend::monitor::Watch;
@@ -113,7 +113,7 @@ impl Writer {
     fn rewrite(
         &self,
         chunk: Vec<Rescued>,
-        read: Vec<Result<(Vec<u8>, Value)>>,
+        read: Vec<Result<ValueCopy>>,
     ) -> Result<Option<Rewrite>> {
         let (mut put, mut copies) = (Put::new(&self.log, Origin::Rescue, false), Vec::new());
         let mut state = self.log.state();

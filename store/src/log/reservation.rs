@@ -161,10 +161,13 @@ impl Put {
         self.skip_overtaken(state, offsets);
         // If enough is left to make the padding worthwhile, the extent covers whole write units.
         let unit = self.log.backend.space.write_unit_bytes;
-        let mut left =
-            self.items.iter().scan(0, |sum, (item, _)| Some(*sum += item.bytes).map(|()| *sum));
-        let is_long =
-            self.origin != Origin::Rescue && unit > BLOCK_BYTES && left.any(|sum| sum >= 4 * unit);
+        let mut left_bytes = 0;
+        let is_long = self.origin != Origin::Rescue
+            && unit > BLOCK_BYTES
+            && self.items.iter().any(|(item, _)| {
+                left_bytes += item.bytes;
+                left_bytes >= 4 * unit
+            });
         let alignment = if is_long { unit } else { BLOCK_BYTES };
         let (slot, spare) = (*state.index.order.back()?, self.spare_pages());
         let (head, (first, _)) = (&state.index.segments[slot], self.items.front()?);

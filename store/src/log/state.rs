@@ -14,6 +14,7 @@ use tutti_os::thread::catch_panic;
 use super::Writer;
 use crate::admission::AdmissionGate;
 use crate::backend::lock::StoreLock;
+use crate::backend::space::Filesystems;
 use crate::backend::{StoreBackend, may_be_loss};
 use crate::format::entry::Mark;
 use crate::format::roster::MemberId;
@@ -23,6 +24,9 @@ use crate::pending::panicked;
 use crate::sizing::Sizing;
 use crate::statistics::Statistics;
 use crate::stepping;
+
+/// What a drive in a set leaves free of its filesystem, for its label and its lock.
+const DISK_MARGIN_BYTES: u64 = 256 << 10;
 
 /// What the logs of one store have in common.
 pub(crate) struct Common {
@@ -58,8 +62,8 @@ pub(crate) struct State {
     pub(crate) sizing: Arc<Sizing>,
     /// What it may take now. It differs from the share while capacity moves between drives.
     pub(crate) limit_bytes: u64,
-    /// For a drive in a set, what it would take once its filesystem was nearly full.
-    pub(crate) disk_limit_bytes: u64,
+    /// For a drive in a set, what it took and what its filesystem had when they were last measured.
+    pub(crate) disk: Option<(u64, Filesystems)>,
     pub(crate) used_bytes: u64,
     /// The [`weight`](super::weight) of the puts that have begun and not ended.
     pub(crate) queued_bytes: u64,
@@ -99,7 +103,7 @@ impl Log {
             index,
             sizing: sizing.into(),
             limit_bytes,
-            disk_limit_bytes: u64::MAX,
+            disk: None,
             used_bytes,
             queued_bytes: 0,
             pending_tombstones: Vec::new(),
@@ -246,7 +250,17 @@ impl Log {
 impl State {
     /// The most that the log may take of its drive now.
     pub(crate) fn allowed_bytes(&self) -> u64 {
-        self.limit_bytes.min(self.disk_limit_bytes)
+        let room =
+            |(used_bytes, disk): (u64, Filesystems)| used_bytes.saturating_add(disk.free_bytes);
+        self.limit_bytes.min(self.disk.map_or(u64::MAX, room).saturating_sub(DISK_MARGIN_BYTES))
+    }
+
+    /// Whether the filesystem of a drive in a set has no space left, or too little for a log.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.disk.is_some_and(|(used_bytes, Filesystems { free_bytes, .. })| {
+            let room = used_bytes.saturating_add(free_bytes).saturating_sub(DISK_MARGIN_BYTES);
+            free_bytes < DISK_MARGIN_BYTES || room < self.sizing.working_bytes()
+        })
     }
 
     /// Whether a kill could still bring back a value that has been deleted or replaced.

@@ -17,6 +17,9 @@ use crate::value::{Span, Value};
 /// The most that is read at once, unless it is one value.
 pub(super) const CHUNK_BYTES: u64 = 16 << 20;
 
+/// A value's key, with its prefix, and its bytes.
+pub(super) type ValueCopy = (Vec<u8>, Value);
+
 /// One value, as the index had it at some moment.
 pub(super) struct Stored {
     pub(super) hash: KeyHash,
@@ -43,12 +46,12 @@ pub(super) fn take_chunk<T>(values: &mut VecDeque<T>, bytes: impl Fn(&T) -> u64)
 }
 
 impl Log {
-    /// Reads and checks values of one segment. Returns each one's key, with its prefix, and its bytes.
+    /// Reads and checks values of one segment.
     pub(super) fn read_values<'a>(
         &self,
         file: &Arc<SegmentFile>,
         values: impl Iterator<Item = &'a Stored> + Clone,
-    ) -> Result<Vec<Result<(Vec<u8>, Value)>>> {
+    ) -> Result<Vec<Result<ValueCopy>>> {
         let runtime = &self.backend.runtime;
         let blocks = |stored: &Stored| stored.bytes.max(1).next_multiple_of(BLOCK_BYTES) as usize;
         let memory =

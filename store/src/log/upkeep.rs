@@ -19,8 +19,6 @@ const JOURNAL_DELAY: Duration = Duration::from_millis(200);
 const FLUSH_DELAY: Duration = Duration::from_secs(5);
 /// How often a backend with redundancy is asked for its health, which looks at every object.
 const HEALTH_PERIOD: Duration = Duration::from_secs(30);
-/// What a drive in a set leaves free of its filesystem, for its label and its lock.
-const DISK_MARGIN_BYTES: u64 = 256 << 10;
 
 /// Something that is due once in each period.
 pub(super) struct Periodic {
@@ -171,8 +169,7 @@ impl Writer {
             let _watch = backend.monitor.watch(0);
             let Some(disk) = Filesystems::of(&backend.directories) else { return };
             let mut state = self.log.state();
-            let bytes = state.used_bytes.saturating_add(disk.free_bytes);
-            state.disk_limit_bytes = bytes.saturating_sub(DISK_MARGIN_BYTES);
+            state.disk = Some((state.used_bytes, disk));
         }
     }
 

@@ -86,7 +86,7 @@ impl Owner {
             assigned[chosen].push((position, item));
         }
         let puts = usable.iter().zip(assigned).filter(|(_, items)| !items.is_empty());
-        let begin = |((drive, log), items): (&(usize, Arc<Log>), Vec<(u32, Item)>)| {
+        let puts = puts.map(|((drive, log), items)| {
             let (mut put, mut positions) = (Put::new(log, origin, is_remote), Vec::new());
             let mut state = log.state();
             for (position, item) in items {
@@ -94,8 +94,8 @@ impl Owner {
                 positions.push(position);
             }
             DrivePut { drive: *drive, put, positions }
-        };
-        Ok(puts.map(begin).collect())
+        });
+        Ok(puts.collect())
     }
 
     fn items(&self, begin: Begin) -> Result<Vec<Item>> {

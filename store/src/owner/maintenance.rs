@@ -15,7 +15,6 @@ use crate::backend::directory::path_hash;
 use crate::format::Prefix;
 use crate::log::{Log, Writer, read_only};
 use crate::report::{DriveStatus, NamespaceStatus, ProcessStatus, Status, Verification};
-use crate::sizing::Sizing;
 use crate::statistics::Statistics;
 use crate::watched::{self, Job};
 
@@ -63,7 +62,7 @@ impl Owner {
                     continue;
                 }
                 (keys, used_bytes) = (state.index.len() as u64, state.used_bytes);
-                if state.disk_limit_bytes < state.sizing.working_bytes() {
+                if state.is_disk_full() {
                     problem.get_or_insert_with(|| {
                         format!("the filesystem of {name} is full; make room there")
                     });
@@ -212,15 +211,7 @@ impl Owner {
         let stored = self.store_roster(&mut membership, &self.logs());
         stored.inspect_err(|_| membership.capacity_bytes = before)?;
         let (mut placement, logs) = (self.placement.lock(), self.logs());
-        let used = Vec::from_iter(measures.iter().map(|it| it.map_or(0, |it| it.used_bytes)));
-        let limits = resized.limits(&used);
-        for (drive, log) in &logs {
-            let filesystems = measures[*drive].and_then(|measure| measure.filesystems);
-            let sizing =
-                Sizing::new(resized.shares[*drive], log.backend.space.clone(), filesystems);
-            let mut state = log.state();
-            (state.sizing, state.limit_bytes) = (sizing.into(), limits[*drive]);
-        }
+        resized.apply(&logs);
         *placement = resized;
         drop((placement, membership));
         let evict = |log: &Log| {

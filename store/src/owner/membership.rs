@@ -193,6 +193,7 @@ impl Owner {
         if !self.is_set() || self.common.is_read_only {
             return;
         }
+        self.placement.lock().follow_free_space(&self.logs());
         let mut behind = self.logs();
         behind.retain(|(_, log)| log.trouble().is_some() && log.state().has_unsettled_tombstones());
         if !behind.is_empty() {

@@ -17,6 +17,8 @@ pub(super) struct Placement {
     pub(super) capacity_bytes: u64,
     /// By drive.
     pub(super) shares: Vec<u64>,
+    /// What the shares were worked out from.
+    measures: Vec<Option<Measure>>,
     /// How many bytes each drive is owed. The one that is owed most gets the next value.
     credits: Vec<f64>,
 }
@@ -71,7 +73,42 @@ impl Placement {
         };
         let rooms: Vec<_> = measures.iter().map(|it| room(it).unwrap_or(u64::MAX)).collect();
         let shares = divide(capacity_bytes - least, &rooms).into_iter().map(|more| floor + more);
-        Ok(Self { capacity_bytes, shares: shares.collect(), credits: vec![0.0; measures.len()] })
+        Ok(Self {
+            capacity_bytes,
+            shares: shares.collect(),
+            measures: measures.into(),
+            credits: vec![0.0; measures.len()],
+        })
+    }
+
+    /// Divides the capacity again if the drives' free space has changed enough to matter.
+    pub(super) fn follow_free_space(&mut self, logs: &Logs) {
+        let mut measures = self.measures.clone();
+        for (drive, log) in logs {
+            if let (Some(measure), Some((used_bytes, disk))) =
+                (&mut measures[*drive], log.state().disk)
+            {
+                (measure.used_bytes, measure.filesystems) = (used_bytes, Some(disk));
+            }
+        }
+        let Ok(new) = Self::new(self.capacity_bytes, &measures) else { return };
+        if self.shares.iter().zip(&new.shares).any(|(&old, &new)| old.abs_diff(new) > old / 8) {
+            *self = new;
+            self.apply(logs);
+        }
+    }
+
+    /// Gives each log its share, and the limit that follows from it.
+    pub(super) fn apply(&self, logs: &Logs) {
+        let mut used = vec![0; self.shares.len()];
+        logs.iter().for_each(|(drive, log)| used[*drive] = log.state().used_bytes);
+        let limits = self.limits(&used);
+        for (drive, log) in logs {
+            let filesystems = self.measures[*drive].and_then(|measure| measure.filesystems);
+            let sizing = Sizing::new(self.shares[*drive], log.backend.space.clone(), filesystems);
+            let mut state = log.state();
+            (state.sizing, state.limit_bytes) = (sizing.into(), limits[*drive]);
+        }
     }
 
     /// The most that each drive may take, given what each has.
@@ -201,7 +238,12 @@ fn small_drives_get_what_they_hold_and_the_rest_is_equal() {
 
 #[test]
 fn limits_keep_what_fits_the_capacity_and_never_exceed_it() {
-    let placement = Placement { capacity_bytes: 400, shares: vec![100; 4], credits: Vec::new() };
+    let placement = Placement {
+        capacity_bytes: 400,
+        shares: vec![100; 4],
+        measures: Vec::new(),
+        credits: Vec::new(),
+    };
     assert_eq!(placement.limits(&[50, 100, 0, 0]), [100; 4]);
     assert_eq!(placement.limits(&[130, 130, 130, 0]), [130, 130, 130, 10]);
     assert_eq!(placement.limits(&[300, 300, 0, 0]), [200, 200, 0, 0]);

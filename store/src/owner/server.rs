@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::Shutdown;
 use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
@@ -20,7 +18,7 @@ use super::Owner;
 use super::session::Session;
 use crate::protocol::CLIENT_TIMEOUT;
 use crate::protocol::message::{Reply, Request};
-use crate::protocol::socket::{self, Connection};
+use crate::protocol::socket::{self, Connection, Socket};
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// How often the owner looks for each socket's file, which a cleaner may have removed.
@@ -29,22 +27,22 @@ const SOCKET_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// Dropping it ends every session.
 pub(crate) struct Server {
     shared: Arc<Shared>,
-    sockets: Vec<(Arc<Socket>, JoinHandle<()>)>,
+    sockets: Vec<(Arc<Endpoint>, JoinHandle<()>)>,
 }
 
 struct Shared {
     owner: Arc<Owner>,
     /// `None` once the server is stopping.
-    streams: Mutex<Option<Vec<Weak<UnixStream>>>>,
+    streams: Mutex<Option<Vec<Weak<Socket>>>>,
     sessions: Mutex<HashMap<u64, Arc<Session>>>,
 }
 
-struct Socket {
+struct Endpoint {
     path: PathBuf,
     /// The drive that it is on, if any.
     drive: Option<usize>,
     /// The listener, and the inode of its file.
-    listener: Mutex<Option<(Arc<UnixListener>, u64)>>,
+    listener: Mutex<Option<(Arc<Socket>, u64)>>,
     is_stopping: AtomicBool,
     stopping: Condvar,
 }
@@ -61,7 +59,7 @@ impl Server {
         });
         for (path, drive) in public.chain(private.map(|path| (path, None))) {
             let (listener, is_stopping, stopping) = Default::default();
-            let socket = Arc::new(Socket { path, drive, listener, is_stopping, stopping });
+            let socket = Arc::new(Endpoint { path, drive, listener, is_stopping, stopping });
             if let Err(error) = socket.restore(owner) {
                 let error =
                     Error::io(format!("cannot listen at {}", socket.path.display()), &error);
@@ -75,7 +73,7 @@ impl Server {
     }
 }
 
-impl Socket {
+impl Endpoint {
     /// Makes the socket if it is missing, unless its drive is not in use.
     fn restore(&self, owner: &Owner) -> io::Result<()> {
         let is_missing = || self.listener.lock().is_none() || self.path.symlink_metadata().is_err();
@@ -106,11 +104,11 @@ impl Socket {
                 continue;
             };
             drop(current);
-            if !socket::wait_for(&listener, SOCKET_CHECK_PERIOD) {
+            if !listener.wait(SOCKET_CHECK_PERIOD) {
                 let _ = self.restore(&shared.owner);
-            } else if let Ok((stream, _)) = listener.accept() {
+            } else if let Ok(connection) = listener.accept() {
                 let shared = shared.clone();
-                let _ = spawn("tutti-store-req", move || shared.serve(Connection::new(stream)));
+                let _ = spawn("tutti-store-req", move || shared.serve(connection));
             } else if !self.is_stopping.load(SeqCst) {
                 thread::sleep(ACCEPT_RETRY);
             }
@@ -124,9 +122,7 @@ impl Socket {
     fn stop(&self) {
         let current = self.listener.lock();
         self.is_stopping.store(true, SeqCst);
-        current
-            .iter()
-            .for_each(|(it, _)| _ = rustix::net::shutdown(it, rustix::net::Shutdown::Both));
+        current.iter().for_each(|(it, _)| it.shut_down());
         self.stopping.notify_one();
     }
 }
@@ -140,8 +136,6 @@ impl Shared {
             return;
         }
         let _ = self.converse(&mut connection);
-        // A forked child may have a copy of the descriptor, so closing it is not enough.
-        connection.shut_down();
     }
 
     fn converse(&self, connection: &mut Connection) -> io::Result<()> {
@@ -188,11 +182,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.sockets.iter().for_each(|(socket, _)| socket.stop());
         let streams = self.shared.streams.lock().take();
-        streams
-            .iter()
-            .flatten()
-            .filter_map(Weak::upgrade)
-            .for_each(|it| _ = it.shutdown(Shutdown::Both));
+        streams.iter().flatten().filter_map(Weak::upgrade).for_each(|it| it.shut_down());
         let sessions = std::mem::take(&mut *self.shared.sessions.lock());
         sessions.values().for_each(|session| session.end());
         for (socket, thread) in self.sockets.drain(..) {

@@ -152,7 +152,7 @@ impl Task {
         match self {
             _ if self.transfer().is_cancelled() => {}
             Self::Lookup { transfer, keys, order, by_layer } => {
-                match Located::new(context, &transfer, keys.clone(), order, by_layer) {
+                match Located::start(context, &transfer, keys.clone(), order, by_layer) {
                     Ok(tasks) => queue(tasks),
                     Err(error) => {
                         tracing::warn!("cannot fetch blocks: {error}");
@@ -207,7 +207,7 @@ impl VerifiedBuffer {
 
 impl Located {
     /// Looks keys up, and returns a task for each drive that has some. The others miss at once.
-    fn new(
+    fn start(
         context: &Context,
         transfer: &Arc<TransferState>,
         keys: Range<usize>,

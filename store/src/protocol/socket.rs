@@ -5,18 +5,18 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rustix::fs::{Mode, OFlags};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use tutti_os::access::{Access, NEW_FILE_MODE};
+use tutti_os::fork::PrivateFd;
 
 use super::message::VERSION;
 
@@ -28,12 +28,56 @@ const READ_BYTES: usize = 32 << 10;
 
 pub(crate) struct Connection(BufReader<Stream>);
 
+/// A forked child closes its copy, or the other side could not see this process end.
+pub(crate) struct Socket(PrivateFd);
+
 /// Shared, so that another thread can shut it down and so end a wait for it.
-struct Stream(Arc<UnixStream>);
+struct Stream(Arc<Socket>);
+
+impl Socket {
+    fn new() -> io::Result<Self> {
+        let open = || {
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+        };
+        PrivateFd::new(|| Ok(open()?)).map(Self)
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Connection> {
+        Ok(Connection::new(Self(PrivateFd::adopt(net::accept_with(self, SocketFlags::CLOEXEC)?))))
+    }
+
+    /// Ends every wait on it, here and on the other side.
+    pub(crate) fn shut_down(&self) {
+        let _ = net::shutdown(self, net::Shutdown::Both);
+    }
+
+    /// Waits until it is readable, or has been shut down. Returns false on a timeout.
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
+        let mut wanted = [rustix::event::PollFd::new(self, rustix::event::PollFlags::IN)];
+        let timeout = timeout.try_into().ok();
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Read for Stream {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        (&*self.0).read(bytes)
+        Ok(rustix::io::read(&*self.0, bytes)?)
+    }
+}
+
+impl Write for &Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(net::send(self, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -45,10 +89,10 @@ fn short_path(path: &Path) -> io::Result<(File, String)> {
 }
 
 /// Listens at `path`, in place of any socket that an earlier owner left.
-pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+pub(crate) fn listen(path: &Path) -> io::Result<Socket> {
     let (_directory, short) = short_path(path.parent().unwrap_or(path))?;
     let temporary = format!("{short}/.{:016x}.sock", tutti_os::random().map_err(io::Error::other)?);
-    let socket = new_socket()?;
+    let socket = Socket::new()?;
     // The socket file inherits this mode, so no other user can connect before the directory's group is
     // granted access.
     rustix::fs::fchmod(&socket, Mode::from_raw_mode(NEW_FILE_MODE))?;
@@ -59,46 +103,39 @@ pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
         fs::rename(&temporary, path)
     };
     finish().inspect_err(|_| _ = fs::remove_file(&temporary))?;
-    Ok(socket.into())
-}
-
-fn new_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?)
+    Ok(socket)
 }
 
 impl Connection {
-    pub(crate) fn new(stream: UnixStream) -> Self {
-        Self(BufReader::with_capacity(READ_BYTES, Stream(stream.into())))
+    fn new(socket: Socket) -> Self {
+        Self(BufReader::with_capacity(READ_BYTES, Stream(socket.into())))
     }
 
     pub(crate) fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
         let (_file, short) = short_path(path)?;
-        let mut connection = Self::new(new_socket()?.into());
+        let mut connection = Self::new(Socket::new()?);
         // This bounds the connect too, which blocks once a stopped owner's backlog is full.
         connection.set_timeout(Some(timeout))?;
         let address = SocketAddrUnix::new(short)?;
-        rustix::io::retry_on_intr(|| net::connect(connection.stream(), &address))?;
+        rustix::io::retry_on_intr(|| net::connect(connection.socket(), &address))?;
         connection.greet().map(|()| connection)
     }
 
-    fn stream(&self) -> &UnixStream {
+    pub(crate) fn socket(&self) -> &Socket {
         &self.0.get_ref().0
     }
 
-    pub(crate) fn downgrade(&self) -> Weak<UnixStream> {
+    pub(crate) fn downgrade(&self) -> Weak<Socket> {
         Arc::downgrade(&self.0.get_ref().0)
     }
 
-    pub(crate) fn shut_down(&self) {
-        let _ = self.stream().shutdown(Shutdown::Both);
-    }
-
     pub(crate) fn set_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.stream().set_read_timeout(timeout).and(self.stream().set_write_timeout(timeout))
+        let set = |direction| set_socket_timeout(self.socket(), direction, timeout);
+        Ok(set(Timeout::Recv).and(set(Timeout::Send))?)
     }
 
     pub(crate) fn greet(&mut self) -> io::Result<()> {
-        self.stream().write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        self.socket().write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         let (mut magic, mut version) = ([0; 8], [0; 4]);
         self.0.read_exact(&mut magic).and_then(|()| self.0.read_exact(&mut version))?;
         let cause = match (magic, u32::from_le_bytes(version)) {
@@ -114,7 +151,7 @@ impl Connection {
         message.serialize(&mut bytes)?;
         let length = check_length(bytes.len() - 4)?;
         bytes[..4].copy_from_slice(&length.to_le_bytes());
-        self.stream().write_all(&bytes)
+        self.socket().write_all(&bytes)
     }
 
     pub(crate) fn receive<T: BorshDeserialize>(&mut self) -> io::Result<T> {
@@ -125,18 +162,6 @@ impl Connection {
         (&mut self.0).take(length.into()).read_to_end(&mut bytes)?;
         borsh::from_slice(&bytes)
     }
-
-    /// Waits until there is something to receive, or the other side has gone. `false` is a timeout.
-    pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        wait_for(self.stream(), timeout)
-    }
-}
-
-/// Waits until a socket is readable, or has been shut down. Returns false on a timeout.
-pub(crate) fn wait_for(socket: &impl AsFd, timeout: Duration) -> bool {
-    let mut wanted = [rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN)];
-    let timeout = timeout.try_into().ok();
-    rustix::io::retry_on_intr(|| rustix::event::poll(&mut wanted, timeout.as_ref())) != Ok(0)
 }
 
 fn check_length(bytes: usize) -> io::Result<u32> {

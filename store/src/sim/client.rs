@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use fastrand::Rng;
 use tutti::{Memory, Outcome, Result};
 
 use super::history::World;
@@ -26,11 +25,14 @@ pub(super) struct Process {
 /// The key, the number of the change and the value for each index of a put.
 type Changes = Arc<[(Key, usize, Value)]>;
 
+/// Each key of a get, what it may return, and its memory.
+type Wanted = Vec<(Key, Expectation, Span)>;
+
 enum Task {
     Reserve(Assignment, Changes),
     Write(Group, Changes),
     Commit(Group, Changes, Outcome, (usize, ChecksumPlan)),
-    Read(Get, Vec<(Key, Expectation, Span)>),
+    Read(Get, Wanted),
 }
 
 impl Process {
@@ -67,7 +69,7 @@ impl Process {
                     group.commit(&outcome, checksums).into_iter().filter(|it| it.1.is_ok());
                 self.acknowledge(world, &changes, stored.map(|(index, _)| index));
             }
-            Task::Read(get, wanted) => finish_get(world, get, wanted),
+            Task::Read(get, wanted) => drop(finish_get(world, get, wanted)),
         }
     }
 
@@ -100,7 +102,7 @@ impl Process {
     }
 
     pub(super) fn put(&mut self, world: &mut World) {
-        let (namespace, keys) = pick_keys(&mut world.random);
+        let (namespace, keys) = pick_keys(world);
         let change = |key: &[u8; 1]| {
             let key = (namespace, key[0].into());
             let bytes = world.value_bytes();
@@ -123,7 +125,7 @@ impl Process {
     }
 
     pub(super) fn delete(&self, world: &mut World) {
-        let (namespace, keys) = pick_keys(&mut world.random);
+        let (namespace, keys) = pick_keys(world);
         let hashes = self.link.hashes(NAMESPACES[namespace], &keys).unwrap();
         self.remove(
             world,
@@ -157,7 +159,7 @@ impl Process {
 
     /// Starts a get, whose reads come at a later step.
     pub(super) fn start_get(&mut self, world: &mut World) {
-        let (namespace, keys) = pick_keys(&mut world.random);
+        let (namespace, keys) = pick_keys(world);
         if let Ok((get, mut wanted)) = self.locate(world, namespace, &keys) {
             wanted.iter_mut().for_each(|(_, expected, _)| expected.must_hit = false);
             self.tasks.push(Task::Read(get, wanted));
@@ -166,10 +168,14 @@ impl Process {
 
     /// Gets every key at once.
     pub(super) fn check_all(&self, world: &mut World) {
-        let keys = Vec::from_iter((0..KEYS as u8).map(|key| [key]));
+        let keys = Vec::from_iter((0..world.keys).map(|key| [key]));
         for namespace in 0..NAMESPACES.len() {
             match self.locate(world, namespace, &keys) {
-                Ok((get, wanted)) => finish_get(world, get, wanted),
+                Ok((get, wanted)) => {
+                    for (key, change) in finish_get(world, get, wanted) {
+                        world.model.observe(key, change, world.is_shared);
+                    }
+                }
                 Err(error) => assert!(world.has_fault(), "{error}"),
             }
         }
@@ -180,7 +186,7 @@ impl Process {
         world: &mut World,
         namespace: usize,
         keys: &[[u8; 1]],
-    ) -> Result<(Get, Vec<(Key, Expectation, Span)>)> {
+    ) -> Result<(Get, Wanted)> {
         let name = NAMESPACES[namespace];
         let Reply::Shapes(shapes) =
             self.link.call(Request::Shapes(self.link.hashes(name, keys)?))?
@@ -209,20 +215,19 @@ impl Process {
     }
 }
 
-fn finish_get(world: &mut World, get: Get, wanted: Vec<(Key, Expectation, Span)>) {
-    let Ok(outcome) = world.runtime.run(&get.requests()) else { return assert!(world.has_fault()) };
-    for (result, (key, mut expected, span)) in get.finish(&outcome).into_iter().zip(wanted) {
+/// Checks a get's results, and returns the change that each hit is.
+fn finish_get(world: &mut World, get: Get, wanted: Wanted) -> Vec<(Key, usize)> {
+    let outcome = world.runtime.run(&get.requests()).unwrap();
+    let check = |(result, (key, mut expected, span)): (_, (Key, Expectation, Span))| {
         expected.must_hit &= !world.is_killed();
         let bytes = span.memory.bytes().unwrap();
-        world.model.check(key, &expected, (result == Ok(true)).then_some(&bytes[..]));
-    }
+        Some((key, world.model.check(key, &expected, (result == Ok(true)).then_some(&bytes[..]))?))
+    };
+    get.finish(&outcome).into_iter().zip(wanted).filter_map(check).collect()
 }
 
 /// A namespace, and a few different keys.
-fn pick_keys(random: &mut Rng) -> (usize, Vec<[u8; 1]>) {
+fn pick_keys(World { random, keys, .. }: &mut World) -> (usize, Vec<[u8; 1]>) {
     let count = random.usize(1..=3);
-    (
-        random.usize(..NAMESPACES.len()),
-        random.choose_multiple((0..KEYS as u8).map(|key| [key]), count),
-    )
+    (random.usize(..NAMESPACES.len()), random.choose_multiple((0..*keys).map(|key| [key]), count))
 }

@@ -10,13 +10,13 @@ use tutti::{Code, StorageRuntime};
 use super::client::Process;
 use super::disk::Disk;
 use super::hooks::{IS_STEPPED, SESSIONS};
-use super::model::Model;
+use super::model::{KEYS, Model};
 use super::plugin::{self, DISK, SharedDisk};
 use crate::backend::StoreBackend;
 use crate::client::link::Link;
 use crate::drives::ListedDrive;
 use crate::format::StoreId;
-use crate::log::{Writer, closed};
+use crate::log::{Log, Writer, closed};
 use crate::options::Options;
 use crate::owner::Owner;
 use crate::owner::session::Session;
@@ -33,6 +33,8 @@ pub(super) struct World {
     pub(super) runtime: Arc<StorageRuntime>,
     pub(super) drives: Vec<ListedDrive>,
     pub(super) model: Model,
+    /// How many keys of each namespace it uses.
+    pub(super) keys: u8,
     /// Whether the store is so small that any value may be evicted.
     pub(super) evicts: bool,
     /// Whether a process has attached to the present owner.
@@ -119,6 +121,7 @@ impl History {
             has_lost_a_drive: false,
             ids: Vec::new(),
             world: World {
+                keys: random.u8(3..=KEYS as u8),
                 random,
                 disk,
                 runtime,
@@ -141,6 +144,12 @@ impl History {
             (Some(owner), 12..17) => self.attach(&owner),
             (Some(owner), 17..23) => self.run_background_work(&owner),
             (Some(_), _) => self.step_a_process(),
+        }
+        // The moment after an eviction is brief, and so gets more than its share of kills.
+        let is_evicting = |log: Arc<Log>| !log.state().index.evicted.is_empty();
+        let is_ripe = self.owner.iter().flat_map(|owner| owner.each_log()).any(is_evicting);
+        if is_ripe && self.world.random.u8(..8) == 0 {
+            self.end_owner(false);
         }
         if self.world.is_killed() {
             let is_power_cut = self.world.random.bool();
@@ -255,7 +264,7 @@ impl History {
         for log in owner.each_log() {
             let _ = log.as_writer(match self.world.random.u8(..4) {
                 0 => |writer: &mut Writer| writer.sweep(true),
-                1 => |writer: &mut Writer| Ok(writer.probe()),
+                1 => probe,
                 2 => Writer::settle_tombstones,
                 _ => continue,
             });
@@ -282,7 +291,7 @@ impl History {
         // A drive that has come back counts as failed until it has been probed.
         self.owner.iter().flat_map(|it| it.each_log()).filter(|_| away.contains(&drive)).for_each(
             |log| {
-                let _ = log.as_writer(|writer| Ok(writer.probe()));
+                let _ = log.as_writer(probe);
             },
         );
     }
@@ -317,6 +326,11 @@ impl History {
             Witness::new(id, drive.path).clear();
         }
     }
+}
+
+fn probe(writer: &mut Writer) -> tutti::Result<()> {
+    writer.probe();
+    Ok(())
 }
 
 impl Drop for History {

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 pub(super) type Key = (usize, usize);
 
 pub(super) const NAMESPACES: [&str; 2] = ["", "other"];
-pub(super) const KEYS: usize = 6;
+pub(super) const KEYS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Model([[History; KEYS]; NAMESPACES.len()]);
@@ -21,6 +21,8 @@ struct History {
     durable_floor: usize,
     /// The latest change whose caller has been told that it worked.
     acknowledged: usize,
+    /// The change that a get has returned, if there has been no change or crash since.
+    seen: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -57,6 +59,7 @@ impl Default for History {
             kill_floor: 0,
             durable_floor: 0,
             acknowledged: 0,
+            seen: None,
         }
     }
 }
@@ -80,6 +83,7 @@ impl Model {
 
     /// Records a change that the owner has been asked for, and returns its number.
     pub(super) fn request(&mut self, key: Key, bytes: Option<usize>) -> usize {
+        self.key(key).seen = None;
         let changes = &mut self.key(key).changes;
         changes.push(Change { bytes, ..Change::default() });
         changes.len() - 1
@@ -127,6 +131,7 @@ impl Model {
         for history in self.all() {
             let floor = if is_power_cut { history.durable_floor } else { history.kill_floor };
             (history.floor, history.kill_floor, history.acknowledged) = (floor, floor, floor);
+            history.seen = None;
             let lost = history.changes.iter_mut().filter(|change| change.safety < needed);
             lost.for_each(|change| change.safety = Safety::Nothing);
         }
@@ -149,12 +154,29 @@ impl Model {
             (history.changes.len() - 1, history.changes[history.changes.len() - 1]);
         let must_hit =
             change.bytes.is_some() && change.safety > Safety::Nothing && !change.is_forfeit;
-        Expectation { changes: history.floor..=last, must_hit }
+        let changes = history.seen.map_or(history.floor..=last, |seen| seen..=seen);
+        Expectation { changes, must_hit }
     }
 
-    /// Panics unless a get may return `found`.
-    pub(super) fn check(&mut self, key: Key, expected: &Expectation, found: Option<&[u8]>) {
-        let Some(found) = found else { return assert!(!expected.must_hit, "{key:?} is lost") };
+    /// A get has just returned this change, so it must go on doing so.
+    pub(super) fn observe(&mut self, key: Key, change: usize, is_shared: bool) {
+        let history = self.key(key);
+        history.acknowledged = history.acknowledged.max(change);
+        (history.floor, history.seen) = (change, Some(change));
+        if is_shared {
+            history.kill_floor = change;
+        }
+    }
+
+    /// Panics unless a get may return `found`. Returns the change that it is.
+    pub(super) fn check(
+        &mut self,
+        key: Key,
+        expected: &Expectation,
+        found: Option<&[u8]>,
+    ) -> Option<usize> {
+        assert!(found.is_some() || !expected.must_hit, "{key:?} is lost");
+        let found = found?;
         let changes = &self.key(key).changes;
         let is_it = |&change: &usize| {
             changes[change].bytes.is_some_and(|it| contents(key, change, it) == found)
@@ -166,5 +188,6 @@ impl Model {
             "{key:?} is stale: {change}, not {:?}",
             expected.changes
         );
+        Some(change)
     }
 }

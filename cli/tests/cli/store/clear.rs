@@ -68,7 +68,6 @@ fn it_erases_a_stripe() {
 }
 
 #[test]
-#[ignore = "the erasure backend's discard leaves the bytes of partial stripes in the shards"]
 fn it_erases_an_erasure_set() {
     clearing_erases_the_bytes(ERASURE);
 }

@@ -6,19 +6,44 @@ use std::sync::atomic::Ordering::Relaxed;
 use tutti_sdk::Result;
 
 use super::Committer;
+use super::row_buffer::RowBuffer;
 use crate::format::MapEntry;
 use crate::storage::{File, FileKind, Storage};
 
 impl<S: Storage> Committer<'_, S> {
-    /// Makes `bytes` read as zeros, durably. They become holes, so the next write skips the log.
+    /// Makes `bytes` read as zeros, durably, and leaves no copy of them in the files. They become holes,
+    /// so the next write skips the log.
     pub(crate) fn discard(&mut self, bytes: Range<u64>) -> Result<()> {
         self.object.check_bounds(std::slice::from_ref(&bytes))?;
-        let rows = self.erase(bytes)?;
-        self.flush()?;
+        let rows = self.erase(bytes.clone())?;
+        // A sector that was partly zeroed has its old bytes at home, and perhaps in the log.
+        match self.object.log_rows.load(Relaxed) {
+            0 => self.flush()?,
+            _ => self.checkpoint(false)?,
+        }
+        let (object, geometry) = (self.object, self.object.array.geometry);
+        let shards = object.shards.read();
         if !rows.is_empty() {
-            self.object.shards.read().free(FileKind::Data, rows);
+            shards.free(FileKind::Data, rows);
+        }
+        shards.free(FileKind::Meta, geometry.log());
+        drop(shards);
+        // A sector that was wholly zeroed has become a hole, and its home was not written.
+        let mut buffer = RowBuffer::covering(geometry, object.id, &self.edges(bytes));
+        let io = &mut object.row_io(self.workspace);
+        buffer.entries = io.entries(&buffer.rows)?;
+        for cell in (0..buffer.cells()).filter(|&cell| buffer.entries[cell].is_hole()) {
+            io.shards.free_home(buffer.drive(cell), buffer.rows[cell / geometry.width()]);
         }
         Ok(())
+    }
+
+    /// The parts of `bytes` that lie before and after its whole stripes.
+    fn edges(&self, bytes: Range<u64>) -> [Range<u64>; 2] {
+        let stripe_bytes = self.object.array.geometry.stripe_bytes();
+        let start = bytes.start.next_multiple_of(stripe_bytes).min(bytes.end);
+        let end = (bytes.end - bytes.end % stripe_bytes).max(start);
+        [bytes.start..start, end..bytes.end]
     }
 
     /// Changes the size, atomically and durably.
@@ -53,11 +78,9 @@ impl<S: Storage> Committer<'_, S> {
     /// step sets `needs_commit` first, in case a later step fails.
     fn erase(&mut self, bytes: Range<u64>) -> Result<Range<u64>> {
         let (object, geometry) = (self.object, self.object.array.geometry);
-        let start = bytes.start.next_multiple_of(geometry.stripe_bytes()).min(bytes.end);
-        let end = (bytes.end - bytes.end % geometry.stripe_bytes()).max(start);
+        let edges = self.edges(bytes);
         self.prepare_write()?;
         // A partial stripe at either end needs new parity, so it is written with zeros.
-        let edges = [bytes.start..start, end..bytes.end];
         for edge in edges.chunks(1).filter(|edge| !edge[0].is_empty()) {
             self.state.needs_commit = true;
             while object.row_io(self.workspace).write_rows(edge, None)?.is_err() {
@@ -65,7 +88,7 @@ impl<S: Storage> Committer<'_, S> {
                 self.state.needs_commit = true;
             }
         }
-        let rows = geometry.rows(start)..geometry.rows(end);
+        let rows = geometry.rows(edges[0].end)..geometry.rows(edges[1].start);
         let mut rest = rows.clone();
         while let Some(leaf) = { object.row_io(self.workspace).next_stored(rest.clone())? } {
             rest.start = leaf.end;

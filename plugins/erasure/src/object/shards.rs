@@ -167,6 +167,14 @@ impl<S: Storage> Shards<S> {
         self.live().for_each(|(_, shard)| drop(shard.file(kind).free(bytes.clone())));
     }
 
+    /// Frees one row's home sector on one drive, as [`free`](Self::free) does.
+    pub(super) fn free_home(&self, drive: usize, row: u64) {
+        let bytes = self.array.geometry.bytes(row)..self.array.geometry.bytes(row + 1);
+        if self.is_live(drive) {
+            let _ = self.shard(drive).file(FileKind::Data).free(bytes);
+        }
+    }
+
     /// Evicts the drives that failed. One that is only full stays live, and fails the call instead.
     pub(super) fn evict_failed(&self, failures: Vec<(usize, Error)>) -> Result<()> {
         let mut shortage = Ok(());
