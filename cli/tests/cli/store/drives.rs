@@ -118,3 +118,17 @@ fn an_erasure_set_is_rebuilt_while_it_serves() {
         assert!(get(&store, &format!("new {round}"), 20_000) == Some(new_value(round)), "{round}");
     }
 }
+
+#[test]
+fn a_rebuild_reaches_each_live_store_of_an_erasure_set() {
+    let sandbox = sandbox();
+    let open_rank = |name| open_with(&sandbox, ERASURE, &options("a").name(name));
+    let names = ["vllm-rank0", "vllm-rank1"];
+    let ranks = names.map(open_rank);
+    ranks.iter().for_each(|store| fill(store, 4));
+    swap_for_empty(&sandbox, "data/ec1");
+    sandbox.succeeds("rebuild -c ec.yaml --replace data/ec1");
+    drop(ranks);
+    ["data/ec0", "data/ec5"].iter().for_each(|drive| swap_for_empty(&sandbox, drive));
+    assert_eq!(names.map(|name| count_hits(&open_rank(name), 4)), [4, 4]);
+}
