@@ -52,17 +52,21 @@ def test_one_recompute_fills_the_holes_of_a_lost_drive_despite_a_closed_gate(sta
     for _ in range(2):
         assert engine.llm.reset_prefix_cache()
         engine.ask_all([prompt(seed, 15) for seed in range(1, 32)], tokens=1)
-    [refused], text = engine.metrics("refused_puts"), prompt(0, 12)
-    first = engine.ask(text)
-    assert engine.metrics("refused_puts") == [refused + 12]
-    engine.ask(text)
-    assert engine.ask_drives(text).cached_tokens == 12 * BLOCK
+    [refused], texts = engine.metrics("refused_puts"), [prompt(0, 12), prompt(99, 12)]
+    firsts = engine.ask_all(texts)
+    assert engine.metrics("refused_puts") == [refused + 24]
+    engine.ask_all(texts)
+    assert [engine.ask_drives(text).cached_tokens for text in texts] == [12 * BLOCK] * 2
 
     shutil.rmtree(paths[0])
     step_until(engine, lambda: engine.metrics("failed_drives") == [1])
-    with_holes, whole = engine.ask_drives(text), engine.ask_drives(text)
-    assert with_holes.cached_tokens < whole.cached_tokens == 12 * BLOCK
-    assert is_same(first, with_holes) and is_same(first, whole)
+    # The first prefix's saves expel the drive, so the store no longer has the second's lost keys.
+    for text, first in zip(texts, firsts, strict=True):
+        with_holes, whole = engine.ask_drives(text), engine.ask_drives(text)
+        assert with_holes.cached_tokens < whole.cached_tokens == 12 * BLOCK
+        assert is_same(first, with_holes) and is_same(first, whole)
+    engine.ask(prompt(100))
+    assert engine.metrics("refused_puts") == [refused + 24 + 6]
 
 
 def test_it_starts_while_the_owner_is_stopped(start, kv, monkeypatch):
@@ -105,10 +109,12 @@ def test_blocks_that_go_behind_its_back_are_retracted_and_saved_again(
 
 
 def test_a_block_that_is_cleared_between_its_lookup_and_its_compute_is_saved(start, kv):
-    start().ask(prompt(0))
+    first = start().ask(prompt(0))
+    # A server that only saves computes the blocks that its lookup finds, two at each step.
     engine = start(settings={"access_mode": "write"}, max_num_batched_tokens=2 * BLOCK)
     engine.begin(prompt(0), steps=1)
     with tutti.Store(kv, name="vllm") as other:
         other.clear()
-        engine.finish()
+        assert is_same(first, *engine.finish())
+        # The first step's blocks may have been offered before the clear.
         assert other.statistics()["keys"] >= 4
