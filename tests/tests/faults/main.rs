@@ -2,6 +2,7 @@
 //! temporary directory of its own, and must end with right bytes or a clear error.
 
 mod access;
+mod child;
 mod drives;
 mod large;
 mod local;
@@ -10,16 +11,11 @@ mod sandbox;
 #[path = "../local_support/mod.rs"]
 mod support;
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Command;
 use std::sync::Mutex;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use tutti_tests::{Standard, Store};
-
-const CHILD: &str = "--child";
 
 /// Makes a backend. It is a function, so that a case can restrict its process first.
 type MakeStore = fn() -> Store;
@@ -94,21 +90,12 @@ fn cases() -> Vec<Case> {
 fn run_in_child(name: &str) -> Result<Completion, Failed> {
     static ONE_LARGE_CASE: Mutex<()> = Mutex::new(());
     let _guard = name.contains("large::").then(|| ONE_LARGE_CASE.lock());
-    let directory = tempfile::tempdir()?;
-    fs::set_permissions(&directory, Permissions::from_mode(0o777))?;
-    let mut child = Command::new(std::env::current_exe()?);
-    let output = child.args([CHILD, name]).env("TMPDIR", directory.path()).output()?;
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    match output.status.code() {
-        Some(0) => Ok(Completion::Completed),
-        Some(sandbox::SKIPPED) => Ok(Completion::ignored_with(stderr.trim())),
-        _ => Err(format!("{}\n{stderr}", output.status).into()),
-    }
+    child::run(name)
 }
 
 fn main() {
     if let [_, flag, name] = &std::env::args().collect::<Vec<_>>()[..]
-        && flag == CHILD
+        && flag == child::FLAG
     {
         sandbox::die_if_hung();
         return cases().iter().find(|case| case.0 == *name).unwrap().1();
