@@ -31,6 +31,8 @@ use crate::watched;
 const RETRY: Duration = Duration::from_millis(10);
 /// The pause after a try that failed for any other reason.
 const SLOW_RETRY: Duration = Duration::from_secs(1);
+/// How long a process that would make a poor owner leaves the takeover to others.
+const DEFERENCE: Duration = Duration::from_secs(1);
 
 /// All that is needed to find a store's owner, or to become it.
 pub(crate) struct Seeker {
@@ -131,7 +133,7 @@ impl Seeker {
     fn join_patiently(&mut self) -> Result<(Arc<Link>, Option<Role>)> {
         let start = Instant::now();
         loop {
-            match self.join() {
+            match self.join(true) {
                 Ok((link, role)) => return Ok((link, Some(role))),
                 Err(Refusal::Stopped(error)) => {
                     tracing::warn!("gets miss and puts fail for now: {error}");
@@ -147,13 +149,13 @@ impl Seeker {
         if self.drives.is_empty() { OWNER_TIMEOUT } else { LOCK_TIMEOUT }
     }
 
-    /// Attaches to the owner or, if the locks are free, becomes it.
-    fn join(&mut self) -> Result<(Arc<Link>, Role), Refusal> {
+    /// Attaches to the owner or, if it `may_own` the store and the locks are free, becomes it.
+    fn join(&mut self, may_own: bool) -> Result<(Arc<Link>, Role), Refusal> {
         let unattached = match self.can_attach().then(|| self.attach()) {
             Some(Ok(attached)) => return Ok(attached),
             other => other.and_then(Result::err),
         };
-        let unowned = match (!self.drives.is_empty()).then(|| self.own()) {
+        let unowned = match (may_own && !self.drives.is_empty()).then(|| self.own()) {
             Some(Ok(owned)) => return Ok(owned),
             Some(Err(error)) if error.code() != Code::Busy => return Err(Refusal::Other(error)),
             busy => busy.and_then(Result::err),
@@ -260,8 +262,11 @@ impl Seeker {
     /// Returns `None` if the client closes first.
     fn rejoin(&mut self, client: &Client) -> Option<Role> {
         let (start, mut is_reported) = (Instant::now(), false);
+        // An owner that lacks a drive expels it, and one that is there for maintenance soon exits.
+        let defers = self.options.is_for_maintenance
+            || client.last_link().welcome.is_some_and(|it| it.lacks_drives);
         while !client.connection.lock().is_closing {
-            let joined = self.join();
+            let joined = self.join(!defers || start.elapsed() >= DEFERENCE);
             let mut connection = client.connection.lock();
             match joined {
                 Ok((link, role)) => {

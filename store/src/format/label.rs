@@ -85,8 +85,9 @@ impl Label {
         rest.extend(self.capacity_bytes.unwrap_or(0).to_le_bytes());
         rest.extend(self.salt.to_le_bytes());
         rest.extend(self.next_segment.to_le_bytes());
-        rest.extend(self.member.0.to_le_bytes());
-        self.roster.encode(&mut rest);
+        // The listings end with a 0, after which come the drives.
+        let mut drives = [&[0][..], &self.member.0.to_le_bytes()].concat();
+        self.roster.encode(&mut drives);
         // The newest segments go first. If the oldest do not fit, the next open evicts them, which is
         // safe.
         let mut later = self.next_segment;
@@ -98,12 +99,13 @@ impl Label {
             {
                 leb128::write::unsigned(&mut bytes, number).expect("a vector takes any write");
             }
-            if rest.len() + bytes.len() > SLOT_BYTES - HEAD_BYTES {
+            if rest.len() + bytes.len() + drives.len() > SLOT_BYTES - HEAD_BYTES {
                 break;
             }
             rest.extend(bytes);
             later = listing.segment;
         }
+        rest.extend(drives);
         rest.resize(SLOT_BYTES - HEAD_BYTES, 0);
         let crc = crc32c(&[&VERSION.to_le_bytes(), &rest]);
         [&MAGIC[..], &VERSION.to_le_bytes(), &crc.to_le_bytes(), &rest].concat()
@@ -150,8 +152,6 @@ impl Label {
         label.capacity_bytes = Some(u64::from_le_bytes(take(&mut bytes)?)).filter(|&n| n != 0);
         label.salt = u32::from_le_bytes(take(&mut bytes)?);
         label.next_segment = u64::from_le_bytes(take(&mut bytes)?);
-        label.member = MemberId(u64::from_le_bytes(take(&mut bytes)?));
-        label.roster = Roster::decode(&mut bytes)?;
         let (mut segment, mut next) =
             (label.next_segment, || leb128::read::unsigned(&mut bytes).ok());
         while let Some(step @ 1..) = next() {
@@ -161,6 +161,8 @@ impl Label {
             label.listings.push(Listing { segment, pages_at_open, required_pages });
         }
         label.listings.reverse();
+        label.member = MemberId(u64::from_le_bytes(take(&mut bytes)?)).max(MemberId::FIRST);
+        label.roster = Roster::decode(&mut bytes)?;
         Some(label)
     }
 }

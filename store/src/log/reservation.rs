@@ -123,6 +123,15 @@ impl Put {
         self.items.is_empty()
     }
 
+    /// If its log's tombstones need a new segment, makes one that suits this put too. A failure is left
+    /// for whatever comes next to report.
+    pub(crate) fn make_room_for_tombstones(&self) {
+        let _ = self.log.as_writer(|writer| {
+            let all_fit = self.log.append_tombstones(&mut self.log.state());
+            if all_fit { Ok(()) } else { writer.make_room_for(self, true) }
+        });
+    }
+
     /// Makes room for the first item, and reserves space for as many as then fit one segment and
     /// `limit_bytes`.
     pub(crate) fn reserve(&mut self, limit_bytes: u64) -> Result<Allocation> {

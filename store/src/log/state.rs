@@ -70,8 +70,8 @@ pub(crate) struct State {
     /// Deleted keys whose tombstones are not in a journal yet. No space is reserved until they are.
     pub(super) pending_tombstones: Vec<KeyHash>,
     /// How many tombstones there have been, and how many of those are known to survive a kill.
-    pub(super) tombstones: u64,
-    pub(super) settled_tombstones: u64,
+    pub(crate) tombstones: u64,
+    pub(crate) settled_tombstones: u64,
     /// Since when some journal has had entries that are not written.
     pub(super) unjournalled_since: Option<Instant>,
     /// Since when a kill would lose some of the journal, on a backend that buffers writes.

@@ -116,10 +116,9 @@ impl Writer {
             let mut state = log.state();
             state.check_open()?;
             put.skip_overtaken(&mut state, &mut offsets);
-            let Some((first, _)) = put.items.front() else {
+            if put.is_empty() {
                 return Ok(Allocation { offsets, reservation: None });
-            };
-            let (bytes, entry_bytes) = (first.bytes, first.entry_bytes());
+            }
             // A key's tombstone must come before its next value in the journal.
             let has_tombstones = !log.append_tombstones(&mut state);
             let reservation =
@@ -132,19 +131,26 @@ impl Writer {
                 self.rescue_credit_bytes = credit.min(sizing.rescue_credit_max());
                 return Ok(Allocation { offsets, reservation: Some(reservation) });
             }
-            self.check_files(Scope::Head)?;
-            let needed = entry_bytes + (put.spare_pages() - SPARE_PAGES) as usize * PAYLOAD_BYTES;
-            if !sizing.can_store(bytes, needed) {
-                return Err(sizing.too_large(bytes));
+            self.make_room_for(put, has_tombstones)?;
+        }
+    }
+
+    /// Makes room for a put's first value and, if there are any, for the pending tombstones. One new
+    /// segment takes both if it can, as one that was made for the tombstones alone might be wasted.
+    pub(super) fn make_room_for(&mut self, put: &Put, has_tombstones: bool) -> Result<()> {
+        let (Some((first, _)), sizing) = (put.items.front(), self.log.sizing()) else {
+            return Ok(());
+        };
+        self.check_files(Scope::Head)?;
+        let needed =
+            first.entry_bytes() + (put.spare_pages() - SPARE_PAGES) as usize * PAYLOAD_BYTES;
+        match has_tombstones {
+            _ if !sizing.can_store(first.bytes, needed) => Err(sizing.too_large(first.bytes)),
+            false => self.make_room(first.bytes, needed),
+            true if sizing.can_store(first.bytes, needed + PAYLOAD_BYTES) => {
+                self.make_room(first.bytes, needed + PAYLOAD_BYTES)
             }
-            // One new segment takes both the tombstones and the value, if it can.
-            match has_tombstones {
-                false => self.make_room(bytes, needed)?,
-                true if sizing.can_store(bytes, needed + PAYLOAD_BYTES) => {
-                    self.make_room(bytes, needed + PAYLOAD_BYTES)?;
-                }
-                true => self.log_tombstones()?,
-            }
+            true => self.log_tombstones(),
         }
     }
 

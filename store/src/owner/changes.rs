@@ -20,6 +20,21 @@ pub(super) struct DrivePut {
     pub(super) drive: usize,
     pub(super) put: Put,
     pub(super) positions: Vec<u32>,
+    /// What must be settled before any of its values is written.
+    pub(super) tombstones: Tombstones,
+}
+
+/// For each log that has tombstones which a kill would lose, its drive and how many it has had.
+#[derive(Clone)]
+pub(super) struct Tombstones(Vec<(usize, Arc<Log>, u64)>);
+
+impl Tombstones {
+    /// The logs on which they are not settled yet.
+    pub(super) fn unsettled(&self) -> Logs {
+        let unsettled =
+            self.0.iter().filter(|(_, log, count)| log.state().settled_tombstones < *count);
+        unsettled.map(|(drive, log, _)| (*drive, log.clone())).collect()
+    }
 }
 
 impl Owner {
@@ -85,6 +100,7 @@ impl Owner {
             };
             assigned[chosen].push((position, item));
         }
+        let tombstones = self.tombstones();
         let puts = usable.iter().zip(assigned).filter(|(_, items)| !items.is_empty());
         let puts = puts.map(|((drive, log), items)| {
             let (mut put, mut positions) = (Put::new(log, origin, is_remote), Vec::new());
@@ -93,9 +109,12 @@ impl Owner {
                 put.begin(&mut state, item);
                 positions.push(position);
             }
-            DrivePut { drive: *drive, put, positions }
+            DrivePut { drive: *drive, put, positions, tombstones: tombstones.clone() }
         });
-        Ok(puts.collect())
+        let puts = puts.collect();
+        drop(placement);
+        // A drive that was expelled meanwhile may have an older value, and has had no tombstone.
+        self.record_absences().map(|()| puts)
     }
 
     fn items(&self, begin: Begin) -> Result<Vec<Item>> {
@@ -164,7 +183,7 @@ impl Owner {
             keys.for_each(|(was_present, &hash)| *was_present |= log.delete(&mut state, hash));
         })?;
         self.common.counts.lock().deletes += present.iter().filter(|&&it| it).count() as u64;
-        self.settle_tombstones().map(|()| present)
+        self.settle(&self.tombstones().unsettled()).map(|()| present)
     }
 
     /// Deletes every key of one namespace or of all, those that are being written too, and flushes.
@@ -186,15 +205,26 @@ impl Owner {
         Ok(())
     }
 
-    /// If other processes would outlive a kill of this one, makes sure that they never see a value
-    /// again that has been deleted or replaced.
-    pub(super) fn settle_tombstones(self: &Arc<Self>) -> Result<()> {
-        if !self.common.is_shared.load(Relaxed) || is_planted(Bug::NoWaitForTombstones) {
-            return Ok(());
-        }
-        let mut logs = self.logs();
-        logs.retain(|(_, log)| log.state().has_unsettled_tombstones());
-        self.require(&logs, |log| log.as_writer(Writer::settle_tombstones))
+    /// The tombstones so far, if other processes would outlive a kill of this one. Those must never see
+    /// a value again that has been deleted or replaced.
+    pub(super) fn tombstones(&self) -> Tombstones {
+        let is_needed =
+            self.common.is_shared.load(Relaxed) && !is_planted(Bug::NoWaitForTombstones);
+        let unsettled = |(drive, log): (usize, Arc<Log>)| {
+            let count = Some(log.state()).filter(|it| it.has_unsettled_tombstones())?.tombstones;
+            Some((drive, log, count))
+        };
+        Tombstones(if is_needed {
+            self.logs().into_iter().filter_map(unsettled).collect()
+        } else {
+            Vec::new()
+        })
+    }
+
+    /// Makes the tombstones of `logs` survive a kill. The caller must hold no reservation, as a writer
+    /// may be waiting for that.
+    pub(super) fn settle(self: &Arc<Self>, logs: &Logs) -> Result<()> {
+        self.require(logs, |log| log.as_writer(Writer::settle_tombstones))
     }
 
     /// Makes every delete and every committed put durable.

@@ -168,6 +168,10 @@ impl Shared {
 fn answer_all(connection: &mut Connection, session: &Session) -> io::Result<()> {
     loop {
         let request = connection.receive()?;
+        // A client that was stopped for too long learns of it here, and attaches again.
+        if session.has_ended() {
+            return Ok(());
+        }
         let has_reply = !matches!(request, Request::Release(..));
         let mut on_progress =
             |reply| connection.send(&reply).map_or(ControlFlow::Break(()), ControlFlow::Continue);

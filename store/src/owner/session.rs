@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix_futex_sync::Mutex;
 use tutti::{Code, Error, Result};
 
+use super::changes::Tombstones;
 use super::{Logs, Owner};
 use crate::backend::SegmentFile;
 use crate::format::KeyHash;
@@ -35,7 +36,7 @@ pub(crate) struct Session {
 
 enum Held {
     Reads(#[expect(dead_code, reason = "it holds the segments")] Vec<Reads>),
-    Put(u8, Put),
+    Put(u8, Put, Tombstones),
     Reservation(Reservation),
 }
 
@@ -74,7 +75,7 @@ impl Session {
             unknown = listed.filter(|it| !drives.contains(&Some(it.0))).map(|it| 1 << it.0).sum();
             // The client may now see changes, and outlive this process.
             owner.common.is_shared.store(true, Relaxed);
-            owner.settle_tombstones()?;
+            owner.settle(&owner.tombstones().unsettled())?;
         }
         let token = tutti_os::random()?;
         owner.processes.lock().extend(hello.process.0.map(|process| (token, process)));
@@ -89,9 +90,10 @@ impl Session {
         unknown_drives: u64,
     ) -> Self {
         let (id, capacity_bytes) = (owner.common.id, owner.capacity_bytes());
+        let lacks_drives = owner.logs().iter().any(|(drive, _)| drives[*drive].is_none());
         Self {
             owner: owner.clone(),
-            welcome: Welcome { id, token, capacity_bytes, unknown_drives },
+            welcome: Welcome { id, token, capacity_bytes, unknown_drives, lacks_drives },
             is_remote,
             drives,
             stalled: 0.into(),
@@ -105,6 +107,10 @@ impl Session {
         let holds = self.holds.lock().take();
         drop(holds);
         self.owner.processes.lock().remove(&self.welcome.token);
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.holds.lock().is_none()
     }
 
     /// Releases the space that it has reserved, as the end of the session would.
@@ -277,7 +283,7 @@ impl Session {
             let drive = self.own_index(one.drive);
             Ok(Assigned {
                 drive,
-                hold: self.hold(Held::Put(drive, one.put))?,
+                hold: self.hold(Held::Put(drive, one.put, one.tombstones))?,
                 positions: one.positions,
             })
         });
@@ -285,13 +291,17 @@ impl Session {
     }
 
     fn reserve(&self, hold: HoldId, limit_bytes: u64) -> Result<Reserved> {
-        let Some(Held::Put(drive, mut put)) = self.take(hold) else { return Err(expired()) };
-        let allocation = put.reserve(limit_bytes);
-        // Even a put that fails has made its keys absent.
-        let settled = self.owner.settle_tombstones();
-        let Allocation { offsets, reservation } = allocation.and_then(|it| settled.map(|()| it))?;
+        let Some(Held::Put(drive, mut put, tombstones)) = self.take(hold) else {
+            return Err(expired());
+        };
+        let unsettled = tombstones.unsettled();
+        if !unsettled.is_empty() {
+            put.make_room_for_tombstones();
+            self.owner.settle(&unsettled)?;
+        }
+        let Allocation { offsets, reservation } = put.reserve(limit_bytes)?;
         if !put.is_empty() {
-            self.put_back(hold, Held::Put(drive, put))?;
+            self.put_back(hold, Held::Put(drive, put, tombstones))?;
         }
         let space = reservation.map(|reservation| {
             let segment = self.segment(drive, &reservation.log, reservation.file());

@@ -121,6 +121,8 @@ pub(crate) struct Welcome {
     pub(crate) capacity_bytes: u64,
     /// Has a bit for each of the client's drives that the owner does not list.
     pub(crate) unknown_drives: u64,
+    /// Whether the owner uses a drive that the client cannot reach.
+    pub(crate) lacks_drives: bool,
 }
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]

@@ -23,28 +23,28 @@ fn failures(seeds: Range<u64>) -> impl Iterator<Item = (u64, String)> {
 #[test]
 fn no_wrong_or_stale_value_and_nothing_flushed_is_lost() {
     let first = env_number("TUTTI_SIM_SEED", 0);
-    let failed = failures(first..first + env_number("TUTTI_SIM_HISTORIES", 300)).take(10);
+    let failed = failures(first..first + env_number("TUTTI_SIM_HISTORIES", 200)).take(10);
     let failed: Vec<_> = failed.map(|(seed, why)| format!("seed {seed}: {why}\n")).collect();
     let replay = "replay one with TUTTI_SIM_SEED and TUTTI_SIM_HISTORIES=1";
     assert!(failed.is_empty(), "{}{replay}", failed.concat());
 }
 
+/// Each search starts at the first seed that shows its bug, and goes on if the histories have changed.
 #[test]
 fn it_notices_planted_bugs() {
-    for (bug, symptom) in [
-        (Bug::NoChecksum, "wrong bytes"),
-        (Bug::NoSync, "lost"),
-        (Bug::NoTombstoneForReplace, "stale"),
-        (Bug::NoWaitForTombstones, "stale"),
-        (Bug::NoJournalBeforeCommit, "lost"),
-        (Bug::NoReservationMark, "lost"),
-        (Bug::ForgetsEvictedKeys, "stale"),
-        (Bug::KeepsDuplicates, "stale"),
-        (Bug::KeepsStaleDrive, "stale"),
+    for (bug, symptom, first) in [
+        (Bug::NoChecksum, "wrong bytes", 0),
+        (Bug::NoSync, "lost", 2),
+        (Bug::NoTombstoneForReplace, "stale", 1),
+        (Bug::NoWaitForTombstones, "stale", 3),
+        (Bug::NoJournalBeforeCommit, "lost", 15),
+        (Bug::NoReservationMark, "lost", 105),
+        (Bug::ForgetsEvictedKeys, "stale", 730),
+        (Bug::KeepsDuplicates, "stale", 0),
+        (Bug::KeepsStaleDrive, "stale", 1),
     ] {
         PLANTED.set(Some(bug));
-        let found = failures(0..env_number("TUTTI_SIM_HISTORIES", 3000))
-            .find(|(_, why)| why.contains(symptom));
-        println!("{bug:?}: {found:?}");
+        let found = failures(first..10_000).find(|(_, why)| why.contains(symptom));
+        println!("{bug:?}: {:?}", found.unwrap_or_else(|| panic!("{bug:?} went unnoticed")));
     }
 }

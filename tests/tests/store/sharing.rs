@@ -10,7 +10,7 @@ use tutti::{Code, StorageRuntime};
 use tutti_store::{Lookups, Options, PagedCache, Store};
 use tutti_tests::{Store as Backend, code};
 
-use crate::cache::{KIB, MIB, key};
+use crate::cache::{Cache, KIB, MIB, key};
 use crate::paged::{Pages, hits, keys, table};
 
 const BLOCKS: usize = 100;
@@ -23,6 +23,7 @@ crate::tests! { fn();
     a_ttl_goes_with_its_own_puts_and_spares_a_pinned_get,
     a_reader_with_a_small_capacity_evicts_nothing,
     a_read_only_process_follows_the_owners_that_come_and_go,
+    replacing_in_the_smallest_store_from_several_processes_never_stalls,
     a_socket_that_is_removed_comes_back,
     backends_with_one_writer_serve_only_lookups,
     a_path_may_be_longer_than_a_socket_address,
@@ -199,6 +200,25 @@ fn a_read_only_process_follows_the_owners_that_come_and_go() {
         drop(writer);
         wait_for_hits(0);
     }
+}
+
+/// Each put's tombstones may need an eviction, which waits for the space that others have reserved.
+fn replacing_in_the_smallest_store_from_several_processes_never_stalls() {
+    let backend = Backend::local_in("/dev/shm".as_ref(), "auto");
+    let caches = [(); 3].map(|()| Cache::at(&backend, &Options::new(MIB)).unwrap());
+    std::thread::scope(|scope| {
+        for (number, cache) in caches.iter().enumerate() {
+            scope.spawn(move || {
+                for round in 0..40 {
+                    cache.fill(0..2, [100, 300][round % 2] * KIB);
+                    cache.delete(&[key(1)]).unwrap();
+                    (number == 0 && round % 8 == 0).then(|| cache.clear(Some("other")).unwrap());
+                }
+            });
+        }
+    });
+    caches[0].fill(0..1, KIB);
+    assert_eq!(caches[2].hits(0..2, KIB), [0]);
 }
 
 fn a_socket_that_is_removed_comes_back() {
