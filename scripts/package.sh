@@ -16,7 +16,8 @@ install -Ds -t "$root/lib/tutti/plugins" "$built"/deps/libtutti_plugin_{erasure,
 install -D -m 644 -t "$root/lib/systemd/system" daemon/tutti-daemon.service
 "$built/tutti" generate "$root/share"
 shopt -s globstar
-for file in LICENSE README.md CHANGELOG.md docs/**/*.* config/*.yaml config/{daemon,nvme}/*.yaml; do
+for file in LICENSE README.md CHANGELOG.md docs/**/*.* config/*.yaml config/{daemon,nvme}/*.yaml \
+    examples/{grafana,kubernetes}/*; do
     install -D -m 644 "$file" "$root/share/doc/tutti/$file"
 done
 

@@ -323,17 +323,17 @@ fn claim_all(
     let seen = on_each(listed, everything, |_| {
         |backend: &StoreBackend, ()| {
             // Another process may have a backend's objects to itself, so only a set reads them yet.
-            let roster = match backend.is_in_set {
+            let label = match backend.is_in_set {
                 true => backend
                     .check_in_place()
                     .and_then(|()| LabelFile::open(backend))?
-                    .map(|file| file.label.roster),
-                false => backend.has_label().then(Roster::default),
+                    .map(|file| (file.label.member, file.label.roster)),
+                false => backend.has_label().then(|| (MemberId::FIRST, Roster::default())),
             };
-            Ok((roster, Measure::of(backend, 0)))
+            Ok((label, Measure::of(backend, 0)))
         }
     })?;
-    let rosters = || seen.iter().flatten().filter_map(|(roster, _)| roster.as_ref());
+    let rosters = || seen.iter().flatten().filter_map(|(label, _)| Some(&label.as_ref()?.1));
     match given_bytes {
         Some(bytes) => {
             let measures = seen.iter().map(|it| Some(it.as_ref().ok()?.1));
@@ -360,7 +360,11 @@ fn claim_all(
                 None => {
                     check_may_join(&roster, &backend).and_then(|()| Claim::take(&backend, true))
                 }
-                Some(_) => Claim::take(&backend, is_writer),
+                // A process that is stuck on a drive keeps its lock, even after it has expelled it.
+                Some((member, _)) => Claim::take(&backend, is_writer).map_err(|error| {
+                    let is_stuck = error.code() == Code::Busy && roster.excludes(member);
+                    if is_stuck { Code::DeviceError.error(error.message()) } else { error }
+                }),
             };
             Job::on(&backend.clone(), move || claim(backend)).run()
         });

@@ -149,6 +149,12 @@ impl Shared {
                     // The client's pings keep this connection from timing out.
                     let sent = connection.send(&Reply::Welcome(welcome));
                     let ended = sent.and_then(|()| answer_all(connection, &session));
+                    if ended.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+                    {
+                        tracing::warn!(
+                            "a process has been silent for {CLIENT_TIMEOUT:?}, so its puts in flight fail"
+                        );
+                    }
                     self.sessions.lock().remove(&welcome.token);
                     session.end();
                     ended
