@@ -121,12 +121,17 @@ pub(crate) fn one_is_frozen_at_the_start(points: &[PathBuf]) {
     mount(points, mounts::ext4);
     close(open_and_fill(points));
     // A process that waits for a frozen filesystem cannot end, so the thaw must be dropped first.
-    let mut peers = [(); 2].map(|()| Peer::start(crate::this_program(peer::FLAG)));
-    let frozen = Frozen::new(&points[0]);
-    peers.iter_mut().for_each(|peer| peer.call(&Request::Open(points.into(), CAPACITY_BYTES)));
+    let start = || Peer::start(crate::this_program(peer::FLAG));
+    let (mut peers, mut newcomer) = ([start(), start()], start());
+    let (frozen, opening) = (Frozen::new(&points[0]), Request::Open(points.into(), CAPACITY_BYTES));
+    peers.iter_mut().for_each(|peer| peer.call(&opening));
     change_during_fault(&mut peers);
     peers.iter_mut().rev().for_each(|peer| peer.call(&Request::Close));
-    drop((frozen, peers));
+    // The last owner still has the frozen drive's lock.
+    newcomer.call::<()>(&opening);
+    expect_fault(&mut newcomer);
+    newcomer.call::<()>(&Request::Close);
+    drop((frozen, peers, newcomer));
     expect_recovery(open(points));
 }
 
