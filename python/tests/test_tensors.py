@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import tutti_storage as tutti
-from helpers import DELAY_CYCLES, random_tensor
+from helpers import DELAY_CYCLES, other_process, random_tensor
 
 
 def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
@@ -21,6 +21,19 @@ def test_real_block_sizes_come_back_on_every_backend(torch, device, location):
             into = [torch.zeros(size, dtype=torch.uint8, device=destination) for size in sizes]
             assert all(store.get(keys, into))
             assert all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(values, into, strict=True))
+
+
+def test_an_attached_process_moves_its_own_tensors_on_every_drive(torch, device, tmp_path):
+    paths, keys = [tmp_path / "a", tmp_path / "b"], [f"{number}" for number in range(24)]
+    source = random_tensor(torch, 24 << 20, device).view(24, -1)
+    plain, paged = torch.zeros_like(source), torch.zeros_like(source)
+    with other_process(*paths), tutti.Store(paths) as store:
+        assert all(store.put(keys[:12], list(source[:12])))
+        assert all(store.register_pages([source]).put(keys[12:], range(12, 24)))
+        assert all(store.get(keys, list(plain)))
+        assert all(store.register_pages([paged]).get(keys, range(24)))
+        assert all(drive["keys"] > 0 for drive in store.stat()["drives"])
+    assert torch.equal(plain, source) and torch.equal(paged, source)
 
 
 def test_every_dtype_is_just_bytes(torch, device, store):
