@@ -21,8 +21,8 @@ pub struct Pending<T> {
     results: Arc<Results<T>>,
     keys: usize,
     pub(crate) process: Process,
-    /// Cancels the reads of a get.
-    pub(crate) canceller: Option<Box<dyn Fn() + Send + Sync>>,
+    /// They cancel the reads of a get.
+    pub(crate) cancellers: Vec<Box<dyn Fn() + Send + Sync>>,
 }
 
 struct Results<T> {
@@ -40,7 +40,7 @@ pub(crate) fn pair<T: Clone>(keys: usize) -> (Promise<T>, Pending<T>) {
     let by_key = Mutex::new(vec![None; keys]);
     let (submitted_at, process) = (Instant::now(), Process::current());
     let results = Arc::new(Results { by_key, submitted_at, ended: Latch::default() });
-    (Promise(results.clone()), Pending { results, keys, process, canceller: None })
+    (Promise(results.clone()), Pending { results, keys, process, cancellers: Vec::new() })
 }
 
 pub(crate) fn panicked() -> Error {
@@ -82,7 +82,7 @@ impl<T: Clone> Pending<T> {
     /// Keeps a get from starting more reads, so that it ends sooner and those keys fail.
     #[doc(hidden)]
     pub fn cancel_reads(&self) {
-        self.canceller.iter().for_each(|cancel| cancel());
+        self.cancellers.iter().for_each(|cancel| cancel());
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

@@ -16,7 +16,7 @@ pub(crate) enum Bug {
 }
 
 #[cfg(test)]
-pub(crate) use crate::sim::hooks::{is_killed, is_planted, is_stepped, unblock};
+pub(crate) use crate::sim::hooks::{is_killed, is_planted, is_stepped};
 
 #[cfg(not(test))]
 pub(crate) fn is_planted(_: Bug) -> bool {
@@ -34,7 +34,3 @@ pub(crate) fn is_stepped() -> bool {
 pub(crate) fn is_killed() -> bool {
     false
 }
-
-/// Called before a wait for a client, which the one thread of a simulation must end itself.
-#[cfg(not(test))]
-pub(crate) fn unblock() {}

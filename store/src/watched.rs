@@ -12,7 +12,8 @@ use crate::backend::monitor::{Monitor, STALL};
 use crate::pending::panicked;
 use crate::stepping;
 
-const POLL_PERIOD: Duration = Duration::from_millis(200);
+/// How often a wait checks whether a drive has stalled.
+pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(200);
 
 pub(crate) struct Job<T> {
     drive: String,
@@ -31,7 +32,7 @@ impl<T: Send + 'static> Job<T> {
         Self { drive, monitor, is_optional: backend.is_in_set, work: Box::new(work) }
     }
 
-    /// A job on a drive that has no backend yet. It is one call, as far as stalls go.
+    /// A job on a drive that has no backend yet. The drive has stalled if the whole job is overdue.
     pub(crate) fn brief(drive: String, work: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
         let monitor = Monitor::new();
         let watch = monitor.watch(0);

@@ -74,6 +74,13 @@ impl StoreLock {
         Ok(this)
     }
 
+    /// Whether another writer has one of the backend's directories.
+    pub(crate) fn is_taken(backend: &StoreBackend) -> bool {
+        let lock =
+            |path: &PathBuf| DirectoryLock::new(path, format!("{}.lock", backend.name), false);
+        backend.directories.iter().any(|path| lock(path).holder().is_some())
+    }
+
     /// If the backend names no directories, takes a lock that is named after the store's id. It covers
     /// this machine only.
     pub(crate) fn take_by_id(
@@ -129,10 +136,27 @@ impl Presence {
 /// When a lock file was last taken by an owner. A reader with an index of its own compares these to
 /// learn that the index is out of date.
 #[derive(PartialEq, Eq)]
-pub(crate) struct LockStamp(Vec<Option<(u64, SystemTime)>>);
+struct LockStamp(Vec<Option<(u64, SystemTime)>>);
+
+/// The stamps of a store's drives.
+#[derive(Default)]
+pub(crate) struct LockStamps(Vec<(StoreBackend, LockStamp)>);
+
+impl LockStamps {
+    /// Returns once a new owner would change them.
+    pub(crate) fn take<'a>(backends: impl Iterator<Item = &'a StoreBackend>) -> Self {
+        let stamps: Vec<_> = backends.map(|it| (it.clone(), LockStamp::of(it))).collect();
+        stamps.iter().for_each(|(_, stamp)| stamp.wait_for_tick());
+        Self(stamps)
+    }
+
+    pub(crate) fn have_changed(&self) -> bool {
+        self.0.iter().any(|(backend, stamp)| LockStamp::of(backend) != *stamp)
+    }
+}
 
 impl LockStamp {
-    pub(crate) fn of(backend: &StoreBackend) -> Self {
+    fn of(backend: &StoreBackend) -> Self {
         let stamp = |directory: &PathBuf| {
             let found = directory.join(format!("{}.lock", backend.name)).metadata().ok()?;
             Some((found.ino(), found.modified().ok()?))
@@ -140,8 +164,8 @@ impl LockStamp {
         Self(backend.directories.iter().map(stamp).collect())
     }
 
-    /// Returns once a new owner would give a different stamp. A file's times advance in ticks.
-    pub(crate) fn wait_for_tick(&self) {
+    /// A file's times advance in ticks.
+    fn wait_for_tick(&self) {
         const TICK: Duration = Duration::from_millis(10);
         if self.0.iter().flatten().any(|(_, time)| time.elapsed().is_ok_and(|age| age < TICK)) {
             std::thread::sleep(TICK);

@@ -1,7 +1,9 @@
-//! Gets into the caller's memory. One batch reads every drive's values.
+//! Gets into the caller's memory. Each drive's values are read in a batch of their own, so that one
+//! drive that hangs makes no other seem to. A GPU stream runs its batches in turn, and so gets one.
 
 use std::sync::Arc;
 
+use rustix_futex_sync::Mutex;
 use tutti::{Batch, Outcome, Request, Result, StorageRuntime};
 
 use super::link::Link;
@@ -11,22 +13,27 @@ use super::{Client, when_ended};
 use crate::backend::monitor::Watch;
 use crate::drives::ListedDrive;
 use crate::format::KeyHash;
-use crate::pending::{self, Pending};
+use crate::pending::{self, Pending, Promise};
 use crate::read::{Fetch, Hit, Parts};
 use crate::value::Value;
 
 /// A get whose values have been located. The fields drop in order, so the segments are closed before
 /// the owner releases them.
 pub(crate) struct Get {
-    fetch: Fetch,
-    /// One for each of the fetch's values.
-    wanted: Vec<Wanted>,
+    reads: Vec<Reads>,
     /// Each key's result so far, and the drive that it is on.
     results: Vec<(Result<bool>, Option<usize>)>,
     suspects: Vec<KeyHash>,
-    watches: Vec<Watch>,
     /// `None` if no owner answered.
     found: Option<Found>,
+}
+
+/// One batch.
+struct Reads {
+    fetch: Fetch,
+    /// One for each of the fetch's values.
+    wanted: Vec<Wanted>,
+    watch: Option<Watch>,
 }
 
 struct Wanted {
@@ -59,10 +66,10 @@ impl Get {
         (namespace, keys): (&str, &[impl AsRef<[u8]>]),
         values: Vec<Value>,
         parts: Parts,
+        has_stream: bool,
     ) -> Result<Self> {
         let (mut results, mut suspects) = (vec![(Ok(false), None); keys.len()], Vec::new());
-        let (mut hits, mut wanted, mut drive_bytes) =
-            (Vec::new(), Vec::new(), vec![0; drives.len()]);
+        let mut batches: Vec<_> = drives.iter().map(|_| (Vec::new(), Vec::new())).collect();
         let found = located.map(|Located(found, hashes, places)| {
             let (prefix, mut last) = (found.hold.link.id().prefix(namespace), None);
             for (position, (place, value)) in places.into_iter().zip(values).enumerate() {
@@ -74,9 +81,9 @@ impl Get {
                     match file.clone().map(|file| Hit::new(hash, file, extent, value, parts)) {
                         Ok(Ok(hit)) => {
                             let key = [&prefix, keys[position].as_ref()].concat();
+                            let (hits, wanted) = &mut batches[if has_stream { 0 } else { drive }];
                             hits.push(hit);
                             wanted.push(Wanted { position, hash, key, bytes });
-                            drive_bytes[drive] += bytes;
                             (Ok(false), Some(drive))
                         }
                         Ok(Err(wrong_size)) => (Err(wrong_size), None),
@@ -85,36 +92,39 @@ impl Get {
             }
             found
         });
-        let used = drives.iter().zip(drive_bytes).filter(|(_, bytes)| *bytes > 0);
-        let watches = used
-            .filter_map(|(drive, bytes)| Some(drive.backend.as_ref().ok()?.monitor.watch(bytes)));
-        Ok(Self {
-            fetch: Fetch::new(runtime, hits)?,
-            wanted,
-            results,
-            suspects,
-            watches: watches.collect(),
-            found,
-        })
+        let mut reads = Vec::new();
+        for ((hits, wanted), drive) in batches.into_iter().zip(drives) {
+            if !hits.is_empty() {
+                // A stream may take any time to reach the reads, so a delay says nothing of the drives.
+                let backend = drive.backend.as_ref().ok().filter(|_| !has_stream);
+                let bytes = wanted.iter().map(|one: &Wanted| one.bytes).sum();
+                let watch = backend.map(|backend| backend.monitor.watch(bytes));
+                reads.push(Reads { fetch: Fetch::new(runtime, hits)?, wanted, watch });
+            }
+        }
+        if reads.is_empty() {
+            let fetch = Fetch::new(runtime, Vec::new())?;
+            reads.push(Reads { fetch, wanted: Vec::new(), watch: None });
+        }
+        Ok(Self { reads, results, suspects, found })
     }
 
-    /// A stream may take any time to reach the reads, so a delay says nothing of the drives.
-    pub(crate) fn expect_delay(&mut self) {
-        self.watches.clear();
+    /// The requests of each of its batches, of which there is at least one.
+    pub(crate) fn batches(&self) -> impl ExactSizeIterator<Item = Vec<Request<'_>>> {
+        self.reads.iter().map(|reads| reads.fetch.requests())
     }
 
-    pub(crate) fn requests(&self) -> Vec<Request<'_>> {
-        self.fetch.requests()
-    }
-
-    /// Verifies what [`Self::requests`] read, and has the owner drop damaged values.
-    pub(crate) fn finish(self, outcome: &Outcome) -> Vec<Result<bool>> {
-        let Self { fetch, wanted, mut results, mut suspects, watches, found } = self;
-        drop(watches);
+    /// Verifies what [`Self::batches`] read, and has the owner drop damaged values.
+    pub(crate) fn finish(self, outcomes: &[Outcome]) -> Vec<Result<bool>> {
+        let Self { reads, mut results, mut suspects, found } = self;
+        let reads: Vec<_> = reads.into_iter().map(|it| (it.fetch, it.wanted)).collect();
         let Some(mut found) = found else { return results.into_iter().map(|it| it.0).collect() };
         let mut bytes = vec![0; results.len()];
-        for (stored, wanted) in fetch.finish(found.hold.link.id(), outcome).into_iter().zip(wanted)
-        {
+        let id = found.hold.link.id();
+        let verify = |((fetch, wanted), outcome): ((Fetch, Vec<_>), _)| {
+            fetch.finish(id, outcome).into_iter().zip(wanted)
+        };
+        for (stored, wanted) in reads.into_iter().zip(outcomes).flat_map(verify) {
             let result = stored.map(|stored| stored == wanted.key);
             results[wanted.position].0 =
                 result.or_else(|error| Found::classify(error, wanted.hash, &mut suspects));
@@ -132,24 +142,51 @@ impl Get {
     }
 }
 
+/// A get whose batches are in flight. Each has a share of it, and the last to end finishes the get.
+struct InFlight {
+    get: Option<Get>,
+    outcomes: Vec<Option<Outcome>>,
+    promise: Promise<bool>,
+    _reading: Counted,
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        let outcomes: Option<Vec<_>> = self.outcomes.drain(..).collect();
+        let results = self.get.take().zip(outcomes).map(|(get, outcomes)| get.finish(&outcomes));
+        (0..).zip(results.unwrap_or_default()).for_each(|(key, it)| self.promise.set(key, it));
+    }
+}
+
 impl Client {
-    /// Finishes a get once its batch has ended. `reading` counts it until then.
-    pub(crate) fn finish_get(&self, get: Get, batch: Batch, reading: Counted) -> Pending<bool> {
-        let (promise, mut pending) = pending::pair(get.results.len());
-        let answer = move |outcome: &Outcome| {
-            get.finish(outcome)
-                .into_iter()
-                .enumerate()
-                .for_each(|(key, result)| promise.set(key, result));
-            drop((promise, reading));
-        };
-        match (batch.try_wait(), &self.completions) {
-            (None, Some(thread)) => {
-                pending.canceller = Some(Box::new(batch.canceller()));
-                when_ended(thread, batch, answer);
-            }
-            _ => answer(&batch.wait()),
+    /// Submits a get's batches, and finishes it once they have ended. `reading` counts it until then.
+    pub(crate) fn start_get(
+        &self,
+        (mut get, reading): (Get, Counted),
+        submit: impl Fn(&[Request<'_>]) -> Result<Batch>,
+    ) -> Result<Pending<bool>> {
+        let mut batches = Vec::<Batch>::new();
+        for requests in get.batches() {
+            // After an error, nothing may still write to the caller's memory.
+            let wait = |_: &_| batches.iter().for_each(|batch| drop(batch.wait()));
+            batches.push(submit(&requests).inspect_err(wait)?);
         }
-        pending
+        let (promise, mut pending) = pending::pair(get.results.len());
+        let watches: Vec<_> = get.reads.iter_mut().map(|reads| reads.watch.take()).collect();
+        let outcomes = batches.iter().map(|_| None).collect();
+        let in_flight = InFlight { get: Some(get), outcomes, promise, _reading: reading };
+        let in_flight = Arc::new(Mutex::new(in_flight));
+        for (index, (batch, watch)) in batches.into_iter().zip(watches).enumerate() {
+            let in_flight = in_flight.clone();
+            let keep = move |outcome| in_flight.lock().outcomes[index] = Some(outcome);
+            match (batch.try_wait(), &self.completions) {
+                (None, Some(thread)) => {
+                    pending.cancellers.push(Box::new(batch.canceller()));
+                    when_ended(thread, batch, watch, keep);
+                }
+                _ => keep(batch.wait()),
+            }
+        }
+        Ok(pending)
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::Mutex;
 use tutti::{Code, Error, Result};
 
-use crate::backend::lock::LockStamp;
+use crate::backend::lock::LockStamps;
 use crate::backend::{SegmentFile, StoreBackend};
 use crate::format::entry::check_keys;
 use crate::format::{KeyHash, StoreId};
@@ -40,7 +40,7 @@ type OpenSegments = HashMap<(u8, u64, u64), (Arc<SegmentFile>, Instant)>;
 
 enum Peer {
     /// A reader with an index of its own has a stamp of each drive's lock.
-    Local(Arc<Session>, Vec<(StoreBackend, LockStamp)>),
+    Local(Arc<Session>, LockStamps),
     Remote(Remote),
 }
 
@@ -67,10 +67,7 @@ impl Link {
         Arc::new(Self { welcome, peer, breakage: OnceLock::new(), segments: Mutex::default() })
     }
 
-    pub(crate) fn local(
-        session: Arc<Session>,
-        stamps: Vec<(StoreBackend, LockStamp)>,
-    ) -> Arc<Self> {
+    pub(crate) fn local(session: Arc<Session>, stamps: LockStamps) -> Arc<Self> {
         Self::new(Some(session.welcome), Peer::Local(session, stamps))
     }
 
@@ -150,7 +147,7 @@ impl Link {
     /// Fails if it is broken, or if this reader's own index is out of date.
     pub(super) fn check(&self) -> Result<()> {
         if let Peer::Local(_, stamps) = &self.peer
-            && stamps.iter().any(|(backend, stamp)| LockStamp::of(backend) != *stamp)
+            && stamps.have_changed()
         {
             self.break_off(Code::NotReady.error("a writer has opened the store; try again"));
         }
@@ -228,7 +225,13 @@ impl Link {
             return Ok(file.clone());
         }
         let file = Arc::new(backend.open_segment(segment.number)?);
-        self.segments.lock().insert(key, (file.clone(), Instant::now()));
+        let is_evicted = |&(drive, member, number): &_, _: &mut _| {
+            drive == segment.drive && (member != segment.member || number < segment.oldest)
+        };
+        let mut segments = self.segments.lock();
+        let evicted: Vec<_> = segments.extract_if(is_evicted).collect();
+        segments.insert(key, (file.clone(), Instant::now()));
+        drop((segments, evicted));
         Ok(file)
     }
 
@@ -269,11 +272,12 @@ impl Remote {
 
     fn failure(&self, error: &io::Error) -> Error {
         let address =
-            self.addresses.last().map_or(Path::new("its socket"), PathBuf::as_path).display();
+            self.addresses.first().map_or(Path::new("its socket"), PathBuf::as_path).display();
         let (code, remedy) = match error.kind() {
             _ if is_timeout(error) => {
                 return Code::Timeout.error(format!(
-                    "the store's owner at {address} does not answer; check whether that process is stopped"
+                    "the store's owner at {address} does not answer; check whether the process that \
+                     the `.lock` file there names is stopped"
                 ));
             }
             ErrorKind::Unsupported => (Code::Unsupported, "run the same release in both"),

@@ -32,6 +32,7 @@ use tutti_os::thread::BackgroundThread;
 pub(crate) use watcher::Seeker;
 
 use crate::backend::StoreBackend;
+use crate::backend::monitor::Watch;
 use crate::drives::ListedDrive;
 use crate::log::closed;
 
@@ -214,16 +215,19 @@ pub(crate) fn backend(drives: &[ListedDrive], drive: usize) -> Result<&StoreBack
     listed.backend.as_ref().map_err(Error::clone)
 }
 
-/// Runs `action` on `thread` once `batch` has ended, whether or not anyone waits.
+/// Runs `action` on `thread` once `batch` has ended, whether or not anyone waits. `watch` ends with the
+/// batch, as `thread` may be held up by another drive.
 fn when_ended(
     thread: &Arc<BackgroundThread>,
     batch: Batch,
-    action: impl FnOnce(&Outcome) + Send + 'static,
+    watch: Option<Watch>,
+    action: impl FnOnce(Outcome) + Send + 'static,
 ) {
     let callback = Arc::new(Callback(Mutex::new(None)));
     let waker = Waker::from(callback.clone());
     let mut slot = callback.0.lock();
-    let (_, batch, _) = slot.insert((thread.clone(), batch, action));
+    let Waiting { batch, .. } =
+        slot.insert(Waiting { thread: thread.clone(), batch, watch, action });
     let has_ended = Pin::new(batch).poll(&mut Context::from_waker(&waker)).is_ready();
     drop(slot);
     if has_ended {
@@ -232,11 +236,19 @@ fn when_ended(
 }
 
 /// The waker of a batch, which hands the batch and its action to a thread.
-struct Callback<F>(Mutex<Option<(Arc<BackgroundThread>, Batch, F)>>);
+struct Callback<F>(Mutex<Option<Waiting<F>>>);
 
-impl<F: FnOnce(&Outcome) + Send + 'static> Wake for Callback<F> {
+struct Waiting<F> {
+    thread: Arc<BackgroundThread>,
+    batch: Batch,
+    watch: Option<Watch>,
+    action: F,
+}
+
+impl<F: FnOnce(Outcome) + Send + 'static> Wake for Callback<F> {
     fn wake(self: Arc<Self>) {
-        let Some((thread, batch, action)) = self.0.lock().take() else { return };
-        thread.run(move || action(&batch.wait()));
+        let Some(Waiting { thread, batch, watch, action }) = self.0.lock().take() else { return };
+        drop(watch);
+        thread.run(move || action(batch.wait()));
     }
 }

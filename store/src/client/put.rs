@@ -12,6 +12,7 @@ use super::reserve::{self, Assignment, Space, Step};
 use super::traffic::Counted;
 use super::{CallError, Client, Patience, when_ended};
 use crate::backend::StoreBackend;
+use crate::backend::monitor::Watch;
 use crate::log::weight;
 use crate::options::Options;
 use crate::pending::{self, Pending, Promise};
@@ -128,7 +129,8 @@ impl Client {
             let limit_bytes = self.traffic.wait_for_window(drive);
             let Some((backend, group)) = put.next_group(self, limit_bytes) else { continue };
             let bytes = group.values.iter().map(|(_, value)| weight(value.bytes())).sum();
-            let in_flight = (self.traffic.start_write(drive, bytes), backend.monitor.watch(bytes));
+            let in_flight =
+                Some((self.traffic.start_write(drive, bytes), backend.monitor.watch(bytes)));
             let results = put.results.clone();
             if put.is_finished() {
                 // The last group ends the put, and nothing else may then keep it open.
@@ -153,7 +155,7 @@ impl Client {
             let groups: Vec<_> = puts.iter_mut().filter_map(next).collect();
             puts.retain(|put| !put.is_finished());
             if let (Ok(backend), false) = (self.backend(drive), groups.is_empty()) {
-                catch_panic(|| self.submit(drive, &backend.runtime, groups, Some(stream), ()));
+                catch_panic(|| self.submit(drive, &backend.runtime, groups, Some(stream), None));
             }
         }
     }
@@ -166,18 +168,19 @@ impl Client {
         runtime: &StorageRuntime,
         groups: Vec<(Group, Arc<Results>)>,
         stream: Option<&Stream>,
-        in_flight: impl Send + 'static,
+        in_flight: Option<(Counted, Watch)>,
     ) {
         let (groups, results): (Vec<_>, Vec<_>) = groups.into_iter().unzip();
         match (Group::submit(runtime, &groups, stream), &self.lanes[drive]) {
             (Ok((batch, checksums)), Some(lane)) => {
-                when_ended(&lane.committer, batch, move |outcome| {
-                    drop(in_flight);
+                let (writing, watch) = in_flight.unzip();
+                when_ended(&lane.committer, batch, watch, move |outcome| {
+                    drop(writing);
                     for ((group, checksums), results) in
                         groups.into_iter().zip(checksums).zip(results)
                     {
                         if !results.is_abandoned() {
-                            results.set(group.commit(outcome, checksums));
+                            results.set(group.commit(&outcome, checksums));
                         }
                     }
                 })

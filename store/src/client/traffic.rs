@@ -8,6 +8,7 @@ use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use tutti::{ByteSize, Code, Error, Result};
 
 use crate::log::closed;
+use crate::watched::POLL_PERIOD;
 
 /// Enough writes in flight to keep a drive busy, even if it is a stripe of several.
 const WINDOW_BYTES: u64 = 64 << 20;
@@ -146,11 +147,15 @@ impl Traffic {
         );
     }
 
-    /// Refuses new work, and waits for the rest.
-    pub(crate) fn close(&self) {
+    /// Refuses new work, and waits for the rest. Once a drive `hangs`, it waits for no get.
+    pub(crate) fn close(&self, hangs: impl Fn() -> bool) {
         self.state().is_closing = true;
         self.0.1.notify_all();
-        drop(self.wait_until(|state| state.reads + state.beginning + state.puts.len() == 0));
+        drop(self.wait_until(|state| state.beginning + state.puts.len() == 0));
+        let is_reading = |state: &mut State| state.reads > 0;
+        while self.0.1.wait_timeout_while(self.state(), POLL_PERIOD, is_reading).0.reads > 0
+            && !hangs()
+        {}
     }
 }
 

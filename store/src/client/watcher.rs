@@ -15,7 +15,8 @@ use tutti_os::thread::spawn;
 
 use super::Client;
 use super::link::Link;
-use crate::backend::lock::{LockStamp, Presence};
+use crate::backend::StoreBackend;
+use crate::backend::lock::{LockStamps, Presence, StoreLock};
 use crate::drives::{self, ListedDrive};
 use crate::options::Options;
 use crate::owner::Owner;
@@ -100,6 +101,10 @@ impl Seeker {
 
     fn is_shareable(&self) -> bool {
         drives::backends(&self.drives).all(|backend| backend.is_shareable)
+    }
+
+    fn answering_backends(&self) -> impl Iterator<Item = &StoreBackend> {
+        drives::backends(&self.drives).filter(|backend| !backend.monitor.is_stalled())
     }
 
     fn can_attach(&self) -> bool {
@@ -195,15 +200,18 @@ impl Seeker {
     }
 
     fn own(&self) -> Result<(Arc<Link>, Role)> {
-        let owner = Owner::open(&self.drives, &self.options)?;
-        let mut stamps = Vec::new();
-        if self.options.is_read_only && self.is_shareable() {
-            // A reader must never keep a writer out, so it watches for one instead.
-            let backends = drives::backends(&self.drives).filter(|it| !it.monitor.is_stalled());
-            stamps.extend(backends.map(|backend| (backend.clone(), LockStamp::of(backend))));
-            stamps.iter().for_each(|(_, stamp)| stamp.wait_for_tick());
-            owner.unlock();
+        let mut stamps = LockStamps::default();
+        // A reader must never keep a writer out, so it lets go of the locks and watches for one.
+        let unlocks = || {
+            let unlocks = self.options.is_read_only && self.is_shareable();
+            stamps = LockStamps::take(self.answering_backends().filter(|_| unlocks));
+            unlocks
+        };
+        let opened = Owner::open(&self.drives, &self.options, unlocks);
+        if stamps.have_changed() {
+            return Err(Code::Busy.error("a writer is opening the store; try again"));
         }
+        let owner = opened?;
         let server = Server::start(&owner, self.private_address.clone());
         let server = Some(server.inspect_err(|_| drop(owner.close()))?);
         let link = Link::local(Session::local(&owner).into(), stamps);
@@ -265,8 +273,16 @@ impl Seeker {
         // An owner that lacks a drive expels it, and one that is there for maintenance soon exits.
         let defers = self.options.is_for_maintenance
             || client.last_link().welcome.is_some_and(|it| it.lacks_drives);
+        let mut free_since = start;
         while !client.connection.lock().is_closing {
-            let joined = self.join(!defers || start.elapsed() >= DEFERENCE);
+            // The last owner keeps the locks while it flushes. One that is stuck may keep one for good.
+            if defers
+                && start.elapsed() < LOCK_TIMEOUT
+                && self.answering_backends().any(StoreLock::is_taken)
+            {
+                free_since = Instant::now();
+            }
+            let joined = self.join(!defers || free_since.elapsed() >= DEFERENCE);
             let mut connection = client.connection.lock();
             match joined {
                 Ok((link, role)) => {

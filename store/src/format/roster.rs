@@ -41,7 +41,7 @@ impl Roster {
     }
 
     /// `epoch: u64, count: u8`, and then for each drive `member: u64, path: u64, fingerprint: u64`.
-    pub(super) fn encode(&self, to: &mut Vec<u8>) {
+    pub(crate) fn encode(&self, to: &mut Vec<u8>) {
         to.extend(self.epoch.to_le_bytes());
         to.push(self.drives.len() as u8);
         for DriveRecord { member, path, fingerprint } in &self.drives {
@@ -50,7 +50,7 @@ impl Roster {
         }
     }
 
-    pub(super) fn decode(bytes: &mut &[u8]) -> Option<Self> {
+    pub(crate) fn decode(bytes: &mut &[u8]) -> Option<Self> {
         let (epoch, [count]) = (u64::from_le_bytes(take(bytes)?), take(bytes)?);
         let mut next = || take(bytes).map(u64::from_le_bytes);
         let record = |_| {

@@ -17,7 +17,7 @@ impl Log {
     /// for one segment at a time, so puts go on.
     pub(crate) fn erase(&self, namespace: Option<Prefix>) -> Result<()> {
         self.as_writer(|writer| {
-            writer.wait_for_writes();
+            drop(self.wait_for_writes(None));
             while writer.oldest_is_empty() && writer.evict()? {}
             writer.removal.remove_deferred(|| true)?;
             writer.flush()
@@ -31,7 +31,7 @@ impl Writer {
     fn erase_segment(&mut self, number: u64, namespace: Option<Prefix>) -> Result<()> {
         let (log, backend) = (self.log.clone(), self.log.backend.clone());
         let Some(slot) = log.state().index.slot_of(number) else { return Ok(()) };
-        drop(log.wait_until(|state| state.index.segments[slot].reservations == 0));
+        drop(log.wait_for_writes(Some(slot)));
         self.write_journals()?;
         let state = log.state();
         let segment = &state.index.segments[slot];

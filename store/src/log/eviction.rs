@@ -241,7 +241,7 @@ impl Writer {
     /// Takes a segment out of the index, once the previous removal and its own writes have ended.
     pub(super) fn take_segment(&mut self, slot: usize) -> Result<Segment> {
         self.removal.finish()?;
-        let mut state = self.log.wait_until(|state| state.index.segments[slot].reservations == 0);
+        let mut state = self.log.wait_for_writes(Some(slot));
         self.is_label_stale = true;
         let segment = state.index.remove_segment(slot);
         if self.log.backend.is_shareable {

@@ -37,8 +37,8 @@ impl Log {
             }
             // The segment may have been evicted meanwhile, and its removal then waits for `file`.
             let Some(slot) = state.index.slot_of(number) else {
-                drop((state, file, self.state()));
-                self.progress.notify_all();
+                drop(state);
+                self.release(file);
                 continue;
             };
             let segment = &mut state.index.segments[slot];
@@ -131,11 +131,6 @@ impl Writer {
         // Losing hit marks costs no value, so it does not fail the close.
         let _ = self.sweep(true);
         self.flush()
-    }
-
-    pub(super) fn wait_for_writes(&self) {
-        let is_idle = |(_, segment): (_, &Segment)| segment.reservations == 0;
-        drop(self.log.wait_until(|state| state.index.segments.iter().all(is_idle)));
     }
 
     /// Makes the journals and the label durable.

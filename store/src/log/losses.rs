@@ -111,7 +111,7 @@ impl Writer {
 
     /// Drops lost segments from the index and the label. `lost` has their slots, oldest first.
     fn drop_segments(&mut self, mut lost: Vec<usize>) -> Result<()> {
-        self.wait_for_writes();
+        drop(self.log.wait_for_writes(None));
         let _ = self.write_journals();
         let state = self.log.state();
         let (order, segments) = (Vec::from(state.index.order.clone()), &state.index.segments);

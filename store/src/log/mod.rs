@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `state.rs` | [`Log`], and what is under its lock |
 //! | `reservation.rs` | Gives space to values, and publishes them |
+//! | `lease.rs` | Takes space back from a write that never ends |
 //! | `writer.rs` | The [`Writer`]. The next six files add methods to it. |
 //! | `eviction.rs` | Decides what is evicted, and creates segments |
 //! | `rescue.rs` | Copies values that were hit out of a segment that is being evicted |
@@ -22,6 +23,7 @@ mod damage;
 mod erase;
 mod eviction;
 mod flush;
+mod lease;
 mod losses;
 mod removal;
 mod rescue;
@@ -31,6 +33,7 @@ mod stored;
 mod upkeep;
 mod writer;
 
-pub(crate) use reservation::{Allocation, Item, Origin, Put, Reservation, weight};
+pub(crate) use lease::Lease;
+pub(crate) use reservation::{Allocation, Item, Origin, Put, weight};
 pub(crate) use state::{Common, Log, closed, read_only};
 pub(crate) use writer::Writer;

@@ -87,7 +87,7 @@ pub(crate) struct Allocation {
 /// Space in one segment. Dropping it fails the values that have not been committed.
 pub(crate) struct Reservation {
     pub(crate) log: Arc<Log>,
-    slot: usize,
+    pub(super) slot: usize,
     /// `None` only during the drop.
     file: Option<Arc<SegmentFile>>,
     /// Whole blocks, all of which are to be written.

@@ -12,10 +12,11 @@ use tutti::{Code, Error, Health, Result};
 use tutti_os::thread::catch_panic;
 
 use super::Writer;
+use super::lease::Leases;
 use crate::admission::AdmissionGate;
 use crate::backend::lock::StoreLock;
 use crate::backend::space::Filesystems;
-use crate::backend::{StoreBackend, may_be_loss};
+use crate::backend::{SegmentFile, StoreBackend, may_be_loss};
 use crate::format::entry::Mark;
 use crate::format::roster::MemberId;
 use crate::format::{KeyHash, StoreId};
@@ -23,7 +24,6 @@ use crate::index::Index;
 use crate::pending::panicked;
 use crate::sizing::Sizing;
 use crate::statistics::Statistics;
-use crate::stepping;
 
 /// What a drive in a set leaves free of its filesystem, for its label and its lock.
 const DISK_MARGIN_BYTES: u64 = 256 << 10;
@@ -49,6 +49,7 @@ pub(crate) struct Log {
     /// Held while journal pages are written, which any thread may do.
     pub(super) journals: Mutex<()>,
     pub(super) state: Mutex<State>,
+    pub(super) leases: Leases,
     /// Wakes the background thread.
     pub(super) work: Condvar,
     /// Signalled whenever a reservation or a read ends.
@@ -118,10 +119,22 @@ impl Log {
             has_work: false,
             is_closing: false,
         };
-        let (writer, journals, work, progress, thread) = Default::default();
+        let (writer, journals, leases, work, progress, thread) = Default::default();
         let (lock, state) = (Mutex::new(lock), Mutex::new(state));
-        Self { backend, common, member, lock, writer, journals, state, work, progress, thread }
-            .into()
+        Self {
+            backend,
+            common,
+            member,
+            lock,
+            writer,
+            journals,
+            state,
+            leases,
+            work,
+            progress,
+            thread,
+        }
+        .into()
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -165,13 +178,9 @@ impl Log {
         drop(self.writer.lock().take());
         let _journals = self.journals.lock();
         let index = std::mem::take(&mut self.state().index);
-        self.unlock();
+        *self.lock.lock() = StoreLock::default();
         drop(index);
         flushed
-    }
-
-    pub(crate) fn unlock(&self) {
-        *self.lock.lock() = StoreLock::default();
     }
 
     pub(super) fn wake(&self, state: &mut State) {
@@ -196,15 +205,12 @@ impl Log {
         state.problem.clone().or_else(|| state.is_closing.then(closed))
     }
 
-    /// Blocks until `is_ready`, which is tried again each time that a reservation or a read ends.
-    pub(super) fn wait_until(
-        &self,
-        mut is_ready: impl FnMut(&State) -> bool,
-    ) -> MutexGuard<'_, State> {
-        if stepping::is_stepped() && !is_ready(&self.state()) {
-            stepping::unblock();
-        }
-        self.progress.wait_while(self.state(), |state| !is_ready(state))
+    /// Lets go of a segment, whose removal may be waiting for that.
+    pub(super) fn release(&self, file: Arc<SegmentFile>) {
+        drop(file);
+        // A waiter that has seen the file in use is asleep once the lock is free.
+        drop(self.state());
+        self.progress.notify_all();
     }
 
     /// Makes a key absent at once, and queues its tombstone. Returns whether it was present.

@@ -103,8 +103,7 @@ impl Log {
         // A value that is larger than a chunk is left to `drop_if_damaged`, which reads it in pieces.
         let read = (chunk[0].bytes <= CHUNK_BYTES).then(|| self.read_values(&file, chunk.iter()));
         let read = read.and_then(Result::ok).unwrap_or_default();
-        drop((file, self.state()));
-        self.progress.notify_all();
+        self.release(file);
         let mut counts = Verification::default();
         for (position, stored) in chunk.iter().enumerate() {
             counts.keys += 1;

@@ -148,7 +148,7 @@ impl Writer {
         self.log.state().suspects_fault = false;
         let probed =
             self.check_files(Scope::All).and_then(|()| self.label.probe(&self.log.backend));
-        let problem = probed.err().filter(|error| !error.is_out_of_space());
+        let problem = probed.err().filter(|error| error.code() != tutti::Code::ResourceExhausted);
         let had_problem =
             std::mem::replace(&mut self.log.state().problem, problem.clone()).is_some();
         let drive = self.log.backend.drive_name();

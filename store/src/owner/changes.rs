@@ -224,7 +224,7 @@ impl Owner {
     /// Makes the tombstones of `logs` survive a kill. The caller must hold no reservation, as a writer
     /// may be waiting for that.
     pub(super) fn settle(self: &Arc<Self>, logs: &Logs) -> Result<()> {
-        self.require(logs, |log| log.as_writer(Writer::settle_tombstones))
+        self.run_or_expel(logs, |log| log.as_writer(Writer::settle_tombstones))
     }
 
     /// Makes every delete and every committed put durable.
@@ -232,6 +232,6 @@ impl Owner {
         if self.common.is_read_only {
             return Ok(());
         }
-        self.require(&self.logs(), |log| log.as_writer(Writer::flush))
+        self.run_or_expel(&self.logs(), |log| log.as_writer(Writer::flush))
     }
 }

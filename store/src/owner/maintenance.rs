@@ -217,7 +217,7 @@ impl Owner {
         let evict = |log: &Log| {
             log.as_writer(Writer::evict_excess).and_then(|()| log.as_writer(Writer::flush))
         };
-        self.require(&logs, evict)
+        self.run_or_expel(&logs, evict)
     }
 
     pub(super) fn maintain(
@@ -253,7 +253,7 @@ impl Owner {
         let mut troubled = self.logs();
         troubled
             .retain(|(_, log)| log.backend.check_in_place().is_err() || log.trouble().is_some());
-        self.require(&troubled, |log| log.backend.check_in_place())?;
+        self.run_or_expel(&troubled, |log| log.backend.check_in_place())?;
         self.record_absences()?;
         if !replaced.is_empty() {
             let mut membership = self.membership.lock();

@@ -17,7 +17,7 @@ use tutti_os::thread::spawn;
 
 use super::open::{Claim, Rebuilt, Started};
 use super::witness::Witness;
-use super::{Logs, Owner};
+use super::{Logs, Owner, is_own_fault};
 use crate::backend::StoreBackend;
 use crate::backend::directory::{self, path_hash};
 use crate::backend::label_file::LabelFile;
@@ -91,6 +91,31 @@ pub(crate) fn may_join(roster: &Roster, path: &Path, fingerprint: Option<u64>) -
     directory::check_mounted(path)
 }
 
+/// Returns a record for each of the directories with no label, if they may be bare mount points that
+/// [`may_join`] would not notice: the store lacks a drive, and knows its drives by other paths.
+pub(super) fn stand_ins(
+    roster: &Roster,
+    listed: &[ListedDrive],
+    members: &[Option<MemberId>],
+) -> Vec<DriveRecord> {
+    let drives = || listed.iter().zip(members);
+    let is_listed = |record: &DriveRecord| {
+        let is_its = |backend: &StoreBackend| backend.fingerprint == record.fingerprint;
+        record.member.is_some() && members.contains(&record.member)
+            || listed
+                .iter()
+                .any(|it| it.path == record.path || it.backend.as_ref().is_ok_and(is_its))
+    };
+    let is_at_its_path = |record: &DriveRecord| {
+        drives().any(|(drive, member)| member.is_some() && drive.path == record.path)
+    };
+    if roster.drives.iter().all(is_listed) || roster.drives.iter().any(is_at_its_path) {
+        return Vec::new();
+    }
+    let unlabelled = drives().filter(|(_, member)| member.is_none());
+    unlabelled.map(|(it, _)| DriveRecord { member: None, path: it.path, fingerprint: 0 }).collect()
+}
+
 pub(super) fn check_may_join(roster: &Roster, backend: &StoreBackend) -> Result<()> {
     backend
         .directories
@@ -99,9 +124,9 @@ pub(super) fn check_may_join(roster: &Roster, backend: &StoreBackend) -> Result<
 }
 
 impl Owner {
-    /// Runs `work` on each of `logs`, and expels those on which it fails. It fails only if that would
-    /// leave no drive.
-    pub(super) fn require(
+    /// Runs `work` on each of `logs`, and expels those that are in trouble or on which it fails. It fails
+    /// only if that would leave no drive, or the fault is this process's own.
+    pub(super) fn run_or_expel(
         self: &Arc<Self>,
         logs: &Logs,
         work: impl Fn(&Log) -> Result<()> + Clone + Send + 'static,
@@ -117,6 +142,9 @@ impl Owner {
             logs.iter().zip(results).filter_map(|(log, result)| Some((log, result.err()?)));
         let failures: Vec<_> = failures.collect();
         let Some((_, first)) = failures.first() else { return Ok(()) };
+        if let Some((_, error)) = failures.iter().find(|(_, error)| is_own_fault(error)) {
+            return Err(error.clone());
+        }
         let _one_step = self.placement.lock();
         let has_failed = |drive: usize| failures.iter().any(|((failed, _), _)| *failed == drive);
         if self.logs().iter().all(|(drive, log)| has_failed(*drive) || log.trouble().is_some()) {
@@ -163,13 +191,8 @@ impl Owner {
             for record in &mut membership.roster.drives {
                 record.member.take_if(|member| logs.iter().all(|(_, log)| log.member != *member));
             }
-            let known = membership.roster.drives.iter().map(|record| record.path);
-            let paths = known.chain(self.drives.iter().map(|drive| drive.listed.path));
-            let is_in_use =
-                |path| logs.iter().any(|(drive, _)| self.drives[*drive].listed.path == path);
-            for path in paths.filter(|&path| !is_in_use(path)) {
-                Witness::new(self.common.id, path).mark_stale();
-            }
+            membership.roster.advance();
+            Witness::of(self.common.id).update(&membership.roster);
             self.store_roster(&mut membership, &logs)?;
             self.recorded_absences.store(absences, SeqCst);
         }
@@ -197,13 +220,14 @@ impl Owner {
         let mut behind = self.logs();
         behind.retain(|(_, log)| log.trouble().is_some() && log.state().has_unsettled_tombstones());
         if !behind.is_empty() {
-            let _ = self.require(&behind, |_| Ok(()));
+            let _ = self.run_or_expel(&behind, |_| Ok(()));
         }
         for (index, drive) in self.drives.iter().enumerate() {
             let is_due = |tried: &Option<Instant>| {
                 stepping::is_stepped() || tried.is_none_or(|at| at.elapsed() >= READMISSION_PERIOD)
             };
             if drive.listed.backend.is_ok()
+                && self.takes_new_drives
                 && drive.log.lock().is_err()
                 && !self.has_unrecorded_absence()
                 && let Some(mut tried) = drive.readmission.try_lock().filter(|tried| is_due(tried))
@@ -235,17 +259,19 @@ impl Owner {
     fn try_to_readmit(self: &Arc<Self>, index: usize, listed: &ListedDrive) -> Result<()> {
         let (backend, id) = (listed.backend.clone()?, self.common.id);
         backend.check_in_place()?;
-        let (mut roster, capacity_bytes) = {
-            let membership = self.membership.lock();
-            (membership.roster.clone(), membership.capacity_bytes)
-        };
         if LabelFile::open(&backend)?.is_none() {
+            let roster = self.membership.lock().roster.clone();
             check_may_join(&roster, &backend)?;
         }
         let mut claim = Claim::take(&backend, true)?;
         claim.check_id(&backend, id)?;
-        let member = self.membership.lock().roster.advance();
-        roster.epoch = member.0;
+        // The calls above may have hung for long. An epoch from after the close would outrank the next
+        // owner's.
+        let mut membership =
+            Some(self.membership.lock()).filter(|it| !it.is_closing).ok_or_else(closed)?;
+        let member = membership.roster.advance();
+        let (mut roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
+        drop(membership);
         roster.record(member, listed.path, backend.fingerprint);
         claim.empty(&backend, id, member, &roster)?;
         let rebuilt = Rebuilt::from(claim, &backend, true)?;
@@ -274,7 +300,6 @@ impl Owner {
             (log.clone(), membership.roster.clone(), membership.capacity_bytes);
         Job::on(&log.backend, move || own.as_writer(|it| it.store_roster(roster, capacity_bytes)))
             .run()?;
-        Witness::new(self.common.id, drive.listed.path).clear();
         let placement = self.placement.lock();
         self.troubled.fetch_and(!(1 << index), SeqCst);
         *drive.log.lock() = Ok(started.keep());

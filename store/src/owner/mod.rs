@@ -3,6 +3,9 @@
 //! A key has a value on at most one drive. A put may go to any, so a lookup asks them all, and a put or
 //! a delete removes the key from them all.
 //!
+//! Its locks are taken in this order: a drive's readmission, the membership, a log's writer or the
+//! placement, a drive's log slot, and a log's state.
+//!
 //! | File | Job |
 //! |---|---|
 //! | `open.rs` | Takes the locks, and rebuilds the logs |
@@ -30,7 +33,7 @@ use membership::Membership;
 pub(crate) use membership::may_join;
 use placement::Placement;
 use rustix_futex_sync::Mutex;
-use tutti::{Error, Result};
+use tutti::{Code, Error, Result};
 
 use crate::drives::ListedDrive;
 use crate::log::{Common, Log};
@@ -51,6 +54,8 @@ pub(crate) struct Owner {
     has_diverged: AtomicBool,
     /// Has a bit for each drive of a set that could not be used at the last [`tick`](Self::tick).
     troubled: AtomicU64,
+    /// Whether drives join unasked. They do not in a process that is there for maintenance.
+    takes_new_drives: bool,
     /// The attached processes, by the tokens of their sessions.
     processes: Mutex<BTreeMap<u64, ProcessStatus>>,
 }
@@ -65,6 +70,11 @@ struct Drive {
 
 /// Logs, each with the index of its drive.
 type Logs = Vec<(usize, Arc<Log>)>;
+
+/// Whether this process has run out of descriptors, threads or memory, which is no drive's fault.
+fn is_own_fault(error: &Error) -> bool {
+    error.code() == Code::ResourceExhausted && !error.is_out_of_space()
+}
 
 impl Owner {
     /// Whether the store has several drives, and so can do without one.
@@ -118,11 +128,6 @@ impl Owner {
     /// Whether every log has stopped by itself, after a panic or because another owner has its drive.
     pub(crate) fn has_stopped(&self) -> bool {
         self.logs().iter().all(|(_, log)| log.state().is_closing)
-    }
-
-    /// Lets writers open the drives of a read-only store.
-    pub(crate) fn unlock(&self) {
-        self.logs().iter().for_each(|(_, log)| log.unlock());
     }
 
     /// Flushes, and lets others open the store. Its sessions must have ended.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use rustix_futex_sync::Mutex;
 use tutti::{ByteSize, Code, Error, Result};
 
-use super::membership::{Membership, check_may_join};
+use super::membership::{Membership, check_may_join, stand_ins};
 use super::placement::{self, Measure, Placement};
 use super::witness::Witness;
-use super::{Drive, Owner};
+use super::{Drive, Owner, is_own_fault};
 use crate::backend::StoreBackend;
 use crate::backend::label_file::LabelFile;
 use crate::backend::lock::{Presence, StoreLock};
@@ -149,7 +149,7 @@ type ByDrive<T> = Vec<Result<T>>;
 
 /// Runs `step` on every drive that is still in. It fails if none then is, or if a drive's error is
 /// about the whole store.
-fn on_each<T: Send + 'static, U: Send + 'static, F>(
+fn advance_each<T: Send + 'static, U: Send + 'static, F>(
     listed: &[ListedDrive],
     inputs: ByDrive<T>,
     mut step: impl FnMut(usize) -> F,
@@ -174,7 +174,8 @@ where
 fn check_some_are_in<T>(results: ByDrive<T>) -> Result<ByDrive<T>> {
     let mut errors = results.iter().filter_map(|result| result.as_ref().err());
     let first = errors.clone().next().filter(|_| results.iter().all(Result::is_err));
-    let fatal = errors.find(|error| matches!(error.code(), Code::Busy | Code::Unsupported));
+    let fatal =
+        errors.find(|it| matches!(it.code(), Code::Busy | Code::Unsupported) || is_own_fault(it));
     match fatal.or(first) {
         Some(error) => Err(error.clone()),
         None => Ok(results),
@@ -183,10 +184,18 @@ fn check_some_are_in<T>(results: ByDrive<T>) -> Result<ByDrive<T>> {
 
 impl Owner {
     /// Opens a store, or creates it. [`Code::Busy`] names the process that has it open.
-    pub(crate) fn open(listed: &[ListedDrive], options: &Options) -> Result<Arc<Self>> {
+    /// `unlocks` is called once it has the locks, and returns whether to let go of them.
+    pub(crate) fn open(
+        listed: &[ListedDrive],
+        options: &Options,
+        unlocks: impl FnOnce() -> bool,
+    ) -> Result<Arc<Self>> {
         let is_writer = !options.is_read_only;
         let given_bytes = options.capacity_bytes.filter(|_| is_writer);
-        let mut claims = claim_all(listed, given_bytes, is_writer)?;
+        let (mut claims, stand_ins) = claim_all(listed, given_bytes, options)?;
+        if unlocks() {
+            claims.iter_mut().flatten().for_each(|claim| claim.lock = StoreLock::default());
+        }
         let id = choose_id(listed, &mut claims)?;
         let labels = || claims.iter().flatten().filter_map(Claim::label);
         let newest = labels().max_by_key(|label| label.roster.epoch);
@@ -196,9 +205,11 @@ impl Owner {
             true => recorded_bytes.or(given_bytes),
             false => given_bytes.or(recorded_bytes),
         };
-        let (roster, joiners) = enrol(listed, &mut claims, id, is_writer);
+        let witness = read_witness(listed, id);
+        let (roster, joiners) =
+            enrol(listed, &mut claims, (witness.as_ref(), stand_ins), is_writer);
 
-        let rebuilt = on_each(listed, claims, |index| {
+        let rebuilt = advance_each(listed, claims, |index| {
             let (joiner, roster) = (joiners[index], roster.clone());
             move |backend: &StoreBackend, mut claim: Claim| {
                 joiner.map_or(Ok(()), |member| claim.empty(backend, id, member, &roster))?;
@@ -218,7 +229,7 @@ impl Owner {
         let is_shared = is_in_use.into();
         let common = Arc::new(Common { id, is_read_only: !is_writer, is_shared, counts, gate });
 
-        let logs = on_each(listed, rebuilt, |index| {
+        let logs = advance_each(listed, rebuilt, |index| {
             let (common, sizes) = (common.clone(), (placement.shares[index], limits[index]));
             let recorded = (roster.clone(), known_bytes);
             move |backend: &StoreBackend, rebuilt: Rebuilt| {
@@ -231,12 +242,18 @@ impl Owner {
             }
         })?;
         let logs: Vec<_> = logs.into_iter().map(|log| log.map(Started::keep)).collect();
-        for ((drive, log), joiner) in listed.iter().zip(&logs).zip(joiners) {
-            match (log, joiner) {
-                (Ok(_), Some(_)) => Witness::new(id, drive.path).clear(),
-                (Ok(_), None) => {}
-                (Err(error), _) => tracing::warn!("going on without {}: {error}", drive.name),
+        for (drive, log) in listed.iter().zip(&logs) {
+            if let Err(error) = log {
+                tracing::warn!("going on without {}: {error}", drive.name);
             }
+        }
+        // A thread that is stuck on a drive may have its lock. The next owner can do without that only
+        // if the drive has been expelled.
+        let has_hung =
+            logs.iter().any(|log| log.as_ref().is_err_and(|it| it.code() == Code::Timeout));
+        let has_joiners = joiners.iter().any(Option::is_some);
+        if has_joiners && witness.is_some() && logs.iter().all(Result::is_ok) {
+            Witness::of(id).update(&roster);
         }
         let has_absent = logs.iter().any(Result::is_err)
             || roster.drives.iter().filter(|record| record.member.is_some()).count() > logs.len();
@@ -245,7 +262,7 @@ impl Owner {
             log: Mutex::new(log),
             readmission: Default::default(),
         };
-        let owner = Self {
+        let owner = Arc::new(Self {
             common,
             drives: listed.iter().zip(logs).map(drive).collect(),
             placement: Mutex::new(placement),
@@ -258,13 +275,17 @@ impl Owner {
             recorded_absences: 0.into(),
             has_diverged: false.into(),
             troubled: 0.into(),
+            takes_new_drives: !options.is_for_maintenance,
             processes: Mutex::default(),
-        };
+        });
         owner.drop_duplicates();
         if is_writer {
             owner.warn_of_capacity(known_bytes.is_some(), &measures);
         }
-        Ok(owner.into())
+        if is_writer && has_hung {
+            let _ = owner.prepare_change();
+        }
+        Ok(owner)
     }
 
     /// A crash can keep a key's new value on one drive, and lose its old value's tombstone on another.
@@ -313,14 +334,15 @@ impl Owner {
 }
 
 /// Locks the drives that have a label or may get one. It leaves no file on any other, and none at all
-/// if the capacity is bad or there is no store to open.
+/// if the capacity is bad or there is no store to open. It also returns the [`stand_ins`].
 fn claim_all(
     listed: &[ListedDrive],
     given_bytes: Option<u64>,
-    is_writer: bool,
-) -> Result<ByDrive<Claim>> {
+    options: &Options,
+) -> Result<(ByDrive<Claim>, Vec<DriveRecord>)> {
+    let (is_writer, is_for_maintenance) = (!options.is_read_only, options.is_for_maintenance);
     let everything = listed.iter().map(|_| Ok(())).collect();
-    let seen = on_each(listed, everything, |_| {
+    let seen = advance_each(listed, everything, |_| {
         |backend: &StoreBackend, ()| {
             // Another process may have a backend's objects to itself, so only a set reads them yet.
             let label = match backend.is_in_set {
@@ -347,7 +369,10 @@ fn claim_all(
         }
         None => {}
     }
-    let roster = Roster::merge(rosters());
+    let mut roster = Roster::merge(rosters());
+    let members: Vec<_> = seen.iter().map(|it| Some(it.as_ref().ok()?.0.as_ref()?.0)).collect();
+    let stand_ins = stand_ins(&roster, listed, &members);
+    roster.drives.extend(&stand_ins);
     // Every process takes the locks in the same order, so that of two that race, one gets them all.
     let mut order: Vec<_> = listed.iter().zip(seen).enumerate().collect();
     order.sort_by_key(|(_, (drive, _))| drive.backend.as_ref().ok().map(|it| it.fingerprint));
@@ -356,7 +381,7 @@ fn claim_all(
         let claim = seen.and_then(|(own, _)| {
             let (backend, roster) = (drive.backend.clone()?, roster.clone());
             let claim = move |backend: StoreBackend| match own {
-                None if !is_writer => Err(absent(&backend)),
+                None if !is_writer || is_for_maintenance => Err(absent(&backend)),
                 None => {
                     check_may_join(&roster, &backend).and_then(|()| Claim::take(&backend, true))
                 }
@@ -381,7 +406,7 @@ fn claim_all(
         {
             Err(absent(first))
         }
-        _ => Ok(claims),
+        _ => Ok((claims, stand_ins)),
     }
 }
 
@@ -414,16 +439,27 @@ fn choose_id(listed: &[ListedDrive], claims: &mut ByDrive<Claim>) -> Result<Stor
     Ok(id)
 }
 
+/// A copy of a store has the same id, so a witness counts only if it knows one of the drives.
+fn read_witness(listed: &[ListedDrive], id: StoreId) -> Option<Roster> {
+    let is_listed = |record: &DriveRecord| {
+        listed.iter().any(|drive| drive.path == record.path)
+            || drives::backends(listed).any(|backend| backend.fingerprint == record.fingerprint)
+    };
+    Witness::of(id).read().filter(|roster| roster.drives.iter().any(is_listed))
+}
+
 /// Returns the roster for this open, and the new id of each drive that must be emptied to join it. A
 /// reader leaves such a drive out.
 fn enrol(
     listed: &[ListedDrive],
     claims: &mut ByDrive<Claim>,
-    id: StoreId,
+    (witness, stand_ins): (Option<&Roster>, Vec<DriveRecord>),
     is_writer: bool,
 ) -> (Roster, Vec<Option<MemberId>>) {
     let labels: Vec<_> = claims.iter().map(|claim| claim.as_ref().ok()?.label().cloned()).collect();
-    let mut roster = Roster::merge(labels.iter().flatten().map(|label| &label.roster));
+    let mut roster =
+        Roster::merge(labels.iter().flatten().map(|label| &label.roster).chain(witness));
+    roster.drives.extend(stand_ins);
     let current = |index: usize| {
         let own = labels[index].as_ref()?;
         // Of two copies of one drive, only the newer can be current.
@@ -434,7 +470,7 @@ fn enrol(
             other.as_ref().is_some_and(|it| it.roster.excludes(own.member) || is_newer_copy(at, it))
         };
         let is_stale = labels.iter().enumerate().any(is_outdated)
-            || Witness::new(id, listed[index].path).is_stale();
+            || witness.is_some_and(|roster| roster.excludes(own.member));
         (!is_stale || is_planted(Bug::KeepsStaleDrive)).then_some(own.member)
     };
     let members: Vec<_> = (0..listed.len()).map(current).collect();

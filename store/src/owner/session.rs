@@ -14,7 +14,7 @@ use crate::backend::SegmentFile;
 use crate::format::KeyHash;
 use crate::format::entry::Part;
 use crate::index::{Index, RecordId};
-use crate::log::{Allocation, Log, Put, Reservation};
+use crate::log::{Allocation, Lease, Log, Put};
 use crate::protocol::message::{
     Assigned, Begin, ClientDrives, Counts, Failure, Hello, HoldId, Json, Located, Reply, Request,
     Reserved, SegmentRef, Welcome, unexpected,
@@ -37,7 +37,7 @@ pub(crate) struct Session {
 enum Held {
     Reads(#[expect(dead_code, reason = "it holds the segments")] Vec<Reads>),
     Put(u8, Put, Tombstones),
-    Reservation(Reservation),
+    Space(Lease),
 }
 
 /// What a reader holds of one log.
@@ -113,15 +113,6 @@ impl Session {
         self.holds.lock().is_none()
     }
 
-    /// Releases the space that it has reserved, as the end of the session would.
-    #[cfg(test)]
-    pub(crate) fn drop_reservations(&self) {
-        let mut holds = self.holds.lock();
-        holds
-            .iter_mut()
-            .for_each(|all| all.retain(|_, held| !matches!(held, Held::Reservation(_))));
-    }
-
     pub(crate) fn answer(&self, request: Request, on_progress: OnProgress<'_>) -> Result<Reply> {
         let owner = &self.owner;
         Ok(match request {
@@ -191,9 +182,14 @@ impl Session {
         self.drives[drive].expect("`logs` has only drives that the client lists")
     }
 
-    fn segment(&self, drive: u8, log: &Log, file: &Arc<SegmentFile>) -> SegmentRef {
-        let own = (!self.is_remote).then(|| file.clone());
-        SegmentRef { drive, member: log.member.0, number: file.number, file: own }
+    /// Describes segments of a log, whose state must not be locked.
+    fn segment_of(&self, drive: u8, log: &Log) -> impl Fn(&Arc<SegmentFile>) -> SegmentRef + use<> {
+        let (is_local, member, index) = (!self.is_remote, log.member.0, &log.state().index);
+        let oldest = index.order.front().map_or(0, |&slot| index.segments[slot].file.number);
+        move |file| {
+            let own = is_local.then(|| file.clone());
+            SegmentRef { drive, member, number: file.number, oldest, file: own }
+        }
     }
 
     fn hold(&self, held: Held) -> Result<HoldId> {
@@ -250,13 +246,13 @@ impl Session {
                 let Some((file, extent)) = state.index.locate(hash) else { continue };
                 let segment = *known.entry(file.number).or_insert_with(|| {
                     files.push(file.clone());
-                    segments.push(self.segment(self.own_index(drive), &log, file));
-                    segments.len() as u32 - 1
+                    (segments.len() + files.len()) as u32 - 1
                 });
                 *value = Some((segment, extent));
             }
             drop(state);
             if !files.is_empty() {
+                segments.extend(files.iter().map(self.segment_of(self.own_index(drive), &log)));
                 held.push(Reads { log, files, pinned: Vec::new() });
             }
         }
@@ -304,15 +300,16 @@ impl Session {
             self.put_back(hold, Held::Put(drive, put, tombstones))?;
         }
         let space = reservation.map(|reservation| {
-            let segment = self.segment(drive, &reservation.log, reservation.file());
+            let segment = self.segment_of(drive, &reservation.log)(reservation.file());
             let extent = reservation.extent.clone();
-            self.hold(Held::Reservation(reservation)).map(|hold| (hold, segment, extent))
+            self.hold(Held::Space(Lease::new(reservation))).map(|hold| (hold, segment, extent))
         });
         Ok(Reserved { offsets, space: space.transpose()? })
     }
 
     fn commit(&self, hold: HoldId, written: Vec<Result<Vec<Part>, Failure>>) -> Result<()> {
-        let Some(Held::Reservation(reservation)) = self.take(hold) else { return Err(expired()) };
+        let Some(Held::Space(lease)) = self.take(hold) else { return Err(expired()) };
+        let reservation = lease.redeem().ok_or_else(expired)?;
         let mut failure = None;
         let parts = written.into_iter().map(|parts| parts.map_err(|it| failure = Some(it)).ok());
         let parts = parts.collect();
@@ -362,7 +359,7 @@ fn match_drives(owner: &Owner, client: &ClientDrives) -> Result<Vec<Option<u8>>>
 }
 
 fn expired() -> Error {
-    Code::Timeout.error("this process was silent for so long that it lost its space; try again")
+    Code::Timeout.error("the put took so long that it lost its space; try again")
 }
 
 impl Drop for Session {

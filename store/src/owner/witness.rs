@@ -1,43 +1,63 @@
-//! A record, outside the drives, of which ones have missed changes.
+//! A copy of a store's roster, outside its drives.
 //!
 //! The labels of the other drives show that a drive is stale, but a store may next be opened on stale
-//! drives alone. So for each such drive the machine also keeps an empty file, whose name is all that it
-//! says. Nobody can guess that name without reading a label.
+//! drives alone. So while a store lacks a drive, the machine keeps the roster too. An old copy does no
+//! harm, as a roster excludes no member that joined after it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::process::geteuid;
 
 use crate::format::StoreId;
+use crate::format::label::LABEL_BYTES;
+use crate::format::roster::Roster;
 use crate::stepping;
 
 /// It outlives a reboot, and every user can write to it.
 const DIRECTORY: &str = "/var/tmp";
+/// It has the format's version, so that no release reads or replaces a file that it does not know.
+const EXTENSION: &str = "roster-v1";
 
-/// Says whether the drive at one path has missed changes to one store.
 pub(crate) struct Witness(PathBuf);
 
 impl Witness {
-    pub(crate) fn new(store: StoreId, path: u64) -> Self {
-        // Each user has a file of their own, as no other could remove it.
-        let user = rustix::process::geteuid().as_raw();
-        let hash = store.hash(&store.prefix("stale drive"), format!("{path} {user}").as_bytes());
+    pub(crate) fn of(store: StoreId) -> Self {
+        // Each user has a file of their own, as no other could replace it.
+        let hash = store.hash(&store.prefix("witness"), &geteuid().as_raw().to_le_bytes());
         let directory = if stepping::is_stepped() { "/dev/shm" } else { DIRECTORY };
-        Self(format!("{directory}/tutti-store-{:016x}.stale", hash.0).into())
+        Self(format!("{directory}/tutti-store-{:016x}.{EXTENSION}", hash.0).into())
     }
 
-    pub(super) fn is_stale(&self) -> bool {
-        self.0.symlink_metadata().is_ok()
+    pub(super) fn read(&self) -> Option<Roster> {
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let file = File::options().read(true).custom_flags(flags).open(&self.0).ok()?;
+        file.metadata().ok().filter(|found| found.uid() == geteuid().as_raw())?;
+        let mut bytes = Vec::new();
+        file.take(LABEL_BYTES).read_to_end(&mut bytes).ok()?;
+        Roster::decode(&mut &bytes[..])
     }
 
-    /// The labels are the record that counts, so a machine with nowhere to keep this one goes on.
-    pub(super) fn mark_stale(&self) {
-        if !stepping::is_killed()
-            && File::options().write(true).create_new(true).mode(0o600).open(&self.0).is_ok()
-            && let Some(directory) = self.0.parent()
-        {
-            let _ = File::open(directory).and_then(|directory| directory.sync_all());
+    /// Keeps `roster` if it has an expelled drive, and otherwise nothing. The labels are the record
+    /// that counts, so a machine with nowhere to keep this one goes on.
+    pub(super) fn update(&self, roster: &Roster) {
+        if roster.drives.iter().all(|drive| drive.member.is_some()) {
+            self.clear();
+        } else if !stepping::is_killed() {
+            let draft = self.0.with_extension(format!("{:x}", tutti_os::random().unwrap_or(0)));
+            let _ = self.replace(&draft, roster).or_else(|_| fs::remove_file(&draft));
         }
+    }
+
+    fn replace(&self, draft: &Path, roster: &Roster) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        roster.encode(&mut bytes);
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(draft)?;
+        file.write_all(&bytes).and_then(|()| file.sync_all())?;
+        fs::rename(draft, &self.0)?;
+        self.0.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     }
 
     pub(crate) fn clear(&self) {

@@ -131,6 +131,8 @@ pub(crate) struct SegmentRef {
     /// The drive's member id. A drive that joins again gets another.
     pub(crate) member: u64,
     pub(crate) number: u64,
+    /// The drive's oldest segment. A client closes those before it, which have been evicted.
+    pub(crate) oldest: u64,
     /// The owner's own handle, which saves a client in its process from opening another.
     #[borsh(skip)]
     pub(crate) file: Option<Arc<SegmentFile>>,

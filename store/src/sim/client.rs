@@ -210,6 +210,7 @@ impl Process {
             (name, keys),
             values,
             (0, None),
+            false,
         )?;
         Ok((get, wanted))
     }
@@ -217,13 +218,13 @@ impl Process {
 
 /// Checks a get's results, and returns the change that each hit is.
 fn finish_get(world: &mut World, get: Get, wanted: Wanted) -> Vec<(Key, usize)> {
-    let outcome = world.runtime.run(&get.requests()).unwrap();
+    let outcomes: Vec<_> = get.batches().map(|it| world.runtime.run(&it).unwrap()).collect();
     let check = |(result, (key, mut expected, span)): (_, (Key, Expectation, Span))| {
         expected.must_hit &= !world.is_killed();
         let bytes = span.memory.bytes().unwrap();
         Some((key, world.model.check(key, &expected, (result == Ok(true)).then_some(&bytes[..]))?))
     };
-    get.finish(&outcome).into_iter().zip(wanted).filter_map(check).collect()
+    get.finish(&outcomes).into_iter().zip(wanted).filter_map(check).collect()
 }
 
 /// A namespace, and a few different keys.

@@ -9,7 +9,7 @@ use tutti::{Code, StorageRuntime};
 
 use super::client::Process;
 use super::disk::Disk;
-use super::hooks::{IS_STEPPED, SESSIONS};
+use super::hooks::IS_STEPPED;
 use super::model::{KEYS, Model};
 use super::plugin::{self, DISK, SharedDisk};
 use crate::backend::StoreBackend;
@@ -215,7 +215,7 @@ impl History {
         };
         let listed: Vec<_> = world.drives[..self.listed].iter().map(list).collect();
         let options = Options::new(self.capacity_bytes).keep_capacity(true);
-        let owner = match Owner::open(&listed, &options) {
+        let owner = match Owner::open(&listed, &options, || false) {
             Ok(owner) => owner,
             Err(error) => {
                 let away = world.away();
@@ -253,10 +253,8 @@ impl History {
     }
 
     fn add_process(&mut self, session: Session, is_remote: bool) {
-        let session = Arc::new(session);
-        SESSIONS.with_borrow_mut(|all| all.push(Arc::downgrade(&session)));
         self.processes
-            .push_mut(Process::new(Link::local(session, Vec::new()), is_remote))
+            .push_mut(Process::new(Link::local(session.into(), Default::default()), is_remote))
             .check_all(&mut self.world);
     }
 
@@ -320,11 +318,7 @@ impl History {
 
     fn clear_witnesses(&mut self) {
         self.ids.dedup();
-        for (&id, drive) in
-            self.ids.iter().flat_map(|id| self.world.drives.iter().map(move |it| (id, it)))
-        {
-            Witness::new(id, drive.path).clear();
-        }
+        self.ids.iter().for_each(|&id| Witness::of(id).clear());
     }
 }
 
@@ -337,7 +331,6 @@ impl Drop for History {
     fn drop(&mut self) {
         self.end_owner(true);
         self.clear_witnesses();
-        SESSIONS.take();
         DISK.take();
         IS_STEPPED.set(false);
     }

@@ -26,9 +26,16 @@ impl Store {
         values: Vec<Value>,
         parts: impl RangeBounds<usize>,
     ) -> Result<Vec<Result<bool>>> {
-        let (get, _reading) = self.prepare(keys, values, parts, false)?;
-        let outcome = self.runtime.run(&get.requests())?;
-        Ok(get.finish(&outcome))
+        let (get, reading) = self.prepare(keys, values, parts, false)?;
+        if get.batches().len() > 1 {
+            return Ok(self
+                .client()?
+                .start_get((get, reading), |it| self.runtime.submit(it))?
+                .wait());
+        }
+        let outcomes = get.batches().map(|requests| self.runtime.run(&requests));
+        let outcomes = outcomes.collect::<Result<Vec<_>>>()?;
+        Ok(get.finish(&outcomes))
     }
 
     /// Starts a [`get`](Self::get), and waits for no I/O.
@@ -38,9 +45,8 @@ impl Store {
         values: Vec<Value>,
         parts: impl RangeBounds<usize>,
     ) -> Result<Pending<bool>> {
-        let (get, reading) = self.prepare(keys, values, parts, false)?;
-        let batch = self.runtime.submit(&get.requests())?;
-        Ok(self.client()?.finish_get(get, batch, reading))
+        let get = self.prepare(keys, values, parts, false)?;
+        self.client()?.start_get(get, |requests| self.runtime.submit(requests))
     }
 
     /// Starts a [`get`](Self::get). A small one runs on this thread for up to `timeout` first.
@@ -53,8 +59,11 @@ impl Store {
         timeout: Duration,
     ) -> Result<Pending<bool>> {
         let (get, reading) = self.prepare(keys, values, parts, false)?;
-        let batch = self.runtime.submit_inline(&get.requests(), timeout)?;
-        Ok(self.client()?.finish_get(get, batch, reading))
+        let is_alone = get.batches().len() == 1;
+        self.client()?.start_get((get, reading), |requests| match is_alone {
+            true => self.runtime.submit_inline(requests, timeout),
+            false => self.runtime.submit(requests),
+        })
     }
 
     /// Starts a [`get`](Self::get) into any kind of memory, ordered on a GPU stream.
@@ -68,9 +77,8 @@ impl Store {
         values: Vec<Value>,
         parts: impl RangeBounds<usize>,
     ) -> Result<Pending<bool>> {
-        let (get, reading) = self.prepare(keys, values, parts, true)?;
-        let batch = self.runtime.submit_on(stream, &get.requests())?;
-        Ok(self.client()?.finish_get(get, batch, reading))
+        let get = self.prepare(keys, values, parts, true)?;
+        self.client()?.start_get(get, |requests| self.runtime.submit_on(stream, requests))
     }
 
     fn prepare(
@@ -93,11 +101,7 @@ impl Store {
         let (reading, namespace) = (client.traffic.start_read()?, &self.options.namespace);
         let locate = |link: &_| Get::locate(link, client.drives.len(), namespace, keys).map(Some);
         let located = or_miss(client.with_link(Patience::Handover, locate), || None)?;
-        let mut get =
-            Get::new((&self.runtime, &client.drives), located, (namespace, keys), values, parts)?;
-        if has_stream {
-            get.expect_delay();
-        }
-        Ok((get, reading))
+        let (drives, keys) = ((&*self.runtime, &client.drives[..]), (&namespace[..], keys));
+        Ok((Get::new(drives, located, keys, values, parts, has_stream)?, reading))
     }
 }

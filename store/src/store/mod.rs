@@ -151,7 +151,7 @@ impl Store {
         }
         let hangs = || (0..client.drives.len()).any(|drive| client.hangs(drive));
         self.pools.close(&hangs);
-        client.traffic.close();
+        client.traffic.close(hangs);
         // An owner flushes as it closes. A process that has changed nothing need not wait for one.
         let must_flush = client.traffic.set_has_changes(false) && !client.last_link().is_local();
         let closed = if must_flush { self.flush_changes() } else { Ok(()) }.and(client.close());
