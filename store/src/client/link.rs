@@ -92,10 +92,6 @@ impl Link {
         Ok((Self::new(Some(welcome), Peer::Remote(remote)), connection))
     }
 
-    pub(crate) fn is_local(&self) -> bool {
-        matches!(self.peer, Peer::Local(..))
-    }
-
     pub(crate) fn id(&self) -> StoreId {
         self.welcome.map_or(StoreId([0; 16]), |welcome| welcome.id)
     }

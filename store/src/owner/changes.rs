@@ -227,7 +227,16 @@ impl Owner {
         self.run_or_expel(logs, |log| log.as_writer(Writer::settle_tombstones))
     }
 
-    /// Makes every delete and every committed put durable.
+    /// A client's flush also covers its changes under earlier owners. An absent drive may have those
+    /// only in its cache, so it is expelled.
+    pub(super) fn flush_or_expel(self: &Arc<Self>) -> Result<()> {
+        if self.common.is_read_only {
+            return Ok(());
+        }
+        self.prepare_change().and_then(|()| self.flush())
+    }
+
+    /// Makes every delete and every committed put durable, on the drives that are in use.
     pub(super) fn flush(self: &Arc<Self>) -> Result<()> {
         if self.common.is_read_only {
             return Ok(());

@@ -152,7 +152,7 @@ impl Owner {
         self.logs().into_iter().map(|(_, log)| log)
     }
 
-    fn has_unrecorded_absence(&self) -> bool {
+    pub(crate) fn has_unrecorded_absence(&self) -> bool {
         self.recorded_absences.load(SeqCst) < self.absences.load(SeqCst)
     }
 }

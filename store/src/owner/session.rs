@@ -140,7 +140,7 @@ impl Session {
                 Reply::Done
             }
             Request::Delete(hashes) => Reply::Present(owner.delete(&hashes)?),
-            Request::Flush => owner.flush().map(|()| Reply::Done)?,
+            Request::Flush => owner.flush_or_expel().map(|()| Reply::Done)?,
             Request::Statistics => Reply::Statistics(Json(owner.statistics()?)),
             Request::Drives => Reply::Drives(Json(owner.drive_statuses())),
             Request::Status => Reply::Status(Json(owner.status()?)),

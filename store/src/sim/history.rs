@@ -296,7 +296,7 @@ impl History {
 
     fn close(&mut self, owner: &Arc<Owner>) {
         self.processes.iter().for_each(|process| drop(process.link.break_off(closed())));
-        if owner.close().is_ok() && !self.world.is_killed() {
+        if owner.close().is_ok() && !self.world.is_killed() && !owner.has_unrecorded_absence() {
             self.world.model.flush();
         }
         self.end_owner(false);

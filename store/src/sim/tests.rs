@@ -29,6 +29,12 @@ fn no_wrong_or_stale_value_and_nothing_flushed_is_lost() {
     assert!(failed.is_empty(), "{}{replay}", failed.concat());
 }
 
+/// In each, a flush that lacks a drive follows a kill, and a power cut follows that.
+#[test]
+fn a_flush_covers_what_a_killed_owner_left_on_an_absent_drive() {
+    [49_489, 67_486, 68_331].into_iter().for_each(History::run);
+}
+
 /// Each search starts at the first seed that shows its bug, and goes on if the histories have changed.
 #[test]
 fn it_notices_planted_bugs() {

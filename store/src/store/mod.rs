@@ -152,8 +152,8 @@ impl Store {
         let hangs = || (0..client.drives.len()).any(|drive| client.hangs(drive));
         self.pools.close(&hangs);
         client.traffic.close(hangs);
-        // An owner flushes as it closes. A process that has changed nothing need not wait for one.
-        let must_flush = client.traffic.set_has_changes(false) && !client.last_link().is_local();
+        // A process that has changed nothing need not wait for an owner, or expel an absent drive.
+        let must_flush = client.traffic.set_has_changes(false);
         let closed = if must_flush { self.flush_changes() } else { Ok(()) }.and(client.close());
         match self.owns_runtime && !hangs() {
             true => closed.and(self.runtime.shutdown(Duration::MAX)),
