@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use tutti_store::DriveStatus;
 
+use crate::handle::Interface;
 use crate::mounts::{self, Frozen};
-use crate::peer::{self, Peer, Request};
+use crate::peer::{Peer, Request};
 use crate::{MIB, eventually};
 
 const CAPACITY_BYTES: u64 = 96 * MIB;
@@ -121,8 +122,7 @@ pub(crate) fn one_is_frozen_at_the_start(points: &[PathBuf]) {
     mount(points, mounts::ext4);
     close(open_and_fill(points));
     // A process that waits for a frozen filesystem cannot end, so the thaw must be dropped first.
-    let start = || Peer::start(crate::this_program(peer::FLAG));
-    let (mut peers, mut newcomer) = ([start(), start()], start());
+    let (mut peers, mut newcomer) = ([Peer::new(), Peer::new()], Peer::new());
     let (frozen, opening) = (Frozen::new(&points[0]), Request::Open(points.into(), CAPACITY_BYTES));
     peers.iter_mut().for_each(|peer| peer.call(&opening));
     change_during_fault(&mut peers);
@@ -133,6 +133,45 @@ pub(crate) fn one_is_frozen_at_the_start(points: &[PathBuf]) {
     newcomer.call::<()>(&Request::Close);
     drop((frozen, peers, newcomer));
     expect_recovery(open(points));
+}
+
+pub(crate) fn one_is_frozen_while_an_owner_changes_nothing(points: &[PathBuf]) {
+    mount(points, mounts::ext4);
+    close(open_and_fill(points));
+    let mut peers = [Peer::new(), Peer::new()];
+    let _frozen = Frozen::new(&points[0]);
+    for peer in &mut peers {
+        peer.call::<()>(&Request::Open(points.into(), CAPACITY_BYTES));
+        expect_the_other_drives(peer);
+        peer.call::<()>(&Request::Close);
+    }
+}
+
+/// Checks that the other two drives serve all that [`open_and_fill`] put on them.
+#[track_caller]
+fn expect_the_other_drives(peer: &mut Peer) {
+    let drives = peer.status().drives;
+    assert_eq!(Vec::from_iter(drives.iter().map(is_set_aside)), [true, false, false], "{drives:?}");
+    let found = peer.get(KEPT.start..DELETED.end);
+    assert_eq!(found.iter().filter(|&&found| found == Some(1)).count(), 48, "{found:?}");
+}
+
+pub(crate) fn one_hangs_under_a_get(points: &[PathBuf]) {
+    mount(points, mounts::nested_ext4);
+    let mut peers = open_and_fill(points);
+    let frozen = mounts::hang(&points[0]);
+    for peer in &mut peers {
+        for interface in [Interface::Plain, Interface::Paged] {
+            peer.call::<()>(&Request::StartGet(KEPT, interface));
+        }
+    }
+    eventually("the store notices the hang", || is_set_aside(&peers[0].status().drives[0]));
+    // The gets are still stuck, and the healthy drives must not pay for that.
+    peers[1].flush();
+    peers.iter_mut().for_each(expect_the_other_drives);
+    change_during_fault(&mut peers);
+    drop(frozen);
+    expect_recovery(peers);
 }
 
 /// Takes all the free space of a filesystem, and returns the file that has it.

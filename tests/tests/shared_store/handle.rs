@@ -8,8 +8,10 @@ use tutti_store::{Layer, Location, Options, PagedCache, Span, Store, Value};
 
 /// The sizes of values. A key's upper half is an index of this.
 pub(crate) const SIZES: [usize; 4] = [64 << 10, 300, 20_000, 136 << 10];
+/// One more index, for values of 1.5 MB.
+pub(crate) const LARGE: usize = SIZES.len();
 const LAYERS: usize = 4;
-const NOISE_BYTES: usize = 1 << 20;
+const NOISE_BYTES: usize = 3 << 20;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; NOISE_BYTES];
@@ -23,7 +25,10 @@ pub(crate) fn key(size: usize, number: u64) -> u64 {
 }
 
 pub(crate) fn value_bytes(key: u64) -> usize {
-    SIZES[(key >> 32) as usize]
+    match (key >> 32) as usize {
+        LARGE => 1_500_000,
+        size => SIZES[size],
+    }
 }
 
 /// The version, the key, and then noise that depends on both.
@@ -49,9 +54,9 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub(crate) fn open(directories: &[PathBuf], capacity_bytes: u64) -> Self {
+    pub(crate) fn open(directories: &[PathBuf], options: &Options) -> Self {
         let location = Location::parse(directories).unwrap();
-        Self { store: Store::open_at(&location, &Options::new(capacity_bytes)).unwrap() }
+        Self { store: Store::open_at(&location, options).unwrap() }
     }
 
     /// Memory with the values end to end.

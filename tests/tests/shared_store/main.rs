@@ -4,16 +4,20 @@
 #[path = "../faults/child.rs"]
 mod child;
 mod containers;
+mod descriptors;
 mod drives;
+mod eviction;
 mod handle;
 mod kills;
 mod model;
 mod mounts;
+mod paths;
 mod peer;
 #[path = "../faults/sandbox.rs"]
 #[allow(dead_code)]
 mod sandbox;
 mod stops;
+mod trap;
 mod worker;
 
 use std::path::PathBuf;
@@ -36,17 +40,21 @@ macro_rules! named {
 
 fn cases() -> Vec<Case> {
     let anywhere = named![
+        stops::a_put_that_never_ends_holds_up_no_other_for_good,
         stops::a_stopped_owner_costs_misses_and_keeps_its_lock,
         stops::a_stopped_writer_holds_up_no_other_for_good,
         kills::lose_nothing_flushed,
         kills::leave_no_stale_value_in_a_store_that_evicts,
         stops::a_stopped_writer_keeps_its_space_under_a_new_owner,
         stops::an_owners_forked_child_keeps_nobody_out,
+        stops::a_stopped_reader_keeps_no_writer_out,
         containers::share_only_the_directories,
     ];
     let on_a_set = named![
         drives::one_freezes,
         drives::one_is_frozen_at_the_start,
+        drives::one_is_frozen_while_an_owner_changes_nothing,
+        drives::one_hangs_under_a_get,
         drives::one_fills,
         drives::one_is_full_at_the_start,
         drives::one_turns_read_only,
@@ -55,8 +63,16 @@ fn cases() -> Vec<Case> {
         drives::one_is_unmounted_above_its_directory,
         drives::one_is_unmounted_at_the_start,
         drives::of_very_different_sizes_are_all_used,
+        descriptors::running_out_for_a_moment_loses_nothing,
+        descriptors::running_out_at_a_takeover_loses_nothing,
+        descriptors::an_attached_writer_keeps_few,
+        paths::a_drive_that_rejoined_at_another_keeps_its_values,
+        paths::a_bare_mount_point_at_another_is_left_alone,
+        paths::maintenance_leaves_a_stray_directory_alone,
     ];
     let mut cases = Vec::from(on_a_set.map(|(name, case)| (name.into(), case, 3)));
+    let on_one = named![eviction::keeps_up_with_writers_in_a_small_store];
+    cases.extend(on_one.map(|(name, case)| (name.into(), case, 1)));
     for (name, case) in anywhere {
         let sets = [("one_drive", 1), ("three_drives", 3)];
         cases.extend(sets.map(|(prefix, count)| (format!("{prefix}::{name}"), case, count)));

@@ -1,21 +1,23 @@
 //! A process that opens the store, and does what a case tells it through a pipe.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Resource, Signal, WaitOptions, kill_process, waitpid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tutti::{Memory, Result};
-use tutti_store::{Status, Verification};
+use tutti_store::{Options, Status, Verification};
 
 use crate::handle::{Handle, Interface};
+use crate::{PATIENCE, sandbox, trap};
 
 pub(crate) const FLAG: &str = "--peer";
 /// The most keys in one call to the store. Calls use the two interfaces in turn.
@@ -26,12 +28,23 @@ pub(crate) enum Request {
     /// Runs `mount` with these arguments.
     Mount(Vec<PathBuf>),
     Open(Vec<PathBuf>, u64),
+    OpenReadOnly(Vec<PathBuf>),
+    OpenForMaintenance(Vec<PathBuf>),
+    /// Uses up all its descriptors but so many or, with `None`, gives them back.
+    LeaveDescriptors(Option<usize>),
     /// Puts this version of each key.
     Put(Range<u64>, u64),
     /// Puts version 1, and stops itself when the store first touches the values' memory. By then the
     /// store has reserved their space, and has written nothing.
     PutAndStop(Range<u64>, Interface),
+    /// The same, but only the threads that touch the memory wait, until [`Peer::release`]. It replies
+    /// once when they start to, and again when the put ends.
+    PutAndHang(Range<u64>, Interface),
+    /// Starts a thread for each key, which puts each version of it up to this one.
+    PutInThreads(Vec<u64>, u64),
     Get(Range<u64>),
+    /// Starts one get of all the keys, and does not wait for it.
+    StartGet(Range<u64>, Interface),
     Delete(Range<u64>),
     Flush,
     Id,
@@ -57,8 +70,13 @@ impl Peer {
         Self { child, requests, replies: BufReader::new(replies) }
     }
 
+    /// A process that has not opened the store yet.
+    pub(crate) fn new() -> Self {
+        Self::start(crate::this_program(FLAG))
+    }
+
     pub(crate) fn open(directories: &[PathBuf], capacity_bytes: u64) -> Self {
-        let mut peer = Self::start(crate::this_program(FLAG));
+        let mut peer = Self::new();
         peer.call::<()>(&Request::Open(directories.into(), capacity_bytes));
         peer
     }
@@ -73,7 +91,11 @@ impl Peer {
 
     #[track_caller]
     pub(crate) fn receive<T: DeserializeOwned>(&mut self) -> T {
-        let mut line = String::new();
+        let (mut line, patience) = (String::new(), PATIENCE.try_into().unwrap());
+        if self.replies.buffer().is_empty() {
+            let pipe = PollFd::new(self.replies.get_ref(), PollFlags::IN);
+            assert_ne!(poll(&mut [pipe], Some(&patience)).unwrap(), 0, "a peer does not answer");
+        }
         assert_ne!(self.replies.read_line(&mut line).unwrap(), 0, "a peer has failed");
         serde_json::from_str(&line).unwrap()
     }
@@ -120,8 +142,13 @@ impl Peer {
     }
 
     #[track_caller]
-    pub(crate) fn flush(&mut self) {
+    pub(crate) fn try_flush(&mut self) -> Vec<String> {
         self.call(&Request::Flush)
+    }
+
+    #[track_caller]
+    pub(crate) fn flush(&mut self) {
+        assert_eq!(self.try_flush().first(), None);
     }
 
     #[track_caller]
@@ -164,6 +191,11 @@ impl Peer {
     pub(crate) fn resume(&self) {
         kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
     }
+
+    /// Lets a [`Request::PutAndHang`] go on.
+    pub(crate) fn release(&self) {
+        kill_process(Pid::from_child(&self.child), trap::RELEASE).unwrap();
+    }
 }
 
 impl Drop for Peer {
@@ -174,47 +206,80 @@ impl Drop for Peer {
 
 /// The peer's side.
 pub(crate) fn serve() {
-    let mut handle = None;
+    let (handle, mut descriptors) = (std::cell::OnceCell::new(), Vec::new());
+    let open = |directories: Vec<PathBuf>, options: Options| {
+        // Threads that never end may use it.
+        let opened: &Handle = Box::leak(Box::new(Handle::open(&directories, &options)));
+        json!(assert!(handle.set(opened).is_ok(), "a peer opens only one store"))
+    };
     for line in std::io::stdin().lines() {
         let reply = match serde_json::from_str(&line.unwrap()).unwrap() {
             Request::Mount(arguments) => {
                 json!(assert!(Command::new("mount").args(arguments).status().unwrap().success()))
             }
-            Request::Open(directories, capacity_bytes) => {
-                handle = Some(Handle::open(&directories, capacity_bytes));
-                json!(())
+            Request::Open(paths, capacity_bytes) => open(paths, Options::new(capacity_bytes)),
+            Request::OpenReadOnly(paths) => open(paths, Options::existing().read_only(true)),
+            Request::OpenForMaintenance(paths) => {
+                open(paths, Options::existing().for_maintenance())
             }
-            request => answer(handle.as_ref().unwrap(), request),
+            Request::LeaveDescriptors(None) => json!(descriptors.clear()),
+            Request::LeaveDescriptors(Some(spare)) => {
+                sandbox::limit(Resource::Nofile, 1024);
+                descriptors.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
+                json!(descriptors.truncate(descriptors.len() - spare))
+            }
+            request => answer(handle.get().unwrap(), request),
         };
         println!("{reply}");
     }
 }
 
-fn answer(handle: &Handle, request: Request) -> serde_json::Value {
+fn answer(handle: &'static Handle, request: Request) -> serde_json::Value {
     let store = &handle.store;
     match request {
         Request::Put(keys, version) => errors(in_batches(keys, |keys, interface| {
             handle.put(keys, &handle.fill(keys, &vec![version; keys.len()]), interface)
         })),
-        Request::PutAndStop(keys, interface) => {
-            let keys = Vec::from_iter(keys);
-            let memory = handle.fill(&keys, &vec![1; keys.len()]);
-            stop_at_first_touch(&memory);
-            errors(handle.put(&keys, &memory, interface))
+        Request::PutAndStop(keys, by) => put_with_trap(handle, keys, by, trap::stop_at_first_touch),
+        Request::PutAndHang(keys, by) => put_with_trap(handle, keys, by, trap::hang_at_first_touch),
+        Request::PutInThreads(keys, last) => {
+            let start = |key| thread::spawn(move || put_each_version(handle, key, last));
+            let threads = Vec::from_iter(keys.into_iter().map(start));
+            errors(threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect())
+        }
+        Request::StartGet(keys, by) => {
+            json!(drop(thread::spawn(move || handle.get(&Vec::from_iter(keys), by))))
         }
         Request::Get(keys) => {
             let found = in_batches(keys, |keys, interface| handle.get(keys, interface)).into_iter();
             json!(Vec::from_iter(found.map(|found| found.map_err(|error| error.to_string()))))
         }
         Request::Delete(keys) => errors(vec![handle.delete(&Vec::from_iter(keys))]),
-        Request::Flush => json!(store.flush().unwrap()),
+        Request::Flush => errors(vec![store.flush()]),
         Request::Id => json!(store.id()),
         Request::Status => json!(store.status().unwrap()),
         Request::Verify => json!(store.verify(|_| ControlFlow::Continue(())).unwrap()),
         Request::Fork => json!(fork_an_idle_child()),
         Request::Close => json!(store.close().unwrap()),
-        Request::Mount(_) | Request::Open(..) => unreachable!("`serve` answers these"),
+        _ => unreachable!("`serve` answers the others"),
     }
+}
+
+fn put_with_trap(
+    handle: &Handle,
+    keys: Range<u64>,
+    by: Interface,
+    set_trap: fn(&Memory),
+) -> serde_json::Value {
+    let keys = Vec::from_iter(keys);
+    let memory = handle.fill(&keys, &vec![1; keys.len()]);
+    set_trap(&memory);
+    errors(handle.put(&keys, &memory, by))
+}
+
+fn put_each_version(handle: &Handle, key: u64, last: u64) -> Vec<Result<()>> {
+    let put = |version| handle.put(&[key], &handle.fill(&[key], &[version]), Interface::Plain);
+    (1..=last).flat_map(put).collect()
 }
 
 fn in_batches<T>(keys: Range<u64>, call: impl Fn(&[u64], Interface) -> Vec<T>) -> Vec<T> {
@@ -236,28 +301,5 @@ fn fork_an_idle_child() {
         let _ = poll(&mut [PollFd::new(&stdin, PollFlags::HUP)], None);
         // SAFETY: it ends the process without running the parent's destructors.
         unsafe { libc::_exit(0) }
-    }
-}
-
-/// Makes `memory` fault. The handler stops the process, and when that continues, lets the access go on.
-fn stop_at_first_touch(memory: &Memory) {
-    static START: AtomicUsize = AtomicUsize::new(0);
-    static BYTES: AtomicUsize = AtomicUsize::new(0);
-    extern "C" fn on_fault(_: i32) {
-        // Any other thread faults again and again until the first has lifted the protection.
-        let (start @ 1.., bytes) = (START.swap(0, SeqCst), BYTES.load(SeqCst)) else { return };
-        // SAFETY: both are plain system calls, and the put that faulted keeps the memory mapped.
-        unsafe {
-            libc::raise(libc::SIGSTOP);
-            libc::mprotect(start as *mut _, bytes, libc::PROT_READ | libc::PROT_WRITE);
-        }
-    }
-    START.store(memory.as_ptr() as usize, SeqCst);
-    BYTES.store(memory.len(), SeqCst);
-    // SAFETY: the runtime has mapped these pages for this memory alone, and the handler makes them
-    // usable again before any access completes.
-    unsafe {
-        libc::signal(libc::SIGSEGV, on_fault as *const () as libc::sighandler_t);
-        assert_eq!(libc::mprotect(memory.as_ptr().cast(), memory.len(), libc::PROT_NONE), 0);
     }
 }

@@ -5,6 +5,7 @@ use std::process;
 
 use serde::{Deserialize, Serialize};
 use tutti::Code;
+use tutti_store::Options;
 
 use crate::eventually;
 use crate::handle::{self, Handle, Interface, SIZES, lock_holder, value_bytes};
@@ -56,7 +57,7 @@ pub(crate) fn work(job: &Job) {
 
 impl Job {
     pub(crate) fn open(&self) -> Handle {
-        Handle::open(&self.directories, self.capacity_bytes)
+        Handle::open(&self.directories, &Options::new(self.capacity_bytes))
     }
 
     /// Whether more changes could make a store evict that should not.
