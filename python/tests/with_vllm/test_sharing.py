@@ -56,15 +56,16 @@ def test_one_recompute_fills_the_holes_of_a_lost_drive_despite_a_closed_gate(sta
     firsts = engine.ask_all(texts)
     assert engine.metrics("refused_puts") == [refused + 24]
     engine.ask_all(texts)
-    assert [engine.ask_drives(text).cached_tokens for text in texts] == [12 * BLOCK] * 2
+    hits = [engine.ask_drives(text) for text in texts]
+    assert [hit.cached_tokens for hit in hits] == [12 * BLOCK] * 2
 
     shutil.rmtree(paths[0])
     step_until(engine, lambda: engine.metrics("failed_drives") == [1])
     # The first prefix's saves expel the drive, so the store no longer has the second's lost keys.
-    for text, first in zip(texts, firsts, strict=True):
+    for text, first, hit in zip(texts, firsts, hits, strict=True):
         with_holes, whole = engine.ask_drives(text), engine.ask_drives(text)
         assert with_holes.cached_tokens < whole.cached_tokens == 12 * BLOCK
-        assert is_same(first, with_holes) and is_same(first, whole)
+        assert is_same(first, with_holes) and is_same(hit, whole)
     engine.ask(prompt(100))
     assert engine.metrics("refused_puts") == [refused + 24 + 6]
 
