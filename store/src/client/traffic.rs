@@ -162,7 +162,8 @@ impl Traffic {
 impl Counted {
     /// Gives back a put's room in the write queue, ahead of its end.
     pub(super) fn leave_queue(&self) {
-        let (Count::Put(id), state) = (&self.1, &mut *self.0.state()) else { return };
+        let Count::Put(id) = &self.1 else { return };
+        let state = &mut *self.0.state();
         state.queued_bytes -=
             state.puts.get_mut(id).map_or(0, |put| std::mem::take(&mut put.queued_bytes));
     }
@@ -181,7 +182,12 @@ impl Drop for Counted {
             Count::Writing(drive, bytes) => state.writing_bytes[drive] -= bytes,
             Count::Put(id) => ended = state.puts.remove(&id),
         }
+        // A wake is a system call, and only puts and a close wait for gets.
+        let has_waiter =
+            !matches!(self.1, Count::Read) || !state.puts.is_empty() || state.is_closing;
         drop((state, ended));
-        self.0.0.1.notify_all();
+        if has_waiter {
+            self.0.0.1.notify_all();
+        }
     }
 }

@@ -45,7 +45,10 @@ impl Removal {
     /// Returns whether nothing reads a segment, after waiting up to `timeout` for that.
     pub(super) fn wait_for_readers(&self, file: &Arc<SegmentFile>, timeout: Duration) -> bool {
         let timeout = if stepping::is_stepped() { Duration::ZERO } else { timeout };
-        drop(self.log.progress.wait_timeout_while(self.log.state(), timeout, |_| !is_unused(file)));
+        let mut state = self.log.state();
+        state.awaits_readers = true;
+        state = self.log.progress.wait_timeout_while(state, timeout, |_| !is_unused(file)).0;
+        state.awaits_readers = false;
         is_unused(file)
     }
 

@@ -87,6 +87,8 @@ pub(crate) struct State {
     pub(crate) health: Option<Health>,
     /// Whether the background thread has been woken since it last looked.
     pub(super) has_work: bool,
+    /// Whether the writer is waiting for the reads of an evicted segment.
+    pub(crate) awaits_readers: bool,
     pub(crate) is_closing: bool,
 }
 
@@ -117,6 +119,7 @@ impl Log {
             problem: None,
             health: None,
             has_work: false,
+            awaits_readers: false,
             is_closing: false,
         };
         let (writer, journals, leases, work, progress, thread) = Default::default();

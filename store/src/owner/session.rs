@@ -52,8 +52,9 @@ impl Drop for Reads {
         self.files.clear();
         let mut state = self.log.state();
         self.pinned.iter().for_each(|&hash| state.index.unpin(hash));
-        drop(state);
-        self.log.progress.notify_all();
+        if state.awaits_readers {
+            self.log.progress.notify_all();
+        }
     }
 }
 
