@@ -28,7 +28,7 @@ import tutti_storage as tutti
 from runs import KIB, MIB, Report, Sample, byte_size, report_options, run_script, scratch
 
 VALUE_SIZES = {"64 KiB": 64 * KIB, "2 MiB": 2 * MIB}
-LAYERS, BATCH_BYTES, SIZE_MIN = 16, 16 * MIB, 32 * MIB
+LAYERS, SIZE_MIN = 16, 32 * MIB
 LOOKUP_KEYS, LOOKUP_ROUNDS, LOOKUP_STORE_KEYS = 1000, 200, 100_000
 TINY_VALUE_BYTES, TINY_BATCH_KEYS = 16, 10_000
 DRIVES, PREFIX_BLOCKS = 4, 1000
@@ -137,11 +137,11 @@ def attached(report: Report, options: argparse.Namespace) -> None:
 
     def put(parent: Path, blocks: Blocks, is_owner: bool) -> Sample:
         with scratch([parent]) as folders, shared(folders, capacity, is_owner) as store:
-            return blocks.put(store, BATCH_BYTES)
+            return blocks.put(store, options.batch)
 
     def get(folders: list[Path], blocks: Blocks, is_owner: bool) -> Sample:
         with shared(folders, capacity, is_owner) as store:
-            return blocks.get(store, BATCH_BYTES)
+            return blocks.get(store, options.batch)
 
     def compare(work: str, side: Callable[[bool], Sample]) -> None:
         report.compare(f"{work}, attached", lambda: side(False), {"the owner": lambda: side(True)})
@@ -155,7 +155,7 @@ def attached(report: Report, options: argparse.Namespace) -> None:
                 )
                 with scratch([parent]) as folders:
                     with tutti.Store(folders, capacity) as store:
-                        blocks.put(store, BATCH_BYTES)
+                        blocks.put(store, options.batch)
                     side = functools.partial(get, folders, blocks)
                     compare(f"Gets of {name}, {kind}, in {parent}", side)
 
@@ -317,6 +317,7 @@ def main() -> None:
         action="append",
         help="for the stores; `attached` runs in each that is given, and the rest in the first (.)",
     )
+    option("--batch", type=byte_size, default="16MiB", help="in each call of `attached` (16MiB)")
     option("--rate", type=byte_size, default="100MiB", help="a second, on each drive (100MiB)")
     option("--keys", type=int, action="append", help="in a store of `keys` (1000000, 10000000)")
     options = parser.parse_args()
@@ -327,6 +328,8 @@ def main() -> None:
             f"--pairs and --keys must be above 0, --size at least {SIZE_MIN // MIB}MiB, and --rate "
             "at least 1MiB"
         )
+    if options.batch < max(VALUE_SIZES.values()):
+        parser.error("--batch must be at least 2MiB, which is the largest value")
     report = Report(options)
     for case in options.cases:
         CASES[case](report, options)
