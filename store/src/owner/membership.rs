@@ -15,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tutti::{Code, Error, Result};
 use tutti_os::thread::spawn;
 
-use super::open::{Claim, Rebuilt, Started};
+use super::stages::{Claim, Rebuilt, Started};
 use super::witness::Witness;
 use super::{Logs, Owner, is_own_fault};
 use crate::backend::StoreBackend;

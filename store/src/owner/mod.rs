@@ -8,7 +8,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `open.rs` | Takes the locks, and rebuilds the logs |
+//! | `open.rs`, `enrolment.rs`, `stages.rs` | Take the locks, find the current drives, and rebuild their logs |
 //! | `session.rs`, `server.rs` | Answer one client's requests, and listen for clients |
 //! | `changes.rs` | Begins puts, deletes and flushes |
 //! | `placement.rs` | Divides the capacity among the drives, and picks a drive for each value |
@@ -16,12 +16,14 @@
 //! | `maintenance.rs` | Status, health, verify, clear and resize |
 
 mod changes;
+mod enrolment;
 mod maintenance;
 mod membership;
 mod open;
 mod placement;
 pub(crate) mod server;
 pub(crate) mod session;
+mod stages;
 pub(crate) mod witness;
 
 use std::collections::BTreeMap;

@@ -145,9 +145,11 @@ fn a_drive_that_missed_no_change_keeps_its_values() {
     for listed in [&[1][..], &[0, 2]] {
         let cache = drives.open(listed, 64);
         assert_eq!(cache.hits(0..30, SIZE).len(), 10 * listed.len());
-        cache.flush().unwrap();
     }
     assert_eq!(drives.open(&[0, 1, 2], 64).hits(0..30, SIZE).len(), 30);
+    // A flush cannot vouch for an absent drive, which may have a killed owner's deletes in its cache.
+    drives.open(&[0, 2], 64).flush().unwrap();
+    assert_eq!(drives.open(&[0, 1, 2], 64).hits(0..30, SIZE).len(), 20);
 }
 
 fn a_stale_drive_that_is_opened_alone_serves_nothing() {
