@@ -34,6 +34,10 @@ impl Capability {
     /// [`Resolver::create`](crate::Resolver::create) and
     /// [`Resolver::remove`](crate::Resolver::remove).
     pub const CREATE: Self = Self("create");
+    /// [`Resolver::read_object`](crate::Resolver::read_object),
+    /// [`Resolver::write_object`](crate::Resolver::write_object) and
+    /// [`Resolver::remove`](crate::Resolver::remove). Since SDK 1.1.
+    pub const WHOLE_OBJECTS: Self = Self("whole-objects");
     /// [`Resolver::rename`](crate::Resolver::rename).
     pub const RENAME: Self = Self("rename");
     /// [`Resolver::list`](crate::Resolver::list).

@@ -1,5 +1,7 @@
 //! Resolvers find, create, list, rename and remove objects by name.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::capability::{Capability, file_footprint, unimplemented};
@@ -11,9 +13,9 @@ use crate::{config::Check, contract::BackendContext, error::Result, parcel::Parc
 /// Every hook is called from the user's threads, several at once, and may block. The host puts the
 /// URI in front of error messages. Names are untrusted: none may reach outside the resource.
 pub trait Resolver: Send + Sync + 'static {
-    /// The resolver's capabilities, out of [`Capability::CREATE`], [`Capability::RENAME`],
-    /// [`Capability::LIST`], [`Capability::HEALTH`], [`Capability::SCRUB`] and
-    /// [`Capability::REBUILD`]. Called once.
+    /// The resolver's capabilities, out of [`Capability::CREATE`], [`Capability::WHOLE_OBJECTS`],
+    /// [`Capability::RENAME`], [`Capability::LIST`], [`Capability::HEALTH`], [`Capability::SCRUB`]
+    /// and [`Capability::REBUILD`]. Called once.
     fn capabilities(&self) -> &[Capability] {
         &[]
     }
@@ -28,7 +30,28 @@ pub trait Resolver: Send + Sync + 'static {
         Err(unimplemented("create"))
     }
 
+    /// Reads from `offset` until `into` is full or the object ends, and returns the object's whole
+    /// size. The size and the bytes must all be those of one version of the object.
+    ///
+    /// Only an unknown name is [`Code::NotFound`](crate::Code::NotFound). A host built with SDK 1.0
+    /// never calls this.
+    fn read_object(&self, name: &str, offset: u64, into: &mut [u8]) -> Result<u64> {
+        let _ = (name, offset, into);
+        Err(unimplemented("read_object"))
+    }
+
+    /// Durably stores `bytes` as the object `name`, atomically replacing any object there.
+    ///
+    /// After a failure the name has its old object or the new one. Targets that are open on the old
+    /// one give its bytes or fail. A host built with SDK 1.0 never calls this.
+    fn write_object(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let _ = (name, bytes);
+        Err(unimplemented("write_object"))
+    }
+
     /// Removes a name. Targets that are open on the object keep working.
+    ///
+    /// Without [`Capability::CREATE`], those targets may fail, and an unknown name need not.
     fn remove(&self, name: &str) -> Result<()> {
         let _ = name;
         Err(unimplemented("remove"))
@@ -129,11 +152,21 @@ pub struct Entry {
     pub name: String,
     /// The size in bytes.
     pub size: u64,
+    /// When the object was last written, by the storage's clock, if the backend knows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modified: Option<SystemTime>,
 }
 
 impl Entry {
     /// An entry for the object `name` of `size` bytes.
     pub fn new(name: impl Into<String>, size: u64) -> Self {
-        Self { name: name.into(), size }
+        Self { name: name.into(), size, modified: None }
+    }
+
+    /// Adds when the object was last written. A time before 1970 counts as 1970. Since SDK 1.1.
+    #[must_use]
+    pub fn with_modified(mut self, time: SystemTime) -> Self {
+        self.modified = Some(time.max(SystemTime::UNIX_EPOCH));
+        self
     }
 }

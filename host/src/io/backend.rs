@@ -73,6 +73,16 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
+    /// Counts one request that was in no batch. `bytes` is `None` if it failed.
+    pub(crate) fn add_request(&self, direction: Direction, bytes: Option<u64>) {
+        self.requests.fetch_add(1, Relaxed);
+        match (bytes, direction) {
+            (None, _) => self.failed_requests.fetch_add(1, Relaxed),
+            (Some(bytes), Direction::Read) => self.read_bytes.fetch_add(bytes, Relaxed),
+            (Some(bytes), Direction::Write) => self.written_bytes.fetch_add(bytes, Relaxed),
+        };
+    }
+
     pub(crate) fn add(&self, counts: &Counts, is_unstaged: bool) {
         let [read, written] = counts.bytes;
         for (total, amount) in [

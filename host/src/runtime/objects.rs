@@ -1,7 +1,7 @@
-//! Operations on objects by URI: open, create, remove, rename and list.
+//! Operations on objects by URI: open, create, read, write, remove, rename and list.
 
 use std::sync::Arc;
-use std::{num::NonZero, thread};
+use std::{num::NonZero, thread, time::SystemTime};
 
 use serde::Serialize;
 use tutti_sdk::abi::ResolverBox;
@@ -12,7 +12,7 @@ use crate::io::backend::Backend;
 use crate::io::scheduler::Scheduler;
 use crate::io::target::Target;
 use crate::plugins::{plugin_message, plugin_result};
-use crate::{Capability, Code, Result};
+use crate::{Capability, Code, Direction, Result};
 
 const URI_BYTES_MAX: usize = 1 << 20;
 /// With fewer opens than this to do, starting a thread costs more than it saves.
@@ -27,6 +27,9 @@ pub struct ObjectInfo {
     pub uri: String,
     /// Its size in bytes.
     pub size: u64,
+    /// When it was last written, by the storage's clock, if the backend knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modified: Option<SystemTime>,
 }
 
 impl StorageRuntime {
@@ -58,9 +61,47 @@ impl StorageRuntime {
         })
     }
 
+    /// Reads an object without opening it, from `offset` until `into` is full or the object ends.
+    /// Returns the object's whole size. The size and the bytes are those of one version of it.
+    ///
+    /// This blocks, and needs [`Capability::WHOLE_OBJECTS`].
+    pub fn read_object(&self, uri: &str, offset: u64, into: &mut [u8]) -> Result<u64> {
+        self.core()?.with_resolver(
+            uri,
+            Some(Capability::WHOLE_OBJECTS),
+            |resolver, backend, name| {
+                let length = into.len() as u64;
+                let size = plugin_result(resolver.read_object(name.into(), offset, into.into()));
+                let moved = size.as_ref().ok().map(|size| size.saturating_sub(offset).min(length));
+                backend.totals.add_request(Direction::Read, moved);
+                size
+            },
+        )
+    }
+
+    /// Durably stores `bytes` as an object, atomically replacing any object at `uri`.
+    ///
+    /// This blocks, and needs [`Capability::WHOLE_OBJECTS`].
+    pub fn write_object(&self, uri: &str, bytes: &[u8]) -> Result<()> {
+        self.core()?.with_resolver(
+            uri,
+            Some(Capability::WHOLE_OBJECTS),
+            |resolver, backend, name| {
+                let result = plugin_result(resolver.write_object(name.into(), bytes.into()));
+                let moved = result.is_ok().then_some(bytes.len() as u64);
+                backend.totals.add_request(Direction::Write, moved);
+                result
+            },
+        )
+    }
+
     /// Removes an object's name. Targets that are open on it keep working.
+    ///
+    /// On a backend that has only [whole objects](Capability::WHOLE_OBJECTS), such as a bucket,
+    /// those targets may fail, and removing an absent object may succeed.
     pub fn remove(&self, uri: &str) -> Result<()> {
-        self.core()?.with_resolver(uri, Some(Capability::CREATE), |resolver, _, name| {
+        self.core()?.with_resolver(uri, None, |resolver, backend, name| {
+            require_removal(backend)?;
             plugin_result(resolver.remove(name.into()))
         })
     }
@@ -70,7 +111,8 @@ impl StorageRuntime {
     /// This lets a backend skip the sync, which flushes the drive's cache and slows other writes. A
     /// backend that cannot skip it does a plain `remove`.
     pub fn remove_unsynced(&self, uri: &str) -> Result<()> {
-        self.core()?.with_resolver(uri, Some(Capability::CREATE), |resolver, _, name| {
+        self.core()?.with_resolver(uri, None, |resolver, backend, name| {
+            require_removal(backend)?;
             plugin_result(resolver.remove_unsynced(name.into()))
         })
     }
@@ -94,11 +136,22 @@ impl StorageRuntime {
         self.core()?.with_resolver(prefix, Some(Capability::LIST), |resolver, backend, name| {
             let mut entries: Vec<Entry> = plugin_message(resolver.list(name.into()))?;
             entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-            let info =
-                |entry: Entry| ObjectInfo { uri: backend.uri(&entry.name), size: entry.size };
+            let info = |Entry { name, size, modified, .. }| ObjectInfo {
+                uri: backend.uri(&name),
+                size,
+                modified,
+            };
             Ok(entries.into_iter().map(info).collect())
         })
     }
+}
+
+/// A backend that can make objects, in either way, can also remove them.
+fn require_removal(backend: &Backend) -> Result<()> {
+    if backend.info.supports(Capability::WHOLE_OBJECTS) {
+        return Ok(());
+    }
+    backend.require(Capability::CREATE)
 }
 
 fn open_threads(opens: usize) -> usize {

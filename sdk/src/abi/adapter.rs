@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 use std::time::Duration;
 
 use abi_stable::sabi_trait::TD_Opaque;
-use abi_stable::std_types::{RArc, RSlice, RStr, RString, RVec};
+use abi_stable::std_types::{RArc, RSlice, RSliceMut, RStr, RString, RVec};
 
 use super::interface::*;
 use super::message::{Description, decode, encode};
@@ -111,6 +111,14 @@ impl RawResolver for Adapter<Box<dyn Resolver>> {
 
     fn remove_unsynced(&self, name: RStr<'_>) -> RawResult<()> {
         guarded(|| self.0.remove_unsynced(&name))
+    }
+
+    fn read_object(&self, name: RStr<'_>, offset: u64, into: RSliceMut<'_, u8>) -> RawResult<u64> {
+        guarded(|| self.0.read_object(&name, offset, into.into_mut_slice()))
+    }
+
+    fn write_object(&self, name: RStr<'_>, bytes: RSlice<'_, u8>) -> RawResult<()> {
+        guarded(|| self.0.write_object(&name, &bytes))
     }
 
     fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()> {

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use abi_stable::library::RootModule;
 use abi_stable::sabi_types::VersionStrings;
-use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RStr, RString, RVec};
+use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RSliceMut, RStr, RString, RVec};
 use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
 
 use super::private::PrivateValue;
@@ -106,6 +106,19 @@ pub trait RawResolver: Send + Sync {
     /// Since SDK 1.1.
     fn remove_unsynced(&self, name: RStr<'_>) -> RawResult<()> {
         self.remove(name)
+    }
+    /// Since SDK 1.1.
+    fn read_object(
+        &self,
+        _name: RStr<'_>,
+        _offset: u64,
+        _into: RSliceMut<'_, u8>,
+    ) -> RawResult<u64> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `read_object`").into())
+    }
+    /// Since SDK 1.1.
+    fn write_object(&self, _name: RStr<'_>, _bytes: RSlice<'_, u8>) -> RawResult<()> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `write_object`").into())
     }
 }
 
