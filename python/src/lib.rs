@@ -44,7 +44,7 @@ mod _native {
         region::Region,
         runtime::Runtime,
         safetensors_header::parse_safetensors_header,
-        store::Store,
+        store::{Store, listing::KeyListing},
         target::Target,
     };
 

@@ -11,6 +11,7 @@ from ._errors import Error
 __all__ = [
     "Batch",
     "EventFd",
+    "KeyListing",
     "Lookups",
     "PagedCache",
     "Pending",
@@ -158,6 +159,11 @@ class Lookups:
 
 @final
 class Pin: ...
+
+@final
+class KeyListing:
+    def __new__(cls, store: Store) -> Self: ...
+    def next_page(self) -> tuple[list[tuple[bytes, int]], list[tuple[bytes, int]], bool]: ...
 
 @final
 class Runtime:

@@ -80,4 +80,6 @@ pub use pending::Pending;
 pub use report::{DriveStatus, NamespaceStatus, ProcessStatus, Status, Verification};
 pub use statistics::Statistics;
 pub use store::Store;
+#[doc(hidden)]
+pub use store::listing::{KeyChanges, KeyListing};
 pub use value::{Span, Value};

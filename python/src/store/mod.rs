@@ -1,5 +1,6 @@
 //! `Store`: values by key. This file has its Python methods, which `open.rs` and `values.rs` serve.
 
+pub(crate) mod listing;
 mod open;
 mod values;
 

@@ -18,12 +18,14 @@
 //! | `upkeep.rs` | The background thread: expiry, hit marks, and probing a drive that has failed |
 //! | `removal.rs` | Removes evicted segments in the background |
 //! | `stored.rs`, `damage.rs` | Read values into the log's own memory, and drop those that are damaged |
+//! | `listing.rs` | Lists values, and reads their keys |
 
 mod damage;
 mod erase;
 mod eviction;
 mod flush;
 mod lease;
+mod listing;
 mod losses;
 mod removal;
 mod rescue;

@@ -14,9 +14,11 @@
 //! | `placement.rs` | Divides the capacity among the drives, and picks a drive for each value |
 //! | `membership.rs`, `witness.rs` | Expel drives that fail, and admit those that are new or return |
 //! | `maintenance.rs` | Status, health, verify, clear and resize |
+//! | `listing.rs` | Lists keys |
 
 mod changes;
 mod enrolment;
+mod listing;
 mod maintenance;
 mod membership;
 mod open;

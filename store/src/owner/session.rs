@@ -9,7 +9,7 @@ use rustix_futex_sync::Mutex;
 use tutti::{Code, Error, Result};
 
 use super::changes::Tombstones;
-use super::{Logs, Owner};
+use super::{Logs, Owner, listing};
 use crate::backend::SegmentFile;
 use crate::format::KeyHash;
 use crate::format::entry::Part;
@@ -151,6 +151,7 @@ impl Session {
                 owner.delete_all(Some(owner.common.id.prefix(&namespace))).map(|()| Reply::Done)?
             }
             Request::Resize(bytes) => owner.resize(bytes).map(|()| Reply::Done)?,
+            Request::List(request) => Reply::Listed(listing::answer(&self.logs()?, request)),
             Request::Verify => {
                 let on_step =
                     |so_far: &_| on_progress(Reply::Verifying(Json(Clone::clone(so_far))));

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tutti::{Code, Error, Health, Maintenance, Progress};
 
+use super::listing::{ListReply, ListRequest};
 use crate::backend::SegmentFile;
 use crate::format::entry::Part;
 use crate::format::{KeyHash, StoreId};
@@ -73,6 +74,7 @@ pub(crate) enum Request {
     /// connection closes.
     Verify,
     Maintain(Json<Maintenance>),
+    List(ListRequest),
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -96,6 +98,7 @@ pub(crate) enum Reply {
     Verified(Json<Verification>),
     Maintaining(Json<Progress>),
     Maintained(Json<Progress>),
+    Listed(ListReply),
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]

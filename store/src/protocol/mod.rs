@@ -7,6 +7,7 @@
 //!
 //! Start at `message.rs`, which lists the requests.
 
+pub(crate) mod listing;
 pub(crate) mod message;
 pub(crate) mod socket;
 

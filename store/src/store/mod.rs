@@ -1,7 +1,8 @@
 //! [`Store`], the public handle: lookups, deletes, flushing and closing. Its other methods are in
-//! `open.rs`, `get.rs`, `put.rs` and `maintenance.rs`.
+//! `open.rs`, `get.rs`, `put.rs`, `listing.rs` and `maintenance.rs`.
 
 mod get;
+pub(crate) mod listing;
 mod maintenance;
 mod open;
 mod put;
