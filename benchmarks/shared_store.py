@@ -249,9 +249,6 @@ def hits_after_a_loss(parent: Path, blocks: Blocks, is_running: bool) -> dict[st
             healed = blocks.mover(store, is_put=False)(prefix)
             if all(healed):
                 blocks.get(store, blocks.size)
-        # The drive's return removes the roster that the store keeps in /var/tmp.
-        away.rename(folders[0])
-        tutti.Store(folders, capacity).close()
     return {"after_loss": statistics.mean(hits), "after_recompute": statistics.mean(healed)}
 
 

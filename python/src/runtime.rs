@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use tutti::{Capability, Direction, Maintenance, StorageRuntime};
+use tutti::{Capability, Direction, StorageRuntime};
 use tutti_store::Location;
 
 use crate::call_buffers::{Prepared, register};
@@ -166,9 +166,7 @@ impl Runtime {
         scheme: Option<String>,
     ) -> PyResult<Object<'py>> {
         let (runtime, task) = (Arc::clone(&self.0), parse_task(py, task, replace)?);
-        let needs =
-            if task == Maintenance::Scrub { Capability::SCRUB } else { Capability::REBUILD };
-        let scheme = choose_scheme(&runtime, scheme, needs).or_raise(py)?;
+        let scheme = choose_scheme(&runtime, scheme, task.capability()).or_raise(py)?;
         run_with_progress(py, progress, move |on_step| runtime.maintain(&scheme, &task, on_step))
     }
 

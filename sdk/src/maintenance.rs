@@ -81,6 +81,14 @@ pub enum Maintenance {
     Replace(Vec<PathBuf>),
 }
 
+impl Maintenance {
+    /// What a backend must declare in order to do it.
+    #[doc(hidden)]
+    pub fn capability(&self) -> crate::Capability {
+        if *self == Self::Scrub { crate::Capability::SCRUB } else { crate::Capability::REBUILD }
+    }
+}
+
 /// How far a [`Maintenance`] has come. It starts as the default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

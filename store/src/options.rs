@@ -27,6 +27,7 @@ pub struct Options {
     pub(crate) schemes: Vec<String>,
     pub(crate) creates_directories: bool,
     pub(crate) is_for_maintenance: bool,
+    pub(crate) gives_up_drives: bool,
     pub(crate) keeps_capacity: bool,
     pub(crate) serves_lookups: bool,
     pub(crate) write_queue_bytes: u64,
@@ -52,6 +53,7 @@ impl Options {
             schemes: Vec::new(),
             creates_directories: true,
             is_for_maintenance: false,
+            gives_up_drives: false,
             keeps_capacity: false,
             serves_lookups: false,
             write_queue_bytes: 4 << 30,
@@ -116,6 +118,13 @@ impl Options {
     /// Opens a handle that neither gets nor puts, and so can attach to an owner on any backend.
     pub fn for_maintenance(self) -> Self {
         Self { is_for_maintenance: true, ..self }
+    }
+
+    /// Goes on without the drives that are absent, and loses their values. If those may have run
+    /// without the others, the store starts empty.
+    #[doc(hidden)]
+    pub fn give_up_drives(self, gives_up_drives: bool) -> Self {
+        Self { gives_up_drives, ..self }
     }
 
     /// Makes sure that [`Lookups`](crate::Lookups) can reach the index that this handle uses, even if

@@ -13,6 +13,7 @@ pub(crate) enum Bug {
     ForgetsEvictedKeys,
     KeepsDuplicates,
     KeepsStaleDrive,
+    NoQuorum,
 }
 
 #[cfg(test)]

@@ -100,8 +100,7 @@ impl StorageRuntime {
         task: &Maintenance,
         mut on_step: impl FnMut(&Progress) -> ControlFlow<()>,
     ) -> Result<Progress> {
-        let needs =
-            if *task == Maintenance::Scrub { Capability::SCRUB } else { Capability::REBUILD };
+        let needs = task.capability();
         let (uri, task, mut progress) =
             (format!("{scheme}://"), encode(task)?, Progress::default());
         loop {

@@ -6,7 +6,7 @@ use super::is_own_fault;
 use super::membership::{check_may_join, stand_ins};
 use super::placement::{Measure, Placement};
 use super::stages::{Claim, absent};
-use super::witness::Witness;
+use super::witness::{self, Ownership, Witness};
 use crate::backend::StoreBackend;
 use crate::backend::label_file::LabelFile;
 use crate::drives::{self, ListedDrive};
@@ -170,20 +170,90 @@ pub(super) fn read_witness(listed: &[ListedDrive], id: StoreId) -> Option<Roster
     Witness::of(id).read().filter(|roster| roster.drives.iter().any(is_listed))
 }
 
+/// Whether the listed drives can be believed, though the store may have run on the others without them.
+/// They can if they are most of its drives, or if the witness has seen every owner since their last one.
+fn is_vouched_for(
+    listed: &[ListedDrive],
+    claims: &ByDrive<Claim>,
+    witness: Option<&Roster>,
+) -> bool {
+    let (present, absent) = count_members(listed, claims, witness);
+    let labels = || claims.iter().flatten().filter_map(Claim::label);
+    // A process that is still attached was in touch with their last owner.
+    absent < present.max(1)
+        || claims.iter().flatten().any(|claim| claim.is_in_use)
+        || witness.is_some_and(|roster| labels().all(|label| label.roster.epoch <= roster.epoch))
+}
+
+/// How many of the store's members are among the claimed drives, and how many are not.
+fn count_members(
+    listed: &[ListedDrive],
+    claims: &ByDrive<Claim>,
+    witness: Option<&Roster>,
+) -> (usize, usize) {
+    let claimed = claims.iter().zip(listed).filter_map(|(claim, drive)| {
+        Some((claim.as_ref().ok()?.label(), drive.backend.as_ref().ok()?.fingerprint))
+    });
+    let rosters = claimed.clone().filter_map(|(label, _)| Some(&label?.roster));
+    let roster = Roster::merge(rosters.chain(witness));
+    // After a crash, a drive may have no label yet, or an id that the others do not know.
+    let is_present = |record: &&DriveRecord| {
+        claimed.clone().any(|(label, fingerprint)| {
+            record.member == label.map(|it| it.member) || record.fingerprint == fingerprint
+        })
+    };
+    let members = || roster.drives.iter().filter(|record| record.member.is_some());
+    let present = members().filter(is_present).count();
+    (present, members().count() - present)
+}
+
+/// Refuses drives whose values may have been replaced on the store's other drives. It returns `true` if
+/// `options` say to start afresh on them instead.
+pub(super) fn check_quorum(
+    listed: &[ListedDrive],
+    claims: &ByDrive<Claim>,
+    (witness, ownership): (Option<&Roster>, Option<&Ownership>),
+    options: &Options,
+) -> Result<bool> {
+    let (present, absent) = count_members(listed, claims, witness);
+    if absent == 0 || options.is_read_only && options.is_for_maintenance {
+        return Ok(false);
+    }
+    if ownership.is_some_and(|it| it.has_rival) {
+        return Err(Code::Busy.error(
+            "another process has the store open on its other drives; give both the same list",
+        ));
+    }
+    match is_vouched_for(listed, claims, witness) || is_planted(Bug::NoQuorum) {
+        true => Ok(false),
+        false if options.gives_up_drives => Ok(true),
+        false => Err(Code::NotReady.error(format!(
+            "only {present} of the store's {} drives are here, and {} has no record of it, so their \
+             values may be stale; mount and list the others, or start afresh without them with \
+             `tutti store rebuild --force`",
+            present + absent,
+            witness::DIRECTORY
+        ))),
+    }
+}
+
 /// Returns the roster for this open, and the new id of each drive that must be emptied to join it. A
 /// reader leaves such a drive out.
 pub(super) fn enrol(
     listed: &[ListedDrive],
     claims: &mut ByDrive<Claim>,
     (witness, stand_ins): (Option<&Roster>, Vec<DriveRecord>),
-    is_writer: bool,
+    (is_writer, starts_afresh): (bool, bool),
 ) -> (Roster, Vec<Option<MemberId>>) {
     let labels: Vec<_> = claims.iter().map(|claim| claim.as_ref().ok()?.label().cloned()).collect();
     let mut roster =
         Roster::merge(labels.iter().flatten().map(|label| &label.roster).chain(witness));
     roster.drives.extend(stand_ins);
+    if starts_afresh {
+        roster.drives.iter_mut().for_each(|record| record.member = None);
+    }
     let current = |index: usize| {
-        let own = labels[index].as_ref()?;
+        let own = labels[index].as_ref().filter(|_| !starts_afresh)?;
         // Of two copies of one drive, only the newer can be current.
         let is_newer_copy = |at: usize, other: &Label| {
             other.member == own.member && (other.generation, at) > (own.generation, index)
@@ -211,7 +281,7 @@ pub(super) fn enrol(
             let old = labels[index].as_ref().map(|label| label.member);
             if old.is_some() {
                 tracing::warn!(
-                    "{} has missed changes while it was away, so it is emptied",
+                    "{} may have missed changes while it was away, so it is emptied",
                     drive.name
                 );
             }

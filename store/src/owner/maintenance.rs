@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix_futex_sync::Mutex;
-use tutti::{Capability, Code, DriveHealth, Health, Maintenance, Progress, Result};
+use tutti::{Code, DriveHealth, Health, Maintenance, Progress, Result};
 
 use super::Owner;
 use super::placement::{Measure, Placement};
@@ -108,6 +108,17 @@ impl Owner {
         let members = membership.roster.drives.iter().filter(|record| record.member.is_some());
         members.filter(|it| self.drives.iter().all(|drive| drive.listed.path != it.path)).count()
             as u64
+    }
+
+    /// Refuses a command that would cost the values of drives which were only left out of the list.
+    pub(super) fn check_lists_all_drives(&self) -> Result<()> {
+        match self.unlisted_drives() {
+            drives @ 1.. if !self.gives_up_drives => Err(Code::InvalidArgument.error(format!(
+                "the store was opened without {drives} of its drives, whose values this would drop; \
+                 list them all"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// It locks a log for one segment at a time, so that lookups go on.
@@ -228,10 +239,8 @@ impl Owner {
         if self.common.is_read_only {
             return Err(read_only());
         }
-        let needs =
-            if *task == Maintenance::Scrub { Capability::SCRUB } else { Capability::REBUILD };
         if let ([(_, log)], false) = (&self.usable_logs()?[..], self.is_set())
-            && log.backend.info.supports(needs)
+            && log.backend.info.supports(task.capability())
         {
             let progress = log.backend.runtime.maintain(&log.backend.info.scheme, task, on_step);
             let _ = log.examine();

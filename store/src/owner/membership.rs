@@ -16,7 +16,7 @@ use tutti::{Code, Error, Result};
 use tutti_os::thread::spawn;
 
 use super::stages::{Claim, Rebuilt, Started};
-use super::witness::Witness;
+use super::witness::{Ownership, Witness};
 use super::{Logs, Owner, is_own_fault};
 use crate::backend::StoreBackend;
 use crate::backend::directory::{self, path_hash};
@@ -29,12 +29,16 @@ use crate::watched::Job;
 
 /// How often a drive that is not in use is tried again.
 const READMISSION_PERIOD: Duration = Duration::from_secs(5);
+/// How often the witness is written again, as machines remove files that are old from its directory.
+const WITNESS_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct Membership {
     pub(super) roster: Roster,
     /// The capacity that the labels record.
     pub(super) capacity_bytes: Option<u64>,
     pub(super) is_closing: bool,
+    pub(super) ownership: Option<Ownership>,
+    pub(super) witnessed_at: Instant,
 }
 
 impl Roster {
@@ -191,8 +195,6 @@ impl Owner {
             for record in &mut membership.roster.drives {
                 record.member.take_if(|member| logs.iter().all(|(_, log)| log.member != *member));
             }
-            membership.roster.advance();
-            Witness::of(self.common.id).update(&membership.roster);
             self.store_roster(&mut membership, &logs)?;
             self.recorded_absences.store(absences, SeqCst);
         }
@@ -202,10 +204,16 @@ impl Owner {
     /// Writes the roster to `logs`, in a new epoch. A drive on which that fails becomes absent.
     pub(super) fn store_roster(&self, membership: &mut Membership, logs: &Logs) -> Result<()> {
         membership.roster.advance();
+        self.update_witness(membership);
         let (roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
         let store =
             move |log: &Log| log.as_writer(|it| it.store_roster(roster.clone(), capacity_bytes));
         self.expel_failed(logs, self.on_each(logs, store))
+    }
+
+    fn update_witness(&self, membership: &mut Membership) {
+        Witness::of(self.common.id).update(&membership.roster);
+        membership.witnessed_at = Instant::now();
     }
 
     /// Does what is due for a set of drives. It is called several times a second.
@@ -215,6 +223,11 @@ impl Owner {
         self.troubled.store(troubled.map(|drive| 1 << drive).sum(), SeqCst);
         if !self.is_set() || self.common.is_read_only {
             return;
+        }
+        if let Some(mut membership) = self.membership.try_lock()
+            && membership.witnessed_at.elapsed() >= WITNESS_PERIOD
+        {
+            self.update_witness(&mut membership);
         }
         self.placement.lock().follow_free_space(&self.logs());
         let mut behind = self.logs();
@@ -270,6 +283,7 @@ impl Owner {
         let mut membership =
             Some(self.membership.lock()).filter(|it| !it.is_closing).ok_or_else(closed)?;
         let member = membership.roster.advance();
+        self.update_witness(&mut membership);
         let (mut roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
         drop(membership);
         roster.record(member, listed.path, backend.fingerprint);

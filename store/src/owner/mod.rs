@@ -60,6 +60,8 @@ pub(crate) struct Owner {
     troubled: AtomicU64,
     /// Whether drives join unasked. They do not in a process that is there for maintenance.
     takes_new_drives: bool,
+    /// Whether a clear or a resize may expel drives that are only left out of the list.
+    gives_up_drives: bool,
     /// The attached processes, by the tokens of their sessions.
     processes: Mutex<BTreeMap<u64, ProcessStatus>>,
 }
@@ -139,6 +141,7 @@ impl Owner {
         self.membership.lock().is_closing = true;
         // A set flushes first, as it can expel a drive that fails only while the other logs are open.
         let flushed = if self.is_set() { self.flush() } else { Ok(()) };
+        self.membership.lock().ownership = None;
         let job =
             |(_, log): (usize, Arc<Log>)| Job::on(&log.backend.clone(), move || log.close(true));
         let closed = watched::run_all(self.logs().into_iter().map(job).collect(), || {});
@@ -148,6 +151,7 @@ impl Owner {
     /// Ends it as a kill would.
     #[cfg(test)]
     pub(crate) fn abandon(&self) {
+        self.membership.lock().ownership = None;
         self.logs().iter().for_each(|(_, log)| drop(log.close(false)));
     }
 

@@ -1,15 +1,16 @@
 //! Becoming a store's owner: settling its capacity, and starting a log on each current drive.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustix_futex_sync::Mutex;
 use tutti::{ByteSize, Code, Error, Result};
 
-use super::enrolment::{advance_each, choose_id, claim_all, enrol, read_witness};
+use super::enrolment::{advance_each, check_quorum, choose_id, claim_all, enrol, read_witness};
 use super::membership::Membership;
 use super::placement::{self, Measure, Placement};
 use super::stages::{Claim, Rebuilt, Started};
-use super::witness::Witness;
+use super::witness::{Ownership, Witness};
 use super::{Drive, Owner};
 use crate::backend::StoreBackend;
 use crate::drives::ListedDrive;
@@ -40,9 +41,16 @@ impl Owner {
             true => recorded_bytes.or(given_bytes),
             false => given_bytes.or(recorded_bytes),
         };
+        let mut ownership = Ownership::announce(id);
         let witness = read_witness(listed, id);
+        let starts_afresh =
+            check_quorum(listed, &claims, (witness.as_ref(), ownership.as_ref()), options)?;
+        ownership.take_if(|_| !is_writer);
         let (roster, joiners) =
-            enrol(listed, &mut claims, (witness.as_ref(), stand_ins), is_writer);
+            enrol(listed, &mut claims, (witness.as_ref(), stand_ins), (is_writer, starts_afresh));
+        if is_writer {
+            Witness::of(id).update(&roster);
+        }
 
         let rebuilt = advance_each(listed, claims, |index| {
             let (joiner, roster) = (joiners[index], roster.clone());
@@ -86,10 +94,6 @@ impl Owner {
         // if the drive has been expelled.
         let has_hung =
             logs.iter().any(|log| log.as_ref().is_err_and(|it| it.code() == Code::Timeout));
-        let has_joiners = joiners.iter().any(Option::is_some);
-        if has_joiners && witness.is_some() && logs.iter().all(Result::is_ok) {
-            Witness::of(id).update(&roster);
-        }
         let has_absent = logs.iter().any(Result::is_err)
             || roster.drives.iter().filter(|record| record.member.is_some()).count() > logs.len();
         let drive = |(listed, log): (&ListedDrive, _)| Drive {
@@ -105,11 +109,14 @@ impl Owner {
                 roster,
                 capacity_bytes: known_bytes,
                 is_closing: false,
+                ownership,
+                witnessed_at: Instant::now(),
             }),
             absences: u64::from(has_absent).into(),
             recorded_absences: 0.into(),
             has_diverged: false.into(),
             troubled: 0.into(),
+            gives_up_drives: options.gives_up_drives,
             takes_new_drives: !options.is_for_maintenance,
             processes: Mutex::default(),
         });

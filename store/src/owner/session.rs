@@ -116,6 +116,9 @@ impl Session {
 
     pub(crate) fn answer(&self, request: Request, on_progress: OnProgress<'_>) -> Result<Reply> {
         let owner = &self.owner;
+        if matches!(request, Request::Clear(_) | Request::Resize(_)) && !self.is_remote {
+            owner.check_lists_all_drives()?;
+        }
         Ok(match request {
             Request::Attach(_) | Request::Join(_) => return Err(unexpected()),
             Request::Ping(stalled) => Reply::Pong(self.ping(stalled)),

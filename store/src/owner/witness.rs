@@ -1,8 +1,8 @@
 //! A copy of a store's roster, outside its drives.
 //!
 //! The labels of the other drives show that a drive is stale, but a store may next be opened on stale
-//! drives alone. So while a store lacks a drive, the machine keeps the roster too. An old copy does no
-//! harm, as a roster excludes no member that joined after it.
+//! drives alone. So the machine keeps the roster of each store that has several drives. An old copy does
+//! no harm, as a roster excludes no member that joined after it, and vouches for no newer label.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -10,6 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
+use tutti_os::lock::FileLock;
 
 use crate::format::StoreId;
 use crate::format::label::LABEL_BYTES;
@@ -17,11 +18,17 @@ use crate::format::roster::Roster;
 use crate::stepping;
 
 /// It outlives a reboot, and every user can write to it.
-const DIRECTORY: &str = "/var/tmp";
+pub(super) const DIRECTORY: &str = "/var/tmp";
 /// It has the format's version, so that no release reads or replaces a file that it does not know.
 const EXTENSION: &str = "roster-v1";
 
 pub(crate) struct Witness(PathBuf);
+
+/// Tells the machine's other processes that a store has an owner, even if they list none of its drives.
+pub(super) struct Ownership {
+    _held: FileLock,
+    pub(super) has_rival: bool,
+}
 
 impl Witness {
     pub(crate) fn of(store: StoreId) -> Self {
@@ -40,14 +47,14 @@ impl Witness {
         Roster::decode(&mut &bytes[..])
     }
 
-    /// Keeps `roster` if it has an expelled drive, and otherwise nothing. The labels are the record
-    /// that counts, so a machine with nowhere to keep this one goes on.
+    /// Call it before any label gets `roster`. A machine with nowhere to keep it goes on without one.
     pub(super) fn update(&self, roster: &Roster) {
-        if roster.drives.iter().all(|drive| drive.member.is_some()) {
-            self.clear();
-        } else if !stepping::is_killed() {
+        if roster.drives.len() > 1 && !stepping::is_killed() {
             let draft = self.0.with_extension(format!("{:x}", tutti_os::random().unwrap_or(0)));
-            let _ = self.replace(&draft, roster).or_else(|_| fs::remove_file(&draft));
+            if self.replace(&draft, roster).is_err() {
+                // The old copy would vouch for a drive that this roster expels.
+                let _ = [fs::remove_file(&draft), fs::remove_file(&self.0)];
+            }
         }
     }
 
@@ -60,9 +67,18 @@ impl Witness {
         self.0.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     }
 
+    #[cfg(test)]
     pub(crate) fn clear(&self) {
-        if !stepping::is_killed() {
-            let _ = fs::remove_file(&self.0);
-        }
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Ownership {
+    /// Returns `None` on a machine that has no place for a witness.
+    pub(super) fn announce(store: StoreId) -> Option<Self> {
+        let byte = store.hash(&store.prefix("witness"), b"owner").0 >> 2;
+        let (held, byte) = (FileLock::open(|| File::open(DIRECTORY)).ok()?, byte..byte + 1);
+        held.try_share(&byte).ok()?;
+        Some(Self { has_rival: held.is_held_by_another(&byte).ok()?, _held: held })
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct History {
     listed: usize,
     /// How many drives the store was made on, once it has been.
     founders: usize,
-    /// If not set, only the labels show that a drive is stale, and so the first drive never leaves.
+    /// If not set, every owner starts on a machine that knows nothing of the store, as a new pod does.
     has_witness: bool,
     has_lost_a_drive: bool,
     ids: Vec<StoreId>,
@@ -220,8 +220,11 @@ impl History {
             Err(error) => {
                 let away = world.away();
                 let has_no_drive = (0..self.listed).all(|drive| away.contains(&drive));
+                let lacks_quorum = error.code() == Code::NotReady && !away.is_empty();
                 return assert!(
-                    world.is_killed() || has_no_drive && error.code() == Code::DeviceError,
+                    world.is_killed()
+                        || has_no_drive && error.code() == Code::DeviceError
+                        || lacks_quorum && !self.has_witness,
                     "{error}"
                 );
             }
@@ -275,10 +278,12 @@ impl History {
         let (world, founders) = (&mut self.world, self.founders);
         let (drive, away) = (world.random.usize(..world.drives.len()), world.away());
         let another_stays = (0..founders).any(|other| other != drive && !away.contains(&other));
+        // With no witness, nothing can tell most of the drives that the rest ran on without them.
+        let half_stays = 2 * (away.len() + 1) <= founders;
         if away.contains(&drive) {
             world.disk.lock().set_away(drive, false);
         } else if founders > 0
-            && (world.drives.len() == 1 || another_stays && (self.has_witness || drive > 0))
+            && (world.drives.len() == 1 || another_stays && (self.has_witness || half_stays))
         {
             world.disk.lock().set_away(drive, true);
             self.has_lost_a_drive = true;

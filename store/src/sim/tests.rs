@@ -42,12 +42,13 @@ fn it_notices_planted_bugs() {
         (Bug::NoChecksum, "wrong bytes", 0),
         (Bug::NoSync, "lost", 2),
         (Bug::NoTombstoneForReplace, "stale", 1),
-        (Bug::NoWaitForTombstones, "stale", 3),
+        (Bug::NoWaitForTombstones, "stale", 4),
         (Bug::NoJournalBeforeCommit, "lost", 15),
         (Bug::NoReservationMark, "lost", 105),
         (Bug::ForgetsEvictedKeys, "stale", 730),
         (Bug::KeepsDuplicates, "stale", 0),
-        (Bug::KeepsStaleDrive, "stale", 1),
+        (Bug::KeepsStaleDrive, "stale", 11),
+        (Bug::NoQuorum, "stale", 2180),
     ] {
         PLANTED.set(Some(bug));
         let found = failures(first..10_000).find(|(_, why)| why.contains(symptom));

@@ -22,6 +22,9 @@ crate::tests! { fn();
     a_drive_that_is_missing_at_the_start_costs_its_share_and_returns_empty,
     a_drive_that_missed_no_change_keeps_its_values,
     a_stale_drive_that_is_opened_alone_serves_nothing,
+    half_of_the_drives_need_a_witness_and_most_of_them_do_not,
+    two_owners_cannot_divide_the_drives,
+    a_partial_list_cannot_clear_or_resize,
     a_drive_that_vanishes_in_use_costs_its_share_and_joins_again,
     a_bare_mount_point_stays_empty_until_it_is_said_to_be_a_new_drive,
     a_new_drive_joins_and_is_filled_before_anything_is_evicted,
@@ -161,6 +164,64 @@ fn a_stale_drive_that_is_opened_alone_serves_nothing() {
         Some(Code::NotReady)
     );
     assert_eq!(drives.open(&[1], 64).statistics().unwrap().keys, 0);
+}
+
+/// Removes the machine's record of a store, as the restart of a container does.
+fn forget_witness(drives: &Drives) {
+    let path = drives.paths[0].as_os_str().as_encoded_bytes();
+    let hash = siphasher::sip::SipHasher13::new().hash(path).to_le_bytes();
+    let is_its = |file: &PathBuf| {
+        file.extension().is_some_and(|it| it == "roster-v1")
+            && fs::read(file).is_ok_and(|bytes| bytes.windows(8).any(|it| it == hash))
+    };
+    let witnesses: Vec<_> = files("/var/tmp".as_ref()).into_iter().filter(is_its).collect();
+    assert_eq!(witnesses.len(), 1);
+    fs::remove_file(&witnesses[0]).unwrap();
+}
+
+fn half_of_the_drives_need_a_witness_and_most_of_them_do_not() {
+    let drives = Drives::new(2);
+    drives.open(&[0, 1], 64).fill(0..20, SIZE);
+    drives.unplug(1);
+    change(&drives.open(&[0, 1], 64), 0..20);
+    drives.plug_in(1);
+    drives.unplug(0);
+    forget_witness(&drives);
+    for options in [Options::new(64 * MIB), Options::existing().read_only(true)] {
+        assert_eq!(code(drives.try_open(&[0, 1], &options)), Some(Code::NotReady));
+    }
+    drives.try_open(&[0, 1], &Options::existing().for_maintenance().give_up_drives(true)).unwrap();
+    forget_witness(&drives);
+    assert_eq!(drives.open(&[0, 1], 64).statistics().unwrap().keys, 0);
+
+    let drives = Drives::new(3);
+    drives.open(&[0, 1, 2], 64).fill(0..30, SIZE);
+    drives.unplug(2);
+    forget_witness(&drives);
+    assert_eq!(drives.open(&[0, 1, 2], 64).hits(0..30, SIZE).len(), 20);
+}
+
+fn two_owners_cannot_divide_the_drives() {
+    let drives = Drives::new(2);
+    drives.open(&[0, 1], 64).fill(0..20, SIZE);
+    let first = drives.open(&[0], 64);
+    let second = std::thread::scope(|scope| {
+        let second = scope.spawn(|| drives.open(&[1], 64));
+        change(&first, 0..20);
+        first.close().unwrap();
+        second.join().unwrap()
+    });
+    assert_eq!(second.statistics().unwrap().keys, 0);
+}
+
+fn a_partial_list_cannot_clear_or_resize() {
+    let drives = Drives::new(3);
+    drives.open(&[0, 1, 2], 64).fill(0..30, SIZE);
+    let cache = drives.open(&[0, 1], 64);
+    assert_eq!(code(cache.clear(Some("other"))), Some(Code::InvalidArgument));
+    assert_eq!(code(cache.resize(128 * MIB)), Some(Code::InvalidArgument));
+    drop(cache);
+    assert_eq!(drives.open(&[0, 1, 2], 64).hits(0..30, SIZE).len(), 30);
 }
 
 fn a_drive_that_vanishes_in_use_costs_its_share_and_joins_again() {

@@ -27,7 +27,7 @@ pub(super) struct StoreArgs {
 pub(super) struct WritableStoreArgs {
     #[command(flatten)]
     store: StoreArgs,
-    /// Go on even if PATH leaves out drives of the store, whose values are then lost
+    /// Go on without drives that are absent or left out of PATH, whose values are then lost
     #[arg(long)]
     force: bool,
 }
@@ -88,7 +88,8 @@ impl StoreArgs {
 impl WritableStoreArgs {
     /// Attaches to the store's owner or, if there is none, becomes it.
     pub(super) fn open(&self) -> CommandResult<OpenStore> {
-        let open = self.store.open_with(Options::existing().for_maintenance())?;
+        let options = Options::existing().for_maintenance().give_up_drives(self.force);
+        let open = self.store.open_with(options)?;
         // The open itself costs an absent drive nothing, but the first change expels it.
         match open.omission().filter(|_| !self.force) {
             None => Ok(open),
