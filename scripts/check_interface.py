@@ -148,7 +148,7 @@ def python() -> Iterator[str]:
             if re.split(r"\W", line)[1] in exported:
                 yield line.lstrip(".")
     # A config names an adapter's class. Its methods are the other project's interface.
-    for module, source in [("lmcache", "lmcache.py"), ("vllm", "vllm/_connector.py")]:
+    for module, source in [("lmcache", "lmcache/_connector.py"), ("vllm", "vllm/_connector.py")]:
         for node in ast.parse((package / source).read_text()).body:
             if isinstance(node, ast.ClassDef) and node.name.startswith("Tutti"):
                 yield f"{module}.{node.name}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -72,6 +73,10 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def wait_readable(descriptor):
+    assert select.select([descriptor], [], [], 30)[0]
 
 
 def random_tensor(torch, size, device, seed=0):

@@ -5,12 +5,12 @@ import importlib.metadata
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from lmcache_parts import spare_port
 from vllm_server import Server
 
 HERE = Path(__file__).parent
@@ -28,11 +28,6 @@ ENVIRONMENT = {
 # Two of LMCache's chunks, and a few more tokens.
 PROMPT, FULL = [*range(10, 270), *range(10, 270)], 512
 pytestmark = pytest.mark.skipif(not VLLM.exists(), reason="needs scripts/make_serving_env.sh")
-
-
-def spare_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
 
 
 @pytest.fixture

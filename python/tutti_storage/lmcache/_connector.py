@@ -1,4 +1,4 @@
-"""A connector for LMCache's `native_plugin` L2 adapter. `docs/serve/lmcache.md` has its config."""
+"""`TuttiConnector`, which looks up, loads and saves LMCache's objects in a store."""
 
 import functools
 import hashlib
@@ -8,15 +8,13 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _lmcache_hooks as hooks
-from ._errors import Error, InvalidArgumentError, TimeoutError
-from ._native import EventFd, Pending, Store
-
-__all__ = ["TuttiConnector"]
+from .._errors import Error, InvalidArgumentError, TimeoutError
+from .._native import EventFd, Pending, Store, parse_location
+from . import _hooks as hooks
 
 # The prefix of the store's namespace, so that values under another key scheme are never found.
 _KEY_SCHEME = "lmcache-2"
@@ -71,6 +69,9 @@ class TuttiConnector:
             )
         if "lmcache" in sys.modules:
             hooks.install()
+            from . import _adapter
+
+            _adapter.install()
         self._event = EventFd()
         # Queued objects stay in LMCache's L1, whose size bounds the write queue already.
         self._store = Store._for_server(
@@ -83,8 +84,11 @@ class TuttiConnector:
             ttl=ttl,
             admission_gate=admission_gate,
         )
+        first_path = os.fsencode(parse_location("`path`", path)[0]).decode(errors="replace")
+        # Of its metrics. The store's own namespace may be random, which would suit no label.
+        self._labels = {"store": name, "namespace": namespace or "", "path": first_path}
         self._are_weights_named = bool(namespace)
-        self._known_layouts: frozenset[str] = frozenset()
+        self._known_layouts: frozenset[str] = frozenset([_PLAIN_BYTES])
         self._lock = threading.Lock()
         # A put hides its keys until it ends. If one saw a key as absent and another then stored it,
         # a lookup could find the key just before the first put hides it. This lock prevents that
@@ -184,26 +188,33 @@ class TuttiConnector:
         return [self._store_key(key, layout) for key, layout in zip(keys, layouts, strict=True)]
 
     def _submit_query(self, query: Callable[[list[str]], list[bool]], keys: Sequence[str]) -> int:
-        """Applies `query` to each key in every layout that it may have. Any hit counts.
-
-        A lookup usually names its layouts, though a serializer may have turned the objects into
-        plain bytes. If it names none, every layout that this connector has moved is tried.
-        """
-        call = hooks.current_call.get()
-        groups = call.layouts if call else {}
-        by_group = {group: {_layout(one.shapes, one.dtypes)} for group, one in groups.items()}
-        indices, store_keys = [], []
-        for index, key in enumerate(keys):
-            layouts = by_group.get(call.keys[index].object_group_id) if call else None
-            for layout in {_PLAIN_BYTES, *(layouts or self._known_layouts)}:
-                indices.append(index)
-                store_keys.append(self._store_key(key, layout))
+        """Applies `query` to each key in every layout that it may have. Any hit counts."""
+        indices, store_keys = self._possible_keys(keys)
 
         def start(batch: _Batch) -> None:
             for index in itertools.compress(indices, query(store_keys)):
                 batch.results[index] = True
 
         return self._submit(start, len(keys))
+
+    def _possible_keys(self, keys: Sequence[str]) -> tuple[list[int], list[str]]:
+        """The store's keys that these objects may have, after the index of the object of each."""
+        indices, store_keys = [], []
+        for index, layouts in enumerate(self._possible_layouts(len(keys))):
+            for layout in layouts:
+                indices.append(index)
+                store_keys.append(self._store_key(keys[index], layout))
+        return indices, store_keys
+
+    def _possible_layouts(self, key_count: int) -> list[Collection[str]]:
+        """A lookup usually names its layouts. If not, any that this connector has moved may do."""
+        call, known = hooks.current_call.get(), self._known_layouts
+        if hooks.is_serialized.get():
+            return [{_PLAIN_BYTES}] * key_count
+        if not call:
+            return [known] * key_count
+        named = {group: {_layout(one.shapes, one.dtypes)} for group, one in call.layouts.items()}
+        return [named.get(key.object_group_id, known) for key in call.keys]
 
     def _store_key(self, key: str, layout: str) -> str:
         """LMCache's key, plus a digest of the layout and of the latest attach and reset."""

@@ -4,24 +4,25 @@ LMCache gives such a connector only key strings and bare addresses. That is unsa
 
 - Its lock on an object expires, and it then reuses the memory even if I/O is under way. So the
   connector pins each object for its I/O, and LMCache's free is deferred until the last unpin.
-- Its keys omit dtypes and shapes. So the arguments of its calls, which have them, are captured.
+- Its keys omit dtypes and shapes. So `_adapter` passes on the arguments that have them.
 - Its keys omit the weights, which may change when an engine attaches or resets its cache. So each
   such event gets a random id, which the connector adds to its keys.
 
 The wrappers stay for the life of the process, and change nothing for LMCache's other adapters.
 """
 
+import contextlib
 import functools
 import importlib
 import re
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ._errors import UnsupportedError
+from .._errors import UnsupportedError
 
 # Earlier releases give an expired write's memory to another writer without freeing it.
 _VERSIONS = re.compile(r"0\.5\.([6-9]|\d\d)")
@@ -47,6 +48,8 @@ class _Pin:
 
 
 current_call: ContextVar[CallArguments | None] = ContextVar("current_call", default=None)
+# Whether the current lookup is for objects that a `serde` has turned into plain bytes.
+is_serialized = ContextVar("is_serialized", default=False)
 
 # A random id of the latest reset that an engine asked for, or empty if there has been none.
 reset_id = ""
@@ -89,17 +92,15 @@ def install() -> None:
             f"Tutti's adapter needs LMCache 0.5.6 or a later 0.5, and this is {version}; "
             "run `pip install 'lmcache>=0.5.6,<0.6'`"
         )
-    adapter = "distributed.l2_adapters.native_connector_l2_adapter.NativeConnectorL2Adapter"
-    _wrap(f"{adapter}.submit_store_task", _submit_transfer)
-    _wrap(f"{adapter}.submit_load_task", _submit_transfer)
-    _wrap(f"{adapter}.submit_lookup_and_lock_task", _submit_lookup)
-    _wrap("distributed.memory_manager.L1MemoryManager.free", _free)
-    _wrap("multiprocess.engine_context.LayoutDescRegistry.register", _attach_engine)
-    _wrap("multiprocess.modules.management.ManagementModule.clear", _clear)
-    _wrap("multiprocess.server.MPCacheServer.clear", _clear_over_http)
+    serde = "distributed.l2_adapters.serde_wrapper.SerdeL2AdapterWrapper"
+    wrap(f"{serde}.submit_lookup_and_lock_task", _look_up_serialized)
+    wrap("distributed.memory_manager.L1MemoryManager.free", _free)
+    wrap("multiprocess.engine_context.LayoutDescRegistry.register", _attach_engine)
+    wrap("multiprocess.modules.management.ManagementModule.clear", _clear)
+    wrap("multiprocess.server.MPCacheServer.clear", _clear_over_http)
 
 
-def _wrap(path: str, wrapper: Callable[..., Any]) -> None:
+def wrap(path: str, wrapper: Callable[..., Any]) -> None:
     """Replaces a method with `wrapper`, whose first argument is the original, bound."""
     module, class_name, name = path.rsplit(".", 2)
     owner = getattr(importlib.import_module(f"lmcache.v1.{module}"), class_name)
@@ -112,23 +113,18 @@ def _wrap(path: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, method)
 
 
-def _call_with(variable: ContextVar[_T], value: _T, call: Callable[[], Any]) -> Any:
+@contextlib.contextmanager
+def setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
     token = variable.set(value)
     try:
-        return call()
+        yield
     finally:
         variable.reset(token)
 
 
-def _submit_transfer(submit: Callable[..., Any], keys: list[Any], objects: list[Any]) -> Any:
-    return _call_with(current_call, CallArguments(keys, objects), lambda: submit(keys, objects))
-
-
-def _submit_lookup(
-    submit: Callable[..., Any], keys: list[Any], group_layout_descs: Mapping[int, Any]
-) -> Any:
-    arguments = CallArguments(keys, layouts=group_layout_descs or {})
-    return _call_with(current_call, arguments, lambda: submit(keys, group_layout_descs))
+def _look_up_serialized(submit: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with setting(is_serialized, True):
+        return submit(*arguments, **options)
 
 
 def _free(free: Callable[..., Any], mem_objs: list[Any]) -> Any:
@@ -158,4 +154,5 @@ def _clear(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 def _clear_over_http(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """`/cache/clear` shares a handler with an engine's reset, but must leave the drives alone."""
-    return _call_with(_is_clearing_l1_only, True, lambda: clear(*arguments, **options))
+    with setting(_is_clearing_l1_only, True):
+        return clear(*arguments, **options)
