@@ -37,7 +37,7 @@ mod _native {
     use super::{
         convert::{byte_size, parse_ttl},
         gil::{close_gil_queue, drain_gil_queue, wait_for_gil_queue},
-        location::{parse_location, parse_path},
+        location::{parse_location, parse_path, parse_remote},
         lookups::{Lookups, Pin},
         paged::{PagedCache, Transfer},
         pending::{Batch, EventFd, Pending},

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use tutti_sdk::config;
-use tutti_store::Location;
+use tutti_store::{Bucket, Location};
 
 use crate::convert::{OrRaise, invalid, wrong_type};
 use crate::exit::guard_against_exit;
@@ -43,6 +43,13 @@ pub(crate) fn parse_location(what: &str, location: &Bound<'_, PyAny>) -> PyResul
         Location::Config(path) => vec![path.into()],
         Location::Directories(paths) => paths.into_iter().map(Into::into).collect(),
     })
+}
+
+/// Checks the URL of a remote level, and returns it in its usual form.
+#[pyfunction]
+pub(crate) fn parse_remote(what: &str, url: &Bound<'_, PyAny>) -> PyResult<String> {
+    let text: String = url.extract().map_err(|_| wrong_type(what, url, "s3://bucket/prefix"))?;
+    Bucket::parse_url(what, &text).or_raise(url.py())
 }
 
 /// The absolute paths of one directory or of a list of them, which may be empty.

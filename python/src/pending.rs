@@ -76,6 +76,11 @@ impl Pending {
         Self { operation, direction, filled, process: Process::current() }
     }
 
+    /// A download fills none of the caller's memory.
+    pub(crate) fn of_download(pending: tutti_store::Pending<bool>) -> Self {
+        Self::new(Operation::Get(pending), Direction::Read, FilledTensors::default())
+    }
+
     fn wait_for_results(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Results> {
         let results = wait(py, timeout, |time| match &self.operation {
             Operation::Get(pending) => pending.wait_timeout(time),

@@ -3,8 +3,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 /// Milliseconds since the Unix epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Expiry(pub(crate) u64);
 
 impl Expiry {
@@ -16,6 +18,11 @@ impl Expiry {
         let Some(ttl_ms) = ttl_ms else { return Self::NEVER };
         let step = (ttl_ms / 256).max(1);
         Self(now_ms().saturating_add(ttl_ms) / step * step)
+    }
+
+    /// The time that is left, unless it never expires.
+    pub(crate) fn left_ms(self) -> Option<u64> {
+        (self != Self::NEVER).then(|| self.0.saturating_sub(now_ms()))
     }
 
     /// Reads the clock only for a value that can expire.

@@ -29,6 +29,7 @@
 //! |---|---|
 //! | `store`, `location` | [`Store`], the public handle, and where it is |
 //! | `paged` | Moves an engine's blocks by their numbers |
+//! | `remote` | Copies values to and from a bucket that other nodes share |
 //! | `client` | Finds the store's owner or becomes it, asks it where values go, and moves their bytes |
 //! | `owner` | What one process does for all: it keeps the drives' logs, and answers requests |
 //! | `protocol`, `report`, `statistics` | Those requests, and what the store says of itself |
@@ -60,6 +61,7 @@ mod pending;
 mod protocol;
 mod read;
 mod recover;
+mod remote;
 mod report;
 #[cfg(test)]
 mod sim;
@@ -77,6 +79,8 @@ pub use location::Location;
 pub use options::Options;
 pub use paged::{Layer, PagedCache, Transfer};
 pub use pending::Pending;
+#[doc(hidden)]
+pub use remote::bucket::Bucket;
 pub use report::{DriveStatus, NamespaceStatus, ProcessStatus, Status, Verification};
 pub use statistics::Statistics;
 pub use store::Store;

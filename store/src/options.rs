@@ -5,6 +5,7 @@ use std::time::Duration;
 use tutti::{Code, Result};
 
 use crate::expiry;
+use crate::protocol::remote::Provenance;
 
 const NAME_BYTES_MAX: usize = 128;
 
@@ -13,6 +14,7 @@ const NAME_BYTES_MAX: usize = 128;
 pub(crate) struct PutPolicy {
     pub(crate) ttl_ms: Option<u64>,
     pub(crate) is_gated: bool,
+    pub(crate) provenance: Provenance,
 }
 
 /// Which store to open, and its limits.
@@ -24,6 +26,9 @@ pub struct Options {
     pub(crate) name: String,
     pub(crate) namespace: String,
     pub(crate) put_policy: PutPolicy,
+    pub(crate) remote: Option<String>,
+    pub(crate) remote_ttl: Duration,
+    pub(crate) uses_remote_unasked: bool,
     pub(crate) schemes: Vec<String>,
     pub(crate) creates_directories: bool,
     pub(crate) is_for_maintenance: bool,
@@ -50,6 +55,9 @@ impl Options {
             name: "kv".into(),
             namespace: String::new(),
             put_policy: PutPolicy::default(),
+            remote: None,
+            remote_ttl: Duration::from_hours(7 * 24),
+            uses_remote_unasked: true,
             schemes: Vec::new(),
             creates_directories: true,
             is_for_maintenance: false,
@@ -92,6 +100,32 @@ impl Options {
     pub fn admission_gate(mut self, is_gated: bool) -> Self {
         self.put_policy.is_gated = is_gated;
         self
+    }
+
+    /// Shares values with the stores of the same name on other nodes, through `s3://bucket/prefix`. Puts
+    /// are copied there in the background, and keys that the drives lack are looked for there. Use it
+    /// only for keys that name their content. It needs the `s3` plugin, and the usual `AWS_*` variables.
+    pub fn remote(self, url: impl Into<String>) -> Self {
+        Self { remote: Some(url.into()), ..self }
+    }
+
+    /// How old the remote level's objects must be for this handle to remove them; 7 days by default.
+    pub fn remote_ttl(self, remote_ttl: Duration) -> Self {
+        Self { remote_ttl, ..self }
+    }
+
+    /// Promises that every put of a key has equivalent bytes, so that none hides a remote copy.
+    #[doc(hidden)]
+    pub fn content_addressed(mut self) -> Self {
+        self.put_policy.provenance = Provenance::ContentAddressed;
+        self
+    }
+
+    /// Leaves the remote level to [`Store::upload`](crate::Store::upload) and
+    /// [`Store::submit_download`](crate::Store::submit_download), for a caller that knows whole chains.
+    #[doc(hidden)]
+    pub fn remote_on_request(self) -> Self {
+        Self { uses_remote_unasked: false, ..self }
     }
 
     /// Picks a backend by its scheme. Needed only if the runtime has several.
@@ -153,6 +187,11 @@ impl Options {
         if self.put_policy.ttl_ms == Some(0) {
             return Err(Code::InvalidArgument
                 .error("a `ttl` of zero would keep nothing; give a longer one, or leave it out"));
+        }
+        if self.remote_ttl.is_zero() {
+            return Err(Code::InvalidArgument.error(
+                "a `remote_ttl` of zero would keep nothing; give a longer one, or leave it out",
+            ));
         }
         Ok(())
     }

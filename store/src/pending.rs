@@ -29,6 +29,8 @@ struct Results<T> {
     /// `None` until a key has its result, and for good if a panic kept it from getting one.
     by_key: Mutex<Vec<Option<Result<T>>>>,
     submitted_at: Instant,
+    /// What is dropped just before the keys end. `None` after that.
+    kept: Mutex<Option<Vec<Box<dyn Send>>>>,
     /// Set to the time that the keys took, when they have ended.
     ended: Latch<Duration>,
 }
@@ -37,9 +39,18 @@ struct Results<T> {
 pub(crate) struct Promise<T>(Arc<Results<T>>);
 
 pub(crate) fn pair<T: Clone>(keys: usize) -> (Promise<T>, Pending<T>) {
-    let by_key = Mutex::new(vec![None; keys]);
+    pair_of(vec![None; keys])
+}
+
+/// Each key has `default` until it gets another result.
+pub(crate) fn pair_with<T: Clone>(keys: usize, default: T) -> (Promise<T>, Pending<T>) {
+    pair_of(vec![Some(Ok(default)); keys])
+}
+
+fn pair_of<T>(by_key: Vec<Option<Result<T>>>) -> (Promise<T>, Pending<T>) {
+    let (keys, by_key, kept) = (by_key.len(), Mutex::new(by_key), Mutex::new(Some(Vec::new())));
     let (submitted_at, process) = (Instant::now(), Process::current());
-    let results = Arc::new(Results { by_key, submitted_at, ended: Latch::default() });
+    let results = Arc::new(Results { by_key, submitted_at, kept, ended: Latch::default() });
     (Promise(results.clone()), Pending { results, keys, process, cancellers: Vec::new() })
 }
 
@@ -61,6 +72,8 @@ impl<T> Promise<T> {
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
+        let kept = self.0.kept.lock().take();
+        drop(kept);
         self.0.ended.set(self.0.submitted_at.elapsed());
     }
 }
@@ -98,6 +111,13 @@ impl<T: Clone> Pending<T> {
     /// Adds 1 to `event_fd` when it ends, or now if it has.
     pub fn notify(&self, event_fd: &EventFd) -> Result<()> {
         self.process.check().map(|()| self.results.ended.notify(event_fd))
+    }
+
+    /// Drops `guard` when the keys end, or now if they have.
+    pub(crate) fn keep_until_ended(&self, guard: impl Send + 'static) {
+        if let Some(kept) = &mut *self.results.kept.lock() {
+            kept.push(Box::new(guard));
+        }
     }
 
     fn results_within(&self, timeout: Duration) -> Option<Vec<Result<T>>> {

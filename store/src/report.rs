@@ -24,6 +24,8 @@ pub struct Status {
     /// How many more drives have values of the store. The owner does not list them, so its first change
     /// expels them.
     pub unlisted_drives: u64,
+    /// The URL of the last remote level that a process has opened it with.
+    pub remote: Option<String>,
     /// Those that have values, the largest first.
     pub namespaces: Vec<NamespaceStatus>,
     /// The processes that have the store open, the owner first.

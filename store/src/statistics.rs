@@ -45,6 +45,13 @@ statistics! {
     counter rescues: "Values that eviction copied forward because they had been hit.",
     counter read_bytes: "Bytes that gets returned.",
     counter written_bytes: "Bytes that puts stored.",
+    counter remote_hits: "Keys that the drives lacked, and that were read from the remote level.",
+    counter remote_misses: "Keys that were looked for in the remote level, and not read.",
+    counter remote_read_bytes: "Bytes of the remote hits.",
+    counter remote_uploads: "Values copied to the remote level.",
+    counter remote_written_bytes: "Bytes of those values.",
+    counter remote_dropped_uploads: "Values not copied, because the bucket failed or was too slow.",
+    counter remote_errors: "Requests to the bucket that failed, and objects that were damaged.",
 }
 
 impl Statistics {

@@ -96,6 +96,11 @@ impl Staging {
         &self.memory
     }
 
+    /// The buffer, once no copier needs it.
+    pub fn into_memory(self) -> Memory {
+        self.memory
+    }
+
     /// Its bytes, unless a request is using them.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.memory.bytes_mut()

@@ -7,7 +7,7 @@ mod values;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use open::{MissingDirectory, open, options};
+use open::{MissingDirectory, open, options, with_remote};
 use pyo3::prelude::*;
 
 use crate::call_buffers;
@@ -22,7 +22,7 @@ use crate::runtime::Runtime;
 
 /// A checksummed key-value store with a hard capacity, which any number of processes may share.
 /// `location` is a directory, a list of them (one for each drive), a YAML file or a `Runtime`. With
-/// `read_only` or no `capacity`, the store must exist.
+/// `read_only` or no `capacity`, the store must exist. `remote` is a bucket that other nodes share.
 #[pyclass(frozen, weakref, module = "tutti_storage")]
 pub(crate) struct Store(DropWithoutGil<Arc<tutti_store::Store>>);
 
@@ -40,7 +40,7 @@ impl Store {
 #[pymethods]
 impl Store {
     #[new]
-    #[pyo3(signature = (location, capacity=None, *, read_only=false, namespace="", name="kv", scheme=None, write_queue=None, ttl=None, admission_gate=false))]
+    #[pyo3(signature = (location, capacity=None, *, read_only=false, namespace="", name="kv", scheme=None, write_queue=None, ttl=None, admission_gate=false, remote=None, remote_ttl=None))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
         location: &Object<'_>,
@@ -52,10 +52,12 @@ impl Store {
         write_queue: Option<&Object<'_>>,
         ttl: Option<&Object<'_>>,
         admission_gate: bool,
+        remote: Option<&Object<'_>>,
+        remote_ttl: Option<&Object<'_>>,
     ) -> PyResult<Py<Self>> {
         let options = options(name, scheme, capacity, write_queue, ttl)?.namespace(namespace);
         let options = options.read_only(read_only).admission_gate(admission_gate);
-        open(location, options, MissingDirectory::Create)
+        open(location, with_remote(options, remote, remote_ttl)?, MissingDirectory::Create)
     }
 
     /// Stores a value for each key, and waits. `False` marks a key that failed, and is logged.
@@ -91,16 +93,35 @@ impl Store {
         self.start_get(keys, buffers, parts)
     }
 
-    /// Whether each key is present. It reads no drive, so a get may still find the value damaged.
-    fn contains(&self, py: Python<'_>, keys: &Object<'_>) -> PyResult<Vec<bool>> {
+    /// Starts copying from the bucket those keys that the drives lack. A result of `True` says that
+    /// the drives then have the key.
+    fn submit_prefetch(&self, py: Python<'_>, keys: &Object<'_>) -> PyResult<Pending> {
         let keys = convert::keys(keys)?;
-        without_gil(py, || self.0.contains(&keys))
+        without_gil(py, || self.0.submit_prefetch(&keys)).map(Pending::of_download)
     }
 
-    /// For each key, the size in bytes of each of its parts, or `None`. It reads no drive.
-    fn part_sizes(&self, py: Python<'_>, keys: &Object<'_>) -> PyResult<Vec<Option<Vec<u64>>>> {
+    /// Whether each key is present. It reads no value, so a get may still find one damaged. With
+    /// `remote=False`, it does not ask the bucket for keys that the drives lack.
+    #[pyo3(signature = (keys, *, remote=true))]
+    fn contains(&self, py: Python<'_>, keys: &Object<'_>, remote: bool) -> PyResult<Vec<bool>> {
         let keys = convert::keys(keys)?;
-        without_gil(py, || self.0.part_sizes(&keys))
+        without_gil(py, || {
+            if remote { self.0.contains(&keys) } else { self.0.contains_locally(&keys) }
+        })
+    }
+
+    /// For each key, the size in bytes of each of its parts, or `None`. `remote` is as in `contains`.
+    #[pyo3(signature = (keys, *, remote=true))]
+    fn part_sizes(
+        &self,
+        py: Python<'_>,
+        keys: &Object<'_>,
+        remote: bool,
+    ) -> PyResult<Vec<Option<Vec<u64>>>> {
+        let keys = convert::keys(keys)?;
+        without_gil(py, || {
+            if remote { self.0.part_sizes(&keys) } else { self.0.local_part_sizes(&keys) }
+        })
     }
 
     /// Deletes keys, and returns whether each was present.
@@ -109,7 +130,8 @@ impl Store {
         without_gil(py, || self.0.delete(&keys))
     }
 
-    /// Waits for the puts so far, and makes them and all deletes survive a power cut.
+    /// Waits for the puts so far, and makes them and all deletes survive a power cut. It also waits
+    /// for their uploads, unless the bucket is failing.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         self.interruptible(py, tutti_store::Store::flush)
     }
@@ -159,7 +181,8 @@ impl Store {
     }
 
     /// Deletes the values of `namespace`, and erases their bytes from the files. With `None` it
-    /// clears the whole store: every namespace, and not only the one that it was opened with.
+    /// clears the whole store: every namespace, and not only the one that it was opened with. With
+    /// `remote`, it also removes their objects from the bucket, for every node.
     #[pyo3(signature = (namespace=None))]
     fn clear(&self, py: Python<'_>, namespace: Option<String>) -> PyResult<()> {
         let store = Arc::clone(&self.0);
@@ -205,9 +228,10 @@ impl Store {
 
     // The rest is for the package's own adapters.
 
-    /// Opens a store and makes no missing directory, as its drive may be unmounted.
+    /// Opens a store whose keys name their content. It makes no missing directory, as its drive may be
+    /// unmounted. With `for_engine`, it serves `Lookups`, and uses the bucket only on request.
     #[staticmethod]
-    #[pyo3(signature = (location, capacity, *, name, scheme, ttl, admission_gate, read_only=false, namespace="", write_queue=None, keep_capacity=false, serve_lookups=false))]
+    #[pyo3(signature = (location, capacity, *, name, scheme, ttl, admission_gate, read_only=false, namespace="", write_queue=None, keep_capacity=false, for_engine=false, remote=None, remote_ttl=None))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn _for_server(
         location: &Object<'_>,
@@ -220,11 +244,15 @@ impl Store {
         namespace: &str,
         write_queue: Option<&Object<'_>>,
         keep_capacity: bool,
-        serve_lookups: bool,
+        for_engine: bool,
+        remote: Option<&Object<'_>>,
+        remote_ttl: Option<&Object<'_>>,
     ) -> PyResult<Py<Self>> {
         let options = options(name, scheme, capacity, write_queue, ttl)?.namespace(namespace);
         let options = options.read_only(read_only).admission_gate(admission_gate);
-        let options = if serve_lookups { options.serve_lookups() } else { options };
+        let options = with_remote(options, remote, remote_ttl)?.content_addressed();
+        let options =
+            if for_engine { options.serve_lookups().remote_on_request() } else { options };
         open(location, options.keep_capacity(keep_capacity), MissingDirectory::Leave)
     }
 
@@ -250,7 +278,30 @@ impl Store {
         self.0.addresses().iter().map(|path| path.as_os_str()).collect()
     }
 
-    /// As `delete`, in another namespace.
+    /// As `submit_prefetch`, in another namespace. With `chain_value_bytes`, `keys` are a request's.
+    fn _submit_download(
+        &self,
+        namespace: &str,
+        keys: &Object<'_>,
+        chain_value_bytes: Option<u64>,
+    ) -> PyResult<Pending> {
+        let (py, keys) = (keys.py(), convert::keys(keys)?);
+        let start = || self.0.submit_download(namespace, &keys, chain_value_bytes);
+        without_gil(py, start).map(Pending::of_download)
+    }
+
+    /// Starts copying keys to the bucket, for `_submit_download` to find.
+    fn _upload(
+        &self,
+        namespace: &str,
+        keys: &Object<'_>,
+        chain_value_bytes: Option<u64>,
+    ) -> PyResult<()> {
+        let (py, keys) = (keys.py(), convert::keys(keys)?);
+        without_gil(py, || self.0.upload(namespace, &keys, chain_value_bytes))
+    }
+
+    /// As `delete`, in another namespace, and only from the drives.
     fn _delete_in(
         &self,
         py: Python<'_>,

@@ -9,7 +9,7 @@ use super::Store;
 use crate::convert::{self, Object, byte_size};
 use crate::gil::{DropWithoutGil, GilQueue};
 use crate::interrupt::interruptible;
-use crate::location::raw_paths;
+use crate::location::{parse_remote, raw_paths};
 use crate::runtime::Runtime;
 
 /// Whether a directory that is missing is made. A config says that for itself.
@@ -33,6 +33,20 @@ pub(super) fn options(
     let options = scheme.into_iter().fold(options, Options::scheme);
     let options = write_queue.into_iter().fold(options, Options::write_queue_bytes);
     Ok(ttl.into_iter().fold(options, Options::ttl))
+}
+
+pub(super) fn with_remote(
+    options: Options,
+    remote: Option<&Object<'_>>,
+    remote_ttl: Option<&Object<'_>>,
+) -> PyResult<Options> {
+    let ttl = remote_ttl.map(|ttl| convert::ttl("`remote_ttl`", ttl)).transpose()?;
+    let options = remote
+        .map(|url| parse_remote("`remote`", url))
+        .transpose()?
+        .into_iter()
+        .fold(options, Options::remote);
+    Ok(ttl.into_iter().fold(options, Options::remote_ttl))
 }
 
 pub(super) fn open(

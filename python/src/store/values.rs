@@ -94,8 +94,9 @@ impl Store {
     ) -> PyResult<(Vec<Vec<u8>>, Vec<Value>, Prepared)> {
         let py = keys.py();
         // A closed store's runtime refuses to register buffers. Report the store's error instead.
-        let closed =
-            |error| py.detach(|| self.0.contains(&[b"any"])).or_raise(py).err().unwrap_or(error);
+        let closed = |error| {
+            py.detach(|| self.0.contains_locally(&[b"any"])).or_raise(py).err().unwrap_or(error)
+        };
         let mut call = CallBuffers::new(py, self.0.runtime(), direction)?;
         let (keys, values) = (convert::keys(keys)?, call.add_values(buffers).map_err(closed)?);
         Ok((keys, values, call.finish()?))

@@ -34,6 +34,10 @@ class CostModel:
         """The cost of computing these positions, where a token with no context costs 1."""
         return (end - start) * (1 + (start + end) / 2 / self._crossover)
 
+    def compute_seconds(self, start: int, end: int) -> float:
+        """How long these positions take to compute. It is 0 until a step has been timed."""
+        return self._seconds_per_work * self.work(start, end)
+
     def note_step(self, tokens: int, work: float, seconds: float) -> None:
         if tokens >= _STEP_TOKENS_MIN:
             self._steps.append((work, seconds))
@@ -74,7 +78,7 @@ class CostModel:
         weight = 1 if self._overlapped_tokens else 1 + min(others, _DELAYED_REQUESTS_MAX)
 
         def seconds(length: int) -> float:
-            compute = self._seconds_per_work * self.work(length, tokens.stop)
+            compute = self.compute_seconds(length, tokens.stop)
             if length == tokens.start:
                 return weight * compute
             load = (queued_bytes + size(length)) * seconds_per_byte

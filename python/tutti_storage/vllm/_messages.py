@@ -79,6 +79,29 @@ class Save:
 
 
 @dataclass
+class Chain:
+    """Some keys of one cache group, for the remote level."""
+
+    group: int
+    keys: list[bytes]
+    # Whether they are all of a request's from its start, so that neighbours can share an object.
+    is_whole: bool
+
+
+@dataclass
+class Download:
+    number: int
+    namespace: str
+    chains: list[Chain]
+
+
+@dataclass
+class Upload:
+    namespace: str
+    chains: list[Chain]
+
+
+@dataclass
 class Plan(KVConnectorMetadata):  # type: ignore[misc]
     """The scheduler's instructions to every worker for one step."""
 
@@ -86,6 +109,8 @@ class Plan(KVConnectorMetadata):  # type: ignore[misc]
     saves: list[Save] = field(default_factory=list)
     # The numbers of the saves to cancel, because the next step may overwrite their blocks.
     cancelled: list[int] = field(default_factory=list)
+    downloads: list[Download] = field(default_factory=list)
+    uploads: list[Upload] = field(default_factory=list)
 
 
 @dataclass
@@ -109,10 +134,13 @@ class SaveResult:
 
 @dataclass
 class Results(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """Every worker reports each load and each save once."""
+    """Every worker reports each load, save and download once."""
 
     loads: list[LoadResult] = field(default_factory=list)
     saves: list[SaveResult] = field(default_factory=list)
+    # The numbers of the downloads that have ended.
+    downloads: list[int] = field(default_factory=list)
 
     def aggregate(self, other: Self) -> Self:
-        return type(self)(self.loads + other.loads, self.saves + other.saves)
+        loads, saves = self.loads + other.loads, self.saves + other.saves
+        return type(self)(loads, saves, self.downloads + other.downloads)

@@ -16,6 +16,12 @@ _STORE_COUNTERS = {
     "damaged": "Values that failed their checksums and were dropped.",
     "expired": "Values that were dropped because their ttl had passed.",
     "refused_puts": "Values that the admission gate kept out of this node's store.",
+    "remote_hits": "Values that this node copied from the bucket to its drives.",
+    "remote_read_bytes": "Bytes that this node copied from the bucket.",
+    "remote_uploads": "Values that this node copied to the bucket.",
+    "remote_written_bytes": "Bytes that this node copied to the bucket.",
+    "remote_dropped_uploads": "Values not copied, because the bucket failed or was too slow.",
+    "remote_errors": "Requests to the bucket that failed, and objects that were damaged.",
 }
 _COUNTERS = {
     "hit_tokens": "Tokens whose KV was loaded from the drives.",

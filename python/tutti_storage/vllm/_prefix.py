@@ -54,12 +54,32 @@ class Prefix:
         """
         request, all_groups = self.request, range(len(self._groups))
         lengths = list(self._hit_lengths(list(all_groups)))
-        full = [at for at in all_groups if self._groups[at].is_full_attention]
-        if 0 < len(full) < len(all_groups):
-            shared = next(self._hit_lengths(full), 0)
+        if 0 < sum(group.is_full_attention for group in self._groups) < len(all_groups):
+            shared = self.full_attention_tokens()
             if shared > max(self.gpu_tokens, *lengths[:1], request.shared_prefix_boundary):
                 request.shared_prefix_boundary = shared
         return lengths
+
+    def tokens_max(self) -> int:
+        """The longest hit that the request could have."""
+        step: int = self._manager.coordinator.scheduler_block_size
+        tokens: int = min(self.request.num_tokens - 1, self._hashed_tokens())
+        return tokens // step * step
+
+    def full_attention_tokens(self) -> int:
+        """The longest hit, if windows and Mamba states were no obstacle."""
+        full = [group.number for group in self._groups if group.is_full_attention]
+        return next(self._hit_lengths(full), 0)
+
+    def absent_keys(self, group: CacheGroup, blocks: range) -> list[bytes]:
+        keys, present = self.keys[group.number], self._present[group.number]
+        return [keys[at] for at in blocks if not present[at]]
+
+    def confirmed_tokens(self, computed_tokens: int) -> int:
+        """How many of the computed tokens may be saved."""
+        tokens = min(computed_tokens, self.request.num_tokens, self._hashed_tokens())
+        cacheable: int = self._manager.coordinator.get_num_cacheable_tokens(tokens)
+        return cacheable
 
     def unsaved_blocks(self, computed_tokens: int) -> Iterator[UnsavedBlock]:
         """The full blocks of confirmed tokens that are not known to be on the drives.
@@ -67,8 +87,7 @@ class Prefix:
         A block that the request computes is offered even if the lookup found it, as another server
         may have evicted it since. The store skips it if it is still there.
         """
-        tokens = min(computed_tokens, self.request.num_tokens, self._hashed_tokens())
-        tokens = self._manager.coordinator.get_num_cacheable_tokens(tokens)
+        tokens = self.confirmed_tokens(computed_tokens)
         for group, present in zip(self._groups, self._present, strict=True):
             blocks = range(self._considered_blocks[group.number], tokens // group.block_tokens)
             if not blocks or group.is_mamba:
@@ -95,9 +114,8 @@ class Prefix:
 
     def _hit_lengths(self, numbers: list[int]) -> Iterator[int]:
         groups, present = [self._groups[n] for n in numbers], [self._present[n] for n in numbers]
-        tokens_max = min(self.request.num_tokens - 1, self._hashed_tokens())
         step = self._manager.coordinator.scheduler_block_size
-        return hit_lengths(groups, present, self.gpu_tokens, tokens_max, step)
+        return hit_lengths(groups, present, self.gpu_tokens, self.tokens_max(), step)
 
     def _hashed_tokens(self) -> int:
         hashed: int = len(self.request.block_hashes) * self._manager.block_pool.hash_block_size

@@ -38,7 +38,7 @@ class _Job:
 class SaveQueue:
     def __init__(self, pool: Any, ranks: int, events: EventQueue, recorder: Recorder) -> None:
         self._pool, self._ranks, self._events, self._recorder = pool, ranks, events, recorder
-        self._numbers = itertools.count()
+        self.next_number = 0
         # A job goes through these four stages in order. `_computing` has a list for each step.
         self._planned: dict[tuple[str, int], _Job] = {}
         self._computing: deque[list[_Job]] = deque()
@@ -51,6 +51,11 @@ class SaveQueue:
     def has_work(self) -> bool:
         return bool(self._planned or self._ready or self._sent or any(self._computing))
 
+    def oldest_number(self) -> int:
+        """Every save with a lower number has ended, or has been cancelled."""
+        jobs = [*self._unsent(), *self._sent.values()]
+        return min((job.save.number for job in jobs if job.held), default=self.next_number)
+
     def add(
         self, namespace: str, group: int, key: bytes, block: Any, stored_event: BlockEvent | None
     ) -> None:
@@ -60,7 +65,8 @@ class SaveQueue:
         if self._paused_until and time.monotonic() < self._paused_until:
             return self._recorder.count("dropped_saves", 1)
         if (job := self._planned.get((namespace, group))) is None:
-            job = _Job(Save(next(self._numbers), namespace, Blocks(group)))
+            job = _Job(Save(self.next_number, namespace, Blocks(group)))
+            self.next_number += 1
             self._planned[namespace, group] = job
         self._queued_keys.add(key)
         self._pool.touch([block])

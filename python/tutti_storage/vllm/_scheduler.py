@@ -19,6 +19,7 @@ from ._index import StoreIndex
 from ._messages import Blocks, Load, LoadResult, Plan, Results, savers
 from ._metrics import Recorder, Stats
 from ._prefix import Prefix, UnsavedBlock
+from ._remote import RemoteLevel
 from ._saves import SaveQueue
 from ._settings import Settings
 from ._support import ASYNC_INSTEAD, unsupported
@@ -79,6 +80,7 @@ class Scheduler:
         self._recorder = Recorder(settings.label)
         self.events = EventQueue(manager, self._index)
         self.saves = SaveQueue(manager.block_pool, self._rank_count, self.events, self._recorder)
+        self._remote = RemoteLevel(self._groups, self._rank_count, self._costs, self.saves)
         self._prefixes: dict[str, Prefix] = {}
         # Requests whose load failed. They get no second load, which could fail for ever.
         self._failed: set[str] = set()
@@ -93,6 +95,8 @@ class Scheduler:
 
     def match_prefix(self, request: Any, gpu_tokens: int) -> int | None:
         """How many tokens to load beyond the GPU's hit. `None` has vLLM ask again next step."""
+        if self._remote.is_waiting(request.request_id):
+            return None
         generation = self._identity.generation
         origin = self._engine.admit(request)
         if gpu_tokens and generation != self._identity.generation:
@@ -113,6 +117,10 @@ class Scheduler:
         ):
             return 0
         lengths = prefix.hit_lengths()
+        if self._settings.remote and self._remote.search(prefix, max([gpu_tokens, *lengths[:1]])):
+            self._matched.discard(request.request_id)
+            del self._prefixes[request.request_id]
+            return None
         if not lengths:
             return 0
         if self._is_being_loaded(prefix):
@@ -157,16 +165,20 @@ class Scheduler:
         running = [self._engine.request(request_id) for request_id in step.num_scheduled_tokens]
         self._identity.check_adapters(running)
         self._drop_stale_saves()
-        work = 0.0
+        work, prefilled = 0.0, []
         for request, tokens in zip(running, step.num_scheduled_tokens.values(), strict=True):
             end = request.num_computed_tokens + tokens
             work += self._costs.work(end - tokens, end) if tokens > 1 else 1
             if prefix := self._prefixes.get(request.request_id):
                 prefix.has_run = True
                 self._save(prefix, prefix.unsaved_blocks(end))
+                if end - tokens < request.num_prompt_tokens <= end:
+                    prefilled.append((prefix, end))
         for request_id, states in step.kv_connector_block_state.boundary_state_offloads.items():
             if prefix := self._prefixes.get(request_id):
                 self._save(prefix, prefix.mamba_states(states))
+        for prefix, end in prefilled:
+            self._share(prefix, end)
         if self._matched:
             # vLLM matched these requests and then could not allocate blocks for them.
             self.saves.note_shortage()
@@ -175,6 +187,8 @@ class Scheduler:
             self._matched.clear()
         plan, self._plan = self._plan, Plan()
         self.saves.plan_step(plan)
+        if self._remote.has_work():
+            self._remote.plan_step(plan)
         pins, self._pins = self._pins, []
         self._steps.append(_Step(time.monotonic(), step.total_num_scheduled_tokens, work, pins))
         return plan
@@ -190,6 +204,8 @@ class Scheduler:
     def apply_results(self, results: Results) -> None:
         for save in results.saves:
             self.saves.apply_result(save)
+        for number in results.downloads:
+            self._remote.apply_result(number)
         for load in results.loads:
             loading = self._loading[load.request_id]
             loading.results.append(load)
@@ -200,10 +216,12 @@ class Scheduler:
         if (prefix := self._prefixes.pop(request.request_id, None)) and prefix.has_run:
             computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
             self._save(prefix, prefix.unsaved_blocks(computed_tokens))
+            self._share(prefix, computed_tokens)
+        self._remote.finish(request.request_id)
         self._failed.discard(request.request_id)
 
     def has_work(self) -> bool:
-        return self.saves.has_work() or self.events.has_work()
+        return self.saves.has_work() or self.events.has_work() or self._remote.has_work()
 
     def end_saves(self, finish: bool) -> None:
         """Releases every block that a save holds. With `finish`, saves first get time to end."""
@@ -213,6 +231,8 @@ class Scheduler:
             for results in self._call_workers("drain", finish, more):
                 self.apply_results(results)
             self.saves.release_all()
+        if (uploads := self._remote.take_uploads(self.saves.next_number)) and finish:
+            self._call_workers("upload", uploads)
 
     def abandon_loads(self) -> list[Any]:
         """Cancels all loads, and returns the requests that have started one and not yet run."""
@@ -306,6 +326,11 @@ class Scheduler:
             self._generation = self._identity.generation
             self.saves.drop_unsent()
             self.events.retract_all()
+
+    def _share(self, prefix: Prefix, computed_tokens: int) -> None:
+        is_saved = self._settings.saves and not self._identity.is_mixed(prefix.request)
+        if self._settings.remote and is_saved:
+            self._remote.share(prefix, computed_tokens)
 
     def _save(self, prefix: Prefix, blocks: Iterable[UnsavedBlock]) -> None:
         if self._settings.saves and not self._identity.is_mixed(prefix.request):

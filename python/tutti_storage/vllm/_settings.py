@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .._native import parse_location, parse_size, parse_ttl
+from .._native import parse_location, parse_remote, parse_size, parse_ttl
 
 _EXAMPLE = '{"path": "/mnt/nvme0/kv", "capacity": "500GiB"}'
 _TEXT_DEFAULTS = {"namespace": "", "name": "vllm", "scheme": ""}
 _CHOICES = {"load": ["async", "layerwise"], "access_mode": ["readwrite", "read", "write"]}
 _FLAG_DEFAULTS = {"read_only": False, "admission_gate": True}
-_KEYS = ["path", "capacity", "ttl", *_FLAG_DEFAULTS, *_TEXT_DEFAULTS, *_CHOICES]
+_KEYS = [
+    "path",
+    "capacity",
+    "ttl",
+    "remote",
+    "remote_ttl",
+    *_FLAG_DEFAULTS,
+    *_TEXT_DEFAULTS,
+    *_CHOICES,
+]
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,8 @@ class Settings:
     # `None` keeps the capacity of the existing store.
     capacity_bytes: int | None
     ttl_seconds: float | None
+    remote: str | None
+    remote_ttl_seconds: float | None
     has_admission_gate: bool
     namespace: str
     name: str
@@ -75,10 +86,19 @@ def read(transfer_config: Any) -> Settings:
         raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
     if (ttl := given.get("ttl")) is not None:
         ttl = parse_ttl("TuttiConnector's `ttl`", ttl)
+    if (remote := given.get("remote")) is not None:
+        remote = parse_remote("TuttiConnector's `remote`", remote)
+        if is_read_only:
+            problem = "needs a store that it may write, as blocks pass through the drives"
+            raise _invalid("remote", f"{problem}; to load and never save, use kv_consumer")
+    if (remote_ttl := given.get("remote_ttl")) is not None:
+        remote_ttl = parse_ttl("TuttiConnector's `remote_ttl`", remote_ttl)
     return Settings(
         paths=paths,
         capacity_bytes=capacity,
         ttl_seconds=ttl,
+        remote=remote,
+        remote_ttl_seconds=remote_ttl,
         has_admission_gate=_flag(given, "admission_gate"),
         namespace=texts["namespace"],
         name=texts["name"],

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 from vllm.distributed.parallel_state import get_node_count
 
 from .._errors import DeviceError, Error
-from .._native import PagedCache, Runtime, Store, Transfer
+from .._native import PagedCache, Pending, Runtime, Store, Transfer
 from . import _fingerprint, _layout, _old_stores
 from ._layerwise import STALL_SECONDS, LayerwiseLoads
 from ._log import logger
 from ._messages import (
     Blocks,
+    Chain,
     Load,
     LoadResult,
     Plan,
@@ -23,6 +24,7 @@ from ._messages import (
     Results,
     Save,
     SaveResult,
+    Upload,
     shard_keys,
     this_node,
 )
@@ -73,6 +75,7 @@ class Worker:
         self._loads: list[_ActiveLoad] = []
         self._busy_until = 0.0
         self._saves: dict[int, Transfer] = {}
+        self._downloads: dict[int, list[Pending]] = {}
         self._failed_blocks: set[int] = set()
         # By a load's first key, the time since which every try has met I/O errors.
         self._unreadable_since: dict[bytes, float] = {}
@@ -100,7 +103,9 @@ class Worker:
             admission_gate=settings.has_admission_gate,
             read_only=settings.is_read_only,
             keep_capacity=not settings.saves,
-            serve_lookups=True,
+            for_engine=True,
+            remote=settings.remote,
+            remote_ttl=settings.remote_ttl_seconds,
         )
 
     def register(self, tensors: dict[str, Any]) -> None:
@@ -146,6 +151,11 @@ class Worker:
         saves, self._results.saves = self._results.saves, []
         return Results(saves=saves)
 
+    def upload(self, uploads: list[Upload]) -> None:
+        for upload in uploads:
+            for keys, value_bytes in self._own_chains(upload.chains):
+                self._store._upload(upload.namespace, keys, value_bytes)
+
     def clear(self, namespace: str) -> bool:
         try:
             self._store._forget(namespace)
@@ -177,6 +187,12 @@ class Worker:
             self._start_load(load)
         for save in plan.saves:
             self._start_save(save)
+        for download in plan.downloads:
+            self._downloads[download.number] = [
+                self._store._submit_download(download.namespace, keys, value_bytes)
+                for keys, value_bytes in self._own_chains(download.chains)
+            ]
+        self.upload(plan.uploads)
         if self.layerwise:
             self.layerwise.start(self._load_transfers())
 
@@ -188,6 +204,10 @@ class Worker:
     def poll(self) -> tuple[set[str], set[str]]:
         """The requests whose async loads have ended, and those of them to be recomputed whole."""
         self._poll_saves()
+        for number, transfers in list(self._downloads.items()):
+            if all(transfer.done() for transfer in transfers):
+                del self._downloads[number]
+                self._results.downloads.append(number)
         finished, failed, now = set(), set(), time.monotonic()
         for loading in list(self._loads):
             if all(transfer.done() for _, transfer in loading.transfers):
@@ -202,10 +222,17 @@ class Worker:
         return blocks if self._can_report_blocks else set()
 
     def take_results(self) -> Results | None:
-        if not (self._results.loads or self._results.saves):
+        if not (self._results.loads or self._results.saves or self._results.downloads):
             return None
         results, self._results = self._results, Results()
         return results
+
+    def _own_chains(self, chains: list[Chain]) -> Iterator[tuple[list[bytes], int | None]]:
+        """This rank's keys of each chain, and the size of their values if they share objects."""
+        for chain in chains:
+            if self._is_saver and chain.group in self._caches:
+                value_bytes = sum(self._page_bytes(chain.group)) if chain.is_whole else None
+                yield shard_keys(self._shard, chain.keys), value_bytes
 
     def _load_transfers(self) -> list[Transfer]:
         return [transfer for loading in self._loads for _, transfer in loading.transfers]

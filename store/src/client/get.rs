@@ -24,6 +24,8 @@ pub(crate) struct Get {
     /// Each key's result so far, and the drive that it is on.
     results: Vec<(Result<bool>, Option<usize>)>,
     suspects: Vec<KeyHash>,
+    /// The memory of the keys that the drives lack, with their indices.
+    pub(crate) absent: Vec<(usize, Value)>,
     /// `None` if no owner answered.
     found: Option<Found>,
 }
@@ -69,11 +71,15 @@ impl Get {
         has_stream: bool,
     ) -> Result<Self> {
         let (mut results, mut suspects) = (vec![(Ok(false), None); keys.len()], Vec::new());
+        let mut absent = Vec::new();
         let mut batches: Vec<_> = drives.iter().map(|_| (Vec::new(), Vec::new())).collect();
         let found = located.map(|Located(found, hashes, places)| {
             let (prefix, mut last) = (found.hold.link.id().prefix(namespace), None);
             for (position, (place, value)) in places.into_iter().zip(values).enumerate() {
-                let Some(Place { segment, extent }) = place else { continue };
+                let Some(Place { segment, extent }) = place else {
+                    absent.push((position, value));
+                    continue;
+                };
                 let (hash, bytes, drive) = (hashes[position], value.bytes(), found.drive(segment));
                 last.take_if(|(known, _)| *known != segment);
                 let (_, file) = last.get_or_insert_with(|| (segment, found.open(drives, segment)));
@@ -102,21 +108,17 @@ impl Get {
                 reads.push(Reads { fetch: Fetch::new(runtime, hits)?, wanted, watch });
             }
         }
-        if reads.is_empty() {
-            let fetch = Fetch::new(runtime, Vec::new())?;
-            reads.push(Reads { fetch, wanted: Vec::new(), watch: None });
-        }
-        Ok(Self { reads, results, suspects, found })
+        Ok(Self { reads, results, suspects, absent, found })
     }
 
-    /// The requests of each of its batches, of which there is at least one.
+    /// The requests of each of its batches.
     pub(crate) fn batches(&self) -> impl ExactSizeIterator<Item = Vec<Request<'_>>> {
         self.reads.iter().map(|reads| reads.fetch.requests())
     }
 
     /// Verifies what [`Self::batches`] read, and has the owner drop damaged values.
     pub(crate) fn finish(self, outcomes: &[Outcome]) -> Vec<Result<bool>> {
-        let Self { reads, mut results, mut suspects, found } = self;
+        let Self { reads, mut results, mut suspects, found, .. } = self;
         let reads: Vec<_> = reads.into_iter().map(|it| (it.fetch, it.wanted)).collect();
         let Some(mut found) = found else { return results.into_iter().map(|it| it.0).collect() };
         let mut bytes = vec![0; results.len()];
@@ -146,7 +148,7 @@ impl Get {
 struct InFlight {
     get: Option<Get>,
     outcomes: Vec<Option<Outcome>>,
-    promise: Promise<bool>,
+    promise: Arc<Promise<bool>>,
     _reading: Counted,
 }
 
@@ -154,27 +156,32 @@ impl Drop for InFlight {
     fn drop(&mut self) {
         let outcomes: Option<Vec<_>> = self.outcomes.drain(..).collect();
         let results = self.get.take().zip(outcomes).map(|(get, outcomes)| get.finish(&outcomes));
-        (0..).zip(results.unwrap_or_default()).for_each(|(key, it)| self.promise.set(key, it));
+        // A miss is each key's result already, and the remote level may have replaced it.
+        let results = results.into_iter().flatten().enumerate().filter(|(_, it)| *it != Ok(false));
+        results.for_each(|(key, result)| self.promise.set(key, result));
     }
 }
 
 impl Client {
     /// Submits a get's batches, and finishes it once they have ended. `reading` counts it until then.
+    /// The get lasts until the promise that it returns is dropped too.
     pub(crate) fn start_get(
         &self,
         (mut get, reading): (Get, Counted),
         submit: impl Fn(&[Request<'_>]) -> Result<Batch>,
-    ) -> Result<Pending<bool>> {
+    ) -> Result<(Arc<Promise<bool>>, Pending<bool>)> {
         let mut batches = Vec::<Batch>::new();
         for requests in get.batches() {
             // After an error, nothing may still write to the caller's memory.
             let wait = |_: &_| batches.iter().for_each(|batch| drop(batch.wait()));
             batches.push(submit(&requests).inspect_err(wait)?);
         }
-        let (promise, mut pending) = pending::pair(get.results.len());
+        let (promise, mut pending) = pending::pair_with(get.results.len(), false);
+        let promise = Arc::new(promise);
         let watches: Vec<_> = get.reads.iter_mut().map(|reads| reads.watch.take()).collect();
         let outcomes = batches.iter().map(|_| None).collect();
-        let in_flight = InFlight { get: Some(get), outcomes, promise, _reading: reading };
+        let in_flight =
+            InFlight { get: Some(get), outcomes, promise: promise.clone(), _reading: reading };
         let in_flight = Arc::new(Mutex::new(in_flight));
         for (index, (batch, watch)) in batches.into_iter().zip(watches).enumerate() {
             let in_flight = in_flight.clone();
@@ -187,6 +194,6 @@ impl Client {
                 _ => keep(batch.wait()),
             }
         }
-        Ok(pending)
+        Ok((promise, pending))
     }
 }

@@ -7,9 +7,10 @@ use tutti::{Code, Error, Result};
 use super::link::{Hold, Link};
 use crate::backend::SegmentFile;
 use crate::drives::ListedDrive;
+use crate::expiry::Expiry;
 use crate::format::KeyHash;
 use crate::index::Extent;
-use crate::protocol::message::{Located, Reply, Request, SegmentRef, expect_reply};
+use crate::protocol::message::{Located, Reply, Request, SegmentRef, expect_reply, unexpected};
 use crate::read::entries;
 
 /// The segments of the values that a lookup found. They stay readable until it is dropped.
@@ -30,15 +31,33 @@ impl Found {
         hashes: Vec<KeyHash>,
         drives: usize,
     ) -> Result<(Self, Vec<Option<Place>>)> {
-        let keys = hashes.len();
-        let is_valid = |Located { segments, values, .. }: &Located| {
-            values.len() == keys
-                && values.iter().flatten().all(|(segment, _)| (*segment as usize) < segments.len())
-                && segments.iter().all(|segment| usize::from(segment.drive) < drives)
-        };
-        let reply = link.call(Request::Locate(hashes))?;
-        let Located { hold, segments, values } =
-            expect_reply!(reply, Reply::Located(it) if is_valid(&it) => it)?;
+        let (keys, reply) = (hashes.len(), link.call(Request::Locate(hashes))?);
+        Self::new(link, expect_reply!(reply, Reply::Located(it) => it)?, keys, drives)
+    }
+
+    /// As [`locate`](Self::locate), but it counts as no hit, and gives each value's expiry too.
+    pub(crate) fn peek(
+        link: &Arc<Link>,
+        hashes: &[KeyHash],
+        drives: usize,
+    ) -> Result<(Self, Vec<Option<Place>>, Vec<Expiry>)> {
+        let reply = link.call(Request::Peek(hashes.to_vec()))?;
+        let (located, expiries) = expect_reply!(reply, Reply::Peeked(a, b) => (a, b))?;
+        Self::new(link, located, hashes.len(), drives).map(|it| (it.0, it.1, expiries))
+    }
+
+    fn new(
+        link: &Arc<Link>,
+        Located { hold, segments, values }: Located,
+        keys: usize,
+        drives: usize,
+    ) -> Result<(Self, Vec<Option<Place>>)> {
+        let is_valid = values.len() == keys
+            && values.iter().flatten().all(|(segment, _)| (*segment as usize) < segments.len())
+            && segments.iter().all(|segment| usize::from(segment.drive) < drives);
+        if !is_valid {
+            return Err(unexpected());
+        }
         let place = |(segment, extent)| Place { segment: segment as usize, extent };
         let places = values.into_iter().map(|value| value.map(place)).collect();
         Ok((Self { segments, hold: Hold::new(link, hold) }, places))

@@ -127,6 +127,14 @@ impl Client {
         backend(&self.drives, drive)
     }
 
+    /// A drive's backend, unless the drive hangs. Another thread would only hang with it.
+    pub(crate) fn working_backend(&self, drive: usize) -> Result<&StoreBackend> {
+        match self.hangs(drive) {
+            true => Err(crate::watched::stalled(&self.drives[drive].name)),
+            false => self.backend(drive),
+        }
+    }
+
     /// Runs `job` after the earlier puts of a drive have been submitted.
     pub(crate) fn queue_put(&self, drive: usize, job: impl FnOnce() + Send + 'static) {
         self.lanes[drive].iter().zip([job]).for_each(|(lane, job)| lane.submitter.run(job));

@@ -17,6 +17,7 @@ use crate::log::weight;
 use crate::options::Options;
 use crate::pending::{self, Pending, Promise};
 use crate::protocol::message::{Begin, Offer};
+use crate::protocol::remote::Provenance;
 use crate::value::Value;
 use crate::write_plan::{ChecksumPlan, WritePlan};
 
@@ -52,10 +53,11 @@ pub(crate) fn offer(options: &Options, keys: &[impl AsRef<[u8]>], values: &[Valu
     Begin {
         namespace: options.namespace.clone(),
         values: keys.iter().zip(values).map(offer).collect(),
-        replaces: true,
+        replaces: !matches!(options.put_policy.provenance, Provenance::Downloaded(_)),
         is_gated: options.put_policy.is_gated,
         is_paged: false,
         ttl_ms: options.put_policy.ttl_ms,
+        provenance: options.put_policy.provenance,
     }
 }
 

@@ -191,8 +191,12 @@ impl Seeker {
         };
         let process =
             Json((!self.options.is_for_maintenance).then(|| ProcessStatus::current(role)));
-        let (link, connection) =
-            Link::attach(self.addresses.clone(), Hello { process, drives }, self.reply_timeout)?;
+        let remote = self.options.remote.clone().filter(|_| !self.options.is_read_only);
+        let (link, connection) = Link::attach(
+            self.addresses.clone(),
+            Hello { process, drives, remote },
+            self.reply_timeout,
+        )?;
         if self.presence.is_empty() {
             self.presence = drives::backends(&self.drives).map(Presence::announce).collect();
         }

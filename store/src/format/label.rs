@@ -1,8 +1,10 @@
 //! The label: the object that has a store's format version, its identity, its drives and the list of
 //! this drive's segments. Its two slots are written alternately, so a torn write leaves the previous label.
 
+use borsh::BorshDeserialize;
 use tutti::{Code, Result};
 
+use super::remote_record::RemoteRecord;
 use super::roster::{MemberId, Roster};
 use super::{StoreId, crc32c, take};
 
@@ -27,14 +29,20 @@ pub(crate) struct Listing {
     pub(crate) required_pages: u32,
 }
 
+/// What every drive's label says of the whole store. Version 1 has none of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Settings {
+    pub(crate) capacity_bytes: Option<u64>,
+    pub(crate) remote: Option<RemoteRecord>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Label {
     /// Counts the label's writes. The slot with the higher one is current, and its lowest bit is the
     /// number of its slot.
     pub(crate) generation: u64,
     pub(crate) id: StoreId,
-    /// The capacity of the whole store. Version 1 has none.
-    pub(crate) capacity_bytes: Option<u64>,
+    pub(crate) settings: Settings,
     /// Random and odd. Each open that may write chooses its own.
     pub(crate) salt: u32,
     /// A segment with a lower number is part of the store only if it is listed.
@@ -58,7 +66,7 @@ impl Label {
         Self {
             generation: 0,
             id,
-            capacity_bytes: None,
+            settings: Settings::default(),
             salt: 0,
             next_segment: 0,
             member: MemberId::FIRST,
@@ -82,12 +90,13 @@ impl Label {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut rest = [&self.generation.to_le_bytes()[..], &self.id.0].concat();
-        rest.extend(self.capacity_bytes.unwrap_or(0).to_le_bytes());
+        rest.extend(self.settings.capacity_bytes.unwrap_or(0).to_le_bytes());
         rest.extend(self.salt.to_le_bytes());
         rest.extend(self.next_segment.to_le_bytes());
         // The listings end with a 0, after which come the drives.
         let mut drives = [&[0][..], &self.member.0.to_le_bytes()].concat();
         self.roster.encode(&mut drives);
+        borsh::to_writer(&mut drives, &self.settings.remote).expect("a vector takes any write");
         // The newest segments go first. If the oldest do not fit, the next open evicts them, which is
         // safe.
         let mut later = self.next_segment;
@@ -149,7 +158,8 @@ impl Label {
             }
             return Some(label);
         }
-        label.capacity_bytes = Some(u64::from_le_bytes(take(&mut bytes)?)).filter(|&n| n != 0);
+        label.settings.capacity_bytes =
+            Some(u64::from_le_bytes(take(&mut bytes)?)).filter(|&n| n != 0);
         label.salt = u32::from_le_bytes(take(&mut bytes)?);
         label.next_segment = u64::from_le_bytes(take(&mut bytes)?);
         let (mut segment, mut next) =
@@ -163,6 +173,7 @@ impl Label {
         label.listings.reverse();
         label.member = MemberId(u64::from_le_bytes(take(&mut bytes)?)).max(MemberId::FIRST);
         label.roster = Roster::decode(&mut bytes)?;
+        label.settings.remote = BorshDeserialize::deserialize(&mut bytes).ok()?;
         Some(label)
     }
 }
@@ -176,9 +187,10 @@ fn a_label_that_overflows_lists_its_newest_segments() {
     };
     for (count, kept) in [(0, 0), (2300, 2300), (5000, 2717)] {
         let listings: Vec<_> = (1..=count).map(listing).collect();
-        let (capacity_bytes, next_segment) = (Some(1 << 40), count + 1);
+        let settings = Settings { capacity_bytes: Some(1 << 40), remote: None };
+        let next_segment = count + 1;
         let new = Label::new(StoreId([7; 16]));
-        let mut label = Label { capacity_bytes, salt: 9, next_segment, listings, ..new };
+        let mut label = Label { settings, salt: 9, next_segment, listings, ..new };
         let decoded = Label::decode(&label.encode()).unwrap().unwrap();
         label.listings.drain(..(count - kept) as usize);
         assert!(decoded == label, "{} of {count}", decoded.listings.len());

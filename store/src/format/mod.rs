@@ -3,14 +3,18 @@
 //!
 //! Each drive of a store has a [`label`] and a numbered run of segments. In a segment, values grow
 //! from the front and a journal of [`page`]s from the back, and the journal holds an [`entry`] for each change.
+//! The remote level has an [`object`] for a few values.
 
 pub(crate) mod entry;
 pub(crate) mod label;
+pub(crate) mod object;
 pub(crate) mod page;
+pub(crate) mod remote_record;
 pub(crate) mod roster;
 
 use std::fmt;
 use std::hash::Hasher;
+use std::time::SystemTime;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
@@ -29,12 +33,24 @@ pub(crate) struct StoreId(pub(crate) [u8; 16]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
 pub(crate) struct KeyHash(pub(crate) u64);
 
+/// Nanoseconds since the Unix epoch, by the clock of the node that took it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize,
+)]
+pub(crate) struct Stamp(pub(crate) u64);
+
 /// The hash of a namespace, which is stored in front of each of its keys.
 pub(crate) type Prefix = [u8; 16];
 
 impl fmt::Display for StoreId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+impl Stamp {
+    pub(crate) fn now() -> Self {
+        Self(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64))
     }
 }
 

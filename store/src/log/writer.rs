@@ -10,7 +10,7 @@ use super::reservation::{Allocation, Put};
 use super::state::Log;
 use super::upkeep::Timers;
 use crate::backend::label_file::LabelFile;
-use crate::format::label::Label;
+use crate::format::label::{Label, Settings};
 use crate::format::page::PAYLOAD_BYTES;
 use crate::format::roster::Roster;
 use crate::sizing::SPARE_PAGES;
@@ -86,14 +86,10 @@ impl Log {
 }
 
 impl Writer {
-    /// Records the store's drives and capacity in the label.
-    pub(crate) fn store_roster(
-        &mut self,
-        roster: Roster,
-        capacity_bytes: Option<u64>,
-    ) -> Result<()> {
+    /// Records the store's drives and settings in the label.
+    pub(crate) fn store_roster(&mut self, roster: Roster, settings: Settings) -> Result<()> {
         self.check_ownership()?;
-        self.label.stage(Label { roster, capacity_bytes, ..self.label.label.clone() });
+        self.label.stage(Label { roster, settings, ..self.label.label.clone() });
         self.label.ensure_stored(&self.log.backend)
     }
 

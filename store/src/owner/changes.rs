@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use tutti::{Code, Result};
 
+use super::cutoffs::Cutoffs;
 use super::placement::Candidate;
 use super::{Logs, Owner};
 use crate::expiry::Expiry;
@@ -13,6 +14,7 @@ use crate::format::entry::{self, PARTS_MAX, check_keys};
 use crate::format::{KeyHash, Prefix};
 use crate::log::{Item, Log, Origin, Put, Writer, read_only};
 use crate::protocol::message::{Begin, Offer};
+use crate::protocol::remote::Provenance;
 use crate::stepping::{Bug, is_planted};
 
 /// The keys of a put that go to one drive.
@@ -54,7 +56,8 @@ impl Owner {
         usable: impl Fn() -> Result<Logs>,
         is_remote: bool,
     ) -> Result<Vec<DrivePut>> {
-        let (replaces, is_gated) = (begin.replaces, begin.is_gated);
+        let (replaces, is_gated, provenance) = (begin.replaces, begin.is_gated, begin.provenance);
+        let namespace = self.common.id.prefix(&begin.namespace);
         let origin = if begin.is_paged { Origin::Paged } else { Origin::Put };
         let items = self.items(begin)?;
         self.prepare_change()?;
@@ -71,6 +74,12 @@ impl Owner {
                 items.retain(|(_, item)| !index.is_present_or_pending(item.hash));
             }
         }
+        if let Provenance::Downloaded(stamp) = provenance {
+            let cutoffs = self.cutoffs.lock();
+            items.retain(|(_, item)| stamp > cutoffs.of(&namespace, item.hash));
+        }
+        let may_differ = replaces && provenance != Provenance::ContentAddressed;
+        let changed = self.presence(&logs, if may_differ { &items } else { &[] });
         if is_gated {
             self.admit(&logs, &mut items);
         }
@@ -83,6 +92,8 @@ impl Owner {
                 }
             }
         }
+        let will_upload = provenance == Provenance::Uploaded;
+        let has_replaced = self.cutoffs.lock().cut_put(&changed, will_upload);
 
         let mut candidates: Vec<_> =
             usable.iter().map(|(drive, log)| Candidate::new(*drive, log)).collect();
@@ -113,8 +124,24 @@ impl Owner {
         });
         let puts = puts.collect();
         drop(placement);
+        if has_replaced {
+            self.record_cutoffs()?;
+        }
         // A drive that was expelled meanwhile may have an older value, and has had no tombstone.
         self.record_absences().map(|()| puts)
+    }
+
+    /// Each item's key, and whether it has a value. A store with no remote level needs none of them.
+    fn presence(&self, logs: &Logs, items: &[(u32, Item)]) -> Vec<(KeyHash, bool)> {
+        if !self.cutoffs.lock().are_kept() {
+            return Vec::new();
+        }
+        let mut keys: Vec<_> = items.iter().map(|(_, item)| (item.hash, false)).collect();
+        for (_, log) in logs {
+            let index = &log.state().index;
+            keys.iter_mut().for_each(|(hash, has)| *has |= index.is_present_or_pending(*hash));
+        }
+        keys
     }
 
     fn items(&self, begin: Begin) -> Result<Vec<Item>> {
@@ -174,21 +201,25 @@ impl Owner {
         self.common.counts.lock().refused_puts += (offered - items.len()) as u64;
     }
 
-    /// Makes keys absent, and returns whether each was present.
-    pub(super) fn delete(self: &Arc<Self>, hashes: &[KeyHash]) -> Result<Vec<bool>> {
+    /// Makes keys absent, and returns whether each was present. With `cuts`, the remote level's copies
+    /// are hidden too.
+    pub(super) fn delete(self: &Arc<Self>, hashes: &[KeyHash], cuts: bool) -> Result<Vec<bool>> {
         let mut present = vec![false; hashes.len()];
-        self.delete_from_each(|log| {
+        let cut = |cutoffs: &mut Cutoffs| cutoffs.cut_keys(hashes.iter().copied().filter(|_| cuts));
+        self.delete_from_each(cut, |log| {
             let mut state = log.state();
             let keys = present.iter_mut().zip(hashes);
             keys.for_each(|(was_present, &hash)| *was_present |= log.delete(&mut state, hash));
         })?;
         self.common.counts.lock().deletes += present.iter().filter(|&&it| it).count() as u64;
+        self.record_cutoffs()?;
         self.settle(&self.tombstones().unsettled()).map(|()| present)
     }
 
     /// Deletes every key of one namespace or of all, those that are being written too, and flushes.
     pub(super) fn delete_all(self: &Arc<Self>, namespace: Option<Prefix>) -> Result<()> {
-        self.delete_from_each(|log| {
+        let cut = |cutoffs: &mut Cutoffs| cutoffs.cut_namespace(namespace);
+        self.delete_from_each(cut, |log| {
             let mut state = log.state();
             let hashes = state.index.in_namespace(namespace.as_ref());
             let deleted = hashes.into_iter().filter(|&hash| log.delete(&mut state, hash)).count();
@@ -197,11 +228,16 @@ impl Owner {
         self.flush()
     }
 
-    fn delete_from_each(self: &Arc<Self>, mut delete: impl FnMut(&Log)) -> Result<()> {
+    fn delete_from_each(
+        self: &Arc<Self>,
+        cut: impl FnOnce(&mut Cutoffs),
+        mut delete: impl FnMut(&Log),
+    ) -> Result<()> {
         self.prepare_change()?;
         let _one_step = self.placement.lock();
         self.usable_logs()?;
         self.logs().iter().for_each(|(_, log)| delete(log));
+        cut(&mut self.cutoffs.lock());
         Ok(())
     }
 
@@ -241,6 +277,7 @@ impl Owner {
         if self.common.is_read_only {
             return Ok(());
         }
+        self.record_cutoffs()?;
         self.run_or_expel(&self.logs(), |log| log.as_writer(Writer::flush))
     }
 }

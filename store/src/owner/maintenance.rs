@@ -89,6 +89,7 @@ impl Owner {
         let mut namespaces: Vec<_> = self.namespaces()?.into_values().collect();
         namespaces.sort_by(|a, b| b.bytes.cmp(&a.bytes).then_with(|| a.name.cmp(&b.name)));
         let own = (!self.common.is_read_only).then(|| ProcessStatus::current("owner"));
+        let unlisted_drives = self.unlisted_drives();
         let asked = statistics.hits.saturating_add(statistics.misses);
         Ok(Status {
             id: self.common.id.to_string(),
@@ -97,7 +98,8 @@ impl Owner {
             statistics,
             healthy,
             drives: self.drive_statuses(),
-            unlisted_drives: self.unlisted_drives(),
+            unlisted_drives,
+            remote: self.cutoffs.lock().url(),
             namespaces,
             processes: own.into_iter().chain(self.processes.lock().values().cloned()).collect(),
         })
@@ -218,9 +220,9 @@ impl Owner {
         }
         let resized = Placement::new(capacity_bytes, &measures)?;
         // The labels go first, so that after a crash the next open finishes the eviction.
-        let before = membership.capacity_bytes.replace(capacity_bytes);
+        let before = membership.settings.capacity_bytes.replace(capacity_bytes);
         let stored = self.store_roster(&mut membership, &self.logs());
-        stored.inspect_err(|_| membership.capacity_bytes = before)?;
+        stored.inspect_err(|_| membership.settings.capacity_bytes = before)?;
         let (mut placement, logs) = (self.placement.lock(), self.logs());
         resized.apply(&logs);
         *placement = resized;

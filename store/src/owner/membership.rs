@@ -10,7 +10,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use tutti::{Code, Error, Result};
 use tutti_os::thread::spawn;
@@ -22,6 +22,8 @@ use crate::backend::StoreBackend;
 use crate::backend::directory::{self, path_hash};
 use crate::backend::label_file::LabelFile;
 use crate::drives::ListedDrive;
+use crate::format::Stamp;
+use crate::format::label::Settings;
 use crate::format::roster::{DriveRecord, MemberId, RECORDS_MAX, Roster};
 use crate::log::{Log, closed};
 use crate::stepping;
@@ -34,8 +36,8 @@ const WITNESS_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct Membership {
     pub(super) roster: Roster,
-    /// The capacity that the labels record.
-    pub(super) capacity_bytes: Option<u64>,
+    /// What the labels record.
+    pub(super) settings: Settings,
     pub(super) is_closing: bool,
     pub(super) ownership: Option<Ownership>,
     pub(super) witnessed_at: Instant,
@@ -55,7 +57,7 @@ impl Roster {
 
     /// Starts a new epoch, and returns it as an id for a drive that joins.
     pub(super) fn advance(&mut self) -> MemberId {
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
+        let Stamp(now) = Stamp::now();
         self.epoch = self.epoch.saturating_add(1).max(now).max(MemberId::FIRST.0 + 1);
         MemberId(self.epoch)
     }
@@ -138,6 +140,11 @@ impl Owner {
         let results = self.on_each(logs, work);
         self.expel_failed(logs, results)?;
         // Another thread may have expelled a drive before `logs` was listed, and not recorded it yet.
+        self.record_divergence()
+    }
+
+    /// Expels the drives that are absent, if they have missed anything.
+    pub(super) fn record_divergence(self: &Arc<Self>) -> Result<()> {
         if self.has_diverged.load(SeqCst) { self.record_absences() } else { Ok(()) }
     }
 
@@ -205,9 +212,9 @@ impl Owner {
     pub(super) fn store_roster(&self, membership: &mut Membership, logs: &Logs) -> Result<()> {
         membership.roster.advance();
         self.update_witness(membership);
-        let (roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
+        let (roster, settings) = (membership.roster.clone(), membership.settings.clone());
         let store =
-            move |log: &Log| log.as_writer(|it| it.store_roster(roster.clone(), capacity_bytes));
+            move |log: &Log| log.as_writer(|it| it.store_roster(roster.clone(), settings.clone()));
         self.expel_failed(logs, self.on_each(logs, store))
     }
 
@@ -284,7 +291,7 @@ impl Owner {
             Some(self.membership.lock()).filter(|it| !it.is_closing).ok_or_else(closed)?;
         let member = membership.roster.advance();
         self.update_witness(&mut membership);
-        let (mut roster, capacity_bytes) = (membership.roster.clone(), membership.capacity_bytes);
+        let (mut roster, settings) = (membership.roster.clone(), membership.settings.clone());
         drop(membership);
         roster.record(member, listed.path, backend.fingerprint);
         claim.empty(&backend, id, member, &roster)?;
@@ -294,7 +301,7 @@ impl Owner {
             &backend,
             &self.common,
             (share_bytes, share_bytes),
-            (roster, capacity_bytes),
+            (roster, settings),
         )?;
         self.install(index, started)
     }
@@ -310,9 +317,9 @@ impl Owner {
         self.note_absence();
         membership.roster.record(log.member, drive.listed.path, log.backend.fingerprint);
         self.store_roster(&mut membership, &self.logs())?;
-        let (own, roster, capacity_bytes) =
-            (log.clone(), membership.roster.clone(), membership.capacity_bytes);
-        Job::on(&log.backend, move || own.as_writer(|it| it.store_roster(roster, capacity_bytes)))
+        let (own, roster, settings) =
+            (log.clone(), membership.roster.clone(), membership.settings.clone());
+        Job::on(&log.backend, move || own.as_writer(|it| it.store_roster(roster, settings)))
             .run()?;
         let placement = self.placement.lock();
         self.troubled.fetch_and(!(1 << index), SeqCst);

@@ -4,19 +4,21 @@
 //! a delete removes the key from them all.
 //!
 //! Its locks are taken in this order: a drive's readmission, the membership, a log's writer or the
-//! placement, a drive's log slot, and a log's state.
+//! placement, a drive's log slot, and a log's state or the cutoffs.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `open.rs`, `enrolment.rs`, `stages.rs` | Take the locks, find the current drives, and rebuild their logs |
 //! | `session.rs`, `server.rs` | Answer one client's requests, and listen for clients |
 //! | `changes.rs` | Begins puts, deletes and flushes |
+//! | `cutoffs.rs` | Keeps what they removed from coming back from the remote level |
 //! | `placement.rs` | Divides the capacity among the drives, and picks a drive for each value |
 //! | `membership.rs`, `witness.rs` | Expel drives that fail, and admit those that are new or return |
 //! | `maintenance.rs` | Status, health, verify, clear and resize |
 //! | `listing.rs` | Lists keys |
 
 mod changes;
+mod cutoffs;
 mod enrolment;
 mod listing;
 mod maintenance;
@@ -33,6 +35,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Instant;
 
+use cutoffs::Cutoffs;
 use membership::Membership;
 pub(crate) use membership::may_join;
 use placement::Placement;
@@ -51,6 +54,7 @@ pub(crate) struct Owner {
     placement: Mutex<Placement>,
     /// Held while the roster is written.
     membership: Mutex<Membership>,
+    cutoffs: Mutex<Cutoffs>,
     /// Counts the times that a drive has been found absent, and how many of those the labels record.
     absences: AtomicU64,
     recorded_absences: AtomicU64,
@@ -140,12 +144,12 @@ impl Owner {
     pub(crate) fn close(self: &Arc<Self>) -> Result<()> {
         self.membership.lock().is_closing = true;
         // A set flushes first, as it can expel a drive that fails only while the other logs are open.
-        let flushed = if self.is_set() { self.flush() } else { Ok(()) };
+        let flushed = if self.is_set() { self.flush() } else { self.record_cutoffs() };
         self.membership.lock().ownership = None;
         let job =
             |(_, log): (usize, Arc<Log>)| Job::on(&log.backend.clone(), move || log.close(true));
         let closed = watched::run_all(self.logs().into_iter().map(job).collect(), || {});
-        if self.is_set() { flushed } else { closed.into_iter().collect() }
+        if self.is_set() { flushed } else { closed.into_iter().chain([flushed]).collect() }
     }
 
     /// Ends it as a kill would.

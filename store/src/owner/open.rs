@@ -6,6 +6,7 @@ use std::time::Instant;
 use rustix_futex_sync::Mutex;
 use tutti::{ByteSize, Code, Error, Result};
 
+use super::cutoffs::Cutoffs;
 use super::enrolment::{advance_each, check_quorum, choose_id, claim_all, enrol, read_witness};
 use super::membership::Membership;
 use super::placement::{self, Measure, Placement};
@@ -14,6 +15,7 @@ use super::witness::{Ownership, Witness};
 use super::{Drive, Owner};
 use crate::backend::StoreBackend;
 use crate::drives::ListedDrive;
+use crate::format::label::Settings;
 use crate::log::{Common, Log};
 use crate::options::Options;
 use crate::stepping::{Bug, is_planted};
@@ -35,7 +37,8 @@ impl Owner {
         let id = choose_id(listed, &mut claims)?;
         let labels = || claims.iter().flatten().filter_map(Claim::label);
         let newest = labels().max_by_key(|label| label.roster.epoch);
-        let recorded_bytes = newest.and_then(|label| label.capacity_bytes);
+        let Settings { capacity_bytes: recorded_bytes, remote } =
+            newest.map(|label| label.settings.clone()).unwrap_or_default();
         let is_in_use = claims.iter().flatten().any(|claim| claim.is_in_use);
         let known_bytes = match options.keeps_capacity || is_in_use {
             true => recorded_bytes.or(given_bytes),
@@ -48,9 +51,16 @@ impl Owner {
         ownership.take_if(|_| !is_writer);
         let (roster, joiners) =
             enrol(listed, &mut claims, (witness.as_ref(), stand_ins), (is_writer, starts_afresh));
+        let mut cutoffs = Cutoffs::new(remote);
+        // Drives that are all stale have missed cutoffs too.
+        if claims.iter().zip(&joiners).all(|(claim, joiner)| claim.is_err() || joiner.is_some()) {
+            cutoffs.cut_namespace(None);
+        }
         if is_writer {
             Witness::of(id).update(&roster);
+            options.remote.iter().for_each(|url| cutoffs.set_url(url));
         }
+        let settings = Settings { capacity_bytes: known_bytes, remote: cutoffs.record() };
 
         let rebuilt = advance_each(listed, claims, |index| {
             let (joiner, roster) = (joiners[index], roster.clone());
@@ -74,7 +84,7 @@ impl Owner {
 
         let logs = advance_each(listed, rebuilt, |index| {
             let (common, sizes) = (common.clone(), (placement.shares[index], limits[index]));
-            let recorded = (roster.clone(), known_bytes);
+            let recorded = (roster.clone(), settings.clone());
             move |backend: &StoreBackend, rebuilt: Rebuilt| {
                 // Only a failure of this drive is possible now, so no error may undo the open.
                 let as_own = |error: Error| match backend.is_in_set {
@@ -107,11 +117,12 @@ impl Owner {
             placement: Mutex::new(placement),
             membership: Mutex::new(Membership {
                 roster,
-                capacity_bytes: known_bytes,
+                settings,
                 is_closing: false,
                 ownership,
                 witnessed_at: Instant::now(),
             }),
+            cutoffs: Mutex::new(cutoffs),
             absences: u64::from(has_absent).into(),
             recorded_absences: 0.into(),
             has_diverged: false.into(),

@@ -11,9 +11,11 @@ use tutti::{Code, Error, Result};
 use super::changes::Tombstones;
 use super::{Logs, Owner, listing};
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::KeyHash;
 use crate::format::entry::Part;
-use crate::index::{Index, RecordId};
+use crate::format::remote_record::URL_BYTES_MAX;
+use crate::index::{Extent, Index, RecordId};
 use crate::log::{Allocation, Lease, Log, Put};
 use crate::protocol::message::{
     Assigned, Begin, ClientDrives, Counts, Failure, Hello, HoldId, Json, Located, Reply, Request,
@@ -78,6 +80,10 @@ impl Session {
             owner.common.is_shared.store(true, Relaxed);
             owner.settle(&owner.tombstones().unsettled())?;
         }
+        if let Some(url) = hello.remote.filter(|url| url.len() <= URL_BYTES_MAX) {
+            owner.cutoffs.lock().set_url(&url);
+            owner.record_cutoffs()?;
+        }
         let token = tutti_os::random()?;
         owner.processes.lock().extend(hello.process.0.map(|process| (token, process)));
         Ok(Self::new(owner, token, true, drives, unknown))
@@ -130,7 +136,10 @@ impl Session {
                 segment.shape(record)
             })?),
             Request::Touch { hashes, pin } => self.touch(&hashes, pin)?,
-            Request::Locate(hashes) => Reply::Located(self.locate(&hashes)?),
+            Request::Locate(hashes) => {
+                Reply::Located(self.locate(&hashes, |index, _, hash| index.locate(hash))?)
+            }
+            Request::Peek(hashes) => self.peek(&hashes)?,
             Request::Recheck(hashes) => self.recheck(&hashes).map(|()| Reply::Done)?,
             Request::Begin(begin) => Reply::Begun(self.begin(begin)?),
             Request::Reserve { hold, limit_bytes } => {
@@ -143,7 +152,14 @@ impl Session {
                 self.release(hold, counts);
                 Reply::Done
             }
-            Request::Delete(hashes) => Reply::Present(owner.delete(&hashes)?),
+            Request::Delete { hashes, cuts } => Reply::Present(owner.delete(&hashes, cuts)?),
+            Request::Cutoffs(namespace, hashes) => {
+                Reply::Cutoffs(owner.cutoffs_of(&namespace, &hashes))
+            }
+            Request::Report(report) => {
+                owner.note_report(report);
+                Reply::Done
+            }
             Request::Flush => owner.flush_or_expel().map(|()| Reply::Done)?,
             Request::Statistics => Reply::Statistics(Json(owner.statistics()?)),
             Request::Drives => Reply::Drives(Json(owner.drive_statuses())),
@@ -242,13 +258,30 @@ impl Session {
         Ok(Reply::Touched(found.iter().map(Option::is_some).collect(), hold))
     }
 
-    fn locate(&self, hashes: &[KeyHash]) -> Result<Located> {
+    fn peek(&self, hashes: &[KeyHash]) -> Result<Reply> {
+        let mut expiries = vec![Expiry::NEVER; hashes.len()];
+        let located = self.locate(hashes, |index, key, hash| {
+            let (segment, record) = index.at(index.find(hash)?);
+            expiries[key] = segment.attributes(record).expiry;
+            Some((&segment.file, segment.extent(record)))
+        })?;
+        Ok(Reply::Peeked(located, expiries))
+    }
+
+    /// `find` is given each key's position in `hashes`, and its hash.
+    fn locate(
+        &self,
+        hashes: &[KeyHash],
+        mut find: impl FnMut(&mut Index, usize, KeyHash) -> Option<(&Arc<SegmentFile>, Extent)>,
+    ) -> Result<Located> {
         let (mut values, mut segments, mut held) =
             (vec![None; hashes.len()], Vec::new(), Vec::new());
         for (drive, log) in self.logs()? {
             let (mut files, mut known, mut state) = (Vec::new(), HashMap::new(), log.state());
-            for (value, &hash) in values.iter_mut().zip(hashes).filter(|it| it.0.is_none()) {
-                let Some((file, extent)) = state.index.locate(hash) else { continue };
+            for (key, value) in values.iter_mut().enumerate().filter(|it| it.1.is_none()) {
+                let Some((file, extent)) = find(&mut state.index, key, hashes[key]) else {
+                    continue;
+                };
                 let segment = *known.entry(file.number).or_insert_with(|| {
                     files.push(file.clone());
                     (segments.len() + files.len()) as u32 - 1

@@ -9,7 +9,7 @@ use crate::backend::StoreBackend;
 use crate::backend::label_file::LabelFile;
 use crate::backend::lock::{Presence, StoreLock};
 use crate::format::StoreId;
-use crate::format::label::{LABEL_BYTES, Label};
+use crate::format::label::{LABEL_BYTES, Label, Settings};
 use crate::format::roster::{MemberId, Roster};
 use crate::log::{Common, Log};
 use crate::recover::{self, Recovered};
@@ -123,7 +123,7 @@ impl Rebuilt {
         backend: &StoreBackend,
         common: &Arc<Common>,
         (share_bytes, limit_bytes): (u64, u64),
-        (roster, capacity_bytes): (Roster, Option<u64>),
+        (roster, settings): (Roster, Settings),
     ) -> Result<Started> {
         let Self { lock, mut label, recovered, measure } = self;
         let Recovered { index, next_segment, salt, .. } = recovered;
@@ -134,7 +134,7 @@ impl Rebuilt {
         if common.is_read_only {
             return Ok(Started(Some(log)));
         }
-        label.stage(Label { salt, roster, capacity_bytes, ..label.label.clone() });
+        label.stage(Label { salt, roster, settings, ..label.label.clone() });
         log.start(label, next_segment).map(|()| Started(Some(log)))
     }
 }

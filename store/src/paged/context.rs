@@ -3,31 +3,22 @@
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
-use tutti::{Copier, CopyRange, Result, StorageRuntime};
+use tutti::{Copier, CopyRange, StorageRuntime};
 
-use crate::backend::StoreBackend;
 use crate::client::Client;
 use crate::options::Options;
-use crate::watched;
+use crate::remote::Remote;
 
 pub(super) struct Context {
     pub(super) runtime: Arc<StorageRuntime>,
     pub(super) client: Arc<Client>,
+    /// `None` if the store has no remote level, or uses it only when asked.
+    pub(super) remote: Option<Arc<Remote>>,
     pub(super) options: Options,
     /// The size of each staging buffer.
     pub(super) staging_bytes: usize,
     /// Copies pages from the cache to staging buffers, for puts.
     pub(super) gatherer: Mutex<Copier>,
-}
-
-impl Context {
-    /// A drive's backend, unless the drive hangs. Another thread would only hang with it.
-    pub(super) fn working_backend(&self, drive: usize) -> Result<&StoreBackend> {
-        match self.client.hangs(drive) {
-            true => Err(watched::stalled(&self.client.drives[drive].name)),
-            false => self.client.backend(drive),
-        }
-    }
 }
 
 /// The CRC32C of a page in a staging buffer.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
-use tutti::{Code, Copier, CopyRange, Error, Request, Result, Staging};
+use tutti::{Copier, CopyRange, Error, Request, Result, Staging};
 
 use super::context::{Context, checksum};
 use super::transfer::{TransferState, cancelled};
@@ -72,6 +72,8 @@ pub(super) enum Task {
 pub(super) struct Located {
     transfer: Arc<TransferState>,
     keys: Range<usize>,
+    /// Those of them that the drives lack, in order.
+    absent: Vec<usize>,
     hashes: Vec<KeyHash>,
     found: Found,
     /// The first error of each drive that has given one.
@@ -206,7 +208,7 @@ impl VerifiedBuffer {
 }
 
 impl Located {
-    /// Looks keys up, and returns a task for each drive that has some. The others miss at once.
+    /// Looks keys up, and returns a task for each drive that has some. The others go to the remote level.
     fn start(
         context: &Context,
         transfer: &Arc<TransferState>,
@@ -229,13 +231,13 @@ impl Located {
                 Some(place) => {
                     by_drive.entry(found.drive(place.segment)).or_default().push((key, place))
                 }
-                None => absent.push((key, Ok(false))),
+                None => absent.push(key),
             }
         }
-        transfer.finish_keys(absent.into_iter());
+        super::remote::fill(context, transfer, absent.clone());
         let (order, _reading) = (order.of_lookup(keys.start), client.traffic.start_read().ok());
         let (transfer, errors) = (transfer.clone(), Mutex::default());
-        let located = Arc::new(Self { transfer, keys, hashes, found, errors, _reading });
+        let located = Arc::new(Self { transfer, keys, absent, hashes, found, errors, _reading });
         let task = |(drive, places)| Task::Entries {
             located: located.clone(),
             drive,
@@ -273,7 +275,7 @@ impl Lookup {
         places: &[(usize, Place)],
     ) -> Result<Self> {
         let (backend, transfer, mut files) =
-            (context.working_backend(drive)?, &located.transfer, HashMap::new());
+            (context.client.working_backend(drive)?, &located.transfer, HashMap::new());
         for &(_, Place { segment, .. }) in places {
             files
                 .entry(segment)
@@ -349,7 +351,7 @@ impl Lookup {
             starts.push(filled + (value.offset + extent.start as u64 - offset) as usize);
             filled += bytes;
         }
-        let backend = context.working_backend(self.drive)?;
+        let backend = context.client.working_backend(self.drive)?;
         let mut results: Vec<_> = match backend.run(&requests, filled) {
             Ok(outcome) => outcome.results().map(|result| result.map_err(Error::clone)).collect(),
             // One read past the end of a segment that has been cut short refuses the whole batch.
@@ -376,7 +378,8 @@ impl Lookup {
 impl Drop for Located {
     fn drop(&mut self) {
         let bytes = self.transfer.spec.layout.value_bytes() as u64;
-        for result in self.transfer.results(self.keys.clone()) {
+        for (key, result) in self.keys.clone().zip(self.transfer.results(self.keys.clone())) {
+            let result = if self.absent.binary_search(&key).is_ok() { Ok(false) } else { result };
             self.found.count(&result, None, bytes);
         }
         let errors = self.errors.get_mut().drain(..);
@@ -410,15 +413,6 @@ fn checksums(
     if entry.key.strip_prefix(prefix) != Some(&transfer.spec.keys[key]) {
         return Ok(Ok(None));
     }
-    if !entry.parts().map(|part| part.bytes).eq(layout.part_bytes()) {
-        return Ok(Err(Code::InvalidArgument.error(format!(
-            "the value has {} bytes in {} parts, and a block has {} in {} pages; give each layout a \
-             namespace of its own",
-            entry.value_bytes(),
-            entry.parts().len(),
-            layout.value_bytes(),
-            layout.layers.len()
-        ))));
-    }
-    Ok(Ok(Some(entry.parts().map(|part| part.crc).collect())))
+    let checksums = || Some(entry.parts().map(|part| part.crc).collect());
+    Ok(layout.check_parts(entry.parts().map(|part| part.bytes)).map(|()| checksums()))
 }

@@ -157,6 +157,21 @@ impl Layout {
         steps
     }
 
+    /// Refuses a value whose parts are not a block's pages.
+    pub(super) fn check_parts(&self, parts: impl Iterator<Item = u32> + Clone) -> Result<()> {
+        if parts.clone().eq(self.part_bytes()) {
+            return Ok(());
+        }
+        Err(Code::InvalidArgument.error(format!(
+            "the value has {} bytes in {} parts, and a block has {} in {} pages; give each layout a \
+             namespace of its own",
+            parts.clone().map(u64::from).sum::<u64>(),
+            parts.count(),
+            self.value_bytes(),
+            self.layers.len()
+        )))
+    }
+
     /// The copies for some layers of a block, whose pages lie end to end from `staged_at`.
     pub(super) fn copy_ranges(
         &self,

@@ -2,13 +2,15 @@
 //!
 //! The caller only queues a [`Transfer`], and the threads of a `pool` do the rest, through staging
 //! buffers that stay in the processor's caches. In `get.rs` a thread reads a few pages and verifies
-//! their checksums, and they are then scattered into the cache. `put.rs` does the reverse.
+//! their checksums, and they are then scattered into the cache. `put.rs` does the reverse,
+//! and `remote.rs` fills blocks from the remote level.
 
 mod context;
 mod get;
 mod layout;
 mod pool;
 mod put;
+mod remote;
 mod transfer;
 
 use std::fmt;
@@ -25,6 +27,8 @@ use tutti::{Code, Direction, Result, StorageRuntime, Stream};
 use crate::client::Client;
 use crate::format::entry::check_keys;
 use crate::options::Options;
+use crate::remote::Remote;
+use crate::remote::upload::Mode;
 
 /// A cache in host or GPU memory whose blocks go to and from a store by their numbers.
 ///
@@ -125,6 +129,10 @@ impl PagedCache {
             Kind::Get | Kind::GetByLayer => self.pool.add_get(&state, kind == Kind::GetByLayer),
             Kind::Put | Kind::Insert => self.pool.add_put(state, kind == Kind::Put),
         }?;
+        if let Some(remote) = self.pool.context.remote.as_ref().filter(|_| !is_get) {
+            let mode = if kind == Kind::Put { Mode::Replace } else { Mode::Complete(1) };
+            transfer.keep_until_ended(remote.upload(self.namespace.clone(), keys, mode));
+        }
         Ok(transfer)
     }
 
@@ -161,6 +169,7 @@ impl fmt::Debug for PagedCache {
 pub(crate) struct Pools {
     runtime: Arc<StorageRuntime>,
     client: Arc<Client>,
+    remote: Option<Arc<Remote>>,
     options: Options,
     /// `None` once it is closed.
     all: Mutex<Option<Vec<Arc<Pool>>>>,
@@ -170,9 +179,16 @@ impl Pools {
     pub(crate) fn new(
         runtime: Arc<StorageRuntime>,
         client: Arc<Client>,
+        remote: Option<Arc<Remote>>,
         options: &Options,
     ) -> Self {
-        Self { runtime, client, options: options.clone(), all: Mutex::new(Some(Vec::new())) }
+        Self {
+            runtime,
+            client,
+            remote,
+            options: options.clone(),
+            all: Mutex::new(Some(Vec::new())),
+        }
     }
 
     pub(crate) fn register(&self, layers: Vec<Layer>, namespace: &str) -> Result<PagedCache> {
@@ -182,8 +198,8 @@ impl Pools {
         let pool = match all.iter().find(|pool| pool.suits(&layout)) {
             Some(pool) => pool.clone(),
             None => {
-                let pool =
-                    Pool::start(self.runtime.clone(), self.client.clone(), &self.options, &layout)?;
+                let levels = (self.client.clone(), self.remote.clone());
+                let pool = Pool::start(self.runtime.clone(), levels, &self.options, &layout)?;
                 all.push_mut(pool).clone()
             }
         };

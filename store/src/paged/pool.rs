@@ -19,6 +19,7 @@ use crate::client::Client;
 use crate::format::BLOCK_BYTES;
 use crate::log::closed;
 use crate::options::Options;
+use crate::remote::Remote;
 
 /// A core reads and checks 4 to 5 GB/s from tmpfs, so this many fill a PCIe 5 link.
 const THREADS: usize = 16;
@@ -110,7 +111,7 @@ enum Task {
 impl Pool {
     pub(super) fn start(
         runtime: Arc<StorageRuntime>,
-        client: Arc<Client>,
+        (client, remote): (Arc<Client>, Option<Arc<Remote>>),
         options: &Options,
         layout: &Layout,
     ) -> Result<Arc<Self>> {
@@ -128,7 +129,7 @@ impl Pool {
         let (process, limits) =
             (Process::current(), Limits { writers: count * 3 / 4, threads_per_drive });
         let context =
-            Context { runtime, client, options: options.clone(), staging_bytes, gatherer };
+            Context { runtime, client, remote, options: options.clone(), staging_bytes, gatherer };
         let pool = Arc::new(Self {
             context,
             process,

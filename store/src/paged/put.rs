@@ -63,7 +63,15 @@ pub(super) fn begin(
         let values = spec.keys.iter().map(|key| Offer { key: key.clone(), bytes, parts }).collect();
         let (namespace, is_gated, ttl_ms) =
             (spec.namespace.to_string(), policy.is_gated, policy.ttl_ms);
-        let begin = Begin { namespace, values, replaces, is_gated, is_paged: true, ttl_ms };
+        let begin = Begin {
+            namespace,
+            values,
+            replaces,
+            is_gated,
+            is_paged: true,
+            ttl_ms,
+            provenance: policy.provenance,
+        };
         reserve::begin(link, begin, client.drives.len())
     };
     let begun =
@@ -189,7 +197,7 @@ impl Task {
     /// Gathers and writes the pages, and returns the checksums of each value's pages.
     fn write(&self, context: &Context, staging: &mut Staging) -> Result<Vec<Result<Vec<u32>>>> {
         let (transfer, block) = (self.transfer(), BLOCK_BYTES as usize);
-        let backend = context.working_backend(self.reservation.drive)?;
+        let backend = context.client.working_backend(self.reservation.drive)?;
         let (spec, values) =
             (&transfer.spec, &self.reservation.space().values[self.values.clone()]);
         let layers = &spec.steps[self.step];

@@ -12,9 +12,11 @@ use serde::de::DeserializeOwned;
 use tutti::{Code, Error, Health, Maintenance, Progress};
 
 use super::listing::{ListReply, ListRequest};
+use super::remote::{Provenance, RemoteReport};
 use crate::backend::SegmentFile;
+use crate::expiry::Expiry;
 use crate::format::entry::Part;
-use crate::format::{KeyHash, StoreId};
+use crate::format::{KeyHash, Prefix, Stamp, StoreId};
 use crate::index::{Extent, Shape};
 use crate::report::{DriveStatus, ProcessStatus, Status, Verification};
 use crate::statistics::Statistics;
@@ -43,6 +45,8 @@ pub(crate) enum Request {
     /// Asks where values are. The owner holds their segments, which stay readable for a while even if
     /// they are evicted.
     Locate(Vec<KeyHash>),
+    /// As `Locate`, but it counts as no hit, and gives each value's expiry too.
+    Peek(Vec<KeyHash>),
     /// Has the owner read values that failed a get's checks, and drop those that are damaged.
     Recheck(Vec<KeyHash>),
     /// Makes keys absent, and assigns each to a drive. The owner holds each drive's keys.
@@ -59,7 +63,14 @@ pub(crate) enum Request {
     },
     /// Ends a hold, and has no reply.
     Release(Option<HoldId>, Counts),
-    Delete(Vec<KeyHash>),
+    /// With `cuts`, older copies in the remote level are hidden too.
+    Delete {
+        hashes: Vec<KeyHash>,
+        cuts: bool,
+    },
+    /// Asks how new an object must be for each key of a namespace to be taken from it.
+    Cutoffs(Prefix, Vec<KeyHash>),
+    Report(RemoteReport),
     Flush,
     Statistics,
     Drives,
@@ -88,6 +99,8 @@ pub(crate) enum Reply {
     Shapes(Vec<Option<Shape>>),
     Touched(Vec<bool>, Option<HoldId>),
     Located(Located),
+    Peeked(Located, Vec<Expiry>),
+    Cutoffs(Vec<Stamp>),
     Begun(Vec<Assigned>),
     Reserved(Reserved),
     Statistics(Json<Statistics>),
@@ -107,6 +120,8 @@ pub(crate) struct Hello {
     pub(crate) process: Json<Option<ProcessStatus>>,
     /// `None` for a process that moves no bytes.
     pub(crate) drives: Option<ClientDrives>,
+    /// The URL of the remote level that it writes to.
+    pub(crate) remote: Option<String>,
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -159,6 +174,7 @@ pub(crate) struct Begin {
     pub(crate) is_gated: bool,
     pub(crate) is_paged: bool,
     pub(crate) ttl_ms: Option<u64>,
+    pub(crate) provenance: Provenance,
 }
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]

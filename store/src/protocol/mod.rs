@@ -9,6 +9,7 @@
 
 pub(crate) mod listing;
 pub(crate) mod message;
+pub(crate) mod remote;
 pub(crate) mod socket;
 
 use std::time::Duration;

@@ -41,6 +41,33 @@ pub(crate) struct Hit {
 /// The first wanted part, and the part after the last one. `None` means up to the end.
 pub(crate) type Parts = (usize, Option<usize>);
 
+/// Returns the bytes before the wanted parts, and their sizes, if `value` has room for just those.
+pub(crate) fn select_parts(
+    mut sizes: Vec<u32>,
+    parts: Parts,
+    value: &Value,
+) -> Result<(u64, Vec<u32>)> {
+    let (stored, start, end) = (sizes.len(), parts.0, parts.1.unwrap_or(sizes.len()));
+    if start >= end || end > stored {
+        return Err(Code::OutOfRange.error(format!(
+            "the value has {stored} parts, so {start}..{end} cannot be fetched; fix the range"
+        )));
+    }
+    sizes.truncate(end);
+    let skipped_bytes = sizes.drain(..start).map(u64::from).sum::<u64>();
+    let (needed, given) = (sizes.iter().copied().map(u64::from).sum::<u64>(), value.bytes());
+    if needed != given {
+        let what = match sizes.len() == stored {
+            true => "the value has".into(),
+            false => format!("parts {start}..{end} of the value have"),
+        };
+        return Err(Code::InvalidArgument.error(format!(
+            "{what} {needed} bytes and the buffer has {given}; pass a buffer of the stored size"
+        )));
+    }
+    Ok((skipped_bytes, sizes))
+}
+
 impl Fetch {
     pub(crate) fn new(runtime: &StorageRuntime, hits: Vec<Hit>) -> Result<Self> {
         let entries = EntryReads::new(runtime, hits.iter().map(|hit| (&hit.file, &hit.entry)))?;
@@ -92,26 +119,9 @@ impl Hit {
         value: Value,
         parts: Parts,
     ) -> Result<Self> {
-        let mut sizes = shape.sizes();
-        let (stored, start, end) = (sizes.len(), parts.0, parts.1.unwrap_or(sizes.len()));
-        if start >= end || end > stored {
-            return Err(Code::OutOfRange.error(format!(
-                "the value has {stored} parts, so {start}..{end} cannot be fetched; fix the range"
-            )));
-        }
-        sizes.truncate(end);
-        let offset = offset + sizes.drain(..start).map(u64::from).sum::<u64>();
-        let (needed, given) = (sizes.iter().copied().map(u64::from).sum::<u64>(), value.bytes());
-        if needed != given {
-            let what = match sizes.len() == stored {
-                true => "the value has".into(),
-                false => format!("parts {start}..{end} of the value have"),
-            };
-            return Err(Code::InvalidArgument.error(format!(
-                "{what} {needed} bytes and the buffer has {given}; pass a buffer of the stored size"
-            )));
-        }
-        Ok(Self { hash, file, offset, first_part: start, sizes, entry, value })
+        let (skipped_bytes, sizes) = select_parts(shape.sizes(), parts, &value)?;
+        let (offset, first_part) = (offset + skipped_bytes, parts.0);
+        Ok(Self { hash, file, offset, first_part, sizes, entry, value })
     }
 
     /// The value's memory, cut wherever a span or a part ends. Each range comes with the index of its

@@ -130,7 +130,7 @@ impl Process {
         self.remove(
             world,
             keys.iter().map(|key| (namespace, key[0].into())),
-            Request::Delete(hashes),
+            Request::Delete { hashes, cuts: true },
         );
     }
 

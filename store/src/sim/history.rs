@@ -245,8 +245,10 @@ impl History {
             fingerprints: backends().map(|it| Some(it.fingerprint)).collect(),
         };
         if self.processes.len() < PROCESSES_MAX
-            && let Ok(session) =
-                Session::attach(owner, Hello { process: Json(None), drives: Some(drives) })
+            && let Ok(session) = Session::attach(
+                owner,
+                Hello { process: Json(None), drives: Some(drives), remote: None },
+            )
             && !self.world.is_killed()
         {
             self.world.is_shared = true;

@@ -59,12 +59,15 @@ impl Store {
     }
 
     /// Deletes the values of one namespace, or of all, and erases their bytes from the files. When it
-    /// returns, that is durable.
+    /// returns, that is durable. With a remote level, it then removes their objects for every node.
     pub fn clear(&self, namespace: Option<&str>) -> Result<()> {
-        self.change(|| Request::Clear(namespace.map(Into::into)))
+        self.change(|| Request::Clear(namespace.map(Into::into)))?;
+        let cleared = self.remote().map_or(Ok(()), |remote| remote.clear(namespace));
+        cleared.map_err(|error| error.context("the drives are cleared, but not the bucket"))
     }
 
-    /// As [`clear`](Self::clear), but the bytes stay until they are evicted, so it is quick.
+    /// As [`clear`](Self::clear), but the bytes stay until they are evicted, so it is quick. It leaves
+    /// the bucket alone, and this node ignores what that has so far.
     #[doc(hidden)]
     pub fn forget(&self, namespace: &str) -> Result<()> {
         self.change(|| Request::Forget(namespace.into()))

@@ -1,11 +1,12 @@
 //! [`Store`], the public handle: lookups, deletes, flushing and closing. Its other methods are in
-//! `open.rs`, `get.rs`, `put.rs`, `listing.rs` and `maintenance.rs`.
+//! `open.rs`, `get.rs`, `put.rs`, `remote.rs`, `listing.rs` and `maintenance.rs`.
 
 mod get;
 pub(crate) mod listing;
 mod maintenance;
 mod open;
 mod put;
+mod remote;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -24,6 +25,7 @@ use crate::index::Shape;
 use crate::options::Options;
 use crate::paged::{Layer, PagedCache, Pools};
 use crate::protocol::message::{Reply, Request, expect_reply};
+use crate::remote::Remote;
 
 /// Values by key, within a capacity. Keys are 1 to 1024 bytes.
 ///
@@ -37,6 +39,7 @@ use crate::protocol::message::{Reply, Request, expect_reply};
 /// nothing. Dropping closes it; call [`close`](Self::close) to see errors.
 pub struct Store {
     client: ProcessLocal<Arc<Client>>,
+    remote: ProcessLocal<Option<Arc<Remote>>>,
     runtime: Arc<StorageRuntime>,
     owns_runtime: bool,
     options: Options,
@@ -87,15 +90,19 @@ impl Store {
         Ok(self.client()?.with_link(Patience::Long, call)?)
     }
 
-    /// Whether each key is present. It reads no drive, so a get may still find the value damaged.
-    pub fn contains(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+    /// As [`contains`](Self::contains), but it never asks the remote level.
+    pub fn contains_locally(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        self.contains_in(&self.options.namespace, keys)
+    }
+
+    fn contains_in(&self, namespace: &str, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let (client, ()) = (self.client()?, check_keys(keys)?);
-        let contains = |link: &Arc<Link>| link.contains(&self.options.namespace, keys);
+        let contains = |link: &Arc<Link>| link.contains(namespace, keys);
         or_miss(client.with_link(Patience::Handover, contains), || vec![false; keys.len()])
     }
 
-    /// For each key that is present, the size in bytes of each of its parts. It reads no drive.
-    pub fn part_sizes(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Vec<u64>>>> {
+    /// As [`part_sizes`](Self::part_sizes), but it never asks the remote level.
+    pub fn local_part_sizes(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Vec<u64>>>> {
         let (client, ()) = (self.client()?, check_keys(keys)?);
         let shapes = client.with_link(Patience::Handover, |link| {
             let reply = link.call(Request::Shapes(link.hashes(&self.options.namespace, keys)?))?;
@@ -107,28 +114,40 @@ impl Store {
     }
 
     /// Makes keys absent, and says whether each was present. Once another process has shared the store,
-    /// it waits for the journal, so that the keys stay absent if the owner is killed.
+    /// it waits for the journal, so that the keys stay absent if the owner is killed. This node then
+    /// ignores their copies in the remote level, which other nodes still find.
     pub fn delete(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        self.delete_in(&self.options.namespace, keys)
+        self.remove(&self.options.namespace, keys, true)
     }
 
-    /// As [`delete`](Self::delete), in another namespace.
+    /// As [`delete`](Self::delete), in another namespace, and only from the drives.
     #[doc(hidden)]
     pub fn delete_in(&self, namespace: &str, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        self.remove(namespace, keys, false)
+    }
+
+    fn remove(&self, namespace: &str, keys: &[impl AsRef<[u8]>], cuts: bool) -> Result<Vec<bool>> {
         let (client, ()) = (self.client()?, check_keys(keys)?);
         self.options.check_writable()?;
         client.traffic.set_has_changes(true);
         self.call(|link| {
-            let reply = link.call(Request::Delete(link.hashes(namespace, keys)?))?;
+            let reply =
+                link.call(Request::Delete { hashes: link.hashes(namespace, keys)?, cuts })?;
             expect_reply!(reply, Reply::Present(present) if present.len() == keys.len() => present)
         })
     }
 
     /// Waits for the puts that this handle has submitted so far. It then makes them, and every put and
-    /// delete that has ended in any process, survive a power cut.
+    /// delete that has ended in any process, survive a power cut. Last, it waits for their uploads,
+    /// unless the bucket is failing.
     pub fn flush(&self) -> Result<()> {
         self.client()?.traffic.check_open()?;
-        self.flush_changes()
+        self.flush_changes()?;
+        // The second flush records that the uploaded keys need no cutoffs.
+        match self.remote().is_some_and(|remote| remote.flush(None)) {
+            true => self.flush_changes(),
+            false => Ok(()),
+        }
     }
 
     fn flush_changes(&self) -> Result<()> {
@@ -153,6 +172,7 @@ impl Store {
         let hangs = || (0..client.drives.len()).any(|drive| client.hangs(drive));
         self.pools.close(&hangs);
         client.traffic.close(hangs);
+        self.remote().inspect(|remote| remote.close(&hangs));
         // A process that has changed nothing need not wait for an owner, or expel an absent drive.
         let must_flush = client.traffic.set_has_changes(false);
         let closed = if must_flush { self.flush_changes() } else { Ok(()) }.and(client.close());

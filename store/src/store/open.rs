@@ -12,6 +12,21 @@ use crate::drives::ListedDrive;
 use crate::location::Location;
 use crate::options::Options;
 use crate::paged::Pools;
+use crate::protocol::remote::Provenance;
+use crate::remote::Remote;
+use crate::remote::bucket::Bucket;
+
+/// Checks the options, and completes those that follow from a remote level. It touches no drive.
+fn prepare(options: &Options) -> Result<(Options, Option<Bucket>)> {
+    options.check()?;
+    let mut options = options.clone();
+    let bucket = options.remote.as_ref().map(|url| Bucket::open(url, &options.name)).transpose()?;
+    options.remote = bucket.as_ref().map(|bucket| bucket.url().into());
+    if bucket.is_some() && options.put_policy.provenance == Provenance::Local {
+        options.put_policy.provenance = Provenance::Uploaded;
+    }
+    Ok((options, bucket))
+}
 
 impl Store {
     /// Opens a store, or creates it. If another process has it open, they share it. On a backend that
@@ -19,28 +34,32 @@ impl Store {
     ///
     /// The memory of its values must come from `runtime`.
     pub fn open(runtime: Arc<StorageRuntime>, options: &Options) -> Result<Self> {
-        options.check()?;
-        let drives = ListedDrive::of_runtime(&runtime, options)?;
-        Self::open_on(runtime, drives, options, false)
+        let (options, bucket) = prepare(options)?;
+        let drives = ListedDrive::of_runtime(&runtime, &options)?;
+        Self::open_on(runtime, (drives, bucket), &options, false)
     }
 
     /// As [`open`](Self::open), with a [`runtime`](Self::runtime) of its own. Several directories are
     /// independent drives.
     pub fn open_at(location: &Location, options: &Options) -> Result<Self> {
-        options.check()?;
-        location.open(options, |runtime, drives| Self::open_on(runtime, drives, options, true))
+        let (options, bucket) = prepare(options)?;
+        let open = |runtime, drives| Self::open_on(runtime, (drives, bucket), &options, true);
+        location.open(&options, open)
     }
 
     fn open_on(
         runtime: Arc<StorageRuntime>,
-        drives: Vec<ListedDrive>,
+        (drives, bucket): (Vec<ListedDrive>, Option<Bucket>),
         options: &Options,
         owns_runtime: bool,
     ) -> Result<Self> {
         let seeker = Seeker::new(drives, options)?;
         let (addresses, client) = (seeker.addresses(), Client::open(seeker)?);
+        let remote = bucket.map(|it| Remote::new(it, client.clone(), runtime.clone(), options));
+        let for_pages = remote.clone().filter(|_| options.uses_remote_unasked);
         Ok(Self {
-            pools: Pools::new(runtime.clone(), client.clone(), options),
+            pools: Pools::new(runtime.clone(), client.clone(), for_pages, options),
+            remote: ProcessLocal::new(remote),
             client: ProcessLocal::new(client),
             runtime,
             owns_runtime,

@@ -5,6 +5,7 @@ use tutti::{Result, Stream};
 use super::Store;
 use crate::format::entry::check_keys;
 use crate::pending::Pending;
+use crate::remote::upload::Mode;
 use crate::value::{Value, check_values};
 
 impl Store {
@@ -47,6 +48,11 @@ impl Store {
         self.options.check_writable().and(self.options.check_moves_bytes())?;
         let check_parts = |index: usize| values[index].check_parts();
         check_values(&self.runtime, keys.len(), &values, stream.is_some(), check_parts)?;
-        client.put(&self.options, keys, values, stream, waits)
+        let pending = client.put(&self.options, keys, values, stream, waits)?;
+        if let Some(remote) = self.remote_unasked() {
+            let namespace = self.options.namespace[..].into();
+            pending.keep_until_ended(remote.upload(namespace, keys, Mode::Replace));
+        }
+        Ok(pending)
     }
 }

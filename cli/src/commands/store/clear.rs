@@ -3,7 +3,7 @@
 use clap::builder::NonEmptyStringValueParser;
 use serde::Serialize;
 use tutti::{ByteSize, Code, Result};
-use tutti_store::{NamespaceStatus, Status, Store};
+use tutti_store::{Bucket, NamespaceStatus, Status, Store};
 
 use super::open::WritableStoreArgs;
 use crate::failure::CommandResult;
@@ -23,6 +23,9 @@ pub(crate) struct Clear {
     #[arg(long, value_name = "TEXT", conflicts_with = "namespace")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     namespace_prefix: Option<String>,
+    /// Clear only this node, and leave the store's bucket to the others
+    #[arg(long)]
+    local: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -34,6 +37,15 @@ struct Report<'a> {
     cleared_keys: u64,
     cleared_bytes: u64,
     namespaces: Vec<&'a NamespaceStatus>,
+    /// `None` if the store has no remote level, or it was spared.
+    remote: Option<RemoteReport<'a>>,
+}
+
+#[derive(Serialize)]
+struct RemoteReport<'a> {
+    url: &'a str,
+    removed_objects: u64,
+    removed_bytes: u64,
 }
 
 impl Clear {
@@ -62,15 +74,41 @@ impl Clear {
             }
             (None, None) => open.store.clear(None)?,
         }
-        drop(line);
         open.store.close()?;
+        let url = open.status.remote.as_deref().filter(|_| !self.local);
+        let remote = url.map(|url| self.clear_bucket(url, &open.name, &namespaces)).transpose();
+        let remote = remote.map_err(|error| {
+            error.context("this node is cleared, but not its bucket, which --local leaves alone")
+        })?;
+        drop(line);
         let report = Report {
             name: &open.name,
             cleared_keys: namespaces.iter().map(|namespace| namespace.keys).sum(),
             cleared_bytes: namespaces.iter().map(|namespace| namespace.bytes).sum(),
             namespaces,
+            remote,
         };
         Ok(self.format.print(&report, || report.text())?)
+    }
+
+    fn clear_bucket<'a>(
+        &self,
+        url: &'a str,
+        name: &str,
+        selected: &[&NamespaceStatus],
+    ) -> Result<RemoteReport<'a>> {
+        let namespaces = match self.namespace_prefix {
+            Some(_) => selected.iter().filter_map(|it| it.name.as_deref()).map(Some).collect(),
+            None => vec![self.namespace.as_deref()],
+        };
+        let mut report = RemoteReport { url, removed_objects: 0, removed_bytes: 0 };
+        let bucket = Bucket::open(url, name)?;
+        for namespace in namespaces {
+            let (objects, bytes) = bucket.clear(namespace)?;
+            report.removed_objects += objects;
+            report.removed_bytes += bytes;
+        }
+        Ok(report)
     }
 
     fn select<'a>(&self, status: &'a Status) -> Vec<&'a NamespaceStatus> {
@@ -110,6 +148,11 @@ impl Report<'_> {
         let names = self.namespaces.iter().filter_map(|namespace| namespace.name.as_deref());
         let names = names.filter(|name| !name.is_empty());
         let lines: String = names.map(|name| format!("  {}\n", escape(name))).collect();
-        format!("{}: cleared {values} ({size})\n{lines}", self.name)
+        let remote = self.remote.as_ref().map_or_else(String::new, |remote| {
+            let objects = plural(remote.removed_objects as usize, "object");
+            let (url, size) = (escape(remote.url), ByteSize(remote.removed_bytes));
+            format!("{url}: removed {objects} ({size}), for every node\n")
+        });
+        format!("{}: cleared {values} ({size})\n{lines}{remote}", self.name)
     }
 }

@@ -17,7 +17,7 @@ pub(crate) enum Store {
     Stat(stat::Stat),
     /// Read and check every value, and drop the damaged ones; exits 1 unless all is well
     Verify(verify::Verify),
-    /// Delete every value, or those of some namespaces, and erase their bytes from the files
+    /// Delete every value, or those of some namespaces, and erase them from the files and the bucket
     Clear(clear::Clear),
     /// Change a store's capacity, and evict the oldest values until it fits
     Resize(resize::Resize),

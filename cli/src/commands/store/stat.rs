@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tutti::ByteSize;
-use tutti_store::{DriveStatus, NamespaceStatus, ProcessStatus, Status};
+use tutti_store::{DriveStatus, NamespaceStatus, ProcessStatus, Statistics, Status};
 
 use super::open::StoreArgs;
 use crate::failure::CommandResult;
@@ -72,6 +72,16 @@ impl Report<'_> {
                 ("puts", format!("stored: {}, refused: {refused}, failed: {failed}", all.puts)),
                 ("dropped", format!("evicted: {evicted}, expired: {expired}, damaged: {damaged}")),
             ]);
+        }
+        if let Some(url) = &self.status.remote {
+            let Statistics { remote_hits, remote_uploads, remote_errors, .. } = all;
+            let counts = format!(
+                " (hits: {remote_hits}, uploads: {remote_uploads}, errors: {remote_errors})"
+            );
+            rows.push((
+                "remote",
+                format!("{url}{}", if processes.is_empty() { "" } else { &counts }),
+            ));
         }
         rows.into_iter().map(|(label, value)| vec![label.into(), value]).collect()
     }
