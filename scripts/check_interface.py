@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 SNAPSHOTS = ROOT / "tests/fixtures/interface"
 CRATES = ["tutti", "tutti_sdk", "tutti_store", "tutti_conformance", "tutti_ec"]
-CRATES += ["tutti_memfs", "tutti_local_nvme", "tutti_striped_nvme", "tutti_erasure"]
+CRATES += ["tutti_memfs", "tutti_local_nvme", "tutti_striped_nvme", "tutti_erasure", "tutti_s3"]
 # What is not promised, or follows from other lines.
 RUST_NOISE = re.compile(
     r"tutti_ec::cuda|cudarc|::(Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq) for |^impl(<.*>)? !"
@@ -75,9 +75,13 @@ def command_line(*words: str) -> Iterator[str]:
         run(TARGET / "debug/tutti", *words, "-h", COLUMNS="1000"),
         " ".join(["tutti", *words]),
     )
-    yield from (
-        usage.replace(" [OPTIONS]", "") for usage in re.findall(r"^Usage: (.*)", text, re.MULTILINE)
-    )
+    for usage in re.findall(r"^Usage: (.*)", text, re.MULTILINE):
+        usage = usage.replace(" [OPTIONS]", "")
+        yield usage
+        # A usage still holds if its config has become optional, or it has gained an optional URI.
+        if "--config <CONFIG>" in text and "--config" not in usage:
+            with_config = usage.replace(name, f"{name} --config <CONFIG>")
+            yield from {with_config, with_config.removesuffix(" [URI]")}
     for short, option, rest in re.findall(
         r"^ +(?:(-\w),? ?)?(--\S+)?( <.*|  .*|$)", text, re.MULTILINE
     ):

@@ -12,7 +12,7 @@ root=$work/$name
 umask 022
 
 install -Ds -t "$root/bin" "$built/tutti"
-install -Ds -t "$root/lib/tutti/plugins" "$built"/deps/libtutti_plugin_{erasure,local_nvme,memfs,striped_nvme}.so
+install -Ds -t "$root/lib/tutti/plugins" "$built"/deps/libtutti_plugin_{erasure,local_nvme,memfs,s3,striped_nvme}.so
 install -D -m 644 -t "$root/lib/systemd/system" daemon/tutti-daemon.service
 "$built/tutti" generate "$root/share"
 shopt -s globstar

@@ -16,7 +16,7 @@ echo "== The tarball"
 mkdir prefix
 tar -C prefix --strip-components=1 -xf "$tarball"
 main_job prefix/bin/tutti
-[ "$(prefix/bin/tutti plugins --json | grep -c '"origin": ".*/lib/tutti/plugins/')" = 4 ]
+[ "$(prefix/bin/tutti plugins --json | grep -c '"origin": ".*/lib/tutti/plugins/')" = 5 ]
 diff -r "$manual" prefix/share/doc/tutti/docs
 cp prefix/share/doc/tutti/config/erasure.yaml .
 prefix/bin/tutti put -c erasure.yaml "$tarball" ec://tarball

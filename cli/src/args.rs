@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
-use tutti::{ByteSize, Result, StorageRuntime};
+use tutti::{ByteSize, Result, Spec, StorageRuntime};
 use tutti_sdk::config::{parse_directories, parse_directory, parse_path};
+
+use crate::failure::{CommandResult, Failure};
 
 #[derive(clap::Args)]
 pub(crate) struct ConfigArgs {
@@ -16,6 +18,33 @@ pub(crate) struct ConfigArgs {
 impl ConfigArgs {
     pub(crate) fn start(&self) -> Result<StorageRuntime> {
         StorageRuntime::from_file(&self.config)
+    }
+}
+
+/// The config of a command on objects. A bucket needs none.
+#[derive(clap::Args)]
+pub(crate) struct ObjectConfigArgs {
+    /// The YAML config. It may be left out if the URIs are s3://bucket/key
+    #[arg(short, long, value_parser = file())]
+    config: Option<PathBuf>,
+}
+
+impl ObjectConfigArgs {
+    /// The config's spec, or else the one that serves `uri` without a config.
+    pub(crate) fn spec(&self, uri: &str) -> CommandResult<Spec> {
+        let is_bucket =
+            uri.split_once("://").is_some_and(|(scheme, _)| scheme.eq_ignore_ascii_case("s3"));
+        match &self.config {
+            Some(path) => Ok(Spec::from_file(path)?),
+            None if is_bucket => Ok(Spec::from_yaml(include_str!("../../config/s3.yaml"))?),
+            None => Err(Failure::Usage(
+                "only an s3:// URI needs no config; name one with --config <CONFIG>".into(),
+            )),
+        }
+    }
+
+    pub(crate) fn start(&self, uri: &str) -> CommandResult<StorageRuntime> {
+        Ok(StorageRuntime::new(&self.spec(uri)?)?)
     }
 }
 

@@ -22,6 +22,8 @@ tutti_sdk::link_plugin!(tutti_memfs::plugin);
 tutti_sdk::link_plugin!(tutti_local_nvme::plugin);
 tutti_sdk::link_plugin!(tutti_striped_nvme::plugin);
 tutti_sdk::link_plugin!(tutti_erasure::plugin);
+#[cfg(feature = "s3")]
+tutti_sdk::link_plugin!(tutti_s3::plugin);
 
 fn main() -> ExitCode {
     match commands::Command::parse().run() {

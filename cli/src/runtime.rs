@@ -3,17 +3,26 @@
 use std::path::Path;
 
 use tutti::{
-    BackendInfo, Code, Memory, MemoryKind, Profile, Result, Spec, SpecEntry, StorageRuntime,
+    BackendInfo, Capability, Code, Memory, MemoryKind, Profile, Result, Spec, SpecEntry,
+    StorageRuntime, Target,
 };
 
 use crate::failure::{CommandResult, Failure};
 
 /// The most that `put` and `get` move in one batch. Each keeps two such chunks in memory.
 const CHUNK_BYTES: u64 = 16 << 20;
+/// The same for a bucket, which is fast only with many ranges in flight.
+const BUCKET_CHUNK_BYTES: u64 = 128 << 20;
 
 /// Allocates a buffer for one chunk of a transfer. `size` is the whole transfer's, if it is known.
-pub(crate) fn transfer_buffer(runtime: &StorageRuntime, size: Option<u64>) -> Result<Memory> {
-    runtime.allocate(size.unwrap_or(CHUNK_BYTES).clamp(1, CHUNK_BYTES) as usize, MemoryKind::Host)
+pub(crate) fn transfer_buffer(
+    runtime: &StorageRuntime,
+    target: &Target,
+    size: Option<u64>,
+) -> Result<Memory> {
+    let is_bucket = backend_of(runtime, target.uri())?.supports(Capability::WHOLE_OBJECTS);
+    let most = if is_bucket { BUCKET_CHUNK_BYTES } else { CHUNK_BYTES };
+    runtime.allocate(size.unwrap_or(most).clamp(1, most) as usize, MemoryKind::Host)
 }
 
 pub(crate) fn backend_of<'a>(runtime: &'a StorageRuntime, uri: &str) -> Result<&'a BackendInfo> {

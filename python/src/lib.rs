@@ -6,6 +6,7 @@
 //! runtime ever takes the GIL: `gil.rs` queues what needs it.
 
 mod autograd;
+mod bucket;
 mod buffer;
 mod call_buffers;
 mod convert;
@@ -30,6 +31,7 @@ tutti_sdk::link_plugin!(tutti_memfs::plugin);
 tutti_sdk::link_plugin!(tutti_local_nvme::plugin);
 tutti_sdk::link_plugin!(tutti_striped_nvme::plugin);
 tutti_sdk::link_plugin!(tutti_erasure::plugin);
+tutti_sdk::link_plugin!(tutti_s3::plugin);
 
 #[pymodule]
 mod _native {

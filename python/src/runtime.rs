@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyMemoryView};
 use tutti::{Capability, Direction, StorageRuntime};
 use tutti_store::Location;
 
+use crate::bucket;
 use crate::call_buffers::{Prepared, register};
-use crate::convert::{Object, OrRaise, byte_size, report};
+use crate::convert::{Object, OrRaise, byte_size, report, wrong_type};
 use crate::gil::{DropWithoutGil, GilQueue, without_gil};
 use crate::interrupt::{self, SIGNAL_POLL_INTERVAL, interruptible, is_main_thread, start_and_wait};
 use crate::location::raw_paths;
@@ -19,7 +20,8 @@ use crate::region::Region;
 use crate::requests::CallRequests;
 use crate::target::Target;
 
-/// Reads and writes objects. `location` is a directory, a list of them (striped) or a YAML file.
+/// Reads and writes objects. `location` is a directory, a list of them (striped), a YAML file, or
+/// "s3://" for any bucket.
 #[pyclass(frozen, module = "tutti_storage")]
 pub(crate) struct Runtime(pub(crate) DropWithoutGil<Arc<StorageRuntime>>);
 
@@ -78,6 +80,10 @@ impl Runtime {
     fn new(location: &Object<'_>, read_only: bool) -> PyResult<Self> {
         let (py, raw) = (location.py(), raw_paths(location)?);
         GilQueue::open(py)?;
+        if let Some(spec) = bucket::spec(&raw, read_only).or_raise(py)? {
+            let runtime = interruptible(py, move || StorageRuntime::new(&spec))?;
+            return Ok(Self(DropWithoutGil::new(Arc::new(runtime))));
+        }
         let start = move || match Location::parse(&raw)? {
             Location::Config(_) if read_only => Err(tutti::Code::InvalidArgument
                 .error("`read_only` is for directories; set `provider.read_only` in the config")),
@@ -97,7 +103,30 @@ impl Runtime {
         Ok(Target::new(self.in_order(py, move |runtime| runtime.create(&uri, size))?, &self.0))
     }
 
-    /// Removes an object's name. Targets that are open on it keep working.
+    /// The bytes of an object in a bucket, from `offset` to its end or for at most `length`.
+    #[pyo3(signature = (uri, offset=None, length=None), text_signature = "($self, uri, offset=0, length=None)")]
+    fn read_object(
+        &self,
+        py: Python<'_>,
+        uri: String,
+        offset: Option<&Object<'_>>,
+        length: Option<&Object<'_>>,
+    ) -> PyResult<Vec<u8>> {
+        let offset = offset.map_or(Ok(0), |offset| byte_size("offset", offset))?;
+        let length = length.map_or(Ok(u64::MAX), |length| byte_size("length", length))?;
+        self.in_order(py, move |runtime| bucket::read(runtime, &uri, offset, length))
+    }
+
+    /// Stores a copy of `data` as an object in a bucket, atomically replacing any at `uri`.
+    fn write_object(&self, py: Python<'_>, uri: String, data: &Object<'_>) -> PyResult<()> {
+        let view = PyMemoryView::from(data);
+        let view =
+            view.map_err(|_| wrong_type("`data`", data, "bytes, a memoryview or an array"))?;
+        let bytes = view.call_method0("tobytes")?.cast::<PyBytes>()?.as_bytes().to_vec();
+        self.in_order(py, move |runtime| runtime.write_object(&uri, &bytes))
+    }
+
+    /// Removes an object's name. Targets that are open on it keep working, except in a bucket.
     fn remove(&self, py: Python<'_>, uri: String) -> PyResult<()> {
         self.in_order(py, move |runtime| runtime.remove(&uri))
     }

@@ -9,6 +9,14 @@ import pytest
 import runs
 import tutti_storage as tutti
 from helpers import REPOSITORY
+from s3_server import (  # noqa: F401
+    _s3_volumes,
+    bucket,
+    private_s3_server,
+    s3_proxy,
+    s3_server,
+    s3_volumes,
+)
 
 os.environ.update(DO_NOT_TRACK="1", VLLM_NO_USAGE_STATS="1")
 

@@ -303,3 +303,48 @@ def test_each_save_over_another_loads_as_from_pretrained_does(tmp_path):
         expected = type(model).from_pretrained(tmp_path, variant=variant).state_dict()
         found = tutti.load_safetensors(tmp_path, variant=variant)
         assert_same(found, expected, torch.device("cpu"))
+
+
+def upload(uri, data):
+    with tutti.Runtime("s3://") as runtime:
+        runtime.write_object(uri, data)
+
+
+def test_a_file_in_a_bucket_loads_in_ranges_without_a_listing(bucket, s3_proxy, device):
+    tensors = {f"small.{n}": torch.randn(99) for n in range(50)} | {"large": torch.randn(5 << 20)}
+    upload(uri := f"{bucket}/a model?#%20.safetensors", reference.save(tensors))
+    s3_proxy.requests.clear()
+    assert_same(tutti.load_safetensors(uri, device), tensors, device)
+    assert all(request.is_read for request in s3_proxy.requests)
+    assert 6 <= len(s3_proxy.requests) < 50
+
+
+def test_a_sharded_checkpoint_in_a_bucket_loads_only_when_whole(bucket, device):
+    shards = {f"model-{n}-of-3.safetensors": {f"{n}": torch.randn(99)} for n in (1, 2, 3)}
+    index = {"weight_map": {name: file for file in shards for name in shards[file]}}
+    upload(index_uri := f"{bucket}/m/model.safetensors.index.json", json.dumps(index).encode())
+    for other in ["m2/model.safetensors", "m/nested/model.safetensors"]:
+        upload(f"{bucket}/{other}", reference.save({"other": torch.ones(1)}))
+    for file, tensors in shards.items():
+        with pytest.raises(tutti.NotFoundError, match=f"needs {bucket}/m/{file}"):
+            tutti.load_safetensors(f"{bucket}/m", device)
+        upload(f"{bucket}/m/{file}", reference.save(tensors))
+    expected = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    for uri in [f"{bucket}/m", f"{bucket}/m/", index_uri]:
+        assert_same(tutti.load_safetensors(uri, device), expected, device)
+    for uri in [f"{bucket}/none", f"{bucket}/none/"]:
+        with pytest.raises(tutti.NotFoundError, match="does not exist"):
+            tutti.load_safetensors(uri)
+
+
+def test_a_file_that_is_replaced_in_its_bucket_during_a_load_is_an_error(bucket, s3_proxy):
+    old, new = (reference.save({"a": torch.full([5 << 20], value)}) for value in (1.0, 2.0))
+    upload(uri := f"{bucket}/model.safetensors", old)
+
+    def replace_before_the_last_range(request):
+        if request.headers.get("range", "").endswith(f"-{len(old) - 1}"):
+            upload(uri, new)
+
+    s3_proxy.before = replace_before_the_last_range
+    with pytest.raises(tutti.BusyError, match="replaced"):
+        tutti.load_safetensors(uri)

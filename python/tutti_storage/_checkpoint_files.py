@@ -1,5 +1,6 @@
 """Finds the files of a checkpoint. From a directory it takes what `from_pretrained` would."""
 
+import contextlib
 import json
 import logging
 import os
@@ -8,8 +9,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ._errors import InvalidArgumentError, NotFoundError
+from ._bucket_path import BucketPath
+from ._errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from ._native import Runtime, Target
+
+AnyPath = Path | BucketPath
 
 _JSON_BYTES_MAX = 100_000_000
 # The names that transformers and diffusers give their weights.
@@ -28,8 +32,8 @@ _OUTSIDE_DIRECTORY = re.compile(r"^/|(^|/)\.\.(/|\Z)|[\x00\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    files: list[Path]
-    index: Path | None = None
+    files: list[AnyPath]
+    index: AnyPath | None = None
     weight_map: dict[str, str] = field(default_factory=dict)
     """The file that the index names for each tensor."""
 
@@ -38,12 +42,12 @@ class Checkpoint:
 class _Candidate:
     """The files of one checkpoint name, such as `model.fp16`. Some may be from an earlier save."""
 
-    single: Path | None = None
-    index: Path | None = None
+    single: AnyPath | None = None
+    index: AnyPath | None = None
     shards: list[re.Match[str]] = field(default_factory=list)
 
 
-def find_checkpoint(runtime: Runtime, path: Path, variant: str | None) -> Checkpoint:
+def find_checkpoint(runtime: Runtime, path: AnyPath, variant: str | None) -> Checkpoint:
     """Refuses a checkpoint that lacks a file, and logs any tensor files that are not part of it."""
     if not path.exists():
         raise NotFoundError(f"{path} does not exist; check the path, or download the model first")
@@ -54,16 +58,20 @@ def find_checkpoint(runtime: Runtime, path: Path, variant: str | None) -> Checkp
     else:
         checkpoint = _from_file(runtime, path)
     for file in checkpoint.files:
-        if not os.path.isfile(file):
+        if not _is_file(file):
             raise NotFoundError(
                 f"{checkpoint.index or path} needs {file}, which is missing; finish the download"
             )
     if path.is_dir() or checkpoint.index:
-        _log_files_left_out(path, checkpoint)
+        # A bucket may let its objects be read and not listed.
+        with contextlib.suppress(PermissionDeniedError):
+            _log_files_left_out(path, checkpoint)
     return checkpoint
 
 
-def open_file(runtime: Runtime, path: Path) -> Target:
+def open_file(runtime: Runtime, path: AnyPath) -> Target:
+    if isinstance(path, BucketPath):
+        return path.open()
     # Resolve links, which fill a model hub's cache, as the runtime follows no absolute one.
     return runtime.open(f"file://{os.path.realpath(path)}")
 
@@ -74,7 +82,12 @@ def read_bytes(runtime: Runtime, target: Target, offset: int, length: int) -> by
     return bytes(buffer)
 
 
-def _json_field(runtime: Runtime, path: Path, name: str) -> object:
+def _is_file(path: AnyPath) -> bool:
+    # `Path.is_file` raises for a name that is too long, which an index may hold.
+    return path.is_file() if isinstance(path, BucketPath) else os.path.isfile(path)
+
+
+def _json_field(runtime: Runtime, path: AnyPath, name: str) -> object:
     """A field of the object in a JSON file, or None. Raises `ValueError` if it is not JSON."""
     target = open_file(runtime, path)
     if target.size() > _JSON_BYTES_MAX:
@@ -86,7 +99,7 @@ def _json_field(runtime: Runtime, path: Path, name: str) -> object:
     return content.get(name) if isinstance(content, dict) else None
 
 
-def _from_file(runtime: Runtime, path: Path) -> Checkpoint:
+def _from_file(runtime: Runtime, path: AnyPath) -> Checkpoint:
     def refusal(cause: object) -> InvalidArgumentError:
         return InvalidArgumentError(f"{path} is not a checkpoint's index: {cause}; fetch it again")
 
@@ -105,7 +118,7 @@ def _from_file(runtime: Runtime, path: Path) -> Checkpoint:
     return Checkpoint(files, path, weight_map)
 
 
-def _from_config(runtime: Runtime, directory: Path) -> Checkpoint | None:
+def _from_config(runtime: Runtime, directory: AnyPath) -> Checkpoint | None:
     """The checkpoint that `config.json` names, which transformers prefers to any other."""
     config = directory / "config.json"
     try:
@@ -118,15 +131,18 @@ def _from_config(runtime: Runtime, directory: Path) -> Checkpoint | None:
         raise InvalidArgumentError(
             f"{config} has the `transformers_weights` {file!r}; name a file in its directory there"
         )
-    if not os.path.isfile(directory / file):
+    if not _is_file(directory / file):
         raise NotFoundError(f"{config} needs {file}, which is missing; finish the download")
     return _from_file(runtime, directory / file)
 
 
-def _file_names(directory: Path) -> list[str]:
+def _file_names(directory: AnyPath) -> list[str]:
+    if isinstance(directory, BucketPath):
+        names = directory.file_names()
+    else:
+        names = [name for name in os.listdir(directory) if not os.path.isdir(directory / name)]
     # macOS adds a `._` file of attributes beside each file that it copies to a foreign drive.
-    names = (name for name in os.listdir(directory) if not name.startswith("._"))
-    return sorted(name for name in names if not os.path.isdir(directory / name))
+    return sorted(name for name in names if not name.startswith("._"))
 
 
 def _checkpoint_name(file_name: str) -> str:
@@ -140,7 +156,7 @@ def _is_standard(checkpoint_name: str) -> bool:
     return checkpoint_name.partition(".")[0] in _STEMS
 
 
-def _choose(runtime: Runtime, directory: Path, variant: str | None) -> Checkpoint:
+def _choose(runtime: Runtime, directory: AnyPath, variant: str | None) -> Checkpoint:
     file_names = _file_names(directory)
     candidates: dict[str, _Candidate] = defaultdict(_Candidate)
     for file in file_names:
@@ -177,7 +193,7 @@ def _choose(runtime: Runtime, directory: Path, variant: str | None) -> Checkpoin
 
 
 def _from_candidate(
-    runtime: Runtime, directory: Path, candidate: _Candidate, is_for_transformers: bool
+    runtime: Runtime, directory: AnyPath, candidate: _Candidate, is_for_transformers: bool
 ) -> Checkpoint:
     """Where there are both, transformers takes the single file and diffusers takes the index."""
     single, index = candidate.single, candidate.index
@@ -195,11 +211,11 @@ def _from_candidate(
     if single in indexed.files and indexed.files[1:]:
         return indexed
     # Saving a model as one file removes an earlier save's shards, but may leave their index.
-    is_stale = not any(map(os.path.isfile, indexed.files))
+    is_stale = not any(map(_is_file, indexed.files))
     return Checkpoint([single]) if is_for_transformers or is_stale else indexed
 
 
-def _all_shards(directory: Path, shards: list[re.Match[str]]) -> list[Path]:
+def _all_shards(directory: AnyPath, shards: list[re.Match[str]]) -> list[AnyPath]:
     """Accepts shards with no index, if their names show that they are one complete set."""
     names = [shard.string for shard in shards]
     numbers, count = {int(shard["number"]) for shard in shards}, int(shards[0]["count"])
@@ -220,7 +236,7 @@ def _all_shards(directory: Path, shards: list[re.Match[str]]) -> list[Path]:
     return [directory / name for name in names]
 
 
-def _log_files_left_out(path: Path, checkpoint: Checkpoint) -> None:
+def _log_files_left_out(path: AnyPath, checkpoint: Checkpoint) -> None:
     """Warns of all but other variants in a directory, or of files with an index's own name."""
     directory = path if path.is_dir() else path.parent
     loaded_names = {_checkpoint_name(file.name) for file in checkpoint.files}

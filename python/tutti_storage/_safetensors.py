@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._checkpoint_files import Checkpoint, find_checkpoint, open_file, read_bytes
+from ._bucket_path import SCHEME, BucketPath
+from ._checkpoint_files import AnyPath, Checkpoint, find_checkpoint, open_file, read_bytes
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._native import Batch, Runtime, Target, parse_path, parse_safetensors_header
 
@@ -21,6 +22,8 @@ _LENGTH_BYTES = 8
 _HEADER_BYTES_MAX = 100_000_000
 # Tensors are read in batches of about this size, so that allocating overlaps with reading.
 _BATCH_BYTES = 1 << 30
+# How many headers are fetched from a bucket at once.
+_HEADER_THREADS = 16
 _COMPARISON_BYTES = 16 << 20
 _DTYPES = {
     "BOOL": "bool",
@@ -40,7 +43,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class _StoredTensor:
-    file: Path
+    file: AnyPath
     target: Target
     offset: int
     dtype: torch.dtype
@@ -57,12 +60,15 @@ def load_safetensors(
 
     `path` is a `.safetensors` file, the `.safetensors.index.json` of a sharded checkpoint, or a
     directory, of which it loads what `from_pretrained` would with the same `variant`. An incomplete
-    checkpoint is refused, and every header is checked, before anything is allocated.
+    checkpoint is refused, and every header is checked, before anything is allocated. Each form
+    may also be an `s3://bucket/key` URI.
     """
     import torch
 
-    with Runtime("/", read_only=True) as runtime:
-        stored = _all_tensors(runtime, find_checkpoint(runtime, parse_path(path), variant))
+    is_bucket = isinstance(path, str) and path.lower().startswith(SCHEME)
+    with Runtime(SCHEME if is_bucket else "/", read_only=True) as runtime:
+        parsed = BucketPath.parse(runtime, str(path)) if is_bucket else parse_path(path)
+        stored = _all_tensors(runtime, find_checkpoint(runtime, parsed, variant))
         tensors: dict[str, torch.Tensor] = {}
         batches: list[Batch] = []
         requests: list[tuple[Target, int, torch.Tensor]] = []
@@ -82,8 +88,10 @@ def load_safetensors(
 def _all_tensors(runtime: Runtime, checkpoint: Checkpoint) -> dict[str, _StoredTensor]:
     """Every tensor in the checkpoint's files, whether or not its index lists it."""
     stored: dict[str, _StoredTensor] = {}
-    for file in checkpoint.files:
-        for name, one in _read_header(runtime, file):
+    for file, header in zip(
+        checkpoint.files, _read_headers(runtime, checkpoint.files), strict=True
+    ):
+        for name, one in header:
             first = stored.setdefault(name, one)
             # A tensor may repeat only if its copies are equal and an index lists both files.
             if first is not one and not (checkpoint.index and _are_equal(runtime, first, one)):
@@ -111,7 +119,17 @@ def _are_equal(runtime: Runtime, one: _StoredTensor, other: _StoredTensor) -> bo
     return all(chunk(one, at) == chunk(other, at) for at in range(0, size, _COMPARISON_BYTES))
 
 
-def _read_header(runtime: Runtime, path: Path) -> Iterator[tuple[str, _StoredTensor]]:
+def _read_headers(runtime: Runtime, files: list[AnyPath]) -> list[list[tuple[str, _StoredTensor]]]:
+    def read(file: AnyPath) -> list[tuple[str, _StoredTensor]]:
+        return list(_read_header(runtime, file))
+
+    if not isinstance(files[0], BucketPath):
+        return [read(file) for file in files]
+    with ThreadPoolExecutor(_HEADER_THREADS) as threads:
+        return list(threads.map(read, files))
+
+
+def _read_header(runtime: Runtime, path: AnyPath) -> Iterator[tuple[str, _StoredTensor]]:
     import torch
 
     def refusal(cause: object) -> InvalidArgumentError:

@@ -35,7 +35,8 @@ impl Capability {
     /// [`Resolver::remove`](crate::Resolver::remove).
     pub const CREATE: Self = Self("create");
     /// [`Resolver::read_object`](crate::Resolver::read_object),
-    /// [`Resolver::write_object`](crate::Resolver::write_object) and
+    /// [`Resolver::write_object`](crate::Resolver::write_object),
+    /// [`Resolver::write_object_from`](crate::Resolver::write_object_from) and
     /// [`Resolver::remove`](crate::Resolver::remove). Since SDK 1.1.
     pub const WHOLE_OBJECTS: Self = Self("whole-objects");
     /// [`Resolver::rename`](crate::Resolver::rename).

@@ -58,7 +58,7 @@ pub use parcel::{Parcel, ParcelType};
 pub use plugin::Plugin;
 pub use queue::{Queue, Wait};
 pub use request::Request;
-pub use resolver::{Entry, Resolved, Resolver, ResolverFactory};
+pub use resolver::{Entry, ObjectSource, Resolved, Resolver, ResolverFactory};
 pub use resource::{Consumer, Resource, ResourceContext, ResourceFactory, Revoker};
 pub use tracing;
 

@@ -49,6 +49,26 @@ pub trait Resolver: Send + Sync + 'static {
         Err(unimplemented("write_object"))
     }
 
+    /// Like [`write_object`](Self::write_object), with the bytes that `source` gives until it ends.
+    /// `size` is how many the caller expects. If `source` fails, return its error and store nothing.
+    ///
+    /// The default gathers all the bytes in memory, so implement this if objects can be large.
+    fn write_object_from(
+        &self,
+        name: &str,
+        size: Option<u64>,
+        source: &mut ObjectSource<'_>,
+    ) -> Result<()> {
+        let _ = size;
+        let (mut bytes, mut piece) = (Vec::new(), vec![0; 1 << 20]);
+        loop {
+            match source(&mut piece)? {
+                0 => return self.write_object(name, &bytes),
+                length => bytes.extend_from_slice(&piece[..length]),
+            }
+        }
+    }
+
     /// Removes a name. Targets that are open on the object keep working.
     ///
     /// Without [`Capability::CREATE`], those targets may fail, and an unknown name need not.
@@ -100,6 +120,10 @@ pub trait Resolver: Send + Sync + 'static {
         Err(unimplemented("maintain"))
     }
 }
+
+/// Gives an object's bytes in order. Each call fills the start of a buffer that is not empty, and
+/// returns how many bytes that was, or 0 at the end. It may block.
+pub type ObjectSource<'a> = dyn FnMut(&mut [u8]) -> Result<usize> + 'a;
 
 /// Makes a [`Resolver`] from an entry of `storage.resolvers`.
 pub trait ResolverFactory: Resolver + Sized {

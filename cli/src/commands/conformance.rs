@@ -1,23 +1,23 @@
 //! `tutti conformance`: runs the behaviour suite, and prints a line for each check.
 
-use std::path::PathBuf;
-
 use serde_json::json;
-use tutti::{Code, Spec};
+use tutti::{BackendInfo, Capability, Code, Spec, StorageRuntime};
 use tutti_conformance::{Report, Suite, Verdict};
 
 use crate::failure::{CommandResult, Failure};
 use crate::output::{Format, escape, print};
 use crate::runtime::require_gpu;
-use crate::{args, interrupt};
+use crate::{args::ObjectConfigArgs, interrupt};
 
 #[derive(clap::Args)]
 pub(crate) struct Conformance {
-    /// The YAML config. All of its backends are checked
-    #[arg(short, long, value_parser = args::file())]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ObjectConfigArgs,
     /// Run only the checks whose names contain this
     filter: Option<String>,
+    /// Check only this folder's backend, inside it, such as s3://bucket/scratch. It needs no filter
+    /// before it [default: every backend]
+    uri: Option<String>,
     /// Run the device checks too, on this GPU
     #[arg(long, value_name = "ID")]
     gpu: Option<u16>,
@@ -30,12 +30,20 @@ pub(crate) struct Conformance {
 
 impl Conformance {
     pub(crate) fn run(self) -> CommandResult {
-        let mut spec = Spec::from_file(&self.config)?;
+        let (filter, uri) = match (self.filter, self.uri) {
+            (Some(uri), filter) if uri.contains("://") => (filter, Some(uri)),
+            in_order => in_order,
+        };
+        let mut spec = self.config.spec(uri.as_deref().unwrap_or_default())?;
         if self.gpu.is_some() || spec.validate()?.accel_id() >= 0 {
             spec = require_gpu(spec, self.gpu)?;
         }
-        let suite = Suite::new(&spec)?.seed(self.seed);
-        let filter = self.filter.unwrap_or_default();
+        let mut suite = Suite::new(&spec)?.seed(self.seed);
+        match &uri {
+            Some(uri) => suite = suite.within(uri)?,
+            None => check_needs_no_bucket(&spec)?,
+        }
+        let filter = filter.unwrap_or_default();
         let checks: Vec<_> = suite.checks().iter().filter(|c| c.name.contains(&filter)).collect();
         if checks.is_empty() {
             let cause =
@@ -68,6 +76,22 @@ impl Conformance {
         let cause = format!("{failed} checks failed; keep data off this backend until they pass");
         Err(Code::Internal.error(cause).into())
     }
+}
+
+/// Otherwise every check of such a backend would fail for the same reason.
+fn check_needs_no_bucket(spec: &Spec) -> CommandResult {
+    let runtime = StorageRuntime::new(spec)?;
+    for backend in runtime.backends().filter(|it| it.supports(Capability::WHOLE_OBJECTS)) {
+        let BackendInfo { id, scheme, .. } = backend;
+        let opened = runtime.open(&format!("{scheme}://tutti-conformance"));
+        if opened.is_err_and(|error| error.code() == Code::InvalidArgument) {
+            return Err(Failure::Usage(format!(
+                "the backend `{id}` has no bucket to be checked in; add a URI such as \
+                 {scheme}://bucket/scratch"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn line(report: &Report) -> String {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tutti::{Code, Error, Memory, Request, Result, StorageRuntime, Target};
 
-use crate::args::{self, ConfigArgs};
+use crate::args::{self, ObjectConfigArgs};
 use crate::atomic_file::{self, AtomicFile, Destination};
 use crate::failure::CommandResult;
 use crate::runtime::transfer_buffer;
@@ -18,7 +18,7 @@ const NEW_FILE_MODE: u32 = 0o660;
 #[derive(clap::Args)]
 pub(crate) struct Get {
     #[command(flatten)]
-    config: ConfigArgs,
+    config: ObjectConfigArgs,
     /// The object, such as file://models/a.bin
     uri: String,
     /// The file to create or replace, a pipe or device, or - for standard output
@@ -28,7 +28,7 @@ pub(crate) struct Get {
 
 impl Get {
     pub(crate) fn run(self) -> CommandResult {
-        let runtime = self.config.start()?;
+        let runtime = self.config.start(&self.uri)?;
         let target = runtime.open(&self.uri)?;
         match Destination::resolve(&self.file).map_err(|error| self.write_error(error))? {
             Destination::Stream(file) => Ok(self.copy(&runtime, &target, &file)?),
@@ -44,8 +44,8 @@ impl Get {
     /// Copies with two buffers, fetching the next chunk while the previous one is being written.
     fn copy(&self, runtime: &StorageRuntime, target: &Target, mut file: &File) -> Result<()> {
         let size = target.size()?;
-        let (mut writing, mut fetching) =
-            (transfer_buffer(runtime, Some(size))?, transfer_buffer(runtime, Some(size))?);
+        let buffer = || transfer_buffer(runtime, target, Some(size));
+        let (mut writing, mut fetching) = (buffer()?, buffer()?);
         let fetch = |offset: u64, buffer: &Memory| {
             let length = (size - offset).min(buffer.len() as u64) as usize;
             let request = Request::read(target, offset, buffer, ..length);

@@ -1,4 +1,5 @@
-//! `tutti put`: writes a temporary object, flushes it, and renames it over the old one.
+//! `tutti put`: writes a temporary object, flushes it, and renames it over the old one. A backend of
+//! whole objects replaces them atomically by itself.
 
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Read};
@@ -9,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use tutti::{Batch, Capability, Code, Error, Request, Result, StorageRuntime, Target};
 
-use crate::args::{self, ConfigArgs};
+use crate::args::{self, ObjectConfigArgs};
 use crate::failure::{CommandResult, cannot_read};
 use crate::runtime::{backend_of, transfer_buffer};
 use crate::temporary::{self, TemporaryObject};
@@ -18,7 +19,7 @@ use crate::{interrupt, output};
 #[derive(clap::Args)]
 pub(crate) struct Put {
     #[command(flatten)]
-    config: ConfigArgs,
+    config: ObjectConfigArgs,
     /// The file or pipe to store, or - for standard input
     #[arg(value_parser = args::file())]
     file: PathBuf,
@@ -29,11 +30,17 @@ pub(crate) struct Put {
 impl Put {
     pub(crate) fn run(self) -> CommandResult {
         let mut source = Source::open(&self.file)?;
-        let runtime = self.config.start()?;
+        let runtime = self.config.start(&self.uri)?;
+        let failed = |error: Error| error.context(format_args!("cannot store {}", self.uri));
+        let backend = backend_of(&runtime, &self.uri)?;
+        if backend.supports(Capability::WHOLE_OBJECTS) && backend.supports(Capability::DURABLE) {
+            check_name(&self.uri)?;
+            interrupt::defer()?;
+            return Ok(upload(&runtime, &mut source, &self.uri)?);
+        }
         let scheme = check_destination(&runtime, &self.uri, source.size().is_none())?;
         temporary::remove_stale_objects(&runtime, scheme);
         interrupt::defer()?;
-        let failed = |error: Error| error.context(format_args!("cannot store {}", self.uri));
         let label = format!("put{}", layout_query(&runtime, scheme, &self.uri));
         let (temporary, target) =
             TemporaryObject::create(&runtime, scheme, &label, source.size().unwrap_or(0))
@@ -82,10 +89,7 @@ fn check_destination<'a>(
             )));
         }
     }
-    if temporary::is_temporary(uri) {
-        return Err(Code::InvalidArgument
-            .error(format!("{uri}: names of this form mark unfinished objects; choose another")));
-    }
+    check_name(uri)?;
     // Other errors concern the old object. Ignore them, so that `put` can replace a damaged one.
     match runtime.open(uri) {
         Err(error) if matches!(error.code(), Code::InvalidArgument | Code::PermissionDenied) => {
@@ -95,11 +99,35 @@ fn check_destination<'a>(
     }
 }
 
+fn check_name(uri: &str) -> Result<()> {
+    if temporary::is_temporary(uri) {
+        return Err(Code::InvalidArgument
+            .error(format!("{uri}: names of this form mark unfinished objects; choose another")));
+    }
+    Ok(())
+}
+
+/// Stores nothing if the source changes, or if a signal arrives before its end has been read.
+fn upload(runtime: &StorageRuntime, source: &mut Source, uri: &str) -> Result<()> {
+    let (size, mut offset) = (source.size(), 0);
+    let progress = output::byte_progress(size);
+    runtime.write_object_from(uri, size, |buffer| {
+        let length = source.fill(buffer)?;
+        offset += length as u64;
+        progress.set_position(offset);
+        if length == 0 || size.is_some_and(|size| offset > size) {
+            source.check_unchanged(offset)?;
+        }
+        // A signal may also have killed the pipe's writer, in which case the input is truncated.
+        interrupt::check().map(|()| length)
+    })
+}
+
 /// Copies with two buffers, reading the next chunk while the previous one is being stored.
 fn copy(runtime: &StorageRuntime, source: &mut Source, target: &Target) -> Result<()> {
     let size = source.size();
-    let (mut filling, mut storing) =
-        (transfer_buffer(runtime, size)?, transfer_buffer(runtime, size)?);
+    let buffer = || transfer_buffer(runtime, target, size);
+    let (mut filling, mut storing) = (buffer()?, buffer()?);
     let progress = output::byte_progress(size);
     let (mut offset, mut pending) = (0, None::<Batch>);
     loop {

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tutti::ByteSize;
 
-use crate::args::ConfigArgs;
+use crate::args::ObjectConfigArgs;
 use crate::failure::CommandResult;
 use crate::output::{Format, table};
 use crate::runtime::backend_of;
@@ -11,7 +11,7 @@ use crate::runtime::backend_of;
 #[derive(clap::Args)]
 pub(crate) struct Stat {
     #[command(flatten)]
-    config: ConfigArgs,
+    config: ObjectConfigArgs,
     /// The object, such as file://models/a.bin
     uri: String,
     #[command(flatten)]
@@ -20,7 +20,7 @@ pub(crate) struct Stat {
 
 impl Stat {
     pub(crate) fn run(self) -> CommandResult {
-        let runtime = self.config.start()?;
+        let runtime = self.config.start(&self.uri)?;
         let target = runtime.open(&self.uri)?;
         let (size, backend) = (target.size()?, backend_of(&runtime, &self.uri)?);
         let report = json!({

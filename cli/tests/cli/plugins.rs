@@ -18,6 +18,8 @@ fn plugins_come_from_shared_objects() {
         ("local-nvme", json!(["ext4-local-nvme"])),
         ("striped-nvme", json!(["striped-local-nvme", "raw-nvme"])),
         ("erasure", json!(["erasure-nvme"])),
+        #[cfg(feature = "s3")]
+        ("s3", json!(["s3"])),
     ] {
         let plugin = named(&plugins, name);
         let keys: Vec<_> = plugin.as_object().unwrap().keys().collect();

@@ -27,6 +27,8 @@ pub(crate) const NO_GPU: &str = "it needs a GPU; pass --gpu, or use the CUDA pro
 pub(crate) struct Setup {
     pub(crate) spec: Spec,
     pub(crate) seed: u64,
+    /// What every scratch name starts with.
+    pub(crate) folder: String,
     /// Present with the CUDA profile. It keeps the GPU's context alive between runtimes.
     pub(crate) kernels: Option<Kernels>,
 }
@@ -44,10 +46,10 @@ pub(crate) struct Fixture {
 
 impl Fixture {
     pub(crate) fn start(setup: Setup, backend: BackendInfo) -> Result<Self> {
-        let (pid, random) = (std::process::id(), fastrand::u64(..));
+        let (pid, random, folder) = (std::process::id(), fastrand::u64(..), &setup.folder);
         Ok(Self {
             runtime: StorageRuntime::new(&setup.spec)?,
-            prefix: format!("{}://tutti-conformance-{random:016x}-{pid}-", backend.scheme),
+            prefix: format!("{}://{folder}tutti-conformance-{random:016x}-{pid}-", backend.scheme),
             backend,
             setup,
             uris: Arc::default(),
@@ -70,7 +72,9 @@ impl Fixture {
         }
         let uris = std::mem::take(&mut *self.uris.lock().unwrap_or_else(PoisonError::into_inner));
         let mut removed = Ok(());
-        for uri in uris.iter().filter(|_| self.supports(Capability::CREATE)) {
+        let can_remove =
+            self.supports(Capability::CREATE) || self.supports(Capability::WHOLE_OBJECTS);
+        for uri in uris.iter().filter(|_| can_remove) {
             // Some of these names were never created, and a backend may reject others as invalid.
             if let Err(error) = self.runtime.remove(uri)
                 && !matches!(error.code(), Code::NotFound | Code::InvalidArgument)

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use tutti::{BackendInfo, Spec, StorageRuntime};
+use tutti::{BackendInfo, Code, Spec, StorageRuntime};
 use tutti_kernels::Kernels;
 use tutti_os::thread::spawn;
 
@@ -39,7 +39,7 @@ impl Suite {
         let backends: Vec<_> = runtime.backends().cloned().collect();
         let accel_id = runtime.spec().accel_id();
         let kernels = (accel_id >= 0).then(|| Kernels::new(accel_id)).transpose()?;
-        let setup = Setup { spec: spec.clone(), seed: 1, kernels };
+        let setup = Setup { spec: spec.clone(), seed: 1, folder: String::new(), kernels };
         runtime.shutdown(timeout)?;
         let checks = backends.iter().flat_map(|backend| {
             all_cases().map(|case| Check {
@@ -56,6 +56,20 @@ impl Suite {
     pub fn seed(mut self, seed: u64) -> Self {
         self.setup.seed = seed;
         self
+    }
+
+    /// Checks only the backend of `uri`, and keeps the scratch objects in that folder, such as
+    /// `s3://bucket/scratch`. A backend whose names must start with a bucket needs this.
+    pub fn within(mut self, uri: &str) -> tutti::Result<Self> {
+        let (scheme, folder) = uri.split_once("://").unwrap_or_default();
+        let backend = self.backends.iter().find(|it| it.scheme.eq_ignore_ascii_case(scheme));
+        let backend = backend.ok_or_else(|| {
+            Code::NotFound.error(format!("{uri}: no backend has this scheme; check the config"))
+        })?;
+        self.checks.retain(|check| check.backend == backend.id);
+        let slash = if folder.is_empty() || folder.ends_with('/') { "" } else { "/" };
+        self.setup.folder = format!("{folder}{slash}");
+        Ok(self)
     }
 
     /// Sets how long a check may take before it fails. The default is 60 seconds.

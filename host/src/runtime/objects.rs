@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{num::NonZero, thread, time::SystemTime};
 
 use serde::Serialize;
-use tutti_sdk::abi::ResolverBox;
+use tutti_sdk::abi::{ResolverBox, with_raw_source};
 use tutti_sdk::{Entry, config::suggest};
 
 use super::{Core, StorageRuntime};
@@ -90,6 +90,40 @@ impl StorageRuntime {
                 let result = plugin_result(resolver.write_object(name.into(), bytes.into()));
                 let moved = result.is_ok().then_some(bytes.len() as u64);
                 backend.totals.add_request(Direction::Write, moved);
+                result
+            },
+        )
+    }
+
+    /// Like [`write_object`](Self::write_object), for an object that need not fit in memory.
+    ///
+    /// Each call of `source` fills the start of a buffer and returns how many bytes that was, or 0
+    /// at the end. If it fails, nothing is stored. `size` is how many bytes to expect, if known.
+    pub fn write_object_from(
+        &self,
+        uri: &str,
+        size: Option<u64>,
+        mut source: impl FnMut(&mut [u8]) -> Result<usize>,
+    ) -> Result<()> {
+        self.core()?.with_resolver(
+            uri,
+            Some(Capability::WHOLE_OBJECTS),
+            |resolver, backend, name| {
+                let mut moved = 0;
+                let mut counted = |into: &mut [u8]| {
+                    let length = source(into)?;
+                    if length > into.len() {
+                        let cause =
+                            "the source claims more bytes than its buffer holds; correct it";
+                        return Err(Code::InvalidArgument.error(cause));
+                    }
+                    moved += length as u64;
+                    Ok(length)
+                };
+                let result = with_raw_source(&mut counted, |source| {
+                    plugin_result(resolver.write_object_from(name.into(), size.into(), source))
+                });
+                backend.totals.add_request(Direction::Write, result.is_ok().then_some(moved));
                 result
             },
         )

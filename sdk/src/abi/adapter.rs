@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 use std::time::Duration;
 
 use abi_stable::sabi_trait::TD_Opaque;
-use abi_stable::std_types::{RArc, RSlice, RSliceMut, RStr, RString, RVec};
+use abi_stable::std_types::{RArc, ROption, RSlice, RSliceMut, RStr, RString, RVec};
 
 use super::interface::*;
 use super::message::{Description, decode, encode};
@@ -20,7 +20,7 @@ use crate::error::{Code, Result};
 use crate::parcel::Parcel;
 use crate::queue::{Queue, Wait};
 use crate::request::{Completions, Request};
-use crate::resolver::{Resolved, Resolver};
+use crate::resolver::{ObjectSource, Resolved, Resolver};
 use crate::resource::{Consumer, Resource, Revoker};
 
 /// As [`catch_panic`], but returns the form of result that crosses the ABI.
@@ -61,6 +61,22 @@ fn encode_description(capabilities: &[Capability], limits: Limits) -> Result<RSt
 /// Not generic, so that the encoder is compiled here and not in every plugin.
 fn encode_diagnostics(diagnostics: &Diagnostics) -> Result<RString> {
     encode(diagnostics)
+}
+
+/// Lends the host's `source` to a plugin during `call`. A panic in it becomes an error.
+pub fn with_raw_source<T>(
+    source: &mut ObjectSource<'_>,
+    call: impl FnOnce(SourceRef<'_>) -> T,
+) -> T {
+    call(SourceRef::from_ptr(&mut SourceAdapter(source), TD_Opaque))
+}
+
+struct SourceAdapter<'a, 'b>(&'a mut ObjectSource<'b>);
+
+impl RawSource for SourceAdapter<'_, '_> {
+    fn fill(&mut self, into: RSliceMut<'_, u8>) -> RawResult<usize> {
+        guarded(|| (self.0)(into.into_mut_slice()))
+    }
 }
 
 struct Adapter<T>(Guarded<T>);
@@ -119,6 +135,17 @@ impl RawResolver for Adapter<Box<dyn Resolver>> {
 
     fn write_object(&self, name: RStr<'_>, bytes: RSlice<'_, u8>) -> RawResult<()> {
         guarded(|| self.0.write_object(&name, &bytes))
+    }
+
+    fn write_object_from(
+        &self,
+        name: RStr<'_>,
+        size: ROption<u64>,
+        mut source: SourceRef<'_>,
+    ) -> RawResult<()> {
+        let mut source =
+            |into: &mut [u8]| source.fill(into.into()).into_result().map_err(Into::into);
+        guarded(|| self.0.write_object_from(&name, size.into(), &mut source))
     }
 
     fn rename(&self, from: RStr<'_>, to: RStr<'_>) -> RawResult<()> {

@@ -8,7 +8,7 @@
 use std::sync::atomic::AtomicBool;
 
 use abi_stable::library::RootModule;
-use abi_stable::sabi_types::VersionStrings;
+use abi_stable::sabi_types::{RMut, VersionStrings};
 use abi_stable::std_types::{RArc, RBox, ROption, RResult, RSlice, RSliceMut, RStr, RString, RVec};
 use abi_stable::{StableAbi, declare_root_module_statics, package_version_strings, sabi_trait};
 
@@ -24,6 +24,7 @@ pub type DataPathBox = RawDataPath_TO<'static, RBox<()>>;
 pub type TargetBox = RawTarget_TO<'static, RBox<()>>;
 pub type MappingBox = RawMapping_TO<'static, RBox<()>>;
 pub type EnqueuedBox = RawEnqueued_TO<'static, RBox<()>>;
+pub type SourceRef<'a> = RawSource_TO<'a, RMut<'a, ()>>;
 pub type QueueBox = RawQueue_TO<'static, RBox<()>>;
 
 /// What a plugin file exports.
@@ -120,6 +121,22 @@ pub trait RawResolver: Send + Sync {
     fn write_object(&self, _name: RStr<'_>, _bytes: RSlice<'_, u8>) -> RawResult<()> {
         RResult::RErr(Code::Unsupported.error("the plugin has no `write_object`").into())
     }
+    /// Since SDK 1.1.
+    fn write_object_from(
+        &self,
+        _name: RStr<'_>,
+        _size: ROption<u64>,
+        _source: SourceRef<'_>,
+    ) -> RawResult<()> {
+        RResult::RErr(Code::Unsupported.error("the plugin has no `write_object_from`").into())
+    }
+}
+
+/// An [`ObjectSource`](crate::ObjectSource). The host implements this trait, and plugins call it.
+#[sabi_trait]
+pub trait RawSource {
+    #[sabi(last_prefix_field)]
+    fn fill(&mut self, into: RSliceMut<'_, u8>) -> RawResult<usize>;
 }
 
 #[sabi_trait]

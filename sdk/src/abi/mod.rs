@@ -15,6 +15,7 @@ pub(crate) mod panic;
 pub(crate) mod private;
 
 pub use abi_stable::library::{LibHeader, RootModuleResult};
+pub use adapter::with_raw_source;
 pub use export::{Builtin, ENTRY_SYMBOL, construct, header, instantiate, root_module};
 pub use interface::*;
 pub use inventory;

@@ -13,12 +13,14 @@ mod random;
 mod sizes;
 mod threads;
 mod waiting;
+mod whole_objects;
 
 use crate::case::Case;
 
 pub(crate) const GROUPS: &[&[Case]] = &[
     capabilities::CASES,
     names::CASES,
+    whole_objects::CASES,
     bytes::CASES,
     sizes::CASES,
     batches::CASES,

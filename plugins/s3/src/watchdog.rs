@@ -1,0 +1,100 @@
+//! Ends a request that has gone silent or only trickles, and lets one that is moving go on.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix_futex_sync::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use crate::fault::Fault;
+
+tokio::task_local! {
+    /// `object_store` stands between a request and the transport, so they meet here.
+    static PROGRESS: Progress;
+}
+
+/// How long a request may take, with its retries.
+#[derive(Clone, Copy)]
+pub(crate) struct Allowance {
+    /// The longest time in which no byte moves.
+    pub(crate) silence: Duration,
+    /// Up to this many bytes earn more time as they move, at `bytes_per_second`.
+    pub(crate) bytes: u64,
+    pub(crate) bytes_per_second: f64,
+}
+
+/// What the transport has seen of one request.
+#[derive(Clone)]
+pub(crate) struct Progress(Arc<Mutex<State>>);
+
+struct State {
+    moved_bytes: u64,
+    moved_at: Instant,
+    failed_connections: u32,
+    /// Why the latest attempt failed, if it did.
+    fault: Option<Fault>,
+}
+
+impl Progress {
+    fn new() -> Self {
+        let state =
+            State { moved_bytes: 0, moved_at: Instant::now(), failed_connections: 0, fault: None };
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    /// That of the request which is being polled.
+    pub(crate) fn current() -> Self {
+        PROGRESS.try_with(Self::clone).unwrap_or_else(|_| Self::new())
+    }
+
+    pub(crate) fn add_bytes(&self, bytes: usize) {
+        let mut state = self.0.lock();
+        state.moved_bytes += bytes as u64;
+        state.moved_at = Instant::now();
+    }
+
+    /// Returns how many connections have now failed.
+    pub(crate) fn add_failed_connection(&self) -> u32 {
+        let mut state = self.0.lock();
+        state.failed_connections += 1;
+        state.failed_connections
+    }
+
+    /// Returns whether the previous attempt had failed.
+    pub(crate) fn set_fault(&self, fault: Option<Fault>) -> bool {
+        std::mem::replace(&mut self.0.lock().fault, fault).is_some()
+    }
+
+    /// When the request's time runs out unless more bytes move, and what its fault then is.
+    fn deadline(&self, start: Instant, allowance: Allowance) -> (Instant, Fault) {
+        let state = self.0.lock();
+        let earned = state.moved_bytes.min(allowance.bytes) as f64 / allowance.bytes_per_second;
+        let paid_until = start + Duration::from_secs_f64(earned);
+        // A request that has stopped is silent, even if its few bytes came late.
+        let is_slow = state.moved_at > paid_until + allowance.silence / 2;
+        let fault = if is_slow { Fault::Slow } else { Fault::Silent(allowance.silence) };
+        (state.moved_at.min(paid_until) + allowance.silence, fault)
+    }
+}
+
+pub(crate) async fn run<T>(
+    allowance: Allowance,
+    request: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let (start, progress) = (Instant::now(), Progress::new());
+    let mut request = pin!(PROGRESS.scope(progress.clone(), request));
+    loop {
+        let (deadline, fault) = progress.deadline(start, allowance);
+        if deadline <= Instant::now() {
+            return Err(fault);
+        }
+        match timeout_at(deadline, &mut request).await {
+            Ok(Err(Fault::BadReply)) => {
+                return Err(progress.0.lock().fault.take().unwrap_or(Fault::BadReply));
+            }
+            Ok(result) => return result,
+            Err(_) => {}
+        }
+    }
+}
