@@ -1,5 +1,7 @@
 """Whole `vllm serve` processes, started with the manual's commands."""
 
+import contextlib
+import itertools
 import json
 import shutil
 import time
@@ -8,6 +10,8 @@ import pytest
 from engines import ARGUMENTS, BLOCK, FULL, HAS_GPU, damage, is_same, prompt, write_model
 from helpers import wait_until
 from huggingface_hub import snapshot_download
+from s3_proxy import Proxy
+from s3_server import use_endpoint
 from safetensors.torch import load_file, save_file
 from vllm_server import Server
 
@@ -110,6 +114,64 @@ def test_two_servers_hit_each_others_blocks_through_a_rolling_restart(launch, sm
     second.reset()
     assert all(is_same(one, ask(second, prompt(seed))) for seed, one in enumerate(uncached))
     wait_for(second, "damaged_total", 1)
+
+
+def test_two_nodes_share_a_bucket_and_answer_correctly_without_it(
+    launch, smol, tmp_path, private_s3_server, monkeypatch
+):
+    def start(name):
+        (tmp_path / name).mkdir()
+        return launch(smol, command=2, settings={"path": str(tmp_path / name), "remote": remote})
+
+    def compute(seed):
+        """Returns once the bucket has the prompt's blocks."""
+        uploads, answer = metric(first, "remote_uploads_total"), ask(first, prompt(seed))
+        wait_until(lambda: ask(first, [10]) and metric(first, "remote_uploads_total") > uploads)
+        return answer
+
+    def hits_again(seed):
+        """Each try needs a new prompt, as a miss computes it."""
+        answer, again = compute(seed), ask(second, prompt(seed))
+        assert is_same(answer, again)
+        return again.cached_tokens == FULL
+
+    server, seeds = private_s3_server, itertools.count(100)
+    remote = server.new_prefix()
+    first = start("first")
+    with Proxy(server.port) as proxy:
+        use_endpoint(monkeypatch, proxy.endpoint)
+        first, second = ready(first, start("second"))
+        assert hits_again(0) and metric(second, "hit_tokens_total") == FULL
+        answers = [compute(seed) for seed in range(1, 6)]
+
+        for seed, fault in enumerate(["flip", "short", "cut"], 1):
+            # The first read of an object has its index, and the second its values.
+            proxy.inject(fault, only=lambda read: not read.headers["range"].startswith("bytes=0-"))
+            again = ask(second, prompt(seed))
+            assert again.cached_tokens < FULL and is_same(answers[seed - 1], again)
+            proxy.heal()
+            wait_until(lambda: hits_again(next(seeds)))
+
+        with contextlib.ExitStack() as stack:
+            for seed, fail in [(4, lambda: stack.enter_context(server.stopped())), (5, server.kill)]:
+                proxy.before = in_mid_load(proxy, fail)
+                again = ask(second, prompt(seed))
+                assert not proxy.before and again.cached_tokens == 0
+                assert is_same(answers[seed - 1], again)
+                assert is_same(ask(first, prompt(50 + seed)), ask(second, prompt(50 + seed)))
+                stack.close() if seed == 4 else server.start()
+                wait_until(lambda: hits_again(next(seeds)))
+
+
+def in_mid_load(proxy, action):
+    """Runs `action` once, when an object's values are asked for."""
+
+    def before(request):
+        if not request.headers.get("range", "bytes=0-").startswith("bytes=0-"):
+            proxy.before = None
+            action()
+
+    return before
 
 
 def test_a_sibling_that_was_not_updated_keeps_its_own_kv(launch, smol, tmp_path):
