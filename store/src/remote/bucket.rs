@@ -1,7 +1,7 @@
 //! [`Bucket`]: where one store's objects are, what they are called, and how they are removed.
 
 use std::hash::Hasher;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use siphasher::sip128::{Hasher128, SipHasher24};
 use tutti::{Code, ObjectInfo, Result, Spec, SpecEntry, StorageRuntime};
@@ -150,8 +150,9 @@ impl Bucket {
         Ok((count, bytes))
     }
 
-    /// Removes the objects that are older than `age`, from a random part of the bucket.
-    pub(super) fn sweep(&self, age: Duration) -> Result<()> {
+    /// Removes the objects that are older than `age`, from a random part of the bucket. It returns how
+    /// long it would have had to wait for one.
+    pub(super) fn sweep(&self, age: Duration) -> Result<Duration> {
         let (digits, mut objects) = (format!("{:016x}", tutti_os::random()?), Vec::new());
         for count in (0..=SWEEP_DIGITS_MAX).rev() {
             objects = self.list(&digits[..count])?;
@@ -159,9 +160,10 @@ impl Bucket {
                 break;
             }
         }
-        let is_old = |time: SystemTime| time.elapsed().is_ok_and(|elapsed| elapsed > age);
-        objects.retain(|object| object.modified.is_some_and(is_old));
-        self.remove(&objects)
+        let age_of = |object: &ObjectInfo| object.modified?.elapsed().ok();
+        let oldest = objects.iter().filter_map(age_of).max().unwrap_or_default();
+        objects.retain(|object| age_of(object).is_some_and(|own| own > age));
+        self.remove(&objects).map(|()| age.saturating_sub(oldest))
     }
 }
 

@@ -34,6 +34,7 @@ const TRIES_MAX: usize = 8;
 const FAILING_WAIT: Duration = Duration::from_secs(2);
 /// Each upload pays for looking at four objects or more, so expired ones settle below a quarter of all.
 const UPLOADS_PER_SWEEP: u64 = SWEEP_OBJECTS as u64 / 4;
+const SWEEP_WAIT_MAX: Duration = Duration::from_secs(3600);
 
 /// What an upload does about values that the bucket has already.
 #[derive(Clone, Copy)]
@@ -61,7 +62,9 @@ struct State {
     queued_bytes: usize,
     /// The objects that are being written. Two writes of one could otherwise end in the wrong order.
     names: HashSet<ObjectId>,
-    written_objects: u64,
+    uploads_before_sweep: u64,
+    /// No sweep is worth making before this, by the last one's sample.
+    sweep_after: Option<Instant>,
 }
 
 /// Keys whose upload starts when this is dropped. A flush waits for it from now on.
@@ -190,11 +193,21 @@ impl Remote {
             ((pack.hashes.clone(), pack.index.stamp), pack.value_bytes());
         self.report(RemoteReport { uploaded, written_bytes, ..RemoteReport::default() });
         let mut state = self.uploads.state.lock();
-        state.written_objects += 1;
-        let is_due = state.written_objects % UPLOADS_PER_SWEEP == 1;
+        state.uploads_before_sweep = state.uploads_before_sweep.saturating_sub(1);
+        if state.uploads_before_sweep > 0 || state.sweep_after.is_some_and(|at| at > Instant::now())
+        {
+            return;
+        }
+        state.uploads_before_sweep = UPLOADS_PER_SWEEP;
         drop(state);
-        if is_due && let Err(error) = self.bucket.sweep(self.options.remote_ttl) {
-            self.note_error("cannot remove old objects, so the bucket may grow", &error);
+        match self.bucket.sweep(self.options.remote_ttl) {
+            Ok(wait) => {
+                self.uploads.state.lock().sweep_after =
+                    Some(Instant::now() + wait.min(SWEEP_WAIT_MAX))
+            }
+            Err(error) => {
+                self.note_error("cannot remove old objects, so the bucket may grow", &error)
+            }
         }
     }
 }
