@@ -213,7 +213,7 @@ def main() -> None:
             for case in options.cases:
                 CASES[case](report, work, options)
         finally:
-            with tutti.Runtime(work.url) as bucket:
+            with tutti.Runtime("s3://") as bucket:
                 for uri in bucket.list(f"{work.url}/"):
                     bucket.remove(uri)
     report.finish()

@@ -9,6 +9,7 @@ import pytest
 import runs
 import tutti_storage as tutti
 from helpers import REPOSITORY
+from remote_nodes import node  # noqa: F401
 from s3_server import (  # noqa: F401
     _s3_volumes,
     bucket,

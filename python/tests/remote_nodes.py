@@ -40,5 +40,5 @@ def fetch(store, keys, size=SIZE):
 
 
 def objects(bucket):
-    with tutti.Runtime(bucket) as runtime:
+    with tutti.Runtime("s3://") as runtime:
         return sorted(runtime.list(f"{bucket}/"))
