@@ -44,7 +44,10 @@ def test_some_parts_reach_any_memory_behind_earlier_kernels(node, torch, device)
     if device.type == "cuda":
         torch.cuda._sleep(DELAY_CYCLES)
     target[0].zero_()
-    assert second.get(["key", "absent"], [target, [bytearray(1)]], parts=range(1, 3)) == [True, False]
+    assert second.get(["key", "absent"], [target, [bytearray(1)]], parts=range(1, 3)) == [
+        True,
+        False,
+    ]
     assert all(map(torch.equal, target, parts[1:3]))
     assert second.part_sizes(["key"], remote=False) == [sizes]
     with pytest.raises(tutti.InvalidArgumentError, match="buffer has 5"):
@@ -178,6 +181,8 @@ def test_a_chain_costs_a_few_requests_and_branches_share_their_start(node, s3_pr
 
 @pytest.mark.parametrize("remote", ["", "bucket/prefix", "s3://key:secret@host/bucket", 5])
 def test_a_bad_url_is_refused_before_anything_is_made(tmp_path, remote):
-    with pytest.raises((tutti.InvalidArgumentError, TypeError), match="s3://bucket/prefix") as error:
+    with pytest.raises(
+        (tutti.InvalidArgumentError, TypeError), match="s3://bucket/prefix"
+    ) as error:
         tutti.Store(tmp_path / "kv", "64MiB", remote=remote)
     assert "secret" not in str(error.value) and not (tmp_path / "kv").exists()

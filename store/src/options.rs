@@ -56,7 +56,7 @@ impl Options {
             namespace: String::new(),
             put_policy: PutPolicy::default(),
             remote: None,
-            remote_ttl: Duration::from_hours(7 * 24),
+            remote_ttl: Duration::from_hours(24),
             uses_remote_unasked: true,
             schemes: Vec::new(),
             creates_directories: true,
@@ -109,7 +109,7 @@ impl Options {
         Self { remote: Some(url.into()), ..self }
     }
 
-    /// How old the remote level's objects must be for this handle to remove them; 7 days by default.
+    /// How old the remote level's objects must be for this handle to remove them; a day by default.
     pub fn remote_ttl(self, remote_ttl: Duration) -> Self {
         Self { remote_ttl, ..self }
     }

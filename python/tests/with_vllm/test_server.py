@@ -117,11 +117,12 @@ def test_two_servers_hit_each_others_blocks_through_a_rolling_restart(launch, sm
 
 
 def test_two_nodes_share_a_bucket_and_answer_correctly_without_it(
-    launch, smol, tmp_path, private_s3_server, monkeypatch
+    launch, model, tmp_path, private_s3_server, monkeypatch
 ):
     def start(name):
         (tmp_path / name).mkdir()
-        return launch(smol, command=2, settings={"path": str(tmp_path / name), "remote": remote})
+        settings = {"path": str(tmp_path / name), "remote": remote}
+        return launch(model, "--skip-tokenizer-init", command=2, settings=settings)
 
     def compute(seed):
         """Returns once the bucket has the prompt's blocks."""
@@ -153,7 +154,10 @@ def test_two_nodes_share_a_bucket_and_answer_correctly_without_it(
             wait_until(lambda: hits_again(next(seeds)))
 
         with contextlib.ExitStack() as stack:
-            for seed, fail in [(4, lambda: stack.enter_context(server.stopped())), (5, server.kill)]:
+            for seed, fail in [
+                (4, lambda: stack.enter_context(server.stopped())),
+                (5, server.kill),
+            ]:
                 proxy.before = in_mid_load(proxy, fail)
                 again = ask(second, prompt(seed))
                 assert not proxy.before and again.cached_tokens == 0
