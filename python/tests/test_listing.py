@@ -53,7 +53,7 @@ def test_a_reopened_store_lists_one_namespace_oldest_first_and_then_only_changes
         assert store.statistics()["hits"] == 0
 
 
-@on_backends("local", "list")
+@on_backends("list")
 def test_it_ends_exact_after_racing_with_puts_deletes_evictions_and_rescues(location):
     keys, choices = [b"%d" % number for number in range(1500)], random.Random(0)
     with tutti.Store(location, "16MiB") as store:

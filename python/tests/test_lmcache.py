@@ -83,6 +83,13 @@ def test_a_namespace_must_be_a_string(tmp_path):
         TuttiConnector(tmp_path, "8MiB", namespace=0)
 
 
+@pytest.mark.parametrize("namespace", [None, ""])
+def test_a_bucket_needs_a_namespace(tmp_path, namespace):
+    with pytest.raises(tutti.InvalidArgumentError, match="`remote` needs `namespace`"):
+        TuttiConnector(tmp_path, "8MiB", namespace=namespace, remote="s3://bucket/prefix")
+    assert not any(tmp_path.iterdir())
+
+
 def test_the_gate_must_be_a_boolean(tmp_path):
     with pytest.raises(tutti.InvalidArgumentError, match="write true or false"):
         TuttiConnector(tmp_path, "8MiB", admission_gate="false")

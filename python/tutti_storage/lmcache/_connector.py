@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,14 @@ class _Batch:
     submitted: list[int] = field(default_factory=list)
     # LMCache's objects, whose memory `pending` uses.
     pinned: list[Any] = field(default_factory=list)
+    # Whether `pending` copies from the bucket. It may have several keys for one result.
+    is_prefetch: bool = False
+
+    def note_hits(self, indices: list[int], results: Iterable[bool | Error]) -> None:
+        """An object may be under any of several keys, so any hit counts."""
+        for index, result in zip(indices, results, strict=True):
+            if result is True:
+                self.results[index] = True
 
     def unpin_all(self) -> None:
         while self.pinned:
@@ -47,7 +55,8 @@ class TuttiConnector:
     seconds while that one hands over or is stopped. A delete also waits for a shared store's journal.
 
     `namespace` names the weights. Without it, objects are served only until the connector closes or
-    another engine attaches for their model.
+    another engine attaches for their model. With `remote`, a lookup copies the objects that the
+    drives lack from that bucket, and completes when it has.
     """
 
     def __init__(
@@ -60,12 +69,19 @@ class TuttiConnector:
         scheme: str | None = None,
         ttl: float | str | None = None,
         admission_gate: bool = True,
+        remote: str | None = None,
+        remote_ttl: float | str | None = None,
     ) -> None:
         if not isinstance(namespace, str | None):
             raise InvalidArgumentError(f"`namespace` is {namespace!r}; write it as a string")
         if not isinstance(admission_gate, bool):
             raise InvalidArgumentError(
                 f"`admission_gate` is {admission_gate!r}; write true or false, with no quotes"
+            )
+        if remote is not None and not namespace:
+            raise InvalidArgumentError(
+                "`remote` needs `namespace`, as LMCache's keys do not identify a model's weights; "
+                "set it to a name for the weights, the same on every node"
             )
         if "lmcache" in sys.modules:
             hooks.install()
@@ -83,7 +99,10 @@ class TuttiConnector:
             write_queue=1 << 62,
             ttl=ttl,
             admission_gate=admission_gate,
+            remote=remote,
+            remote_ttl=remote_ttl,
         )
+        self._has_remote = remote is not None
         first_path = os.fsencode(parse_location("`path`", path)[0]).decode(errors="replace")
         # Of its metrics. The store's own namespace may be random, which would suit no label.
         self._labels = {"store": name, "namespace": namespace or "", "path": first_path}
@@ -112,7 +131,8 @@ class TuttiConnector:
             store_keys = self._object_keys(keys, memoryviews)
             with self._lookup_lock:
                 # A key determines its value, so a key that is present needs no second write.
-                stored = zip(self._store.part_sizes(store_keys), memoryviews, strict=True)
+                local_sizes = self._store.part_sizes(store_keys, remote=False)
+                stored = zip(local_sizes, memoryviews, strict=True)
                 batch.results = [sizes == [view.nbytes] for sizes, view in stored]
                 _start_transfer(batch, self._store.submit_put, store_keys, memoryviews)
 
@@ -126,11 +146,23 @@ class TuttiConnector:
         return self._submit(start, len(keys))
 
     def submit_batch_exists(self, keys: Sequence[str]) -> int:
-        with self._lookup_lock:
-            return self._submit_query(self._store.contains, keys)
+        def start(batch: _Batch) -> None:
+            indices, store_keys = self._possible_keys(keys)
+            with self._lookup_lock:
+                batch.note_hits(indices, self._store.contains(store_keys, remote=False))
+            missing = [at for at, index in enumerate(indices) if not batch.results[index]]
+            if self._has_remote and missing:
+                batch.submitted, batch.is_prefetch = [indices[at] for at in missing], True
+                batch.pending = self._store.submit_prefetch([store_keys[at] for at in missing])
+
+        return self._submit(start, len(keys))
 
     def submit_batch_delete(self, keys: Sequence[str]) -> int:
-        return self._submit_query(self._store.delete, keys)
+        def start(batch: _Batch) -> None:
+            indices, store_keys = self._possible_keys(keys)
+            batch.note_hits(indices, self._store.delete(store_keys))
+
+        return self._submit(start, len(keys))
 
     def drain_completions(self) -> list[_Completion]:
         """The batches that have ended since the last call. A miss is no failure."""
@@ -186,16 +218,6 @@ class TuttiConnector:
             with self._lock:
                 self._known_layouts |= set(layouts)
         return [self._store_key(key, layout) for key, layout in zip(keys, layouts, strict=True)]
-
-    def _submit_query(self, query: Callable[[list[str]], list[bool]], keys: Sequence[str]) -> int:
-        """Applies `query` to each key in every layout that it may have. Any hit counts."""
-        indices, store_keys = self._possible_keys(keys)
-
-        def start(batch: _Batch) -> None:
-            for index in itertools.compress(indices, query(store_keys)):
-                batch.results[index] = True
-
-        return self._submit(start, len(keys))
 
     def _possible_keys(self, keys: Sequence[str]) -> tuple[list[int], list[str]]:
         """The store's keys that these objects may have, after the index of the object of each."""
@@ -263,7 +285,10 @@ def _start_transfer(
 
 
 def _completion(id: int, batch: _Batch) -> _Completion:
-    if batch.pending:
+    if batch.pending and batch.is_prefetch:
+        # A failed copy is a miss. As a failure, it would make LMCache ignore the batch's hits too.
+        batch.note_hits(batch.submitted, batch.pending.results())
+    elif batch.pending:
         for index, result in zip(batch.submitted, batch.pending.results(), strict=True):
             batch.results[index] = result
     errors = [str(result) for result in batch.results if isinstance(result, Error)]
