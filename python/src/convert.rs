@@ -72,7 +72,7 @@ pub(crate) fn ttl(what: &str, given: &Object<'_>) -> PyResult<Duration> {
     }
     let message = format!(
         "{what} is {}, which is not a finite time above zero; write seconds or text such as 90s, \
-         30m, 12h or 7d, or leave it out so that values never expire",
+         30m, 12h or 7d, or leave it out",
         given.repr()?
     );
     Err(invalid(given.py(), message))

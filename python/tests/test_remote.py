@@ -179,6 +179,11 @@ def test_a_chain_costs_a_few_requests_and_branches_share_their_start(node, s3_pr
     assert load(third, [*trunk, "new"]) == (300, 5)
 
 
+def test_a_remote_ttl_needs_a_remote(tmp_path):
+    with pytest.raises(tutti.InvalidArgumentError, match="set `remote` too"):
+        tutti.Store(tmp_path / "kv", "64MiB", remote_ttl="1h")
+
+
 @pytest.mark.parametrize("remote", ["", "bucket/prefix", "s3://key:secret@host/bucket", 5])
 def test_a_bad_url_is_refused_before_anything_is_made(tmp_path, remote):
     with pytest.raises(

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pytest
 from helpers import wait_until
 from remote_nodes import fetch, keys, value
@@ -40,6 +41,18 @@ def test_a_full_bucket_is_still_read_and_gets_the_values_later(node, s3_proxy):
     s3_proxy.heal()
     third = node("third")
     wait_until(lambda: fetch(third, keys(8)) == VALUES)
+
+
+def test_an_upload_that_checks_the_bucket_first_outlasts_an_outage(node, s3_proxy):
+    first = node("first")
+    s3_proxy.inject("denied")
+    first.register_pages([np.frombuffer(VALUES[0], "u1")[None].copy()]).put(
+        keys(1), [0], replace=False
+    )
+    wait_until(lambda: first.statistics()["remote_errors"])
+    s3_proxy.heal()
+    second = node("second")
+    wait_until(lambda: fetch(second, keys(1)) == VALUES[:1])
 
 
 def test_an_upload_that_waits_is_dropped_by_a_delete(node, s3_proxy):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import runs
 from helpers import REPOSITORY, wait_until
+from remote_nodes import fetch, objects, value
 from s3_server import ACCESS_KEY, SECRET_KEY, use_endpoint
 
 PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")) / "debug/tutti"
@@ -88,3 +89,13 @@ def test_check_shows_no_secret(tutti, tmp_path, monkeypatch):
 def test_any_other_uri_needs_a_config(tutti):
     assert "--config" in tutti("get", "file://a", "-", status=2)
     assert "--config" in tutti("ls", status=2)
+
+
+def test_store_clear_empties_the_bucket_unless_it_is_local(tutti, node, bucket):
+    with node("first") as store:
+        store.put(["key"], [value(0)])
+    assert json.loads(tutti("store", "stat", "first", "--json"))["remote"] == bucket
+    assert json.loads(tutti("store", "clear", "first", "--local", "--json"))["remote"] is None
+    assert fetch(node("first"), ["key"]) == [None] and len(objects(bucket)) == 1
+    assert b"removed 1 object" in tutti("store", "clear", "first")
+    assert not objects(bucket)

@@ -27,7 +27,7 @@ pub struct Options {
     pub(crate) namespace: String,
     pub(crate) put_policy: PutPolicy,
     pub(crate) remote: Option<String>,
-    pub(crate) remote_ttl: Duration,
+    pub(crate) remote_ttl: Option<Duration>,
     pub(crate) uses_remote_unasked: bool,
     pub(crate) schemes: Vec<String>,
     pub(crate) creates_directories: bool,
@@ -56,7 +56,7 @@ impl Options {
             namespace: String::new(),
             put_policy: PutPolicy::default(),
             remote: None,
-            remote_ttl: Duration::from_hours(24),
+            remote_ttl: None,
             uses_remote_unasked: true,
             schemes: Vec::new(),
             creates_directories: true,
@@ -111,7 +111,7 @@ impl Options {
 
     /// How old the remote level's objects must be for this handle to remove them; a day by default.
     pub fn remote_ttl(self, remote_ttl: Duration) -> Self {
-        Self { remote_ttl, ..self }
+        Self { remote_ttl: Some(remote_ttl), ..self }
     }
 
     /// Promises that every put of a key has equivalent bytes, so that none hides a remote copy.
@@ -188,7 +188,12 @@ impl Options {
             return Err(Code::InvalidArgument
                 .error("a `ttl` of zero would keep nothing; give a longer one, or leave it out"));
         }
-        if self.remote_ttl.is_zero() {
+        if self.remote_ttl.is_some() && self.remote.is_none() {
+            return Err(Code::InvalidArgument.error(
+                "`remote_ttl` is for a bucket; set `remote` too, or use `ttl` for the drives",
+            ));
+        }
+        if self.remote_ttl == Some(Duration::ZERO) {
             return Err(Code::InvalidArgument.error(
                 "a `remote_ttl` of zero would keep nothing; give a longer one, or leave it out",
             ));

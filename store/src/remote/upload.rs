@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex, RwLock};
-use tutti::Result;
+use tutti::{Code, Result};
 
 use super::bucket::{ObjectId, SWEEP_OBJECTS};
 use super::budget::Budget;
@@ -19,6 +19,7 @@ use super::{Lane, Remote};
 use crate::client::Patience;
 use crate::client::link::Link;
 use crate::format::Stamp;
+use crate::format::object::ObjectIndex;
 use crate::protocol::remote::RemoteReport;
 
 /// The keys that wait take at most this much memory, counting `KEY_OVERHEAD_BYTES` for each.
@@ -32,6 +33,8 @@ const PACKED_BYTES_MAX: u64 = 512 << 20;
 const TRIES_MAX: usize = 8;
 /// How long a flush waits for a bucket that is failing.
 const FAILING_WAIT: Duration = Duration::from_secs(2);
+/// The default age at which objects are removed.
+const REMOTE_TTL: Duration = Duration::from_hours(24);
 /// Each upload pays for looking at four objects or more, so expired ones settle below a quarter of all.
 const UPLOADS_PER_SWEEP: u64 = SWEEP_OBJECTS as u64 / 4;
 const SWEEP_WAIT_MAX: Duration = Duration::from_secs(3600);
@@ -200,7 +203,7 @@ impl Remote {
         }
         state.uploads_before_sweep = UPLOADS_PER_SWEEP;
         drop(state);
-        match self.bucket.sweep(self.options.remote_ttl) {
+        match self.bucket.sweep(self.options.remote_ttl.unwrap_or(REMOTE_TTL)) {
             Ok(wait) => {
                 self.uploads.state.lock().sweep_after =
                     Some(Instant::now() + wait.min(SWEEP_WAIT_MAX))
@@ -270,13 +273,12 @@ impl Batch {
     fn complete_span(&self, mut keys: Range<usize>) -> Option<Stamp> {
         let (remote, chain, mut oldest) = (&self.remote, &self.chain, Stamp(u64::MAX));
         while !keys.is_empty() {
-            let head = (!self.is_given_up()).then(|| remote.read_head(chain.name(keys.start), 0));
-            let Some(Ok(head)) = head else {
+            let Some(index) = self.read_index(keys.start) else {
                 remote.note_dropped(keys.len());
                 return None;
             };
             let is_damaged = remote.knowledge.lock().take_damage(chain.id(keys.start));
-            let index = head.map(|head| head.index).filter(|_| !is_damaged);
+            let index = index.filter(|_| !is_damaged);
             let (count, stamp) = match index.map(|it| (chain.matches(keys.clone(), &it), it.stamp))
             {
                 Some(found @ (1.., _)) => found,
@@ -290,6 +292,27 @@ impl Batch {
             (keys.start, oldest) = (keys.start + count, oldest.min(stamp));
         }
         Some(oldest)
+    }
+
+    /// The index of the object that is named after a key, if it has one. It waits out a failing bucket
+    /// as a write does, and returns `None` if it gives up.
+    fn read_index(&self, key: usize) -> Option<Option<ObjectIndex>> {
+        let (remote, mut has_failed) = (&self.remote, false);
+        for _ in 0..TRIES_MAX {
+            if self.is_given_up() || has_failed && !remote.writes.wait_for_turn() {
+                break;
+            }
+            match remote.read_head(self.chain.name(key), 0) {
+                Ok(head) => {
+                    has_failed.then(|| remote.writes.note_success());
+                    return Some(head.map(|head| head.index));
+                }
+                Err(error) if error.code() == Code::NotReady => remote.writes.note_failure(),
+                Err(_) => break,
+            };
+            has_failed = true;
+        }
+        None
     }
 }
 
