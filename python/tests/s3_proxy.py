@@ -5,7 +5,7 @@ import http.client
 import socket
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = {
@@ -38,11 +38,18 @@ class Seen:
         return self.method == "GET" and "list-type=" not in self.path
 
 
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)
+
+
 class Proxy:
     """Passes requests on to `port`. Any thread may change its behaviour while it runs.
 
     `requests` has every request so far, and `counts` their number by method. Each waits for `delay`
-    seconds, and for `before(request)` if that is set.
+    seconds, and for `before(request)` if that is set. If `before` returns a `Reply`, that is sent.
     """
 
     def __init__(self, port, tls=None):
@@ -122,8 +129,9 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             raise ConnectionAbortedError
-        if before := proxy.before:
-            before(request)
+        if (before := proxy.before) and isinstance(reply := before(request), Reply):
+            headers = {"content-length": len(reply.body), **reply.headers}
+            return self.reply(reply.status, headers, reply.body)
         proxy._closed.wait(proxy.delay)
         fault = proxy._take_fault(request)
         if fault == "silent":

@@ -13,7 +13,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import runs
 import tutti_storage as tutti
-from s3_proxy import Proxy
+from s3_proxy import Proxy, Reply
 from s3_server import ACCESS_KEY, BUCKET, SECRET_KEY, use_endpoint
 
 MIB = 1 << 20
@@ -118,6 +118,42 @@ def test_a_listing_follows_its_pages(bucket):
     with tutti.Runtime("s3://") as runtime, ThreadPoolExecutor(8) as threads:
         list(threads.map(runtime.write_object, uris, [b""] * len(uris)))
         assert list(runtime.list(f"{bucket}/")) == uris
+
+
+def test_the_marker_of_a_folder_is_not_listed(runtime, s3_proxy):
+    def answer(request):
+        if request.method == "HEAD":
+            return Reply(200 if request.path == "/b/empty" else 404, headers={"etag": '"1"'})
+        rest = "<Size>0</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
+        contents = "".join(f"<Contents><Key>{key}</Key>{rest}</Contents>" for key in keys)
+        return Reply(200, f"<ListBucketResult>{contents}</ListBucketResult>".encode())
+
+    s3_proxy.before = answer
+    keys = ["empty", "empty/", "empty/a", "folder-2", "folder/", "folder/a"]
+    listed = [uri.removeprefix("s3://b/") for uri in runtime.list("s3://b")]
+    assert listed == ["empty", "empty/a", "folder-2", "folder/a"]
+    keys = ["a//b"]
+    with pytest.raises(tutti.UnsupportedError, match="list a longer prefix"):
+        runtime.list("s3://b")
+
+
+@pytest.mark.parametrize(
+    ("reply", "error", "text"),
+    [
+        (Reply(404, b"<html>Not here</html>"), tutti.DeviceError, "that of an S3 server"),
+        (Reply(200, b"<html>Welcome</html>", {"etag": '"1"'}), tutti.DeviceError, "is not S3's"),
+        (
+            Reply(301, headers={"x-amz-bucket-region": "eu-west-1", "location": "/elsewhere"}),
+            tutti.InvalidArgumentError,
+            "set AWS_REGION to eu-west-1",
+        ),
+    ],
+)
+def test_a_wrong_server_or_region_is_not_a_miss(runtime, s3_proxy, reply, error, text):
+    s3_proxy.before = lambda _: reply
+    with pytest.raises(error, match=text):
+        runtime.read_object("s3://b/key")
+    assert {request.path for request in s3_proxy.requests} == {"/b/key"}
 
 
 def test_a_missing_bucket_is_not_a_missing_object(runtime):

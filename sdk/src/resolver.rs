@@ -194,3 +194,28 @@ impl Entry {
         self
     }
 }
+
+#[test]
+fn a_stream_is_gathered_for_a_resolver_that_writes_only_slices() {
+    struct Slices(std::sync::Mutex<Vec<Vec<u8>>>);
+    impl Resolver for Slices {
+        fn resolve(&self, _: &str) -> Result<Resolved> {
+            Err(unimplemented("resolve"))
+        }
+        fn write_object(&self, _: &str, bytes: &[u8]) -> Result<()> {
+            self.0.lock().unwrap().push(bytes.into());
+            Ok(())
+        }
+    }
+    let resolver = Slices(Default::default());
+    for end in [Ok(0), Err(unimplemented("source"))] {
+        let mut bytes = b"abc".iter();
+        let mut source = |into: &mut [u8]| {
+            let Some(&byte) = bytes.next() else { return end.clone() };
+            into[0] = byte;
+            Ok(1)
+        };
+        assert_eq!(resolver.write_object_from("a", None, &mut source), end.map(drop));
+    }
+    assert_eq!(*resolver.0.lock().unwrap(), [b"abc"]);
+}

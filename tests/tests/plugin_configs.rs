@@ -20,7 +20,8 @@ fn every_shipped_config_validates_and_those_for_the_host_store_an_object() {
         let effective = spec.validate().unwrap_or_else(|error| panic!("{path:?}: {error}"));
         assert_eq!(effective.notes(), [""; 0], "{path:?}");
         assert!(!dir.path().join("data").exists(), "validating {path:?} made a directory");
-        if effective.accel_id() == -1 {
+        // A bucket needs a server, so `python/tests/test_s3_commands.py` runs that config.
+        if effective.accel_id() == -1 && !path.ends_with("s3.yaml") {
             store_an_object_in_each_backend(&StorageRuntime::new(&spec).unwrap());
             started += 1;
         }

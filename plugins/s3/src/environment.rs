@@ -64,11 +64,9 @@ impl Environment {
         let builder = self.builder.clone().with_bucket_name(bucket);
         let Some(mut url) = self.endpoint.clone() else { return Ok(builder) };
         // In this style `object_store` ignores the bucket, and expects it in the endpoint's host.
-        let host = url.host_str().unwrap_or_default().to_owned();
-        if is_on(&builder, Key::VirtualHostedStyleRequest)
-            && !host.starts_with(&format!("{bucket}."))
-        {
-            url.set_host(Some(&format!("{bucket}.{host}"))).map_err(|_| {
+        if is_on(&builder, Key::VirtualHostedStyleRequest) {
+            let host = format!("{bucket}.{}", url.host_str().unwrap_or_default());
+            url.set_host(Some(&host)).map_err(|_| {
                 invalid("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")(
                     "needs an endpoint with a DNS name; unset it",
                 )
@@ -131,4 +129,19 @@ fn is_true(value: &str) -> bool {
 
 fn invalid(name: &str) -> impl Fn(&str) -> Error {
     move |cause| Code::InvalidArgument.error(format!("{name} {cause}"))
+}
+
+#[test]
+fn a_virtual_host_is_that_of_the_named_bucket() {
+    let endpoint_for = |endpoint: &str| {
+        let environment = Environment {
+            builder: AmazonS3Builder::new().with_virtual_hosted_style_request(true),
+            endpoint: endpoint.parse().ok(),
+            region: String::new(),
+            credentials: Credentials::Missing,
+        };
+        environment.builder("s3").map(|builder| builder.get_config_value(&Key::Endpoint))
+    };
+    assert_eq!(endpoint_for("https://s3.test:9000/"), Ok(Some("https://s3.s3.test:9000".into())));
+    assert_eq!(endpoint_for("http://127.0.0.1").unwrap_err().code(), Code::InvalidArgument);
 }

@@ -42,6 +42,7 @@ fn a_correct_backend_passes_and_its_objects_are_untouched() {
         match report.verdict {
             Verdict::Passed => assert!(!report.check.needs_gpu, "{report:?}"),
             Verdict::Skipped(_) if report.check.name.starts_with("maintenance::") => {}
+            Verdict::Skipped(_) if report.check.name.starts_with("whole_objects::") => {}
             Verdict::Skipped(_) => assert!(report.check.needs_gpu, "{report:?}"),
             _ => panic!("{report:?}"),
         }
@@ -97,6 +98,7 @@ fn a_backend_that_cannot_create_skips_the_checks_that_need_it() {
     }
     let expected = [
         "capabilities::those_on_names_are_true",
+        "capabilities::those_on_whole_objects_are_true",
         "names::bad_uris_are_refused",
         "lifecycle::a_stopped_runtime_refuses_work",
         "maintenance::what_is_undeclared_is_refused",

@@ -116,6 +116,12 @@ fn older_and_newer_plugins_work_beside_a_current_one() {
         assert_eq!(runtime.open(&b).unwrap_err().code(), Code::NotFound);
     }
 
+    // A plugin of SDK 1.0 has no whole objects, and gives no times.
+    let refused = runtime.write_object_from("frozen://a", None, |_| Ok(0));
+    assert_eq!(refused.unwrap_err().code(), Code::Unsupported);
+    runtime.create("frozen://listed", 1).unwrap();
+    assert_eq!(runtime.list("frozen://listed").unwrap()[0].modified, None);
+
     // The method that `fewer` lacks gives its default.
     let statistics = runtime.statistics().unwrap();
     let engines: Vec<_> = statistics.iter().map(|backend| &*backend.engine).collect();
