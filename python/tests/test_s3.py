@@ -41,7 +41,7 @@ def runtime(s3_proxy):
 
 @pytest.fixture
 def impatient(s3_proxy, configured):
-    with configured(timeout_seconds=0.5) as runtime:
+    with configured(timeout_seconds=1) as runtime:
         yield runtime
 
 
@@ -252,7 +252,7 @@ def test_a_silent_server_fails_every_call_once(impatient, stored, s3_proxy):
     with ThreadPoolExecutor(len(calls)) as threads:
         for future in [threads.submit(call, uri) for call in calls]:
             assert isinstance(future.exception(), tutti.TimeoutError)
-            assert "was silent for 500ms" in str(future.exception())
+            assert "was silent for 1s" in str(future.exception())
     assert len(s3_proxy.requests) == len(calls)
     # Only the reads that were in flight are sent, and the others fail with them.
     batch = impatient.submit_read([(target, 2 * n, bytearray(1)) for n in range(500)])
@@ -262,12 +262,11 @@ def test_a_silent_server_fails_every_call_once(impatient, stored, s3_proxy):
     assert read_opened(impatient, uri) == data
 
 
-def test_one_hung_connection_does_not_fail_a_batch(configured, stored, s3_proxy):
+def test_one_hung_connection_does_not_fail_a_batch(impatient, stored, s3_proxy):
     uri, data = stored(1000)
-    with configured(timeout_seconds=1) as runtime:
-        target, buffers = runtime.open(uri), [bytearray(1) for _ in range(8)]
-        s3_proxy.inject("silent", times=1)
-        runtime.read([(target, 2 * n, buffer) for n, buffer in enumerate(buffers)])
+    target, buffers = impatient.open(uri), [bytearray(1) for _ in range(8)]
+    s3_proxy.inject("silent", times=1)
+    impatient.read([(target, 2 * n, buffer) for n, buffer in enumerate(buffers)])
     assert b"".join(buffers) == data[:16:2]
 
 

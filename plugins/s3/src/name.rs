@@ -41,6 +41,9 @@ pub(crate) fn parse_key(key: &str) -> Result<Path, &'static str> {
     if key.is_empty() {
         return Err("this names a bucket and no object; add a key, as in `s3://my-bucket/key`");
     }
+    if key.ends_with('/') {
+        return Err("this names a folder and no object; add the object's name after the slash");
+    }
     if key.len() > KEY_BYTES_MAX {
         return Err("the key has over 1024 bytes; shorten it");
     }

@@ -103,7 +103,7 @@ impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let progress = Progress::current();
         self.counters.requests.fetch_add(1, Relaxed);
-        self.counters.retries.fetch_add(progress.set_fault(None).into(), Relaxed);
+        self.counters.retries.fetch_add(progress.start_attempt().into(), Relaxed);
         let request = request.map(|body| {
             reqwest::Body::wrap(Outgoing { body, rest: Bytes::new(), progress: progress.clone() })
         });
@@ -122,7 +122,7 @@ impl HttpService for Transport {
         }
         let refusal = Refusal::new(response.status(), response.headers(), &body);
         let is_final = refusal.is_out_of_space();
-        progress.set_fault(Some(Fault::Refused(refusal)));
+        progress.set_fault(Fault::Refused(refusal));
         if is_final {
             return Err(HttpError::new_boxed(HttpErrorKind::Unknown, "the bucket is full".into()));
         }
@@ -135,7 +135,7 @@ impl HttpService for Transport {
 fn network_error(progress: &Progress, error: &reqwest::Error) -> HttpError {
     let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
     let cause = causes.skip(1).last().map_or("the request failed".into(), ToString::to_string);
-    progress.set_fault(Some(Fault::Network(cause.clone())));
+    progress.set_fault(Fault::Network(cause.clone()));
     let is_final = error.is_builder()
         || error.is_connect() && progress.add_failed_connection() >= FAILED_CONNECTIONS_MAX;
     // Each of our requests is safe to repeat, even if the server has acted on it.

@@ -34,12 +34,19 @@ struct State {
     failed_connections: u32,
     /// Why the latest attempt failed, if it did.
     fault: Option<Fault>,
+    /// Why the attempt before it failed, until the latest one moves a byte.
+    previous_fault: Option<Fault>,
 }
 
 impl Progress {
     fn new() -> Self {
-        let state =
-            State { moved_bytes: 0, moved_at: Instant::now(), failed_connections: 0, fault: None };
+        let state = State {
+            moved_bytes: 0,
+            moved_at: Instant::now(),
+            failed_connections: 0,
+            fault: None,
+            previous_fault: None,
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -52,6 +59,7 @@ impl Progress {
         let mut state = self.0.lock();
         state.moved_bytes += bytes as u64;
         state.moved_at = Instant::now();
+        state.previous_fault = None;
     }
 
     /// Returns how many connections have now failed.
@@ -61,9 +69,15 @@ impl Progress {
         state.failed_connections
     }
 
-    /// Returns whether the previous attempt had failed.
-    pub(crate) fn set_fault(&self, fault: Option<Fault>) -> bool {
-        std::mem::replace(&mut self.0.lock().fault, fault).is_some()
+    /// Returns whether this attempt is a retry.
+    pub(crate) fn start_attempt(&self) -> bool {
+        let mut state = self.0.lock();
+        state.previous_fault = state.fault.take();
+        state.previous_fault.is_some()
+    }
+
+    pub(crate) fn set_fault(&self, fault: Fault) {
+        self.0.lock().fault = Some(fault);
     }
 
     /// When the request's time runs out unless more bytes move, and what its fault then is.
@@ -87,7 +101,9 @@ pub(crate) async fn run<T>(
     loop {
         let (deadline, fault) = progress.deadline(start, allowance);
         if deadline <= Instant::now() {
-            return Err(fault);
+            // If retries used the time up, the cause is what made them necessary.
+            let mut state = progress.0.lock();
+            return Err(state.fault.take().or(state.previous_fault.take()).unwrap_or(fault));
         }
         match timeout_at(deadline, &mut request).await {
             Ok(Err(Fault::BadReply)) => {
