@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1")
+os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1", LMCACHE_LOG_LEVEL="ERROR")
 
 import awscrt  # noqa: F401
 import torch

@@ -88,7 +88,9 @@ def test_a_replace_reaches_nodes_that_lack_the_key(node):
     assert fetch(second, ["key"]) == [value(4)]
 
 
-@pytest.mark.parametrize("change", ["delete", "replace", "replace evicted", "forget", "no remote"])
+@pytest.mark.parametrize(
+    "change", ["delete", "replace", "replace evicted", "forget", "no remote", "replace elsewhere"]
+)
 def test_a_change_needs_no_bucket_and_the_old_value_never_returns(node, s3_proxy, change):
     def evict(store):
         with node("first", "4MiB", remote=None, namespace="filler") as filler:
@@ -99,10 +101,12 @@ def test_a_change_needs_no_bucket_and_the_old_value_never_returns(node, s3_proxy
     store.put(["key", "other"], [value(0), value(1)])
     store.flush()
     s3_proxy.inject("full")
-    if change == "replace evicted":
+    if change.startswith("replace "):
         evict(store)
     if change.startswith("replace"):
-        store.put(["key"], [value(2)])
+        writer = node("first", "4MiB", remote=None) if change == "replace elsewhere" else store
+        writer.put(["key"], [value(2)])
+        writer is store or writer.close()
         evict(store)
     elif change == "no remote":
         with node("first", "4MiB", remote=None) as plain:
@@ -120,6 +124,33 @@ def test_a_change_needs_no_bucket_and_the_old_value_never_returns(node, s3_proxy
     with node("third") as third:
         third.put(["key"], [value(3)])
     assert fetch(store, ["key"]) == [value(3)]
+
+
+@pytest.mark.parametrize("is_flushed", [False, True])
+def test_a_kill_revives_no_value_and_after_a_flush_costs_no_hit(node, run, bucket, is_flushed):
+    with node("first") as first:
+        first.put(keys(2), [value(0), value(1)])
+    program = f"""
+        os.environ["AWS_SECRET_ACCESS_KEY"] = "wrong, so that nothing is uploaded"
+        store = tutti.Store("second", "64MiB", remote={bucket!r})
+        store.put(["key 0"], [b"new"])
+        {"store.flush()" if is_flushed else ""}
+        os.kill(os.getpid(), 9)
+    """
+    run(program, status=-9)
+    second = node("second")
+    second._delete_in("", keys(1))
+    assert fetch(second, keys(2)) == [None, value(1) if is_flushed else None]
+
+
+def test_putting_the_same_keys_again_hides_no_others(node):
+    with node("first") as first:
+        first.put(["other"], [value(0)])
+    with node("second") as second:
+        for _ in range(2):
+            second.put(keys(200), [b"same"] * 200)
+            second.flush()
+    assert fetch(node("second"), ["other"]) == [value(0)]
 
 
 def test_a_clear_removes_only_its_own_objects_for_every_node(node, bucket):

@@ -1,6 +1,7 @@
 """A bucket that fails costs remote hits, and nothing else."""
 
 import logging
+from threading import Event
 
 import numpy as np
 import pytest
@@ -28,6 +29,25 @@ def test_gets_miss_with_one_warning_and_recover_unasked(node, s3_proxy, caplog, 
     wait_until(lambda: fetch(second, keys(8)) == VALUES)
     wait_until(lambda: warnings(caplog))
     assert len(warnings(caplog)) == 1 and second.statistics()["remote_errors"]
+
+
+@pytest.mark.parametrize("fault", ["short", "denied"])
+def test_one_bad_reply_costs_one_key(node, s3_proxy, fault):
+    with node("first") as first:
+        first.put(keys(200), [b"value"] * 200)
+    s3_proxy.inject(fault, times=1)
+    assert fetch(node("second"), keys(200), 5).count(b"value") >= 199
+
+
+def test_a_node_uploads_again_what_it_has_missed(node):
+    first, layers = node("first"), [np.ones((1, 100), "u1")]
+    for _ in range(2):
+        node("second").clear()
+        first._delete_in("", keys(1))
+        assert first.register_pages(layers).get(keys(1), [0]) == [False]
+        first.register_pages(layers).put(keys(1), [0], replace=False)
+        first.flush()
+        assert node("third").contains(keys(1)) == [True]
 
 
 def test_a_full_bucket_is_still_read_and_gets_the_values_later(node, s3_proxy):
@@ -65,6 +85,22 @@ def test_an_upload_that_waits_is_dropped_by_a_delete(node, s3_proxy):
     wait_until(lambda: first.flush() or first.statistics()["remote_uploads"])
     first.close()
     assert fetch(node("second"), keys(2)) == [None, VALUES[1]]
+
+
+@pytest.mark.parametrize("change", ["replace", "clear"])
+def test_a_late_upload_undoes_no_change_of_another_process(node, s3_proxy, change):
+    slow, other, held, released = node("first"), node("first"), Event(), Event()
+
+    def hold_the_first_put(request):
+        if request.method == "PUT" and not held.is_set():
+            held.set(), released.wait(60)
+
+    s3_proxy.before = hold_the_first_put
+    slow.put(keys(1), VALUES[:1])
+    assert held.wait(60)
+    other.put(keys(1), VALUES[1:2]) if change == "replace" else other.clear()
+    other.flush(), released.set(), slow.flush()
+    assert fetch(node("second"), keys(1)) == [None]
 
 
 def test_a_bucket_that_does_not_exist_is_named(node, caplog):

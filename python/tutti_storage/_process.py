@@ -43,7 +43,7 @@ def _flush() -> None:
     # Stores stay open, as the handlers that run after this one may use them.
     for store in list(_stores):
         try:
-            store.flush()
+            store._flush_at_exit()
         except NotReadyError:
             pass
         except Error as error:
@@ -52,11 +52,13 @@ def _flush() -> None:
 
 @atexit.register
 def _exit() -> None:
-    _flush()
-    _exiting.set()
-    _native.close_gil_queue()
-    for thread in _drain_threads:
-        thread.join()
+    try:
+        _flush()
+    finally:
+        _exiting.set()
+        _native.close_gil_queue()
+        for thread in _drain_threads:
+            thread.join()
 
 
 def _after_fork() -> None:

@@ -268,6 +268,11 @@ impl Store {
         without_gil(py, || tutti_store::Store::can_share(runtime, &options))
     }
 
+    /// As `flush`, but it waits for uploads only as long as `close` does.
+    fn _flush_at_exit(&self, py: Python<'_>) -> PyResult<()> {
+        self.interruptible(py, tutti_store::Store::flush_at_exit)
+    }
+
     /// The store's random identity. `None` until an owner has answered.
     fn _id(&self) -> Option<String> {
         self.0.id()

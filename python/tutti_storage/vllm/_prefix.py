@@ -71,9 +71,8 @@ class Prefix:
         full = [group.number for group in self._groups if group.is_full_attention]
         return next(self._hit_lengths(full), 0)
 
-    def absent_keys(self, group: CacheGroup, blocks: range) -> list[bytes]:
-        keys, present = self.keys[group.number], self._present[group.number]
-        return [keys[at] for at in blocks if not present[at]]
+    def lacks_any(self, group: CacheGroup, blocks: range) -> bool:
+        return not all(self._present[group.number][blocks.start : blocks.stop])
 
     def confirmed_tokens(self, computed_tokens: int) -> int:
         """How many of the computed tokens may be saved."""

@@ -26,14 +26,6 @@ _SPARSE_BLOCKS = 64
 
 
 @dataclass
-class _ActiveDownload:
-    number: int
-    # Its namespace and first missing key, by which requests with one prefix share it.
-    start: tuple[str, bytes]
-    ranks_left: int
-
-
-@dataclass
 class _Search:
     """One request's. Full attention goes first, and says where the other groups are needed."""
 
@@ -41,7 +33,8 @@ class _Search:
     started: float
     deadline: float
     local_tokens: int
-    download: _ActiveDownload | None = None
+    # The number of its latest download.
+    download: int | None = None
     has_ended: bool = False
 
 
@@ -50,9 +43,10 @@ class RemoteLevel:
         self, groups: list[CacheGroup], ranks: int, costs: CostModel, saves: SaveQueue
     ) -> None:
         self._groups, self._ranks, self._costs, self._saves = groups, ranks, costs, saves
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._searches: dict[str, _Search] = {}
-        self._active: dict[int, _ActiveDownload] = {}
+        # For each download under way, how many ranks have yet to report it.
+        self._ranks_left: dict[int, int] = {}
         self._unsent: list[Download] = []
         # Each waits for the saves whose numbers are below the one that it comes with.
         self._uploads: deque[tuple[int, Upload]] = deque()
@@ -60,9 +54,9 @@ class RemoteLevel:
 
     def is_waiting(self, request_id: str) -> bool:
         search = self._searches.get(request_id)
-        if not search or search.has_ended or not search.download:
+        if not search or search.has_ended:
             return False
-        return search.download.ranks_left > 0 and time.monotonic() < search.deadline
+        return search.download in self._ranks_left and time.monotonic() < search.deadline
 
     def search(self, prefix: Prefix, hit_tokens: int) -> bool:
         """Takes a request's search one stage on, and returns whether the request must wait."""
@@ -111,30 +105,26 @@ class RemoteLevel:
         return ready
 
     def apply_result(self, number: int) -> None:
-        self._active[number].ranks_left -= 1
-        if not self._active[number].ranks_left:
-            del self._active[number]
+        self._ranks_left[number] -= 1
+        if not self._ranks_left[number]:
+            del self._ranks_left[number]
 
-    def _start(self, prefix: Prefix, is_full_attention: bool) -> _ActiveDownload | None:
+    def _start(self, prefix: Prefix, is_full_attention: bool) -> int | None:
         end = prefix.tokens_max() if is_full_attention else prefix.full_attention_tokens()
-        chains, missing = [], list[bytes]()
+        chains = []
         for group in self._groups:
             if group.is_full_attention == is_full_attention and end > prefix.gpu_tokens:
                 blocks = group.needed(prefix.gpu_tokens, end)
                 first = 0 if is_full_attention else max(0, blocks.start - _SPARSE_BLOCKS)
-                if absent := prefix.absent_keys(group, blocks):
-                    missing += absent[:1]
+                if prefix.lacks_any(group, blocks):
                     keys = prefix.keys[group.number][first : blocks.stop]
                     chains.append(Chain(group.number, keys, is_full_attention))
         if not chains:
             return None
-        start = prefix.namespace, missing[0]
-        if shared := next((one for one in self._active.values() if one.start == start), None):
-            return shared
         number = next(self._numbers)
         self._unsent.append(Download(number, prefix.namespace, chains))
-        self._active[number] = _ActiveDownload(number, start, self._ranks)
-        return self._active[number]
+        self._ranks_left[number] = self._ranks
+        return number
 
     def _judge(self, search: _Search, hit_tokens: int) -> None:
         """Pauses the searches if this one has cost much more time than it saved."""

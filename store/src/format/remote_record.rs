@@ -17,4 +17,6 @@ pub(crate) struct RemoteRecord {
     pub(crate) all: Stamp,
     pub(crate) namespaces: Vec<(Prefix, Stamp)>,
     pub(crate) keys: Vec<(KeyHash, Stamp)>,
+    /// Whether puts may have followed it. If so, the next owner cuts off every key.
+    pub(crate) is_incomplete: bool,
 }

@@ -79,7 +79,8 @@ impl Owner {
             items.retain(|(_, item)| stamp > cutoffs.of(&namespace, item.hash));
         }
         let may_differ = replaces && provenance != Provenance::ContentAddressed;
-        let changed = self.presence(&logs, if may_differ { &items } else { &[] });
+        let is_cut = may_differ && self.cutoffs.lock().are_kept();
+        let changed: Vec<_> = items.iter().filter(|_| is_cut).map(|(_, item)| item.hash).collect();
         if is_gated {
             self.admit(&logs, &mut items);
         }
@@ -92,8 +93,7 @@ impl Owner {
                 }
             }
         }
-        let will_upload = provenance == Provenance::Uploaded;
-        let has_replaced = self.cutoffs.lock().cut_put(&changed, will_upload);
+        let must_mark = self.cutoffs.lock().cut_put(&changed);
 
         let mut candidates: Vec<_> =
             usable.iter().map(|(drive, log)| Candidate::new(*drive, log)).collect();
@@ -124,24 +124,11 @@ impl Owner {
         });
         let puts = puts.collect();
         drop(placement);
-        if has_replaced {
-            self.record_cutoffs()?;
+        if must_mark {
+            self.write_cutoffs(|_| {})?;
         }
         // A drive that was expelled meanwhile may have an older value, and has had no tombstone.
         self.record_absences().map(|()| puts)
-    }
-
-    /// Each item's key, and whether it has a value. A store with no remote level needs none of them.
-    fn presence(&self, logs: &Logs, items: &[(u32, Item)]) -> Vec<(KeyHash, bool)> {
-        if !self.cutoffs.lock().are_kept() {
-            return Vec::new();
-        }
-        let mut keys: Vec<_> = items.iter().map(|(_, item)| (item.hash, false)).collect();
-        for (_, log) in logs {
-            let index = &log.state().index;
-            keys.iter_mut().for_each(|(hash, has)| *has |= index.is_present_or_pending(*hash));
-        }
-        keys
     }
 
     fn items(&self, begin: Begin) -> Result<Vec<Item>> {

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tutti::Result;
 
@@ -17,6 +18,8 @@ use crate::protocol::remote::RemoteReport;
 
 /// The labels keep fewer, so a restart can cost more hits than this limit does.
 const KEYS_IN_MEMORY_MAX: usize = 1 << 18;
+/// The labels are completed once there has been no put for this long.
+const QUIET: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Cutoffs {
@@ -25,9 +28,14 @@ pub(super) struct Cutoffs {
     all: Stamp,
     namespaces: HashMap<Prefix, Stamp>,
     keys: HashMap<KeyHash, Stamp>,
-    /// The cutoffs of keys that were put, and whose new values are not in the bucket yet. The bucket may
-    /// have older ones, which this node has evicted.
+    /// The cutoffs of keys that were put, and whose new values are not in the bucket yet. It may have
+    /// older ones, even if this node has not.
     awaiting_upload: HashMap<KeyHash, Stamp>,
+    /// The time of the last put, if the labels may lack its cutoffs. Recording each put's would cost a
+    /// sync, so the labels only say that they are incomplete, until a flush or a quiet moment.
+    unrecorded_put: Option<Instant>,
+    /// Whether the labels are sure to say so.
+    is_marked_incomplete: bool,
 }
 
 /// Keeps the `count` newest cutoffs, and raises `all` to cover the others.
@@ -41,11 +49,12 @@ fn keep_newest<K: Hash + Eq>(cutoffs: &mut HashMap<K, Stamp>, count: usize, all:
 
 impl Cutoffs {
     pub(super) fn new(record: Option<RemoteRecord>) -> Self {
-        let Some(RemoteRecord { url, all, namespaces, keys }) = record else {
+        let Some(RemoteRecord { url, all, namespaces, keys, is_incomplete }) = record else {
             return Self::default();
         };
         let (namespaces, keys) = (namespaces.into_iter().collect(), keys.into_iter().collect());
-        Self { url: Some(url), all, namespaces, keys, awaiting_upload: HashMap::new() }
+        let all = if is_incomplete { all.max(Stamp::now()) } else { all };
+        Self { url: Some(url), all, namespaces, keys, ..Self::default() }
     }
 
     pub(super) fn are_kept(&self) -> bool {
@@ -84,22 +93,28 @@ impl Cutoffs {
         keep_newest(&mut self.namespaces, NAMESPACES_MAX, &mut self.all);
     }
 
-    /// Cuts off the keys of a put, each of which comes with whether it had a value on the drives. It
-    /// returns whether any is known to be replaced, and so must be recorded before the put goes on.
-    pub(super) fn cut_put(&mut self, keys: &[(KeyHash, bool)], will_upload: bool) -> bool {
-        let (now, mut has_replaced) = (Stamp::now(), false);
-        for &(hash, was_present) in keys.iter().filter(|_| self.url.is_some()) {
-            // An earlier value's upload may still end after this one's, so this cutoff stays.
-            if was_present || self.awaiting_upload.contains_key(&hash) {
+    /// Cuts off the keys of a put, until their new values are in the bucket. It returns whether the
+    /// labels must be written before the put goes on.
+    pub(super) fn cut_put(&mut self, hashes: &[KeyHash]) -> bool {
+        if hashes.is_empty() || self.url.is_none() {
+            return false;
+        }
+        let now = Stamp::now();
+        for &hash in hashes {
+            // An earlier value's upload may still end after this one's, so that cutoff stays.
+            if self.awaiting_upload.insert(hash, now).is_some() {
                 self.keys.insert(hash, now);
-                self.awaiting_upload.remove(&hash);
-                has_replaced = true;
-            } else if will_upload {
-                self.awaiting_upload.insert(hash, now);
             }
         }
         self.trim();
-        has_replaced
+        self.unrecorded_put = Some(Instant::now());
+        !self.is_marked_incomplete
+    }
+
+    /// Whether puts have stopped, and so few await their uploads that the labels can list them all.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.unrecorded_put.is_some_and(|at| at.elapsed() >= QUIET)
+            && self.awaiting_upload.len() <= KEYS_MAX / 2
     }
 
     /// The bucket has the values that these keys had at `stamp`.
@@ -128,7 +143,13 @@ impl Cutoffs {
         let mut namespaces: Vec<_> = self.namespaces.clone().into_iter().collect();
         keys.sort_unstable_by_key(|(hash, _)| hash.0);
         namespaces.sort_unstable();
-        Some(RemoteRecord { url, all, namespaces, keys })
+        Some(RemoteRecord {
+            url,
+            all,
+            namespaces,
+            keys,
+            is_incomplete: self.unrecorded_put.is_some(),
+        })
     }
 }
 
@@ -154,19 +175,34 @@ impl Owner {
         }
     }
 
-    /// Makes the cutoffs durable, if the labels do not have them yet.
+    /// Makes the cutoffs durable, and has the labels say that they have them all.
     pub(super) fn record_cutoffs(self: &Arc<Self>) -> Result<()> {
+        self.write_cutoffs(|cutoffs| {
+            (cutoffs.unrecorded_put, cutoffs.is_marked_incomplete) = (None, false);
+        })
+    }
+
+    /// Writes the cutoffs after `prepare`, if the labels do not have them yet.
+    pub(super) fn write_cutoffs(
+        self: &Arc<Self>,
+        prepare: impl FnOnce(&mut Cutoffs),
+    ) -> Result<()> {
         if !self.cutoffs.lock().are_kept() || self.common.is_read_only {
             return Ok(());
         }
         let mut membership = self.membership.lock();
-        let record = self.cutoffs.lock().record();
+        let mut cutoffs = self.cutoffs.lock();
+        prepare(&mut cutoffs);
+        let record = cutoffs.record();
+        let is_incomplete = cutoffs.unrecorded_put.is_some();
         if membership.settings.remote == record {
             return Ok(());
         }
+        drop(cutoffs);
         let before = std::mem::replace(&mut membership.settings.remote, record);
         let stored = self.store_roster(&mut membership, &self.logs());
         stored.inspect_err(|_| membership.settings.remote = before)?;
+        self.cutoffs.lock().is_marked_incomplete = is_incomplete;
         drop(membership);
         self.record_divergence()
     }
@@ -186,7 +222,7 @@ fn a_cutoff_is_never_lowered_by_overflow_or_a_restart() {
             change => {
                 match change {
                     ..14 => cutoffs.cut_keys([hash].into_iter()),
-                    _ => _ = cutoffs.cut_put(&[(hash, random.bool())], true),
+                    _ => _ = cutoffs.cut_put(&[hash]),
                 }
                 least.insert(hash, before);
             }

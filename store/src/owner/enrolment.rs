@@ -172,6 +172,7 @@ pub(super) fn read_witness(listed: &[ListedDrive], id: StoreId) -> Option<Roster
 
 /// Whether the listed drives can be believed, though the store may have run on the others without them.
 /// They can if they are most of its drives, or if the witness has seen every owner since their last one.
+/// They never can if another user has run the store since then.
 fn is_vouched_for(
     listed: &[ListedDrive],
     claims: &ByDrive<Claim>,
@@ -179,6 +180,10 @@ fn is_vouched_for(
 ) -> bool {
     let (present, absent) = count_members(listed, claims, witness);
     let labels = || claims.iter().flatten().filter_map(Claim::label);
+    let known = labels().map(|label| &label.roster).chain(witness).map(|roster| roster.epoch).max();
+    if labels().next().is_some_and(|label| Some(Witness::newest_epoch(label.id)) > known) {
+        return false;
+    }
     // A process that is still attached was in touch with their last owner.
     absent < present.max(1)
         || claims.iter().flatten().any(|claim| claim.is_in_use)
@@ -228,8 +233,8 @@ pub(super) fn check_quorum(
         true => Ok(false),
         false if options.gives_up_drives => Ok(true),
         false => Err(Code::NotReady.error(format!(
-            "only {present} of the store's {} drives are here, and {} has no record of it, so their \
-             values may be stale; mount and list the others, or start afresh without them with \
+            "only {present} of the store's {} drives are here, and {} does not show that they are \
+             current; mount and list the others, or start afresh without them with \
              `tutti store rebuild --force`",
             present + absent,
             witness::DIRECTORY

@@ -223,11 +223,15 @@ impl Owner {
         membership.witnessed_at = Instant::now();
     }
 
-    /// Does what is due for a set of drives. It is called several times a second.
+    /// Does what is due. It is called several times a second.
     pub(crate) fn tick(self: &Arc<Self>) {
         let troubled =
             (0..self.drives.len()).filter(|&drive| self.trouble(drive).is_some() && self.is_set());
         self.troubled.store(troubled.map(|drive| 1 << drive).sum(), SeqCst);
+        if self.cutoffs.lock().is_quiet() && self.membership.try_lock().is_some() {
+            let owner = self.clone();
+            in_background(move || drop(owner.record_cutoffs()));
+        }
         if !self.is_set() || self.common.is_read_only {
             return;
         }

@@ -1,12 +1,12 @@
 //! A copy of a store's roster, outside its drives.
 //!
 //! The labels of the other drives show that a drive is stale, but a store may next be opened on stale
-//! drives alone. So the machine keeps the roster of each store that has several drives. An old copy does
-//! no harm, as a roster excludes no member that joined after it, and vouches for no newer label.
+//! drives alone. So the machine keeps the roster of each store that has several drives. Each user has a
+//! copy, as no other could replace it. It knows nothing of runs that had another [`DIRECTORY`].
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
@@ -30,21 +30,36 @@ pub(super) struct Ownership {
     pub(super) has_rival: bool,
 }
 
+/// What the names of a store's copies start with.
+fn stem(store: StoreId) -> String {
+    format!("tutti-store-{:016x}-", store.hash(&store.prefix("witness"), &[]).0)
+}
+
+/// A copy, and the user who wrote it.
+fn read(path: &Path) -> Option<(Roster, u32)> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().read(true).custom_flags(flags).open(path).ok()?;
+    let (user, mut bytes) = (file.metadata().ok()?.uid(), Vec::new());
+    file.take(LABEL_BYTES).read_to_end(&mut bytes).ok()?;
+    Some((Roster::decode(&mut &bytes[..])?, user))
+}
+
 impl Witness {
     pub(crate) fn of(store: StoreId) -> Self {
-        // Each user has a file of their own, as no other could replace it.
-        let hash = store.hash(&store.prefix("witness"), &geteuid().as_raw().to_le_bytes());
         let directory = if stepping::is_stepped() { "/dev/shm" } else { DIRECTORY };
-        Self(format!("{directory}/tutti-store-{:016x}.{EXTENSION}", hash.0).into())
+        Self(format!("{directory}/{}{}.{EXTENSION}", stem(store), geteuid().as_raw()).into())
+    }
+
+    /// The newest epoch that any user's copy has. Those cannot be trusted, so use it only to refuse.
+    pub(super) fn newest_epoch(store: StoreId) -> u64 {
+        let (stem, files) = (stem(store), fs::read_dir(DIRECTORY).into_iter().flatten().flatten());
+        let copies =
+            files.filter(|it| it.file_name().as_encoded_bytes().starts_with(stem.as_bytes()));
+        copies.filter_map(|it| Some(read(&it.path())?.0.epoch)).max().unwrap_or(0)
     }
 
     pub(super) fn read(&self) -> Option<Roster> {
-        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-        let file = File::options().read(true).custom_flags(flags).open(&self.0).ok()?;
-        file.metadata().ok().filter(|found| found.uid() == geteuid().as_raw())?;
-        let mut bytes = Vec::new();
-        file.take(LABEL_BYTES).read_to_end(&mut bytes).ok()?;
-        Roster::decode(&mut &bytes[..])
+        read(&self.0).filter(|&(_, user)| user == geteuid().as_raw()).map(|(roster, _)| roster)
     }
 
     /// Call it before any label gets `roster`. A machine with nowhere to keep it goes on without one.
@@ -61,7 +76,9 @@ impl Witness {
     fn replace(&self, draft: &Path, roster: &Roster) -> io::Result<()> {
         let mut bytes = Vec::new();
         roster.encode(&mut bytes);
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(draft)?;
+        let mut file = File::options().write(true).create_new(true).open(draft)?;
+        // Other users must see that this one has run the store. It has only hashes and times.
+        file.set_permissions(Permissions::from_mode(0o644))?;
         file.write_all(&bytes).and_then(|()| file.sync_all())?;
         fs::rename(draft, &self.0)?;
         self.0.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())

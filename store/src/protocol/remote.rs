@@ -7,11 +7,9 @@ use crate::format::{KeyHash, Stamp};
 /// How a put's values relate to the remote level.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) enum Provenance {
-    /// They stay on this node.
+    /// They may differ from the bucket's values of their keys.
     #[default]
-    Local,
-    /// The client will upload them.
-    Uploaded,
+    Put,
     /// Their keys name their content, so no copy of them can be stale.
     ContentAddressed,
     /// They come from an object with this stamp, and are stored only if no cutoff hides that.

@@ -1,5 +1,6 @@
 //! Resting a bucket that fails, and saying so once.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rustix_futex_sync::{Condvar, Mutex};
@@ -23,22 +24,24 @@ struct State {
 }
 
 struct Outage {
-    since: Instant,
+    /// When its first failed request began, and when its last one ended.
+    times: Range<Instant>,
     pause: Duration,
     next_try: Instant,
 }
 
 impl Backoff {
-    /// Since when every request has failed, if the last one did.
-    pub(super) fn failing_since(&self) -> Option<Instant> {
-        self.state.lock().outage.as_ref().map(|outage| outage.since)
+    /// The time through which every request has failed, if the last one did.
+    pub(super) fn outage(&self) -> Option<Range<Instant>> {
+        self.state.lock().outage.as_ref().map(|outage| outage.times.clone())
     }
 
-    /// Returns whether this failure starts an outage.
-    pub(super) fn note_failure(&self) -> bool {
+    /// Returns whether the failure of a request that began at `start` starts an outage.
+    pub(super) fn note_failure(&self, start: Instant) -> bool {
         let (outage, now) = (&mut self.state.lock().outage, Instant::now());
         let is_new = outage.is_none();
-        outage.get_or_insert(Outage { since: now, pause: PAUSE_MIN, next_try: now + PAUSE_MIN });
+        let new = Outage { times: start..now, pause: PAUSE_MIN, next_try: now + PAUSE_MIN };
+        outage.get_or_insert(new).times.end = now;
         is_new
     }
 

@@ -60,9 +60,12 @@ impl Bucket {
                 "has more than a bucket's name, and keys and endpoints go in AWS_* variables",
             );
         }
-        if path.split('/').any(|it| ["", ".", ".."].contains(&it) || it.contains(char::is_control))
-        {
-            return refuse("has a part that is empty, `.` or `..`, or has a control character");
+        // Some servers take a backslash for a slash.
+        let is_unsafe = |it: char| it.is_control() || it == '\\';
+        if path.split('/').any(|it| ["", ".", ".."].contains(&it) || it.contains(is_unsafe)) {
+            return refuse(
+                "has a part that is empty, `.` or `..`, or has a backslash or a control character",
+            );
         }
         if text.len() > URL_BYTES_MAX {
             return refuse(&format!("is longer than {URL_BYTES_MAX} bytes"));
@@ -108,6 +111,10 @@ impl Bucket {
 
     pub(super) fn write(&self, (namespace, key): (&str, &[u8]), bytes: &[u8]) -> Result<()> {
         self.runtime.write_object(&self.uri(namespace, key), bytes)
+    }
+
+    pub(super) fn remove_object(&self, (namespace, key): (&str, &[u8])) -> Result<()> {
+        self.runtime.remove(&self.uri(namespace, key))
     }
 
     /// The objects whose hashes start with `digits`. Any that a store did not name is left out.

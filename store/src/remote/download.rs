@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tutti::{Result, Staging};
 
-use super::walk::{Chain, Head, span_of};
+use super::walk::{Chain, Head, Progress, span_of};
 use super::{Lane, Remote};
 use crate::client::Patience;
 use crate::client::link::Link;
@@ -21,10 +21,10 @@ use crate::value::{Span, Value};
 /// The most requests that one call has in flight, for single values and for spans.
 const KEY_REQUESTS_MAX: usize = 128;
 const SPAN_REQUESTS_MAX: usize = 32;
-/// A call starts no more requests after this long, plus some time for each key and for each byte that has
-/// arrived. So a bucket that is very slow costs hits, and not time.
+/// A call starts no more requests after this long, plus some time for each answer and each byte that any
+/// call has had since. So a bucket that is very slow costs hits and not time, and a backlog costs neither.
 const PATIENCE: Duration = Duration::from_secs(5);
-const PATIENCE_PER_KEY: Duration = Duration::from_millis(5);
+const PATIENCE_PER_ANSWER: Duration = Duration::from_millis(5);
 const BYTES_PER_SECOND_MIN: u64 = 1 << 20;
 const GUESS_BYTES_MAX: u64 = 8 << 20;
 
@@ -61,14 +61,14 @@ pub(crate) enum Search {
 struct Download {
     chain: Chain,
     /// Whether the drives lack each key.
-    is_wanted: Vec<bool>,
-    is_chain: bool,
+    is_wanted: Vec<AtomicBool>,
+    search: Search,
     /// The spans that have wanted keys.
     spans: Vec<Range<usize>>,
     next_span: AtomicUsize,
     /// The first key of a chain that the bucket is known to lack.
     gap: AtomicUsize,
-    started: Instant,
+    started: (Instant, Progress),
     hits: AtomicU64,
     read_bytes: AtomicU64,
     remote: Arc<Remote>,
@@ -83,10 +83,10 @@ impl Remote {
         search: Search,
         sink: impl Sink,
     ) {
-        if search == Search::Misses && self.reads.failing_since().is_some() {
+        if search == Search::Misses && self.reads.outage().is_some() {
             return;
         }
-        let (started, sink) = (Instant::now(), Box::new(sink));
+        let (started, sink) = ((Instant::now(), *self.progress.lock()), Box::new(sink));
         self.run(Lane::Download, move |remote| {
             let chain = Chain { namespace, keys, cutoffs: Vec::new() };
             if let Ok(download) = Download::plan(remote, chain, search, (sink, started)) {
@@ -101,23 +101,15 @@ impl Download {
         remote: &Arc<Remote>,
         mut chain: Chain,
         search: Search,
-        (sink, started): (Box<dyn Sink>, Instant),
+        (sink, started): (Box<dyn Sink>, (Instant, Progress)),
     ) -> Result<Self> {
-        let (count, mut is_wanted) = (chain.keys.len(), vec![true; chain.keys.len()]);
-        if search != Search::Misses {
-            let contains = |link: &Arc<Link>| link.contains(&chain.namespace, &chain.keys);
-            let present = remote.client.with_link(Patience::Handover, contains)?;
-            (0..count).filter(|&key| present[key]).for_each(|key| sink.stored(key));
-            is_wanted = present.into_iter().map(|is_present| !is_present).collect();
-        }
         chain.cutoffs = remote.cutoffs(&chain.namespace, &chain.keys)?;
-        let span = if let Search::Chain(span) = search { span } else { 1 };
-        let spans = (0..count.div_ceil(span)).map(|number| span_of(number, span, count));
-        Ok(Self {
-            spans: spans.filter(|keys| is_wanted[keys.clone()].contains(&true)).collect(),
+        let count = chain.keys.len();
+        let mut download = Self {
+            spans: Vec::new(),
             chain,
-            is_wanted,
-            is_chain: matches!(search, Search::Chain(_)),
+            is_wanted: (0..count).map(|_| true.into()).collect(),
+            search,
             next_span: 0.into(),
             gap: usize::MAX.into(),
             started,
@@ -125,20 +117,48 @@ impl Download {
             read_bytes: 0.into(),
             remote: remote.clone(),
             sink,
-        })
+        };
+        download.skip_stored(0..count)?;
+        let span = if let Search::Chain(span) = search { span } else { 1 };
+        let spans = (0..count.div_ceil(span)).map(|number| span_of(number, span, count));
+        download.spans =
+            spans.filter(|keys| download.first_wanted(keys.clone()).is_some()).collect();
+        Ok(download)
+    }
+
+    fn is_chain(&self) -> bool {
+        matches!(self.search, Search::Chain(_))
+    }
+
+    fn first_wanted(&self, mut keys: Range<usize>) -> Option<usize> {
+        keys.find(|&key| self.is_wanted[key].load(Relaxed))
+    }
+
+    /// Stops wanting those of `keys` that the drives have, unless the sink needs them delivered.
+    fn skip_stored(&self, keys: Range<usize>) -> Result<()> {
+        if self.search != Search::Misses {
+            let Chain { namespace, keys: all, .. } = &self.chain;
+            let contains = |link: &Arc<Link>| link.contains(namespace, &all[keys.clone()]);
+            let present = self.remote.client.with_link(Patience::Handover, contains)?;
+            for (key, _) in keys.zip(present).filter(|&(_, is_present)| is_present) {
+                self.is_wanted[key].store(false, Relaxed);
+                self.sink.stored(key);
+            }
+        }
+        Ok(())
     }
 
     /// A chain's other spans wait until its first has an object, so a cold request costs one read.
     fn start(self: Arc<Self>) {
         let mut add_readers = Some(|| {
-            let most = if self.is_chain { SPAN_REQUESTS_MAX } else { KEY_REQUESTS_MAX };
+            let most = if self.is_chain() { SPAN_REQUESTS_MAX } else { KEY_REQUESTS_MAX };
             for _ in 1..self.spans.len().min(most) {
                 let own = self.clone();
                 self.remote.run(Lane::Download, move |_| own.read_spans(&mut || {}));
             }
         });
         let mut once = || add_readers.take().into_iter().for_each(|add| add());
-        if !self.is_chain {
+        if !self.is_chain() {
             once();
         }
         self.read_spans(&mut once);
@@ -147,25 +167,27 @@ impl Download {
     fn read_spans(&self, on_object: &mut dyn FnMut()) {
         while let Some(keys) = self.spans.get(self.next_span.fetch_add(1, Relaxed)) {
             let mut at = keys.start;
-            while let Some(wanted) = (at..keys.end).find(|&key| self.is_wanted[key]) {
+            while let Some(wanted) = self.first_wanted(at..keys.end) {
                 if at > self.gap.load(Relaxed) || self.is_overdue() {
                     return;
                 }
-                match self.read_object(at..keys.end, on_object) {
-                    Ok(count @ 1..) => at += count,
-                    _ if self.is_chain => {
-                        self.gap.fetch_min(wanted, Relaxed);
-                        return;
-                    }
-                    _ => break,
+                if let Ok(count @ 1..) = self.read_object(at..keys.end, on_object) {
+                    at += count;
+                    continue;
                 }
+                let end = if self.is_chain() { self.is_wanted.len() } else { keys.end };
+                self.remote.knowledge.lock().note_absent((at..end).map(|key| self.chain.id(key)));
+                self.is_chain().then(|| self.gap.fetch_min(wanted, Relaxed));
+                break;
             }
         }
     }
 
     fn is_overdue(&self) -> bool {
-        let earned = Duration::from_secs(self.read_bytes.load(Relaxed) / BYTES_PER_SECOND_MIN);
-        self.started.elapsed() > PATIENCE + PATIENCE_PER_KEY * self.is_wanted.len() as u32 + earned
+        let ((started, before), now) = (self.started, *self.remote.progress.lock());
+        let earned = PATIENCE_PER_ANSWER.mul_f64((now.answers - before.answers) as f64)
+            + Duration::from_secs((now.bytes - before.bytes) / BYTES_PER_SECOND_MIN);
+        started.elapsed() > PATIENCE + earned
     }
 
     /// Takes what the object that is named after the first of `keys` has of them, and returns how many
@@ -183,27 +205,39 @@ impl Download {
         if head.index.values.len() == 1 {
             remote.last_object_bytes.store(head.object_bytes, Relaxed);
         }
-        let Head { index, values_at: mut offset, read_bytes, buffer, permit, .. } = head;
-        let mut wanted = Vec::new();
-        for (key, value) in keys.clone().zip(&index.values[..count]) {
-            wanted.extend(self.is_wanted[key].then_some((key, value, offset)));
-            offset += value.bytes();
-        }
-        let (Some(&(.., start)), Some(&(_, last, last_at))) = (wanted.first(), wanted.last())
-        else {
-            return Ok(count);
+        let Head { index, values_at, read_bytes, buffer, permit, .. } = head;
+        let keys = keys.start..keys.start + count;
+        // The wanted values, each with its key and its offset, and the bytes that hold them all.
+        let list_wanted = || {
+            let (mut wanted, mut offset, mut extent) = (Vec::new(), values_at, None::<Range<u64>>);
+            for (key, value) in keys.clone().zip(&index.values) {
+                if self.is_wanted[key].load(Relaxed) {
+                    wanted.push((key, value, offset));
+                    extent.get_or_insert(offset..offset).end = offset + value.bytes();
+                }
+                offset += value.bytes();
+            }
+            Some((wanted, extent?))
         };
+        let Some((mut wanted, mut extent)) = list_wanted() else { return Ok(count) };
         if !self.sink.needs_bytes() {
             wanted.iter().for_each(|&(key, value, _)| self.sink.found(remote, key, value, None));
             return Ok(count);
         }
-        let end = last_at + last.bytes();
-        let (mut buffer, _permit, base) = if end <= read_bytes {
+        let _alone;
+        let (mut buffer, _permit, base) = if extent.end <= read_bytes {
             (buffer, permit, 0)
         } else {
             drop((buffer, permit));
-            let Some((buffer, permit, _)) = remote.read(name, start..end)? else { return Ok(0) };
-            (buffer, permit, start)
+            _alone = (self.search != Search::Misses)
+                .then(|| remote.fetching.lock(self.chain.id(wanted[0].0)));
+            self.skip_stored(keys.clone())?;
+            let Some(left) = list_wanted() else { return Ok(count) };
+            (wanted, extent) = left;
+            let Some((buffer, permit, _)) = remote.read(name, extent.clone())? else {
+                return Ok(0);
+            };
+            (buffer, permit, extent.start)
         };
         let mut intact = Vec::new();
         for (key, value, offset) in wanted {
@@ -214,6 +248,7 @@ impl Download {
                 continue;
             }
             self.sink.found(remote, key, value, Some((&mut buffer, at)));
+            self.is_wanted[key].store(false, Relaxed);
             self.hits.fetch_add(1, Relaxed);
             self.read_bytes.fetch_add(value.bytes(), Relaxed);
             intact.push((key, value, at));
@@ -221,6 +256,7 @@ impl Download {
         if !remote.options.is_read_only && !intact.is_empty() {
             // A value that the drives cannot take has still been delivered.
             let _ = self.store(&intact, buffer, index.stamp);
+            self.skip_stored(keys)?;
         }
         Ok(count)
     }
@@ -246,10 +282,7 @@ impl Download {
         };
         let keys: Vec<_> = values.iter().map(|(_, value, _)| &value.key).collect();
         let spans = values.iter().map(in_memory).collect();
-        let results = self.remote.client.put(&options, &keys, spans, None, true)?.wait();
-        let stored = values.iter().zip(results).filter(|(_, result)| result.is_ok());
-        stored.for_each(|(&(key, ..), _)| self.sink.stored(key));
-        Ok(())
+        self.remote.client.put(&options, &keys, spans, None, true).map(|put| drop(put.wait()))
     }
 }
 
@@ -257,7 +290,7 @@ impl Drop for Download {
     fn drop(&mut self) {
         if self.sink.needs_bytes() {
             let (hits, read_bytes) = (*self.hits.get_mut(), *self.read_bytes.get_mut());
-            let misses = self.is_wanted.iter().filter(|&&it| it).count() as u64 - hits;
+            let misses = self.is_wanted.iter().filter(|it| it.load(Relaxed)).count() as u64;
             self.remote.report(RemoteReport { hits, misses, read_bytes, ..Default::default() });
         }
     }

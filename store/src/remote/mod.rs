@@ -14,12 +14,13 @@
 //! | `sinks.rs` | Deliver them to the caller |
 //! | `upload.rs`, `pack.rs` | Queue values, and read them from the drives into objects |
 //! | `bucket.rs` | Names objects, and removes them |
-//! | `backoff.rs`, `budget.rs` | Rest a bucket that fails, and bound the memory in flight |
+//! | `backoff.rs`, `budget.rs`, `names.rs` | Rest a bucket that fails, bound the memory, and take turns at an object |
 
 mod backoff;
 pub(crate) mod bucket;
 mod budget;
 pub(crate) mod download;
+mod names;
 mod pack;
 pub(crate) mod sinks;
 pub(crate) mod upload;
@@ -27,18 +28,19 @@ mod walk;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use backoff::{Backoff, Warning};
 use bucket::Bucket;
 use budget::Budget;
+use names::NameLocks;
 use rustix_futex_sync::Mutex;
 use sinks::Deliverer;
 use tutti::{Error, Result, StorageRuntime};
 use tutti_os::thread::{catch_panic, spawn};
 use tutti_os::thread_pool::{Task, ThreadPool};
 use upload::Uploads;
-use walk::Knowledge;
+use walk::{Knowledge, Progress};
 
 use crate::client::{Client, Patience};
 use crate::format::Stamp;
@@ -51,7 +53,7 @@ const DOWNLOAD_THREADS_MAX: usize = 256;
 const UPLOAD_THREADS_MAX: usize = 32;
 const DOWNLOAD_BYTES_MAX: u64 = 1 << 30;
 /// How long a close waits for uploads that are moving.
-const CLOSE_WAIT: Duration = Duration::from_secs(30);
+pub(crate) const CLOSE_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Remote {
     bucket: Bucket,
@@ -64,6 +66,9 @@ pub(crate) struct Remote {
     writes: Backoff,
     warning: Warning,
     download_budget: Budget,
+    /// By the first key of a read of values, so that calls which share a prefix fetch it once.
+    fetching: NameLocks,
+    progress: Mutex<Progress>,
     /// The size of the last object of one value, which is the first guess for the next.
     last_object_bytes: AtomicU64,
     deliverer: Deliverer,
@@ -112,6 +117,8 @@ impl Remote {
             writes: Backoff::default(),
             warning: Warning::default(),
             download_budget: Budget::new(DOWNLOAD_BYTES_MAX),
+            fetching: NameLocks::default(),
+            progress: Mutex::default(),
             last_object_bytes: 0.into(),
             deliverer: Deliverer::default(),
             knowledge: Mutex::default(),
@@ -165,7 +172,7 @@ impl Remote {
 
     /// Gives the uploads some time, and then ends all work. It stops waiting if some drive `hangs`.
     pub(crate) fn close(&self, hangs: &dyn Fn() -> bool) {
-        self.flush(Instant::now().checked_add(CLOSE_WAIT));
+        self.flush(Some(CLOSE_WAIT));
         self.is_closing.store(true, SeqCst);
         [&self.reads, &self.writes].into_iter().for_each(Backoff::close);
         let pools = self.pools.lock().take();

@@ -15,6 +15,9 @@ use crate::format::{BLOCK_BYTES, KeyHash, Stamp};
 use crate::read::{Fetch, Hit};
 use crate::value::{Span, Value};
 
+/// What an object takes besides its values: its index, the padding of its pages, and its job.
+const OVERHEAD_BYTES: u64 = 16 << 10;
+
 /// An object that is ready to be written.
 pub(super) struct Pack {
     pub(super) index: ObjectIndex,
@@ -52,7 +55,7 @@ impl Remote {
     ) -> Result<Option<Pack>> {
         // No value is held while it waits for memory, as that would hold up evictions.
         let bytes = self.peek(namespace, keys)?.bytes();
-        let _permit = budget.take(bytes);
+        let _permit = budget.take(bytes + OVERHEAD_BYTES);
         let sources = self.peek(namespace, keys)?;
         if sources.values.is_empty() {
             return Ok(None);

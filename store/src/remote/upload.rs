@@ -3,7 +3,7 @@
 //! The queue holds only keys, and their values are read back from the drives. So a put never waits for
 //! the bucket, and a value that is evicted or deleted before its turn is not uploaded.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use tutti::{Code, Result};
 
 use super::bucket::{ObjectId, SWEEP_OBJECTS};
 use super::budget::Budget;
+use super::names::NameLocks;
 use super::pack::Pack;
 use super::walk::{Chain, span_of};
 use super::{Lane, Remote};
@@ -31,7 +32,7 @@ const AGE_MAX: Duration = Duration::from_secs(300);
 const PACKED_BYTES_MAX: u64 = 512 << 20;
 /// An object that fails this often is dropped, as the fault may be its own.
 const TRIES_MAX: usize = 8;
-/// How long a flush waits for a bucket that is failing.
+/// A flush ends at a failure, once every request has failed for this long.
 const FAILING_WAIT: Duration = Duration::from_secs(2);
 /// The default age at which objects are removed.
 const REMOTE_TTL: Duration = Duration::from_hours(24);
@@ -53,6 +54,8 @@ pub(super) struct Uploads {
     changed: Condvar,
     /// Each write holds it to read, from its last look at the cutoffs until it has ended.
     writing: RwLock<()>,
+    /// Two writes of one object could otherwise end in the wrong order.
+    names: NameLocks,
     waiting_budget: Budget,
     packing_budget: Budget,
 }
@@ -63,8 +66,6 @@ struct State {
     open: BTreeSet<u64>,
     last_batch: u64,
     queued_bytes: usize,
-    /// The objects that are being written. Two writes of one could otherwise end in the wrong order.
-    names: HashSet<ObjectId>,
     uploads_before_sweep: u64,
     /// No sweep is worth making before this, by the last one's sample.
     sweep_after: Option<Instant>,
@@ -84,9 +85,9 @@ struct Batch {
 
 impl Default for Uploads {
     fn default() -> Self {
-        let (state, changed, writing) = Default::default();
+        let (state, changed, writing, names) = Default::default();
         let [waiting_budget, packing_budget] = [PACKED_BYTES_MAX; 2].map(Budget::new);
-        Self { state, changed, writing, waiting_budget, packing_budget }
+        Self { state, changed, writing, names, waiting_budget, packing_budget }
     }
 }
 
@@ -124,20 +125,27 @@ impl Remote {
         )))
     }
 
-    /// Waits for the uploads so far, unless the bucket is failing or `deadline` passes. It returns
+    /// Waits for the uploads so far, unless the bucket is failing or `limit` has passed. It returns
     /// whether there were any.
-    pub(crate) fn flush(&self, deadline: Option<Instant>) -> bool {
+    pub(crate) fn flush(&self, limit: Option<Duration>) -> bool {
         let (start, mut state) = (Instant::now(), self.uploads.state.lock());
         let (last, has_any) = (state.last_batch, !state.open.is_empty());
         [&self.reads, &self.writes].into_iter().for_each(|backoff| backoff.hurry());
         while state.open.first().is_some_and(|&number| number <= last) {
-            let failing = self.writes.failing_since().map(|since| since.max(start) + FAILING_WAIT);
-            if failing.into_iter().chain(deadline).any(|deadline| deadline < Instant::now()) {
+            let is_lasting =
+                |it: Range<Instant>| it.end > start && it.end - it.start >= FAILING_WAIT;
+            if self.writes.outage().is_some_and(is_lasting)
+                || limit.is_some_and(|it| start.elapsed() > it)
+            {
                 break;
             }
             state = self.uploads.changed.wait_timeout(state, FAILING_WAIT / 20).0;
         }
         has_any
+    }
+
+    fn ttl(&self) -> Duration {
+        self.options.remote_ttl.unwrap_or(REMOTE_TTL)
     }
 
     fn note_dropped(&self, keys: usize) {
@@ -152,24 +160,23 @@ impl Remote {
 
     /// Returns whether the bucket has the object.
     fn write(self: &Arc<Self>, pack: &Pack) -> bool {
-        let (Uploads { state, changed, .. }, first) = (&self.uploads, &pack.index.values[0].key);
-        let id = ObjectId::of(&pack.index.namespace, first);
-        drop(changed.wait_while(state.lock(), |state| !state.names.insert(id)));
+        let id = ObjectId::of(&pack.index.namespace, &pack.index.values[0].key);
+        let alone = self.uploads.names.lock(id);
         let mut written = None;
         for _ in (0..TRIES_MAX).take_while(|_| self.writes.wait_for_turn()) {
+            let start = Instant::now();
             match self.try_to_write(pack) {
                 Ok(is_written) => {
                     written = Some(is_written);
                     break;
                 }
                 Err(error) => {
-                    self.writes.note_failure();
+                    self.writes.note_failure(start);
                     self.note_error("values stay on this node until the bucket takes them", &error);
                 }
             }
         }
-        state.lock().names.remove(&id);
-        changed.notify_all();
+        drop(alone);
         match written {
             Some(true) => self.note_written(pack),
             Some(false) => {}
@@ -182,12 +189,20 @@ impl Remote {
     fn try_to_write(&self, pack: &Pack) -> Result<bool> {
         let (index, _writing) = (&pack.index, self.uploads.writing.read());
         let keys: Vec<_> = index.values.iter().map(|value| &value.key).collect();
-        let cutoffs = self.cutoffs(&index.namespace, &keys);
-        if !cutoffs.is_ok_and(|cutoffs| cutoffs.iter().all(|&cutoff| cutoff < index.stamp)) {
+        let name = (&index.namespace[..], &keys[0][..]);
+        let is_current = || {
+            let cutoffs = self.cutoffs(&index.namespace, &keys);
+            cutoffs.map(|cutoffs| cutoffs.iter().all(|&cutoff| cutoff < index.stamp))
+        };
+        if is_current() != Ok(true) {
             return Ok(false);
         }
-        pack.with_bytes(|bytes| self.bucket.write((&index.namespace, keys[0]), bytes))?;
+        pack.with_bytes(|bytes| self.bucket.write(name, bytes))?;
         self.writes.note_success();
+        // The write may have landed after another process's newer one, or after its clear.
+        if is_current() == Ok(false) {
+            return self.bucket.remove_object(name).map(|()| false);
+        }
         Ok(true)
     }
 
@@ -203,7 +218,7 @@ impl Remote {
         }
         state.uploads_before_sweep = UPLOADS_PER_SWEEP;
         drop(state);
-        match self.bucket.sweep(self.options.remote_ttl.unwrap_or(REMOTE_TTL)) {
+        match self.bucket.sweep(self.ttl()) {
             Ok(wait) => {
                 self.uploads.state.lock().sweep_after =
                     Some(Instant::now() + wait.min(SWEEP_WAIT_MAX))
@@ -252,10 +267,14 @@ impl Batch {
         let contains = |link: &Arc<Link>| link.contains(namespace, keys);
         let (present, count) = (remote.client.with_link(Patience::Handover, contains)?, keys.len());
         self.chain.cutoffs = remote.cutoffs(namespace, keys)?;
+        // Objects from before this may have been swept away.
+        let swept = Stamp(
+            Stamp::now().0.saturating_sub(remote.ttl().as_nanos().try_into().unwrap_or(u64::MAX)),
+        );
         let own = Arc::new(self);
         for keys in (0..count.div_ceil(span)).map(|number| span_of(number, span, count)) {
             let Some(last) = keys.clone().rfind(|&key| present[key]) else { continue };
-            let (id, cutoff) = (own.chain.id(last), own.chain.cutoffs[last]);
+            let (id, cutoff) = (own.chain.id(last), own.chain.cutoffs[last].max(swept));
             if !remote.knowledge.lock().is_complete(id, cutoff) {
                 let own = own.clone();
                 remote.run(Lane::Upload, move |remote| {
@@ -302,12 +321,13 @@ impl Batch {
             if self.is_given_up() || has_failed && !remote.writes.wait_for_turn() {
                 break;
             }
+            let start = Instant::now();
             match remote.read_head(self.chain.name(key), 0) {
                 Ok(head) => {
                     has_failed.then(|| remote.writes.note_success());
                     return Some(head.map(|head| head.index));
                 }
-                Err(error) if error.code() == Code::NotReady => remote.writes.note_failure(),
+                Err(error) if error.code() == Code::NotReady => remote.writes.note_failure(start),
                 Err(_) => break,
             };
             has_failed = true;

@@ -1,6 +1,6 @@
 //! Reading an object's index, and following a span of keys from one object to the next.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,13 +18,25 @@ const INDEX_GUESS_BYTES: u64 = 64 << 10;
 /// Other nodes clear and expire objects, so what is known of the bucket is forgotten this often.
 const KNOWLEDGE_LIFE: Duration = Duration::from_secs(600);
 const KNOWLEDGE_MAX: usize = 1 << 18;
+/// Reads rest after this many have failed in a row, or after failures that took this long together.
+const FAILURES_MAX: u32 = 8;
+const FAILED_TIME_MAX: Duration = Duration::from_secs(1);
+
+/// How all the reads of this process have gone.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub(super) answers: u64,
+    pub(super) bytes: u64,
+    /// The failures since the last answer, and the time that they took.
+    failures: (u32, Duration),
+}
 
 /// What this process has lately learned of the bucket.
 #[derive(Default)]
 pub(super) struct Knowledge {
     since: Option<Instant>,
     /// The last keys of spans that the bucket has whole, each with the oldest stamp of their objects.
-    complete: std::collections::HashMap<ObjectId, Stamp>,
+    complete: HashMap<ObjectId, Stamp>,
     /// Objects with an intact index and a damaged value, which an upload must replace.
     damaged: HashSet<ObjectId>,
 }
@@ -67,6 +79,13 @@ impl Knowledge {
 
     pub(super) fn note_complete(&mut self, last: ObjectId, stamp: Stamp) {
         self.current().complete.insert(last, stamp);
+    }
+
+    /// The bucket lacks these keys, whatever it once had.
+    pub(super) fn note_absent(&mut self, keys: impl Iterator<Item = ObjectId>) {
+        if !self.complete.is_empty() {
+            keys.for_each(|key| _ = self.complete.remove(&key));
+        }
     }
 
     pub(super) fn note_damage(&mut self, object: ObjectId) {
@@ -115,22 +134,32 @@ impl Remote {
     ) -> Result<Option<(Staging, Permit, u64)>> {
         let (bytes, resting) = (range.end - range.start, || Code::NotReady.error("it is failing"));
         let permit = self.download_budget.take(bytes);
-        if self.reads.failing_since().is_some() || self.is_closing() {
+        if self.reads.outage().is_some() || self.is_closing() {
             return Err(resting());
         }
         let mut buffer = self.runtime.staging(1, bytes.max(1) as usize, false)?.remove(0);
-        match self.bucket.read(name, range.start, buffer.bytes_mut()?) {
-            Ok(size) => Ok(size.map(|size| (buffer, permit, size))),
-            // The object is empty, or has been replaced by a shorter one.
-            Err(error) if error.code() == Code::OutOfRange => Err(object::damaged()),
-            Err(error) => {
-                self.note_error("gets miss the bucket until it answers", &error);
-                if self.reads.note_failure() {
-                    self.run(Lane::Download, |remote| remote.probe());
-                }
-                Err(resting())
+        let (start, answers) = (Instant::now(), self.progress.lock().answers);
+        let read = self.bucket.read(name, range.start, buffer.bytes_mut()?);
+        let mut progress = self.progress.lock();
+        let error = match read {
+            Ok(size) => {
+                progress.bytes += size.unwrap_or(0).saturating_sub(range.start).min(bytes);
+                (progress.answers, progress.failures) = (progress.answers + 1, Default::default());
+                return Ok(size.map(|size| (buffer, permit, size)));
             }
+            Err(error) => error,
+        };
+        // If others were answered meanwhile, the fault is this request's or this object's alone.
+        if progress.answers == answers {
+            progress.failures = (progress.failures.0 + 1, progress.failures.1 + start.elapsed());
         }
+        let is_down = progress.failures.0 >= FAILURES_MAX || progress.failures.1 >= FAILED_TIME_MAX;
+        drop(progress);
+        self.note_error("gets miss the bucket until it answers", &error);
+        if is_down && self.reads.note_failure(start) {
+            self.run(Lane::Download, |remote| remote.probe());
+        }
+        Err(resting())
     }
 
     /// Tries the bucket until it answers, so that no caller has to wait for it.
@@ -139,6 +168,7 @@ impl Remote {
             match self.bucket.read(("", &[]), 0, &mut [0]) {
                 Ok(_) => {
                     tracing::info!("{} answers again", self.bucket.url());
+                    self.progress.lock().failures = Default::default();
                     return self.reads.note_success();
                 }
                 Err(error) => self.note_error("gets miss the bucket until it answers", &error),

@@ -25,7 +25,7 @@ use crate::index::Shape;
 use crate::options::Options;
 use crate::paged::{Layer, PagedCache, Pools};
 use crate::protocol::message::{Reply, Request, expect_reply};
-use crate::remote::Remote;
+use crate::remote::{CLOSE_WAIT, Remote};
 
 /// Values by key, within a capacity. Keys are 1 to 1024 bytes.
 ///
@@ -141,10 +141,20 @@ impl Store {
     /// delete that has ended in any process, survive a power cut. Last, it waits for their uploads,
     /// unless the bucket is failing.
     pub fn flush(&self) -> Result<()> {
+        self.flush_within(None)
+    }
+
+    /// As [`flush`](Self::flush), but it gives uploads only as long as [`close`](Self::close) does.
+    #[doc(hidden)]
+    pub fn flush_at_exit(&self) -> Result<()> {
+        self.flush_within(Some(CLOSE_WAIT))
+    }
+
+    fn flush_within(&self, upload_time: Option<Duration>) -> Result<()> {
         self.client()?.traffic.check_open()?;
         self.flush_changes()?;
         // The second flush records that the uploaded keys need no cutoffs.
-        match self.remote().is_some_and(|remote| remote.flush(None)) {
+        match self.remote().is_some_and(|remote| remote.flush(upload_time)) {
             true => self.flush_changes(),
             false => Ok(()),
         }

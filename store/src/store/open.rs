@@ -12,19 +12,15 @@ use crate::drives::ListedDrive;
 use crate::location::Location;
 use crate::options::Options;
 use crate::paged::Pools;
-use crate::protocol::remote::Provenance;
 use crate::remote::Remote;
 use crate::remote::bucket::Bucket;
 
-/// Checks the options, and completes those that follow from a remote level. It touches no drive.
+/// Checks the options, and prepares their remote level. It touches no drive.
 fn prepare(options: &Options) -> Result<(Options, Option<Bucket>)> {
     options.check()?;
     let mut options = options.clone();
     let bucket = options.remote.as_ref().map(|url| Bucket::open(url, &options.name)).transpose()?;
     options.remote = bucket.as_ref().map(|bucket| bucket.url().into());
-    if bucket.is_some() && options.put_policy.provenance == Provenance::Local {
-        options.put_policy.provenance = Provenance::Uploaded;
-    }
     Ok((options, bucket))
 }
 

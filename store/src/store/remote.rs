@@ -56,7 +56,7 @@ impl Store {
         self.client()?.traffic.check_open().and(check_keys(keys))?;
         self.options.check_moves_bytes()?;
         let (promise, pending) = pending::pair_with(keys.len(), false);
-        match self.remote() {
+        match self.remote().filter(|_| !self.options.is_read_only) {
             Some(remote) => {
                 let search = chain_value_bytes.map_or(Search::Keys, |it| Search::Chain(span(it)));
                 remote.download((namespace.into(), to_owned(keys)), search, Presence(promise));

@@ -23,6 +23,7 @@ crate::tests! { fn();
     a_drive_that_missed_no_change_keeps_its_values,
     a_stale_drive_that_is_opened_alone_serves_nothing,
     half_of_the_drives_need_a_witness_and_most_of_them_do_not,
+    drives_that_another_user_has_run_without_are_refused,
     two_owners_cannot_divide_the_drives,
     a_partial_list_cannot_clear_or_resize,
     a_drive_that_vanishes_in_use_costs_its_share_and_joins_again,
@@ -166,8 +167,8 @@ fn a_stale_drive_that_is_opened_alone_serves_nothing() {
     assert_eq!(drives.open(&[1], 64).statistics().unwrap().keys, 0);
 }
 
-/// Removes the machine's record of a store, as the restart of a container does.
-fn forget_witness(drives: &Drives) {
+/// The machine's record of a store.
+fn witness(drives: &Drives) -> PathBuf {
     let path = drives.paths[0].as_os_str().as_encoded_bytes();
     let hash = siphasher::sip::SipHasher13::new().hash(path).to_le_bytes();
     let is_its = |file: &PathBuf| {
@@ -176,7 +177,24 @@ fn forget_witness(drives: &Drives) {
     };
     let witnesses: Vec<_> = files("/var/tmp".as_ref()).into_iter().filter(is_its).collect();
     assert_eq!(witnesses.len(), 1);
-    fs::remove_file(&witnesses[0]).unwrap();
+    witnesses[0].clone()
+}
+
+/// As the restart of a container does.
+fn forget_witness(drives: &Drives) {
+    fs::remove_file(witness(drives)).unwrap();
+}
+
+fn drives_that_another_user_has_run_without_are_refused() {
+    let drives = Drives::new(3);
+    drives.open(&[0, 1, 2], 64).fill(0..30, SIZE);
+    let own = witness(&drives);
+    let (before, others) = (fs::read(&own).unwrap(), own.with_extension("other-user"));
+    change(&drives.open(&[1, 2], 64), 0..30);
+    fs::rename(&own, &others).and_then(|()| fs::write(&own, before)).unwrap();
+    assert_eq!(code(drives.try_open(&[0], &Options::new(64 * MIB))), Some(Code::NotReady));
+    assert_changed(&drives.open(&[0, 1, 2], 64), 0..30);
+    fs::remove_file(others).unwrap();
 }
 
 fn half_of_the_drives_need_a_witness_and_most_of_them_do_not() {

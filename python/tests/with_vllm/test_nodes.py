@@ -29,6 +29,16 @@ def test_a_new_node_hits_what_another_computed(start_node, tmp_path, family):
     assert engine.metrics("hit_tokens") >= [both[0].cached_tokens]
 
 
+def test_a_burst_that_shares_a_start_gets_every_hit_and_each_block_once(start_node):
+    prompts = [prompt(0, 2)[:-1] + prompt(seed, 4) for seed in range(1, 4)]
+    engine = start_node("first")
+    firsts = [engine.ask(one) for one in prompts]
+    engine = start_node("second")
+    for first, again in zip(firsts, engine.ask_all(prompts), strict=True):
+        assert again.cached_tokens == FULL and is_same(first, again)
+    assert engine.metrics("remote_hits") == [2 + 3 * 4]
+
+
 def test_a_reset_needs_no_bucket_and_other_weights_never_hit(start_node, s3_proxy, tmp_path):
     start_node("first").ask(prompt(0))
     engine = start_node("second")
