@@ -40,7 +40,7 @@ LAYER_TOKEN_BYTES = 4 * KIB
 # Sizes, as multiples of the long prefix: of the GPU's cache and the CPU tier, and of a store.
 CACHE_PREFIXES, STORE_PREFIXES = 1.5, 12
 # After a request, the benchmark waits as long as its saves would take at these rates.
-SAVE_BYTES_PER_SECOND = {"ram": 8e9, "tmpfs": 3e9, "disk": 1.2e9}
+SAVE_BYTES_PER_SECOND = {"ram": 8e9, "tmpfs": 3e9, "disk": 1.2e9, "bucket": 0.5e9}
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,9 @@ SIDES = {
     "none-long": Side("none", "", "miss", has_long_steps=True),
     "fs-tmpfs": Side("fs", "tmpfs", "miss hit conversations"),
     "fs-disk": Side("fs", "disk", "miss hit conversations"),
+    # Two nodes, each on tmpfs. The second is asked for what the first has computed.
+    "bucket-first": Side("async", "bucket", "miss hit"),
+    "bucket-second": Side("async", "bucket", "remote_hit"),
 }
 # A figure, and those that it is compared with.
 RATIOS = [
@@ -73,6 +76,8 @@ RATIOS = [
     ("layerwise-tmpfs: partial hit s", "none: partial GPU hit s"),
     ("tutti-tmpfs: miss s", "none: miss s"),
     ("tutti-disk: miss s", "none: miss s"),
+    ("bucket-first: miss s", "none: miss s"),
+    ("bucket-second: remote hit s", "none: miss s"),
     ("tutti-tmpfs: decode beside tokens/s", "none: decode tokens/s"),
     ("tutti-tmpfs: decode beside tokens/s", "none: decode beside tokens/s"),
 ]
@@ -89,7 +94,9 @@ class Weights:
             weight.data.normal_(0, 0.02) if weight.dim() > 1 else weight.data.fill_(1)
 
 
-def transfer_config(kind: str, directory: Path, prefix_bytes: int) -> dict[str, object]:
+def transfer_config(
+    kind: str, directory: Path, prefix_bytes: int, remote: str | None
+) -> dict[str, object]:
     config: dict[str, object] = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
     extra: dict[str, object] = {"cpu_bytes_to_use": int(CACHE_PREFIXES * prefix_bytes)}
     if kind == "fs":
@@ -99,6 +106,7 @@ def transfer_config(kind: str, directory: Path, prefix_bytes: int) -> dict[str, 
         config["kv_connector"] = "TuttiConnector"
         config["kv_connector_module_path"] = "tutti_storage.vllm"
         extra = {"path": str(directory), "capacity": STORE_PREFIXES * prefix_bytes, "load": kind}
+        extra["remote"] = remote
     return config | {"kv_connector_extra_config": extra}
 
 
@@ -115,7 +123,8 @@ def serve(name: str, options: argparse.Namespace, model: Path) -> Iterator[Workl
     paths = [str(Path(__file__).resolve().parent), *os.environ.get("PYTHONPATH", "").split(":")]
     with scratch([options.disk if side.medium == "disk" else options.tmpfs]) as [directory]:
         if side.kind != "none":
-            config = transfer_config(side.kind, directory, size)
+            remote = options.remote if side.medium == "bucket" else None
+            config = transfer_config(side.kind, directory, size, remote)
             arguments += [f"--kv-transfer-config={json.dumps(config)}"]
         log, environment = (options.logs or model) / f"{name}.log", ":".join(filter(None, paths))
         server = Server(arguments, log, {"PYTHONPATH": environment})
@@ -171,7 +180,8 @@ def main() -> None:
     option = parser.add_argument
     option("--disk", type=Path, default=Path(), help="a directory on a drive (this one)")
     option("--tmpfs", type=Path, default=Path("/dev/shm"), help="one in memory (/dev/shm)")
-    option("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="(all)")
+    option("--sides", nargs="+", choices=SIDES, help="(all that can run)")
+    option("--remote", help="an empty s3://bucket/prefix, for the sides that need one")
     option("--together", type=int, default=2, help="servers that the GPU has room for (2)")
     option("--tokens", type=int, default=32768, help="of the long prefix (32768)")
     option("--layers", type=int, default=32, help="of the model (32)")
@@ -179,6 +189,10 @@ def main() -> None:
     option("--logs", type=Path, help="a directory to keep the servers' logs in")
     option("vllm", nargs="*", help=argparse.SUPPRESS)
     options, figures = parser.parse_args(), {}
+    able = [name for name, side in SIDES.items() if options.remote or side.medium != "bucket"]
+    options.sides = options.sides or able
+    if set(options.sides) - set(able):
+        parser.error("the sides with a bucket need --remote")
     with scratch([options.tmpfs]) as [model]:
         config = MODEL | {"num_hidden_layers": options.layers}
         (model / "config.json").write_text(json.dumps(config))

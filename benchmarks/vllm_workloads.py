@@ -50,6 +50,19 @@ class Workloads:
         self.wait_for_saves()
         return {"miss s": statistics.median(seconds)}
 
+    def remote_hit(self) -> dict[str, float]:
+        """The long prompts that another server's `miss` has computed, after one that it has not."""
+        self.server.complete(self.text(self.tokens // 4 + 1), 2, cache_salt="new")
+        prefixes = [*(self.text(self.tokens) for _ in range(self.rounds // 2)), self.prefix]
+        answers = []
+        for prefix in prefixes:
+            self.wait_for_saves(0.5)
+            answers.append(self.server.complete([*prefix, 1]))
+        return {
+            "remote hit s": statistics.median(one.first_token_seconds for one in answers),
+            "loaded share": statistics.median(one.cached_tokens for one in answers) / self.tokens,
+        }
+
     def hit(self) -> dict[str, float]:
         """Also checks that a full hit gives the same tokens as a hit in the GPU's cache."""
         prompt, answers = [*self.prefix, 1], []
