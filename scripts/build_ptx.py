@@ -16,6 +16,7 @@ SOURCES = [
     "host/src/gpu/ring/kernel.cu",
     "host/conformance/kernels/src/kernels.cu",
     "plugins/erasure/codec/src/cuda/kernel.cu",
+    "seal/porep/src/poseidon/kernel.cu",
 ]
 OPTIONS = [b"--gpu-architecture=compute_75", b"--std=c++17"]
 

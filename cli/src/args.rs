@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
 use tutti::{ByteSize, Result, Spec, StorageRuntime};
-use tutti_sdk::config::{parse_directories, parse_directory, parse_path};
+pub(crate) use tutti_cli_common::paths::{directory, file};
+use tutti_sdk::config::parse_directories;
 
 use crate::failure::{CommandResult, Failure};
 
@@ -51,14 +52,6 @@ impl ObjectConfigArgs {
 /// The value of a flag such as `--directory`, which may be a comma-separated list.
 #[derive(Clone)]
 pub(crate) struct DirectoryList(Vec<PathBuf>);
-
-pub(crate) fn file() -> ValueParser {
-    PathBufValueParser::new().try_map(|text| parse_path(&text, Path::new(""))).into()
-}
-
-pub(crate) fn directory() -> ValueParser {
-    PathBufValueParser::new().try_map(|text| parse_directory(&text, Path::new(""))).into()
-}
 
 pub(crate) fn directories() -> ValueParser {
     PathBufValueParser::new().try_map(|text| parse_directories(&text).map(DirectoryList)).into()

@@ -8,7 +8,6 @@ mod commands;
 mod failure;
 mod interrupt;
 mod machine;
-mod output;
 mod report;
 mod runtime;
 mod temporary;
@@ -16,6 +15,7 @@ mod temporary;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tutti_cli_common::output;
 
 // `cargo install` copies no `.so` files, so the standard backends are also linked in as a fallback.
 tutti_sdk::link_plugin!(tutti_memfs::plugin);

@@ -1,11 +1,10 @@
 //! Helpers for the commands that start a `StorageRuntime`.
 
-use std::path::Path;
-
 use tutti::{
-    BackendInfo, Capability, Code, Memory, MemoryKind, Profile, Result, Spec, SpecEntry,
-    StorageRuntime, Target,
+    BackendInfo, Capability, Code, Memory, MemoryKind, Profile, Result, Spec, StorageRuntime,
+    Target,
 };
+pub(crate) use tutti_cli_common::paths::directory_spec;
 
 use crate::failure::{CommandResult, Failure};
 
@@ -31,37 +30,6 @@ pub(crate) fn backend_of<'a>(runtime: &'a StorageRuntime, uri: &str) -> Result<&
     let unknown = || Code::NotFound.error(format!("{uri}: unknown scheme; check the config"));
     // Prefer the error from `open`, which suggests the closest scheme.
     found.ok_or_else(|| runtime.open(uri).err().unwrap_or_else(unknown))
-}
-
-/// A spec with one backend, `scratch`: local for one directory, and striped for several.
-pub(crate) fn directory_spec(
-    paths: &[&Path],
-    queues: Option<usize>,
-    stripe_unit: Option<usize>,
-) -> Spec {
-    let striped = paths.len() > 1;
-    let (resolver, scheme, datapath, contract) = match striped {
-        false => ("local-file", "file", "local-nvme", "ext4-local-nvme"),
-        true => ("striped-file", "striped", "striped-local-nvme", "striped-local-nvme"),
-    };
-    let mut resource = SpecEntry::new("drives", "nvme")
-        .set("provider.type", "directory")
-        .set("provider.paths", paths);
-    if let Some(queues) = queues {
-        resource = resource.set("allocation.queues_per_controller", queues);
-    }
-    let mut backend = SpecEntry::new("scratch", contract)
-        .set("resource", "drives")
-        .set("resolver", "names")
-        .set("datapath", "io");
-    if let Some(unit) = stripe_unit.filter(|_| striped) {
-        backend = backend.set("config.stripe_unit", unit);
-    }
-    Spec::new()
-        .resource(resource)
-        .resolver(SpecEntry::new("names", resolver).set("scheme", scheme))
-        .datapath(SpecEntry::new("io", datapath))
-        .backend(backend)
 }
 
 /// Makes `spec` use the `requested` GPU, or else the one that it names, or else GPU 0. If that GPU

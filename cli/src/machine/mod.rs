@@ -1,9 +1,7 @@
-//! Reads the machine's hardware from sysfs and procfs. Start with `sysroot.rs`, through which every
-//! file is found.
+//! Reads the machine's hardware from sysfs and procfs. Every file is found through a `SysRoot`.
 
 pub(crate) mod huge_pages;
-pub(crate) mod memory;
 pub(crate) mod pci;
 pub(crate) mod requirements;
-pub(crate) mod sysroot;
-pub(crate) mod topology;
+
+pub(crate) use tutti_cli_common::{memory, sysroot, topology};

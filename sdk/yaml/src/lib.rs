@@ -82,6 +82,13 @@ fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text.into_owned())
 }
 
+/// The tree of a JSON document, with the same limits. Unlike `serde_json`, it refuses a repeated key.
+pub fn read_json(text: &str) -> Result<Value> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let parsed = Reader::default().deserialize(&mut parser);
+    parsed.and_then(|value| parser.end().map(|()| value)).or_else(|error| refuse(error.to_string()))
+}
+
 fn refuse<T>(message: impl Into<String>) -> Result<T> {
     Err(Code::InvalidArgument.error(message))
 }

@@ -1,16 +1,15 @@
 //! `tutti plan`: chooses cores for the runtime's threads, and prints them as a config's
-//! `placement`. `batch.rs` handles `--batch`, and `report.rs` formats the result.
+//! `placement`. `tutti_cli_common::batch_plan` handles `--batch`, and `report.rs` formats the result.
 
-mod batch;
 mod report;
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
-use batch::{BatchPlan, IO_CORES, Team};
 use clap::value_parser;
 use report::{Placement, Report};
 use tutti::{Code, Result, Spec};
+use tutti_cli_common::batch_plan::{BATCH_SECTORS_MAX, BatchPlan, IO_CORES, SealerThreads, Team};
 
 use crate::args;
 use crate::failure::CommandResult;
@@ -35,10 +34,10 @@ pub(crate) struct Plan {
     #[arg(long, value_name = "N", conflicts_with = "batch")]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     io_threads: Option<u16>,
-    /// Also reserve cores for batch pipelines of this many items each
+    /// Also plan the threads of tutti-seal, for batches of this many sectors
     #[arg(long, value_name = "B", value_parser = value_parser!(u32).range(1..=65536))]
     batch: Option<u32>,
-    /// Give each worker thread one item instead of two
+    /// Give each worker thread one sector instead of two
     #[arg(long, requires = "batch")]
     single: bool,
     /// How many batches are on the drives at once
@@ -127,6 +126,7 @@ impl Plan {
             fits: placement.is_some(),
             placement,
             batch: None,
+            sealer: None,
             teams: Vec::new(),
             machine,
         }
@@ -138,7 +138,10 @@ impl Plan {
         let teams = std::mem::take(&mut batch.teams);
         let busy = || teams.iter().flat_map(Team::cores);
         let free = || FreeCores::new(&machine, |core| busy().any(|busy| busy == core));
+        let sealer = (items as usize <= BATCH_SECTORS_MAX)
+            .then(|| SealerThreads::plan(&machine, items as usize, per_thread as usize));
         Ok(Report {
+            sealer,
             threads: teams.iter().map(|team| team.threads).sum(),
             l3_groups: teams.len(),
             cores: busy().count(),

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 use tutti::{ByteSize, CpuList};
+use tutti_cli_common::batch_plan::{BatchPlan, IO_CORES, SealerThreads, Team};
 
-use super::batch::{BatchPlan, IO_CORES, Team};
 use crate::machine::topology::{Core, Topology};
 use crate::output::plural;
 
@@ -17,6 +17,7 @@ pub(super) struct Report {
     pub(super) placement: Option<Placement>,
     pub(super) batch: Option<BatchPlan>,
     pub(super) teams: Vec<Team>,
+    pub(super) sealer: Option<SealerThreads>,
     pub(super) machine: Topology,
 }
 
@@ -76,7 +77,17 @@ impl Report {
                 plural(batch.pipelines as usize, "pipeline")
             ),
         ];
-        summary.into_iter().chain(self.teams.iter().map(|team| {
+        let slower = self.sealer.as_ref().filter(|_| !self.fits);
+        let fallback = slower.map(|SealerThreads { threads, sectors_per_thread, teams }| {
+            format!(
+                "# On this machine tutti-seal runs {} of {}{}",
+                plural(*threads, "worker"),
+                plural(*sectors_per_thread, "sector"),
+                if teams.is_empty() { ", on any CPU" } else { "" }
+            )
+        });
+        let teams = slower.map_or(&self.teams, |sealer| &sealer.teams);
+        summary.into_iter().chain(fallback).chain(teams.iter().map(|team| {
             let Team { coordinator, workers, threads } = team;
             let threads = plural(*threads, "worker");
             format!("#   coordinator on CPUs {coordinator}; {threads} on CPUs {}", cpus(workers))

@@ -8,16 +8,18 @@ use tracing::Level;
 use tracing_subscriber::fmt::format::debug_fn;
 use tutti::{Code, Error, Result};
 
+/// Whether to print JSON or text.
 #[derive(clap::Args, Clone, Copy)]
-pub(crate) struct Format {
+#[command(about = None, long_about = None)]
+pub struct Format {
     /// Print the report as JSON
     #[arg(long)]
-    pub(crate) json: bool,
+    pub json: bool,
 }
 
 impl Format {
     /// Prints `value` if `--json` was given, and otherwise `text`.
-    pub(crate) fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+    pub fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         if !self.json {
             return print(&text());
         }
@@ -29,7 +31,7 @@ impl Format {
 }
 
 /// Writes to stdout. A closed pipe is not an error, since readers such as `head` stop early.
-pub(crate) fn print(text: &str) -> Result<()> {
+pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
@@ -40,13 +42,13 @@ pub(crate) fn print(text: &str) -> Result<()> {
 }
 
 /// Writes `label: message` to stderr.
-pub(crate) fn log(label: &str, message: &str) {
+pub fn log(label: &str, message: &str) {
     // There is nowhere to report a failure to write to stderr.
     let _ = writeln!(io::stderr(), "{label}: {}", escape_message(message));
 }
 
 /// Escapes control characters, so that a name cannot move the cursor or fake a line of output.
-pub(crate) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() {
@@ -64,7 +66,7 @@ fn escape_message(message: &str) -> String {
 }
 
 /// Escapes the cells and aligns them in columns. `right_aligned` lists column indices.
-pub(crate) fn table(rows: &[Vec<String>], right_aligned: &[usize]) -> String {
+pub fn table(rows: &[Vec<String>], right_aligned: &[usize]) -> String {
     let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
     for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
         widths[column] = widths[column].max(escape(cell).chars().count());
@@ -86,7 +88,7 @@ pub(crate) fn table(rows: &[Vec<String>], right_aligned: &[usize]) -> String {
 }
 
 /// A progress bar for a transfer. It is drawn only on a terminal, and is cleared when dropped.
-pub(crate) fn byte_progress(total: Option<u64>) -> ProgressBar {
+pub fn byte_progress(total: Option<u64>) -> ProgressBar {
     let with_total = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
     match total {
         Some(total) => styled(ProgressBar::new(total), with_total),
@@ -95,7 +97,7 @@ pub(crate) fn byte_progress(total: Option<u64>) -> ProgressBar {
 }
 
 /// A line that shows the current step. It too is drawn only on a terminal.
-pub(crate) fn status_line() -> ProgressBar {
+pub fn status_line() -> ProgressBar {
     styled(ProgressBar::no_length(), "{prefix}{wide_msg}")
 }
 
@@ -105,7 +107,7 @@ fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
 }
 
 /// Sends the warnings of the host and its plugins to stderr.
-pub(crate) fn init_warnings() {
+pub fn init_warnings() {
     let message_only = debug_fn(|writer, field, value| match field.name() {
         "message" => write!(writer, "warning: {}", escape_message(&format!("{value:?}"))),
         _ => Ok(()),
@@ -116,6 +118,6 @@ pub(crate) fn init_warnings() {
 }
 
 /// `1 core`, or `2 cores`.
-pub(crate) fn plural(number: usize, noun: &str) -> String {
+pub fn plural(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

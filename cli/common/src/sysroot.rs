@@ -6,8 +6,10 @@ use std::str::FromStr;
 
 use tutti_os::sysfs;
 
+/// The directory that has `sys` and `proc`.
 #[derive(clap::Args)]
-pub(crate) struct SysRoot {
+#[command(about = None, long_about = None)]
+pub struct SysRoot {
     /// Read `sys` and `proc` from this directory
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
@@ -20,41 +22,42 @@ impl Default for SysRoot {
 }
 
 impl SysRoot {
-    pub(crate) fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
+    /// Where a file such as `proc/meminfo` is.
+    pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.root.join(relative)
     }
 
     /// The value in a file that holds only one.
-    pub(crate) fn read<T: FromStr>(&self, file: &str) -> Option<T> {
+    pub fn read<T: FromStr>(&self, file: &str) -> Option<T> {
         sysfs::read(&self.root, file).ok()
     }
 
     /// The rest of the first line of `file` that starts with `key`, trimmed.
-    pub(crate) fn field(&self, file: &str, key: &str) -> Option<String> {
+    pub fn field(&self, file: &str, key: &str) -> Option<String> {
         let text = fs::read(self.path(file)).ok()?;
         let text = String::from_utf8_lossy(&text);
         Some(text.lines().find_map(|line| line.strip_prefix(key))?.trim().into())
     }
 
     /// A value from `/proc/meminfo`, such as `MemTotal`.
-    pub(crate) fn memory_bytes(&self, key: &str) -> Option<u64> {
+    pub fn memory_bytes(&self, key: &str) -> Option<u64> {
         let text = self.field("proc/meminfo", &format!("{key}:"))?;
         text.split(' ').next()?.parse::<u64>().ok()?.checked_mul(1024)
     }
 
     /// A hexadecimal bit mask in this process's `status` file, such as `CapEff:`.
-    pub(crate) fn status_mask(&self, key: &str) -> Option<u64> {
+    pub fn status_mask(&self, key: &str) -> Option<u64> {
         u64::from_str_radix(&self.field("proc/self/status", key)?, 16).ok()
     }
 
     /// The NUMA nodes and their directories. A kernel without NUMA has none.
-    pub(crate) fn nodes(&self) -> Vec<(u32, PathBuf)> {
+    pub fn nodes(&self) -> Vec<(u32, PathBuf)> {
         numbered_entries(&self.path("sys/devices/system/node"), "node", "")
     }
 }
 
 /// The entries of `dir` that are named `<prefix><number><suffix>`, sorted by number.
-pub(crate) fn numbered_entries(dir: &Path, prefix: &str, suffix: &str) -> Vec<(u32, PathBuf)> {
+pub fn numbered_entries(dir: &Path, prefix: &str, suffix: &str) -> Vec<(u32, PathBuf)> {
     let number = |path: PathBuf| {
         let digits = path.file_name()?.to_str()?.strip_prefix(prefix)?.strip_suffix(suffix)?;
         Some((digits.parse().ok()?, path))

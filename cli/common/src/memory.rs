@@ -2,10 +2,10 @@
 
 use tutti::{ByteSize, Code, Result};
 
-use super::sysroot::SysRoot;
+use crate::sysroot::SysRoot;
 
 /// Fails unless `bytes` are available. The kernel would overcommit, and later kill some process.
-pub(crate) fn check_available(bytes: u64, user: &str, remedy: &str) -> Result<()> {
+pub fn check_available(bytes: u64, user: &str, remedy: &str) -> Result<()> {
     match SysRoot::default().memory_bytes("MemAvailable") {
         Some(available) if bytes > available => Err(Code::ResourceExhausted.error(format!(
             "{user} needs {} of memory, and {} is available; {remedy}",

@@ -7,28 +7,31 @@ use serde::Serialize;
 use tutti::{Code, CpuList, Result};
 use tutti_os::sysfs;
 
-use super::sysroot::{SysRoot, numbered_entries};
 use crate::output::plural;
+use crate::sysroot::{SysRoot, numbered_entries};
 
 /// A core's hardware threads.
-pub(crate) type Core = CpuList;
+pub type Core = CpuList;
 
 /// The cores of one NUMA node that share an L3 cache, ascending. Never empty.
 #[derive(Clone, Serialize)]
-pub(crate) struct L3Group {
-    pub(crate) node: u32,
-    pub(crate) cores: Vec<Core>,
+pub struct L3Group {
+    /// Their NUMA node.
+    pub node: u32,
+    /// The cores.
+    pub cores: Vec<Core>,
 }
 
+/// The cores that a process may use.
 #[derive(Serialize)]
-pub(crate) struct Topology {
+pub struct Topology {
     /// Sorted by node and then by first CPU. Never empty.
-    pub(crate) l3_groups: Vec<L3Group>,
+    pub l3_groups: Vec<L3Group>,
 }
 
 impl Topology {
     /// Reads the layout of the online CPUs that this process may run on.
-    pub(crate) fn read(root: &SysRoot) -> Result<Self> {
+    pub fn read(root: &SysRoot) -> Result<Self> {
         let base = root.path("sys/devices/system/cpu");
         let read_cpus = |directory: &Path, name| sysfs::read::<CpuList>(directory, name).ok();
         let online = read_cpus(&base, "online").unwrap_or_default();
@@ -66,25 +69,27 @@ impl Topology {
 
     /// Describes a machine with one node. As is usual on Linux, the first threads of all cores are
     /// numbered before the second threads. No count may be 0.
-    pub(crate) fn uniform(cores: u32, threads_per_core: u32, cores_per_l3: u32) -> Self {
+    pub fn uniform(cores: u32, threads_per_core: u32, cores_per_l3: u32) -> Self {
         let core = |first| (0..threads_per_core).map(|thread| first + thread * cores).collect();
         let cores: Vec<Core> = (0..cores).map(core).collect();
         let groups = cores.chunks(cores_per_l3 as usize);
         Self { l3_groups: groups.map(|cores| L3Group { node: 0, cores: cores.into() }).collect() }
     }
 
-    pub(crate) fn cores(&self) -> impl Iterator<Item = &Core> {
+    /// Every core.
+    pub fn cores(&self) -> impl Iterator<Item = &Core> {
         self.l3_groups.iter().flat_map(|group| &group.cores)
     }
 
     /// The nodes that have cores, ascending.
-    pub(crate) fn nodes(&self) -> Vec<u32> {
+    pub fn nodes(&self) -> Vec<u32> {
         let mut nodes: Vec<_> = self.l3_groups.iter().map(|group| group.node).collect();
         nodes.dedup();
         nodes
     }
 
-    pub(crate) fn summary(&self) -> String {
+    /// One line that counts its cores, threads, L3 groups and nodes.
+    pub fn summary(&self) -> String {
         let counts = [
             plural(self.cores().count(), "core"),
             plural(self.cores().flat_map(Core::iter).count(), "thread"),
