@@ -34,6 +34,24 @@ fn batch_plans_match_known_values_on_detected_and_described_machines() {
 }
 
 #[test]
+fn the_sealer_gives_workers_more_sectors_until_the_batch_fits() {
+    let s = Sandbox::new();
+    let sealer = |flags: &str| {
+        let plan = s.json(&format!("plan {flags}"));
+        let sealer = &plan["sealer"];
+        assert!(plan["fits"] == false || sealer["teams"] == plan["teams"], "{plan}");
+        let teams = sealer["teams"].as_array().unwrap().len();
+        json!([sealer["threads"], sealer["sectors_per_thread"], teams])
+    };
+    assert_eq!(sealer(&format!("{MACHINE} --batch 32")), json!([16, 2, 3]));
+    assert_eq!(sealer(&format!("{MACHINE} --batch 64")), json!([16, 4, 3]));
+    assert_eq!(sealer("--cores 16 --batch 128"), json!([8, 16, 1]));
+    assert_eq!(sealer("--cores 3 --batch 128"), json!([3, 48, 0]));
+    let text = s.run(&format!("plan {MACHINE} --batch 64"), 0, "lower --batch");
+    assert!(text.contains("tutti-seal runs 16 workers of 4 sectors"), "{text}");
+}
+
+#[test]
 fn no_core_has_two_jobs_and_a_team_shares_one_cache() {
     let s = Sandbox::new();
     for (cores, per_core, per_l3, batch) in [(16, 2, 4, 32), (64, 2, 8, 128), (19, 1, 6, 23)] {
