@@ -26,6 +26,7 @@ __all__ = [
     "drain_gil_queue",
     "parse_location",
     "parse_path",
+    "parse_remote",
     "parse_safetensors_header",
     "parse_size",
     "parse_ttl",
