@@ -27,8 +27,8 @@ const IN_WINDOW: u64 = 1 << 31;
 /// io_uring hands every tmpfs command to a kernel thread. A caller that is about to sleep instead
 /// copies up to this many bytes itself, which also leaves them in its own core's cache.
 const INLINE_BYTES_MAX: usize = 4 << 20;
-/// A caller with a shorter timeout makes no inline copies, as they could overrun it.
-const INLINE_TIMEOUT_MIN: Duration = Duration::from_millis(10);
+/// Nor does it copy more than this for each microsecond of its timeout, which it could overrun.
+const INLINE_BYTES_PER_MICROSECOND: u128 = 2048;
 
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
@@ -150,8 +150,11 @@ impl Engine for Uring {
         mut timeout: Option<Duration>,
         done: &mut Vec<Completion>,
     ) -> io::Result<()> {
-        let is_inline = std::mem::take(&mut self.deferred_bytes) <= INLINE_BYTES_MAX
-            && timeout.is_none_or(|timeout| timeout >= INLINE_TIMEOUT_MIN);
+        let bytes = std::mem::take(&mut self.deferred_bytes);
+        let has_time = |timeout: Duration| {
+            bytes as u128 <= timeout.as_micros() * INLINE_BYTES_PER_MICROSECOND
+        };
+        let is_inline = bytes <= INLINE_BYTES_MAX && timeout.is_none_or(has_time);
         for (entry, call) in self.deferred.drain(..) {
             if is_inline {
                 done.push(call.run());

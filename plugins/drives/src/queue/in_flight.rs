@@ -135,10 +135,10 @@ impl InFlight {
             (Route::Tail, Some(lock)) => (lock.buffered(), None),
             _ => (handle.as_fd(), Some(&handle.fixed_file)),
         };
-        if command.route == Route::Tail || command.first.alignment.block == 1 {
+        let file = requests.file(&command.first);
+        if command.route == Route::Tail || file.alignment.block == 1 {
             self.counts.add(Counter::BufferedBytes, command.bytes());
         }
-        let file = requests.file(&command.first);
         let mut address = Address::Offset(command.span.start);
         if let (Some(guard), Some(state)) = (guard, file.passthrough.get()) {
             let run = guard.map.locate(command.span.start).expect("it starts inside the file");

@@ -12,6 +12,7 @@ use tutti_sdk::{Code, Direction, Error, Request, Result};
 use super::plan::{BOUNCE_BYTES_MAX, Fragment, Planner, Route};
 use crate::config::COMMAND_BYTES_MAX;
 use crate::file::File;
+use crate::file::open::Alignment;
 use crate::layout::Layout;
 use crate::stats::{Counter, LocalCounts};
 
@@ -175,8 +176,11 @@ impl<L: Layout> RequestTable<L> {
             }
             let extent = request.target().locate(request.offset() + *bytes_split as u64);
             let file = &request.target().files()[extent.drive];
+            // tmpfs copies any bytes to any address, so a bounce buffer would only add a copy.
+            let is_plain_copy = file.is_in_memory && request.direction() == Direction::Read;
+            let alignment = if is_plain_copy { Alignment::NONE } else { file.alignment };
             // Split a long request at block boundaries, so that the splits cause no edge writes.
-            let within = extent.offset as usize & (file.alignment.block as usize - 1);
+            let within = extent.offset as usize & (alignment.block as usize - 1);
             let limit = file.passthrough.get().map_or(u64::MAX, |state| state.limit(extent.offset));
             let reach = extent.length.min(limit - extent.offset) as usize;
             let length = left.min(reach).min(COMMAND_BYTES_MAX - within);
@@ -184,7 +188,7 @@ impl<L: Layout> RequestTable<L> {
                 request: key,
                 drive: extent.drive,
                 file: Arc::as_ptr(file) as usize,
-                alignment: file.alignment,
+                alignment,
                 direction: request.direction(),
                 offset: extent.offset,
                 address: *address + *bytes_split,
