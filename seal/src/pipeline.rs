@@ -46,6 +46,7 @@ impl<'a> Pipeline<'a> {
     /// If a PC1 fails, the PC2 beside it finishes. If a PC2 fails, the PC1 beside it stops.
     pub(crate) fn run(&self, tasks: Vec<Task<'a>>) -> Result<()> {
         let is_cancelled = &AtomicBool::new(false);
+        let last = tasks.last().map(|task| task.batch.index);
         let result = thread::scope(|scope| {
             let mut in_pc2: InPc2<'_, 'a> = None;
             let labelled = tasks.into_iter().try_for_each(|Task { batch, wanted, pc1, area }| {
@@ -61,8 +62,9 @@ impl<'a> Pipeline<'a> {
                 }
                 pc1.run(batch, &area, self.graph, (self.progress, &name), is_cancelled)?;
                 wait_for(&mut in_pc2)?;
+                let is_beside_pc1 = self.pipelines > 1 && last != Some(batch.index);
                 let work = move || {
-                    let sealed = self.run_pc2(batch, &wanted, area, &name);
+                    let sealed = self.run_pc2(batch, &wanted, area, &name, is_beside_pc1);
                     sealed.inspect_err(|_| is_cancelled.store(true, Relaxed))
                 };
                 in_pc2 = Some((batch, spawn(scope, "seal-pc2", None, work)?));
@@ -79,10 +81,11 @@ impl<'a> Pipeline<'a> {
         wanted: &[usize],
         area: Area<'_>,
         name: &str,
+        is_beside_pc1: bool,
     ) -> Result<(), Stop> {
         let (start, sectors) = (Instant::now(), plural(wanted.len(), "sector"));
         let phase = self.progress.phase(format!("{name}, PC2"), batch.layout.nodes);
-        self.pc2.run(batch, wanted, &area, &phase)?;
+        self.pc2.run(batch, wanted, &area, &phase, is_beside_pc1)?;
         area.release()?;
         self.progress
             .say(name, &format!("sealed {sectors}; PC2 took {}", roughly(start.elapsed())));

@@ -27,6 +27,8 @@ use crate::threads::{Stop, cpus, join, outcome, spawn};
 const SPAN_LABELS_MAX: u64 = 1 << 19;
 /// Spans being read or taken apart. A worker lets go of one before it hashes.
 const SPANS_IN_FLIGHT: usize = 2;
+/// PC1 is hours of steps that each wait for the last, so it goes first where they share a core.
+const NICENESS: i32 = 10;
 /// Sectors that are synced at once.
 const PUBLISHING_THREADS: usize = 16;
 
@@ -60,13 +62,14 @@ pub(crate) struct Pc2<'a> {
 
 impl Pc2<'_> {
     /// Seals the sectors at these indices of the batch. None is published unless every page of
-    /// every layer has passed its check.
+    /// every layer has passed its check. `is_beside_pc1` lowers its threads' priority.
     pub(crate) fn run(
         &self,
         batch: &Batch<'_>,
         wanted: &[usize],
         area: &Area<'_>,
         phase: &Phase,
+        is_beside_pc1: bool,
     ) -> Result<(), Stop> {
         let span_nodes = span_nodes(self.proof, &batch.layout);
         let shares = wanted.chunks(wanted.len().div_ceil(cpus()));
@@ -77,6 +80,9 @@ impl Pc2<'_> {
                 let ((span_sender, spans), (release_sender, released)) = (channel(), channel());
                 links.push((span_sender, released));
                 let work = move || {
+                    if is_beside_pc1 {
+                        let _ = rustix::process::nice(NICENESS);
+                    }
                     let worker =
                         Worker::new(self, batch, sectors, span_nodes, cpus().div_ceil(count))?;
                     worker.run(area, (index, count), &spans, &release_sender)

@@ -15,8 +15,6 @@ use crate::layers::{Area, Layout};
 use crate::output::{Commitments, StagedSector, Tree};
 use crate::threads::Stop;
 
-/// PC1 is hours of steps that each wait for the last, so it goes first where they share a core.
-const NICENESS: i32 = 10;
 /// Labels are copied out in tiles of this many nodes, which stay in the processor's cache.
 const TILE_NODES: usize = 16;
 
@@ -48,7 +46,6 @@ impl<'a> Worker<'a> {
         span_nodes: u64,
         hash_threads: usize,
     ) -> Result<Self> {
-        let _ = rustix::process::nice(NICENESS);
         let (layout, span_nodes) = (batch.layout, span_nodes as usize);
         let sector = |&index: &usize| {
             let replica = &batch.replicas[index];
