@@ -12,6 +12,7 @@ import json
 import os
 import shlex
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +65,19 @@ def labels(options: argparse.Namespace, report: Report) -> None:
 
 
 def scaling(options: argparse.Namespace, report: Report) -> None:
+    def alone(cpu: int) -> Sample:
+        return label_sample(options, ["taskset", "-c", cpu])
+
+    def separately() -> Sample:
+        """Nothing is shared or waited for, so this is the most that these CPUs can give."""
+        with ThreadPoolExecutor(len(cpus)) as pool:
+            return Sample(sum(one.bytes_per_second for one in pool.map(alone, cpus)), 0)
+
     cpus = os.sched_getaffinity(0)
     report.compare(
         f"{options.sectors} sectors of {options.size} on {len(cpus)} CPUs",
         lambda: label_sample(options, []),
-        {"one": lambda: label_sample(options, ["taskset", "-c", max(cpus)])},
+        {"one": lambda: alone(max(cpus)), "a separate batch on each": separately},
     )
 
 

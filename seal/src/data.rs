@@ -41,6 +41,10 @@ impl DataFile {
         Ok(Self { file, path: path.into(), bytes, is_padded: bytes == padded })
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
     /// Fills `nodes`, which are whole groups, from node `first`.
     pub(crate) fn read(&self, first: u64, nodes: &mut [Node]) -> Result<()> {
         if !self.is_padded {

@@ -1,17 +1,20 @@
 //! Measures the drives and the hashes before the work starts, and says how long it will take.
 
+use std::io::Write;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use tutti::{ByteSize, Direction, MemoryKind, Result};
-use tutti_porep::{Graph, Poseidon, Proof};
+use tutti::{ByteSize, Direction, Error, MemoryKind, Result};
+use tutti_porep::Graph;
 
 use crate::layers::Area;
 use crate::pc1::Pc1;
-use crate::pc2;
+use crate::pc2::{self, Pc2};
 use crate::progress::roughly;
 use crate::threads::cpus;
 
 const PROBE_BYTES_MAX: u64 = 64 << 20;
+const OUTPUT_PROBE_BYTES_MAX: u64 = 512 << 20;
 const PROBE_TIME: Duration = Duration::from_millis(200);
 /// About what the coordinators keep in flight.
 const PROBE_READS_MAX: u64 = 8192;
@@ -69,10 +72,11 @@ pub(crate) struct Estimate {
     hashing: Duration,
     drives: Duration,
     reads: u64,
-    /// Of every batch, and of the last, which no PC1 overlaps.
-    pc2: Duration,
-    last_pc2: Duration,
-    pc2_nodes: Vec<u64>,
+    trees: Duration,
+    /// Writing the sectors' files, beside the trees.
+    output: Duration,
+    /// Each batch's sectors that are still to be sealed.
+    sectors: Vec<u64>,
 }
 
 impl Estimate {
@@ -94,23 +98,32 @@ impl Estimate {
             self.drives += Duration::from_secs_f64(reads as f64 / rates.reads_per_second + writing);
             self.reads += reads;
         }
-        self.pc2_nodes.push(layout.nodes * sectors as u64);
+        self.sectors.push(sectors as u64);
     }
 
     /// Call it after the last `add`.
-    pub(crate) fn measure_pc2(&mut self, proof: &Proof, poseidon: &Poseidon) -> Result<()> {
-        let (all, last) = (self.pc2_nodes.iter().sum::<u64>(), self.pc2_nodes.last());
-        if let Some(&last) = last.filter(|_| all >= PC2_PROBE_NODES_MIN) {
-            let rate = pc2::measure_rate(proof, poseidon, PROBE_TIME)?;
-            [self.pc2, self.last_pc2] =
-                [all, last].map(|it| Duration::from_secs_f64(it as f64 / rate));
+    pub(crate) fn measure_pc2(&mut self, pc2: &Pc2<'_>) -> Result<()> {
+        let sectors: u64 = self.sectors.iter().sum();
+        let (nodes, bytes) = (sectors * pc2.proof.nodes(), sectors * pc2.output.files.bytes());
+        if nodes >= PC2_PROBE_NODES_MIN {
+            let rate = pc2::measure_rate(pc2.proof, pc2.poseidon, PROBE_TIME)?;
+            self.trees = Duration::from_secs_f64(nodes as f64 / rate);
+            let probe_bytes = (bytes / 16).min(OUTPUT_PROBE_BYTES_MAX);
+            self.output = time_to_write(&pc2.output.root, probe_bytes)?
+                .mul_f64(bytes as f64 / probe_bytes as f64);
         }
         Ok(())
     }
 
     pub(crate) fn total(&self, pipelines: usize) -> Duration {
-        let pc1 = self.hashing.max(self.drives);
-        if pipelines == 1 { pc1 + self.pc2 } else { (pc1 + self.last_pc2).max(self.pc2) }
+        let (pc1, pc2) = (self.hashing.max(self.drives), self.trees.max(self.output));
+        if pipelines == 1 {
+            return pc1 + pc2;
+        }
+        // No PC1 overlaps the last batch's PC2.
+        let last =
+            *self.sectors.last().unwrap_or(&0) as f64 / self.sectors.iter().sum::<u64>() as f64;
+        (pc1 + pc2.mul_f64(last)).max(pc2)
     }
 
     pub(crate) fn describe(&self, rates: Option<&DriveRates>, pipelines: usize) -> String {
@@ -125,9 +138,25 @@ impl Estimate {
                 ByteSize(*written_bytes_per_second as u64),
             );
         }
-        if !self.pc2.is_zero() {
-            text += &format!("\n  the trees take {}", roughly(self.pc2));
+        if !self.trees.is_zero() {
+            let (trees, output) = (roughly(self.trees), roughly(self.output));
+            text += &format!(
+                "\n  the trees take {trees}, and writing the sectors {output} beside that"
+            );
         }
         text
     }
+}
+
+/// How long a file with no name takes to be written and synced in `directory`.
+fn time_to_write(directory: &Path, bytes: u64) -> Result<Duration> {
+    let mut block = vec![0; 1 << 20];
+    fastrand::fill(&mut block);
+    let write = || {
+        let (mut file, start) = (tempfile::tempfile_in(directory)?, Instant::now());
+        (0..bytes.div_ceil(block.len() as u64)).try_for_each(|_| file.write_all(&block))?;
+        file.sync_data().map(|()| start.elapsed())
+    };
+    write()
+        .map_err(|error| Error::io(format_args!("cannot write in {}", directory.display()), &error))
 }

@@ -17,6 +17,7 @@ mod pc2;
 mod pipeline;
 mod progress;
 mod record;
+mod report;
 mod threads;
 
 use std::process::ExitCode;

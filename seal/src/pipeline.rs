@@ -13,6 +13,7 @@ use crate::layers::{Area, Storage};
 use crate::pc1::Pc1;
 use crate::pc2::Pc2;
 use crate::progress::{Progress, roughly};
+use crate::report::SealedSector;
 use crate::threads::{Stop, join, outcome, spawn};
 
 /// A batch that has sectors to seal.
@@ -70,6 +71,9 @@ impl<'a> Pipeline<'a> {
                 in_pc2 = Some((batch, spawn(scope, "seal-pc2", None, work)?));
                 Ok(())
             });
+            if let (Err(Stop::Failed(error)), Some(_)) = (&labelled, &in_pc2) {
+                self.progress.say("warning", &format!("stopping once PC2 has ended: {error}"));
+            }
             outcome(vec![wait_for(&mut in_pc2), labelled]).map(drop)
         });
         result.map_err(Stop::into_error)
@@ -85,7 +89,16 @@ impl<'a> Pipeline<'a> {
     ) -> Result<(), Stop> {
         let (start, sectors) = (Instant::now(), plural(wanted.len(), "sector"));
         let phase = self.progress.phase(format!("{name}, PC2"), batch.layout.nodes);
-        self.pc2.run(batch, wanted, &area, &phase, is_beside_pc1)?;
+        let result = self.pc2.run(batch, wanted, &area, &phase, is_beside_pc1);
+        if self.batches > 1 || result.is_err() {
+            let sealed =
+                |&index: &usize| SealedSector::new(&batch.replicas[index], self.pc2.output);
+            wanted
+                .iter()
+                .filter_map(sealed)
+                .for_each(|it| self.progress.say("sealed", &it.summary()));
+        }
+        result?;
         area.release()?;
         self.progress
             .say(name, &format!("sealed {sectors}; PC2 took {}", roughly(start.elapsed())));

@@ -6,7 +6,7 @@ use tutti::{Code, Result};
 pub(crate) const RECORD_BYTES: usize = 4096;
 const VERSION: u32 = 1;
 const CHECKED_BYTES: usize = RECORD_BYTES - 4;
-const PAYLOAD_AT: usize = 12;
+pub(crate) const PAYLOAD_AT: usize = 12;
 
 /// A kind of record, by its first eight bytes.
 pub(crate) struct RecordKind(pub(crate) [u8; 8]);

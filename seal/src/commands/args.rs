@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::builder::RangedU64ValueParser;
 use tutti::{ByteSize, Code, Error, Result, Spec, StorageRuntime};
 use tutti_cli_common::batch_plan::BATCH_SECTORS_MAX;
+use tutti_cli_common::memory::available_bytes;
 use tutti_cli_common::output::log;
 use tutti_cli_common::paths::{directory, directory_spec, file};
-use tutti_cli_common::sysroot::SysRoot;
 use tutti_porep::{Engine, Poseidon, Proof};
 
 use crate::batch::Batch;
@@ -41,7 +41,7 @@ pub(super) struct LayerArgs {
     scratch: Vec<PathBuf>,
     /// Use raw drives that hold other data, or another job's layers
     #[arg(long, requires = "config")]
-    overwrite: bool,
+    pub(super) overwrite: bool,
 }
 
 impl LayerArgs {
@@ -49,6 +49,10 @@ impl LayerArgs {
     pub(super) fn spec(&self, default: impl FnOnce() -> Result<PathBuf>) -> Result<Spec> {
         if let Some(config) = &self.config {
             return Spec::from_file(config);
+        }
+        if let Some(path) = self.scratch.iter().find(|path| !path.is_dir()) {
+            let cause = format!("--scratch {} is not a directory; create it first", path.display());
+            return Err(Code::NotFound.error(cause));
         }
         let default = self.scratch.is_empty().then(default).transpose()?;
         let paths: Vec<&Path> = self.scratch.iter().chain(&default).map(PathBuf::as_path).collect();
@@ -61,7 +65,7 @@ impl LayerArgs {
         runtime: &'a StorageRuntime,
         batches: &[Batch<'_>],
     ) -> Result<Storage<'a>> {
-        Storage::open(runtime, self.scheme.as_deref(), batches, self.overwrite)
+        Storage::open(runtime, self.scheme.as_deref(), batches)
     }
 }
 
@@ -106,7 +110,7 @@ pub(super) struct Pc1Args {
 
 impl Pc1Args {
     pub(super) fn options(&self) -> Pc1Options {
-        let available = SysRoot::default().memory_bytes("MemAvailable").unwrap_or(u64::MAX);
+        let available = available_bytes().unwrap_or(u64::MAX);
         Pc1Options {
             threads: ThreadPolicy::new(self.threads, if self.single { 1 } else { 2 }),
             coordinators: self.coordinators.unwrap_or(1),
@@ -155,7 +159,13 @@ impl Pc2Args {
             return Ok(Poseidon::default());
         }
         match Poseidon::on_gpu(self.gpu.unwrap_or(0), proof.layers()) {
-            Err(error) if error.code() == Code::NotFound && self.gpu.is_none() => {
+            Err(error) if self.gpu.is_none() => {
+                if error.code() != Code::NotFound {
+                    log(
+                        "warning",
+                        &format!("the trees will be built on the CPU: {}", error.message()),
+                    );
+                }
                 Ok(Poseidon::default())
             }
             opened => opened,

@@ -90,7 +90,7 @@ impl Labels {
         let (mut job, progress) = (Job::trial(self.proof, self.sectors), Progress::new());
         // A batch of its own, so that it takes over no layers that a trial has left.
         job.sectors[0].ticket = tutti_porep::sha256(&[b"tutti-seal bench"]);
-        let replicas = replicas(&job, &progress)?;
+        let replicas = replicas(&job, None, &progress)?;
         let batches = Batch::cut(&self.proof, &replicas, self.sectors);
         let (batch, options, mut graph) =
             (&batches[0], self.pc1.options(), self.pc1.graph(&self.proof)?);
@@ -100,6 +100,7 @@ impl Labels {
             start_runtime(self.layers.spec(|| Ok(".".into()))?, &options.threads, &batches)?;
         let storage = self.layers.storage(&runtime, &batches)?;
         storage.release_finished(batch)?;
+        storage.claim(&batches, self.layers.overwrite)?;
         let area = storage.area(batch)?;
         graph.fill(&progress)?;
 

@@ -3,7 +3,6 @@
 mod args;
 mod bench;
 mod preflight;
-mod report;
 mod run;
 
 use tutti::Result;

@@ -95,8 +95,8 @@ impl<'a> Preflight<'a, '_> {
     /// Says whether two batches fit, with room left for their output.
     fn reserve_second_area(&self, tasks: &mut [Task<'a>]) -> Result<bool> {
         let [first, second, ..] = tasks else { return Ok(false) };
-        let mut fits = self.storage.keeps_apart(first.batch, second.batch);
-        if fits {
+        let mut fits = self.storage.may_hold_two();
+        if self.storage.keeps_apart(first.batch, second.batch) {
             let opened = self.storage.area(second.batch).map(|area| second.area = Some(area));
             fits = match opened.and_then(|()| self.check_space(tasks)) {
                 Err(error) if error.code() == Code::ResourceExhausted => false,
@@ -139,7 +139,7 @@ impl<'a> Preflight<'a, '_> {
             let done = (task.area.as_ref().map_or(0, Area::whole_layers), task.wanted.len());
             estimate.add(&task.pc1, &self.graph.graph, rates.as_ref(), done);
         }
-        estimate.measure_pc2(self.pc2.proof, self.pc2.poseidon)?;
+        estimate.measure_pc2(self.pc2)?;
         self.progress.say("time", &estimate.describe(rates.as_ref(), pipelines));
         if estimate.total(pipelines) > TICKET_LIFETIME && !allow_slow {
             return Err(Code::ResourceExhausted.error(format!(

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tutti::{Code, Result};
+use tutti::Result;
 use tutti_cli_common::batch_plan::BATCH_SECTORS_MAX;
 use tutti_cli_common::output::Format;
 use tutti_cli_common::paths::{directory, file};
@@ -10,7 +10,6 @@ use tutti_porep::Proof;
 
 use super::args::{LayerArgs, Pc1Args, Pc2Args, parse, start_runtime, up_to};
 use super::preflight::Preflight;
-use super::report::{SealedSector, as_table};
 use crate::batch::{Batch, replicas};
 use crate::job::{Job, SECTORS_MAX};
 use crate::output::Output;
@@ -18,6 +17,7 @@ use crate::pc1::Pc1;
 use crate::pc2::Pc2;
 use crate::pipeline::{Pipeline, Task};
 use crate::progress::Progress;
+use crate::report::{SealedSector, as_table};
 
 const TRIAL_PROOF: &str = "StackedDrg8MiBV1_1";
 
@@ -67,30 +67,30 @@ impl Run {
             progress.say("warning", "the job's parameters are those of no registered proof, so no chain will accept these sectors");
         }
         let poseidon = &self.pc2.poseidon(proof)?;
-        let replicas = replicas(&job, progress)?;
+        let replicas = replicas(&job, Some(&self.out), progress)?;
         let batches = Batch::cut(proof, &replicas, self.batch);
         let output = &Output::open(&self.out, proof, &job.sectors)?;
         let (options, mut graph) = (self.pc1.options(), self.pc1.graph(proof)?);
 
-        let (mut tasks, mut finished) = (Vec::new(), Vec::new());
+        replicas.iter().try_for_each(|replica| output.find(replica, &graph.graph))?;
+        output.warn_of_leftovers();
+
+        let spec = self.layers.spec(|| output.scratch())?;
+        let runtime = start_runtime(spec, &options.threads, &batches)?;
+        let storage = &self.layers.storage(&runtime, &batches)?;
+        let mut tasks = Vec::new();
         for batch in &batches {
-            let mut wanted = Vec::new();
-            for (index, replica) in batch.replicas.iter().enumerate() {
-                wanted.extend(output.find(replica, &graph.graph)?.is_none().then_some(index));
-            }
-            match wanted.is_empty() {
-                true => finished.push(batch),
-                false => tasks.push((batch, wanted, Pc1::plan(batch, &options)?)),
+            match batch.wanted() {
+                wanted if wanted.is_empty() => storage.release_finished(batch)?,
+                wanted => {
+                    tasks.push(Task { batch, wanted, pc1: Pc1::plan(batch, &options)?, area: None })
+                }
             }
         }
-        let runtime =
-            start_runtime(self.layers.spec(|| output.scratch())?, &options.threads, &batches)?;
-        let storage = &self.layers.storage(&runtime, &batches)?;
-        finished.into_iter().try_for_each(|batch| storage.release_finished(batch))?;
-
-        let task = |(batch, wanted, pc1)| Task { batch, wanted, pc1, area: None };
-        let mut tasks: Vec<_> = tasks.into_iter().map(task).collect();
         if !tasks.is_empty() {
+            storage.claim(&batches, self.layers.overwrite)?;
+            // On raw drives, a batch that went first could take the place of one that has layers.
+            tasks.sort_by_cached_key(|task| !storage.has_raw_layers(task.batch));
             let pc2 = Pc2 { proof, poseidon, output };
             let preflight = Preflight { storage, graph: &graph, pc2: &pc2, progress };
             let pipelines = preflight.check(&mut tasks, self.pipelines, self.allow_slow)?;
@@ -99,15 +99,10 @@ impl Run {
             Pipeline { storage, graph, pc2, progress, pipelines, batches }.run(tasks)?;
         }
 
-        // What is reported is what is in the files.
-        let report = |replica| match output.find(replica, &graph.graph)? {
-            Some(commitments) => Ok(SealedSector::new(replica, &commitments, output)),
-            None => Err(Code::NotFound.error(format!(
-                "{} was moved while the run went on; leave sectors in place until it ends",
-                replica.sector.name()
-            ))),
-        };
-        let sealed = replicas.iter().map(report).collect::<Result<Vec<_>>>()?;
-        self.format.print(&sealed, || as_table(&sealed))
+        let report = |replica| SealedSector::new(replica, output).expect("every sector is sealed");
+        let sealed: Vec<_> = replicas.iter().map(report).collect();
+        self.format.print(&sealed, || as_table(&sealed))?;
+        output.remove_receipts(&job.sectors);
+        Ok(())
     }
 }

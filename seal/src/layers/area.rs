@@ -1,11 +1,12 @@
 //! One batch's layers, and the records that say which of them are whole.
 //!
 //! A layer's record is written only after the layer has been flushed. Each has a block of its own,
-//! so a torn write costs that layer alone.
+//! and vouches for the layers before it too, so a damaged record costs one layer at most.
 
 use std::sync::Mutex;
 
 use tutti::{Code, Direction, Error, Memory, MemoryKind, Request, Result, StorageRuntime, Target};
+use tutti_cli_common::output::log;
 use tutti_porep::Node;
 
 use super::checksum::PageChecksums;
@@ -18,6 +19,8 @@ const OWNER: RecordKind = RecordKind(*b"TUTTISEL");
 /// Record N says that layer N is whole.
 const WHOLE_LAYER: RecordKind = RecordKind(*b"TUTTILYR");
 pub(super) const HEADER_BYTES: usize = 16 * RECORD_BYTES;
+/// Layers start at multiples of this, and the first such stretch holds the headers.
+pub(super) const ALIGNMENT: u64 = 1 << 20;
 
 /// Where an area's header and its layers start in their object.
 #[derive(Clone, Copy)]
@@ -33,7 +36,10 @@ impl Header {
     /// Fails on an unknown version. One that the backend has lost reads as blank.
     pub(super) fn read(runtime: &StorageRuntime, target: &Target, offset: u64) -> Result<Self> {
         let header = match read_bytes(runtime, target, offset, HEADER_BYTES) {
-            Err(error) if error.code() == Code::DataLoss => Self(vec![0; HEADER_BYTES]),
+            Err(error) if error.code() == Code::DataLoss => {
+                log("warning", &format!("a batch's layers will be computed again: {error}"));
+                Self(vec![0; HEADER_BYTES])
+            }
             read => Self(read?),
         };
         for record in header.0.chunks(RECORD_BYTES) {
@@ -51,12 +57,12 @@ impl Header {
     }
 
     pub(super) fn is_ours(&self) -> bool {
-        OWNER.is_intact(&self.0).unwrap_or(false)
+        OWNER.is_intact(&self.0).unwrap_or(false) || self.has_layers()
     }
 
     /// Whether some batch has a whole layer here.
     pub(super) fn has_layers(&self) -> bool {
-        WHOLE_LAYER.is_intact(&self.0[RECORD_BYTES..]).unwrap_or(false)
+        self.0.chunks(RECORD_BYTES).any(|record| WHOLE_LAYER.is_intact(record).unwrap_or(false))
     }
 
     /// How many of this batch's first layers are whole.
@@ -64,7 +70,7 @@ impl Header {
         let records = self.0.chunks(RECORD_BYTES).skip(1).zip(1..=batch.layout.layers);
         let is_whole =
             |&(record, layer): &_| record == layer_record(&batch.fingerprint, extent, layer);
-        records.take_while(is_whole).count() as u32
+        records.filter(is_whole).last().map_or(0, |(_, layer)| layer)
     }
 }
 
@@ -164,8 +170,9 @@ impl<'a> Area<'a> {
         if layers == 0 {
             return Header::reset(self.runtime, &self.target, self.extent.header);
         }
-        let blank = vec![0; HEADER_BYTES - (layers as usize + 1) * RECORD_BYTES];
-        write_durably(self.runtime, &self.target, self.record_offset(layers + 1), &blank)
+        let mut bytes = layer_record(&self.fingerprint, self.extent, layers);
+        bytes.resize(HEADER_BYTES - layers as usize * RECORD_BYTES, 0);
+        write_durably(self.runtime, &self.target, self.record_offset(layers), &bytes)
     }
 
     /// Gives up the layers, once the batch's sectors are durable.
@@ -197,10 +204,24 @@ impl<'a> Area<'a> {
     /// Checks the CRC32C of the page at `position`.
     #[inline]
     pub(crate) fn verify(&self, position: u64, crc: Option<u32>) -> Result<()> {
-        if crc == Some(self.checksums.expected(position >> self.layout.page_positions().ilog2())) {
-            return Ok(());
-        }
-        Err(self.read_failed(position, &Code::DataLoss.error("a page fails its checksum")))
+        if crc == Some(self.expected_crc(position)) { Ok(()) } else { Err(self.bad_page(position)) }
+    }
+
+    #[inline]
+    fn expected_crc(&self, position: u64) -> u32 {
+        self.checksums.expected(position >> self.layout.page_positions().ilog2())
+    }
+
+    /// Reads the page again, since a fault on its way from the drive is no reason to give up layers.
+    #[cold]
+    fn bad_page(&self, position: u64) -> Error {
+        let offset = self.extent.layers + self.layout.bytes(position);
+        let error = match read_bytes(self.runtime, &self.target, offset, self.layout.page_bytes()) {
+            Ok(bytes) if crc_fast::crc32_iscsi(&bytes) == self.expected_crc(position) => Code::DeviceError
+                .error("a page was wrong in one read, and right in the next; test the drives and the memory, and run this again to resume"),
+            _ => Code::DataLoss.error("a page fails its checksum"),
+        };
+        self.read_failed(position, &error)
     }
 
     /// The error for a failed read. If a layer is damaged, the next run computes it again.

@@ -1,22 +1,28 @@
 //! Finds room for each batch's area: in an object of its own, or in one half of a raw drive.
 
+use std::fs::File;
+use std::path::Path;
+
 use data_encoding::HEXLOWER;
-use tutti::{ByteSize, Capability, Code, Result, StorageRuntime, Target};
+use tutti::{ByteSize, Capability, Code, Error, Result, StorageRuntime, Target};
 use tutti_cli_common::output::log;
+use tutti_os::lock::FileLock;
 
-use super::area::{Area, Extent, HEADER_BYTES, Header, read_bytes};
+use super::area::{ALIGNMENT, Area, Extent, HEADER_BYTES, Header};
+use super::raw::RawDrive;
 use crate::batch::Batch;
+use crate::output::lock_byte;
 
-/// Layers start at multiples of this, and the first such stretch holds the headers.
-const ALIGNMENT: u64 = 1 << 20;
 const OBJECT_EXTENT: Extent = Extent { header: 0, layers: ALIGNMENT };
 const OBJECT_PREFIX: &str = "tutti-seal-";
 
 pub(crate) struct Storage<'a> {
     runtime: &'a StorageRuntime,
     scheme: String,
-    /// The extents of a raw drive, one or two, which batches take in turn. Empty on other backends.
-    raw_extents: Vec<Extent>,
+    raw: Option<RawDrive>,
+    /// Keeps other runs from these batches' objects, if they are in a directory. Raw drives are
+    /// locked by their backend.
+    _lock: Option<FileLock>,
 }
 
 impl<'a> Storage<'a> {
@@ -25,7 +31,6 @@ impl<'a> Storage<'a> {
         runtime: &'a StorageRuntime,
         scheme: Option<&str>,
         batches: &[Batch<'_>],
-        may_overwrite: bool,
     ) -> Result<Self> {
         let wanted = scheme.map(|scheme| scheme.trim().trim_end_matches("://"));
         let is_wanted = |it: &str| wanted.is_none_or(|wanted| wanted.eq_ignore_ascii_case(it));
@@ -34,96 +39,59 @@ impl<'a> Storage<'a> {
             let remedy = tutti_sdk::config::suggest(wanted, known);
             Code::NotFound.error(format!("no backend has the scheme `{wanted}`; {remedy}"))
         })?;
-        let mut storage = Self { runtime, scheme: backend.scheme.clone(), raw_extents: Vec::new() };
+        let scheme = backend.scheme.clone();
         if backend.supports(Capability::CREATE) {
-            storage.warn_of_other_jobs(batches);
-        } else if backend.supports(Capability::WHOLE_OBJECTS) {
+            return Ok(Self { runtime, scheme, raw: None, _lock: lock(runtime, batches)? });
+        }
+        if backend.supports(Capability::WHOLE_OBJECTS) {
             return Err(Code::Unsupported.error(format!(
                 "the backend `{}` cannot write in place, as layers need; use one on drives",
                 backend.id
             )));
-        } else {
-            storage.claim_raw_drive(batches, may_overwrite)?;
         }
-        Ok(storage)
+        let raw = RawDrive::new(runtime.open(&format!("{scheme}://0"))?, batches)?;
+        Ok(Self { runtime, scheme, raw: Some(raw), _lock: None })
     }
 
     fn object_uri(&self, batch: &Batch<'_>) -> String {
         format!("{}://{OBJECT_PREFIX}{}", self.scheme, HEXLOWER.encode(&batch.fingerprint[..12]))
     }
 
-    fn raw_uri(&self) -> String {
-        format!("{}://0", self.scheme)
-    }
-
-    fn warn_of_other_jobs(&self, batches: &[Batch<'_>]) {
+    /// Call it before the first [`area`](Self::area). It refuses raw drives that hold anything else.
+    pub(crate) fn claim(&self, batches: &[Batch<'_>], may_overwrite: bool) -> Result<()> {
+        if let Some(raw) = &self.raw {
+            return raw.claim(self.runtime, batches, may_overwrite);
+        }
         let ours: Vec<_> = batches.iter().map(|batch| self.object_uri(batch)).collect();
         let listed = self.runtime.list(&format!("{}://{OBJECT_PREFIX}", self.scheme));
         for object in listed.iter().flatten().filter(|object| !ours.contains(&object.uri)) {
             let (uri, size) = (&object.uri, ByteSize(object.size));
-            log(
-                "warning",
-                &format!("{uri} has {size} of another job's layers; finish or remove it"),
-            );
+            let remedy = "if that job is given up, remove it with `tutti rm`, or delete its files";
+            log("warning", &format!("{uri} has {size} of another job's layers; {remedy}"));
         }
+        Ok(())
     }
 
-    fn claim_raw_drive(&mut self, batches: &[Batch<'_>], may_overwrite: bool) -> Result<()> {
-        let (uri, target) = (self.raw_uri(), self.runtime.open(&self.raw_uri())?);
-        let largest = batches.iter().map(|batch| batch.layout.total_bytes()).max().unwrap_or(0);
-        let (area_bytes, size) = (largest.next_multiple_of(ALIGNMENT), target.size()?);
-        let extents = [0, 1].map(|slot| Extent {
-            header: slot * HEADER_BYTES as u64,
-            layers: ALIGNMENT + slot * area_bytes,
-        });
-        self.raw_extents =
-            extents.into_iter().filter(|it| it.layers + area_bytes <= size).collect();
-        if self.raw_extents.is_empty() {
-            return Err(Code::ResourceExhausted.error(format!(
-                "a batch's layers need {}, and {uri} has {}; add drives, or lower --batch",
-                ByteSize(ALIGNMENT + area_bytes),
-                ByteSize(size)
-            )));
-        }
-        let read = |extent: Extent| Header::read(self.runtime, &target, extent.header);
-        let headers = [read(extents[0])?, read(extents[1])?];
-        let is_this_jobs = |slot: usize| {
-            batches.iter().any(|batch| headers[slot].whole_layers(batch, extents[slot]) > 0)
-        };
-        let cause = if !headers.iter().any(Header::is_ours) && !self.is_blank(&target)? {
-            Some("holds data that tutti-seal did not write; use other drives")
-        } else if (0..2).any(|slot| headers[slot].has_layers() && !is_this_jobs(slot)) {
-            Some("holds the layers of an unfinished job; run that job again with the same --batch")
-        } else {
-            None
-        };
-        if let Some(cause) = cause.filter(|_| !may_overwrite) {
-            return Err(Code::AlreadyExists.error(format!("{uri} {cause}, or pass --overwrite")));
-        }
-        let mut unused = (0..2).filter(|&slot| !is_this_jobs(slot));
-        unused.try_for_each(|slot| Header::reset(self.runtime, &target, extents[slot].header))
+    pub(crate) fn has_raw_layers(&self, batch: &Batch<'_>) -> bool {
+        let has_layers = |raw: &RawDrive| raw.has_layers(self.runtime, batch, raw.slot(batch));
+        self.raw.as_ref().is_some_and(|raw| has_layers(raw).unwrap_or(false))
     }
 
-    /// Whether its first and last MiB are zeros, which is how the raw backend judges a drive.
-    fn is_blank(&self, target: &Target) -> Result<bool> {
-        let read = |offset| read_bytes(self.runtime, target, offset, ALIGNMENT as usize);
-        Ok([read(0)?, read(target.size()? - ALIGNMENT)?].iter().flatten().all(|&byte| byte == 0))
-    }
-
-    fn raw_slot(&self, batch: &Batch<'_>) -> Option<usize> {
-        batch.index.checked_rem(self.raw_extents.len())
+    /// Whether it may have room for two batches. Only opening their areas can tell for objects.
+    pub(crate) fn may_hold_two(&self) -> bool {
+        self.raw.as_ref().is_none_or(|raw| raw.slots == 2)
     }
 
     /// Whether both batches can have their areas at once.
     pub(crate) fn keeps_apart(&self, one: &Batch<'_>, other: &Batch<'_>) -> bool {
-        self.raw_slot(one).is_none() || self.raw_slot(one) != self.raw_slot(other)
+        self.raw.as_ref().is_none_or(|raw| raw.slot(one) != raw.slot(other))
     }
 
     /// Opens the batch's area, with any whole layers that an earlier run left, and reserves its space.
     pub(crate) fn area(&self, batch: &Batch<'_>) -> Result<Area<'a>> {
-        if let Some(slot) = self.raw_slot(batch) {
-            let target = self.runtime.open(&self.raw_uri())?;
-            return Area::open(self.runtime, target, self.raw_extents[slot], false, batch);
+        if let Some(raw) = &self.raw {
+            let target = self.runtime.open(raw.target.uri())?;
+            return Area::open(self.runtime, target, raw.extents[raw.slot(batch)], false, batch);
         }
         let (uri, size) = (self.object_uri(batch), ALIGNMENT + batch.layout.total_bytes());
         let target = match self.open_object(&uri, size)? {
@@ -145,7 +113,9 @@ impl<'a> Storage<'a> {
             }
             Ok(_) => {}
             Err(error) if error.code() == Code::NotFound => return Ok(None),
-            Err(error) if error.code() == Code::DataLoss => {}
+            Err(error) if error.code() == Code::DataLoss => {
+                log("warning", &format!("a batch's layers will be computed again: {error}"));
+            }
             Err(error) => return Err(error),
         }
         self.runtime.remove(uri).map(|()| None)
@@ -153,16 +123,37 @@ impl<'a> Storage<'a> {
 
     /// Frees the layers of a finished batch, in case a run was killed before it could.
     pub(crate) fn release_finished(&self, batch: &Batch<'_>) -> Result<()> {
-        let Some(slot) = self.raw_slot(batch) else {
-            return match self.runtime.remove(&self.object_uri(batch)) {
+        match &self.raw {
+            Some(raw) if raw.has_layers(self.runtime, batch, raw.slot(batch))? => {
+                Header::reset(self.runtime, &raw.target, raw.extents[raw.slot(batch)].header)
+            }
+            Some(_) => Ok(()),
+            None => match self.runtime.remove(&self.object_uri(batch)) {
                 Err(error) if error.code() == Code::NotFound => Ok(()),
                 removed => removed,
-            };
-        };
-        let (target, extent) = (self.runtime.open(&self.raw_uri())?, self.raw_extents[slot]);
-        if Header::read(self.runtime, &target, extent.header)?.whole_layers(batch, extent) > 0 {
-            Header::reset(self.runtime, &target, extent.header)?;
+            },
         }
-        Ok(())
     }
+}
+
+/// Locks a byte for each batch, of the first directory that the config names.
+fn lock(runtime: &StorageRuntime, batches: &[Batch<'_>]) -> Result<Option<FileLock>> {
+    let settings = serde_json::to_value(runtime.spec()).unwrap_or_default();
+    let settings = settings.as_object().into_iter().flatten();
+    let lists = settings.filter(|(key, _)| key.ends_with(".provider.paths"));
+    let paths = lists.filter_map(|(_, paths)| paths.as_array()).flatten();
+    let Some(path) = paths.filter_map(|path| path.as_str()).find(|it| Path::new(it).is_dir())
+    else {
+        return Ok(None);
+    };
+    let failed = |error| Error::io(format_args!("cannot lock {path}"), &error);
+    let lock = FileLock::open(|| File::open(path)).map_err(failed)?;
+    for batch in batches {
+        if !lock.try_share_alone(&lock_byte(&batch.fingerprint)).map_err(failed)? {
+            let cause =
+                format!("another run has this job's layers in {path}; wait for it, or stop it");
+            return Err(Code::Busy.error(cause));
+        }
+    }
+    Ok(Some(lock))
 }

@@ -2,10 +2,11 @@
 //!
 //! `files` says what a sector's files are. They are written in a hidden directory by `staged`, and
 //! renamed once they are durable. `existing` decides whether files that are there already are the
-//! job's own.
+//! job's own, and a `receipt` vouches for those of a job that has not ended.
 
 mod existing;
 mod files;
+mod receipt;
 mod staged;
 
 use std::fs::{self, File};
@@ -15,9 +16,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) use files::{Commitments, SectorFiles, Tree};
+pub(crate) use receipt::{Receipt, data_version};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 pub(crate) use staged::StagedSector;
 use tutti::{Code, Error, Result};
+use tutti_cli_common::output::{log, plural};
 use tutti_os::access::Access;
 use tutti_os::lock::FileLock;
 use tutti_porep::{Graph, Proof, sha256};
@@ -55,6 +58,12 @@ fn sync_directory(path: &Path) -> Result<()> {
     File::open(path).and_then(|directory| directory.sync_all()).map_err(cannot("sync", path))
 }
 
+/// The byte of a directory that a run locks while it works on the thing of this name.
+pub(crate) fn lock_byte(name: &[u8]) -> Range<u64> {
+    let byte = IN_USE.end + (u64::from_le_bytes(sha256(&[name]).as_chunks().0[0]) >> 2);
+    byte..byte + 1
+}
+
 fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
@@ -68,9 +77,7 @@ impl Output {
         let lock = FileLock::open(|| File::open(&root)).map_err(cannot("open", &root))?;
         lock.try_share(&IN_USE).map_err(cannot("lock", &root))?;
         for name in sectors.iter().map(Sector::name) {
-            let digest = sha256(&[name.as_bytes()]);
-            let byte = IN_USE.end + (u64::from_le_bytes(digest.as_chunks().0[0]) >> 2);
-            if !lock.try_share_alone(&(byte..byte + 1)).map_err(cannot("lock", &root))? {
+            if !lock.try_share_alone(&lock_byte(name.as_bytes())).map_err(cannot("lock", &root))? {
                 return Err(Code::Busy.error(format!(
                     "another run is sealing {name} into {}; wait for it, or stop it",
                     root.display()
@@ -116,9 +123,9 @@ impl Output {
         self.root.join(format!(".{}.partial", sector.name()))
     }
 
-    /// The sector's commitments if it has been sealed, or an error if another's files have its name.
+    /// Sets the sector's commitments if it has been sealed, or fails if another's files have its name.
     /// What a killed run left of it is removed.
-    pub(crate) fn find(&self, replica: &Replica<'_>, graph: &Graph) -> Result<Option<Commitments>> {
+    pub(crate) fn find(&self, replica: &Replica<'_>, graph: &Graph) -> Result<()> {
         let (paths, staging) = (self.paths(replica.sector), self.staging(replica.sector));
         let staged = SectorPaths::staged(&staging);
         let check = |paths: &SectorPaths| existing::check(&self.files, paths, replica, graph);
@@ -130,21 +137,59 @@ impl Output {
                 fs::rename(&paths.cache, staged.cache).map_err(cannot("move", &paths.cache))?;
             }
         }
-        let found =
-            [&paths.sealed, &paths.cache].into_iter().find(|path| exists(path)).map(|path| {
-                check(&paths).map_err(|cause| {
-                    Code::AlreadyExists.error(format!(
-                    "{} exists, and is not this job's finished sector: {cause}; move it away, or \
-                     use another sector_id or --out",
-                    path.display()
-                ))
-                })
-            });
-        let found = found.transpose()?;
+        let found = match replica.commitments.get() {
+            Some(known) => self.check_received(replica.sector, known),
+            None if !exists(&paths.sealed) && !exists(&paths.cache) => Ok(()),
+            None => check(&paths).map(|found| _ = replica.commitments.set(found)),
+        };
+        found.map_err(|cause| {
+            let path = if exists(&paths.sealed) { &paths.sealed } else { &paths.cache };
+            Code::AlreadyExists.error(format!(
+                "{} exists, and cannot be confirmed as this job's sector: {cause}; use another \
+                 sector_id or --out, or remove it if it is of no use",
+                path.display()
+            ))
+        })?;
         if exists(&staging) {
             fs::remove_dir_all(&staging).map_err(cannot("remove", &staging))?;
         }
-        Ok(found)
+        Ok(())
+    }
+
+    /// A sector with a receipt may have gone, but no other may have its name.
+    fn check_received(&self, sector: &Sector, known: &Commitments) -> Result<(), String> {
+        let paths = self.paths(sector);
+        if existing::read_p_aux(&paths.cache).is_ok_and(|found| found != *known) {
+            return Err("it has other commitments".into());
+        }
+        if !exists(&paths.sealed) || !exists(&paths.cache) {
+            let (name, receipt) = (sector.name(), Receipt::path(&self.root, sector));
+            let remedy = format!("to seal it again, remove {}", receipt.display());
+            log("warning", &format!("{name} was sealed, and has been moved since; {remedy}"));
+        }
+        Ok(())
+    }
+
+    /// Names the staging directories of other jobs that no run is using, as they hold much space.
+    pub(crate) fn warn_of_leftovers(&self) {
+        let names =
+            fs::read_dir(&self.root).into_iter().flatten().flatten().map(|it| it.file_name());
+        let is_abandoned = |name: &std::ffi::OsString| {
+            let sector =
+                name.to_str().and_then(|it| it.strip_prefix('.')?.strip_suffix(".partial"));
+            let is_locked = |it: &str| self.lock.is_held_by_another(&lock_byte(it.as_bytes()));
+            sector.is_some_and(|sector| is_locked(sector).is_ok_and(|is_locked| !is_locked))
+        };
+        if let count @ 1.. = names.filter(is_abandoned).count() {
+            let (root, sectors) = (self.root.display(), plural(count, "unfinished sector"));
+            let remedy = "finish that job, or remove the hidden `.NAME.partial` directories";
+            log("warning", &format!("{root} has {sectors} of another job; {remedy}"));
+        }
+    }
+
+    /// Call it once the job's report has been printed.
+    pub(crate) fn remove_receipts(&self, sectors: &[Sector]) {
+        sectors.iter().for_each(|sector| _ = fs::remove_file(Receipt::path(&self.root, sector)));
     }
 
     /// Creates a sector's files under hidden names, and reserves their space.
@@ -154,8 +199,13 @@ impl Output {
 
     /// Makes a sector's files durable, and then gives them their names. The replica comes last, so
     /// once it is there the whole sector is.
-    pub(crate) fn publish(&self, sector: &StagedSector, commitments: &Commitments) -> Result<()> {
-        let (from, to) = sector.finish(commitments)?;
+    pub(crate) fn publish(
+        &self,
+        replica: &Replica<'_>,
+        files: &StagedSector,
+        commitments: Commitments,
+    ) -> Result<()> {
+        let (from, to) = files.finish(&commitments)?;
         // A plain rename replaces only a directory that is empty.
         fs::rename(&from.cache, &to.cache).map_err(cannot("create", &to.cache))?;
         let named = sync_directory(&self.root.join("cache")).and_then(|()| {
@@ -164,7 +214,10 @@ impl Output {
         if named.is_err() {
             let _ = fs::rename(&to.cache, &from.cache);
         }
-        named.and_then(|()| sync_directory(&self.root.join("sealed")))
+        named.and_then(|()| sync_directory(&self.root.join("sealed")))?;
+        replica.commitments.get_or_init(|| commitments);
+        let Replica { sector, data_version, comm_d, .. } = *replica;
+        Receipt { data_version, comm_d, commitments }.write(&self.root, &self.files.proof, sector)
     }
 }
 

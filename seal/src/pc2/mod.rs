@@ -94,7 +94,10 @@ impl Pc2<'_> {
             outcome([read].into_iter().chain(workers.into_iter().map(join)).collect())
         })?;
         let staged: Vec<_> = staged.into_iter().flatten().collect();
-        let publish = |index: usize| self.output.publish(&staged[index].0, &staged[index].1);
+        let publish = |index: usize| {
+            let (replica, files, commitments) = staged[index].as_ref().map_err(Clone::clone)?;
+            self.output.publish(replica, files, *commitments)
+        };
         Ok(parallel::map(staged.len(), PUBLISHING_THREADS, publish)
             .into_iter()
             .collect::<Result<()>>()?)

@@ -18,6 +18,9 @@ use crate::threads::Stop;
 /// Labels are copied out in tiles of this many nodes, which stay in the processor's cache.
 const TILE_NODES: usize = 16;
 
+/// A sector whose files are all written.
+type Unpublished<'a> = (&'a Replica<'a>, StagedSector, Commitments);
+
 struct SectorState<'a> {
     /// Its index in the batch.
     index: usize,
@@ -76,7 +79,7 @@ impl<'a> Worker<'a> {
         share: (usize, usize),
         spans: &Receiver<Arc<Span>>,
         released: &Sender<()>,
-    ) -> Result<Vec<(StagedSector, Commitments)>, Stop> {
+    ) -> Result<Vec<Result<Unpublished<'a>>>, Stop> {
         for _ in 0..self.layout.nodes / self.span_nodes as u64 {
             let span = spans.recv().map_err(|_| Stop::Abandoned)?;
             let first_node = span.first_node;
@@ -86,16 +89,17 @@ impl<'a> Worker<'a> {
             released.send(()).map_err(|_| Stop::Abandoned)?;
             self.seal_span(first_node)?;
         }
-        let finish = |(index, sector): (usize, SectorState<'_>)| {
+        let finish = |(index, sector): (usize, SectorState<'a>)| {
             if sector.tree_d.root(0) != sector.replica.comm_d {
-                return Err(Stop::Failed(Code::InvalidArgument.error(format!(
-                    "the data of {} changed while it was sealed; run this again once it is final",
+                return Err(Code::InvalidArgument.error(format!(
+                    "the data of {} changed while it was sealed; restore it and run this again to \
+                     resume, or run this again to label its batch anew",
                     sector.replica.sector.name()
-                ))));
+                )));
             }
-            Ok((sector.files, self.trees.commitments(index)))
+            Ok((sector.replica, sector.files, self.trees.commitments(index)))
         };
-        self.sectors.into_iter().enumerate().map(finish).collect()
+        Ok(self.sectors.into_iter().enumerate().map(finish).collect())
     }
 
     /// Every worker reads every page, but only one of them checks it.

@@ -84,6 +84,13 @@ pub(crate) fn raw_drives_keep_other_data_and_other_jobs() {
     drop(sandbox.stop_after("-c raw.yaml --overwrite", "layer 11 of 11"));
     sandbox.write_job(&vector.job(&sandbox, 6));
     sandbox.fails("-c raw.yaml", "an unfinished job");
+    // A job with nothing left to seal needs no drives.
+    for flags in [&[][..], &["-c", "raw.yaml"]] {
+        let trial = ["run", "--sectors", "1", "--proof", "StackedDrg2KiBV1", "--out", "other"];
+        assert!(
+            sandbox.command(PROGRAM).args(trial).args(flags).output().unwrap().status.success()
+        );
+    }
     sandbox.write_job(&vector.job(&sandbox, 1));
     let (report, messages) = sandbox.seal_verbosely("-c raw.yaml");
     assert!(messages.contains("resuming after layer 11"), "{messages}");

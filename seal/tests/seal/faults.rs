@@ -70,13 +70,14 @@ pub(crate) fn a_damaged_or_misplaced_page_is_an_error_and_then_recomputed() {
     let intact = fs::read(&layers).unwrap();
     type Damage<'a> = &'a dyn Fn(&mut Vec<u8>);
     let cases: [(usize, Damage<'_>); 5] = [
-        (2, &|bytes| bytes[in_layer(2) + 777] ^= 4),
+        // The second record vouches for the first layer too.
+        (2, &|bytes| (bytes[4096 + 20] ^= 1, bytes[in_layer(2) + 777] ^= 4).1),
         // A spare bit, which holds part of the checksum.
         (11, &|bytes| bytes[in_layer(12) - 1] ^= 0x80),
         (5, &|bytes| bytes.copy_within(in_layer(4)..in_layer(4) + 512, in_layer(5))),
         (7, &|bytes| bytes[in_layer(7) + 4096..][..4096].fill(0)),
-        // With a torn record of layer 4, PC1 reads layer 3 again.
-        (3, &|bytes| (bytes[4 * 4096 + 20] ^= 1, bytes[in_layer(4) - 4096] ^= 1).1),
+        // With no records after that of layer 3, PC1 reads that layer again.
+        (3, &|bytes| (bytes[4 * 4096..12 * 4096].fill(1), bytes[in_layer(4) - 4096] ^= 1).1),
     ];
     for (index, (layer, damage)) in cases.into_iter().enumerate() {
         fs::create_dir_all(layers.parent().unwrap()).unwrap();
@@ -134,15 +135,17 @@ pub(crate) fn unknown_versions_are_refused_untouched() {
 
 pub(crate) fn data_that_changes_is_never_sealed() {
     let (sandbox, vector) = (Sandbox::new(), Vector::named("32KiB-11-layers"));
-    let mut job = vector.job(&sandbox, 1);
-    job["sectors"] = job["sectors"].as_array().unwrap()[2..].into();
-    sandbox.write_job(&job);
-    // The data is in the last of three batches, whose PC2 waits for the first one's.
-    let run = sandbox.stop_after("--batch 1", "plan: ");
+    sandbox.write_job(&vector.job(&sandbox, 1));
+    // The data is in the second batch, whose PC2 waits for the first one's.
+    let run = sandbox.stop_after("--batch 3", "plan: ");
     edit(&sandbox.path("data"), |bytes| bytes[9] ^= 1);
     let (has_succeeded, messages) = run.resume();
     assert!(!has_succeeded && messages.contains("changed while it was sealed"), "{messages}");
-    assert_eq!((sandbox.names("out/sealed").len(), sandbox.names("out/cache").len()), (2, 2));
+    assert_eq!((sandbox.names("out/sealed").len(), sandbox.names("out/cache").len()), (4, 4));
+    edit(&sandbox.path("data"), |bytes| bytes[9] ^= 1);
+    let (report, messages) = sandbox.seal_verbosely("--batch 3");
+    assert!(messages.contains("resuming after layer 11"), "{messages}");
+    vector.check(&report);
 }
 
 pub(crate) fn a_run_that_cannot_finish_is_refused_at_once() {

@@ -57,6 +57,7 @@ fn main() -> ExitCode {
         faults::a_run_that_cannot_finish_is_refused_at_once,
         outputs::a_second_run_reports_the_same_and_changes_nothing,
         outputs::another_sectors_files_are_never_replaced,
+        outputs::sectors_may_be_moved_and_their_data_deleted_before_the_job_ends,
         outputs::a_kill_between_the_two_renames_is_undone,
         outputs::two_runs_cannot_seal_one_sector,
         jobs::a_providers_spelling_gives_the_same_sector,

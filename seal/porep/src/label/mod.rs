@@ -27,6 +27,8 @@ pub const LANES_MAX: usize = 16;
 /// How many parents' labels a message has. They repeat, in order, to make up this number.
 const MESSAGE_PARENTS: usize = 37;
 
+const TIMING_ROUNDS: usize = 12;
+
 /// A family of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
@@ -126,12 +128,16 @@ impl Labeller {
     /// Checks and times the kernels, or only those of `engine`, and keeps the one that is fastest
     /// for this many sectors. That takes a few milliseconds.
     pub fn fastest(sectors: usize, engine: Option<Engine>) -> Result<Self> {
-        let mut candidates = Vec::new();
-        for (found, mut kernel) in kernels() {
-            if engine.is_none_or(|wanted| wanted == found) {
-                let step_time = check_and_time(found, &mut *kernel, sectors)?;
-                candidates.push(Self { engine: found, kernel, step_time });
+        let is_wanted = |(found, _): &(Engine, _)| engine.is_none_or(|wanted| wanted == *found);
+        let untimed = |(engine, kernel)| Self { engine, kernel, step_time: Duration::MAX };
+        let mut candidates: Vec<_> = kernels().into_iter().filter(is_wanted).map(untimed).collect();
+        // They take turns, so that a busy moment on the core does not decide the choice.
+        for _ in 0..TIMING_ROUNDS {
+            for Self { engine, kernel, step_time } in &mut candidates {
+                *step_time = check_and_time(*engine, &mut **kernel, sectors)?.min(*step_time);
             }
+            let best = candidates.iter().map(|it| it.step_time).min().unwrap_or_default();
+            candidates.retain(|candidate| candidate.step_time <= 4 * best);
         }
         candidates.into_iter().min_by_key(|candidate| candidate.step_time).ok_or_else(|| {
             let engine = engine.unwrap_or(Engine::Portable);

@@ -81,7 +81,10 @@ impl Gpu {
     pub(super) fn open(ordinal: usize, constants: impl FnOnce() -> [Constants; 2]) -> Result<Self> {
         // SAFETY: loading NVIDIA's driver library has no conditions. cudarc panics without it.
         let has_driver = unsafe { sys::is_culib_present() };
-        let count = if has_driver { CudaContext::device_count().unwrap_or(0) } else { 0 };
+        let count = match has_driver.then(CudaContext::device_count) {
+            None | Some(Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE))) => 0,
+            Some(count) => count.map_err(failed)?,
+        };
         if ordinal >= count as usize {
             return Err(Code::NotFound.error(format!(
                 "there is no GPU {ordinal}: {count} were found; see `nvidia-smi`, or pass --no-gpu"

@@ -8,14 +8,14 @@ use tutti_cli_common::output::table;
 use tutti_porep::Node;
 
 use crate::batch::Replica;
-use crate::output::{Commitments, Output};
+use crate::output::Output;
 
 /// The multicodec numbers of each commitment's content type, and of its hash.
 const SEALED_CODECS: [u64; 2] = [0xf102, 0xb401];
 const UNSEALED_CODECS: [u64; 2] = [0xf101, 0x1012];
 
 #[derive(Serialize)]
-pub(super) struct SealedSector {
+pub(crate) struct SealedSector {
     name: String,
     sector_id: u64,
     comm_r: String,
@@ -27,9 +27,10 @@ pub(super) struct SealedSector {
 }
 
 impl SealedSector {
-    pub(super) fn new(replica: &Replica<'_>, commitments: &Commitments, output: &Output) -> Self {
-        let (comm_r, paths) = (commitments.comm_r(), output.paths(replica.sector));
-        Self {
+    /// `None` until it has been sealed.
+    pub(crate) fn new(replica: &Replica<'_>, output: &Output) -> Option<Self> {
+        let (comm_r, paths) = (replica.commitments.get()?.comm_r(), output.paths(replica.sector));
+        Some(Self {
             name: replica.sector.name(),
             sector_id: replica.sector.sector_id,
             comm_r: HEXLOWER.encode(&comm_r),
@@ -38,7 +39,12 @@ impl SealedSector {
             unsealed_cid: cid(UNSEALED_CODECS, &replica.comm_d),
             sealed: paths.sealed,
             cache: paths.cache,
-        }
+        })
+    }
+
+    /// A line for the log, so that a batch can be pre-committed before its job ends.
+    pub(crate) fn summary(&self) -> String {
+        format!("{} {} {}", self.name, self.sealed_cid, self.unsealed_cid)
     }
 }
 
@@ -52,7 +58,7 @@ fn cid([content, hash]: [u64; 2], commitment: &Node) -> String {
     format!("b{}", BASE32_NOPAD.encode(&bytes).to_ascii_lowercase())
 }
 
-pub(super) fn as_table(sectors: &[SealedSector]) -> String {
+pub(crate) fn as_table(sectors: &[SealedSector]) -> String {
     let heading = ["SECTOR", "SEALED CID", "UNSEALED CID"].map(String::from).into();
     let row =
         |it: &SealedSector| vec![it.name.clone(), it.sealed_cid.clone(), it.unsealed_cid.clone()];
