@@ -151,9 +151,8 @@ impl Engine for Uring {
         done: &mut Vec<Completion>,
     ) -> io::Result<()> {
         let bytes = std::mem::take(&mut self.deferred_bytes);
-        let has_time = |timeout: Duration| {
-            bytes as u128 <= timeout.as_micros() * INLINE_BYTES_PER_MICROSECOND
-        };
+        let has_time =
+            |timeout: Duration| bytes as u128 <= timeout.as_micros() * INLINE_BYTES_PER_MICROSECOND;
         let is_inline = bytes <= INLINE_BYTES_MAX && timeout.is_none_or(has_time);
         for (entry, call) in self.deferred.drain(..) {
             if is_inline {
