@@ -98,7 +98,9 @@ def memory(options: argparse.Namespace, report: Report) -> None:
             command = [options.seal, "run", "--out", directory, *proof(size), *pc1_flags(options)]
             quiet: list[Any] = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
             words, start = list(map(str, command)), time.monotonic()
-            _, status, used = os.wait4(os.posix_spawn(words[0], words, os.environ, file_actions=quiet), 0)
+            _, status, used = os.wait4(
+                os.posix_spawn(words[0], words, os.environ, file_actions=quiet), 0
+            )
         if status != 0:
             raise SystemExit("tutti-seal failed")
         peak, seconds = used.ru_maxrss * 1024, time.monotonic() - start
