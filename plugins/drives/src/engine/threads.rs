@@ -94,6 +94,7 @@ impl Engine for Threads {
     fn wait(&mut self, timeout: Option<Duration>, done: &mut Vec<Completion>) -> io::Result<()> {
         // Run a lone command on this thread, which would otherwise only sleep until it ends.
         let run_here = timeout.is_none() && self.running == 0 && self.deferred.len() == 1;
+        let earlier = done.len();
         for call in self.deferred.drain(..) {
             if run_here {
                 done.push(call.run());
@@ -105,7 +106,7 @@ impl Engine for Threads {
             }
         }
         let before = done.len();
-        if done.is_empty() && self.running > 0 {
+        if before == earlier && self.running > 0 {
             done.extend(match timeout {
                 None => self.replies.recv().ok(),
                 Some(Duration::ZERO) => None,
@@ -116,4 +117,18 @@ impl Engine for Threads {
         self.running -= done.len() - before;
         Ok(())
     }
+}
+
+#[test]
+fn a_wait_blocks_although_the_caller_has_kept_earlier_completions() {
+    let mut engine = Threads::new(Arc::new(Pool::new(1, None)));
+    let (reply, mut done) = (engine.reply.clone(), vec![(0, Ok(0))]);
+    engine.running = 1;
+    let slow_drive = std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(20));
+        reply.send((1, Ok(512))).unwrap();
+    });
+    engine.wait(None, &mut done).unwrap();
+    assert!(matches!(done[..], [(0, Ok(0)), (1, Ok(512))]));
+    slow_drive.join().unwrap();
 }
