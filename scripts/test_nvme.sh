@@ -114,6 +114,9 @@ INIT
 # boot SECTOR_BYTES BOOT_NUMBER SLOT...: drive N has the serial number tutti-N and the Nth slot.
 boot() {
     local sector=$1 number=$2 drive=0 slot flags=() image controller namespace
+    local options="console=ttyS0 loglevel=1 panic=-1 TUTTI_GUEST_BOOT=$number"
+    # Every test runs with poll queues in one guest, and without them in the other.
+    [ "$sector" = 512 ] || options+=" nvme.poll_queues=1"
     shift 2
     for slot in "$@"; do
         image=$work/$sector-$drive.img controller="" namespace=""
@@ -137,7 +140,7 @@ boot() {
         timeout 1200 qemu-system-x86_64 -accel tcg -machine q35 -cpu max -m 2048 -nodefaults \
         -L "$cache/tools/usr/share/qemu" -L "$cache/tools/usr/share/seabios" -L /usr/share/seabios \
         -display none -no-reboot -serial stdio -kernel "$kernel"/boot/vmlinuz-* -initrd "$work/initramfs" \
-        -append "console=ttyS0 loglevel=1 panic=-1 TUTTI_GUEST_BOOT=$number" "${flags[@]}" </dev/null |
+        -append "$options" "${flags[@]}" </dev/null |
         sed -u "s/\r//; s/^/[$sector] /" | tee "$work/$sector-$number.log"
     grep -q "GUEST PASSED" "$work/$sector-$number.log"
 }

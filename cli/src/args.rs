@@ -1,6 +1,6 @@
 //! Arguments that many commands take. Paths are parsed by the same rules as those in a config.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser, ValueParser};
 use tutti::{ByteSize, Result, Spec, StorageRuntime};

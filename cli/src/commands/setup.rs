@@ -7,6 +7,7 @@ use tutti::{ByteSize, Code, Result};
 
 use crate::failure::{CommandResult, Failure};
 use crate::machine::huge_pages::HugePagePool;
+use crate::machine::poll_queues;
 use crate::machine::sysroot::SysRoot;
 use crate::output::{Format, log, table};
 
@@ -37,7 +38,7 @@ pub(crate) struct Setup {
     format: Format,
 }
 
-/// Every number but `page_bytes` is a count of pages.
+/// Every number but `page_bytes` and `poll_queues` is a count of pages.
 #[derive(Serialize)]
 struct Report {
     dry_run: bool,
@@ -54,6 +55,8 @@ struct Report {
     enough: bool,
     nodes: BTreeMap<u32, u64>,
     boot_parameters: String,
+    /// For each NVMe drive, or `None` if the driver is not loaded.
+    poll_queues: Option<u32>,
 }
 
 impl Setup {
@@ -87,6 +90,7 @@ impl Setup {
             enough,
             nodes: self.nodes(),
             boot_parameters: self.boot_parameters(),
+            poll_queues: poll_queues::configured(&self.root),
         };
         self.format.print(&report, || report.text())?;
         match report.shortfall() {
@@ -166,6 +170,12 @@ impl Report {
         let nodes = self.nodes.iter().map(|(node, pages)| format!("; node {node} has {pages}"));
         rows.push(("now", self.pages(self.after) + &nodes.collect::<String>()));
         rows.push(("at boot", format!("give the kernel `{}`", self.boot_parameters)));
+        rows.extend(self.poll_queues.map(|count| match count {
+            0 => {
+                ("polling", format!("off; for raw drives and passthrough, {}", poll_queues::REMEDY))
+            }
+            _ => ("polling", format!("`nvme.poll_queues` is {count}")),
+        }));
         table(&rows.into_iter().map(|(key, text)| vec![key.into(), text]).collect::<Vec<_>>(), &[])
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Requirements {
     /// Whether some datapath's `io_engine` cannot work without io_uring.
     pub(crate) io_uring: bool,
     pub(crate) cufile: bool,
+    /// Whether it has raw drives or passthrough, which use poll queues.
+    pub(crate) can_poll: bool,
     /// The CPU lists under `placement`.
     pub(crate) cpus: Vec<String>,
 }
@@ -63,7 +65,10 @@ impl Requirements {
                 required.pci_addresses.extend(texts.map(String::from));
             } else if key.ends_with(".provider.endpoint") {
                 required.daemons.extend(texts.map(String::from));
+            } else if key.ends_with(".provider.type") {
+                required.can_poll |= value == "block";
             } else if key.ends_with(".config.io_engine") {
+                required.can_poll |= value == "passthrough";
                 required.io_uring |= texts.any(|name| matches!(name, "io_uring" | "passthrough"));
                 required.cufile |= value == "cufile";
             } else if key.starts_with("placement.") {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tutti_sdk::{Code, Direction, Error, Result};
 
 use crate::config::QUEUE_DEPTH;
-use crate::engine::{Address, Engine, IoVec, Transfer};
+use crate::engine::{Address, Engine, IoVec, Medium, Transfer};
 use crate::file::File;
 use crate::pages::Pages;
 use crate::stats::{Counter, LocalCounts, Stats};
@@ -88,7 +88,7 @@ impl BlockingQueue {
                     address: Address::Offset(offset),
                     segments: &left[tag..=tag],
                     region: None,
-                    is_in_memory: false,
+                    medium: Medium::Drive,
                 };
                 // SAFETY: the range is inside `memory`. That, the handles and the segments are not
                 // touched until every command is reported, or else are leaked. A round has at most

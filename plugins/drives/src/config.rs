@@ -35,6 +35,8 @@ pub struct DataPathConfig {
     max_batch_entries: u64,
     io_granularity: ByteSize,
     pub(crate) io_engine: EngineChoice,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    poll: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +83,16 @@ impl DataPathConfig {
     /// Whether I/O goes to the drives as NVMe commands, bypassing their filesystems.
     pub fn uses_passthrough(&self) -> bool {
         self.io_engine == EngineChoice::Passthrough
+    }
+
+    /// Whether small commands are polled for, on drives that allow it.
+    pub(crate) fn polls(&self) -> bool {
+        self.poll.unwrap_or(true)
+    }
+
+    /// The settings of a datapath that has only threads.
+    pub(crate) fn on_threads() -> Self {
+        Self { io_engine: EngineChoice::Threads, ..Self::default() }
     }
 
     pub(crate) fn limits(&self, view: &DataPathView) -> Result<Limits> {

@@ -11,7 +11,7 @@ use tutti_sdk::{
 };
 
 use crate::blocking::BlockingQueue;
-use crate::config::{DataPathConfig, EngineChoice};
+use crate::config::DataPathConfig;
 use crate::cufile;
 use crate::descriptor_cache::DescriptorCache;
 use crate::engine::factory::EngineFactory;
@@ -119,7 +119,7 @@ impl QueueFactory {
         Ok(Self {
             limits: config.limits(&view)?,
             descriptors_max: config.handle_cache_capacity,
-            engines: EngineFactory::new(config.io_engine, &stats)?,
+            engines: EngineFactory::new(config, &stats)?,
             stats,
             caches: RwLock::default(),
         })
@@ -128,7 +128,7 @@ impl QueueFactory {
     /// Uses the thread engine. This is for a resolver's own I/O, which is granted no rings.
     pub fn on_threads() -> Result<Self> {
         let stats = Arc::default();
-        let engines = EngineFactory::new(EngineChoice::Threads, &stats)?;
+        let engines = EngineFactory::new(&DataPathConfig::on_threads(), &stats)?;
         let (limits, descriptors_max, caches) = Default::default();
         Ok(Self { limits, descriptors_max, engines, stats, caches })
     }

@@ -18,9 +18,10 @@ pub(crate) enum Counter {
     EdgeLockWaits,
     RegisteredBufferCommands,
     DescriptorCacheHits,
+    PolledCommands,
 }
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "commands",
     "merged_requests",
     "retried_commands",
@@ -30,19 +31,21 @@ const NAMES: [&str; 9] = [
     "edge_lock_waits",
     "registered_buffer_commands",
     "descriptor_cache_hits",
+    "polled_commands",
 ];
 
 pub(crate) enum Fallback {
     Uring,
     Direct,
     Memlock,
+    Polling,
 }
 
 #[derive(Default)]
 pub(crate) struct Stats {
     counters: [AtomicU64; NAMES.len()],
     /// The message of each kind of [`Fallback`] that has been taken.
-    fallbacks: [OnceLock<String>; 3],
+    fallbacks: [OnceLock<String>; 4],
     /// Each drive's path, commands and bytes.
     drives: Vec<(String, [AtomicU64; 2])>,
 }

@@ -70,6 +70,11 @@ pub fn disk_of(device: &Path) -> &Path {
     device.parent().filter(|_| device.join("partition").exists()).unwrap_or(device)
 }
 
+/// Whether the driver of the disk with this sysfs directory can end commands with no interrupt.
+pub fn has_poll_queues(disk: &Path) -> bool {
+    read(disk, "queue/io_poll") == Ok(1)
+}
+
 /// The `/dev` path of the device whose sysfs directory is `dir`.
 pub fn node(dir: &Path) -> Result<PathBuf, String> {
     parse(dir, "uevent", |text| {

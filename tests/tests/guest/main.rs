@@ -5,6 +5,7 @@ mod daemon;
 mod machine;
 mod model;
 mod passthrough;
+mod polling;
 mod power_cut;
 mod raw;
 mod remote;
@@ -37,6 +38,8 @@ fn main() -> ExitCode {
         passthrough::the_wrong_device_is_refused,
         passthrough::evicted_descriptors_come_back,
         passthrough::names_change_with_one_descriptor_to_spare,
+        polling::small_commands_are_polled_where_the_driver_allows,
+        polling::a_drive_that_loses_its_poll_queues_still_works,
         power_cut::a_fetched_file_survives,
         raw::drives_in_use_are_refused_until_claimed,
         raw::targets_alone_and_striped_verify_on_every_engine,

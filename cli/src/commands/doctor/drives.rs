@@ -1,4 +1,5 @@
-//! Checks that drives support direct I/O and passthrough, using an unnamed file in a directory.
+//! Checks that drives support direct I/O, passthrough and polling. A directory is tried with an
+//! unnamed file.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,7 +10,10 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, fcntl_setfl, fstatfs, open, 
 use tutti::ByteSize;
 
 use super::check::{Check, CheckResult};
-use crate::machine::requirements::Drive;
+use crate::machine::pci::{self, PciDevice};
+use crate::machine::poll_queues;
+use crate::machine::requirements::{Drive, Requirements};
+use crate::machine::sysroot::SysRoot;
 
 const CHECK: Check = Check("o_direct");
 const TMPFS_MAGIC: u64 = 0x0102_1994;
@@ -54,6 +58,26 @@ pub(super) fn passthrough(drive: &Drive) -> Option<CheckResult> {
     Some(match tutti_drives::probe_passthrough(file.ok()?) {
         Ok(()) => CHECK.ok(format!("{name}: its namespace takes commands")),
         Err(error) => CHECK.error(&format!("{name}: {}", error.message())),
+    })
+}
+
+/// Returns `None` if none of the drives is a local NVMe one.
+pub(super) fn poll_queues(root: &SysRoot, required: &Requirements) -> Option<CheckResult> {
+    const CHECK: Check = Check("poll_queues");
+    let (used, mut controllers) = (required.drive_devices(root), pci::nvme_controllers(root));
+    controllers
+        .retain(|(_, path)| PciDevice::containing(path).is_some_and(|it| used.contains(&it)));
+    let without = controllers.iter().filter(|(_, path)| !poll_queues::are_on(path));
+    let names = without.map(|(number, _)| format!("nvme{number}")).collect::<Vec<_>>().join(", ");
+    Some(match (controllers.first().map(|_| names.is_empty())?, required.can_poll) {
+        (true, _) => CHECK.ok("each NVMe drive has them, for raw drives and passthrough"),
+        (false, false) => {
+            CHECK.ok(format!("none on {names}; only raw drives and passthrough poll"))
+        }
+        (false, true) => CHECK.warn(
+            format!("none on {names}, so each command costs an interrupt"),
+            poll_queues::REMEDY,
+        ),
     })
 }
 

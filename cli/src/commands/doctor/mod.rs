@@ -73,6 +73,7 @@ impl Doctor {
         if self.config.is_none() && required.drives.is_empty() {
             results.push(drives::direct_io(&drive(".".into())).fail_only_if(false));
         }
+        results.extend(drives::poll_queues(root, &required));
         results.extend(locality::devices(root));
         results.extend(locality::distances(root, &required));
         results.push(software::cuda(root, &required));

@@ -132,6 +132,23 @@ fn an_unmet_requirement_of_the_config_is_a_failure() {
 }
 
 #[test]
+fn poll_queues_are_missed_only_by_a_config_that_would_use_them() {
+    let s = fake_server();
+    add_nvme(&s, 0, "01.1", 0);
+    let second = add_nvme(&s, 1, "02.1", 0);
+    assert_finds(&run_doctor(&s, "", 0), "poll_queues ok: none on nvme0, nvme1");
+    let raw = include_str!("../../../../config/nvme/raw.yaml");
+    let (before, rest) = raw.split_once("provider:").unwrap();
+    let after = &rest[rest.find("  resolvers:").unwrap()..];
+    let provider = "provider: {type: block, pci_addrs: ['0000:41:00.0']}\n";
+    s.write("raw.yaml", [before, provider, after].concat());
+    let warning = "poll_queues warning: none on nvme1, so*nvme.poll_queues=4";
+    assert_finds(&run_doctor(&s, " -c raw.yaml", 0), warning);
+    set(&s, &format!("{second}/nvme/nvme1/nvme1n1/queue/io_poll"), 1);
+    assert_finds(&run_doctor(&s, " -c raw.yaml", 0), "poll_queues ok: each");
+}
+
+#[test]
 fn checks_are_skipped_under_an_empty_root() {
     let s = Sandbox::new();
     let findings = run_doctor(&s, "", 0);

@@ -89,6 +89,16 @@ fn setup_reports_the_kernels_grant_and_undoes_one_below_the_minimum() {
 }
 
 #[test]
+fn setup_tells_of_poll_queues_where_there_is_an_nvme_driver() {
+    let (s, command) = (fake_server(), "setup --root m --hugepages 8");
+    assert_eq!(s.json(command)["poll_queues"], Value::Null);
+    set(&s, "sys/module/nvme/parameters/poll_queues", 0);
+    assert!(s.succeeds(command).contains("boot with `nvme.poll_queues=4`"));
+    set(&s, "sys/module/nvme/parameters/poll_queues", 2);
+    assert_eq!(s.json(command)["poll_queues"], 2);
+}
+
+#[test]
 fn surplus_pages_are_not_counted_as_kept() {
     let s = fake_server();
     set(&s, &format!("{POOL}/surplus_hugepages"), 3);

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod factory;
+mod polling;
 mod reread;
 pub(crate) mod ring;
 mod threads;
@@ -11,9 +12,11 @@ mod uring;
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::time::Duration;
 
 use ring::FixedFile;
+use tutti_os::sysfs;
 use tutti_sdk::{Direction, Region};
 
 use crate::stats::LocalCounts;
@@ -48,8 +51,30 @@ pub(crate) struct Transfer<'a> {
     pub(crate) segments: &'a [IoVec],
     /// The caller's registered region, if all the memory lies in one.
     pub(crate) region: Option<Region>,
-    /// The file is on tmpfs.
-    pub(crate) is_in_memory: bool,
+    pub(crate) medium: Medium,
+}
+
+impl Transfer<'_> {
+    fn bytes(&self) -> usize {
+        self.segments.iter().map(|segment| segment.length).sum()
+    }
+}
+
+/// What holds a file's bytes, as far as that decides how a command runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Drive,
+    /// A drive that is reached with no filesystem, and whose driver has poll queues.
+    PolledDrive,
+    /// tmpfs, where a transfer is a copy and waits for no drive.
+    Memory,
+}
+
+impl Medium {
+    /// That of the block device with this sysfs directory.
+    pub(crate) fn of_device(device: &Path) -> Self {
+        if sysfs::has_poll_queues(sysfs::disk_of(device)) { Self::PolledDrive } else { Self::Drive }
+    }
 }
 
 /// A command's tag, and how many bytes it transferred.

@@ -70,7 +70,7 @@ mod tests {
     use std::os::fd::AsFd;
 
     use super::*;
-    use crate::engine::IoVec;
+    use crate::engine::{IoVec, Medium};
 
     /// Reports success but reads nothing, as if the bytes had gone to a child's page.
     struct Losing(Vec<Completion>);
@@ -111,7 +111,7 @@ mod tests {
                 address: Address::Offset(0),
                 segments: &segments,
                 region: None,
-                is_in_memory: false,
+                medium: Medium::Drive,
             };
             // SAFETY: the file, the segments and their bytes outlive the wait.
             unsafe { engine.start(7, transfer, &mut LocalCounts::default()) };

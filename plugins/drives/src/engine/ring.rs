@@ -57,8 +57,11 @@ pub(super) struct Ring {
 
 impl Ring {
     /// Before Linux 5.19 there are no sparse tables, so nothing is registered. Commands still work.
-    pub(super) fn new(budget: Arc<PinBudget>, wide: bool) -> io::Result<Self> {
-        let uring = if wide { KernelRing::Wide(build()?) } else { KernelRing::Plain(build()?) };
+    pub(super) fn new(budget: Arc<PinBudget>, is_wide: bool, is_polled: bool) -> io::Result<Self> {
+        let uring = match is_wide {
+            true => KernelRing::Wide(build(is_polled)?),
+            false => KernelRing::Plain(build(is_polled)?),
+        };
         let files = getrlimit(Resource::Nofile).current.unwrap_or(FILES_MAX).min(FILES_MAX);
         let submitter = uring.submitter();
         let file_slots =
@@ -246,7 +249,7 @@ impl KernelRing {
         either!(self, uring => {
             // SAFETY: the caller is the queue's only user.
             let queue = unsafe { uring.submission_shared() };
-            !queue.is_empty() || queue.taskrun()
+            !queue.is_empty() || queue.taskrun() || uring.params().is_setup_iopoll()
         })
     }
 
@@ -279,9 +282,14 @@ impl KernelRing {
     }
 }
 
-fn build<S: squeue::EntryMarker, C: cqueue::EntryMarker>() -> io::Result<IoUring<S, C>> {
+fn build<S: squeue::EntryMarker, C: cqueue::EntryMarker>(
+    is_polled: bool,
+) -> io::Result<IoUring<S, C>> {
     let mut plain = IoUring::builder();
     plain.dontfork();
+    if is_polled {
+        plain.setup_iopoll();
+    }
     // With these flags a completion interrupts no thread. Queues move between threads, which rules
     // out `SINGLE_ISSUER` and `DEFER_TASKRUN`.
     let mut cooperative = plain.clone();

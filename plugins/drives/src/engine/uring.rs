@@ -11,14 +11,18 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{opcode, squeue};
 use tutti_sdk::{Direction, Region};
 
-use super::ring::{Entry, FixedFile, PinBudget, Ring, WINDOW_BYTES, Window, WindowKey};
+use super::ring::{Entry, FixedFile, Ring, WINDOW_BYTES, Window, WindowKey};
 use super::threads::BlockingCall;
-use super::{Address, Completion, Engine, IoVec, Transfer};
+use super::{Address, Completion, Engine, IoVec, Medium, Transfer};
 use crate::stats::{Counter, LocalCounts};
 use crate::sys::nvme::{NvmeCommand, status_error};
 
 /// Registering a file costs more than it saves over a few commands, so wait for repeated use.
 const USES_BEFORE_REGISTERING: u8 = 4;
+
+/// A drive would sit idle while a long batch is prepared. So entries are submitted as soon as there are
+/// as many as the kernel has already, and at least this many. A deep queue then costs no extra call.
+const EARLY_SUBMIT_MIN: usize = 4;
 
 /// An entry's user data is its tag. An NVMe command returns a status and no length, so its user
 /// data also has its length in the upper 32 bits, and this bit if its memory is registered.
@@ -32,7 +36,7 @@ const INLINE_BYTES_PER_MICROSECOND: u128 = 2048;
 
 /// Only this type touches its ring's submission and completion queues.
 pub(super) struct Uring {
-    pub(super) ring: Arc<Ring>,
+    ring: Arc<Ring>,
     /// The state of each descriptor, indexed by its number.
     files: Vec<FileSlot>,
     /// Caches the last window that was registered or refused. Region ids are never reused.
@@ -41,6 +45,9 @@ pub(super) struct Uring {
     /// tmpfs commands, each as an entry and as a blocking call. The next wait chooses which to use.
     deferred: Vec<(Entry, BlockingCall)>,
     deferred_bytes: usize,
+    /// How many entries the kernel has yet to be told of, and how many it has yet to complete.
+    unsubmitted: usize,
+    submitted: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,10 +58,19 @@ struct FileSlot {
 }
 
 impl Uring {
-    pub(super) fn new(budget: Arc<PinBudget>, for_passthrough: bool) -> io::Result<Self> {
-        let ring = Arc::new(Ring::new(budget, for_passthrough)?);
+    pub(super) fn new(ring: Arc<Ring>) -> Self {
         let (files, last_window, refuses_windows, deferred, deferred_bytes) = Default::default();
-        Ok(Self { ring, files, last_window, refuses_windows, deferred, deferred_bytes })
+        let (unsubmitted, submitted) = (0, 0);
+        Self {
+            ring,
+            files,
+            last_window,
+            refuses_windows,
+            deferred,
+            deferred_bytes,
+            unsubmitted,
+            submitted,
+        }
     }
 
     /// Counts a use of `fd`, and says whether it is in the ring's table.
@@ -130,19 +146,25 @@ impl Engine for Uring {
                 Entry::Plain(entry.flags(flags).user_data(tag as u64))
             }
             Address::Blocks(command) => {
-                let bytes: usize = segments.iter().map(|segment| segment.length).sum();
-                let marks = (bytes as u64) << 32 | if window.is_some() { IN_WINDOW } else { 0 };
+                let marks =
+                    (transfer.bytes() as u64) << 32 | if window.is_some() { IN_WINDOW } else { 0 };
                 let entry = nvme_entry(fd, command, segments, window);
                 Entry::Wide(entry.flags(flags).user_data(tag as u64 | marks))
             }
         };
-        if transfer.is_in_memory {
-            self.deferred_bytes += segments.iter().map(|segment| segment.length).sum::<usize>();
+        if transfer.medium == Medium::Memory {
+            self.deferred_bytes += transfer.bytes();
             return self.deferred.push((entry, BlockingCall::new(tag, &transfer)));
         }
         // SAFETY: only `self` uses the queues. The caller keeps all that the entry points to valid
         // until it completes.
         unsafe { self.ring.uring.push(&entry) };
+        self.unsubmitted += 1;
+        if self.unsubmitted >= self.submitted.max(EARLY_SUBMIT_MIN) {
+            // After an error the entries stay queued, and the next wait reports it if it lasts.
+            let _ = self.ring.uring.submitter().submit();
+            self.submitted += std::mem::take(&mut self.unsubmitted);
+        }
     }
 
     fn wait(
@@ -161,8 +183,10 @@ impl Engine for Uring {
             } else {
                 // SAFETY: as in `start`, whose caller's promise lasts until the command is reported.
                 unsafe { self.ring.uring.push(&entry) };
+                self.unsubmitted += 1;
             }
         }
+        self.submitted += std::mem::take(&mut self.unsubmitted);
         if let Err(error) = self.enter(timeout) {
             match error.raw_os_error() {
                 Some(libc::ETIME | libc::EINTR) => {}
@@ -172,6 +196,7 @@ impl Engine for Uring {
             }
         }
         let report = |data: u64, result: i32| {
+            self.submitted -= 1;
             let moved = match ((data >> 32) as usize, result) {
                 // Linux 6.1 refuses large registered buffers for NVMe commands. Retry without them.
                 (_, ..0) if result == -libc::EINVAL && data & IN_WINDOW != 0 => {

@@ -29,6 +29,7 @@ use tutti_sdk::{Code, Error, Result};
 
 use crate::descriptor_cache::{DescriptorCache, Evict};
 use crate::drive_path::DrivePath;
+use crate::engine::Medium;
 use crate::passthrough::Passthrough;
 use crate::passthrough::lease::FileLease;
 use crate::sys::fs::{generation, write_back};
@@ -47,8 +48,7 @@ pub struct File {
     name: Mutex<Name>,
     durability: Mutex<Durability>,
     pub(crate) is_device: bool,
-    /// The file is on tmpfs, where a transfer is a copy and waits for no drive.
-    pub(crate) is_in_memory: bool,
+    pub(crate) medium: Medium,
     /// The file was just created, so passthrough must fill it with zeros before using its extents.
     is_blank: Mutex<bool>,
     /// Set once the file is under passthrough.
@@ -87,7 +87,7 @@ impl File {
         opened: Opened,
         path: DrivePath,
     ) -> Arc<Self> {
-        let (is_device, is_in_memory) = (!opened.kind.is_file(), opened.is_in_memory());
+        let (is_device, medium) = (!opened.kind.is_file(), opened.medium());
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             table,
             key: opened.key,
@@ -101,7 +101,7 @@ impl File {
             name: Mutex::new(Name { path, must_stay_open: is_device, generation: None }),
             durability: Mutex::default(),
             is_device,
-            is_in_memory,
+            medium,
             is_blank: Mutex::new(false),
             passthrough: OnceLock::new(),
         })

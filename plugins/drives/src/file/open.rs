@@ -12,6 +12,7 @@ use tutti_os::sysfs;
 use super::handle::Descriptor;
 use crate::config::BLOCK_BYTES_MAX;
 use crate::drive_path::DrivePath;
+use crate::engine::Medium;
 
 /// The smallest alignment that is assumed where the filesystem reports none.
 const UNREPORTED_BYTES_MIN: u32 = 4096;
@@ -162,11 +163,15 @@ impl Opened {
         Ok(Self { size: fs::seek(&opened.fd, fs::SeekFrom::End(0))?, ..opened })
     }
 
-    pub(super) fn is_in_memory(&self) -> bool {
+    pub(super) fn medium(&self) -> Medium {
+        if self.kind == FileType::BlockDevice {
+            let device = fs::fstat(&self.fd).ok().and_then(|it| sysfs::block_device(it.st_rdev));
+            return device.map_or(Medium::Drive, |device| Medium::of_device(&device));
+        }
         // A filesystem with a major number is on a drive, so the `fstatfs` can be skipped.
-        self.kind.is_file()
-            && fs::major(self.key.inode.0) == 0
-            && fs::fstatfs(&self.fd).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
+        let is_in_memory = fs::major(self.key.inode.0) == 0
+            && fs::fstatfs(&self.fd).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC);
+        if is_in_memory { Medium::Memory } else { Medium::Drive }
     }
 
     fn inspect(fd: Descriptor, writable: bool, caching: Caching, direct: bool) -> io::Result<Self> {

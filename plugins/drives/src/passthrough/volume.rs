@@ -15,6 +15,7 @@ use tutti_sdk::{Code, Direction, Error, Result};
 
 use crate::config::{BLOCK_BYTES_MAX, OR_AUTO};
 use crate::descriptor_cache::{CacheSlot, DescriptorCache};
+use crate::engine::Medium;
 use crate::engine::ring::FixedFile;
 use crate::pages::Pages;
 use crate::sys::fs::xfs_geometry;
@@ -44,6 +45,7 @@ pub(crate) struct Volume {
     size: AtomicU64,
     /// The longest command that the kernel accepts at any memory address. It is a power of two.
     pub(crate) command_bytes: u64,
+    pub(crate) medium: Medium,
     /// `None` for a device with no filesystem.
     pub(crate) lease: Option<LeaseKind>,
 }
@@ -129,6 +131,7 @@ impl Volume {
             block_bytes,
             start,
             size: AtomicU64::new(number(&part, "size")? * SECTOR_BYTES),
+            medium: Medium::of_device(&part),
             directory: part,
             command_bytes: 1 << most.clamp(block_bytes, NVME_BYTES_MAX).ilog2(),
             lease: None,

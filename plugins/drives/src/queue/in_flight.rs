@@ -139,7 +139,7 @@ impl InFlight {
         if command.route == Route::Tail || file.alignment.block == 1 {
             self.counts.add(Counter::BufferedBytes, command.bytes());
         }
-        let mut address = Address::Offset(command.span.start);
+        let (mut address, mut medium) = (Address::Offset(command.span.start), file.medium);
         if let (Some(guard), Some(state)) = (guard, file.passthrough.get()) {
             let run = guard.map.locate(command.span.start).expect("it starts inside the file");
             // The extents may have changed since the plan, so stop at this one's end. The rest is
@@ -148,10 +148,9 @@ impl InFlight {
             address =
                 Address::Blocks(state.volume.command(direction, run.start..run.start + length));
             (fd, fixed_file) = (state.volume.node.as_fd(), Some(&state.volume.fixed_file));
+            medium = state.volume.medium;
         }
-        let is_in_memory = file.is_in_memory;
-        let transfer =
-            Transfer { direction, fd, fixed_file, address, segments, region, is_in_memory };
+        let transfer = Transfer { direction, fd, fixed_file, address, segments, region, medium };
         self.counts.add(Counter::Commands, 1);
         // SAFETY: the `Running` entry holds the descriptors, segments and bounce buffer until
         // `complete` gets its key, and only then can the requests return their memory. `drop`

@@ -11,6 +11,7 @@ use tutti_sdk::{Code, Direction, Error, Request, Result};
 
 use super::plan::{BOUNCE_BYTES_MAX, Fragment, Planner, Route};
 use crate::config::COMMAND_BYTES_MAX;
+use crate::engine::Medium;
 use crate::file::File;
 use crate::file::open::Alignment;
 use crate::layout::Layout;
@@ -177,7 +178,8 @@ impl<L: Layout> RequestTable<L> {
             let extent = request.target().locate(request.offset() + *bytes_split as u64);
             let file = &request.target().files()[extent.drive];
             // tmpfs copies any bytes to any address, so a bounce buffer would only add a copy.
-            let is_plain_copy = file.is_in_memory && request.direction() == Direction::Read;
+            let is_plain_copy =
+                file.medium == Medium::Memory && request.direction() == Direction::Read;
             let alignment = if is_plain_copy { Alignment::NONE } else { file.alignment };
             // Split a long request at block boundaries, so that the splits cause no edge writes.
             let within = extent.offset as usize & (alignment.block as usize - 1);
