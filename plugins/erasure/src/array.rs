@@ -11,7 +11,7 @@ use crate::geometry::Geometry;
 use crate::map::PageCache;
 use crate::storage::{Pages, Storage};
 
-const IDLE_WORKSPACES_MAX: usize = 4;
+pub(crate) const IDLE_WORKSPACES_MAX: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {

@@ -173,10 +173,12 @@ impl Geometry {
         start..start + self.log_rows
     }
 
-    /// How many log slots an object of `size` bytes may fill before a checkpoint. The limit grows
-    /// with the size, so that many small objects cannot tie up a full log each.
+    /// How many log slots an object of `size` bytes may fill before a checkpoint. A larger log would
+    /// spare syncs, but a store must set its space aside for each segment.
     pub(crate) fn log_limit(&self, size: u64) -> u64 {
-        (self.rows(size) / 8).max(LOG_ROWS_MIN).min(self.log_rows)
+        // Any one write must fit, and that has the rows of two bands at most.
+        let (rows, write_rows_max) = (self.rows(size), 2 * self.band_rows());
+        (rows / 32).max(rows.min(write_rows_max)).max(LOG_ROWS_MIN).min(self.log_rows)
     }
 
     /// The most space that an object of `size` bytes takes, summed over all drives.
@@ -185,12 +187,10 @@ impl Geometry {
             return u64::MAX;
         }
         let (rows, width) = (self.rows(size), self.width() as u64);
-        // A single write may exceed the log's limit, but it has the rows of two bands at most.
-        let log = self.log_limit(size).max(rows.min(2 * self.band_rows()));
         let leaves = rows.div_ceil(self.leaf_rows());
         let pages = leaves + leaves.saturating_sub(self.tier_slots).div_ceil(self.fanout / 2) + 1;
         let map = (pages * 2 * (self.parity as u64 + 1)).div_ceil(width);
-        let files = [rows, HEADER_SLOTS + log + map];
+        let files = [rows, HEADER_SLOTS + self.log_limit(size) + map];
         width * files.map(|sectors| file_footprint(self.bytes(sectors))).iter().sum::<u64>()
     }
 

@@ -1,4 +1,4 @@
-//! Commits, which make a new root durable, and checkpoints, which empty the log.
+//! Commits, which make a new root durable.
 //!
 //! A commit has four steps. A crash in any of them leaves the old root or the new one, intact.
 //!
@@ -18,12 +18,10 @@ use std::time::Duration;
 use tutti_sdk::{Code, Result};
 
 use super::locks::OPEN_TIMEOUT;
-use super::row_buffer::RowBuffer;
 use super::shards::Shard;
 use super::{Committer, RowIo, headers};
 use crate::array::Counter;
-use crate::format::{Header, MapEntry, Root};
-use crate::map::has_logged_sectors;
+use crate::format::{Header, Root};
 use crate::storage::{FileKind, LockMode, Storage};
 
 impl<S: Storage> Committer<'_, S> {
@@ -132,35 +130,6 @@ impl<S: Storage> Committer<'_, S> {
         (state.root, state.needs_commit, state.outdated) = (header.root, false, Vec::new());
         Ok(())
     }
-
-    /// Empties the log, by copying each logged sector to its home between two commits.
-    pub(super) fn checkpoint(&mut self, closing: bool) -> Result<()> {
-        // Until the logged sectors are committed, the root on disk needs the old ones at home.
-        self.flush()?;
-        let (object, geometry) = (self.object, self.object.array.geometry);
-        let mut rest = 0..geometry.rows(self.state.root.mapped_size);
-        while !rest.is_empty() {
-            let mut rows = Vec::new();
-            while (rows.len() as u64) < geometry.band_rows() && !rest.is_empty() {
-                let mut io = object.row_io(self.workspace);
-                let leaf = io.seek(rest.clone(), has_logged_sectors)?.unwrap_or(rest.end..rest.end);
-                rest.start = leaf.end;
-                let entries = io.entries(&Vec::from_iter(leaf.clone()))?;
-                let is_logged = |row: &[MapEntry]| row.iter().any(|entry| entry.is_logged());
-                let logged = entries.chunks(geometry.width()).map(is_logged);
-                rows.extend(leaf.zip(logged).filter_map(|(row, logged)| logged.then_some(row)));
-            }
-            object.row_io(self.workspace).copy_home(rows)?;
-            if object.has_many_dirty_pages() {
-                self.commit(&|_| {})?;
-            }
-        }
-        // The log's slots may be reused only once a root that does not need them is durable.
-        self.commit(&|root| (root.log_rows, root.closed) = (0, closing))?;
-        object.log_rows.store(0, Relaxed);
-        object.array.add(Counter::Checkpoints, 1);
-        Ok(())
-    }
 }
 
 impl<S: Storage> RowIo<'_, S> {
@@ -181,20 +150,6 @@ impl<S: Storage> RowIo<'_, S> {
         failures.iter().for_each(|(drive, error)| shards.evict(*drive, error));
         shards.live().for_each(|(_, shard)| _ = shard.spare_slot.fetch_xor(1, SeqCst));
         shards.check_quorum()
-    }
-
-    /// Copies the logged sectors of `rows` to their homes, and points the map there.
-    fn copy_home(&mut self, rows: Vec<u64>) -> Result<()> {
-        let mut buffer = RowBuffer::new(self.object.array.geometry, self.object.id, rows);
-        self.look_up(&mut buffer)?;
-        let logged: Vec<_> = buffer.entries.iter().map(|entry| entry.is_logged()).collect();
-        let is_wanted = |cell: usize| logged[cell] && self.shards.is_live(buffer.drive(cell));
-        let wanted: Vec<_> = (0..buffer.cells()).map(is_wanted).collect();
-        self.read_cells(&buffer, &wanted)?;
-        buffer.entries.iter_mut().for_each(|entry| *entry = entry.moved_to(0));
-        let ios = (0..wanted.len()).filter(|&cell| wanted[cell]).map(|cell| buffer.sector_io(cell));
-        self.shards.write(&mut self.workspace.queue, &mut self.workspace.rows, ios.collect())?;
-        self.publish(&buffer, &logged, &wanted)
     }
 }
 

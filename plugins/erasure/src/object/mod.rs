@@ -11,6 +11,7 @@
 //!
 //! Read `read.rs`, `write.rs` and `commit.rs` next. `headers.rs` finds the root at an open.
 
+mod checkpoint;
 mod commit;
 pub(crate) mod headers;
 pub(crate) mod locks;

@@ -33,15 +33,23 @@ impl<S: Storage> Object<S> {
         let mut buffer = RowBuffer::covering(geometry, self.id, ranges);
         io.look_up(&mut buffer)?;
         let mut wanted = vec![false; buffer.cells()];
-        for span in ranges.iter().flat_map(|range| geometry.spans(range)) {
-            wanted[buffer.cell_of(&span)] = true;
+        // The sectors of a stripe unit are adjacent in memory, and one large copy is the quickest.
+        let mut pieces: Vec<(usize, usize, Range<usize>)> = Vec::new();
+        for (number, range) in ranges.iter().enumerate() {
+            for span in geometry.spans(range) {
+                wanted[buffer.cell_of(&span)] = true;
+                match (buffer.bytes_of(&span), pieces.last_mut()) {
+                    (next, Some((of, _, last))) if *of == number && last.end == next.start => {
+                        last.end = next.end;
+                    }
+                    (next, _) => pieces.push((number, span.in_range, next)),
+                }
+            }
         }
         io.read_cells(&buffer, &wanted)?;
         drop(io);
-        for (number, range) in ranges.iter().enumerate() {
-            for span in geometry.spans(range) {
-                deliver(number, span.in_range, &workspace.rows[buffer.bytes_of(&span)]);
-            }
+        for (number, in_range, bytes) in pieces {
+            deliver(number, in_range, &workspace.rows[bytes]);
         }
         Ok(())
     }
@@ -75,14 +83,12 @@ impl<S: Storage> RowIo<'_, S> {
         let mut cells = Vec::with_capacity(wanted.len());
         for row in buffer.row_cells() {
             let start = cells.len();
-            let (available, unavailable): (Vec<_>, Vec<_>) =
-                row.partition(|cell| is_hole(cell) || is_live(cell));
-            cells.extend(available.iter().filter(|&&cell| wanted[cell]));
+            let available = row.clone().filter(|cell| is_hole(cell) || is_live(cell));
+            cells.extend(available.clone().filter(|&cell| wanted[cell]));
             // A wanted cell on a dead drive must be decoded, so read N cells in this same batch.
             // Holes go first, as they cost no I/O.
-            if unavailable.iter().any(|&cell| wanted[cell]) {
-                let mut others: Vec<_> =
-                    available.into_iter().filter(|&cell| !wanted[cell]).collect();
+            if cells.len() - start < row.filter(|&cell| wanted[cell]).count() {
+                let mut others: Vec<_> = available.filter(|&cell| !wanted[cell]).collect();
                 others.sort_by_key(|cell| !is_hole(cell));
                 let needed = data.saturating_sub(cells.len() - start);
                 cells.extend(others.into_iter().take(needed));
