@@ -29,10 +29,16 @@ impl Pages {
         };
         let mapping = mapping
             .map_err(|error| Error::io(format_args!("cannot allocate {length} bytes"), &error))?;
-        // Both are only for speed. Without `DontFork`, a fork would copy every pinned page.
-        let _ = mapping.advise(Advice::HugePage);
-        let _ = mapping.advise(Advice::DontFork);
-        Ok(Self { mapping, alignment })
+        let pages = Self { mapping, alignment };
+        // A short tail stays on small pages, as the kernel would zero a whole huge page for it.
+        let in_huge_pages = (length + HUGE_PAGE_BYTES / 2) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        if length >= HUGE_PAGE_BYTES {
+            let start = pages.address() - pages.mapping.as_ptr() as usize;
+            let _ = pages.mapping.advise_range(Advice::HugePage, start, in_huge_pages);
+        }
+        // Without this, a fork would copy every pinned page.
+        let _ = pages.mapping.advise(Advice::DontFork);
+        Ok(pages)
     }
 
     pub(crate) fn address(&self) -> usize {
