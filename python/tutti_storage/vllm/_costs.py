@@ -12,8 +12,9 @@ _CROSSOVER_PER_HIDDEN = 6
 _STEP_TOKENS_MIN, _LOAD_BYTES_MIN, _LOAD_SECONDS_MIN = 256, 16 << 20, 0.05
 # Each new load multiplies the weight of the earlier ones in the average rate by this.
 _DECAY = 0.6
-# Drives that were slower than recomputing get a trial load after this long, of at most this size.
-_RETRY_SECONDS, _TRIAL_BYTES = 30.0, 128 << 20
+# Drives that seem slower than recomputing get a trial load of at most this size. The first comes soon,
+# as the cause may have been one stall, and the wait doubles with each.
+_TRIAL_BYTES, _RETRY_SECONDS_MIN, _RETRY_SECONDS_MAX = 128 << 20, 1.0, 30.0
 # The share of a layer-wise load, its first or last layers, that cannot overlap with compute.
 _EXPOSED_SHARE = 1 / 8
 # Recomputing delays the other requests, and a load does not. At most this many of them count.
@@ -29,6 +30,7 @@ class CostModel:
         self._steps: deque[tuple[float, float]] = deque(maxlen=16)
         self._seconds_per_work = 0.0
         self._load_bytes = self._load_seconds = self._loaded_at = 0.0
+        self._retry_seconds, self._is_on_trial = _RETRY_SECONDS_MIN, False
 
     def work(self, start: int, end: int) -> float:
         """The cost of computing these positions, where a token with no context costs 1."""
@@ -47,9 +49,14 @@ class CostModel:
             self._seconds_per_work = statistics.median_low(rates)
 
     def note_load(self, moved_bytes: int, seconds: float) -> None:
-        if moved_bytes >= _LOAD_BYTES_MIN or seconds >= _LOAD_SECONDS_MIN:
+        # A short load can still show that the drives are faster than they seemed.
+        is_faster = moved_bytes * self._load_seconds > self._load_bytes * seconds
+        if moved_bytes >= _LOAD_BYTES_MIN or seconds >= _LOAD_SECONDS_MIN or is_faster:
             now = time.monotonic()
-            decay = _DECAY if now - self._loaded_at < _RETRY_SECONDS else 0
+            decay = _DECAY if now - self._loaded_at < _RETRY_SECONDS_MAX else 0
+            if self._is_on_trial:
+                decay, self._is_on_trial = 0, False
+                self._retry_seconds = min(2 * self._retry_seconds, _RETRY_SECONDS_MAX)
             self._load_bytes = decay * self._load_bytes + max(moved_bytes, 1)
             self._load_seconds = decay * self._load_seconds + seconds
             self._loaded_at = now
@@ -87,6 +94,9 @@ class CostModel:
             return load + weight * compute - hidden
 
         best = min([*lengths[:: 1 + len(lengths) // _CANDIDATES_MAX], tokens.start], key=seconds)
-        if best == tokens.start and time.monotonic() - self._loaded_at > _RETRY_SECONDS:
+        if best != tokens.start:
+            self._retry_seconds = _RETRY_SECONDS_MIN
+        elif time.monotonic() - self._loaded_at > self._retry_seconds:
+            self._is_on_trial = True
             return next((length for length in lengths if size(length) <= _TRIAL_BYTES), lengths[-1])
         return best
