@@ -21,6 +21,18 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+# With no GPU, a plugin of the tests gives vLLM its kernels.
+CPU_ENGINE = str(Path(__file__).resolve().parents[1] / "python/tests/with_vllm/cpu_engine")
+CPU_ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), CPU_ENGINE])),
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # With any value ranks may share a NUMA node, and with this one their threads stay unbound.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
 }
 
 

@@ -1,4 +1,4 @@
-"""vLLM loads this in each of its processes. It changes nothing in a server without the connector.
+"""vLLM loads this in each of its processes. It changes nothing in a server that does not name Tutti.
 
 vLLM's connector interface shows neither the model nor its updates. Every call that can change the
 weights goes through the engine core, so this hands the core to the connector as it starts.
@@ -26,8 +26,12 @@ def register() -> None:
         refusal = f"it is for vLLM {VLLM_VERSION}, and this is {vllm.__version__}; install that one"
         return
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.model_executor.model_loader import register_model_loader
     from vllm.v1.engine.core import EngineCore
 
+    from ._vllm_loader import TuttiModelLoader
+
+    register_model_loader("tutti")(TuttiModelLoader)
     # MultiConnector finds its children's metrics by their registered names.
     KVConnectorFactory.register_connector("TuttiConnector", "tutti_storage.vllm", "TuttiConnector")
     # `EngineCore.__init__` is already running when it loads plugins, so it is too late to wrap.

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM, from scripts/make_serving_env.sh", allow_module_level=True)
 
 import torch
+from vllm_server import CPU_ENGINE, CPU_ENVIRONMENT
 
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_USE_FLASHINFER_SAMPLER="0"
@@ -18,16 +18,8 @@ os.environ.update(
 # Each of a server's processes would otherwise compile vLLM's source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not torch.cuda.is_available():
-    sys.path.append(str(Path(__file__).with_name("cpu_engine")))
-    os.environ.update(
-        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]])),
-        VLLM_TARGET_DEVICE="cpu",
-        VLLM_CPU_OMP_THREADS_BIND="nobind",
-        # With any value ranks may share a NUMA node, and with this one their threads stay unbound.
-        VLLM_CPU_SIM_MULTI_NUMA="0",
-        OMP_NUM_THREADS="1",
-        TORCHDYNAMO_DISABLE="1",
-    )
+    sys.path.append(CPU_ENGINE)
+    os.environ.update(CPU_ENVIRONMENT)
 
 import engines
 

@@ -7,12 +7,14 @@ import shutil
 import time
 
 import pytest
+import torch
 from engines import ARGUMENTS, BLOCK, FULL, HAS_GPU, damage, is_same, prompt, write_model
 from helpers import wait_until
 from huggingface_hub import snapshot_download
 from s3_proxy import Proxy
 from s3_server import use_endpoint
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from vllm_server import Server
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="is sized for a CPU")
@@ -229,12 +231,13 @@ def test_vllms_cpu_tier_goes_first_and_the_drives_hold_the_rest(launch, smol):
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
-def test_two_ranks_share_one_store(launch, tmp_path, kv, kind):
+def test_two_ranks_load_one_model_and_share_one_store(launch, tmp_path, kv, kind):
     model = write_model(tmp_path / "model")
-    server = ready(
-        launch(model, f"--{kind}-parallel-size=2", "--skip-tokenizer-init", "--api-server-count=1")
-    )
+    flags = ["--load-format=tutti", "--skip-tokenizer-init", "--api-server-count=1"]
+    server = ready(launch(model, f"--{kind}-parallel-size=2", *flags))
     first = ask(server, prompt(0))
+    logits = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([prompt(0)])).logits
+    assert first.logprobs[0] == pytest.approx(logits[0, -1].log_softmax(0).max().item(), abs=1e-3)
     server.reset()
     # Data-parallel replicas take requests in turn.
     for _ in range(4):
