@@ -40,6 +40,19 @@ def memfs(report: Report, setup: Setup, peers: Path) -> None:
     against_copy(report, setup, peers, "Replays between memfs", replayed, "--prepared")
 
 
+def tmpfs(report: Report, setup: Setup, peers: Path) -> None:
+    setup = dataclasses.replace(setup, directories=[Path("/dev/shm")])
+    for size in BLOCK_BYTES:
+        against_copy(report, setup, peers, "tmpfs", Case("read", size, scattered=True))
+    with runs.scratch(setup.directories) as (directory,):
+        runs.write_random_file(directory / "file", setup.size)
+        command = [peers, "pwrite", directory / "file", setup.size, setup.seconds]
+        case = Case("write", 4 * KIB, scattered=True)
+        ours = partial(runs.tutti_sample, setup, case, DEVICE)
+        peer = {"16 threads of pwrite": partial(peer_sample, command)}
+        report.compare(f"GPU and tmpfs, {case}", ours, peer)
+
+
 def cufile_sides(
     report: Report, setup: Setup, peers: Path, file: Path, case: Case
 ) -> dict[str, Side]:
@@ -88,9 +101,7 @@ def compare(report: Report, setup: Setup, cases: Sequence[str]) -> None:
         if "gpu-memfs" in cases:
             memfs(report, setup, peers)
         if "gpu-tmpfs" in cases:
-            on_tmpfs = dataclasses.replace(setup, directories=[Path("/dev/shm")])
-            for size in BLOCK_BYTES:
-                against_copy(report, on_tmpfs, peers, "tmpfs", Case("read", size, scattered=True))
+            tmpfs(report, setup, peers)
         for name, rw in [("gpu-disk", "read"), ("gpu-random", "randread")]:
             if name in cases:
                 disk(report, setup, peers, rw)

@@ -1,6 +1,7 @@
-// Other ways to fill GPU memory, measured as `tutti bench` does. compare.py builds and runs this.
+// Other ways to move the same bytes, measured as `tutti bench` does. compare.py builds and runs this.
 //
 //   gpu_peers copy read|write SIZE SECONDS
+//   gpu_peers pwrite FILE SIZE SECONDS
 //   gpu_peers threads|batch FILE SIZE SECONDS BLOCK_BYTES THREADS sequential|random
 //
 // It prints the bytes per second and the CPU seconds per GB. Exit status 77 means no cuFile here.
@@ -24,6 +25,7 @@
 
 // In compatibility mode, cuFile hangs with more than this in batches at once.
 constexpr unsigned IN_BATCHES = 64;
+constexpr size_t WRITERS = 16, WRITE_BYTES = 512 << 10;
 
 static void expect(bool holds, const char *what, int status = 1) {
     if (holds) return;
@@ -52,6 +54,27 @@ static void copy(bool reads, size_t size, double seconds) {
             expect(!cudaMemcpy(reads ? device : host, reads ? host : device, size, cudaMemcpyDefault), "cannot copy");
         }
         return bytes;
+    });
+}
+
+// Overwrites one file from host memory, with each thread in a part of its own.
+static void write_file(const char *path, size_t size, double seconds) {
+    const int file = open(path, O_WRONLY);
+    const size_t share = size / WRITERS / WRITE_BYTES * WRITE_BYTES;
+    expect(file >= 0 && share > 0, "cannot open the file, or it is too small");
+    measure(seconds, [&](double end) {
+        std::atomic<size_t> bytes{0};
+        std::vector<std::thread> all;
+        while (all.size() < WRITERS) {
+            all.emplace_back([&, start = all.size() * share] {
+                const std::vector<char> source(WRITE_BYTES, 1);
+                for (size_t at = 0; now() < end; at = (at + WRITE_BYTES) % share, bytes += WRITE_BYTES) {
+                    expect(pwrite(file, source.data(), WRITE_BYTES, start + at) == WRITE_BYTES, "cannot write");
+                }
+            });
+        }
+        for (auto &thread : all) thread.join();
+        return bytes.load();
     });
 }
 
@@ -119,6 +142,7 @@ int main(int count, char **arguments) {
     const size_t size = std::stoull(arguments[3]);
     const double seconds = std::stod(arguments[4]);
     if (mode == "copy") return copy(!strcmp(arguments[2], "read"), size, seconds), 0;
+    if (mode == "pwrite") return write_file(arguments[2], size, seconds), 0;
 
     Load load;
     load.block_bytes = std::stoull(arguments[5]);

@@ -24,6 +24,8 @@ pub(crate) struct Op {
     pub(crate) checksum: bool,
     pub(crate) background: bool,
     pub(crate) path: TransferPath,
+    /// How many more ops of a chunk the GPU ring has joined to this one.
+    pub(crate) joined: u8,
 }
 
 /// How an op's bytes get between its object and its memory.
@@ -57,6 +59,7 @@ impl Op {
         checksum: false,
         background: false,
         path: TransferPath::Host,
+        joined: 0,
     };
 
     pub(crate) fn index(&self) -> usize {
@@ -152,6 +155,14 @@ impl Counts {
         self.requests += 1;
         self.failed += u64::from(!succeeded);
         self.bytes[direction as usize] += if succeeded { length as u64 } else { 0 };
+    }
+
+    /// Ops that failed together are counted when each has been tried alone.
+    pub(crate) fn add_op(&mut self, op: &Op, succeeded: bool) {
+        if succeeded || op.joined == 0 {
+            self.add(op.direction(), op.raw.length, succeeded);
+            self.requests += u64::from(op.joined);
+        }
     }
 }
 

@@ -152,7 +152,7 @@ impl<T> QueueDriver<T> {
     fn count(&self, backend: &Backend) {
         let mut counts = Counts::default();
         for (_, op, OpResult { result, abandoned }) in &self.ended {
-            counts.add(op.direction(), op.raw.length, result.is_ok());
+            counts.add_op(op, result.is_ok());
             if *abandoned {
                 backend.shared.note_abandoned_request();
             }

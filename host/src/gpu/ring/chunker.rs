@@ -17,6 +17,8 @@ pub(super) const BLOCK_BYTES: usize = 4096;
 /// No drive transfers less than this directly.
 const SECTOR_BYTES: usize = 512;
 
+const _: () = assert!(SEGMENTS_MAX - 1 <= u8::MAX as usize);
+
 /// The range of an op that is in one chunk.
 #[derive(Clone, Copy)]
 pub(super) struct OpPart {
@@ -103,6 +105,29 @@ impl Chunker {
         (op.raw.tag, op.raw.address, op.raw.length) = (tag as u64, address, part.length);
         op.raw.offset += part.within as u64;
         op
+    }
+
+    /// Whether one op for a backend can move both parts. That spares its thread the work for each of
+    /// many small blocks.
+    pub(super) fn can_join(&self, part: &OpPart, next: &OpPart) -> bool {
+        let (op, other) = (&self.ops[part.op], &self.ops[next.op]);
+        let end = op.raw.offset + (part.within + part.length) as u64;
+        (op.path, op.checksum, other.checksum) == (Staged, false, false)
+            && (op.raw.target, end) == (other.raw.target, other.raw.offset + next.within as u64)
+            && part.at + part.length == next.at
+    }
+
+    /// The ops for a backend. Each one's tag is the index of its first part.
+    pub(super) fn joined_ops(&self, parts: &[OpPart]) -> Vec<Op> {
+        let mut first = 0;
+        let join = |group: &[OpPart]| {
+            let mut op = self.op(&group[0], first);
+            op.raw.length = group.iter().map(|part| part.length).sum();
+            op.joined = (group.len() - 1) as u8;
+            first += group.len();
+            op
+        };
+        parts.chunk_by(|part, next| self.can_join(part, next)).map(join).collect()
     }
 
     /// A part as the kernel's source, destination and length. `staging` is its slot's address.

@@ -57,6 +57,8 @@ pub(crate) struct PollerContext {
 struct Chunk {
     parts: Vec<OpPart>,
     slot: Option<Slot>,
+    /// Its first transfer has ended. In a second one, each part has its own op.
+    is_retry: bool,
 }
 
 pub(super) struct Run {
@@ -141,7 +143,7 @@ impl Run {
         if needs_slot && slot.is_none() {
             return false;
         }
-        let chunk = self.chunks.insert(Chunk { parts: self.chunker.cut(), slot });
+        let chunk = self.chunks.insert(Chunk { parts: self.chunker.cut(), slot, is_retry: false });
         match (op.path, op.direction()) {
             (Host, _) | (Staged, Direction::Read) => self.transfer(poller, chunk),
             _ => self.copy(poller, chunk),
@@ -168,10 +170,9 @@ impl Run {
             return self.end_chunk(poller, key);
         }
         self.checksums.extend(report.checksums.iter().map(|&(at, sum)| (chunk.parts[at], sum)));
-        for (at, error) in report.failures {
-            self.report.failures.push((self.chunker.ops[chunk.parts[at].op].index(), error));
-            // Skip the copy of this part, or the GPU would get the bytes of an earlier request.
-            chunk.parts[at].length = 0;
+        let retries = self.note_failures(key, report.failures, !is_abandoned);
+        if !retries.is_empty() {
+            return self.issue(poller, key, retries);
         }
         if (op.path, op.direction()) != (Staged, Direction::Read) {
             return self.end_chunk(poller, key);
@@ -182,6 +183,35 @@ impl Run {
             return self.end_chunk(poller, key);
         }
         self.copy(poller, key);
+    }
+
+    /// Fails a chunk's parts. If it `may_retry`, it instead returns an op for each part of a joined op,
+    /// so that no request fails because of its neighbour.
+    fn note_failures(
+        &mut self,
+        key: usize,
+        failures: Vec<(usize, Error)>,
+        may_retry: bool,
+    ) -> Vec<Op> {
+        let (chunker, Chunk { parts, is_retry, .. }) = (&self.chunker, &mut self.chunks[key]);
+        let (mut retries, mut failed) = (Vec::new(), Vec::new());
+        for (first, error) in failures {
+            let is_joined = |pair: &&[OpPart]| !*is_retry && chunker.can_join(&pair[0], &pair[1]);
+            let joined = parts[first..].windows(2).take_while(is_joined).count();
+            match joined > 0 && may_retry {
+                true => {
+                    retries.extend((first..=first + joined).map(|at| chunker.op(&parts[at], at)));
+                }
+                false => failed.extend((first..=first + joined).map(|at| (at, error.clone()))),
+            }
+        }
+        for (at, error) in failed {
+            self.report.failures.push((chunker.ops[parts[at].op].index(), error));
+            // Skip the copy of this part, or the GPU would get the bytes of an earlier request.
+            parts[at].length = 0;
+        }
+        *is_retry = true;
+        retries
     }
 
     /// Sends the kernel a heartbeat, and aborts the run if it has stalled for `timeout`.
@@ -234,15 +264,17 @@ impl Run {
     }
 
     fn transfer(&mut self, poller: &mut PollerContext, key: usize) {
+        self.issue(poller, key, self.chunker.joined_ops(&self.chunks[key].parts));
+    }
+
+    fn issue(&mut self, poller: &mut PollerContext, key: usize, ops: Vec<Op>) {
         self.transfers += 1;
-        let Chunk { parts, slot } = &self.chunks[key];
-        let ops = parts.iter().enumerate().map(|(tag, part)| self.chunker.op(part, tag));
-        let staging = slot.as_ref().map(|slot| slot.number * SLOT_BYTES);
-        poller.backends.issue(self.id, key, staging, ops.collect());
+        let staging = self.chunks[key].slot.as_ref().map(|slot| slot.number * SLOT_BYTES);
+        poller.backends.issue(self.id, key, staging, ops);
     }
 
     fn copy(&mut self, poller: &mut PollerContext, key: usize) {
-        let Chunk { parts, slot } = &self.chunks[key];
+        let Chunk { parts, slot, .. } = &self.chunks[key];
         let (slots, slot) = (&poller.slots, slot.as_ref().expect("a chunk to copy has a slot"));
         let staging = slots.address(slot);
         let segments =

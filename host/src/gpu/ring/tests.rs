@@ -142,6 +142,33 @@ fn a_failed_read_is_in_the_statuses_and_copies_nothing() {
 }
 
 #[test]
+fn adjacent_blocks_share_an_op_and_fail_alone() {
+    for (direction, first) in
+        [Read, Write].into_iter().flat_map(|it| [(it, 0), (it, Drive::BAD_OFFSET - 2 * 4096)])
+    {
+        let fixture = Fixture::new(NO_STALL_TIMEOUT);
+        let (object, memory) = (Bytes::random(1, first + 5 * 4096), Bytes::random(2, 5 * 4096));
+        let (mut stored, mut loaded) = (object.to_vec().split_off(first), memory.to_vec());
+        let places = [3, 0, 4, 2, 1].map(|slot| slot * 4096).into_iter().zip((0..).step_by(4096));
+        let block =
+            |(at, offset)| fixture::op(direction, &object, first + offset, &memory, at, 4096);
+        let batch = fixture.submit(fixture::numbered(places.clone().map(block).collect()));
+        let lost = if first == 0 { 0 } else { Code::DataLoss as u32 };
+        assert_eq!(batch.run_kernel(), [lost, 0, 0, lost, 0, 0]);
+        assert_eq!(fixture.drive.ops.load(Relaxed), if first == 0 { 1 } else { 6 });
+        for (at, offset) in places.filter(|&(_, offset)| first + offset != Drive::BAD_OFFSET) {
+            let (stored, loaded) = (&mut stored[offset..][..4096], &mut loaded[at..][..4096]);
+            if direction == Read {
+                loaded.copy_from_slice(stored)
+            } else {
+                stored.copy_from_slice(loaded)
+            }
+        }
+        assert!(object.to_vec()[first..] == stored && memory.to_vec() == loaded);
+    }
+}
+
+#[test]
 fn an_empty_batch_ends() {
     let fixture = Fixture::new(NO_STALL_TIMEOUT);
     let batch = fixture.submit(Vec::new());

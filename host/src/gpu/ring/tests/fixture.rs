@@ -87,6 +87,7 @@ pub(super) fn numbered(mut ops: Vec<Op>) -> Vec<Op> {
 #[derive(Default)]
 pub(super) struct Drive {
     pub(super) transfers: AtomicUsize,
+    pub(super) ops: AtomicUsize,
     /// The slot of each staged transfer, in order.
     pub(super) slots: Mutex<Vec<usize>>,
     pub(super) hangs: AtomicBool,
@@ -94,10 +95,12 @@ pub(super) struct Drive {
 }
 
 impl Drive {
-    pub(super) const BAD_OFFSET: usize = 1 << 40;
+    /// Any transfer of the byte at this offset fails. It lies past the objects of the other tests.
+    pub(super) const BAD_OFFSET: usize = 33 << 20;
 
     fn issue(&self, ops: Vec<Op>, on_done: OnDone) {
         self.transfers.fetch_add(1, Relaxed);
+        self.ops.fetch_add(ops.len(), Relaxed);
         if self.hangs.load(Relaxed) {
             self.hung.lock().push((ops, on_done));
         } else {
@@ -117,7 +120,7 @@ impl Drive {
 fn serve(ops: &[Op]) -> Report {
     let mut report = Report::default();
     for op @ Op { raw, .. } in ops {
-        if raw.offset as usize == Drive::BAD_OFFSET {
+        if (raw.offset as usize..raw.offset as usize + raw.length).contains(&Drive::BAD_OFFSET) {
             report.failures.push((op.index(), Code::DataLoss.error("bad sector")));
             continue;
         }
