@@ -20,9 +20,9 @@ const ROWS_MAX: usize = 6;
 const LINE_BYTES: usize = 64;
 /// How far ahead each block is fetched. The processor's own prefetcher stops at each page.
 ///
-/// Prefetches go to L2, because blocks that are a power of two apart share one set of L1 and would
-/// evict each other. Non-temporal stores are no faster with more than two targets.
-const PREFETCH_BYTES: usize = 3072;
+/// The distance is short, because blocks that are a power of two apart share one set of L1 and would
+/// evict each other. Non-temporal stores are a third faster when streaming, but far slower in cache.
+const PREFETCH_BYTES: usize = 512;
 
 /// A vector instruction set.
 ///
@@ -182,11 +182,11 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             }
             for (index, source) in sources.iter().enumerate() {
                 let from = source.bytes.as_ptr().add(at).cast::<V::Chunk>();
-                prefetch::<V, CRC>(from);
+                prefetch::<V>(from);
                 let mut chunk = from.read_unaligned();
                 if UPDATE {
                     let old = source.old.as_ptr().add(at).cast::<V::Chunk>();
-                    prefetch::<V, CRC>(old);
+                    prefetch::<V>(old);
                     chunk = V::xor(chunk, old.read_unaligned());
                 }
                 if CRC && first_row == 0 {
@@ -199,7 +199,7 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             }
             for row in 0..ROWS {
                 let to = targets[row].add(at).cast::<V::Chunk>();
-                prefetch::<V, CRC>(to);
+                prefetch::<V>(to);
                 to.write_unaligned(sums[row]);
             }
             if CRC {
@@ -214,18 +214,16 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
 }
 
 #[inline(always)]
-fn prefetch<V: Vectors, const CRC: bool>(chunk: *const V::Chunk) {
-    // Processors tend to fetch cache lines in pairs. Prefetching the second line too pays off only
-    // when checksumming, as otherwise the loop is limited by its loads.
-    for line in (0..size_of::<V::Chunk>()).step_by(LINE_BYTES).take(1 + usize::from(CRC)) {
+fn prefetch<V: Vectors>(chunk: *const V::Chunk) {
+    for line in (0..size_of::<V::Chunk>()).step_by(LINE_BYTES) {
         let address = chunk.cast::<u8>().wrapping_add(PREFETCH_BYTES + line);
         // SAFETY: a prefetch is only a hint, so any address will do.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
             #[cfg(target_arch = "aarch64")]
             std::arch::asm!(
-                "prfm pldl2keep, [{}]",
+                "prfm pldl1keep, [{}]",
                 in(reg) address,
                 options(nostack, readonly, preserves_flags),
             );
