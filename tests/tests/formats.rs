@@ -17,7 +17,7 @@ use std::{fs, thread};
 use support::{get, put, refused, same, tree, write};
 use tempfile::TempDir;
 use tutti::{Code, Memory, StorageRuntime};
-use tutti_store::{Options, Span, Store, Value};
+use tutti_store::{Location, Options, Span, Store, Value};
 
 const ARCHIVES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats");
 const SCHEMES: [&str; 3] = ["file", "striped", "ec"];
@@ -42,6 +42,12 @@ fn tar(action: &str, archive: &Path, root: &Path) {
 
 fn store(runtime: &Arc<StorageRuntime>) -> Store {
     Store::open(runtime.clone(), &Options::new(4 << 20).scheme("file").namespace("model")).unwrap()
+}
+
+/// A store on two independent drives.
+fn drive_set(root: &Path) -> Store {
+    let drives = Location::Directories(["set0", "set1"].map(|name| root.join(name)).into());
+    Store::open_at(&drives, &Options::new(8 << 20)).unwrap()
 }
 
 /// Parts of uneven sizes.
@@ -73,8 +79,16 @@ fn write_an_archive() {
         assert_eq!(cache.put(&[key], value(memory)).unwrap(), [Ok(())]);
     }
     cache.delete(&["gone"]).and_then(|_| cache.close()).unwrap();
-    // The lock names this machine.
-    fs::write(root.path().join("local/kv.lock"), "").unwrap();
+    let set = drive_set(root.path());
+    for (key, seed) in [(0, 9), (0, 0), (1, 1), (2, 2), (3, 3), (4, 4)] {
+        let memory = set.runtime().register(pattern(seed, 40_000)).unwrap();
+        assert_eq!(set.put(&[[key]], value(memory)).unwrap(), [Ok(())]);
+    }
+    set.delete(&[[4]]).and_then(|_| set.close()).unwrap();
+    // A lock names this machine.
+    for drive in ["local", "set0", "set1"] {
+        fs::write(root.path().join(drive).join("kv.lock"), "").unwrap();
+    }
 
     put(&runtime, "striped://moving", &pattern(5, 30_000)).flush().unwrap();
     let interrupt = || {
@@ -150,6 +164,22 @@ fn a_store_has_its_last_values() {
             let whole = vec![Span::new(&into, 0..expected.len()).into()];
             assert_eq!(cache.get(&[key], whole, ..).unwrap(), [Ok(true)]);
             same(&into.bytes().unwrap(), &expected);
+        }
+    }
+}
+
+#[test]
+fn a_set_of_drives_has_its_last_values() {
+    let roots: Vec<_> = unpacked().filter(|root| root.path().join("set0").exists()).collect();
+    assert!(!roots.is_empty());
+    for root in roots {
+        let set = drive_set(root.path());
+        assert_eq!(set.part_sizes(&[[4]]).unwrap(), [None]);
+        for key in 0..4 {
+            let into = Arc::new(set.runtime().register(vec![0; 40_000]).unwrap());
+            let whole = vec![Span::new(&into, 0..40_000).into()];
+            assert_eq!(set.get(&[[key]], whole, ..).unwrap(), [Ok(true)]);
+            same(&into.bytes().unwrap(), &pattern(key.into(), 40_000));
         }
     }
 }

@@ -117,6 +117,19 @@ pub(crate) fn a_damaged_graph_is_repaired() {
     }
 }
 
+/// The archive is what a run left when it was killed after PC1. It is never written again.
+pub(crate) fn version_1_of_the_layers_and_the_graph_resumes() {
+    let (sandbox, vector) = (Sandbox::new(), Vector::named("4KiB"));
+    sandbox.write_job(&vector.job(&sandbox, 1));
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/seal/version-1.tar.gz");
+    assert!(sandbox.command("tar").args(["-xzf", archive]).status().unwrap().success());
+    let graph = sandbox.files("home");
+    let (report, messages) = sandbox.seal_verbosely("");
+    assert!(messages.contains("resuming after layer 2"), "{messages}");
+    assert!(sandbox.files("home") == graph);
+    vector.check(&report);
+}
+
 pub(crate) fn unknown_versions_are_refused_untouched() {
     let (sandbox, _) = started();
     drop(sandbox.stop_after("", LAST_LAYER));

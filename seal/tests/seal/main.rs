@@ -52,6 +52,7 @@ fn main() -> ExitCode {
         faults::kills_at_random_end_in_the_same_bytes,
         faults::a_damaged_or_misplaced_page_is_an_error_and_then_recomputed,
         faults::a_damaged_graph_is_repaired,
+        faults::version_1_of_the_layers_and_the_graph_resumes,
         faults::unknown_versions_are_refused_untouched,
         faults::data_that_changes_is_never_sealed,
         faults::a_run_that_cannot_finish_is_refused_at_once,
