@@ -1,5 +1,7 @@
 //! For `tests/fuzz/targets/store.rs`: a store's objects, with any contents under valid checksums.
 
+pub mod remote;
+
 use crate::expiry::Expiry;
 use crate::format::entry::{self, Part};
 use crate::format::label::{Label, Listing};

@@ -52,8 +52,11 @@ impl Found {
         keys: usize,
         drives: usize,
     ) -> Result<(Self, Vec<Option<Place>>)> {
+        let is_placed = |(segment, extent): &(u32, Extent)| {
+            (*segment as usize) < segments.len() && extent.is_possible()
+        };
         let is_valid = values.len() == keys
-            && values.iter().flatten().all(|(segment, _)| (*segment as usize) < segments.len())
+            && values.iter().flatten().all(is_placed)
             && segments.iter().all(|segment| usize::from(segment.drive) < drives);
         if !is_valid {
             return Err(unexpected());

@@ -12,12 +12,15 @@ use crate::format::entry::Part;
 use crate::protocol::message::{
     Assigned, Begin, Failure, Reply, Request, Reserved, expect_reply, unexpected,
 };
+use crate::sizing::CAPACITY_BYTES_MAX;
 
 /// The keys of a put that go to one drive, and have no space yet. Dropping it fails them.
 pub(crate) struct Assignment {
     pub(crate) drive: usize,
     /// Their indices in the put.
     pub(crate) positions: VecDeque<usize>,
+    /// The size of each value of the put.
+    sizes: Arc<[u64]>,
     hold: Hold,
 }
 
@@ -41,10 +44,16 @@ pub(crate) struct Step {
 /// Makes a put's keys absent, and learns their drives. A key that gets none has succeeded.
 pub(crate) fn begin(link: &Arc<Link>, begin: Begin, drives: usize) -> Result<Vec<Assignment>> {
     let mut is_assigned = vec![false; begin.values.len()];
+    let sizes: Arc<[_]> = begin.values.iter().map(|offer| offer.bytes).collect();
     let all = expect_reply!(link.call(Request::Begin(begin))?, Reply::Begun(all) => all)?;
     let assignment = |Assigned { drive, hold, positions }| {
         let positions = positions.into_iter().map(|position| position as usize).collect();
-        Assignment { drive: drive.into(), positions, hold: Hold::new(link, Some(hold)) }
+        Assignment {
+            drive: drive.into(),
+            positions,
+            sizes: sizes.clone(),
+            hold: Hold::new(link, Some(hold)),
+        }
     };
     let all: Vec<_> = all.into_iter().map(assignment).collect();
     let mut is_new =
@@ -83,7 +92,10 @@ impl Assignment {
                 None => overtaken.push(position),
             }
         }
-        if space.is_none() != values.is_empty() {
+        let placed = || values.iter().map(|&(position, offset)| (offset, self.sizes[position]));
+        let is_filled =
+            |space: &(_, _, _)| fills(&space.2, placed(), backend.space.write_unit_bytes);
+        if space.is_none() != values.is_empty() || !space.iter().all(is_filled) {
             return Err(unexpected());
         }
         let space = space.map(|(hold, segment, extent)| {
@@ -94,6 +106,20 @@ impl Assignment {
         self.positions.drain(..offsets.len());
         Ok(Step { overtaken, space })
     }
+}
+
+/// Whether values, each an offset and a size, lie in order in `extent`, with no more than padding left.
+fn fills(
+    extent: &Range<u64>,
+    values: impl IntoIterator<Item = (u64, u64)>,
+    unit_bytes: u64,
+) -> bool {
+    let is_padding = |from: u64, to: u64| to.checked_sub(from).is_some_and(|gap| gap <= unit_bytes);
+    let next = |end, (offset, bytes): (u64, u64)| {
+        offset.checked_add(bytes).filter(|_| is_padding(end, offset))
+    };
+    let end = values.into_iter().try_fold(extent.start, next);
+    extent.end <= CAPACITY_BYTES_MAX && end.is_some_and(|end| is_padding(end, extent.end))
 }
 
 impl Space {
@@ -110,4 +136,12 @@ impl Space {
         let results = results.into_iter().map(|result| result.and_then(|()| committed.clone()));
         values.into_iter().map(|(position, _)| position).zip(results).collect()
     }
+}
+
+#[test]
+fn a_reservation_with_overlaps_or_long_gaps_is_told_apart() {
+    assert!(fills(&(4096..16384), [(4096, 100), (8192, 0), (8192, 5000)], 4096));
+    assert!(!fills(&(0..8192), [(0, 5000), (4096, 1)], 4096));
+    assert!(!fills(&(0..4096), [(0, 5000)], 4096));
+    assert!(!fills(&(0..1 << 40), [(0, 1)], 4096));
 }

@@ -14,6 +14,8 @@ const HAS_EXPIRY: u16 = 1 << 15;
 /// A longer name of a namespace is recorded cut short.
 const NAME_BYTES_MAX: usize = 256;
 const PART_BYTES: usize = 8;
+/// More than the widths of an entry's fields allow.
+pub(crate) const ENTRY_BYTES_MAX: usize = 1 << 20;
 
 /// `key bytes: u16, parts: u16, sequence: u32, hash: u64, offset: u64`, then `expiry: u64` if the
 /// first field has the bit [`HAS_EXPIRY`], the key, and then for each part `bytes: u32, crc: u32`. A

@@ -50,13 +50,16 @@ pub(crate) fn head_bytes(bytes: &[u8]) -> Result<usize> {
     }
 }
 
+pub(crate) fn with_header(index: &[u8]) -> Vec<u8> {
+    let (version, length) = (VERSION.to_le_bytes(), (index.len() as u32).to_le_bytes());
+    let crc = crc32c(&[&version, &length, index]).to_le_bytes();
+    [&MAGIC[..], &version, &length, &crc, index].concat()
+}
+
 impl ObjectIndex {
     /// The header and the index. Their size does not depend on the checksums.
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let index = borsh::to_vec(self).expect("a vector takes any write");
-        let (version, length) = (VERSION.to_le_bytes(), (index.len() as u32).to_le_bytes());
-        let crc = crc32c(&[&version, &length, &index]).to_le_bytes();
-        [&MAGIC[..], &version, &length, &crc, &index].concat()
+        with_header(&borsh::to_vec(self).expect("a vector takes any write"))
     }
 
     /// `bytes` are the start of an object of `object_bytes`, up to [`head_bytes`] at least.
@@ -108,4 +111,17 @@ fn every_flipped_bit_and_every_cut_is_noticed() {
         flipped[bit / 8] ^= 1 << (bit % 8);
         assert_eq!((read(&flipped), read(&object[..bit / 8])), (None, None), "{bit}");
     }
+}
+
+#[test]
+fn version_1_is_read() {
+    let object = b"TUTTI-OB\x01\0\0\0\x38\x00\x00\x00\xc9\x48\x4f\xa6\
+        \x05\0\0\0model\x09\0\0\0\0\0\0\0\x01\0\0\0\
+        \x03\0\0\0key\x07\0\0\0\0\0\0\0\x02\0\0\0\
+        \x02\0\0\0\x36\x29\xa2\xe2\x03\0\0\0\x60\xdb\x4a\x36abcde";
+    let index = ObjectIndex::decode(object, object.len() as u64).unwrap();
+    let [value] = &index.values[..] else { panic!("it has one value") };
+    assert!(index.namespace == "model" && index.stamp == Stamp(9));
+    assert!(value.key == b"key" && value.expiry.0 == 7);
+    assert!(value.is_intact(&object[head_bytes(object).unwrap()..]));
 }

@@ -12,6 +12,7 @@ use crate::format::entry::{self, Entry, Mark};
 use crate::format::page::{self, PAIR_BYTES};
 use crate::format::{KeyHash, Prefix};
 use crate::journal::{EntrySource, Journal};
+use crate::sizing::CAPACITY_BYTES_MAX;
 
 /// Keeps positions in a journal within 32 bits.
 const JOURNAL_PAGES_MAX: u32 = 1 << 19;
@@ -79,6 +80,20 @@ pub(crate) struct Extent {
     pub(crate) offset: u64,
     pub(crate) shape: Shape,
     pub(crate) entry: EntrySource,
+}
+
+impl Extent {
+    /// Whether an index could have it. Reading any other could overflow, or take any amount of memory.
+    pub(crate) fn is_possible(&self) -> bool {
+        let is_entry_possible = match &self.entry {
+            EntrySource::Unwritten(_) => true,
+            EntrySource::Journal(position) => {
+                (1..=entry::ENTRY_BYTES_MAX).contains(&position.len())
+                    && u32::try_from(position.end).is_ok()
+            }
+        };
+        is_entry_possible && self.offset <= CAPACITY_BYTES_MAX
+    }
 }
 
 /// What neighbouring records usually have in common, and so is kept once for each run of them.
@@ -297,4 +312,18 @@ impl Segment {
 
 fn attributes_of(runs: &[(u32, Attributes)], record: u32) -> &Attributes {
     &runs[runs.partition_point(|&(first, _)| first <= record) - 1].1
+}
+
+#[test]
+fn an_extent_that_no_segment_could_have_is_told_apart() {
+    let is_possible = |offset, position| {
+        let (shape, entry) = (Shape::Even { parts: 1, bytes: 1 }, EntrySource::Journal(position));
+        Extent { offset, shape, entry }.is_possible()
+    };
+    assert!(is_possible(1 << 40, 4000..44_000));
+    for (offset, position) in
+        [(u64::MAX, 0..24), (0, 0..1 << 24), (0, 7..7), (0, 1 << 44..(1 << 44) + 24)]
+    {
+        assert!(!is_possible(offset, position));
+    }
 }

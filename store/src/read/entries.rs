@@ -95,7 +95,8 @@ impl Entries<'_> {
         for page in pages(position) {
             let payload =
                 self.payloads[self.reads.numbers[&(Arc::as_ptr(file).addr(), page)]].as_ref();
-            let rest = &payload.map_err(Error::clone)?[std::mem::take(&mut skip)..];
+            let rest = payload.map_err(Error::clone)?.get(std::mem::take(&mut skip)..);
+            let rest = rest.ok_or_else(mismatch)?;
             joined.extend(&rest[..rest.len().min(position.len() - joined.len())]);
         }
         Ok(joined.into())
