@@ -3,7 +3,7 @@
 # pairs. It overwrites two drives, so it runs only in the guest of `scripts/test_nvme.sh --bench`.
 set -eu
 [ -n "${TUTTI_GUEST_BOOT:-}" ] || { echo "run scripts/test_nvme.sh --bench" >&2 && exit 2; }
-PAIRS=9 SIZE=64M
+PAIRS=5 SIZE=64M POLL_QUEUES=$(cat /sys/module/nvme/parameters/poll_queues)
 
 drive() { basename "$(dirname "$(dirname "$(grep -lx "tutti-$1 *" /sys/block/*/device/serial)")")"; }
 mkfs.ext4 -q -F -b 4096 "/dev/$(drive 0)"
@@ -25,16 +25,18 @@ ours() {
         --block-size "$2KiB" --depth "$3" 2>>/tmp/errors | sed -n 's/.*"iops": *\([0-9]*\).*/\1/p' | tail -1
 }
 peer() {
+    # Where the driver has poll queues, Tutti polls for commands of up to 16 KiB, and so fio does too.
+    hipri=$((POLL_QUEUES > 0 && $2 <= 16))
     # fio is fastest here when it submits half of its depth at a time.
     fio --name=peer --ioengine=io_uring_cmd --cmd_type=nvme --filename="$generic" --size=$SIZE \
         --rw="$1" --bs="$2k" --iodepth="$3" --iodepth_batch_submit=$((($3 + 1) / 2)) --thread \
         --iodepth_batch_complete_max="$3" --fixedbufs --registerfiles --norandommap --time_based \
-        --ramp_time=500ms --runtime=2 --output-format=terse 2>>/tmp/errors |
+        --hipri=$hipri --ramp_time=500ms --runtime=2 --output-format=terse 2>>/tmp/errors |
         awk -F';' 'NF > 49 && $5 == 0 {print $8 + $49}'
 }
 median() { cut -d' ' -f"$1" /tmp/pairs | sort -n | sed -n "$((PAIRS / 2 + 1))p"; }
 
-echo "EMULATED drives and processor: Linux $(uname -r), $(fio --version), medians of $PAIRS pairs"
+echo "EMULATED drives and processor: Linux $(uname -r), $(fio --version), $POLL_QUEUES poll queues, medians of $PAIRS pairs"
 for work in "randread 4 64" "randwrite 4 64" "randread 4 1" "read 256 16" "write 256 16"; do
     # shellcheck disable=SC2086
     for pair in $(seq $PAIRS); do
