@@ -83,6 +83,10 @@ class Soak:
         log = self.logs / f"server{self.starts}.log"
         return Server([self.home / "model", *flags], log, {} if HAS_GPU else CPU_ENVIRONMENT)
 
+    def kill_servers(self) -> None:
+        for server in self.servers:
+            server.kill()
+
     def serve_client(self, number: int) -> None:
         """Asks about popular documents, at any length and with an ending of its own."""
         own, index = random.Random(number), number % 2
@@ -174,7 +178,7 @@ def main() -> None:
         write_model(home / "model")
         drives = [stack.enter_context(mounted(home / f"drive{number}")) for number in range(3)]
         soak = Soak(home, drives, options.logs or home)
-        stack.callback(lambda: [server.kill() for server in soak.servers])
+        stack.callback(soak.kill_servers)
         soak.run(60 * options.minutes)
         print(f"The largest difference between two logprobs was {soak.worst_difference:.5f}")
         if soak.counts["wrong"] or any(drives[1].iterdir()):

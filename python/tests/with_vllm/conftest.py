@@ -39,6 +39,8 @@ def model(tmp_path):
 def start(kv, model, monkeypatch):
     """Starts an engine in this process, after stopping the one before."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    # On a busy machine one slow load would make the next hit be recomputed.
+    monkeypatch.setattr("tutti_storage.vllm._costs.CostModel.note_load", lambda *_: None)
     if not engines.HAS_GPU:
         # vLLM's many full collections would take most of each test's time.
         monkeypatch.setattr("gc.collect", lambda *_: 0)

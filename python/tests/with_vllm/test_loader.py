@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from engines import is_same, prompt, write_image_model, write_model
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tutti_storage import InvalidArgumentError, Runtime, _vllm_loader
 from tutti_storage._safetensors_header import read_header
@@ -37,7 +38,8 @@ def test_it_gives_the_default_loaders_weights(start, tmp_path, monkeypatch, writ
     monkeypatch.setattr(_vllm_loader, "TENSOR_BYTES_MAX", 200_000)
     monkeypatch.setattr(_vllm_loader, "HUGE_PAGE_BYTES", 20_000)
     model, plain = write(tmp_path / "model"), {"kv_transfer_config": None}
-    plain["skip_tokenizer_init"] = write is not write_image_model
+    if write is write_image_model:
+        plain |= {"skip_tokenizer_init": False, "model_impl": "transformers"}
     engine = start(model, **plain)
     expected, answer = weights(engine), engine.ask(prompt(0))
     engine = start(model, load_format="tutti", **plain)
@@ -59,7 +61,9 @@ def test_a_model_hits_its_kv_whichever_loader_read_it_until_it_is_reloaded(start
 def test_a_file_that_is_cut_short_stops_the_start(start, model):
     path = model / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(InvalidArgumentError, match="model.safetensors is not a safetensors file"):
+    # For some models, vLLM opens the file first.
+    errors = InvalidArgumentError, SafetensorError
+    with pytest.raises(errors, match="is not a safetensors file|not fully covered"):
         start(load_format="tutti", kv_transfer_config=None)
 
 

@@ -80,7 +80,7 @@ impl TreeBuilder {
     pub fn push(
         &mut self,
         leaves: &[Node],
-        hash: &mut dyn FnMut(&[Node], &mut [Node]) -> Result<()>,
+        hash: &mut impl FnMut(&[Node], &mut [Node]) -> Result<()>,
         emit: &mut dyn FnMut(Run<'_>) -> Result<()>,
     ) -> Result<()> {
         let sectors = self.roots.len();
