@@ -27,8 +27,11 @@ use tutti_porep::{Parents, Proof};
 
 const BLOCKS: u64 = 4;
 
+/// A file's path and bytes, and the parents that it holds.
+type GraphFile = (PathBuf, Vec<u8>, Vec<Parents>);
+
 /// The name and the bytes of two graphs' files, and the first one's parents.
-static FILES: LazyLock<[(PathBuf, Vec<u8>, Vec<Parents>); 2]> = LazyLock::new(|| {
+static FILES: LazyLock<[GraphFile; 2]> = LazyLock::new(|| {
     [0, 1].map(|id| {
         let directory = tempfile::tempdir().unwrap();
         let parents = read(id, directory.path()).unwrap();
