@@ -23,8 +23,6 @@ pub(super) struct Polling {
     /// Made for the first command that can be polled.
     polled: Option<Uring>,
     is_refused: bool,
-    /// How many commands are in the polled ring.
-    running: usize,
     /// When a poll first found nothing, if none has found anything since.
     idle_since: Option<Instant>,
     rings: Arc<Rings>,
@@ -32,7 +30,7 @@ pub(super) struct Polling {
 
 impl Polling {
     pub(super) fn new(ordinary: Uring, rings: Arc<Rings>) -> Self {
-        Self { ordinary, polled: None, is_refused: false, running: 0, idle_since: None, rings }
+        Self { ordinary, polled: None, is_refused: false, idle_since: None, rings }
     }
 
     fn polled_ring(&mut self) -> Option<&mut Uring> {
@@ -56,7 +54,6 @@ impl Polling {
     fn poll(&mut self, done: &mut Vec<Completion>) -> io::Result<()> {
         let (before, polled) = (done.len(), self.polled.as_mut().expect("it has commands"));
         polled.wait(Some(Duration::ZERO), done)?;
-        self.running -= done.len() - before;
         for (_, result) in &mut done[before..] {
             if let Err(error) = result
                 && error.raw_os_error() == Some(libc::EOPNOTSUPP)
@@ -78,7 +75,6 @@ impl Engine for Polling {
         {
             // SAFETY: the caller makes the same promise.
             unsafe { ring.start(tag, transfer, counts) };
-            self.running += 1;
             return counts.add(Counter::PolledCommands, 1);
         }
         // SAFETY: the caller makes the same promise.
@@ -87,7 +83,7 @@ impl Engine for Polling {
 
     /// The kernel ignores a timeout on a polled ring, so this loop keeps the time.
     fn wait(&mut self, timeout: Option<Duration>, done: &mut Vec<Completion>) -> io::Result<()> {
-        if self.running == 0 {
+        if self.polled.as_ref().is_none_or(Uring::is_empty) {
             return self.ordinary.wait(timeout, done);
         }
         let (before, mut started) = (done.len(), None);

@@ -73,6 +73,11 @@ impl Uring {
         }
     }
 
+    /// Whether every command that was started has been reported.
+    pub(super) fn is_empty(&self) -> bool {
+        self.unsubmitted + self.submitted + self.deferred.len() == 0
+    }
+
     /// Counts a use of `fd`, and says whether it is in the ring's table.
     fn use_file(&mut self, fd: RawFd, file: &FixedFile) -> bool {
         let number = fd as usize;
