@@ -20,7 +20,9 @@ import sglang.srt.models.registry
 import torch
 import transformers
 from sglang.srt import runtime_context
-from sglang.srt.managers import cache_controller
+from sglang.srt.managers import cache_controller, io_struct
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components import flush_wrapper, weight_updater
 from sglang.srt.mem_cache import device_pool_info, memory_pool, memory_pool_host
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageConfig,
@@ -137,6 +139,29 @@ def host_pool(kind):
     return hybrid_pool_assembler.build_kv_host_pool(kv_pool=device, page_size=page)
 
 
+class DecodeScheduler(Scheduler):
+    """Binds its handlers and then makes its backend, as a decode server that offloads KV does."""
+
+    def __init__(self, attach):
+        self.forward_ct, self.draft_worker, self.decode_offload_manager = 0, None, None
+        self.is_fully_idle = mock.Mock(return_value=True)
+        self.flush_wrapper = flush_wrapper.SchedulerFlushWrapper(
+            flush_cache=self.flush_cache, is_fully_idle=self.is_fully_idle, send_output=None
+        )
+        with mock.patch.object(weight_updater, "get_parallel"):
+            self.init_weight_updater()
+        runner = mock.Mock()
+        runner.weight_updater.load_rejection.return_value = None
+        runner.weight_updater.update_weights_from_disk.return_value = True, ""
+        self.weight_updater.tp_worker.weight_update_runners.return_value = [("target", runner)]
+        self.wait_for_launched_forward = mock.Mock()
+        self.init_request_dispatcher()
+        attach()
+
+    def __getattr__(self, name):
+        return mock.MagicMock()
+
+
 class Rank:
     """A backend from SGLang's factory, on SGLang's host pools. Pages are given by their numbers."""
 
@@ -153,7 +178,10 @@ class Rank:
         )
         self._pools = {name: host_pool(kind) for name, kind in pools.items()}
         self._is_mla = pools["kv"] in ("mla", "logical")
-        self.attach(config)
+        if arguments.disaggregation_decode_enable_offload_kvcache:
+            self._scheduler = DecodeScheduler(lambda: self.attach(config))
+        else:
+            self.attach(config)
 
     def attach(self, config):
         defaults = dict.fromkeys(["tp_rank", "pp_rank", "attn_cp_rank"], 0)
@@ -169,6 +197,11 @@ class Rank:
 
     def call(self, method, *arguments):
         return getattr(self._backend, method)(*arguments)
+
+    def request(self, kind, **fields):
+        """Has a decode server's scheduler run a forward pass, and then handle a request."""
+        self._scheduler.forward_ct += 1
+        assert self._scheduler._request_dispatcher(getattr(io_struct, kind)(**fields)).success
 
     def call_store(self, method):
         return getattr(self._backend._store, method)()

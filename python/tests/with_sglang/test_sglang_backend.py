@@ -125,6 +125,23 @@ def test_a_clear_drops_only_this_models_pages(rank):
     assert [one.call("batch_exists", KEYS) for one in (cleared, same)] == [3, 5]
 
 
+def test_a_decode_server_follows_updates_and_flushes(rank):
+    one = rank(
+        "--disaggregation-mode=decode",
+        "--disaggregation-decode-enable-offload-kvcache",
+        # SGLang wants this beside the manual's `--enable-hierarchical-cache`.
+        "--disaggregation-decode-enable-radix-cache",
+    )
+    save(one)
+    one.request("UpdateWeightFromDiskReqInput", model_path="tuned")
+    assert one.call("batch_exists", KEYS) == 0
+    save(one)
+    one.request("UpdateWeightFromDiskReqInput", model_path="tuned", flush_cache=False)
+    assert not any(one.move("set", KEYS, range(8)))
+    one.request("FlushCacheReqInput")
+    save(one)
+
+
 def test_failures_cost_only_hits(rank, flip, tmp_path):
     one = rank("--hicache-mem-layout", "page_first", pools="mla")
     pages = one.fill()

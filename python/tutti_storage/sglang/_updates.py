@@ -84,8 +84,9 @@ class Generations:
 
 @functools.cache
 def watch() -> Generations:
-    """Wraps the scheduler's methods, which it binds as it starts, after making its backend."""
-    if _has_scheduler_started():
+    """Wraps the scheduler's methods, which is possible only while it starts."""
+    callers = _calling_methods()
+    if callers and "__init__" not in callers:
         raise UnsupportedError(
             "TuttiHiCache cannot tell whether this server's weights have been updated, as the "
             "server started without it; restart it with `--hicache-storage-backend dynamic`"
@@ -125,16 +126,24 @@ def watch() -> Generations:
         return has_flushed
 
     Scheduler.flush_cache = flush_and_note
+
+    # A decode server makes the backend for its offloads after it has bound the original methods.
+    starting: Any = callers.get("__init__")
+    if hasattr(starting, "_request_dispatcher"):
+        starting.flush_wrapper._flush_cache = starting.flush_cache
+        starting.weight_updater.flush_cache = starting.flush_cache
+        starting.init_request_dispatcher()
     return generations
 
 
-def _has_scheduler_started() -> bool:
-    """Whether a running scheduler is the caller. A backend is not given the scheduler itself."""
+def _calling_methods() -> dict[str, Any]:
+    """The scheduler, under the name of each of its methods on the stack. No backend is given it."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    callers = [
-        one.f_code.co_name for one in frames if isinstance(one.f_locals.get("self"), Scheduler)
-    ]
-    return bool(callers) and "__init__" not in callers
+    return {
+        one.f_code.co_name: owner
+        for one in frames
+        if isinstance(owner := one.f_locals.get("self"), Scheduler)
+    }
 
 
 def _resets_weights(_updater: Any, request: Any) -> bool:
