@@ -153,6 +153,29 @@ def test_a_new_engine_hits_only_if_the_weights_are_named(server, is_named):
         assert cache.read(1) == ({1} if is_named else None)
 
 
+@pytest.mark.parametrize("outlasts_the_reset", [False, True])
+def test_an_object_that_is_being_saved_does_not_survive_a_reset(
+    server, monkeypatch, outlasts_the_reset
+):
+    with server() as cache:
+        from lmcache.v1.multiprocess.modules.management import ManagementModule
+
+        handlers = ManagementModule(types.SimpleNamespace(storage_manager=cache.manager))
+        stall = Stall(cache.adapter._client)
+        cache.write(1)
+        assert stall.reached.wait(60)
+        if outlasts_the_reset:
+            monkeypatch.setattr("tutti_storage.lmcache._hooks._RESET_WAIT_SECONDS", 0)
+            handlers.clear()
+            stall.resume()
+        else:
+            threading.Timer(0.1, stall.resume).start()
+            handlers.clear()
+            assert stall.done()
+        wait_until(lambda: cache.l1_bytes() == 0)
+        assert cache.read(1) is None
+
+
 def test_an_engines_reset_hides_what_is_stored_and_clearing_l1_does_not(server, monkeypatch):
     with server() as cache:
         from lmcache.v1.multiprocess.modules.management import ManagementModule

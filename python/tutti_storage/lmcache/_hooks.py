@@ -8,7 +8,7 @@ LMCache gives such a connector only key strings and bare addresses. That is unsa
 - Its keys omit the weights, which may change when an engine attaches or resets its cache. So each
   such event gets a random id, which the connector adds to its keys.
 
-The wrappers stay for the life of the process, and change nothing for LMCache's other adapters.
+The wrappers stay for the life of the process, and change no call to LMCache's other adapters.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import functools
 import importlib
 import re
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ from .._errors import UnsupportedError
 
 # Earlier releases give an expired write's memory to another writer without freeing it.
 _VERSIONS = re.compile(r"0\.5\.([6-9]|\d\d)")
+# How long a reset waits for the transfers under way. LMCache answers no lookup meanwhile.
+_RESET_WAIT_SECONDS = 30.0
 _T = TypeVar("_T")
 
 
@@ -142,14 +145,31 @@ def _attach_engine(
     return register(model_name, *arguments, **options)
 
 
-def _clear(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _clear(clear: functools.partial[Any], *arguments: Any, **options: Any) -> Any:
     global reset_id
+    if _is_clearing_l1_only.get():
+        return clear(*arguments, **options)
     try:
+        # A clear spares the objects that a save has locked, and L1 would go on serving them. It
+        # drops a temporary object when the last lock is released.
+        [management] = clear.args
+        for l1 in management._ctx.storage_manager._l1_by_tag.values():
+            with l1._lock:
+                for entry in l1._objects.values():
+                    entry.is_temporary = True
         return clear(*arguments, **options)
     finally:
+        _wait_for_transfers()
         # Change the id only after the clear: until then L1 may submit the old weights' objects.
-        if not _is_clearing_l1_only.get():
-            reset_id = uuid.uuid4().hex
+        reset_id = uuid.uuid4().hex
+
+
+def _wait_for_transfers() -> None:
+    with _pins_lock:
+        under_way = list(_pins.values())
+    deadline = time.monotonic() + _RESET_WAIT_SECONDS
+    while any(one.count for one in under_way) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _clear_over_http(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
