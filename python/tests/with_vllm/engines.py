@@ -4,6 +4,7 @@ import json
 import os
 import random
 import secrets
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -199,8 +200,9 @@ class Engine:
 
     def finish(self):
         """Steps until all requests and saves have ended, and returns the new answers."""
-        outputs = []
+        outputs, deadline = [], time.monotonic() + 120
         while self.core.scheduler.has_requests():
+            assert time.monotonic() < deadline, "the engine hangs"
             outputs += self.llm.llm_engine.step()
         return [Answer.of(output) for output in outputs if output.finished]
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 import resource
 import signal
@@ -133,18 +134,49 @@ def test_a_slow_save_keeps_a_preempted_requests_blocks_from_the_next(start, monk
         assert hit.cached_tokens == 2 * BLOCK and is_same(hit, engine.ask_uncached(one))
 
 
+def abort(engine, text, steps):
+    engine.llm.llm_engine.abort_request([engine.begin(text, steps, tokens=100)])
+
+
+def preempt_once_scheduled(engine, text):
+    """As the priority policy does, when a more urgent request later in the step lacks blocks."""
+    scheduler = engine.core.scheduler
+    engine.begin(text, steps=1)
+    request = scheduler.running.pop()
+    scheduler.kv_cache_manager.allocate_slots(request, 2 * BLOCK)
+    scheduler._preempt_request(request, 0)
+
+
+def reset_before_a_load_reports(engine, text):
+    """As with asynchronous scheduling. The GPU has the first block only until the reset."""
+    scheduler, executor = engine.core.scheduler, engine.core.model_executor
+
+    def run():
+        step = scheduler.schedule()
+        return step, executor.execute_model(step) or executor.sample_tokens(None)
+
+    engine.ask(text[: BLOCK + 1])
+    engine.begin(text, steps=0)
+    first = run()
+    assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+    for step, output in [first, run()]:
+        scheduler.update_from_output(step, output)
+
+
 @pytest.mark.parametrize("load", ["async", "layerwise"])
-def test_an_abort_at_any_step_frees_every_block(start, load):
+def test_a_request_that_is_cut_short_frees_every_block_and_leaves_no_wrong_kv(start, load):
     engine = start(settings={"load": load}, max_num_batched_tokens=2 * BLOCK)
     engine.ask(prompt(0))
-    inner, pool = engine.llm.llm_engine, engine.core.scheduler.kv_cache_manager.block_pool
-    for steps in range(1, 7):
-        longer = prompt(0) + prompt(steps)
+    cases = [(prompt(0) + prompt(n), functools.partial(abort, steps=n)) for n in range(1, 7)]
+    # These two drive the scheduler by hand, which needs an engine with no step in flight.
+    if engine.core.batch_queue is None:
+        cases += [(prompt(7), preempt_once_scheduled), (prompt(0), reset_before_a_load_reports)]
+    for text, cut_short in cases:
         assert engine.llm.reset_prefix_cache()
-        inner.abort_request([engine.begin(longer, steps, tokens=100)])
+        cut_short(engine, text)
         engine.finish()
-        assert pool.get_usage() == 0
-        assert is_same(engine.ask_drives(longer), engine.ask_uncached(longer))
+        assert engine.core.scheduler.kv_cache_manager.block_pool.get_usage() == 0
+        assert is_same(engine.ask_drives(text), engine.ask_uncached(text))
 
 
 def test_an_abort_during_another_connectors_load_saves_nothing(start, kv):
@@ -158,7 +190,8 @@ def test_an_abort_during_another_connectors_load_saves_nothing(start, kv):
 
 
 def test_a_pause_keeps_the_blocks_and_a_request_that_is_loading(start):
-    engine = start()
+    # The request needs over half the cache, so it cannot load again beside its own reservation.
+    engine = start(num_gpu_blocks_override=10, max_model_len=256)
     first = engine.ask(prompt(0))
     saved = engine.metrics("saved_bytes")
     engine.llm.reset_prefix_cache()

@@ -1,10 +1,11 @@
 """Wraps the engine core's methods, to see what vLLM's connector interface does not show.
 
-That is every RPC that may change the weights, the start and end of each step, and each reset and
-pause. `_identity` decides what a change means for the KV.
+That is every RPC that may change the weights, the start and end of each step, and each preemption,
+reset and pause. `_identity` decides what a change means for the KV.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -87,11 +88,15 @@ class EngineHooks:
         _wrap(core.model_executor, "collective_rpc", self._on_rpc)
         _wrap(core.scheduler, "schedule", self._schedule)
         _wrap(core.scheduler, "update_from_output", self._end_step)
+        _wrap(core.scheduler, "_preempt_request", self._preempt)
         _wrap(core.scheduler, "reset_prefix_cache", self._reset)
         for name in ("sleep", "release_kv_cache_memory", "pause_scheduler"):
             _wrap(core, name, self._pause)
 
     def admit(self, request: Any) -> Origin | None:
+        # After a failed or abandoned load, vLLM keeps blocks reserved for the request, and counts
+        # them against its next load. A request that needs over half the cache would wait for ever.
+        self._scheduler._unreserve_parked(request)
         origin = self.identity.admit(request)
         if self._others and self._others_generation != self.identity.generation:
             # Block the others' stale hits: vLLM ignores connectors for a request with any limit.
@@ -168,6 +173,21 @@ class EngineHooks:
                 scheduler.discard_step_kv()
             scheduler.end_step()
         return outputs
+
+    def _preempt(
+        self, inner: Callable[..., None], request: Any, *rest: Any, **options: Any
+    ) -> None:
+        """Evicts blocks that the request will not compute, as a hit on them would be saved.
+
+        vLLM caches a step's blocks when it schedules them. Under the priority policy it can then
+        take the request out of that step, and leaves those blocks in its cache.
+        """
+        manager, computed = self._scheduler.kv_cache_manager, request.num_computed_tokens
+        blocks = itertools.chain(*manager.get_blocks(request.request_id).blocks)
+        manager.evict_blocks(
+            {block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > computed}
+        )
+        inner(request, *rest, **options)
 
     def _reset(
         self,

@@ -95,7 +95,8 @@ class Scheduler:
 
     def match_prefix(self, request: Any, gpu_tokens: int) -> int | None:
         """How many tokens to load beyond the GPU's hit. `None` has vLLM ask again next step."""
-        if self._remote.is_waiting(request.request_id):
+        # A reset can preempt a request before the step of its layer-wise load has reported.
+        if request.request_id in self._loading or self._remote.is_waiting(request.request_id):
             return None
         generation = self._identity.generation
         origin = self._engine.admit(request)
