@@ -1,18 +1,22 @@
 """Loads and saves in a whole engine, on drives that work and on drives that do not."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import os
 import resource
 import signal
+from types import SimpleNamespace
 
 import pytest
 import tutti_storage
 from engines import BLOCK, FAMILIES, FULL, connector, damage, is_same, prompt, together, write_model
 from helpers import wait_until
+from tutti_storage.vllm import _settings
 from tutti_storage.vllm._messages import Rank, savers
 from tutti_storage.vllm._worker import Worker
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 # A block of the tiny model takes 32 or 64 KiB, so this is full after about a hundred.
@@ -331,6 +335,18 @@ def test_one_of_the_ranks_that_hold_the_same_kv_in_a_store_saves_it(start, monke
     engine = start()
     engine.ask(prompt(0))
     assert engine.metrics("keys") == engine.metrics("dropped_saves") == [0]
+
+
+def test_pipeline_stages_share_no_shard_though_only_one_replicates_its_kv(kv, monkeypatch):
+    monkeypatch.setattr("tutti_storage.vllm._worker.get_node_count", lambda: 1)
+    settings, shards = _settings.read(KVTransferConfig(**connector(kv))), []
+    for rank, replicas in enumerate([1, 1, 2, 2]):
+        parallel = SimpleNamespace(rank=rank, world_size=4, nnodes=1, data_parallel_index=0)
+        config = SimpleNamespace(parallel_config=parallel, speculative_config=None)
+        cache_config = SimpleNamespace(kv_tp_replicas=replicas, kv_cache_groups=[])
+        with contextlib.closing(Worker(settings, config, cache_config)) as worker:
+            shards.append(worker.describe()[0].shard)
+    assert shards == [0, 1, 2, 2]
 
 
 def test_an_expired_prefix_is_retracted_recomputed_and_saved_again(start_with_events):

@@ -55,7 +55,8 @@ class Worker:
         self._settings, self._cache_config = settings, cache_config
         parallel = config.parallel_config
         rank = parallel.rank % parallel.world_size
-        self._rank, self._shard = rank, rank // cache_config.kv_tp_replicas
+        # Pipeline stages can differ in their number of replicas, so a quotient would not be unique.
+        self._rank, self._shard = rank, rank - rank % cache_config.kv_tp_replicas
         self._is_saver = True
         try:
             # Only a config can name a backend that ranks cannot share, which takes a runtime to tell.
