@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tutti_storage as tutti
-from engines import FAMILIES, connector, together, write_model
+from engines import ARGUMENTS, FAMILIES, connector, together, write_model
 from helpers import on_backends, run_command
-from tutti_storage.vllm import _settings
+from tutti_storage.vllm import _settings, _support
+from vllm import EngineArgs
 from vllm.config import KVTransferConfig, PoolerConfig
 
 
@@ -62,6 +64,13 @@ def test_a_path_that_is_another_file_is_named(start, model):
 def test_pooling_over_every_token_is_refused(start):
     with pytest.raises(tutti.UnsupportedError, match="pooling"):
         start(runner="pooling", convert="embed", pooler_config=PoolerConfig(pooling_type="MEAN"))
+
+
+def test_fault_tolerance_is_refused(model):
+    config = EngineArgs(str(model), **ARGUMENTS).create_engine_config()
+    config.parallel_config.enable_fault_tolerance = True
+    with pytest.raises(tutti.UnsupportedError, match="--enable-fault-tolerance"):
+        _support.check(config, SimpleNamespace(kv_cache_groups=["full attention"]), read())
 
 
 def test_the_connector_does_not_start_without_its_plugin(start, monkeypatch):

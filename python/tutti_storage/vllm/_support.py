@@ -51,6 +51,9 @@ def _problems(config: Any, cache_config: Any, settings: Settings) -> Iterator[tu
         yield "models with no KV cache", _NO_CONNECTOR
     if parallel.enable_elastic_ep:
         yield "elastic expert parallelism", "leave out --enable-elastic-ep"
+    if parallel.enable_fault_tolerance:
+        what = "fault tolerance, under which it would save the KV of a failed step"
+        yield what, "leave out --enable-fault-tolerance"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         yield "external_launcher, whose schedulers could disagree on hits", "use mp or ray"
     for group in cache_config.kv_cache_groups:
