@@ -1,6 +1,7 @@
 """No block is ever served to other weights or settings than those that it came from."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ from engines import (
 )
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tutti_storage.vllm import _fingerprint
+from vllm.model_executor.offloader.prefetch import _CpuParamOffloader
 
 
 def assert_fresh(engine, old, text=prompt(0), **options):  # noqa: B008
@@ -65,6 +68,21 @@ def test_one_changed_weight_misses(start, model):
     start().ask(prompt(0))
     edit_weights(model, lambda all: all["model.layers.0.mlp.up_proj.weight"][77, 5].neg_())
     assert start().ask(prompt(0)).cached_tokens == 0
+
+
+def test_weights_that_are_offloaded_to_the_host_are_fingerprinted(monkeypatch):
+    def fingerprint(seed):
+        torch.manual_seed(seed)
+        layer = torch.nn.Linear(4, 4, bias=False)
+        weight = _CpuParamOffloader(layer, "weight")
+        weight.assign_static_buffer(torch.zeros(4, 4))
+        # The offloader itself needs a GPU.
+        layers = [SimpleNamespace(_param_offloaders={"weight": weight})]
+        offloader = SimpleNamespace(module_offloaders=layers)
+        monkeypatch.setattr("vllm.model_executor.offloader.base._instance", offloader)
+        return _fingerprint.of_models([layer])
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(1)
 
 
 @pytest.mark.parametrize(
@@ -201,6 +219,10 @@ class TestAdapters:
         base = engine.ask(prompt(1))
         assert_fresh(engine, base, prompt(1), adapter=adapter())
         write_adapter(tmp_path / "tenant", seed=1)
+        # The connector takes these calls to keep the adapters and the weights.
+        for call in ("execute_dummy_batch", "probe_forward", "supports_draft_weight_updates"):
+            engine.llm.collective_rpc(call)
+        assert engine.llm.llm_engine.list_loras() == {1}
         old = engine.ask(prompt(0), adapter=adapter())
         assert_fresh(start(), old, adapter=adapter())
         write_adapter(tmp_path / "tenant", seed=0)
@@ -260,7 +282,7 @@ def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     def ask(colour):
         engine = start(model, **common, **counted if ids == "counters" else {})
         image = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}}
-        uuids = {"image": ["1"]} if ids == "client" else None
+        uuids = {"image": [64 * "1"]} if ids == "client" else None
         return engine.ask(text, **image, multi_modal_uuids=uuids)
 
     red, blue, red_again = ask("red"), ask("blue"), ask("red")

@@ -35,9 +35,12 @@ _READ_ONLY_RPCS = {
     "reset_mm_cache",
     "set_kv_cache_reclaimable",
     "compute_weight_checksums",
+    "supports_draft_weight_updates",
+    "execute_dummy_batch",
+    "probe_forward",
 }
-# These change only which adapters are loaded. Dummy batches unload them.
-_ADAPTER_RPCS = {"add_lora", "remove_lora", "pin_lora", "execute_dummy_batch", "probe_forward"}
+# These change only which adapters are loaded.
+_ADAPTER_RPCS = {"add_lora", "remove_lora", "pin_lora"}
 # These can lose or restore the weights, but are not updates.
 _SLEEP_RPCS = {"sleep", "wake_up", "discard"}
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import vllm
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.offloader.base import get_offloader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from .._pages import memory_order
@@ -156,14 +157,15 @@ def of_settings(config: Any) -> str:
 
 def of_models(models: Iterable[torch.nn.Module]) -> str | None:
     """Returns `None` in the middle of an update, when some weights have no memory."""
-    tensors, facts = {}, []
+    tensors, facts, offloaded = {}, [], _offloaded_weights()
     for number, model in enumerate(models):
         for name, module in model.named_modules(prefix=str(number)):
             backend = type(getattr(module, "impl", None))
             # Attention kernels read their fp8 scales from these floats, and not from the buffers.
             scales = [getattr(module, f"_{part}_scale_float", None) for part in "qkv"]
             facts.append([name, _class_digest(module.__class__), backend.__name__, *scales])
-            tensors.update({f"{name}.{part}": held for part, held in _tensors_of(name, module)})
+            for part, held in _tensors_of(name, module):
+                tensors[f"{name}.{part}"] = offloaded.get(id(held), held)
     if any(tensor.is_meta for tensor in tensors.values()):
         return None
     return hashlib.sha256(f"{facts} {of_tensors(tensors)}".encode()).hexdigest()
@@ -185,6 +187,18 @@ def _class_digest(kind: Any) -> str:
     """A layer's class and a hash of its source, which `trust_remote_code` takes from the model."""
     source = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or os.devnull)
     return f"{kind.__qualname__} {hashlib.sha256(source.read_bytes()).hexdigest()}"
+
+
+def _offloaded_weights() -> dict[int, torch.Tensor]:
+    """By a parameter's `id`, its weights in host memory under `--offload-group-size`.
+
+    Such a parameter is itself only a buffer, which several layers take turns to fill.
+    """
+    return {
+        id(offloader._param): offloader._cpu_storage
+        for layer in getattr(get_offloader(), "module_offloaders", ())
+        for offloader in layer._param_offloaders.values()
+    }
 
 
 def _tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -16,8 +16,9 @@ from typing import Any
 from . import _fingerprint, _weights
 from ._log import logger
 
-# A hash of an image's content, after the name of an adapter that the vision tower uses.
-_CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}")
+# A hash of an image's content, after that of an adapter that the vision tower uses. Some models
+# leave out the tag `content:`. A client's own id has the tag `uuid:`, so it never matches.
+_CONTENT_HASH = re.compile(r"([0-9a-f]+:)?(content:)?[0-9a-f]{64,}")
 _NO_LIMIT = 1 << 62
 
 
