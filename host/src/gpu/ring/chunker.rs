@@ -77,7 +77,7 @@ impl Chunker {
             let (offset, left) =
                 (op.raw.offset as usize + self.within, op.raw.length - self.within);
             let at = match op.path {
-                Staged => align_in_slot(filled, offset, op.raw.address + self.within, left),
+                Staged => align_in_slot(filled, op, self.within),
                 _ => filled,
             };
             let room = capacity.saturating_sub(at);
@@ -145,10 +145,13 @@ impl Chunker {
     }
 }
 
-/// The first offset in a slot, from `free` on, that is aligned for the kernel's copy and, if
-/// possible, for a direct transfer by the drive.
-fn align_in_slot(free: usize, offset: usize, address: usize, length: usize) -> usize {
-    let direct = length >= SECTOR_BYTES && offset % VECTOR_BYTES == address % VECTOR_BYTES;
+/// The first offset in a slot, from `free` on, for the bytes of `op` from `within` on. It is aligned
+/// for the kernel's copy and, if possible, for a direct transfer by the drive.
+fn align_in_slot(free: usize, op: &Op, within: usize) -> usize {
+    let (offset, address) = (op.raw.offset as usize + within, op.raw.address + within);
+    // The kernel can store half vectors in GPU memory. Safetensors aligns a tensor to only that much.
+    let unit = if op.direction() == Direction::Read { VECTOR_BYTES / 2 } else { VECTOR_BYTES };
+    let direct = op.raw.length - within >= SECTOR_BYTES && offset % unit == address % unit;
     let (like, modulus) = if direct { (offset, BLOCK_BYTES) } else { (address, VECTOR_BYTES) };
     free + like.wrapping_sub(free) % modulus
 }

@@ -61,9 +61,10 @@ static __device__ u32 await_command(volatile u64 *control, u64 number) {
     }
 }
 
-// `from` and `to` are equal modulo 16. Slots are reused, so no load may come from a cache.
+// `from` and `to` are equal modulo 16, or modulo 8 if `to` is on the GPU, where narrow stores are cheap.
+// Slots are reused, so no load may come from a cache.
 static __device__ void copy_tile(const char *from, char *to, u32 length, u32 lane) {
-    u32 head = min(length, (u32)(-(u64)to % sizeof(uint4)));
+    u32 head = min(length, (u32)(-(u64)from % sizeof(uint4)));
     u32 vectors = (length - head) / sizeof(uint4);
     u32 tail = head + vectors * sizeof(uint4);
     uint4 loaded[LOADS];
@@ -71,9 +72,17 @@ static __device__ void copy_tile(const char *from, char *to, u32 length, u32 lan
     for (u32 i = 0; i < LOADS; i++) {
         if (i * 32 + lane < vectors) loaded[i] = __ldcv((const uint4 *)(from + head) + i * 32 + lane);
     }
+    const bool is_aligned = (u64)(to + head) % sizeof(uint4) == 0;
 #pragma unroll
     for (u32 i = 0; i < LOADS; i++) {
-        if (i * 32 + lane < vectors) ((uint4 *)(to + head))[i * 32 + lane] = loaded[i];
+        if (i * 32 + lane >= vectors) continue;
+        char *vector = to + head + (i * 32 + lane) * sizeof(uint4);
+        if (is_aligned) {
+            *(uint4 *)vector = loaded[i];
+        } else {
+            ((uint2 *)vector)[0] = make_uint2(loaded[i].x, loaded[i].y);
+            ((uint2 *)vector)[1] = make_uint2(loaded[i].z, loaded[i].w);
+        }
     }
     if (lane < head) to[lane] = __ldcv(from + lane);
     if (tail + lane < length) to[tail + lane] = __ldcv(from + tail + lane);
@@ -122,7 +131,8 @@ static __device__ void leave_run(const Launch &launch, u64 run) {
 }
 
 // Each block takes the next command from a counter, so none waits for a block that is not resident.
-extern "C" __global__ void __launch_bounds__(THREADS) tutti_ring(Launch launch) {
+// The bounds leave half of a multiprocessor's registers to the application.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) tutti_ring(Launch launch) {
     __shared__ u64 table[TABLE_WORDS];
     __shared__ u32 order;  // The block's current command.
     volatile u64 *control = launch.control;

@@ -66,7 +66,11 @@ fn parts_fit_their_slots_and_suit_kernel_and_drive() {
                 assert!(raw.address >= free, "seed {seed}");
                 free = raw.address + raw.length;
                 let [from, to, _] = chunker.segment(part, 0);
-                assert_eq!(from % VECTOR_BYTES, to % VECTOR_BYTES);
+                let unit = if ops[part.op].direction() == Read { 8 } else { VECTOR_BYTES };
+                assert_eq!(from % unit, to % unit);
+                if raw.length >= 512 && whole.offset as usize % unit == whole.address % unit {
+                    assert_eq!(raw.address % BLOCK_BYTES, raw.offset as usize % BLOCK_BYTES);
+                }
                 let aligned = [whole.offset as usize, whole.address, whole.length];
                 if aligned.iter().all(|value| value % BLOCK_BYTES == 0) {
                     let parts = [raw.offset as usize, raw.address, raw.length];
