@@ -157,11 +157,13 @@ impl Counts {
         self.bytes[direction as usize] += if succeeded { length as u64 } else { 0 };
     }
 
-    /// Ops that failed together are counted when each has been tried alone.
-    pub(crate) fn add_op(&mut self, op: &Op, succeeded: bool) {
-        if succeeded || op.joined == 0 {
+    /// Ops that failed together are counted when each has been tried alone, unless they were abandoned.
+    pub(crate) fn add_op(&mut self, op: &Op, ended: &OpResult) {
+        let succeeded = ended.result.is_ok();
+        if succeeded || ended.abandoned || op.joined == 0 {
             self.add(op.direction(), op.raw.length, succeeded);
             self.requests += u64::from(op.joined);
+            self.failed += if succeeded { 0 } else { u64::from(op.joined) };
         }
     }
 }

@@ -151,9 +151,9 @@ impl<T> QueueDriver<T> {
 
     fn count(&self, backend: &Backend) {
         let mut counts = Counts::default();
-        for (_, op, OpResult { result, abandoned }) in &self.ended {
-            counts.add_op(op, result.is_ok());
-            if *abandoned {
+        for (_, op, ended) in &self.ended {
+            counts.add_op(op, ended);
+            if ended.abandoned {
                 backend.shared.note_abandoned_request();
             }
         }
