@@ -21,7 +21,7 @@ const LINE_BYTES: usize = 64;
 /// How far ahead each block is fetched. The processor's own prefetcher stops at each page.
 ///
 /// The distance is short, because blocks that are a power of two apart share one set of L1 and would
-/// evict each other. Non-temporal stores are a third faster when streaming, but far slower in cache.
+/// evict each other.
 const PREFETCH_BYTES: usize = 512;
 
 /// A vector instruction set.
@@ -41,6 +41,17 @@ pub(super) trait Vectors {
     unsafe fn xor(a: Self::Chunk, b: Self::Chunk) -> Self::Chunk;
     unsafe fn operand(chunk: Self::Chunk) -> Self::Operand;
     unsafe fn add_product(sum: Self::Chunk, x: Self::Operand, by: &Self::Factor) -> Self::Chunk;
+
+    /// Whether [`Self::stream`] bypasses the cache.
+    const STREAMS: bool = false;
+    /// Stores a chunk at the start of a cache line. It may not be read until [`Self::fence`].
+    #[inline(always)]
+    unsafe fn stream(to: *mut Self::Chunk, chunk: Self::Chunk) {
+        // SAFETY: the caller gives an aligned chunk to write.
+        unsafe { to.write(chunk) }
+    }
+    #[inline(always)]
+    unsafe fn fence() {}
 }
 
 /// A CRC32C in progress. Its methods need the instructions of the engine that uses it.
@@ -126,6 +137,8 @@ unsafe fn multiply_with_crc<V: Vectors>(job: &mut Job, crcs: &mut [u32]) -> usiz
             }
         }
     }
+    // SAFETY: the caller vouches for the instructions.
+    unsafe { V::fence() };
     job.length - job.length % SECTOR_BYTES
 }
 
@@ -169,8 +182,12 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
     let factors = V::factors(job.tables)[first_row..].as_ptr();
     let targets: [*mut u8; ROWS] =
         std::array::from_fn(|row| job.targets[first_row + row].as_mut_ptr());
+    // Parity that has its checksums is ready for a drive, so it bypasses the cache. That spares
+    // reading its old bytes from memory. Other targets are often read next, so they stay in cache.
+    let streams = CRC && V::STREAMS && targets.iter().all(|to| to.addr() % LINE_BYTES == 0);
     // SAFETY: a `Job`'s blocks all hold `range`, and its columns are all in the tables, each with
-    // `stride` factors. The targets are borrowed mutably, so they overlap nothing.
+    // `stride` factors. The targets are borrowed mutably, so they overlap nothing. With `CRC`, each
+    // step starts a whole number of lines into them, and `multiply_with_crc` ends with a fence.
     unsafe {
         let mut at = range.start;
         while at < range.end {
@@ -199,13 +216,17 @@ unsafe fn rows<V: Vectors, const ROWS: usize, const UPDATE: bool, const CRC: boo
             }
             for row in 0..ROWS {
                 let to = targets[row].add(at).cast::<V::Chunk>();
-                prefetch::<V>(to);
-                to.write_unaligned(sums[row]);
+                if streams {
+                    V::stream(to, sums[row]);
+                } else {
+                    prefetch::<V>(to);
+                    to.write_unaligned(sums[row]);
+                }
             }
             if CRC {
                 for row in 0..ROWS {
-                    let crc = crcs.add(sources.len() + first_row + row);
-                    *crc = V::Crc::add(*crc, targets[row].add(at).cast());
+                    let (crc, sum) = (crcs.add(sources.len() + first_row + row), sums[row]);
+                    *crc = V::Crc::add(*crc, &raw const sum);
                 }
             }
             at += step;

@@ -190,6 +190,19 @@ impl Vectors for Gfni {
         let product_b = _mm512_gf2p8affine_epi64_epi8::<0>(b, matrix);
         Self::xor(sum, [product_a, product_b])
     }
+
+    const STREAMS: bool = true;
+
+    #[inline(always)]
+    unsafe fn stream(to: *mut Self::Chunk, [a, b]: Self::Chunk) {
+        _mm512_stream_si512(to.cast(), a);
+        _mm512_stream_si512(to.cast::<__m512i>().add(1), b);
+    }
+
+    #[inline(always)]
+    unsafe fn fence() {
+        _mm_sfence();
+    }
 }
 
 /// A CRC by carry-less multiplication. The state is 64 bytes with the same CRC as all input so far.
