@@ -7,7 +7,7 @@
 //! |---|---|
 //! | Refuse a parent's handle in a child | [`Process`] |
 //! | Also keep the child from dropping it | [`ProcessLocal`] |
-//! | Close a descriptor in the child | [`PrivateFd`] |
+//! | Close a descriptor in the child | [`PrivateFd`], or [`ClosedInChild`] for one that a library owns |
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -15,22 +15,30 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard};
 
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{DupFlags, dup3};
 use slab::Slab;
 use tutti_sdk::{Code, Result};
 
 type Descriptors = MutexGuard<'static, Slab<RawFd>>;
+type Held = (RwLockWriteGuard<'static, ()>, Descriptors);
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 /// Goes up as each fork begins and again as it ends, so it is odd during one.
 static FORK_SEQUENCE: AtomicU64 = AtomicU64::new(0);
-// The standard mutex is a bare futex, so a child can unlock it without its parent's threads.
+// The standard locks are bare futexes, so a child can unlock them without its parent's threads.
+/// Every open and close takes this lock, so nothing that may wait for a drive is done under it.
 static PRIVATE_DESCRIPTORS: Mutex<Slab<RawFd>> = Mutex::new(Slab::new());
+static FORK_GATE: RwLock<()> = RwLock::new(());
+/// A file that is on no drive, and so closes at once.
+static PLACEHOLDER: LazyLock<Option<OwnedFd>> =
+    LazyLock::new(|| eventfd(0, EventfdFlags::CLOEXEC).ok());
 
 thread_local! {
-    static HELD_ACROSS_FORK: Cell<Option<Descriptors>> = const { Cell::new(None) };
+    static HELD_ACROSS_FORK: Cell<Option<Held>> = const { Cell::new(None) };
 }
 
 fn private_descriptors() -> Descriptors {
@@ -48,9 +56,9 @@ fn watch_forks() {
 }
 
 extern "C" fn before_fork() {
-    let descriptors = private_descriptors();
+    let locks = (FORK_GATE.write().unwrap_or_else(PoisonError::into_inner), private_descriptors());
     FORK_SEQUENCE.fetch_add(1, SeqCst);
-    let _ = HELD_ACROSS_FORK.try_with(|held| held.set(Some(descriptors)));
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.set(Some(locks)));
 }
 
 extern "C" fn in_parent() {
@@ -61,10 +69,9 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORK_SEQUENCE.fetch_add(1, SeqCst);
     GENERATION.fetch_add(1, Relaxed);
-    let Ok(Some(mut descriptors)) = HELD_ACROSS_FORK.try_with(Cell::take) else { return };
+    let Ok(Some((_gate, mut descriptors))) = HELD_ACROSS_FORK.try_with(Cell::take) else { return };
     for fd in descriptors.drain() {
-        // SAFETY: its `PrivateFd` belongs to the parent, so the child never uses it, and the new
-        // generation keeps that value from closing the descriptor again.
+        // SAFETY: as promised to `ClosedInChild::new`, the child neither uses nor closes it.
         unsafe { libc::close(fd) };
     }
 }
@@ -153,10 +160,37 @@ impl ForkWatch {
     }
 }
 
-/// Runs `work` while any thread that forks waits. `work` must not make or drop a [`PrivateFd`].
+/// Runs `work` while any thread that forks waits.
 pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
-    let _descriptors = private_descriptors();
+    let _gate = FORK_GATE.read().unwrap_or_else(PoisonError::into_inner);
     work()
+}
+
+/// While this lives, a forked child closes a descriptor.
+pub struct ClosedInChild {
+    key: usize,
+    owner: Process,
+}
+
+impl ClosedInChild {
+    /// # Safety
+    ///
+    /// `fd` must stay open until this is dropped, and no forked child may use or close it.
+    pub unsafe fn new(fd: RawFd) -> Self {
+        let owner = Process::current();
+        let mut descriptors = private_descriptors();
+        // Under the lock, no child can inherit the placeholder half made.
+        LazyLock::force(&PLACEHOLDER);
+        Self { key: descriptors.insert(fd), owner }
+    }
+}
+
+impl Drop for ClosedInChild {
+    fn drop(&mut self) {
+        if self.owner.is_current() {
+            private_descriptors().remove(self.key);
+        }
+    }
 }
 
 /// A descriptor that is closed in a forked child.
@@ -165,8 +199,8 @@ pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
 /// a copy, a parent that died with the lock would block everyone else until the child ended too.
 /// Likewise a removed file would keep its space.
 pub struct PrivateFd {
+    _closed_in_child: ClosedInChild,
     fd: ProcessLocal<OwnedFd>,
-    key: usize,
 }
 
 impl PrivateFd {
@@ -185,7 +219,8 @@ impl PrivateFd {
     /// Takes an open descriptor. A child forked since the open keeps its copy, so never lock this one.
     pub fn adopt(fd: OwnedFd) -> Self {
         let fd = ProcessLocal::new(fd);
-        Self { key: private_descriptors().insert(fd.peek().as_raw_fd()), fd }
+        // SAFETY: the descriptor is dropped last. A child leaks it, and its owners refuse a child.
+        Self { _closed_in_child: unsafe { ClosedInChild::new(fd.peek().as_raw_fd()) }, fd }
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -201,11 +236,35 @@ impl AsFd for PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
-        if !self.is_inherited() {
-            // Closing under the lock keeps a fork from landing between these two steps.
-            let mut descriptors = private_descriptors();
-            descriptors.remove(self.key);
-            self.fd.value = None;
+        // Close the file but keep its number, so that no fork lands between the close and the end of
+        // `ClosedInChild`. This may wait for the drive, and holds up no other thread.
+        if let (Ok(fd), Some(placeholder)) = (self.fd.get_mut(), &*PLACEHOLDER) {
+            let _ = dup3(placeholder, fd, DupFlags::CLOEXEC);
         }
     }
+}
+
+/// A socket that lingers over unsent bytes stands in for a file on a drive that hangs.
+#[test]
+fn a_close_that_hangs_holds_up_no_other_descriptor() {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    while socket.write(&[0; 1 << 16]).is_ok() {}
+    rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::from_secs(30))).unwrap();
+    let link = format!("/proc/self/fd/{}", socket.as_raw_fd());
+    let (file, fd) = (std::fs::read_link(&link).ok(), PrivateFd::adopt(socket.into()));
+    let closing = std::thread::spawn(move || drop(fd));
+    while std::fs::read_link(&link).ok() == file {
+        std::thread::yield_now();
+    }
+    drop(PrivateFd::adopt(tempfile::tempfile().unwrap().into()));
+    std::thread::sleep(Duration::from_millis(50));
+    assert!(!closing.is_finished());
+    drop(listener);
+    closing.join().unwrap();
 }

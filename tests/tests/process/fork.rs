@@ -45,6 +45,10 @@ pub(crate) fn a_child_cannot_use_or_harm_its_parents_handles(store: &Store) {
 
     let handles = (queue, batch, memories, event_fd);
     let (child, handles) = fork(handles, |(mut queue, batch, [mut memory, _], event_fd)| {
+        // A ring would keep its registered files open after the parent had been killed.
+        let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let mut files = descriptors.filter_map(|entry| entry.path().read_link().ok());
+        assert!(files.all(|file| file.as_os_str() != "anon_inode:[io_uring]"));
         assert_refused(runtime.open(&uri));
         assert_refused(runtime.open_batch(&[&uri]).remove(0));
         assert_refused(runtime.create(&store.uri("new"), 1));

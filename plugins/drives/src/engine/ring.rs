@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -12,6 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
+use tutti_os::fork::ClosedInChild;
 use tutti_sdk::Region;
 use tutti_sdk::config::ByteSize;
 
@@ -46,6 +47,8 @@ struct Windows {
 
 /// An io_uring, with its registered files and memory. Other threads unregister those as they go.
 pub(super) struct Ring {
+    /// A child's copy of the ring would keep its files open, even after this process was killed.
+    _closed_in_child: ClosedInChild,
     pub(super) uring: KernelRing,
     /// The size of the file table. A descriptor's slot is its number, so a slot changes only while
     /// no command uses it.
@@ -68,7 +71,10 @@ impl Ring {
             submitter.register_files_sparse(files as u32).map_or(0, |()| files as usize);
         let window_slots =
             submitter.register_buffers_sparse(WINDOWS_MAX as u32).map_or(0, |()| WINDOWS_MAX);
-        Ok(Self { uring, file_slots, window_slots, windows: Mutex::default(), budget })
+        // SAFETY: the ring is dropped after this guard, and a child leaks its parent's runtime.
+        let _closed_in_child = unsafe { ClosedInChild::new(uring.as_raw_fd()) };
+        let windows = Mutex::default();
+        Ok(Self { _closed_in_child, uring, file_slots, window_slots, windows, budget })
     }
 
     /// Puts `fd` in the table of files, where it stays until `file` is dropped.
@@ -236,6 +242,10 @@ macro_rules! either {
 }
 
 impl KernelRing {
+    fn as_raw_fd(&self) -> RawFd {
+        either!(self, uring => uring.as_raw_fd())
+    }
+
     pub(super) fn submitter(&self) -> Submitter<'_> {
         either!(self, uring => uring.submitter())
     }
