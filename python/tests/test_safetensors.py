@@ -1,9 +1,11 @@
 """`load_safetensors`, against the format's own library."""
 
 import json
+import os
 
 import pytest
 import tutti_storage as tutti
+from tutti_storage._checkpoint_files import LOCAL_CONFIG
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("safetensors.torch")
@@ -348,3 +350,29 @@ def test_a_file_that_is_replaced_in_its_bucket_during_a_load_is_an_error(bucket,
     s3_proxy.before = replace_before_the_last_range
     with pytest.raises(tutti.BusyError, match="replaced"):
         tutti.load_safetensors(uri)
+
+
+def test_only_a_file_that_is_cached_is_read_from_the_page_cache(tmp_path):
+    def read():
+        with tutti.Runtime(LOCAL_CONFIG) as runtime:
+            runtime.read([(runtime.open(f"file://{path}"), 8, buffer := bytearray(len(data) - 8))])
+            assert buffer == data[8:]
+            [statistics] = runtime.statistics()
+        return statistics["counters"]["buffered_bytes"], statistics["fallbacks"]
+
+    with (path := tmp_path / "file").open("wb") as file:
+        file.write(data := os.urandom(1 << 20))
+        os.fsync(file.fileno())
+        warm = read()
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if warm[1] or os.major(path.stat().st_dev) == 0:
+        pytest.skip("needs a filesystem on a drive, with direct I/O and io_uring")
+    assert (warm, read(), read()) == ((len(data) - 8, []), (0, []), (0, []))
+
+
+def test_the_page_cache_is_refused_to_a_writer(tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        LOCAL_CONFIG.read_text().replace("y: true", "y: false")
+    )
+    with pytest.raises(tutti.InvalidArgumentError, match="`page_cache` is only for reading"):
+        tutti.Runtime(config)

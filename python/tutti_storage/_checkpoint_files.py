@@ -14,6 +14,7 @@ from ._errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from ._native import Runtime, Target
 
 AnyPath = Path | BucketPath
+LOCAL_CONFIG = Path(__file__).with_name("_checkpoints.yaml")
 
 _JSON_BYTES_MAX = 100_000_000
 # The names that transformers and diffusers give their weights.

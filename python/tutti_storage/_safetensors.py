@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from ._bucket_path import SCHEME, BucketPath
-from ._checkpoint_files import AnyPath, Checkpoint, find_checkpoint, read_bytes
+from ._checkpoint_files import LOCAL_CONFIG, AnyPath, Checkpoint, find_checkpoint, read_bytes
 from ._errors import InvalidArgumentError
 from ._native import Batch, Runtime, Target, parse_path
 from ._safetensors_header import StoredTensor, read_header
@@ -38,7 +38,7 @@ def load_safetensors(
     import torch
 
     is_bucket = isinstance(path, str) and path.lower().startswith(SCHEME)
-    with Runtime(SCHEME if is_bucket else "/", read_only=True) as runtime:
+    with Runtime(SCHEME, read_only=True) if is_bucket else Runtime(LOCAL_CONFIG) as runtime:
         parsed = BucketPath.parse(runtime, str(path)) if is_bucket else parse_path(path)
         stored = _all_tensors(runtime, find_checkpoint(runtime, parsed, variant))
         tensors: dict[str, torch.Tensor] = {}

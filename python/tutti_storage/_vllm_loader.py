@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
+from ._checkpoint_files import LOCAL_CONFIG
 from ._native import Runtime
 from ._safetensors_header import StoredTensor, read_header
 
@@ -75,7 +76,7 @@ class TuttiModelLoader(DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights = (
             self.counter_before_loading_weights or time.perf_counter()
         )
-        with Runtime("/", read_only=True) as runtime:
+        with Runtime(LOCAL_CONFIG) as runtime:
             # This is the default loader's order, in which a later copy of a tensor wins.
             stored = [
                 one
@@ -96,7 +97,7 @@ class TuttiModelLoader(DefaultModelLoader):  # type: ignore[misc]
 def _stream(
     runtime: Runtime, stored: list[StoredTensor], device: torch.device, group: Any
 ) -> Weights:
-    """Reads bypass the page cache, so the ranks of `group` each read a share and pass it on."""
+    """Reads do not fill the page cache, so the ranks of `group` each read a share and pass it on."""
     rank, ranks = (group.rank_in_group, group.world_size) if group else (0, 1)
     read_bytes = [0] * ranks
 

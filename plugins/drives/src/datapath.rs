@@ -136,7 +136,7 @@ impl QueueFactory {
     /// Applies the config to a file that a resolver has opened, and counts it in the statistics.
     pub fn watch(&self, file: &File) {
         self.adopt(&file.cache);
-        if !file.is_direct() {
+        if file.was_refused_direct() {
             self.stats.fall_back(Fallback::Direct, || {
                 format!(
                     "{}: its filesystem refuses O_DIRECT, so I/O goes through the page cache; use \

@@ -2,28 +2,40 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tutti_drives::{Caching, Directory, DrivePath, File, FileTable, ResolverView};
-use tutti_sdk::config::Empty;
 use tutti_sdk::{
     BackendContext, Capability, Code, Entry, Parcel, Resolved, Resolver, ResolverFactory, Result,
 };
 
 use crate::object::LocalObject;
 
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LocalResolverConfig {
+    /// Whether to read a file from the page cache, if most of it is there when it is opened.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    page_cache: bool,
+}
+
 pub(crate) struct LocalResolver {
+    config: LocalResolverConfig,
     directory: Directory,
     files: FileTable,
 }
 
 impl ResolverFactory for LocalResolver {
     const TYPE: &'static str = "local-file";
-    type Config = Empty;
+    type Config = LocalResolverConfig;
 
-    fn build(_: Empty, view: Parcel, _: &BackendContext) -> Result<Self> {
+    fn build(config: Self::Config, view: Parcel, _: &BackendContext) -> Result<Self> {
         match &view.decode::<ResolverView>()?.slices[..] {
+            // A buffered write could undo a direct one to another part of its page.
+            [slice] if config.page_cache && !slice.read_only => Err(Code::InvalidArgument
+                .error("`page_cache` is only for reading; make the drive `read_only`")),
             [slice] => {
                 let files = FileTable::default();
-                Ok(Self { directory: Directory::open(slice, &files)?, files })
+                Ok(Self { config, directory: Directory::open(slice, &files)?, files })
             }
             slices => Err(Code::InvalidArgument.error(format!(
                 "`local-file` serves one drive, not {}; use `striped-file` for more",
@@ -42,6 +54,15 @@ impl LocalResolver {
         let path = self.directory.resolve(name)?;
         let long_name = path.to_string();
         Ok(Resolved::new(Parcel::private(LocalObject::new(open(path)?))).with_long_name(long_name))
+    }
+
+    fn open(&self, path: DrivePath) -> Result<Arc<File>> {
+        let cached_path = self.config.page_cache.then(|| path.clone());
+        let file = self.files.open(path, Caching::Direct)?;
+        match cached_path.filter(|_| file.is_mostly_cached()) {
+            Some(path) => self.files.open(path, Caching::Buffered),
+            None => Ok(file),
+        }
     }
 
     /// Removes the file without syncing its directory, and returns the path that it had.
@@ -70,7 +91,7 @@ impl Resolver for LocalResolver {
     }
 
     fn resolve(&self, name: &str) -> Result<Resolved> {
-        self.with_reopen(|| self.resolve_with(name, |path| self.files.open(path, Caching::Direct)))
+        self.with_reopen(|| self.resolve_with(name, |path| self.open(path)))
     }
 
     fn create(&self, name: &str, size: u64) -> Result<Resolved> {

@@ -14,13 +14,14 @@ pub(crate) mod table;
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
 use handle::{Descriptor, EdgeLock, Handle};
-use open::{Alignment, FileKey, Opened};
+use open::{Alignment, Caching, FileKey, Opened};
 use rustix::fs::OFlags;
 use rustix_futex_sync::{Mutex, RwLock};
 use tutti_os::fork::PrivateFd;
@@ -32,7 +33,7 @@ use crate::drive_path::DrivePath;
 use crate::engine::Medium;
 use crate::passthrough::Passthrough;
 use crate::passthrough::lease::FileLease;
-use crate::sys::fs::{generation, write_back};
+use crate::sys::fs::{generation, is_mostly_cached, write_back};
 
 /// A regular file or a block device that is open in this runtime. Its methods may block.
 pub struct File {
@@ -119,6 +120,16 @@ impl File {
 
     pub(crate) fn is_direct(&self) -> bool {
         self.alignment != Alignment::NONE
+    }
+
+    pub(crate) fn was_refused_direct(&self) -> bool {
+        self.key.caching == Caching::Direct && !self.is_direct()
+    }
+
+    /// Whether most of the file is in the page cache. It is false where the kernel will not say.
+    pub fn is_mostly_cached(self: &Arc<Self>) -> bool {
+        let sample = |handle: Arc<Handle>| is_mostly_cached(handle.as_fd(), self.known_size());
+        matches!(self.handle().map(sample), Ok(Ok(true)))
     }
 
     /// Whether a transfer may have any offset, length and address that are multiples of `bytes`.

@@ -80,7 +80,8 @@ fn scatter_bytes_min(device: u64) -> u32 {
 pub enum Caching {
     /// Direct I/O, if the filesystem allows it. This is for data, which queues transfer.
     Direct,
-    /// Buffered I/O, for the small records of [`File::read_record`](crate::File::read_record).
+    /// Buffered I/O, for the small records of [`File::read_record`](crate::File::read_record), and
+    /// for reading files that are cached already.
     Buffered,
 }
 

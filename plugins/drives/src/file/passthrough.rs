@@ -16,6 +16,7 @@ use tutti_os::lock::{FileLock, WHOLE_FILE};
 use tutti_sdk::{Code, Direction, Error, Result};
 
 use super::handle::Handle;
+use super::open::Caching;
 use super::{File, space};
 use crate::config::OR_AUTO;
 use crate::pages::Pages;
@@ -29,6 +30,10 @@ impl File {
     /// Puts the file under passthrough. After a later open, this reads and checks its extents
     /// again.
     pub(crate) fn enable_passthrough(self: &Arc<Self>, volumes: &Volumes) -> Result<()> {
+        if self.key.caching == Caching::Buffered {
+            let fault = format!("it is read from the page cache; remove `page_cache`, {OR_AUTO}");
+            return Err(self.passthrough_error(Code::Unsupported.error(fault)));
+        }
         let mut is_blank = self.is_blank.lock();
         let handle = self.handle()?;
         let volume = volumes.of(handle.as_fd(), &self.cache);

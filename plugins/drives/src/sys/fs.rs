@@ -1,8 +1,10 @@
-//! Filesystem calls: a file's extents and generation, XFS's geometry, and write-back.
+//! Filesystem calls: a file's extents, generation and cached pages, XFS's geometry, and write-back.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use memmap2::MmapOptions;
 
 use super::checked;
 
@@ -73,6 +75,27 @@ pub(crate) fn generation(file: impl AsFd) -> Option<libc::c_long> {
     let status =
         unsafe { libc::ioctl(file.as_fd().as_raw_fd(), libc::FS_IOC_GETVERSION, &mut generation) };
     (status == 0).then_some(generation)
+}
+
+/// Whether the page cache has three quarters of a file of `size` bytes, going by a sample.
+pub(crate) fn is_mostly_cached(file: BorrowedFd<'_>, size: u64) -> io::Result<bool> {
+    const SAMPLES: usize = 64;
+    // No folio is this large, so the mapping's last page is past any that the file has.
+    const PAST_END_BYTES: usize = 1 << 30;
+    let (size, page_bytes) = (size as usize, rustix::param::page_size());
+    let mapping = MmapOptions::new().len(size + PAST_END_BYTES).map_raw_read_only(&file)?;
+    let is_cached = |offset: usize| {
+        let page = mapping.as_mut_ptr().wrapping_add(offset / page_bytes * page_bytes);
+        let mut state = 0;
+        // SAFETY: the kernel does not touch the page, and writes one byte for it.
+        checked(unsafe { libc::mincore(page.cast(), 1, &raw mut state) }).map(|_| state & 1 == 1)
+    };
+    // The kernel reports every page as cached to a user who neither owns nor may write the file.
+    if is_cached(mapping.len() - 1)? {
+        return Ok(false);
+    }
+    let samples = (0..SAMPLES).map(|sample| is_cached(size / SAMPLES * sample).map(usize::from));
+    Ok(samples.sum::<io::Result<usize>>()? >= SAMPLES / 4 * 3)
 }
 
 /// Writes back the file's dirty pages, and reports any error. It does not flush the drive's cache.
