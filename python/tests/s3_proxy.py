@@ -43,6 +43,8 @@ class Reply:
     status: int
     body: bytes = b""
     headers: dict = field(default_factory=dict)
+    # For this many tenths of a second before the body, it sends a space in each.
+    spaces: int = 0
 
 
 class Proxy:
@@ -130,8 +132,12 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body := self.rfile.read(length)) < length:
             raise ConnectionAbortedError
         if (before := proxy.before) and isinstance(reply := before(request), Reply):
-            headers = {"content-length": len(reply.body), **reply.headers}
-            return self.reply(reply.status, headers, reply.body)
+            headers = {"content-length": reply.spaces + len(reply.body), **reply.headers}
+            self.reply(reply.status, headers, b"")
+            for _ in range(reply.spaces):
+                self.wfile.write(b" ")
+                proxy._closed.wait(0.1)
+            return self.wfile.write(reply.body)
         proxy._closed.wait(proxy.delay)
         fault = proxy._take_fault(request)
         if fault == "silent":

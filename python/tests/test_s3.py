@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, urlsplit
 
@@ -193,6 +194,44 @@ def test_a_brief_throttle_is_retried_and_a_lasting_one_fails(runtime, impatient,
     s3_proxy.inject("slow_down")
     with pytest.raises(tutti.BusyError, match="503 SlowDown"):
         impatient.read_object(uri)
+
+
+def refusal(status, code):
+    return Reply(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+
+@pytest.mark.parametrize("reply", [refusal(200, "SlowDown"), Reply(200, b"<html></html>")])
+def test_a_reply_that_is_no_listing_is_not_an_empty_one(runtime, s3_proxy, reply):
+    s3_proxy.before = lambda _: reply
+    with pytest.raises((tutti.BusyError, tutti.DeviceError), match=r"200 SlowDown|is not S3's"):
+        runtime.list("s3://b")
+
+
+def test_a_missing_object_is_removed_even_if_the_server_says_404(runtime, s3_proxy):
+    s3_proxy.before = lambda _: refusal(404, "NoSuchKey")
+    runtime.remove("s3://b/key")
+    assert s3_proxy.counts == {"DELETE": 1}
+
+
+@pytest.mark.parametrize("code", ["RequestTimeout", "KMS.ThrottlingException"])
+def test_a_put_outlasts_a_transient_400(runtime, bucket, s3_proxy, code):
+    replies = [refusal(400, code)]
+    s3_proxy.before = lambda _: replies and replies.pop()
+    runtime.write_object(uri := f"{bucket}/key", b"value")
+    assert not replies and runtime.read_object(uri) == b"value"
+
+
+def test_an_upload_waits_for_its_buffers_and_its_completion(configured, bucket, s3_proxy):
+    def answer(request):
+        if "partNumber=1&" in request.path:
+            time.sleep(1.5)
+        if request.method == "POST" and "uploadId=" in request.path:
+            return Reply(200, b'<Result><ETag>"1"</ETag></Result>', spaces=20)
+
+    s3_proxy.before = answer
+    with configured(timeout_seconds=1) as runtime:
+        runtime.write_object(f"{bucket}/key", bytes(64 * MIB + 1))
+    assert s3_proxy.counts == {"POST": 2, "PUT": 9}
 
 
 def test_a_full_bucket_keeps_its_object(runtime, stored, s3_proxy):

@@ -111,12 +111,12 @@ impl Client {
     ) -> Result<T, Fault> {
         match self.environment.credentials {
             Credentials::Ready => {}
-            Credentials::Missing => return Err(Fault::NoCredentials),
+            Credentials::Missing => return Err(Fault::NoCredentials(None)),
             // Fetch them first, or that service's 404 would be taken for the object's.
             Credentials::Fetched => {
                 let fetch = async { Ok(bucket.credentials().get_credential().await?) };
                 let fetched = watchdog::run(self.brief(self.config.timeout()), Box::pin(fetch));
-                fetched.await.map_err(|_| Fault::NoCredentials)?;
+                fetched.await.map_err(|cause| Fault::NoCredentials(Some(cause.into())))?;
             }
         }
         let value = watchdog::run(allowance, request).await?;
@@ -124,15 +124,19 @@ impl Client {
         Ok(value)
     }
 
-    /// Runs one of the many requests of a long transfer. If it breaks or hangs while others succeed,
-    /// the fault is probably its connection's alone, so it gets a second attempt.
+    /// The library retries only faults that come early, and neither a hang nor S3's `RequestTimeout`.
+    /// So a long request gets a second attempt. After a hang that needs others to have succeeded,
+    /// which shows that the fault was its connection's alone.
     pub(crate) async fn with_second_attempt<T, F: Future<Output = Result<T, Fault>>>(
         &self,
         attempt: impl Fn() -> F,
     ) -> Result<T, Fault> {
         let before = self.successes();
         match attempt().await {
-            Err(fault) if fault.is_outage() && self.successes() > before => attempt().await,
+            Err(fault @ (Fault::Silent(_) | Fault::Slow)) if self.successes() == before => {
+                Err(fault)
+            }
+            Err(fault) if fault.is_outage() => attempt().await,
             result => result,
         }
     }

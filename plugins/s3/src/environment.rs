@@ -113,6 +113,12 @@ fn find_credentials(builder: &AmazonS3Builder) -> Result<Credentials> {
             Err(invalid("AWS_SECRET_ACCESS_KEY")("is set alone; set AWS_ACCESS_KEY_ID too"))
         }
         _ if is_on(builder, Key::SkipSignature) => Ok(Credentials::Ready),
+        // The library would use the instance's role instead, which is another identity.
+        _ if !has_service && has(Key::ContainerCredentialsFullUri) => {
+            Err(invalid("AWS_CONTAINER_CREDENTIALS_FULL_URI")(
+                "is set alone; set AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE too",
+            ))
+        }
         _ if is_metadata_off && !has_service => Ok(Credentials::Missing),
         _ => Ok(Credentials::Fetched),
     }

@@ -15,7 +15,8 @@ pub(crate) enum Fault {
     Network(String),
     Silent(Duration),
     Slow,
-    NoCredentials,
+    /// It has the fault of the service that was asked for them, if one was.
+    NoCredentials(Option<Box<Fault>>),
     /// The object is no longer the version that the read began with.
     Replaced,
     /// A listing has a key that `object_store` cannot represent.
@@ -38,8 +39,8 @@ impl Refusal {
     pub(crate) fn new(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
         let body = String::from_utf8_lossy(body);
         let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
-        let is_word =
-            |code: &&str| code.len() <= 48 && code.bytes().all(|it| it.is_ascii_alphabetic());
+        let is_allowed = |byte: u8| byte.is_ascii_alphabetic() || byte == b'.';
+        let is_word = |code: &&str| code.len() <= 48 && code.bytes().all(is_allowed);
         let code = code.map(|(code, _)| code).filter(is_word).unwrap_or_default().into();
         let region = headers.get("x-amz-bucket-region").and_then(|value| value.to_str().ok());
         Self { status, code, region: region.filter(|it| check_region(it).is_ok()).map(Into::into) }
@@ -49,6 +50,12 @@ impl Refusal {
         self.status == StatusCode::INSUFFICIENT_STORAGE
             || self.code.ends_with("QuotaExceeded")
             || self.code.ends_with("StorageFull")
+    }
+
+    fn is_throttle(&self) -> bool {
+        self.status == StatusCode::TOO_MANY_REQUESTS
+            || self.code.starts_with("SlowDown")
+            || self.code.ends_with("ThrottlingException")
     }
 
     fn code_and_remedy(&self) -> (Code, String) {
@@ -71,7 +78,12 @@ impl Refusal {
                 "check the credentials in the AWS_* variables, and that they may list, read and \
                  write this bucket",
             ),
-            (429, _) | (_, "SlowDown") => (Code::Busy, "retry later, or send fewer requests"),
+            _ if self.is_throttle() => (Code::Busy, "retry later, or send fewer requests"),
+            (_, "RequestTimeout") => (Code::Timeout, "check the network, and retry"),
+            (_, "NoSuchUpload") => (
+                Code::DeviceError,
+                "the upload has ended or was aborted, so write the object again",
+            ),
             (400 | 409 | 413, _) => {
                 (Code::InvalidArgument, "check the name and the server's limits")
             }
@@ -97,8 +109,8 @@ impl Fault {
         match self {
             Self::Network(_) | Self::Silent(_) | Self::Slow => true,
             Self::Refused(refusal) => {
-                let is_throttle = refusal.status == StatusCode::TOO_MANY_REQUESTS;
-                is_throttle || refusal.status.is_server_error() && !refusal.is_out_of_space()
+                let is_transient = refusal.is_throttle() || refusal.code == "RequestTimeout";
+                is_transient || refusal.status.is_server_error() && !refusal.is_out_of_space()
             }
             _ => false,
         }
@@ -119,24 +131,38 @@ impl Fault {
                 code.error(format!("{server} answered {refusal}; {remedy}"))
             }
             Self::Network(cause) => {
-                let remedy = match cause.contains("certificate") {
-                    true => "check the endpoint, and name its authority's PEM file in AWS_CA_BUNDLE",
-                    false => "check the endpoint, the network and the server",
+                let remedy = if cause.contains("CaUsedAsEndEntity") {
+                    "give the server a certificate that has CA:FALSE"
+                } else if cause.contains("certificate") {
+                    "check the endpoint, and name its authority's PEM file in AWS_CA_BUNDLE"
+                } else {
+                    "check the endpoint, the network and the server"
                 };
-                Code::DeviceError.error(format!("the connection to {server} failed: {cause}; {remedy}"))
+                Code::DeviceError
+                    .error(format!("the connection to {server} failed: {cause}; {remedy}"))
             }
             Self::Silent(time) => Code::Timeout.error(format!(
-                "{server} was silent for {time:?}; check the network and the server, or raise \
-                 `timeout_seconds`"
+                "{server} was silent for {time:?}; check the network and the server, or if you \
+                 have an `s3` config, raise its `timeout_seconds`"
             )),
             Self::Slow => Code::Timeout.error(format!(
-                "{server} is too slow; check the network and the server, or lower \
-                 `min_bytes_per_second`"
+                "{server} is too slow; check the network and the server, or if you have an `s3` \
+                 config, lower its `min_bytes_per_second`"
             )),
-            Self::NoCredentials => Code::PermissionDenied.error(
-                "found no credentials for S3; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, check \
-                 this machine's or pod's role, or for a public bucket set AWS_SKIP_SIGNATURE=true",
-            ),
+            Self::NoCredentials(cause) => {
+                let cause = match cause.as_deref() {
+                    Some(Self::Refused(refusal)) => {
+                        format!(", as their service answered {refusal}")
+                    }
+                    Some(_) => ", as their service gave no usable answer".into(),
+                    None => String::new(),
+                };
+                Code::PermissionDenied.error(format!(
+                    "found no credentials for S3{cause}; set AWS_ACCESS_KEY_ID and \
+                     AWS_SECRET_ACCESS_KEY, check this machine's or pod's role, or for a public \
+                     bucket set AWS_SKIP_SIGNATURE=true"
+                ))
+            }
             Self::Replaced => Code::Busy
                 .error("the object was replaced or removed while it was being read; start again"),
             Self::UnusableKey => Code::Unsupported.error(

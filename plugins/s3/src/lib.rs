@@ -11,6 +11,7 @@
 mod client;
 mod config;
 mod datapath;
+mod dns;
 mod environment;
 mod fault;
 mod list;

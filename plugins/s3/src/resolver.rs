@@ -68,7 +68,13 @@ impl Resolver for S3Resolver {
     fn remove(&self, name: &str) -> Result<()> {
         let object = self.object_to_change(name)?;
         let delete = async { Ok(object.bucket.delete(&object.key).await?) };
-        object.block_on(object.request(self.0.allowance(0, 1), delete))
+        object.block_on(async {
+            match object.request(self.0.allowance(0, 1), delete).await {
+                // Google's service fails to remove a missing object, where Amazon's succeeds.
+                Err(fault) if fault.is_no_such_key() => Ok(()),
+                result => result,
+            }
+        })
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<Entry>> {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use http::Method;
 use http_body::{Body, Frame, SizeHint};
 use object_store::ClientOptions;
 use object_store::client::{
@@ -20,6 +21,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 use tutti_sdk::{Code, Result};
 
+use crate::dns::RoundRobin;
 use crate::environment::variable;
 use crate::fault::{Fault, Refusal};
 use crate::watchdog::Progress;
@@ -51,6 +53,7 @@ impl Transport {
             .user_agent(concat!("tutti-s3/", env!("CARGO_PKG_VERSION")))
             .tls_backend_preconfigured(tls_config()?)
             .connect_timeout(connect_timeout)
+            .dns_resolver(RoundRobin::default())
             .pool_max_idle_per_host(IDLE_CONNECTIONS_MAX)
             .pool_idle_timeout(IDLE_TIMEOUT)
             // Following a redirect would give the session token to another host.
@@ -104,6 +107,9 @@ impl HttpService for Transport {
         let progress = Progress::current();
         self.counters.requests.fetch_add(1, Relaxed);
         self.counters.retries.fetch_add(progress.start_attempt().into(), Relaxed);
+        let query = request.uri().query().unwrap_or_default();
+        let is_listing = query.contains("list-type=");
+        let is_completion = request.method() == Method::POST && query.contains("uploadId=");
         let request = request.map(|body| {
             reqwest::Body::wrap(Outgoing { body, rest: Bytes::new(), progress: progress.clone() })
         });
@@ -111,7 +117,12 @@ impl HttpService for Transport {
         let mut response = sent.await.map_err(|error| network_error(&progress, &error))?;
         if response.status().is_success() {
             let response = http::Response::from(response);
-            return Ok(response.map(|body| HttpResponseBody::new(Incoming { body, progress })));
+            let incoming = |body| Incoming { body, progress: progress.clone() };
+            let response = response.map(|body| HttpResponseBody::new(incoming(body)));
+            return match is_listing || is_completion {
+                true => checked_document(response, is_listing, &progress).await,
+                false => Ok(response),
+            };
         }
         let mut body = Vec::new();
         while body.len() < ERROR_BODY_BYTES_MAX
@@ -131,6 +142,25 @@ impl HttpService for Transport {
     }
 }
 
+/// Reads all of a reply in XML, which may be an error despite its status. The library would take any
+/// XML for an empty listing, and would not retry a listing that is cut short.
+async fn checked_document(
+    response: HttpResponse,
+    is_listing: bool,
+    progress: &Progress,
+) -> Result<HttpResponse, HttpError> {
+    let (head, body) = response.into_parts();
+    let body = body.bytes().await?;
+    let text = String::from_utf8_lossy(&body);
+    if text.contains("<Error>") {
+        progress.set_fault(Fault::Refused(Refusal::new(head.status, &head.headers, &body)));
+    }
+    if is_listing && !text.contains("<ListBucketResult") {
+        return Err(HttpError::new_boxed(HttpErrorKind::Unknown, "it is not a listing".into()));
+    }
+    Ok(HttpResponse::from_parts(head, body.into()))
+}
+
 /// Records the innermost cause, which has no URL. The error's kind decides whether it is retried.
 fn network_error(progress: &Progress, error: &reqwest::Error) -> HttpError {
     let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
@@ -138,7 +168,7 @@ fn network_error(progress: &Progress, error: &reqwest::Error) -> HttpError {
     progress.set_fault(Fault::Network(cause.clone()));
     let is_final = error.is_builder()
         || error.is_connect() && progress.add_failed_connection() >= FAILED_CONNECTIONS_MAX;
-    // Each of our requests is safe to repeat, even if the server has acted on it.
+    // Repeating a request does no harm, even if the server has acted on it.
     let kind = if is_final { HttpErrorKind::Unknown } else { HttpErrorKind::Request };
     HttpError::new_boxed(kind, cause.into())
 }
@@ -164,7 +194,7 @@ impl Body for Outgoing {
             }
         }
         let length = self.rest.len().min(FRAME_BYTES);
-        self.progress.add_bytes(length);
+        self.progress.add_sent_bytes(length);
         Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
 

@@ -10,6 +10,7 @@ use tutti_sdk::{Code, ObjectSource, Result};
 
 use crate::client::Object;
 use crate::fault::Fault;
+use crate::watchdog::Allowance;
 
 /// The most that `write_object` sends with one PUT.
 const PUT_BYTES_MAX: usize = 64 << 20;
@@ -22,6 +23,7 @@ const PARTS_PER_DOUBLING: usize = 1000;
 const PARTS_IN_FLIGHT: usize = 8;
 /// How much longer the server may take to join the parts, for each of them.
 const COMPLETION_TIME_PER_PART: Duration = Duration::from_millis(50);
+const COMPLETION_TIME_MAX: Duration = Duration::from_mins(10);
 
 pub(crate) fn write(object: Object, mut bytes: &[u8]) -> Result<()> {
     if bytes.len() <= PUT_BYTES_MAX {
@@ -56,8 +58,9 @@ pub(crate) fn write_from(
 
 fn put(object: &Object, bytes: Vec<u8>) -> Result<()> {
     let allowance = object.client.allowance(bytes.len(), 1);
-    let put = async { Ok(object.bucket.put(&object.key, bytes.into()).await.map(drop)?) };
-    object.block_on(object.request(allowance, put))
+    let payload = PutPayload::from(bytes);
+    let put = || async { Ok(object.bucket.put(&object.key, payload.clone()).await.map(drop)?) };
+    object.block_on(object.client.with_second_attempt(|| object.request(allowance, put())))
 }
 
 /// The size of part number `index`, counting from 0, of an object whose `size` may be unknown.
@@ -139,10 +142,14 @@ impl Upload {
 
     fn complete(&self, parts: Vec<PartId>) -> Result<()> {
         let object @ Object { client, bucket, key } = &self.object;
-        let time = client.config.timeout() + COMPLETION_TIME_PER_PART * parts.len() as u32;
+        // Amazon may take minutes, and sends a space every few seconds meanwhile. The request's own
+        // bytes are enough to earn all of the time.
+        let silence = 6 * client.config.timeout() + COMPLETION_TIME_PER_PART * parts.len() as u32;
+        let bytes_per_second = 1.0 / COMPLETION_TIME_MAX.as_secs_f64();
+        let allowance = Allowance { silence, bytes: 1, bytes_per_second };
         let complete =
             async { Ok(bucket.complete_multipart(key, &self.id, parts).await.map(drop)?) };
-        object.block_on(object.request(client.brief(time), complete))
+        object.block_on(object.request(allowance, complete))
     }
 
     /// Waits only briefly, because the server may be what failed.

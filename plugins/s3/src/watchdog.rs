@@ -14,6 +14,9 @@ tokio::task_local! {
     static PROGRESS: Progress;
 }
 
+/// The longest that sent bytes may wait in buffers, as a multiple of [`Allowance::silence`].
+const DRAIN_FACTOR_MAX: u32 = 5;
+
 /// How long a request may take, with its retries.
 #[derive(Clone, Copy)]
 pub(crate) struct Allowance {
@@ -30,6 +33,8 @@ pub(crate) struct Progress(Arc<Mutex<State>>);
 
 struct State {
     moved_bytes: u64,
+    /// What the latest attempt has handed to the connection.
+    sent_bytes: u64,
     moved_at: Instant,
     failed_connections: u32,
     /// Why the latest attempt failed, if it did.
@@ -42,6 +47,7 @@ impl Progress {
     fn new() -> Self {
         let state = State {
             moved_bytes: 0,
+            sent_bytes: 0,
             moved_at: Instant::now(),
             failed_connections: 0,
             fault: None,
@@ -62,6 +68,11 @@ impl Progress {
         state.previous_fault = None;
     }
 
+    pub(crate) fn add_sent_bytes(&self, bytes: usize) {
+        self.add_bytes(bytes);
+        self.0.lock().sent_bytes += bytes as u64;
+    }
+
     /// Returns how many connections have now failed.
     pub(crate) fn add_failed_connection(&self) -> u32 {
         let mut state = self.0.lock();
@@ -72,7 +83,7 @@ impl Progress {
     /// Returns whether this attempt is a retry.
     pub(crate) fn start_attempt(&self) -> bool {
         let mut state = self.0.lock();
-        state.previous_fault = state.fault.take();
+        (state.previous_fault, state.sent_bytes) = (state.fault.take(), 0);
         state.previous_fault.is_some()
     }
 
@@ -88,7 +99,10 @@ impl Progress {
         // A request that has stopped is silent, even if its few bytes came late.
         let is_slow = state.moved_at > paid_until + allowance.silence / 2;
         let fault = if is_slow { Fault::Slow } else { Fault::Silent(allowance.silence) };
-        (state.moved_at.min(paid_until) + allowance.silence, fault)
+        // The socket buffers megabytes of an upload, and their leaving looks like silence.
+        let drain = Duration::from_secs_f64(state.sent_bytes as f64 / allowance.bytes_per_second);
+        let drained_at = state.moved_at + drain.min(DRAIN_FACTOR_MAX * allowance.silence);
+        (drained_at.min(paid_until) + allowance.silence, fault)
     }
 }
 
