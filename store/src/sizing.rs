@@ -46,11 +46,15 @@ impl Sizing {
         // number of objects, and what the backend adds to each.
         let reach =
             drives.map_or(segment_bytes_max, |drives| segment_bytes_max.min(drives.total_bytes));
-        let usual = (reach / 64).clamp(SEGMENT_BYTES_MIN, 1 << 30).max(reach / 1024);
+        let usual = (reach / 64).clamp(SEGMENT_BYTES_MIN, 64 << 20);
+        let usual = usual.max((reach / 128).min(1 << 30)).max(reach / 1024);
+        // One segment's space is kept free, and the newest is half empty on average.
+        let total_bytes = drives.map_or(capacity_bytes, |it| capacity_bytes.min(it.total_bytes));
+        let values_held =
+            |bytes: u64| (total_bytes as f64 / space.footprint(bytes) as f64 - 1.5) * bytes as f64;
         let mut default_segment_bytes = space.round_up(usual);
-        while let doubled = space.footprint(2 * default_segment_bytes)
-            && doubled <= capacity_bytes / 8
-            && doubled / 19 < space.footprint(default_segment_bytes) / 10
+        while space.footprint(2 * default_segment_bytes) <= capacity_bytes / 8
+            && values_held(2 * default_segment_bytes) > 1.01 * values_held(default_segment_bytes)
         {
             default_segment_bytes *= 2;
         }
