@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 
 import pytest
 import tutti_storage as tutti
@@ -164,6 +165,19 @@ def test_a_clear_removes_only_its_own_objects_for_every_node(node, bucket):
     assert [uri.split("/")[-2] for uri in objects(bucket)] == ["other.v1"] * 3
 
 
+def test_a_clear_reaches_the_bucket_while_a_drive_is_absent(bucket, tmp_path):
+    drives = [tmp_path / name for name in "abc"]
+    [drive.mkdir() for drive in drives]
+    with tutti.Store(drives, "64MiB", remote=bucket) as store:
+        store.put(keys(3), map(value, range(3)))
+    shutil.rmtree(drives[2])
+    with tutti.Store(drives, remote=bucket) as store:
+        assert len(objects(bucket)) == 3
+        with pytest.raises(tutti.NotReadyError, match="keeps their bytes"):
+            store.clear()
+    assert not objects(bucket)
+
+
 def test_a_value_expires_on_every_node_and_old_objects_are_removed(node, bucket):
     with node("first", ttl="3s") as first:
         first.put(["key"], [value(0)])
@@ -183,10 +197,12 @@ def test_a_chain_costs_a_few_requests_and_branches_share_their_start(node, s3_pr
     def open_engine(name):
         return node(name, opener=tutti.Store._for_server, for_engine=True, **engine)
 
-    def save(store, chain):
+    def save(store, chain, uploads=1):
         store.put(chain, [key.encode().ljust(100) for key in chain])
-        store._upload("", chain, 100)
+        for _ in range(uploads):
+            store._upload("", chain, 100)
         store.flush()
+        s3_proxy.heal()
 
     def load(store, chain):
         s3_proxy.requests.clear()
@@ -199,7 +215,9 @@ def test_a_chain_costs_a_few_requests_and_branches_share_their_start(node, s3_pr
     engine = {"name": "kv", "scheme": None, "ttl": None, "admission_gate": False}
     trunk, branch = keys(300), keys(100) + [f"branch {number}" for number in range(100)]
     first = open_engine("first")
-    save(first, trunk), save(open_engine("second"), branch)
+    # A second upload, as at the end of a short request, finds the first still under way.
+    s3_proxy.delay = 0.05
+    save(first, trunk, uploads=2), save(open_engine("second"), branch)
     assert s3_proxy.counts["PUT"] == 5 + 3
     s3_proxy.requests.clear()
     save(first, trunk)

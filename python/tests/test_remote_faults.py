@@ -125,3 +125,19 @@ def test_a_forked_child_neither_uses_nor_ends_the_remote_level(run, bucket):
         store.put(["b"], [b"2"])
     """)
     run(f"assert tutti.Store('other', '64MiB', remote={bucket!r}).contains(['a', 'b']) == [1, 1]")
+
+
+def test_a_cancelled_get_starts_no_more_requests(node, s3_proxy):
+    with node("first") as first:
+        first.put(keys(300), [bytes(100)] * 300)
+    second, cancelled = node("second"), Event()
+    cache = second.register_pages([np.zeros((300, 100), np.uint8)])
+    s3_proxy.requests.clear()
+    s3_proxy.before = lambda _: cancelled.wait(4)
+    transfer = cache.submit_get(keys(300), range(300))
+    wait_until(lambda: s3_proxy.requests)
+    transfer.cancel()
+    cancelled.set()
+    assert not any(transfer.wait())
+    wait_until(lambda: (counts := second.statistics())["remote_hits"] + counts["remote_misses"])
+    assert s3_proxy.counts["GET"] <= 128

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -10,8 +11,9 @@ from pathlib import Path
 import pytest
 import runs
 from helpers import REPOSITORY, wait_until
-from remote_nodes import fetch, objects, value
+from remote_nodes import fetch, keys, objects, value
 from s3_server import ACCESS_KEY, SECRET_KEY, use_endpoint
+from tutti_storage import Store
 
 PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")) / "debug/tutti"
 CONFIG = REPOSITORY / "config/s3.yaml"
@@ -99,3 +101,16 @@ def test_store_clear_empties_the_bucket_unless_it_is_local(tutti, node, bucket):
     assert fetch(node("first"), ["key"]) == [None] and len(objects(bucket)) == 1
     assert b"removed 1 object" in tutti("store", "clear", "first")
     assert not objects(bucket)
+
+
+def test_store_clear_empties_the_bucket_while_a_drive_is_absent(tutti, bucket, tmp_path):
+    drives = [tmp_path / name for name in "abc"]
+    [drive.mkdir() for drive in drives]
+    for namespace in ["tenant-1", "tenant-2"]:
+        with Store(drives, "64MiB", remote=bucket, namespace=namespace) as store:
+            store.put(keys(6), map(value, range(6)))
+    shutil.rmtree(drives[2])
+    clear = ["store", "clear", *"abc", "--namespace-prefix", "tenant-"]
+    assert "keeps their bytes" in tutti(*clear, status=1)
+    assert not objects(bucket)
+    assert json.loads(tutti("store", "stat", *"abc", "--json"))["keys"] == 0

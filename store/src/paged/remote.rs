@@ -50,6 +50,10 @@ impl Blocks {
 }
 
 impl Sink for Blocks {
+    fn is_cancelled(&self) -> bool {
+        self.transfer.is_cancelled()
+    }
+
     fn size_hint(&self, _: usize) -> Option<u64> {
         Some(self.transfer.spec.layout.value_bytes() as u64)
     }

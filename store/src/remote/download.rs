@@ -35,6 +35,11 @@ pub(crate) trait Sink: Send + Sync + 'static {
         true
     }
 
+    /// Whether its caller has given up, so that no more requests should start.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+
     /// The likely size of a key's value.
     fn size_hint(&self, _key: usize) -> Option<u64> {
         None
@@ -168,7 +173,7 @@ impl Download {
         while let Some(keys) = self.spans.get(self.next_span.fetch_add(1, Relaxed)) {
             let mut at = keys.start;
             while let Some(wanted) = self.first_wanted(at..keys.end) {
-                if at > self.gap.load(Relaxed) || self.is_overdue() {
+                if at > self.gap.load(Relaxed) || self.is_overdue() || self.sink.is_cancelled() {
                     return;
                 }
                 if let Ok(count @ 1..) = self.read_object(at..keys.end, on_object) {

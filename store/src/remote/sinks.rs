@@ -1,6 +1,7 @@
 //! Where downloaded values go: to a get's memory, or only into a call's results.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix_futex_sync::Mutex;
 use tutti::{Copier, CopyRange, Direction, Result, Staging, StreamMark};
@@ -69,6 +70,7 @@ pub(crate) struct Values {
     pub(crate) parts: Parts,
     /// Where the get's stream was, which must be done with the memory before it is filled.
     pub(crate) after: Option<StreamMark>,
+    pub(crate) is_cancelled: Arc<AtomicBool>,
     pub(crate) promise: Arc<Promise<bool>>,
 }
 
@@ -101,6 +103,10 @@ impl Values {
 }
 
 impl Sink for Values {
+    fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
+    }
+
     fn size_hint(&self, key: usize) -> Option<u64> {
         Some(self.values[key].1.bytes())
     }

@@ -56,6 +56,8 @@ pub(super) struct Uploads {
     writing: RwLock<()>,
     /// Two writes of one object could otherwise end in the wrong order.
     names: NameLocks,
+    /// By a span's first key. Two uploads of one span would otherwise both find it missing.
+    spans: NameLocks,
     waiting_budget: Budget,
     packing_budget: Budget,
 }
@@ -85,9 +87,9 @@ struct Batch {
 
 impl Default for Uploads {
     fn default() -> Self {
-        let (state, changed, writing, names) = Default::default();
+        let (state, changed, writing, names, spans) = Default::default();
         let [waiting_budget, packing_budget] = [PACKED_BYTES_MAX; 2].map(Budget::new);
-        Self { state, changed, writing, names, waiting_budget, packing_budget }
+        Self { state, changed, writing, names, spans, waiting_budget, packing_budget }
     }
 }
 
@@ -278,6 +280,10 @@ impl Batch {
             if !remote.knowledge.lock().is_complete(id, cutoff) {
                 let own = own.clone();
                 remote.run(Lane::Upload, move |remote| {
+                    let _alone = remote.uploads.spans.lock(own.chain.id(keys.start));
+                    if remote.knowledge.lock().is_complete(id, cutoff) {
+                        return;
+                    }
                     if let Some(stamp) = own.complete_span(keys.start..last + 1) {
                         remote.knowledge.lock().note_complete(id, stamp);
                     }

@@ -3,6 +3,7 @@
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tutti::{Batch, Request, Result, Stream, StreamMark};
@@ -111,10 +112,13 @@ impl Store {
         Call { get, reading, misses }: Call<'_>,
         submit: impl Fn(&[Request<'_>]) -> Result<Batch>,
     ) -> Result<Pending<bool>> {
-        let (promise, pending) = self.client()?.start_get((get, reading), submit)?;
+        let (promise, mut pending) = self.client()?.start_get((get, reading), submit)?;
         if let Some(Misses { remote, keys, values, parts, after }) = misses {
             let keys = (self.options.namespace[..].into(), keys);
-            remote.download(keys, Search::Misses, Values { values, parts, after, promise });
+            let sink = Values { values, parts, after, is_cancelled: Arc::default(), promise };
+            let is_cancelled = sink.is_cancelled.clone();
+            pending.cancellers.push(Box::new(move || is_cancelled.store(true, Relaxed)));
+            remote.download(keys, Search::Misses, sink);
         }
         Ok(pending)
     }

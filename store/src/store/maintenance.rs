@@ -61,9 +61,15 @@ impl Store {
     /// Deletes the values of one namespace, or of all, and erases their bytes from the files. When it
     /// returns, that is durable. With a remote level, it then removes their objects for every node.
     pub fn clear(&self, namespace: Option<&str>) -> Result<()> {
-        self.change(|| Request::Clear(namespace.map(Into::into)))?;
-        let cleared = self.remote().map_or(Ok(()), |remote| remote.clear(namespace));
-        cleared.map_err(|error| error.context("the drives are cleared, but not the bucket"))
+        self.options.check_writable()?;
+        // A drive that is absent fails the call, but must not leave the values to other nodes.
+        let local = self.change(|| Request::Clear(namespace.map(Into::into)));
+        let remote = self.remote().map_or(Ok(()), |remote| remote.clear(namespace));
+        remote.map_err(|error| match &local {
+            Ok(()) => error.context("the drives are cleared, but not the bucket"),
+            Err(local) => error.context(format_args!("{}. The bucket failed too", local.message())),
+        })?;
+        local
     }
 
     /// As [`clear`](Self::clear), but the bytes stay until they are evicted, so it is quick. It leaves

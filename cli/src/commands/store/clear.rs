@@ -54,7 +54,7 @@ impl Clear {
         let namespaces = self.select(&open.status);
         let line = output::status_line();
         line.set_message("Clearing");
-        match (&self.namespace, &self.namespace_prefix) {
+        let local = match (&self.namespace, &self.namespace_prefix) {
             (Some(name), _) => {
                 if namespaces.is_empty() {
                     tracing::warn!(
@@ -62,24 +62,29 @@ impl Clear {
                          start so, use --namespace-prefix"
                     );
                 }
-                clear_one(&open.store, name)?;
+                clear_one(&open.store, name)
             }
             (_, Some(prefix)) if namespaces.is_empty() => {
                 let cause = format!("no namespace starts with `{prefix}`; see `tutti store stat`");
                 return Err(Code::NotFound.error(cause).into());
             }
             (_, Some(_)) => {
-                let mut names = namespaces.iter().filter_map(|namespace| namespace.name.as_ref());
-                names.try_for_each(|name| clear_one(&open.store, name))?;
+                let names = namespaces.iter().filter_map(|namespace| namespace.name.as_ref());
+                let results: Vec<_> = names.map(|name| clear_one(&open.store, name)).collect();
+                results.into_iter().collect()
             }
-            (None, None) => open.store.clear(None)?,
-        }
-        open.store.close()?;
+            (None, None) => open.store.clear(None),
+        };
+        // A drive that is absent fails the command, but must not leave the values to other nodes.
+        let local = local.and(open.store.close());
         let url = open.status.remote.as_deref().filter(|_| !self.local);
         let remote = url.map(|url| self.clear_bucket(url, &open.name, &namespaces)).transpose();
-        let remote = remote.map_err(|error| {
-            error.context("this node is cleared, but not its bucket, which --local leaves alone")
+        let remote = remote.map_err(|error| match &local {
+            Ok(()) => error
+                .context("this node is cleared, but not its bucket, which --local leaves alone"),
+            Err(local) => error.context(format_args!("{}. The bucket failed too", local.message())),
         })?;
+        local?;
         drop(line);
         let report = Report {
             name: &open.name,
