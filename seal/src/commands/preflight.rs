@@ -71,25 +71,8 @@ impl<'a> Preflight<'a, '_> {
     /// The layers' space has been reserved by now, so it is not among what is free.
     fn check_space(&self, tasks: &[Task<'_>]) -> Result<()> {
         let sectors: usize = tasks.iter().map(|task| task.wanted.len()).sum();
-        let output = (&*self.pc2.output.root, sectors as u64 * self.pc2.output.files.bytes());
-        let needs = [
-            Some((output, "the sectors", "seal fewer, or choose another --out or --scratch")),
-            self.graph.missing_bytes().map(|it| (it, "the graph", "choose another --graph-cache")),
-        ];
-        let mut promised = BTreeMap::new();
-        for ((path, bytes), user, remedy) in needs.into_iter().flatten() {
-            let (device, free) = free_space(path)?;
-            let promised: &mut u64 = promised.entry(device).or_default();
-            let left = free.saturating_sub(*promised);
-            if bytes > left {
-                let (path, bytes, left) = (path.display(), ByteSize(bytes), ByteSize(left));
-                return Err(Code::ResourceExhausted.error(format!(
-                    "{path} needs {bytes} for {user}, and has {left} to spare; free some, or {remedy}"
-                )));
-            }
-            *promised += bytes;
-        }
-        Ok(())
+        let bytes = sectors as u64 * self.pc2.output.files.bytes();
+        check_space((&self.pc2.output.root, bytes), self.graph.missing_bytes())
     }
 
     /// Says whether two batches fit, with room left for their output.
@@ -153,9 +136,33 @@ impl<'a> Preflight<'a, '_> {
     }
 }
 
-/// The filesystem of `path`, and the bytes that this user can still take there.
+/// Fails unless the sectors and the graph fit. Each is a directory and the bytes that it needs.
+pub(super) fn check_space(sectors: (&Path, u64), graph: Option<(&Path, u64)>) -> Result<()> {
+    let needs = [
+        Some((sectors, "the sectors", "seal fewer, or choose another --out or --scratch")),
+        graph.map(|graph| (graph, "the graph", "choose another --graph-cache")),
+    ];
+    let mut promised = BTreeMap::new();
+    for ((path, bytes), user, remedy) in needs.into_iter().flatten() {
+        let (device, free) = free_space(path)?;
+        let promised: &mut u64 = promised.entry(device).or_default();
+        let left = free.saturating_sub(*promised);
+        if bytes > left {
+            let (path, bytes, left) = (path.display(), ByteSize(bytes), ByteSize(left));
+            return Err(Code::ResourceExhausted.error(format!(
+                "{path} needs {bytes} for {user}, and has {left} to spare; free some, or {remedy}"
+            )));
+        }
+        *promised += bytes;
+    }
+    Ok(())
+}
+
+/// The filesystem of `path`, which need not exist yet, and the bytes that this user can still take there.
 fn free_space(path: &Path) -> Result<(u64, u64)> {
     let read = || {
+        let absolute = std::path::absolute(path)?;
+        let path = absolute.ancestors().find(|it| it.exists()).unwrap_or(path);
         let space = rustix::fs::statvfs(path)?;
         // A filesystem with no fixed size, such as ramfs, reports none at all.
         let free = if space.f_blocks == 0 { u64::MAX } else { space.f_bavail * space.f_frsize };

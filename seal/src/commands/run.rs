@@ -9,7 +9,7 @@ use tutti_cli_common::paths::{directory, file};
 use tutti_porep::Proof;
 
 use super::args::{LayerArgs, Pc1Args, Pc2Args, parse, start_runtime, up_to};
-use super::preflight::Preflight;
+use super::preflight::{Preflight, check_space};
 use crate::batch::{Batch, replicas};
 use crate::job::{Job, SECTORS_MAX};
 use crate::output::Output;
@@ -67,6 +67,12 @@ impl Run {
             progress.say("warning", "the job's parameters are those of no registered proof, so no chain will accept these sectors");
         }
         let poseidon = &self.pc2.poseidon(proof)?;
+        // Reading the data can take hours, so refuse a job that plainly does not fit before that.
+        let new_bytes = Output::new_bytes(&self.out, proof, &job.sectors);
+        let has_data = job.sectors.iter().any(|sector| sector.data.is_some());
+        if let Some(bytes) = new_bytes.filter(|_| has_data) {
+            check_space((&self.out, bytes), None)?;
+        }
         let replicas = replicas(&job, Some(&self.out), progress)?;
         let batches = Batch::cut(proof, &replicas, self.batch);
         let output = &Output::open(&self.out, proof, &job.sectors)?;

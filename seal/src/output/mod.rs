@@ -68,7 +68,22 @@ fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
+/// It is outside `sealed` and `cache`, where Lotus refuses any name that is not a sector's.
+fn staging(root: &Path, sector: &Sector) -> PathBuf {
+    root.join(format!(".{}.partial", sector.name()))
+}
+
 impl Output {
+    /// The space that `sectors` need in `root`, or `None` if an earlier run may have begun them.
+    pub(crate) fn new_bytes(root: &Path, proof: &Proof, sectors: &[Sector]) -> Option<u64> {
+        let is_begun = |sector: &Sector| {
+            let cache = root.join("cache").join(sector.name());
+            [cache, staging(root, sector), Receipt::path(root, sector)].iter().any(|it| exists(it))
+        };
+        let bytes = sectors.len() as u64 * SectorFiles::new(proof).bytes();
+        (!sectors.iter().any(is_begun)).then_some(bytes)
+    }
+
     /// Creates the directory, and keeps other runs away from these sectors' names in it.
     pub(crate) fn open(root: &Path, proof: &Proof, sectors: &[Sector]) -> Result<Self> {
         fs::create_dir_all(root).map_err(cannot("create", root))?;
@@ -87,11 +102,15 @@ impl Output {
         let output = Self { root, files: SectorFiles::new(proof), access, lock };
         for name in ["sealed", "cache"] {
             let path = output.make_directory(name)?;
-            if fs::metadata(&path).map_err(cannot("open", &path))?.dev() != output.lock.identity().0
+            // Linux compares a rename's mounts before it looks for the name, so this moves nothing.
+            let probe = fs::rename(output.root.join(".absent"), path.join(".absent"));
+            let device = fs::metadata(&path).map_err(cannot("open", &path))?.dev();
+            if device != output.lock.identity().0
+                || probe.is_err_and(|error| error.kind() == ErrorKind::CrossesDevices)
             {
                 return Err(Code::Unsupported.error(format!(
-                    "{} is on another filesystem, so sectors cannot be renamed into it; choose an \
-                     --out that is all on one",
+                    "{} is on another filesystem or mount, so sectors cannot be renamed into it; \
+                     choose an --out that is all on one",
                     path.display()
                 )));
             }
@@ -118,15 +137,10 @@ impl Output {
         SectorPaths { sealed: path("sealed"), cache: path("cache") }
     }
 
-    /// It is outside `sealed` and `cache`, where Lotus refuses any name that is not a sector's.
-    fn staging(&self, sector: &Sector) -> PathBuf {
-        self.root.join(format!(".{}.partial", sector.name()))
-    }
-
     /// Sets the sector's commitments if it has been sealed, or fails if another's files have its name.
     /// What a killed run left of it is removed.
     pub(crate) fn find(&self, replica: &Replica<'_>, graph: &Graph) -> Result<()> {
-        let (paths, staging) = (self.paths(replica.sector), self.staging(replica.sector));
+        let (paths, staging) = (self.paths(replica.sector), staging(&self.root, replica.sector));
         let staged = SectorPaths::staged(&staging);
         let check = |paths: &SectorPaths| existing::check(&self.files, paths, replica, graph);
         // A run was killed between its two renames. Nothing vouches for the staged replica since
@@ -194,7 +208,12 @@ impl Output {
 
     /// Creates a sector's files under hidden names, and reserves their space.
     pub(crate) fn stage(&self, sector: &Sector) -> Result<StagedSector> {
-        StagedSector::create(self.files, self.staging(sector), self.paths(sector), self.access)
+        StagedSector::create(
+            self.files,
+            staging(&self.root, sector),
+            self.paths(sector),
+            self.access,
+        )
     }
 
     /// Makes a sector's files durable, and then gives them their names. The replica comes last, so

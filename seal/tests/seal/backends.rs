@@ -114,11 +114,15 @@ pub(crate) fn striped_erasure_and_memory_backends_hold_layers() {
     }
 }
 
-pub(crate) fn too_little_space_is_found_before_the_work() {
-    let sandbox = Sandbox::new();
+fn need_mount_namespace() {
     if !Command::new("unshare").args(["-rm", "true"]).status().is_ok_and(|it| it.success()) {
         skip("needs a mount namespace");
     }
+}
+
+pub(crate) fn too_little_space_is_found_before_the_work() {
+    let sandbox = Sandbox::new();
+    need_mount_namespace();
     // The layers take 17 MiB, the graph 14 MiB and the sector 49 MiB.
     let cases =
         [(16, "", "a batch's layers"), (60, "", "for the sectors"), (72, "small", "for the graph")];
@@ -130,4 +134,26 @@ pub(crate) fn too_little_space_is_found_before_the_work() {
         );
         failed(sandbox.command("unshare").args(["-rm", "sh", "-c", &script, PROGRAM]), cause);
     }
+}
+
+pub(crate) fn too_little_space_is_found_before_the_data_is_read() {
+    need_mount_namespace();
+    let (sandbox, vector) = (Sandbox::new(), Vector::named("32KiB-11-layers"));
+    sandbox.write_job(&vector.job(&sandbox, 1));
+    // Reading this would fail, as it fills a sector and has no Fr32 padding.
+    std::fs::write(sandbox.path("data"), [0xff; 32 << 10]).unwrap();
+    let script = "mkdir small && mount -t tmpfs -o size=64k none small && \
+                  exec \"$0\" run job.json --out small/out";
+    failed(
+        sandbox.command("unshare").args(["-rm", "sh", "-c", script, PROGRAM]),
+        "for the sectors",
+    );
+}
+
+pub(crate) fn a_bind_mount_inside_the_output_is_refused() {
+    need_mount_namespace();
+    let script = "mkdir -p lotus out/sealed && mount --bind lotus out/sealed && \
+                  exec \"$0\" run --sectors 1 --out out";
+    let sandbox = Sandbox::new();
+    failed(sandbox.command("unshare").args(["-rm", "sh", "-c", script, PROGRAM]), "or mount");
 }

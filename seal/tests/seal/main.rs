@@ -49,6 +49,8 @@ fn main() -> ExitCode {
         backends::raw_drives_keep_other_data_and_other_jobs,
         backends::striped_erasure_and_memory_backends_hold_layers,
         backends::too_little_space_is_found_before_the_work,
+        backends::too_little_space_is_found_before_the_data_is_read,
+        backends::a_bind_mount_inside_the_output_is_refused,
         faults::kills_at_random_end_in_the_same_bytes,
         faults::a_damaged_or_misplaced_page_is_an_error_and_then_recomputed,
         faults::a_damaged_graph_is_repaired,

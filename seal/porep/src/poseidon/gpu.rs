@@ -20,6 +20,9 @@ const LIMBS: usize = 9;
 const LIMB_BITS: usize = 29;
 const PADDED_LIMBS: usize = 12;
 
+/// The first driver that takes the version of `kernel.ptx`.
+const DRIVER_VERSION_MIN: i32 = 12_080;
+
 fn failed(error: DriverError) -> Error {
     Code::DeviceError.error(format!("the GPU failed: {error}; see `nvidia-smi`, or pass --no-gpu"))
 }
@@ -89,6 +92,14 @@ impl Gpu {
             return Err(Code::NotFound.error(format!(
                 "there is no GPU {ordinal}: {count} were found; see `nvidia-smi`, or pass --no-gpu"
             )));
+        }
+        let mut version = 0;
+        // SAFETY: the driver is loaded, and the call fills its output.
+        unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().map_err(failed)?;
+        if version < DRIVER_VERSION_MIN {
+            return Err(Code::Unsupported.error(
+                "the NVIDIA driver is too old; install one for CUDA 12.8 or later, or pass --no-gpu",
+            ));
         }
         let load = || {
             let context = CudaContext::new(ordinal)?;
