@@ -109,8 +109,9 @@ impl PagedCache {
             check_fillable(tensor.bind(py), &|| format!("layer {number}"))?;
         }
         let filled = FilledTensors::start(py, filled)?;
-        let transfer =
-            Arc::new(without_gil(py, || submit(&self.cache, &keys, &blocks, stream.as_ref()))?);
+        // `without_gil` could raise in a log handler, and so lose a transfer that has started.
+        let transfer = py.detach(|| submit(&self.cache, &keys, &blocks, stream.as_ref()));
+        let transfer = Arc::new(transfer.or_raise(py)?);
         let pending = Pending::new(Operation::Pages(transfer.clone()), direction, filled);
         Bound::new(py, PyClassInitializer::from(pending).add_subclass(Transfer(transfer)))
     }
