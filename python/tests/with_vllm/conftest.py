@@ -35,6 +35,21 @@ def model(tmp_path):
     return engines.write_model(tmp_path / "model")
 
 
+def keep_async_scheduling(monkeypatch):
+    """vLLM turns it off on a CPU, but it is the default on a GPU. The tests of servers run without."""
+    import cpu_engine
+    from vllm.platforms.cpu import CpuPlatform
+
+    def check(config):
+        is_async = config.scheduler_config.async_scheduling
+        original(config)
+        config.scheduler_config.async_scheduling = is_async
+
+    cpu_engine.register()
+    original = CpuPlatform.check_and_update_config
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(check))
+
+
 @pytest.fixture
 def start(kv, model, monkeypatch):
     """Starts an engine in this process, after stopping the one before."""
@@ -44,6 +59,7 @@ def start(kv, model, monkeypatch):
     if not engines.HAS_GPU:
         # vLLM's many full collections would take most of each test's time.
         monkeypatch.setattr("gc.collect", lambda *_: 0)
+        keep_async_scheduling(monkeypatch)
     running = []
 
     def start(model=model, settings={}, **arguments):  # noqa: B006
