@@ -1,12 +1,12 @@
 //! Renders the report of a benchmark or a replay as text, as JSON or as a self-contained HTML page.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
 use tutti::Result;
 
-use crate::args;
 use crate::failure::cannot_write;
 use crate::output::{Format, table};
 
@@ -28,8 +28,19 @@ pub(crate) struct OutputArgs {
     #[command(flatten)]
     format: Format,
     /// Also write the report, with charts, as one HTML page
-    #[arg(long, value_name = "FILE", value_parser = args::file())]
+    #[arg(long, value_name = "FILE", value_parser = report_file())]
     html: Option<PathBuf>,
+}
+
+/// Checks the directory at once, as the file is written only after the whole run.
+fn report_file() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|text| {
+        let path = tutti_sdk::config::parse_path(&text, Path::new(""))?;
+        match path.parent().filter(|parent| *parent != "" && !parent.is_dir()) {
+            Some(parent) => Err(format!("{} is not a directory; create it", parent.display())),
+            None => Ok(path),
+        }
+    })
 }
 
 pub(crate) struct Chart {

@@ -220,6 +220,7 @@ fn bad_input_is_refused_and_leaves_nothing() {
 fn the_html_report_has_charts_and_keeps_names_as_text() {
     let sandbox = Sandbox::new();
     fs::create_dir(sandbox.path("<script>")).unwrap();
+    sandbox.fails(&format!("{IO} --html absent/page.html"), 2, "absent is not a directory");
     sandbox.succeeds(&format!("{IO} --directory <script> --html page.html"));
     let page = String::from_utf8(sandbox.read("page.html")).unwrap();
     assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("http"));

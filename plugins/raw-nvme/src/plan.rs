@@ -63,7 +63,9 @@ fn check_label(drive: &Probe, label: &Label, shards: usize, unit: u64) -> Result
     let (code, fault) = if label.shards != shards || label.shard >= shards {
         let fault = match label.shards {
             1 => "is a target by itself; set `striped: false`".into(),
-            count => format!("is one of {count} striped drives; stripe over exactly those"),
+            count => format!(
+                "is one of {count} striped drives; list exactly those, with `striped: true`"
+            ),
         };
         (Code::InvalidArgument, fault)
     } else if stored_unit != unit {
@@ -118,7 +120,10 @@ fn existing_striped(
 fn plan_unstriped(drives: &[Probe], kept: &[Option<&Label>]) -> Result<Vec<Label>> {
     let mut path_of_target = BTreeMap::new();
     for (drive, label) in labelled(drives, kept) {
-        check_label(drive, label, 1, 0).map_err(|error| offer_claim(error, [drive]))?;
+        check_label(drive, label, 1, 0).map_err(|error| {
+            let unfit = labelled(drives, kept).filter(|it| check_label(it.0, it.1, 1, 0).is_err());
+            offer_claim(error, unfit.map(|(drive, _)| drive))
+        })?;
         let (number, path) = (label.number, &drive.path);
         if let Some(other) = path_of_target.insert(number, path) {
             let fault = format!("{other} and {path} are both target {number}; leave out {path}");

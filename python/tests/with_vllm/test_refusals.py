@@ -27,6 +27,7 @@ def read(**settings):
         ({"load": "sync"}, "write one of async, layerwise"),
         ({"namespace": 7}, "write text"),
         ({"ttl": 0}, "TuttiConnector's `ttl` is 0, .* leave it out"),
+        ({"remote_ttl": 60}, "`remote_ttl` has no bucket"),
         ({"admission_gate": "false"}, "`admission_gate` is 'false'; write true or false"),
     ],
 )

@@ -83,7 +83,7 @@ def read(transfer_config: Any) -> Settings:
     if (capacity := given.get("capacity")) is not None:
         capacity = parse_size("TuttiConnector's `capacity`", capacity)
     elif not is_read_only and not _may_have_a_store(paths):
-        raise _invalid("capacity", f"is missing, and a new store needs one; write {_EXAMPLE}")
+        raise _invalid("capacity", f"is missing, and {paths[0]} has no store yet; write {_EXAMPLE}")
     if (ttl := given.get("ttl")) is not None:
         ttl = parse_ttl("TuttiConnector's `ttl`", ttl)
     if (remote := given.get("remote")) is not None:
@@ -93,6 +93,8 @@ def read(transfer_config: Any) -> Settings:
             raise _invalid("remote", f"{problem}; to load and never save, use kv_consumer")
     if (remote_ttl := given.get("remote_ttl")) is not None:
         remote_ttl = parse_ttl("TuttiConnector's `remote_ttl`", remote_ttl)
+        if remote is None:
+            raise _invalid("remote_ttl", "has no bucket to apply to; set `remote`, or use `ttl`")
     return Settings(
         paths=paths,
         capacity_bytes=capacity,

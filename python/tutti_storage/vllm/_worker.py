@@ -66,6 +66,7 @@ class Worker:
             raise type(error)(f"TuttiConnector's `path`, {settings.location}: {error}") from None
         if rank == 0 and parallel.data_parallel_index == 0:
             _old_stores.report(runtime, settings)
+            logger.info("Opened the store `%s` in %s", settings.name, ", ".join(settings.paths))
         self._can_report_blocks = is_full_attention(cache_config)
         # vLLM frees a block once its step has ended, when a drafter may still be writing to it.
         self._loads_wait_for_stream = config.speculative_config is not None

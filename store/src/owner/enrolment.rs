@@ -103,7 +103,9 @@ pub(super) fn claim_all(
         let claim = seen.and_then(|(own, _)| {
             let (backend, roster) = (drive.backend.clone()?, roster.clone());
             let claim = move |backend: StoreBackend| match own {
-                None if !is_writer || is_for_maintenance => Err(absent(&backend)),
+                None if !is_writer || is_for_maintenance => {
+                    check_may_join(&roster, &backend).and(Err(absent(&backend)))
+                }
                 None => {
                     check_may_join(&roster, &backend).and_then(|()| Claim::take(&backend, true))
                 }

@@ -227,6 +227,7 @@ impl Owner {
         resized.apply(&logs);
         *placement = resized;
         drop((placement, membership));
+        self.warn_of_room(&measures);
         let evict = |log: &Log| {
             log.as_writer(Writer::evict_excess).and_then(|()| log.as_writer(Writer::flush))
         };

@@ -89,8 +89,8 @@ pub(crate) fn may_join(roster: &Roster, path: &Path, fingerprint: Option<u64>) -
             "does not exist"
         };
         return Err(Code::NotReady.error(format!(
-            "{} {state}; mount its drive, or to use a new one there, run `tutti store rebuild` with \
-             `--replace`",
+            "{} {state}; mount its drive, or to use a new directory there, make it and run \
+             `tutti store rebuild` with `--replace`",
             path.display()
         )));
     }

@@ -133,7 +133,10 @@ impl Owner {
         });
         owner.drop_duplicates();
         if is_writer {
-            owner.warn_of_capacity(known_bytes.is_some(), &measures);
+            owner.warn_of_capacity(known_bytes.is_some());
+            if known_bytes.is_some() && !options.is_for_maintenance {
+                owner.warn_of_room(&measures);
+            }
         }
         if is_writer && has_hung {
             let _ = owner.prepare_change();
@@ -160,24 +163,30 @@ impl Owner {
         }
     }
 
-    fn warn_of_capacity(&self, is_known: bool, measures: &[Option<Measure>]) {
+    fn warn_of_capacity(&self, is_known: bool) {
         let (placement, logs) = (self.placement.lock(), self.logs());
         let (store, capacity) =
             (&self.drives[logs[0].0].listed.name, ByteSize(placement.capacity_bytes));
         if let keys @ 1.. = self.common.counts.lock().evictions {
             tracing::warn!("{store}: evicted {keys} values to fit a smaller capacity");
         }
-        let lacks_room = |(drive, log): &(usize, Arc<Log>)| {
-            let free_bytes = measures[*drive]?.filesystems?.free_bytes;
-            let missing_bytes = placement.shares[*drive].saturating_sub(log.state().used_bytes);
-            (free_bytes < missing_bytes).then(|| (log.backend.drive_name(), ByteSize(free_bytes)))
-        };
         if !is_known {
             tracing::warn!(
                 "{store}: the store has no capacity on record, so it stays at {capacity}; open it once \
                  with a capacity"
             );
-        } else if let Some((drive, free)) = logs.iter().find_map(lacks_room) {
+        }
+    }
+
+    pub(super) fn warn_of_room(&self, measures: &[Option<Measure>]) {
+        let (placement, logs) = (self.placement.lock(), self.logs());
+        let lacks_room = |(drive, log): &(usize, Arc<Log>)| {
+            let free_bytes = measures[*drive]?.filesystems?.free_bytes;
+            let missing_bytes = placement.shares[*drive].saturating_sub(log.state().used_bytes);
+            (free_bytes < missing_bytes).then(|| (log.backend.drive_name(), ByteSize(free_bytes)))
+        };
+        if let Some((drive, free)) = logs.iter().find_map(lacks_room) {
+            let capacity = ByteSize(placement.capacity_bytes);
             tracing::warn!(
                 "the capacity is {capacity}, and {drive} has only {free} free, so the store will fill \
                  it; lower the capacity, or make room"

@@ -76,6 +76,14 @@ fn a_drive_that_is_replaced_under_a_live_list_joins_at_the_restart() {
 }
 
 #[test]
+fn an_empty_drive_of_a_closed_store_is_given_its_remedy() {
+    let sandbox = sandbox();
+    open(&sandbox, LIST, "a").close().unwrap();
+    swap_for_empty(&sandbox, "data/b");
+    sandbox.run(&format!("store stat {LIST}"), 0, "is not the directory that it was; mount");
+}
+
+#[test]
 fn an_erasure_set_is_rebuilt_while_it_serves() {
     const OLD_VALUES: usize = 40;
     /// Few enough that nothing is evicted.

@@ -45,3 +45,12 @@ fn resize_evicts_the_oldest_values_and_lasts() {
         assert_eq!(sandbox.json(&format!("store stat {location}"))["capacity_bytes"], 12 << 20);
     }
 }
+
+#[test]
+fn resize_warns_of_the_new_capacity_and_not_the_old() {
+    let (sandbox, resize) = (sandbox(), format!("store resize {DIRECTORY} --capacity"));
+    open(&sandbox, DIRECTORY, "a").close().unwrap();
+    sandbox.run(&format!("{resize} 1PiB"), 0, "the capacity is 1 PiB");
+    let output = sandbox.start(&format!("{resize} 8MiB")).finish();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}

@@ -59,6 +59,7 @@ fn drives_that_disagree_are_named() {
     refused(&labelled(&[&a, &a]), UNIT, "/dev/d1 is a copy of /dev/d0");
     refused(&labelled(&[&a, &b]), Some(8192), "set it to 4096");
     refused(&labelled(&[&a]), None, "one of 2 striped drives");
+    refused(&labelled(&[&a, &lone, &b]), None, "`claim: [erase-0, erase-2]`");
     refused(&labelled(&[&lone, &b]), UNIT, "a target by itself");
     refused(&labelled(&[&lone, &lone]), None, "are both target 0");
     refused(&drives([Contents::Blank, Contents::Labelled(b.clone())]), UNIT, "/dev/d0 is not of");
