@@ -65,7 +65,7 @@ class Scheduler:
         described = call_workers("describe")
         ranks = [rank for rank, _ in described]
         call_workers("set_savers", savers(ranks))
-        layouts = [layout for _, layout in described]
+        layouts = [[rank.shard, layout] for rank, layout in described]
         self._layout = _fingerprint.digest([settings.namespace, layouts])[:32]
         self._rank_count, self._index = len(ranks), StoreIndex(ranks)
         if settings.is_layerwise and not self._index.has_every_rank:
