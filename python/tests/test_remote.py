@@ -170,6 +170,8 @@ def test_a_clear_reaches_the_bucket_while_a_drive_is_absent(bucket, tmp_path):
     [drive.mkdir() for drive in drives]
     with tutti.Store(drives, "64MiB", remote=bucket) as store:
         store.put(keys(3), map(value, range(3)))
+    with pytest.raises(tutti.NotReadyError, match="closed"):
+        store.clear()
     shutil.rmtree(drives[2])
     with tutti.Store(drives, remote=bucket) as store:
         assert len(objects(bucket)) == 3

@@ -62,6 +62,8 @@ impl Store {
     /// returns, that is durable. With a remote level, it then removes their objects for every node.
     pub fn clear(&self, namespace: Option<&str>) -> Result<()> {
         self.options.check_writable()?;
+        // A store that is closed, or has no owner, leaves the bucket alone.
+        self.call(|_| Ok(()))?;
         // A drive that is absent fails the call, but must not leave the values to other nodes.
         let local = self.change(|| Request::Clear(namespace.map(Into::into)));
         let remote = self.remote().map_or(Ok(()), |remote| remote.clear(namespace));
@@ -69,7 +71,10 @@ impl Store {
             Ok(()) => error.context("the drives are cleared, but not the bucket"),
             Err(local) => error.context(format_args!("{}. The bucket failed too", local.message())),
         })?;
-        local
+        local.map_err(|error| match self.remote() {
+            Some(_) => error.context("the bucket is cleared"),
+            None => error,
+        })
     }
 
     /// As [`clear`](Self::clear), but the bytes stay until they are evicted, so it is quick. It leaves
