@@ -143,8 +143,8 @@ impl Upload {
     fn complete(&self, parts: Vec<PartId>) -> Result<()> {
         let object @ Object { client, bucket, key } = &self.object;
         // Amazon may take minutes, and sends a space every few seconds meanwhile. The request's own
-        // bytes are enough to earn all of the time.
-        let silence = 6 * client.config.timeout() + COMPLETION_TIME_PER_PART * parts.len() as u32;
+        // bytes are enough to earn all of the time, and the longer silence of an upload.
+        let silence = client.config.timeout() + COMPLETION_TIME_PER_PART * parts.len() as u32;
         let bytes_per_second = 1.0 / COMPLETION_TIME_MAX.as_secs_f64();
         let allowance = Allowance { silence, bytes: 1, bytes_per_second };
         let complete =
