@@ -93,12 +93,14 @@ def main() -> None:
         )
         report.log(f"The whole start took {time.time() - start:.1f} s")
         side = functools.partial(functools.partial, load, engine, set())
-        peers = {"the default loader": side("auto"), "that with a warm cache": side("auto", True)}
+        peers = {"the default loader": side("auto")}
         if DEVICE == "cuda" and importlib.util.find_spec("fastsafetensors"):
             peers["fastsafetensors"] = side("fastsafetensors")
         else:
             report.log("skipped: fastsafetensors, which must be installed and needs a GPU")
         report.compare(f"{options.layers} layers from {options.directory}", side("tutti"), peers)
+        warm = {name: side(name, True) for name in ["auto", "fastsafetensors"][: len(peers)]}
+        report.compare("The same from the page cache", side("tutti", True), warm)
     report.finish()
 
 

@@ -97,7 +97,7 @@ class TuttiModelLoader(DefaultModelLoader):  # type: ignore[misc]
 def _stream(
     runtime: Runtime, stored: list[StoredTensor], device: torch.device, group: Any
 ) -> Weights:
-    """Reads do not fill the page cache, so the ranks of `group` each read a share and pass it on."""
+    """Reads of a drive are not cached, so the ranks of `group` each read a share and pass it on."""
     rank, ranks = (group.rank_in_group, group.world_size) if group else (0, 1)
     read_bytes = [0] * ranks
 
