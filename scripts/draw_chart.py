@@ -11,6 +11,7 @@ BARS = [
     ("First token from tmpfs, against recomputing", "32k from tmpfs", 4),
     ("The same, against vLLM's file tier", "32k from tmpfs, against the file tier", 4),
     ("The same, against vLLM's CPU tier", "32k from tmpfs, against the CPU tier", 4),
+    ("Loading a cached model, against vLLM's loader", "A model in the page cache", 2),
     ("Disk to 4 KiB GPU blocks, against cuFile", "4 KiB blocks, adjacent on disk", 2),
     ("Disk to 32 KiB GPU blocks, against cuFile", "32 KiB blocks, adjacent on disk", 2),
     ("Disk to 512 KiB GPU blocks, against cuFile", "512 KiB blocks, adjacent on disk", 2),
