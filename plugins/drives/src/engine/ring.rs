@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix_futex_sync::Mutex;
 use slab::Slab;
-use tutti_os::fork::ClosedInChild;
+use tutti_os::fork::{ClosedInChild, without_forks};
 use tutti_sdk::Region;
 use tutti_sdk::config::ByteSize;
 
@@ -61,18 +61,20 @@ pub(super) struct Ring {
 impl Ring {
     /// Before Linux 5.19 there are no sparse tables, so nothing is registered. Commands still work.
     pub(super) fn new(budget: Arc<PinBudget>, is_wide: bool, is_polled: bool) -> io::Result<Self> {
-        let uring = match is_wide {
-            true => KernelRing::Wide(build(is_polled)?),
-            false => KernelRing::Plain(build(is_polled)?),
-        };
+        let (_closed_in_child, uring) = without_forks(|| {
+            let uring = match is_wide {
+                true => KernelRing::Wide(build(is_polled)?),
+                false => KernelRing::Plain(build(is_polled)?),
+            };
+            // SAFETY: the ring is dropped after this guard, and a child leaks its parent's runtime.
+            io::Result::Ok((unsafe { ClosedInChild::new(uring.as_raw_fd()) }, uring))
+        })?;
         let files = getrlimit(Resource::Nofile).current.unwrap_or(FILES_MAX).min(FILES_MAX);
         let submitter = uring.submitter();
         let file_slots =
             submitter.register_files_sparse(files as u32).map_or(0, |()| files as usize);
         let window_slots =
             submitter.register_buffers_sparse(WINDOWS_MAX as u32).map_or(0, |()| WINDOWS_MAX);
-        // SAFETY: the ring is dropped after this guard, and a child leaks its parent's runtime.
-        let _closed_in_child = unsafe { ClosedInChild::new(uring.as_raw_fd()) };
         let windows = Mutex::default();
         Ok(Self { _closed_in_child, uring, file_slots, window_slots, windows, budget })
     }
@@ -141,8 +143,7 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // Closing the ring releases these only later, and not at all while a forked child has it
-        // open.
+        // Closing the ring releases these only later, and not at all if a fork overlaps the close.
         let _ = self.uring.submitter().unregister_files();
         let _ = self.uring.submitter().unregister_buffers();
         self.budget.release(self.windows.get_mut().slots.drain().sum());
