@@ -15,7 +15,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{DupFlags, dup3};
@@ -33,9 +33,6 @@ static FORK_SEQUENCE: AtomicU64 = AtomicU64::new(0);
 /// Every open and close takes this lock, so nothing that may wait for a drive is done under it.
 static PRIVATE_DESCRIPTORS: Mutex<Slab<RawFd>> = Mutex::new(Slab::new());
 static FORK_GATE: RwLock<()> = RwLock::new(());
-/// A file that is on no drive, and so closes at once.
-static PLACEHOLDER: LazyLock<Option<OwnedFd>> =
-    LazyLock::new(|| eventfd(0, EventfdFlags::CLOEXEC).ok());
 
 thread_local! {
     static HELD_ACROSS_FORK: Cell<Option<Held>> = const { Cell::new(None) };
@@ -178,10 +175,7 @@ impl ClosedInChild {
     /// `fd` must stay open until this is dropped, and no forked child may use or close it.
     pub unsafe fn new(fd: RawFd) -> Self {
         let owner = Process::current();
-        let mut descriptors = private_descriptors();
-        // Under the lock, no child can inherit the placeholder half made.
-        LazyLock::force(&PLACEHOLDER);
-        Self { key: descriptors.insert(fd), owner }
+        Self { key: private_descriptors().insert(fd), owner }
     }
 }
 
@@ -193,6 +187,17 @@ impl Drop for ClosedInChild {
     }
 }
 
+/// A file that is on no drive, and so closes at once. All [`PrivateFd`]s share it.
+fn placeholder() -> Option<Arc<OwnedFd>> {
+    static SHARED: Mutex<Weak<OwnedFd>> = Mutex::new(Weak::new());
+    // A fork waits for this lock, so no child inherits the next one locked.
+    let _descriptors = private_descriptors();
+    let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let fd = shared.upgrade().or_else(|| eventfd(0, EventfdFlags::CLOEXEC).ok().map(Arc::new))?;
+    *shared = Arc::downgrade(&fd);
+    Some(fd)
+}
+
 /// A descriptor that is closed in a forked child.
 ///
 /// A lock on an open file description lasts as long as any copy of its descriptor. If a child kept
@@ -201,6 +206,7 @@ impl Drop for ClosedInChild {
 pub struct PrivateFd {
     _closed_in_child: ClosedInChild,
     fd: ProcessLocal<OwnedFd>,
+    placeholder: Option<Arc<OwnedFd>>,
 }
 
 impl PrivateFd {
@@ -219,8 +225,9 @@ impl PrivateFd {
     /// Takes an open descriptor. A child forked since the open keeps its copy, so never lock this one.
     pub fn adopt(fd: OwnedFd) -> Self {
         let fd = ProcessLocal::new(fd);
-        // SAFETY: the descriptor is dropped last. A child leaks it, and its owners refuse a child.
-        Self { _closed_in_child: unsafe { ClosedInChild::new(fd.peek().as_raw_fd()) }, fd }
+        // SAFETY: the descriptor is dropped after the guard. A child leaks it, and its owners refuse a child.
+        let _closed_in_child = unsafe { ClosedInChild::new(fd.peek().as_raw_fd()) };
+        Self { _closed_in_child, fd, placeholder: placeholder() }
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -238,7 +245,7 @@ impl Drop for PrivateFd {
     fn drop(&mut self) {
         // Close the file but keep its number, so that no fork lands between the close and the end of
         // `ClosedInChild`. This may wait for the drive, and holds up no other thread.
-        if let (Ok(fd), Some(placeholder)) = (self.fd.get_mut(), &*PLACEHOLDER) {
+        if let (Ok(fd), Some(placeholder)) = (self.fd.get_mut(), &self.placeholder) {
             let _ = dup3(placeholder, fd, DupFlags::CLOEXEC);
         }
     }
