@@ -21,11 +21,14 @@ def test_a_new_node_hits_what_another_computed(start_node, tmp_path, family):
     if not HAS_GPU and family not in (None, "window-and-full"):
         pytest.skip("needs a GPU")
     model = write_model(tmp_path / "family", **FAMILIES.get(family, {}))
-    first = start_node("first", model, enable_prefix_caching=True).ask(prompt(0, 8))
+    engine = start_node("first", model, enable_prefix_caching=True)
+    firsts = [engine.ask(prompt(seed, 8)) for seed in range(5)]
     settings = {} if family else {"load": "layerwise"}
     engine = start_node("second", model, settings=settings, enable_prefix_caching=True)
-    both = engine.ask_all([prompt(0, 8)] * 2)
-    assert all(one.cached_tokens >= 6 * BLOCK and is_same(first, one) for one in both)
+    # The two downloads of each prompt race.
+    for seed, first in enumerate(firsts):
+        both = engine.ask_all([prompt(seed, 8)] * 2)
+        assert all(one.cached_tokens >= 6 * BLOCK and is_same(first, one) for one in both)
     assert engine.metrics("hit_tokens") >= [both[0].cached_tokens]
 
 

@@ -260,7 +260,7 @@ impl Download {
         }
         if !remote.options.is_read_only && !intact.is_empty() {
             // A value that the drives cannot take has still been delivered.
-            let _ = self.store(&intact, buffer, index.stamp);
+            let _ = self.store(intact, buffer, index.stamp);
             self.skip_stored(keys)?;
         }
         Ok(count)
@@ -269,10 +269,24 @@ impl Download {
     /// Puts values on the drives, where they expire no later than in the bucket.
     fn store(
         &self,
-        values: &[(usize, &IndexedValue, usize)],
+        mut values: Vec<(usize, &IndexedValue, usize)>,
         buffer: Staging,
         stamp: Stamp,
     ) -> Result<()> {
+        // A put hides its keys until it ends, so it must not follow another download's, whose caller
+        // is about to look them up.
+        let _alone;
+        if self.search != Search::Misses {
+            _alone = self.remote.storing.lock(self.chain.id(values[0].0));
+            let keys: Vec<_> = values.iter().map(|it| self.chain.keys[it.0].clone()).collect();
+            let contains = |link: &Arc<Link>| link.contains(&self.chain.namespace, &keys);
+            let present = self.remote.client.with_link(Patience::Handover, contains)?;
+            let mut present = present.into_iter();
+            values.retain(|_| present.next() != Some(true));
+            if values.is_empty() {
+                return Ok(());
+            }
+        }
         let (memory, mut options) = (Arc::new(buffer.into_memory()), self.remote.options.clone());
         let left_ms = values.iter().filter_map(|(_, value, _)| value.expiry.left_ms());
         let ttl_ms = left_ms.chain(options.put_policy.ttl_ms).min();

@@ -68,6 +68,8 @@ pub(crate) struct Remote {
     download_budget: Budget,
     /// By the first key of a read of values, so that calls which share a prefix fetch it once.
     fetching: NameLocks,
+    /// The values that are being put on the drives. Its holders wait for no download's memory.
+    storing: NameLocks,
     progress: Mutex<Progress>,
     /// The size of the last object of one value, which is the first guess for the next.
     last_object_bytes: AtomicU64,
@@ -118,6 +120,7 @@ impl Remote {
             warning: Warning::default(),
             download_budget: Budget::new(DOWNLOAD_BYTES_MAX),
             fetching: NameLocks::default(),
+            storing: NameLocks::default(),
             progress: Mutex::default(),
             last_object_bytes: 0.into(),
             deliverer: Deliverer::default(),
