@@ -29,8 +29,10 @@ def register() -> None:
     from vllm.model_executor.model_loader import register_model_loader
     from vllm.v1.engine.core import EngineCore
 
+    from . import _vllm_media
     from ._vllm_loader import TuttiModelLoader
 
+    _vllm_media.wrap_front_end()
     register_model_loader("tutti")(TuttiModelLoader)
     # MultiConnector finds its children's metrics by their registered names.
     KVConnectorFactory.register_connector("TuttiConnector", "tutti_storage.vllm", "TuttiConnector")

@@ -1,6 +1,7 @@
 """No block is ever served to other weights or settings than those that it came from."""
 
 import shutil
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from engines import (
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tutti_storage.vllm import _fingerprint
+from vllm.inputs import mm_input
 from vllm.model_executor.offloader.prefetch import _CpuParamOffloader
 
 
@@ -197,6 +199,19 @@ def test_vllms_cpu_tier_beside_the_connector_serves_nothing_stale(start, kv, tun
     old = engine.ask(prompt(0))
     update(engine, tuned)
     assert_fresh(engine, old)
+    [saved_bytes] = engine.metrics("saved_bytes")
+    engine.ask(prompt(1))
+    assert engine.metrics("saved_bytes") > [saved_bytes]
+
+
+def test_kv_that_another_connector_brings_is_never_saved(start, kv):
+    # This one fills the cache with made-up KV.
+    other = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+    engine = start(kv_transfer_config=together(connector(kv), other))
+    assert engine.ask(prompt(0)).cached_tokens == FULL
+    # This request finds those blocks in the GPU's cache.
+    assert engine.ask(prompt(0)).cached_tokens == FULL
+    assert engine.metrics("saved_bytes") == [0]
 
 
 class TestAdapters:
@@ -272,7 +287,7 @@ def test_other_draft_weights_alone_miss(start, tuned, monkeypatch):
     assert engine().ask(prompt(0)).cached_tokens == 0
 
 
-@pytest.mark.parametrize("ids", ["counters", "client", "hashes"])
+@pytest.mark.parametrize("ids", ["counters", "client-with-options", "hashes"])
 def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     model = write_image_model(tmp_path / "llava")
     common = {"skip_tokenizer_init": False, "model_impl": "transformers"}
@@ -282,13 +297,39 @@ def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
     def ask(colour):
         engine = start(model, **common, **counted if ids == "counters" else {})
         image = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}}
-        uuids = {"image": [64 * "1"]} if ids == "client" else None
-        return engine.ask(text, **image, multi_modal_uuids=uuids)
+        uuids = {"image": [64 * "1"]} if "client" in ids else None
+        # With options, vLLM hashes the id and tags that as content.
+        options = {"do_normalize": True} if "options" in ids else None
+        return engine.ask(text, **image, multi_modal_uuids=uuids, mm_processor_kwargs=options)
 
     red, blue, red_again = ask("red"), ask("blue"), ask("red")
     assert blue.cached_tokens == 2 * BLOCK and not is_same(red, blue)
     assert red_again.cached_tokens == (4 if ids == "hashes" else 2) * BLOCK
     assert is_same(red, red_again)
+
+
+def test_only_the_front_end_can_say_that_an_image_has_a_content_hash(start, tmp_path):
+    def ask(engine_input):
+        assert engine.llm.reset_prefix_cache()
+        engine.llm.llm_engine.add_request("one", engine_input, sampling())
+        return engine.finish()[0].cached_tokens
+
+    def render(exif_id=None, **more):
+        image = Image.new("RGB", (32, 32), "red")
+        if exif_id:
+            image.getexif()[Image.ExifTags.Base.ImageID] = exif_id
+        text = [*prompt(0, 2), IMAGE_TOKEN, *prompt(1, 2)]
+        raw = {"prompt_token_ids": text, "multi_modal_data": {"image": image}, **more}
+        return engine.llm.renderer.render_cmpl([raw])[0]
+
+    model = write_image_model(tmp_path / "llava")
+    engine = start(model, skip_tokenizer_init=False, model_impl="transformers")
+    assert [ask(render()), ask(render())] == [0, 4 * BLOCK]
+    # As a client of the generate endpoint, which sends the tensors with hashes of its choice.
+    parts = ("prompt_token_ids", "mm_kwargs", "mm_hashes", "mm_placeholders")
+    assert ask(mm_input(*map(render().get, parts))) == 2 * BLOCK
+    for ids in {"exif_id": uuid.UUID(int=1)}, {"multi_modal_uuids": {"image": 64 * "1"}}:
+        assert [ask(render(**ids)), ask(render(**ids))] == [2 * BLOCK, 2 * BLOCK]
 
 
 def test_an_images_embedding_does_not_outlive_its_weights(start, tmp_path):

@@ -59,6 +59,15 @@ def _leaf_connectors(connector: Any) -> Iterator[Any]:
         yield from _leaf_connectors(child)
 
 
+def _holds_only_own_kv(connector: Any) -> bool:
+    """Whether it is one of vLLM's tiers in RAM, which start empty and which a reset empties."""
+    name = type(connector).__name__
+    settings = connector._kv_transfer_config.kv_connector_extra_config
+    if name == "OffloadingConnector":
+        return bool(settings.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec")
+    return name == "SimpleCPUOffloadConnector"
+
+
 def _on_worker(_: Any, position: int, method: str, *arguments: object) -> object:
     """Runs in a worker, and calls a method of the `Worker` of the connector at `position`."""
     connectors = _leaf_connectors(get_kv_transfer_group())
@@ -84,6 +93,9 @@ class EngineHooks:
         self._encoder_generation = self.identity.generation
         # How many pauses and sleeps are under way.
         self.pauses = 0
+        # Whether another connector has loaded KV whose weights are unknown. Any later block may
+        # derive from it, through a hit in the GPU's cache or in RAM.
+        self.has_foreign_kv = False
         self._tutti_schedulers = [
             connector.attach(self, functools.partial(self._call_workers, _on_worker, position))
             for position, connector in enumerate(ours)
@@ -95,6 +107,10 @@ class EngineHooks:
         _wrap(core.scheduler, "reset_prefix_cache", self._reset)
         for name in ("sleep", "release_kv_cache_memory", "pause_scheduler"):
             _wrap(core, name, self._pause)
+        if any(connector.settings.saves for connector in ours):
+            for connector in itertools.filterfalse(_holds_only_own_kv, others):
+                note = functools.partial(self._note_foreign_load, type(connector).__name__)
+                _wrap(connector, "update_state_after_alloc", note)
 
     def admit(self, request: Any) -> Origin | None:
         # After a failed or abandoned load, vLLM keeps blocks reserved for the request, and counts
@@ -141,6 +157,18 @@ class EngineHooks:
             if name not in _ADAPTER_RPCS:
                 self.identity.suspect_weights(was_updated=name not in _SLEEP_RPCS)
         return inner(method, *rest, **options)
+
+    def _note_foreign_load(
+        self, name: str, inner: Callable[..., None], request: Any, blocks: Any, tokens: int
+    ) -> None:
+        if tokens and not self.has_foreign_kv:
+            self.has_foreign_kv = True
+            logger.warning(
+                "%s has loaded KV that may come from other weights, so this server saves no more "
+                "blocks, and only loads; save on the servers that compute the prompts",
+                name,
+            )
+        inner(request, blocks, tokens)
 
     def _schedule(self, inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Fingerprint only when there is work, so that an update made in many calls costs one pass.

@@ -5,7 +5,6 @@ weights change, the GPU's own cache has blocks that look current and are not. Ne
 anything computed from them may be saved. A request that has such blocks is called *mixed*.
 """
 
-import re
 import secrets
 import time
 import weakref
@@ -13,12 +12,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from .._vllm_media import count_hashed_items
 from . import _fingerprint, _weights
 from ._log import logger
 
-# A hash of an image's content, after that of an adapter that the vision tower uses. Some models
-# leave out the tag `content:`. A client's own id has the tag `uuid:`, so it never matches.
-_CONTENT_HASH = re.compile(r"([0-9a-f]+:)?(content:)?[0-9a-f]{64,}")
 _NO_LIMIT = 1 << 62
 
 
@@ -148,16 +145,10 @@ class Identity:
     def _tokens_max(self, request: Any) -> int:
         """The tokens before the first image or sound whose id does not determine its embedding."""
         config = self._scheduler.vllm_config
-        media = config.model_config.multimodal_config
-        for feature in request.mm_features or ():
-            # With both caches off, an id is a counter, which vLLM may hash to look like content.
-            are_numbered = (
-                media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching
-            )
-            # An encoder in another process may have other weights.
-            is_remote = config.ec_transfer_config is not None
-            if are_numbered or is_remote or not _CONTENT_HASH.fullmatch(feature.identifier):
-                return int(max(0, feature.mm_position.offset - config.num_hash_lookahead_tokens))
+        # An encoder in another process may have other weights.
+        hashed = count_hashed_items(request) if config.ec_transfer_config is None else 0
+        if others := (request.mm_features or ())[hashed:]:
+            return int(max(0, others[0].mm_position.offset - config.num_hash_lookahead_tokens))
         return _NO_LIMIT
 
 

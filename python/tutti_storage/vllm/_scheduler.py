@@ -328,13 +328,16 @@ class Scheduler:
             self.saves.drop_unsent()
             self.events.retract_all()
 
+    def _may_save(self, prefix: Prefix) -> bool:
+        is_in_doubt = self._identity.is_mixed(prefix.request) or self._engine.has_foreign_kv
+        return self._settings.saves and not is_in_doubt
+
     def _share(self, prefix: Prefix, computed_tokens: int) -> None:
-        is_saved = self._settings.saves and not self._identity.is_mixed(prefix.request)
-        if self._settings.remote and is_saved:
+        if self._settings.remote and self._may_save(prefix):
             self._remote.share(prefix, computed_tokens)
 
     def _save(self, prefix: Prefix, blocks: Iterable[UnsavedBlock]) -> None:
-        if self._settings.saves and not self._identity.is_mixed(prefix.request):
+        if self._may_save(prefix):
             for group, at, key, block in blocks:
                 stored_event = self.events.prepare(prefix.request, group, at, key)
                 self.saves.add(prefix.namespace, group.number, key, block, stored_event)

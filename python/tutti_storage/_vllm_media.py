@@ -1,0 +1,73 @@
+"""Tells the engine core which of a request's images and sounds vLLM has hashed by their content.
+
+The core cannot tell by itself: a client may choose an item's id, and vLLM then hashes that id
+whenever the item has options. So the front end, which did the hashing, sends a count with the
+request. An item from anywhere else, such as vLLM's Rust front end, is never counted.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+# A key of a rendered prompt, and then a trace header, which no client can set.
+_CONTENT_HASHES = "tutti-content-hashes"
+
+
+def count_hashed_items(request: Any) -> int:
+    """In the engine core, how many of the request's first items have a hash of their content."""
+    return int((request.trace_headers or {}).get(_CONTENT_HASHES, 0))
+
+
+def wrap_front_end() -> None:
+    from vllm.renderers.base import BaseRenderer
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    render, process = BaseRenderer._process_multimodal, InputProcessor.process_inputs
+
+    @functools.wraps(render)
+    def render_and_note(self: Any, prompt: Any, mm_data: Any, mm_uuids: Any, **options: Any) -> Any:
+        rendered = render(self, prompt, mm_data, mm_uuids, **options)
+        # Some models reorder their items, so one id puts every hash in doubt.
+        if _names_tutti(self.config) and not _has_ids(self.config, mm_data, mm_uuids or {}):
+            rendered[_CONTENT_HASHES] = _flatten(rendered["mm_hashes"])
+        return rendered
+
+    @functools.wraps(process)
+    def process_and_count(self: Any, request_id: str, prompt: Any, *rest: Any, **more: Any) -> Any:
+        request = process(self, request_id, prompt, *rest, **more)
+        if isinstance(prompt, dict) and (hashes := set(prompt.get(_CONTENT_HASHES, ()))):
+            items = itertools.takewhile(lambda one: one.mm_hash in hashes, request.mm_features)
+            count = {_CONTENT_HASHES: str(len(list(items)))}
+            request.trace_headers = {**(request.trace_headers or {}), **count}
+        return request
+
+    BaseRenderer._process_multimodal = render_and_note
+    InputProcessor.process_inputs = process_and_count
+
+
+def _names_tutti(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    return transfer is not None and bool(transfer.has_connector("TuttiConnector"))
+
+
+def _has_ids(config: Any, items: Mapping[str, Any], uuids: Mapping[str, Any]) -> bool:
+    """Whether vLLM knows any of these items by an id, and not by its content."""
+    from PIL.Image import Image
+    from vllm.multimodal.hasher import _get_image_id_bytes
+
+    # With both of its caches off, vLLM numbers the items.
+    has_processor_cache = config.model_config.multimodal_config.mm_processor_cache_gb != 0
+    if not (has_processor_cache or config.cache_config.enable_prefix_caching):
+        return True
+    media = (getattr(item, "media", item) for item in _flatten(items))
+    has_exif_ids = any(isinstance(one, Image) and _get_image_id_bytes(one) for one in media)
+    return has_exif_ids or any(uuid is not None for uuid in _flatten(uuids))
+
+
+def _flatten(nested: object) -> list[Any]:
+    if isinstance(nested, Mapping):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        return [leaf for child in nested for leaf in _flatten(child)]
+    return [nested]
