@@ -133,10 +133,7 @@ impl Bucket {
     fn remove(&self, objects: &[ObjectInfo]) -> Result<()> {
         // Each round is short, so that a bucket which has gone costs one time-out.
         objects.chunks(4 * REMOVAL_THREADS).try_for_each(|round| {
-            let remove = |at: usize| match self.runtime.remove(&round[at].uri) {
-                Err(error) if error.code() == Code::NotFound => Ok(()),
-                removed => removed,
-            };
+            let remove = |at: usize| self.runtime.remove(&round[at].uri);
             parallel::map(round.len(), REMOVAL_THREADS, remove).into_iter().collect()
         })
     }

@@ -142,15 +142,18 @@ impl Download {
     /// Stops wanting those of `keys` that the drives have, unless the sink needs them delivered.
     fn skip_stored(&self, keys: Range<usize>) -> Result<()> {
         if self.search != Search::Misses {
-            let Chain { namespace, keys: all, .. } = &self.chain;
-            let contains = |link: &Arc<Link>| link.contains(namespace, &all[keys.clone()]);
-            let present = self.remote.client.with_link(Patience::Handover, contains)?;
+            let present = self.are_stored(&self.chain.keys[keys.clone()])?;
             for (key, _) in keys.zip(present).filter(|&(_, is_present)| is_present) {
                 self.is_wanted[key].store(false, Relaxed);
                 self.sink.stored(key);
             }
         }
         Ok(())
+    }
+
+    fn are_stored(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let contains = |link: &Arc<Link>| link.contains(&self.chain.namespace, keys);
+        Ok(self.remote.client.with_link(Patience::Handover, contains)?)
     }
 
     /// A chain's other spans wait until its first has an object, so a cold request costs one read.
@@ -278,10 +281,8 @@ impl Download {
         let _alone;
         if self.search != Search::Misses {
             _alone = self.remote.storing.lock(self.chain.id(values[0].0));
-            let keys: Vec<_> = values.iter().map(|it| self.chain.keys[it.0].clone()).collect();
-            let contains = |link: &Arc<Link>| link.contains(&self.chain.namespace, &keys);
-            let present = self.remote.client.with_link(Patience::Handover, contains)?;
-            let mut present = present.into_iter();
+            let keys: Vec<_> = values.iter().map(|it| &self.chain.keys[it.0]).collect();
+            let mut present = self.are_stored(&keys)?.into_iter();
             values.retain(|_| present.next() != Some(true));
             if values.is_empty() {
                 return Ok(());
