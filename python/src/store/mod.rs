@@ -317,6 +317,15 @@ impl Store {
         without_gil(py, || self.0.delete_in(namespace, &keys))
     }
 
+    /// Stores a key whose presence is all that it says.
+    fn _put_marker(&self, py: Python<'_>, namespace: &str, key: &str) -> PyResult<()> {
+        without_gil(py, || self.0.put_marker(namespace, key))
+    }
+
+    fn _has_marker(&self, py: Python<'_>, namespace: &str, key: &str) -> PyResult<bool> {
+        without_gil(py, || self.0.has_marker(namespace, key))
+    }
+
     /// As `clear`, but the bytes stay until they are evicted, so it is quick.
     fn _forget(&self, py: Python<'_>, namespace: &str) -> PyResult<()> {
         without_gil(py, || self.0.forget(namespace))

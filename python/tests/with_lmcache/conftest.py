@@ -5,15 +5,17 @@ import json
 
 import pytest
 from lmcache_parts import Cache, Server, parse_config
+from tutti_storage.lmcache import _weights
 
 
 @pytest.fixture
 def arguments(documented, monkeypatch):
     """The server's arguments. `settings` change its L2 adapter, and `params` its connector."""
     pytest.importorskip("lmcache")
-    monkeypatch.setattr("tutti_storage.lmcache._hooks.reset_id", "")
 
     def arguments(params=None, **settings):
+        # Each use stands for a new process.
+        monkeypatch.setattr(_weights, "history", _weights.History())
         *command, text = documented("lmcache")[2:]
         adapter = json.loads(text) | settings
         adapter["adapter_params"] |= params or {}

@@ -4,7 +4,9 @@ import argparse
 import os
 import random
 import socket
+import threading
 import time
+from types import SimpleNamespace
 
 from helpers import wait_readable, wait_until
 
@@ -71,11 +73,28 @@ class Server:
 
     def __init__(self, arguments, torch):
         from lmcache.v1.distributed import api, storage_manager
+        from lmcache.v1.multiprocess.modules.management import ManagementModule
 
         self.manager = storage_manager.StorageManager(parse_config(arguments))
         [(_, self.adapter)] = self.manager.l2_adapters()
         self.api, self.owners, self.torch = api, storage_manager.l1_owners_of, torch
+        self.context = SimpleNamespace(storage_manager=self.manager)
+        self.management = ManagementModule(self.context)
+        self.reset = self.management.clear
         self.use_layout()
+
+    def attach(self, worker):
+        """Calls a GPU worker's handler. LMCache takes the worker as known, and so needs no GPU."""
+        from lmcache.v1.multiprocess.modules import lmcache_driven_transfer as transfer
+
+        known = {"_cache_contexts": {worker: SimpleNamespace()}, "_lock": threading.Lock()}
+        module = SimpleNamespace(_ctx=self.context, **known)
+        transfer.LMCacheDrivenTransferModule.register_kv_cache(
+            module, worker, [], "org/model", 1, None, {}, []
+        )
+
+    def is_marked(self, worker):
+        return self.adapter._client._markers.has(worker)
 
     def use_layout(self, shape=(2, 4, 256, 64), dtype="bfloat16"):
         shapes, dtypes = [self.torch.Size(shape)], [getattr(self.torch, dtype)]

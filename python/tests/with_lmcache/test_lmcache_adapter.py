@@ -1,10 +1,11 @@
 """The connector inside LMCache's own adapter and storage manager."""
 
 import threading
-import types
+from types import SimpleNamespace
 
 import pytest
 from helpers import wait_until
+from tutti_storage import Error
 
 
 def test_objects_come_back_after_a_restart(cache):
@@ -153,43 +154,99 @@ def test_a_new_engine_hits_only_if_the_weights_are_named(server, is_named):
         assert cache.read(1) == ({1} if is_named else None)
 
 
-@pytest.mark.parametrize("outlasts_the_reset", [False, True])
-def test_an_object_that_is_being_saved_does_not_survive_a_reset(
-    server, monkeypatch, outlasts_the_reset
-):
+def test_an_object_that_is_being_saved_does_not_survive_a_reset(server):
     with server() as cache:
-        from lmcache.v1.multiprocess.modules.management import ManagementModule
-
-        handlers = ManagementModule(types.SimpleNamespace(storage_manager=cache.manager))
         stall = Stall(cache.adapter._client)
         cache.write(1)
         assert stall.reached.wait(60)
-        if outlasts_the_reset:
-            monkeypatch.setattr("tutti_storage.lmcache._hooks._RESET_WAIT_SECONDS", 0)
-            handlers.clear()
-            stall.resume()
-        else:
-            threading.Timer(0.1, stall.resume).start()
-            handlers.clear()
-            assert stall.done()
+        cache.reset()
+        assert cache.read(1) is None
+        assert stall.resume() == [True]
         wait_until(lambda: cache.l1_bytes() == 0)
         assert cache.read(1) is None
 
 
-def test_an_engines_reset_hides_what_is_stored_and_clearing_l1_does_not(server, monkeypatch):
+def test_an_object_that_is_being_written_does_not_survive_a_reset(server):
     with server() as cache:
-        from lmcache.v1.multiprocess.modules.management import ManagementModule
+        reserved = cache.reserve(1)
+        cache.reset()
+        cache.manager.finish_write(list(reserved), cache.owners(reserved))
+        assert cache.read(1) is None
+        wait_until(lambda: cache.l1_bytes() == 0)
+        assert not cache.is_in_l2(1)
+        cache.write_to_l2(1)
+        assert cache.read(1) == {1}
+
+
+def test_a_save_that_is_submitted_just_after_a_reset_stores_nothing(server, monkeypatch):
+    with server() as cache:
+        submit, is_submitted = cache.adapter.submit_store_task, threading.Event()
+
+        def reset_and_submit(*arguments):
+            cache.reset()
+            task = submit(*arguments)
+            is_submitted.set()
+            return task
+
+        monkeypatch.setattr(cache.adapter, "submit_store_task", reset_and_submit)
+        cache.write(1)
+        assert is_submitted.wait(60)
+        wait_until(lambda: cache.l1_bytes() == 0)
+        assert cache.read(1) is None
+
+
+def test_an_engines_reset_hides_what_is_stored_and_clearing_l1_does_not(server):
+    with server() as cache:
         from lmcache.v1.multiprocess.server import MPCacheServer
 
-        context = types.SimpleNamespace(storage_manager=cache.manager)
-        handlers = ManagementModule(context)
         cache.write_to_l2(1)
-        MPCacheServer(context, [handlers]).clear()
+        MPCacheServer(cache.context, [cache.management]).clear()
         assert cache.is_in_l2(1)
-        handlers.clear()
+        cache.reset()
         assert cache.read(1) is None
         cache.write_to_l2(2)
-    # A new process has seen no reset, and its engine has the weights that the namespace names.
-    monkeypatch.setattr("tutti_storage.lmcache._hooks.reset_id", "")
     with server() as cache:
+        # A new engine has the weights that the namespace names.
+        cache.attach(worker=8)
         assert [cache.read(1), cache.read(2)] == [{1}, None]
+
+
+@pytest.mark.parametrize("event", ["nothing", "reset", "reset before attach", "lost marker"])
+def test_an_engine_that_outlives_lmcache_hits_only_if_it_has_not_reset(server, event):
+    with server() as cache:
+        cache.attach(worker=7)
+        wait_until(lambda: cache.is_marked(7))
+        cache.write_to_l2(1)
+        if event == "reset":
+            cache.reset()
+            cache.management.ping(7)
+        elif event == "lost marker":
+            cache.adapter._client._markers.remove_all()
+    if event == "reset before attach":
+        with server() as cache:
+            cache.reset()
+    for _ in range(2):
+        with server() as cache:
+            cache.management.ping(7)
+            cache.attach(worker=7)
+            assert cache.read(1) == ({1} if event == "nothing" else None)
+            cache.write_to_l2(2)
+    with server() as cache:
+        cache.attach(worker=8)
+        assert [cache.read(1), cache.read(2)] == [{1}, {2} if event == "nothing" else None]
+
+
+def test_a_heartbeat_puts_back_a_marker_and_retries_a_failed_removal(server, monkeypatch):
+    with server() as cache:
+        cache.attach(worker=7)
+        wait_until(lambda: cache.is_marked(7))
+        cache.adapter._client._store.clear()
+        wait_until(lambda: cache.management.ping(7) and cache.is_marked(7))
+
+        def fail(_namespace):
+            raise Error("the owner does not answer")
+
+        with monkeypatch.context() as patch, pytest.raises(Error):
+            patch.setattr(cache.adapter._client._markers, "_store", SimpleNamespace(_forget=fail))
+            cache.reset()
+        wait_until(lambda: cache.management.ping(7) and not cache.is_marked(7))

@@ -1,7 +1,6 @@
 """Nodes with drives of their own, which share LMCache's objects through one bucket."""
 
 import threading
-import types
 
 import pytest
 from helpers import wait_until
@@ -57,16 +56,13 @@ def test_other_weights_miss_and_a_delete_is_local(cache, node):
         assert third.used_bytes() == sum(SIZES)
 
 
-def test_after_a_reset_a_node_neither_reads_nor_feeds_the_others(server, node, monkeypatch):
-    from lmcache.v1.multiprocess.modules.management import ManagementModule
-
+def test_after_a_reset_a_node_neither_reads_nor_feeds_the_others(server, node):
     with server(params=node("first")) as first:
         first.write_to_l2(1)
     with server(params=node("second")) as second:
-        ManagementModule(types.SimpleNamespace(storage_manager=second.manager)).clear()
+        second.reset()
         assert second.read(1) is None
         second.write_to_l2(2)
-    monkeypatch.setattr("tutti_storage.lmcache._hooks.reset_id", "")
     with server(params=node("third")) as third:
         assert [third.read(1), third.read(2)] == [{1}, None]
 

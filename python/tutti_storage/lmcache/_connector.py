@@ -15,6 +15,8 @@ from typing import Any
 from .._errors import Error, InvalidArgumentError, TimeoutError
 from .._native import EventFd, Pending, Store, parse_location
 from . import _hooks as hooks
+from . import _weights as weights
+from ._markers import WorkerMarkers
 
 # The prefix of the store's namespace, so that values under another key scheme are never found.
 _KEY_SCHEME = "lmcache-2"
@@ -37,7 +39,7 @@ class _Batch:
     # Whether `pending` copies from the bucket. It may have several keys for one result.
     is_prefetch: bool = False
 
-    def note_hits(self, indices: list[int], results: Iterable[bool | Error]) -> None:
+    def note_hits(self, indices: Iterable[int], results: Iterable[bool | Error]) -> None:
         """An object may be under any of several keys, so any hit counts."""
         for index, result in zip(indices, results, strict=True):
             if result is True:
@@ -85,6 +87,7 @@ class TuttiConnector:
             )
         if "lmcache" in sys.modules:
             hooks.install()
+            weights.install()
             from . import _adapter
 
             _adapter.install()
@@ -115,7 +118,10 @@ class TuttiConnector:
         self._lookup_lock = threading.Lock()
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}
-        if not namespace:
+        self._markers = WorkerMarkers(self._store, f"{_KEY_SCHEME}-workers:{namespace}")
+        if namespace:
+            weights.all_markers.add(self._markers)
+        else:
             _log.warning(
                 "LMCache's keys do not identify a model's weights, so what is stored now will not "
                 "be served after LMCache or the engine restarts; to keep it, set `namespace` in "
@@ -134,6 +140,9 @@ class TuttiConnector:
                 local_sizes = self._store.part_sizes(store_keys, remote=False)
                 stored = zip(local_sizes, memoryviews, strict=True)
                 batch.results = [sizes == [view.nbytes] for sizes, view in stored]
+                if call := hooks.current_call.get():
+                    # Ask after making the keys, so that no old object gets a key of after a reset.
+                    batch.note_hits(range(len(keys)), map(weights.is_stale, call.keys))
                 _start_transfer(batch, self._store.submit_put, store_keys, memoryviews)
 
         return self._submit(start, len(keys))
@@ -172,6 +181,7 @@ class TuttiConnector:
 
     def close(self) -> None:
         """Waits for every batch, and flushes."""
+        weights.all_markers.discard(self._markers)
         try:
             self._store.close()
         finally:
@@ -240,9 +250,9 @@ class TuttiConnector:
 
     def _store_key(self, key: str, layout: str) -> str:
         """LMCache's key, plus a digest of the layout and of the latest attach and reset."""
-        model_name = key.partition("@")[0]
-        attachment_id = "" if self._are_weights_named else hooks.attachment_ids.get(model_name, "")
-        return key + _key_suffix(layout, attachment_id, hooks.reset_id)
+        model_name, history = key.partition("@")[0], weights.history
+        attachment = "" if self._are_weights_named else history.attachment_ids.get(model_name, "")
+        return key + _key_suffix(layout, attachment, history.reset_id)
 
 
 def _layout(shapes: Sequence[Sequence[int]], dtypes: Sequence[object]) -> str:

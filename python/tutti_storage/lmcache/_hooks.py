@@ -1,12 +1,10 @@
 """Wrappers around LMCache's methods, for what it does not tell a native connector.
 
-LMCache gives such a connector only key strings and bare addresses. That is unsafe in three ways:
+LMCache gives such a connector only key strings and bare addresses. That is unsafe in two ways:
 
 - Its lock on an object expires, and it then reuses the memory even if I/O is under way. So the
   connector pins each object for its I/O, and LMCache's free is deferred until the last unpin.
 - Its keys omit dtypes and shapes. So `_adapter` passes on the arguments that have them.
-- Its keys omit the weights, which may change when an engine attaches or resets its cache. So each
-  such event gets a random id, which the connector adds to its keys.
 
 The wrappers stay for the life of the process, and change no call to LMCache's other adapters.
 """
@@ -16,8 +14,6 @@ import functools
 import importlib
 import re
 import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,8 +23,6 @@ from .._errors import UnsupportedError
 
 # Earlier releases give an expired write's memory to another writer without freeing it.
 _VERSIONS = re.compile(r"0\.5\.([6-9]|\d\d)")
-# How long a reset waits for the transfers under way. LMCache answers no lookup meanwhile.
-_RESET_WAIT_SECONDS = 30.0
 _T = TypeVar("_T")
 
 
@@ -54,12 +48,6 @@ current_call: ContextVar[CallArguments | None] = ContextVar("current_call", defa
 # Whether the current lookup is for objects that a `serde` has turned into plain bytes.
 is_serialized = ContextVar("is_serialized", default=False)
 
-# A random id of the latest reset that an engine asked for, or empty if there has been none.
-reset_id = ""
-# By model name, a random id of the latest time that an engine attached.
-attachment_ids: dict[str, str] = {}
-
-_is_clearing_l1_only = ContextVar("is_clearing_l1_only", default=False)
 # Guards `_pins` and every free, so that no object is freed between its check and its pin.
 _pins_lock = threading.Lock()
 # By each object's `id`, which stays unique as whoever pinned the object keeps it alive.
@@ -98,9 +86,6 @@ def install() -> None:
     serde = "distributed.l2_adapters.serde_wrapper.SerdeL2AdapterWrapper"
     wrap(f"{serde}.submit_lookup_and_lock_task", _look_up_serialized)
     wrap("distributed.memory_manager.L1MemoryManager.free", _free)
-    wrap("multiprocess.engine_context.LayoutDescRegistry.register", _attach_engine)
-    wrap("multiprocess.modules.management.ManagementModule.clear", _clear)
-    wrap("multiprocess.server.MPCacheServer.clear", _clear_over_http)
 
 
 def wrap(path: str, wrapper: Callable[..., Any]) -> None:
@@ -136,43 +121,3 @@ def _free(free: Callable[..., Any], mem_objs: list[Any]) -> Any:
             if entry := _pins.get(id(item)):
                 entry.deferred_free = functools.partial(free, [item])
         return free([item for item in mem_objs if id(item) not in _pins])
-
-
-def _attach_engine(
-    register: Callable[..., Any], model_name: str, *arguments: Any, **options: Any
-) -> Any:
-    attachment_ids[model_name] = uuid.uuid4().hex
-    return register(model_name, *arguments, **options)
-
-
-def _clear(clear: functools.partial[Any], *arguments: Any, **options: Any) -> Any:
-    global reset_id
-    if _is_clearing_l1_only.get():
-        return clear(*arguments, **options)
-    try:
-        # A clear spares the objects that a save has locked, and L1 would go on serving them. It
-        # drops a temporary object when the last lock is released.
-        [management] = clear.args
-        for l1 in management._ctx.storage_manager._l1_by_tag.values():
-            with l1._lock:
-                for entry in l1._objects.values():
-                    entry.is_temporary = True
-        return clear(*arguments, **options)
-    finally:
-        _wait_for_transfers()
-        # Change the id only after the clear: until then L1 may submit the old weights' objects.
-        reset_id = uuid.uuid4().hex
-
-
-def _wait_for_transfers() -> None:
-    with _pins_lock:
-        under_way = list(_pins.values())
-    deadline = time.monotonic() + _RESET_WAIT_SECONDS
-    while any(one.count for one in under_way) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def _clear_over_http(clear: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """`/cache/clear` shares a handler with an engine's reset, but must leave the drives alone."""
-    with setting(_is_clearing_l1_only, True):
-        return clear(*arguments, **options)

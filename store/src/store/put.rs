@@ -1,12 +1,16 @@
 //! The puts of a [`Store`]. They check their arguments and pass them to the client.
 
+use std::sync::Arc;
+
 use tutti::{Result, Stream};
 
 use super::Store;
 use crate::format::entry::check_keys;
+use crate::options::PutPolicy;
 use crate::pending::Pending;
+use crate::protocol::remote::Provenance;
 use crate::remote::upload::Mode;
-use crate::value::{Value, check_values};
+use crate::value::{Span, Value, check_values};
 
 impl Store {
     /// Stores values from host memory and waits, first for room in the write queue if need be.
@@ -35,6 +39,28 @@ impl Store {
         values: Vec<Value>,
     ) -> Result<Pending<()>> {
         self.start_put(keys, values, Some(stream), true)
+    }
+
+    /// Stores a key whose presence is all that it says, unless the drives have it. It passes the admission
+    /// gate, has no time to live and is not uploaded, but is evicted like any other.
+    #[doc(hidden)]
+    pub fn put_marker(&self, namespace: &str, key: &str) -> Result<()> {
+        self.options.check_writable().and(self.options.check_moves_bytes())?;
+        if self.has_marker(namespace, key)? {
+            return Ok(());
+        }
+        let mut options = self.options.clone().namespace(namespace);
+        options.put_policy =
+            PutPolicy { ttl_ms: None, is_gated: false, provenance: Provenance::ContentAddressed };
+        let memory = Arc::new(self.runtime.staging(1, 1, false)?.remove(0).into_memory());
+        let value = Span::new(&memory, 0..1).into();
+        self.client()?.put(&options, &[key], vec![value], None, true)?.wait().remove(0)
+    }
+
+    /// Whether the drives have a key that [`put_marker`](Self::put_marker) stored.
+    #[doc(hidden)]
+    pub fn has_marker(&self, namespace: &str, key: &str) -> Result<bool> {
+        Ok(self.contains_in(namespace, &[key])?[0])
     }
 
     fn start_put(
