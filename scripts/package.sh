@@ -20,6 +20,9 @@ for file in LICENSE README.md CHANGELOG.md docs/**/*.* config/*.yaml config/{dae
     examples/{grafana,kubernetes}/*; do
     install -D -m 644 "$file" "$root/share/doc/tutti/$file"
 done
+# The source is not in the tarball, so a link to it becomes plain text.
+find "$root/share/doc/tutti" -name '*.md' -execdir \
+    perl -0pi -e 's{\[([^][]*)\]\(([^):#\s]+)(?:#[^)]*)?\)}{-e $2 ? $& : $1}ge' {} +
 
 mkdir -p dist
 tar -C "$work" --owner=0 --group=0 --sort=name -czf "dist/$name.tar.gz" "$name"

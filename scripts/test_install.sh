@@ -17,7 +17,7 @@ mkdir prefix
 tar -C prefix --strip-components=1 -xf "$tarball"
 main_job prefix/bin/tutti
 [ "$(prefix/bin/tutti plugins --json | grep -c '"origin": ".*/lib/tutti/plugins/')" = 5 ]
-diff -r "$manual" prefix/share/doc/tutti/docs
+diff <(cd "$manual" && find . | sort) <(cd prefix/share/doc/tutti/docs && find . | sort)
 cp prefix/share/doc/tutti/config/erasure.yaml .
 prefix/bin/tutti put -c erasure.yaml "$tarball" ec://tarball
 prefix/bin/tutti get -c erasure.yaml ec://tarball - | cmp - "$tarball"
