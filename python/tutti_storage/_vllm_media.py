@@ -3,11 +3,13 @@
 The core cannot tell by itself: a client may choose an item's id, and vLLM then hashes that id
 whenever the item has options. So the front end, which did the hashing, sends a count with the
 request. An item from anywhere else, such as vLLM's Rust front end, is never counted.
+
+The front end also renames the items that it does not count. One might otherwise have the id of a
+hashed item, which would then be given its embedding or its KV from vLLM's own caches.
 """
 
 import functools
-import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 # A key of a rendered prompt, and then a trace header, which no client can set.
@@ -30,20 +32,31 @@ def wrap_front_end() -> None:
         rendered = render(self, prompt, mm_data, mm_uuids, **options)
         # Some models reorder their items, so one id puts every hash in doubt.
         if _names_tutti(self.config) and not _has_ids(self.config, mm_data, mm_uuids or {}):
-            rendered[_CONTENT_HASHES] = _flatten(rendered["mm_hashes"])
+            rendered[_CONTENT_HASHES] = set(_flatten(rendered["mm_hashes"]))
         return rendered
 
     @functools.wraps(process)
-    def process_and_count(self: Any, request_id: str, prompt: Any, *rest: Any, **more: Any) -> Any:
+    def process_and_label(self: Any, request_id: str, prompt: Any, *rest: Any, **more: Any) -> Any:
         request = process(self, request_id, prompt, *rest, **more)
-        if isinstance(prompt, dict) and (hashes := set(prompt.get(_CONTENT_HASHES, ()))):
-            items = itertools.takewhile(lambda one: one.mm_hash in hashes, request.mm_features)
-            count = {_CONTENT_HASHES: str(len(list(items)))}
-            request.trace_headers = {**(request.trace_headers or {}), **count}
+        # An encoder in another process may have other weights, and knows the items by their ids.
+        is_encoder_local = self.vllm_config.ec_transfer_config is None
+        if request.mm_features and is_encoder_local and _names_tutti(self.vllm_config):
+            _label_items(
+                request, prompt.get(_CONTENT_HASHES, ()) if isinstance(prompt, dict) else ()
+            )
         return request
 
     BaseRenderer._process_multimodal = render_and_note
-    InputProcessor.process_inputs = process_and_count
+    InputProcessor.process_inputs = process_and_label
+
+
+def _label_items(request: Any, content_hashes: Collection[str]) -> None:
+    is_hashed = [item.mm_hash in content_hashes for item in request.mm_features]
+    count = {_CONTENT_HASHES: str([*is_hashed, False].index(False))}
+    request.trace_headers = {**(request.trace_headers or {}), **count}
+    for item in request.mm_features:
+        if item.mm_hash not in content_hashes and not item.mm_hash.startswith("uuid:"):
+            item.identifier = f"unverified:{item.identifier}"
 
 
 def _names_tutti(config: Any) -> bool:

@@ -309,13 +309,13 @@ def test_an_image_hits_only_by_its_content(start, tmp_path, ids):
 
 
 def test_only_the_front_end_can_say_that_an_image_has_a_content_hash(start, tmp_path):
-    def ask(engine_input):
-        assert engine.llm.reset_prefix_cache()
+    def ask(engine_input, is_reset=True):
+        assert not is_reset or engine.llm.reset_prefix_cache()
         engine.llm.llm_engine.add_request("one", engine_input, sampling())
-        return engine.finish()[0].cached_tokens
+        return engine.finish()[0]
 
-    def render(exif_id=None, **more):
-        image = Image.new("RGB", (32, 32), "red")
+    def render(colour="red", exif_id=None, **more):
+        image = Image.new("RGB", (32, 32), colour)
         if exif_id:
             image.getexif()[Image.ExifTags.Base.ImageID] = exif_id
         text = [*prompt(0, 2), IMAGE_TOKEN, *prompt(1, 2)]
@@ -323,13 +323,19 @@ def test_only_the_front_end_can_say_that_an_image_has_a_content_hash(start, tmp_
         return engine.llm.renderer.render_cmpl([raw])[0]
 
     model = write_image_model(tmp_path / "llava")
-    engine = start(model, skip_tokenizer_init=False, model_impl="transformers")
-    assert [ask(render()), ask(render())] == [0, 4 * BLOCK]
-    # As a client of the generate endpoint, which sends the tensors with hashes of its choice.
-    parts = ("prompt_token_ids", "mm_kwargs", "mm_hashes", "mm_placeholders")
-    assert ask(mm_input(*map(render().get, parts))) == 2 * BLOCK
+    common = {"skip_tokenizer_init": False, "model_impl": "transformers"}
+    engine = start(model, **common, mm_processor_cache_gb=0)
+    # A client of the generate endpoint sends tensors with hashes of its choice.
+    blue, red_hashes = render("blue"), render()["mm_hashes"]
+    sent = mm_input(
+        blue["prompt_token_ids"], blue["mm_kwargs"], red_hashes, blue["mm_placeholders"]
+    )
+    first, red, red_again = ask(sent), ask(render(), is_reset=False), ask(render())
+    assert red.cached_tokens == 2 * BLOCK and not is_same(first, red)
+    assert red_again.cached_tokens == 4 * BLOCK and is_same(red, red_again)
+    assert ask(sent).cached_tokens == 2 * BLOCK
     for ids in {"exif_id": uuid.UUID(int=1)}, {"multi_modal_uuids": {"image": 64 * "1"}}:
-        assert [ask(render(**ids)), ask(render(**ids))] == [2 * BLOCK, 2 * BLOCK]
+        assert [ask(render(**ids)).cached_tokens for _ in range(2)] == [2 * BLOCK, 2 * BLOCK]
 
 
 def test_an_images_embedding_does_not_outlive_its_weights(start, tmp_path):

@@ -60,7 +60,7 @@ def _leaf_connectors(connector: Any) -> Iterator[Any]:
 
 
 def _holds_only_own_kv(connector: Any) -> bool:
-    """Whether it is one of vLLM's tiers in RAM, which start empty and which a reset empties."""
+    """Whether it is one of vLLM's private tiers, which start empty and which a reset empties."""
     name = type(connector).__name__
     settings = connector._kv_transfer_config.kv_connector_extra_config
     if name == "OffloadingConnector":

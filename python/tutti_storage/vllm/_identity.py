@@ -144,11 +144,9 @@ class Identity:
 
     def _tokens_max(self, request: Any) -> int:
         """The tokens before the first image or sound whose id does not determine its embedding."""
-        config = self._scheduler.vllm_config
-        # An encoder in another process may have other weights.
-        hashed = count_hashed_items(request) if config.ec_transfer_config is None else 0
-        if others := (request.mm_features or ())[hashed:]:
-            return int(max(0, others[0].mm_position.offset - config.num_hash_lookahead_tokens))
+        if others := (request.mm_features or ())[count_hashed_items(request) :]:
+            lookahead = self._scheduler.vllm_config.num_hash_lookahead_tokens
+            return int(max(0, others[0].mm_position.offset - lookahead))
         return _NO_LIMIT
 
 
