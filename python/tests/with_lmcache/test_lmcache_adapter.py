@@ -211,7 +211,7 @@ def test_an_engines_reset_hides_what_is_stored_and_clearing_l1_does_not(server):
         assert [cache.read(1), cache.read(2)] == [{1}, None]
 
 
-@pytest.mark.parametrize("event", ["nothing", "reset", "reset before attach", "lost marker"])
+@pytest.mark.parametrize("event", ["nothing", "reset", "reset with no namespace"])
 def test_an_engine_that_outlives_lmcache_hits_only_if_it_has_not_reset(server, event):
     with server() as cache:
         cache.attach(worker=7)
@@ -220,18 +220,22 @@ def test_an_engine_that_outlives_lmcache_hits_only_if_it_has_not_reset(server, e
         if event == "reset":
             cache.reset()
             cache.management.ping(7)
-        elif event == "lost marker":
-            cache.adapter._client._markers.remove_all()
-    if event == "reset before attach":
-        with server() as cache:
+    if event == "reset with no namespace":
+        with server(params={"namespace": None}) as cache:
             cache.reset()
-    for _ in range(2):
-        with server() as cache:
-            cache.management.ping(7)
-            cache.attach(worker=7)
-            assert cache.read(1) == ({1} if event == "nothing" else None)
-            cache.write_to_l2(2)
+            wait_until(lambda: not cache.is_marked(7))
     with server() as cache:
+        cache.management.ping(7)
+        cache.attach(worker=7)
+        assert cache.read(1) == ({1} if event == "nothing" else None)
+        cache.write_to_l2(2)
+        # The engine restarts, with the weights that the namespace names.
+        cache.attach(worker=8)
+        assert cache.read(2) == ({2} if event == "nothing" else None)
+        wait_until(lambda: cache.is_marked(8))
+        assert cache.is_marked(7) == (event == "nothing")
+    with server() as cache:
+        cache.management.ping(8)
         cache.attach(worker=8)
         assert [cache.read(1), cache.read(2)] == [{1}, {2} if event == "nothing" else None]
 
@@ -243,10 +247,12 @@ def test_a_heartbeat_puts_back_a_marker_and_retries_a_failed_removal(server, mon
         cache.adapter._client._store.clear()
         wait_until(lambda: cache.management.ping(7) and cache.is_marked(7))
 
-        def fail(_namespace):
+        def fail(*_):
             raise Error("the owner does not answer")
 
-        with monkeypatch.context() as patch, pytest.raises(Error):
-            patch.setattr(cache.adapter._client._markers, "_store", SimpleNamespace(_forget=fail))
+        with monkeypatch.context() as patch, pytest.raises(Error, match="cannot record"):
+            patch.setattr("tutti_storage.lmcache._markers._REMOVAL_SECONDS", 0.1)
+            store = SimpleNamespace(_forget=fail, _put_marker=fail)
+            patch.setattr(cache.adapter._client._markers, "_store", store)
             cache.reset()
         wait_until(lambda: cache.management.ping(7) and not cache.is_marked(7))

@@ -118,10 +118,9 @@ class TuttiConnector:
         self._lookup_lock = threading.Lock()
         self._ids = itertools.count(1)
         self._batches: dict[int, _Batch] = {}
-        self._markers = WorkerMarkers(self._store, f"{_KEY_SCHEME}-workers:{namespace}")
-        if namespace:
-            weights.all_markers.add(self._markers)
-        else:
+        self._markers = WorkerMarkers(self._store, self._are_weights_named)
+        weights.all_markers.add(self._markers)
+        if not namespace:
             _log.warning(
                 "LMCache's keys do not identify a model's weights, so what is stored now will not "
                 "be served after LMCache or the engine restarts; to keep it, set `namespace` in "

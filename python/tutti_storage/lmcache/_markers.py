@@ -1,58 +1,85 @@
-"""Remembers, across restarts of LMCache, which engine workers still have the named weights.
+"""Remembers, across restarts of LMCache, which engine workers have the weights that they began with.
 
 An engine outlives a restart of LMCache and attaches again, perhaps with weights that it has updated.
 So the store has a *marker* for each worker that has seen no reset, and a reset removes them all.
 Losing a marker thus costs only hits, and the worker's next heartbeat puts it back.
+
+The store is changed in the background, as LMCache answers no heartbeat while a handler waits.
 """
 
 import logging
 import threading
+import time
 
-from .._errors import Error
+from .._errors import Error, TimeoutError
 from .._native import Store
 
+# One for the whole store, as LMCache may restart with another `namespace`.
+_NAMESPACE = "lmcache-workers-1"
+_REMOVAL_SECONDS, _RETRY_SECONDS = 30.0, 0.05
 _log = logging.getLogger("tutti_storage")
 
 
 class WorkerMarkers:
-    def __init__(self, store: Store, namespace: str) -> None:
-        self._store, self._namespace = store, namespace
-        # Held while the store is changed, so that no put ends after a removal.
-        self._lock = threading.Lock()
+    def __init__(self, store: Store, are_weights_named: bool) -> None:
+        self._store, self._are_weights_named = store, are_weights_named
+        self._workers: set[int] = set()
+        # Those whose marker the background thread has yet to look for.
         self._waiting_workers: set[int] = set()
-        self._has_reset = self._needs_removal = False
+        # The workers of an earlier process may have some.
+        self._may_have_markers = True
+        self._wanted_removals = self._removals = 0
+        # Held by the background thread, so that no put ends after a removal.
+        self._updating = threading.Lock()
 
     def has(self, worker_id: int) -> bool:
         try:
-            return self._store._has_marker(self._namespace, str(worker_id))
+            return self._store._has_marker(_NAMESPACE, str(worker_id))
         except Error:
             return False
 
-    def renew(self, worker_id: int | None) -> None:
-        """Marks a worker, or retries a failed removal, in the background: a drive may be hung."""
-        if worker_id is not None:
-            self._waiting_workers.add(worker_id)
-        if self._lock.acquire(blocking=False):
-            threading.Thread(target=self._update, name="tutti-markers", daemon=True).start()
+    def add(self, worker_id: int) -> None:
+        # In this order, a `remove_all` in another thread either drops the worker or leaves the flag.
+        self._workers.add(worker_id)
+        self._may_have_markers = True
+        self.renew(worker_id)
+
+    def renew(self, worker_id: int) -> None:
+        """Puts back a worker's marker if it should have one, and retries a removal that failed."""
+        self._waiting_workers.add(worker_id)
+        self._start_update()
 
     def remove_all(self) -> None:
         """Other servers' workers lose their markers too, until their next heartbeats."""
-        self._has_reset = self._needs_removal = True
-        with self._lock:
-            self._remove()
+        if self._may_have_markers:
+            self._may_have_markers = False
+            self._workers.clear()
+            self._wanted_removals += 1
+        self._start_update()
+        deadline = time.monotonic() + _REMOVAL_SECONDS
+        while self._are_weights_named and self._removals < self._wanted_removals:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    "the store cannot record the engine's reset, so a restart of LMCache would "
+                    "undo it; mend what /status shows, and reset again"
+                )
+            time.sleep(_RETRY_SECONDS)
+            self._start_update()
+
+    def _start_update(self) -> None:
+        if self._updating.acquire(blocking=False):
+            threading.Thread(target=self._update, name="tutti-markers", daemon=True).start()
 
     def _update(self) -> None:
         try:
-            if self._needs_removal:
-                self._remove()
-            while self._waiting_workers and not self._has_reset:
-                self._store._put_marker(self._namespace, str(self._waiting_workers.pop()))
+            while (wanted := self._wanted_removals) > self._removals or self._waiting_workers:
+                if wanted > self._removals:
+                    self._store._forget(_NAMESPACE)
+                    self._removals = wanted
+                elif (worker_id := self._waiting_workers.pop()) in self._workers:
+                    self._store._put_marker(_NAMESPACE, str(worker_id))
         except Error as error:
             # The monitor reports a store that fails.
             _log.debug("cannot update the workers' markers: %s", error)
         finally:
-            self._lock.release()
-
-    def _remove(self) -> None:
-        self._store._forget(self._namespace)
-        self._needs_removal = False
+            self._updating.release()

@@ -1,11 +1,12 @@
 """Follows the events after which an engine may have other weights, as LMCache's keys omit those.
 
 An engine's attach and its reset each get a random id, which the connector adds to its keys. A reset
-also hides what LMCache's clear leaves in L1, and `_markers` makes it outlast this process.
+also hides from lookups what LMCache's clear leaves in L1, and `_markers` makes it outlast this process.
 """
 
 import contextlib
 import functools
+import logging
 import uuid
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -32,9 +33,10 @@ class History:
 
 
 history = History()
-# Those of each open connector that has a `namespace`.
+# Those of each open connector.
 all_markers: set[WorkerMarkers] = set()
 _is_clearing_l1_only = ContextVar("is_clearing_l1_only", default=False)
+_log = logging.getLogger("tutti_storage")
 
 
 @functools.cache
@@ -73,25 +75,30 @@ def _attach_worker_by_payload(register: functools.partial[Any], payload: Any) ->
 
 
 def _note_worker(module: Any, worker_id: int) -> None:
+    if worker_id in history.attached_workers:
+        return
+    history.attached_workers.add(worker_id)
     is_returning = worker_id in history.returning_workers
     if is_returning and not all(markers.has(worker_id) for markers in all_markers.copy()):
+        _log.warning(
+            "an engine has attached again, and may have updated its weights, so what is stored is "
+            "not served; to serve it, restart that engine and then LMCache"
+        )
+        return _reset(module)
+    if history.reset_id:
+        # This worker lacks the updates under which objects have been saved since the reset.
         _reset(module)
-    history.attached_workers.add(worker_id)
-    history.returning_workers.discard(worker_id)
-    _renew_markers(worker_id)
+    for markers in all_markers.copy():
+        markers.add(worker_id)
 
 
 def _ping(ping: Callable[..., Any], instance_id: int | None) -> Any:
     if instance_id is not None and instance_id not in history.attached_workers:
         history.returning_workers.add(instance_id)
     elif instance_id is not None:
-        _renew_markers(instance_id)
+        for markers in all_markers.copy():
+            markers.renew(instance_id)
     return ping(instance_id)
-
-
-def _renew_markers(worker_id: int) -> None:
-    for markers in all_markers.copy():
-        markers.renew(None if history.reset_id else worker_id)
 
 
 def _clear(clear: functools.partial[Any], *arguments: Any, **options: Any) -> Any:
