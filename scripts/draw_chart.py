@@ -28,7 +28,7 @@ LEFT, UNIT, ROW = 330, 42, 26
 def draw(page: str) -> str:
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines())
     by_name = {row[0]: row for row in rows if row}
-    width, bottom = LEFT + 11 * UNIT, 12 + ROW * len(BARS)
+    width, bottom = LEFT + 13 * UNIT, 12 + ROW * len(BARS)
     parts = [
         (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 28}" '
