@@ -20,6 +20,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not torch.cuda.is_available():
     sys.path.append(CPU_ENGINE)
     os.environ.update(CPU_ENVIRONMENT)
+    # Torch has read its variables already, and its threads would spin beside other tests.
+    torch.set_num_threads(1)
 
 import engines
 

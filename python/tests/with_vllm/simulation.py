@@ -75,9 +75,8 @@ class Simulation:
                     continue
                 read = torch.arange(manager.get_num_skipped_tokens(start), start)
                 blocks = torch.tensor(table)
-                assert (
-                    pages[blocks[read // size], :, read % size] == right[read, None, None]
-                ).all()
+                found = pages.numpy()[blocks[read // size].numpy(), :, (read % size).numpy()]
+                assert (found == right[read, None, None].byte().numpy()).all()
                 new = torch.arange(start, len(tokens))
                 pages[blocks[new // size], :, new % size] = right[new, None, None].to(torch.uint8)
 
