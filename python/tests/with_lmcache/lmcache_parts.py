@@ -93,8 +93,8 @@ class Server:
             module, worker, [], "org/model", 1, None, {}, []
         )
 
-    def is_marked(self, worker):
-        return self.adapter._client._markers.has(worker)
+    def is_marked(self, worker, namespace="lmcache-workers-1"):
+        return self.adapter._client._store._has_marker(namespace, str(worker))
 
     def use_layout(self, shape=(2, 4, 256, 64), dtype="bfloat16"):
         shapes, dtypes = [self.torch.Size(shape)], [getattr(self.torch, dtype)]

@@ -240,6 +240,29 @@ def test_an_engine_that_outlives_lmcache_hits_only_if_it_has_not_reset(server, e
         assert [cache.read(1), cache.read(2)] == [{1}, {2} if event == "nothing" else None]
 
 
+def test_an_engine_that_has_reset_is_known_even_if_it_returns_with_no_heartbeat(server):
+    with server() as cache:
+        cache.attach(worker=7)
+        cache.write_to_l2(1)
+        cache.reset()
+        wait_until(lambda: cache.is_marked(7, "lmcache-reset-workers-1"))
+    with server() as cache:
+        cache.attach(worker=7)
+        assert cache.read(1) is None
+
+
+def test_a_lookup_from_before_a_reset_retrieves_nothing(server):
+    with server() as cache:
+        cache.write_to_l2(1)
+        prefetch = cache.start_read(1)
+        assert cache.manager.wait_prefetch_status(prefetch, 60)
+        assert cache.manager.query_prefetch_status(prefetch).l2_hit_count == 1
+        cache.reset()
+        with cache.manager.read_prefetched_results([cache.key(1)]) as found:
+            assert found is None
+        assert cache.manager.unsafe_read([cache.key(1)]) == ([], [])
+
+
 def test_a_heartbeat_puts_back_a_marker_and_retries_a_failed_removal(server, monkeypatch):
     with server() as cache:
         cache.attach(worker=7)

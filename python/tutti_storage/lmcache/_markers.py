@@ -4,9 +4,13 @@ An engine outlives a restart of LMCache and attaches again, perhaps with weights
 So the store has a *marker* for each worker that has seen no reset, and a reset removes them all.
 Losing a marker thus costs only hits, and the worker's next heartbeat puts it back.
 
+A returning worker looks new if LMCache dies between its heartbeat and its attach. So a worker that
+has seen a reset gets a marker too, of the opposite kind.
+
 The store is changed in the background, as LMCache answers no heartbeat while a handler waits.
 """
 
+import functools
 import logging
 import threading
 import time
@@ -14,8 +18,8 @@ import time
 from .._errors import Error, TimeoutError
 from .._native import Store
 
-# One for the whole store, as LMCache may restart with another `namespace`.
-_NAMESPACE = "lmcache-workers-1"
+# They serve the whole store, as LMCache may restart with another `namespace`.
+_NAMESPACE, _RESET_NAMESPACE = "lmcache-workers-1", "lmcache-reset-workers-1"
 _REMOVAL_SECONDS, _RETRY_SECONDS = 30.0, 0.05
 _log = logging.getLogger("tutti_storage")
 
@@ -23,6 +27,7 @@ _log = logging.getLogger("tutti_storage")
 class WorkerMarkers:
     def __init__(self, store: Store, are_weights_named: bool) -> None:
         self._store, self._are_weights_named = store, are_weights_named
+        # Those that have seen no reset.
         self._workers: set[int] = set()
         # Those whose marker the background thread has yet to look for.
         self._waiting_workers: set[int] = set()
@@ -32,11 +37,12 @@ class WorkerMarkers:
         # Held by the background thread, so that no put ends after a removal.
         self._updating = threading.Lock()
 
-    def has(self, worker_id: int) -> bool:
+    def may_have_reset(self, worker_id: int, is_returning: bool) -> bool:
+        has = functools.partial(self._store._has_marker, key=str(worker_id))
         try:
-            return self._store._has_marker(_NAMESPACE, str(worker_id))
+            return has(_RESET_NAMESPACE) or (is_returning and not has(_NAMESPACE))
         except Error:
-            return False
+            return is_returning
 
     def add(self, worker_id: int) -> None:
         # In this order, a `remove_all` in another thread either drops the worker or leaves the flag.
@@ -45,7 +51,7 @@ class WorkerMarkers:
         self.renew(worker_id)
 
     def renew(self, worker_id: int) -> None:
-        """Puts back a worker's marker if it should have one, and retries a removal that failed."""
+        """Puts back an attached worker's marker, and retries a removal that failed."""
         self._waiting_workers.add(worker_id)
         self._start_update()
 
@@ -53,8 +59,10 @@ class WorkerMarkers:
         """Other servers' workers lose their markers too, until their next heartbeats."""
         if self._may_have_markers:
             self._may_have_markers = False
+            reset_workers = self._workers.copy()
             self._workers.clear()
             self._wanted_removals += 1
+            self._waiting_workers |= reset_workers
         self._start_update()
         deadline = time.monotonic() + _REMOVAL_SECONDS
         while self._are_weights_named and self._removals < self._wanted_removals:
@@ -76,8 +84,10 @@ class WorkerMarkers:
                 if wanted > self._removals:
                     self._store._forget(_NAMESPACE)
                     self._removals = wanted
-                elif (worker_id := self._waiting_workers.pop()) in self._workers:
-                    self._store._put_marker(_NAMESPACE, str(worker_id))
+                else:
+                    worker_id = self._waiting_workers.pop()
+                    namespace = _NAMESPACE if worker_id in self._workers else _RESET_NAMESPACE
+                    self._store._put_marker(namespace, str(worker_id))
         except Error as error:
             # The monitor reports a store that fails.
             _log.debug("cannot update the workers' markers: %s", error)

@@ -1,7 +1,7 @@
 """Follows the events after which an engine may have other weights, as LMCache's keys omit those.
 
 An engine's attach and its reset each get a random id, which the connector adds to its keys. A reset
-also hides from lookups what LMCache's clear leaves in L1, and `_markers` makes it outlast this process.
+also hides what LMCache's clear leaves in L1, and `_markers` makes it outlast this process.
 """
 
 import contextlib
@@ -77,19 +77,22 @@ def _attach_worker_by_payload(register: functools.partial[Any], payload: Any) ->
 def _note_worker(module: Any, worker_id: int) -> None:
     if worker_id in history.attached_workers:
         return
-    history.attached_workers.add(worker_id)
     is_returning = worker_id in history.returning_workers
-    if is_returning and not all(markers.has(worker_id) for markers in all_markers.copy()):
+    if any(markers.may_have_reset(worker_id, is_returning) for markers in all_markers.copy()):
         _log.warning(
             "an engine has attached again, and may have updated its weights, so what is stored is "
             "not served; to serve it, restart that engine and then LMCache"
         )
-        return _reset(module)
-    if history.reset_id:
-        # This worker lacks the updates under which objects have been saved since the reset.
+        for markers in all_markers.copy():
+            markers.renew(worker_id)
         _reset(module)
-    for markers in all_markers.copy():
-        markers.add(worker_id)
+    else:
+        for markers in all_markers.copy():
+            markers.add(worker_id)
+        if history.reset_id:
+            # This worker lacks the updates under which objects have been saved since the reset.
+            _reset(module)
+    history.attached_workers.add(worker_id)
 
 
 def _ping(ping: Callable[..., Any], instance_id: int | None) -> Any:
@@ -125,6 +128,7 @@ def _reset(module: Any) -> None:
             if l1 not in history.reset_l1s:
                 history.reset_l1s.add(l1)
                 l1.reserve_read = functools.partial(_reserve_unless_stale, l1, l1.reserve_read)
+                l1.unsafe_read = functools.partial(_read_unless_stale, l1, l1.unsafe_read)
             for entry in l1._objects.values():
                 # LMCache drops a temporary object when its last reader ends.
                 entry.is_stale = entry.is_temporary = True
@@ -132,6 +136,17 @@ def _reset(module: Any) -> None:
                 for entry in being_written.values():
                     entry.is_stale = True
         history.reset_id = uuid.uuid4().hex
+
+
+def _read_unless_stale(
+    l1: Any, read: Callable[..., Mapping[Any, Any]], keys: list[Any]
+) -> dict[Any, Any]:
+    """Fails the retrieve of a request whose lookup came before the reset."""
+    from lmcache.v1.distributed.error import L1Error
+
+    results = dict(read(keys))
+    stale = [key for key in results if hasattr(l1._objects.get(key), "is_stale")]
+    return results | dict.fromkeys(stale, (L1Error.KEY_NOT_EXIST, None))
 
 
 def _reserve_unless_stale(
