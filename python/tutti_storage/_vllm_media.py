@@ -23,6 +23,7 @@ def count_hashed_items(request: Any) -> int:
 
 def wrap_front_end() -> None:
     from vllm.renderers.base import BaseRenderer
+    from vllm.utils.jsontree import json_iter_leaves
     from vllm.v1.engine.input_processor import InputProcessor
 
     render, process = BaseRenderer._process_multimodal, InputProcessor.process_inputs
@@ -32,7 +33,7 @@ def wrap_front_end() -> None:
         rendered = render(self, prompt, mm_data, mm_uuids, **options)
         # Some models reorder their items, so one id puts every hash in doubt.
         if _names_tutti(self.config) and not _has_ids(self.config, mm_data, mm_uuids or {}):
-            rendered[_CONTENT_HASHES] = set(_flatten(rendered["mm_hashes"]))
+            rendered[_CONTENT_HASHES] = set(json_iter_leaves(dict(rendered["mm_hashes"])))
         return rendered
 
     @functools.wraps(process)
@@ -68,19 +69,12 @@ def _has_ids(config: Any, items: Mapping[str, Any], uuids: Mapping[str, Any]) ->
     """Whether vLLM knows any of these items by an id, and not by its content."""
     from PIL.Image import Image
     from vllm.multimodal.hasher import _get_image_id_bytes
+    from vllm.utils.jsontree import json_iter_leaves
 
     # With both of its caches off, vLLM numbers the items.
     has_processor_cache = config.model_config.multimodal_config.mm_processor_cache_gb != 0
     if not (has_processor_cache or config.cache_config.enable_prefix_caching):
         return True
-    media = (getattr(item, "media", item) for item in _flatten(items))
+    media = (getattr(item, "media", item) for item in json_iter_leaves(dict(items)))
     has_exif_ids = any(isinstance(one, Image) and _get_image_id_bytes(one) for one in media)
-    return has_exif_ids or any(uuid is not None for uuid in _flatten(uuids))
-
-
-def _flatten(nested: object) -> list[Any]:
-    if isinstance(nested, Mapping):
-        nested = list(nested.values())
-    if isinstance(nested, list | tuple):
-        return [leaf for child in nested for leaf in _flatten(child)]
-    return [nested]
+    return has_exif_ids or any(uuid is not None for uuid in json_iter_leaves(dict(uuids)))
