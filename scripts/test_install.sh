@@ -17,7 +17,10 @@ mkdir prefix
 tar -C prefix --strip-components=1 -xf "$tarball"
 main_job prefix/bin/tutti
 [ "$(prefix/bin/tutti plugins --json | grep -c '"origin": ".*/lib/tutti/plugins/')" = 5 ]
-diff <(cd "$manual" && find . | sort) <(cd prefix/share/doc/tutti/docs && find . | sort)
+# The packed manual differs only in its links, as those to source files are plain text.
+cp -r "$manual" ours && cp -r prefix/share/doc/tutti/docs packed
+find ours packed -name '*.md' -exec perl -0pi -e 's{\[([^][]*)\]\([^)]*\)}{$1}g' {} +
+diff -r ours packed
 cp prefix/share/doc/tutti/config/erasure.yaml .
 prefix/bin/tutti put -c erasure.yaml "$tarball" ec://tarball
 prefix/bin/tutti get -c erasure.yaml ec://tarball - | cmp - "$tarball"

@@ -53,7 +53,7 @@ def servers(documented, model, tmp_path):
     environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
     @contextlib.contextmanager
-    def servers():
+    def servers(dtype="bfloat16"):
         port = spare_port()
         command = [sys.executable, "-m", "lmcache.cli.main", *documented("lmcache")[1:]]
         command += ["--l1-size-gb=0.125", "--supported-transfer-mode=auto", "--disable-metrics"]
@@ -61,7 +61,7 @@ def servers(documented, model, tmp_path):
         config = json.loads(re.search(r"--kv-transfer-config '(.*?)'", MANUAL)[1])
         address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
         config["kv_connector_extra_config"] = address | {"lmcache.mp.heartbeat_interval": 4}
-        arguments = [model, "--kv-transfer-config", json.dumps(config), "--dtype=bfloat16"]
+        arguments = [model, "--kv-transfer-config", json.dumps(config), f"--dtype={dtype}"]
         arguments += ["--enforce-eager", "--skip-tokenizer-init", "--max-model-len=1024"]
         arguments += ["--max-num-seqs=4", "--block-size=32", "--kv-cache-memory-bytes=32M"]
         arguments += ["-cc", '{"custom_ops": ["none"]}']
@@ -96,10 +96,12 @@ def test_the_manual_names_the_versions_that_are_tested():
     assert f"lmcache=={importlib.metadata.version('lmcache')} vllm=={vllm.version}\n" in MANUAL
 
 
-def test_a_restart_hits_unless_the_engine_has_reset_its_cache(servers):
+def test_a_restart_hits_and_another_dtype_or_a_reset_misses(servers):
     with servers() as (vllm, _):
         first = vllm.complete(PROMPT, 8)
         assert first.cached_tokens == 0
+    with servers("float16") as (vllm, _):
+        assert vllm.complete(PROMPT, 8).cached_tokens == 0
     with servers() as (vllm, restart_lmcache):
         again = vllm.complete(PROMPT, 8)
         assert again.cached_tokens == FULL
